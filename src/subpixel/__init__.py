@@ -1,0 +1,53 @@
+"""Fast, differentiable sampling operators for vision.
+
+The public API is ``__all__`` here and in ``nn``, ``onnx``, ``testing``, ``sparse`` and ``distributed``,
+which load on first use. All else is internal.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from subpixel.compat import patch, unpatch
+from subpixel.ops.conv_transpose import conv_transpose2d
+from subpixel.ops.deform_aggregate import deform_aggregate
+from subpixel.ops.deform_attention import deform_attention
+from subpixel.ops.deform_conv import deform_conv2d
+from subpixel.ops.interpolate import interpolate
+from subpixel.ops.resize import resize
+from subpixel.ops.roi_align import roi_align
+from subpixel.ops.vjp import vjp
+from subpixel.settings import backend, set_num_threads
+
+if TYPE_CHECKING:
+    from subpixel import distributed as distributed
+    from subpixel import nn as nn
+    from subpixel import onnx as onnx
+    from subpixel import sparse as sparse
+    from subpixel import testing as testing
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "backend",
+    "conv_transpose2d",
+    "deform_aggregate",
+    "deform_attention",
+    "deform_conv2d",
+    "interpolate",
+    "patch",
+    "resize",
+    "roi_align",
+    "set_num_threads",
+    "unpatch",
+    "vjp",
+]
+
+# Public too, but not in __all__: they need PyTorch, and `import *` must work without it.
+_SUBMODULES = ("distributed", "nn", "onnx", "sparse", "testing")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,5 @@
+def interpolate():
+    raise NotImplementedError
+
+
+bind = interpolate

@@ -1,0 +1,5 @@
+def resize():
+    raise NotImplementedError
+
+
+bind = resize

@@ -1,0 +1,2 @@
+def vjp():
+    raise NotImplementedError

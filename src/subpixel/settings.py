@@ -1,0 +1,64 @@
+"""The two things a user can set: the backend and the number of threads."""
+
+import contextlib
+import numbers
+import os
+import threading
+from collections.abc import Iterator
+
+BACKENDS = ("cpu", "triton", "reference")
+MAX_THREADS = 1024
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.backend = "auto"
+
+
+choice = _Choice()
+_threads: int | None = None
+
+
+def backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Force a backend for the calls that this thread makes inside a ``with`` block.
+
+    ``"cpu"`` is the Numba kernels, ``"triton"`` the GPU kernels and ``"reference"`` the plain
+    array code. A forced backend that cannot take the arrays raises ``RuntimeError``; it never
+    falls back. A backward pass uses the backend of its forward pass, wherever it runs.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"backend name must be one of {BACKENDS}, got {name!r}")
+    return _forced(name)
+
+
+@contextlib.contextmanager
+def _forced(name: str) -> Iterator[None]:
+    previous, choice.backend = choice.backend, name
+    try:
+        yield
+    finally:
+        choice.backend = previous
+
+
+def set_num_threads(n: int | None) -> None:
+    """Set how many threads the CPU kernels use, for the whole process.
+
+    ``None`` restores the default: PyTorch's count for tensors, and otherwise the cores that this
+    process may use. PyTorch's own setting is never changed.
+    """
+    global _threads
+    if n is not None:
+        if isinstance(n, bool) or not isinstance(n, numbers.Integral):
+            raise TypeError(f"n must be an integer or None, got {n!r}")
+        if not 1 <= n <= MAX_THREADS:
+            raise ValueError(f"n must be from 1 to {MAX_THREADS}, got {n}")
+    _threads = None if n is None else int(n)
+
+
+def num_threads(default: int | None = None) -> int:
+    """The user's thread count, else the framework's ``default``, else the usable cores."""
+    if count := _threads or default:
+        return count
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

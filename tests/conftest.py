@@ -1,0 +1,53 @@
+import collections
+import importlib
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+KERNEL_MODULES = {
+    "deform_conv2d": "deform_conv",
+    "conv_transpose2d": "conv_transpose",
+    "roi_align": "roi_align",
+    "resize": "resize",
+    "deform_attention": "deform_attention",
+    "deform_aggregate": "deform_aggregate",
+}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Counts entries into the kernels, under keys such as "cpu.roi_align.backward"."""
+    calls = collections.Counter()
+
+    def count(module, direction, key):
+        kernel = getattr(module, direction)
+
+        def counted(*args, **kwargs):
+            calls[key] += 1
+            return kernel(*args, **kwargs)
+
+        monkeypatch.setattr(module, direction, counted)
+
+    for package in ("cpu", "gpu") if importlib.util.find_spec("triton") else ("cpu",):
+        for operator, name in KERNEL_MODULES.items():
+            if importlib.util.find_spec(f"subpixel.{package}.{name}"):
+                module = importlib.import_module(f"subpixel.{package}.{name}")
+                for direction in ("forward", "backward"):
+                    count(module, direction, f"{package}.{operator}.{direction}")
+    return calls
