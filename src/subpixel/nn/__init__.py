@@ -1,0 +1,26 @@
+"""PyTorch modules. Importing this package also registers every ``torch.ops.subpixel`` operator.
+
+Each module takes the arguments and the checkpoints of the one that it replaces, so the names and
+shapes of parameters are a stored format.
+"""
+
+import subpixel.frameworks.torch.operators  # noqa: F401
+from subpixel.nn.conv_transpose import ConvTranspose2d
+from subpixel.nn.deform_aggregate import DCNv3, DCNv4
+from subpixel.nn.deform_attention import MultiScaleDeformableAttention
+from subpixel.nn.deform_conv import DeformConv2d, DeformConv2dPack, ModulatedDeformConv2dPack
+from subpixel.nn.roi_align import MultiScaleRoIAlign, RoIAlign
+from subpixel.nn.upsample import Upsample
+
+__all__ = [
+    "ConvTranspose2d",
+    "DCNv3",
+    "DCNv4",
+    "DeformConv2d",
+    "DeformConv2dPack",
+    "ModulatedDeformConv2dPack",
+    "MultiScaleDeformableAttention",
+    "MultiScaleRoIAlign",
+    "RoIAlign",
+    "Upsample",
+]

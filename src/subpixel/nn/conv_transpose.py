@@ -1,0 +1,147 @@
+"""PyTorch's ``ConvTranspose2d``, with Paddle's conveniences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from subpixel.nn import parts
+from subpixel.ops import arguments as check
+from subpixel.ops import conv_transpose
+from subpixel.ops.arguments import IntOrPair, Padding
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "hardswish": nn.Hardswish,
+    "leaky_relu": nn.LeakyReLU,
+    "mish": nn.Mish,
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "sigmoid": nn.Sigmoid,
+    "silu": nn.SiLU,
+    "softplus": nn.Softplus,
+    "swish": nn.SiLU,
+    "tanh": nn.Tanh,
+}
+
+
+class ConvTranspose2d(nn.ConvTranspose2d):
+    """:func:`subpixel.conv_transpose2d` with its weight and bias: ``torch.nn.ConvTranspose2d``.
+
+    Args:
+        kernel_size: None infers it from ``input_size`` and ``output_size``, on each axis as
+            ``(output − (input − 1)·stride + p0 + p1 − 1) // dilation + 1``. A named padding counts
+            as 0 there.
+        padding: any form that the function takes.
+        activation: applied after the bias: a name such as ``"relu"``, a module or a function.
+        input_size: the height and width that the layer is built for.
+        output_size: the height and width of the result, unless a call gives another.
+    """
+
+    padding: Any
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: IntOrPair | None = None,
+        stride: IntOrPair = 1,
+        padding: Padding | str = 0,
+        output_padding: IntOrPair = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: IntOrPair = 1,
+        padding_mode: str = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | Callable[[Tensor], Tensor] | None = None,
+        input_size: IntOrPair | None = None,
+        output_size: IntOrPair | None = None,
+        data_format: str = "NCHW",
+    ) -> None:
+        check.choice("padding_mode", padding_mode, ("zeros",))
+        groups = parts.divisor("groups", groups, in_channels=in_channels, out_channels=out_channels)
+        stride, dilation = check.pair("stride", stride), check.pair("dilation", dilation)
+        extra = check.pair("output_padding", output_padding, 0)
+        form = conv_transpose.padding_form(padding, check.is_nhwc(data_format))
+        source = None if input_size is None else check.pair("input_size", input_size)
+        target = None if output_size is None else check.pair("output_size", output_size)
+        if target is not None and extra != (0, 0):
+            raise ValueError("give either output_size or output_padding, not both")
+        if kernel_size is None:
+            kernel_size = _inferred_kernel(source, target, stride, form, dilation)
+        kernel = check.pair("kernel_size", kernel_size)
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel,
+            stride,
+            0,
+            extra,
+            groups,
+            bias,
+            dilation,
+            "zeros",
+            device,
+            dtype,
+        )
+        self.padding = form if isinstance(form, str) else parts.shortest_padding(form)
+        self.activation = _activation(activation)
+        self.output_size = target
+        self.data_format = data_format
+        if source is not None:  # sizes that cannot work are refused now, not at the first call
+            probe, weight = torch.empty(1, in_channels, *source, device="meta"), self.weight.to("meta")
+            conv_transpose.bind(probe, weight, None, stride, form, extra, groups, dilation, target, "NCHW")
+
+    def forward(self, input: Tensor, output_size: IntOrPair | None = None) -> Tensor:
+        """``input`` may lack the batch axis. ``output_size`` may be the whole shape of the result."""
+        size: Any = self.output_size if output_size is None else output_size
+        if check.is_sequence(size) and len(size) == input.ndim:
+            size = size[-3:-1] if self.data_format == "NHWC" else size[-2:]
+        unbatched = input.ndim == 3
+        result = conv_transpose.conv_transpose2d(
+            input[None] if unbatched else input,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.output_padding if size is None else 0,
+            self.groups,
+            self.dilation,
+            output_size=size,
+            data_format=self.data_format,
+        )
+        if self.activation is not None:
+            result = self.activation(result)
+        return result[0] if unbatched else result
+
+    def extra_repr(self) -> str:
+        more = parts.describe(self, output_size=None, data_format="NCHW")
+        return super().extra_repr() + (f", {more}" if more else "")
+
+
+def _inferred_kernel(
+    source: tuple[int, int] | None,
+    target: tuple[int, int] | None,
+    stride: tuple[int, int],
+    padding: str | tuple[int, int, int, int],
+    dilation: tuple[int, int],
+) -> tuple[int, ...]:
+    if source is None or target is None:
+        raise ValueError("give kernel_size, or both input_size and output_size to infer it")
+    cropped = (0, 0) if isinstance(padding, str) else (padding[0] + padding[1], padding[2] + padding[3])
+    smallest = tuple((source[axis] - 1) * stride[axis] + 1 - cropped[axis] for axis in (0, 1))
+    if target[0] < smallest[0] or target[1] < smallest[1]:
+        raise ValueError(f"output_size must be at least {smallest} for input_size {source}, got {target}")
+    return tuple((target[axis] - smallest[axis]) // dilation[axis] + 1 for axis in (0, 1))
+
+
+def _activation(value: Any) -> Callable[[Tensor], Tensor] | None:
+    if isinstance(value, str):
+        return ACTIVATIONS[check.choice("activation", value.lower(), tuple(ACTIVATIONS))]()
+    if value is not None and (isinstance(value, type) or not callable(value)):
+        raise TypeError(f"activation must be a name, a module instance or a function, got {value!r}")
+    return value

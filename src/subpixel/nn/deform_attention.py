@@ -1,0 +1,140 @@
+"""The attention layer of Deformable DETR and its descendants."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from subpixel.nn import parts
+from subpixel.ops import arguments as check
+from subpixel.ops.deform_attention import deform_attention
+
+
+class MultiScaleDeformableAttention(nn.Module):
+    """:func:`subpixel.deform_attention` with its four linear layers: mmcv's module of this name.
+
+    The parameters are named as in Deformable DETR, mmcv and transformers alike. Deformable DETR's own
+    ``MSDeformAttn`` is ``dropout=0.0, batch_first=True, add_identity=False``. ``im2col_step`` has no
+    effect: any batch size works.
+    """
+
+    def __init__(
+        self,
+        embed_dims: int = 256,
+        num_heads: int = 8,
+        num_levels: int = 4,
+        num_points: int = 4,
+        im2col_step: int = 64,
+        dropout: float = 0.1,
+        batch_first: bool = False,
+        *,
+        value_proj_ratio: float = 1.0,
+        add_identity: bool = True,
+    ) -> None:
+        super().__init__()
+        self.embed_dims = check.integer("embed_dims", embed_dims, 1)
+        width = int(embed_dims * check.real("value_proj_ratio", value_proj_ratio))
+        totals = {"embed_dims": embed_dims, "embed_dims × value_proj_ratio": width}
+        self.num_heads = parts.divisor("num_heads", num_heads, **totals)
+        self.num_levels = check.integer("num_levels", num_levels, 1)
+        self.num_points = check.integer("num_points", num_points, 1)
+        self.batch_first = check.flag("batch_first", batch_first)
+        self.add_identity = check.flag("add_identity", add_identity)
+        samples = self.num_heads * self.num_levels * self.num_points
+        self.dropout = nn.Dropout(dropout)
+        self.sampling_offsets = nn.Linear(embed_dims, 2 * samples)
+        self.attention_weights = nn.Linear(embed_dims, samples)
+        self.value_proj = nn.Linear(embed_dims, width)
+        self.output_proj = nn.Linear(width, embed_dims)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each head starts by looking its own way, with point p on the square of radius p + 1."""
+        parts.init_zero(self.sampling_offsets)
+        parts.init_zero(self.attention_weights)
+        parts.init_xavier(self.value_proj)
+        parts.init_xavier(self.output_proj)
+        angle = torch.arange(self.num_heads) * (2 * math.pi / self.num_heads)
+        direction = torch.stack([angle.cos(), angle.sin()], 1)
+        direction /= direction.abs().amax(1, keepdim=True)
+        radius = torch.arange(1, self.num_points + 1)
+        start = self.sampling_offsets.bias.view(self.num_heads, self.num_levels, self.num_points, 2)
+        start.copy_(direction[:, None, None, :] * radius[:, None])
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        identity: Tensor | None = None,
+        query_pos: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        reference_points: Tensor | None = None,
+        spatial_shapes: Tensor | Sequence[Sequence[int]] | None = None,
+        level_start_index: Tensor | None = None,
+        **ignored: object,
+    ) -> Tensor:
+        """Attend from ``query`` to a few points of ``value`` around ``reference_points``.
+
+        Args:
+            query: (Q, N, C), or (N, Q, C) if ``batch_first``. The result has this shape.
+            key: unused, like ``level_start_index`` and the other keywords of a transformer layer.
+            value: (S, N, C) or (N, S, C): the levels one after another. By default ``query``.
+            identity: added to the result. By default ``query``, or nothing without ``add_identity``.
+            query_pos: added to ``query`` before the offsets and weights are predicted.
+            key_padding_mask: (N, S), True for padding.
+            reference_points: (N, Q, L, 2) points (x, y), or (N, Q, L, 4) boxes (cx, cy, w, h), from 0
+                to 1. L may be 1.
+            spatial_shapes: (L, 2), the (H, W) of each level.
+        """
+        if reference_points is None or spatial_shapes is None:
+            raise TypeError("reference_points and spatial_shapes must be given")
+        if identity is None and self.add_identity:
+            identity = query
+        value = self._batch_first("value", query if value is None else value)
+        query = self._batch_first("query", query if query_pos is None else query + query_pos)
+
+        value = self.value_proj(value)
+        if key_padding_mask is not None:
+            value = value.masked_fill(key_padding_mask.unsqueeze(-1), 0)
+        samples = (self.num_levels, self.num_points)
+        offsets = self.sampling_offsets(query).unflatten(2, (self.num_heads, *samples, 2))
+        weights = self.attention_weights(query).unflatten(2, (self.num_heads, -1)).softmax(3)
+        attended = deform_attention(
+            value.unflatten(2, (self.num_heads, -1)),
+            spatial_shapes,
+            self._locations(offsets, reference_points, spatial_shapes),
+            weights.unflatten(3, samples),
+        )
+        result = self.output_proj(attended)
+        result = self.dropout(result if self.batch_first else result.transpose(0, 1))
+        return result if identity is None else result + identity
+
+    def _batch_first(self, name: str, tokens: Tensor) -> Tensor:
+        if tokens.ndim != 3 or tokens.shape[2] != self.embed_dims:
+            axes = "N, length" if self.batch_first else "length, N"
+            raise ValueError(f"{name} has shape {tuple(tokens.shape)}, expected ({axes}, {self.embed_dims})")
+        return tokens if self.batch_first else tokens.transpose(0, 1)
+
+    def _locations(
+        self, offsets: Tensor, reference: Tensor, shapes: Tensor | Sequence[Sequence[int]]
+    ) -> Tensor:
+        leading = (offsets.shape[0], offsets.shape[1], self.num_levels)
+        fits = all(given == wanted or given == 1 for given, wanted in zip(reference.shape, leading))  # noqa: B905
+        if reference.ndim != 4 or not fits or reference.shape[3] not in (2, 4):
+            raise ValueError(
+                f"reference_points has shape {tuple(reference.shape)}, expected {leading} and then 2 or 4"
+            )
+        offsets = offsets.to(torch.promote_types(offsets.dtype, torch.float32))
+        reference = reference[:, :, None, :, None]
+        if reference.shape[-1] == 4:
+            return reference[..., :2] + offsets * (0.5 / self.num_points) * reference[..., 2:]
+        sizes = shapes if isinstance(shapes, Tensor) else torch.tensor(shapes)
+        check.shape("spatial_shapes", sizes, (self.num_levels, 2), "height and width of each level")
+        return reference + offsets / sizes.to(offsets.device).flip(1)[:, None]
+
+    def extra_repr(self) -> str:
+        always = ("embed_dims", "num_heads", "num_levels", "num_points")
+        return parts.describe(self, *always, batch_first=False, add_identity=True)

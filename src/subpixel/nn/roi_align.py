@@ -1,0 +1,186 @@
+"""RoI Align on one feature map, and on a pyramid of them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from subpixel import frameworks
+from subpixel.nn import parts
+from subpixel.ops import arguments as check
+from subpixel.ops.arguments import IntOrPair
+from subpixel.ops.roi_align import MODES, roi_align
+
+
+class RoIAlign(nn.Module):
+    """:func:`subpixel.roi_align` with fixed options: torchvision's ``RoIAlign``."""
+
+    def __init__(
+        self,
+        output_size: IntOrPair,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = -1,
+        aligned: bool = False,
+        *,
+        mode: str = "avg",
+        position_sensitive: bool = False,
+        box_grad: bool = False,
+        data_format: str = "NCHW",
+    ) -> None:
+        super().__init__()
+        self.output_size = check.pair("output_size", output_size)
+        self.spatial_scale = check.real("spatial_scale", spatial_scale)
+        self.sampling_ratio = check.integer("sampling_ratio", sampling_ratio)
+        self.aligned = check.flag("aligned", aligned)
+        self.mode = check.choice("mode", mode, MODES)
+        self.position_sensitive = check.flag("position_sensitive", position_sensitive)
+        self.box_grad = check.flag("box_grad", box_grad)
+        self.data_format = parts.data_format(data_format)
+
+    def forward(
+        self, input: Tensor, rois: Tensor | Sequence[Tensor], boxes_num: Tensor | Sequence[int] | None = None
+    ) -> Tensor:
+        return roi_align(
+            input,
+            rois,
+            self.output_size,
+            self.spatial_scale,
+            self.sampling_ratio,
+            self.aligned,
+            mode=self.mode,
+            position_sensitive=self.position_sensitive,
+            boxes_num=boxes_num,
+            box_grad=self.box_grad,
+            data_format=self.data_format,
+        )
+
+    def extra_repr(self) -> str:
+        always = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
+        return parts.describe(
+            self, *always, mode="avg", position_sensitive=False, box_grad=False, data_format="NCHW"
+        )
+
+
+class MultiScaleRoIAlign(nn.Module):
+    """Pool each box from the pyramid level that suits its size: torchvision's ``MultiScaleRoIAlign``.
+
+    1. The maps named in ``featmap_names`` are taken in the dict's order, each half the one before.
+    2. A map's scale is the power of two nearest to its height over the tallest image's. The scales
+       are found at the first call and kept in ``scales``.
+    3. A box belongs to the map of scale 2^−k, or the nearest there is, where
+       ``k = floor(canonical_level + log2(sqrt(area) / canonical_scale))``.
+    """
+
+    def __init__(
+        self,
+        featmap_names: Sequence[str],
+        output_size: IntOrPair,
+        sampling_ratio: int,
+        *,
+        canonical_scale: int = 224,
+        canonical_level: int = 4,
+        aligned: bool = False,
+        box_grad: bool = False,
+        data_format: str = "NCHW",
+    ) -> None:
+        super().__init__()
+        self.featmap_names = [featmap_names] if isinstance(featmap_names, str) else list(featmap_names)
+        self.output_size = check.pair("output_size", output_size)
+        self.sampling_ratio = check.integer("sampling_ratio", sampling_ratio)
+        self.canonical_scale = check.real("canonical_scale", canonical_scale)
+        if self.canonical_scale <= 0:
+            raise ValueError(f"canonical_scale must be positive, got {canonical_scale}")
+        self.canonical_level = check.real("canonical_level", canonical_level)
+        self.aligned = check.flag("aligned", aligned)
+        self.box_grad = check.flag("box_grad", box_grad)
+        self.data_format = parts.data_format(data_format)
+        self._octaves: tuple[int, ...] | None = None  # −log2 of each map's scale
+
+    @property
+    def scales(self) -> list[float] | None:
+        return None if self._octaves is None else [2.0**-k for k in self._octaves]
+
+    def forward(
+        self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Sequence[int]]
+    ) -> Tensor:
+        """Pool ``boxes``, an (L, 4) tensor for each image, in pixels of images of these (h, w)."""
+        maps = [feature for name, feature in x.items() if name in self.featmap_names]
+        if not maps:
+            raise ValueError(f"x has the keys {list(x)}, expected some of featmap_names {self.featmap_names}")
+        octaves = self._octaves_of(maps, image_shapes)
+        rows = _numbered(boxes, maps[0])
+        if len(maps) == 1:
+            return self._pool(maps[0], rows, octaves[0])
+
+        levels = self._levels(rows.detach(), octaves)
+        if frameworks.of("boxes", levels).values(levels) is None:
+            # Shapes that do not depend on the boxes: a negative image index skips a box.
+            result = None
+            for level, feature in enumerate(maps):
+                index = torch.where(levels == level, rows[:, 0], -1.0)
+                pooled = self._pool(feature, torch.cat([index[:, None], rows[:, 1:]], 1), octaves[level])
+                result = pooled if result is None else result + pooled.to(result.dtype)
+            return result  # type: ignore[return-value]
+
+        chosen = [(levels == level).nonzero()[:, 0] for level in range(len(maps))]
+        pieces = [self._pool(maps[level], rows[own], octaves[level]) for level, own in enumerate(chosen)]
+        result = pieces[0].new_zeros(len(rows), *pieces[0].shape[1:])
+        for own, piece in zip(chosen, pieces, strict=True):
+            result[own] = piece.to(result.dtype)
+        return result
+
+    def _octaves_of(self, maps: list[Tensor], image_shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+        for feature in maps:
+            check.rank("each map of x", feature, 4, ", ".join(self.data_format))
+        if self._octaves is None:
+            if len(image_shapes) == 0:
+                raise ValueError("image_shapes must have the (height, width) of each image, got none")
+            tallest = max([check.integer("image_shapes", shape[0], 1) for shape in image_shapes])
+            axis = self.data_format.index("H")
+            self._octaves = tuple(_octave(feature.shape[axis], tallest) for feature in maps)
+        if len(self._octaves) != len(maps):
+            raise ValueError(f"x has {len(maps)} of the named maps, but had {len(self._octaves)} at first")
+        return self._octaves
+
+    def _levels(self, rows: Tensor, octaves: tuple[int, ...]) -> Tensor:
+        """Each box's map. A negative area gives NaN, which is no map; a NaN box goes to the first."""
+        area = (rows[:, 3] - rows[:, 1]) * (rows[:, 4] - rows[:, 2])
+        octave = torch.floor(self.canonical_level + torch.log2(area.sqrt() / self.canonical_scale) + 1e-6)
+        return torch.where(area.isnan(), 0.0, octave.clamp(octaves[0], octaves[-1]) - octaves[0])
+
+    def _pool(self, feature: Tensor, rows: Tensor, octave: int) -> Tensor:
+        return roi_align(
+            feature,
+            rows,
+            self.output_size,
+            2.0**-octave,
+            self.sampling_ratio,
+            self.aligned,
+            box_grad=self.box_grad,
+            data_format=self.data_format,
+        )
+
+    def extra_repr(self) -> str:
+        always = ("featmap_names", "output_size", "sampling_ratio")
+        return parts.describe(self, *always, aligned=False, box_grad=False, data_format="NCHW")
+
+
+def _octave(height: int, image_height: int) -> int:
+    """``round(log2(image_height / height))``, by comparisons: a plain int even for symbolic sizes."""
+    for octave in range(-8, 32):
+        if image_height < height * 2 ** (octave + 0.5):
+            return octave
+    raise ValueError(f"the maps of x must be at least one pixel high, got {height}")
+
+
+def _numbered(boxes: Sequence[Tensor], feature: Tensor) -> Tensor:
+    """The boxes of all images as (K, 5), in at least float32."""
+    if not isinstance(boxes, (list, tuple)) or not 0 < len(boxes) <= feature.shape[0]:
+        raise ValueError(f"boxes must be a list with a tensor for each of the {feature.shape[0]} images")
+    rows = []
+    for image, corners in enumerate(boxes):
+        if corners.ndim != 2 or corners.shape[1] != 4:
+            raise ValueError(f"boxes[{image}] has shape {tuple(corners.shape)}, expected (L, 4)")
+        corners = corners.to(torch.promote_types(corners.dtype, torch.float32))
+        rows.append(torch.cat([torch.full_like(corners[:, :1], image), corners], 1))
+    return torch.cat(rows)

@@ -1,0 +1,53 @@
+"""PyTorch's ``Upsample``, on :func:`subpixel.interpolate`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from subpixel.nn import parts
+from subpixel.ops import arguments as check
+from subpixel.ops.interpolate import interpolate
+
+
+class Upsample(nn.Upsample):
+    """:func:`subpixel.interpolate` with fixed options: ``torch.nn.Upsample``."""
+
+    def __init__(
+        self,
+        size: Any = None,
+        scale_factor: Any = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+        *,
+        antialias: bool = False,
+        data_format: str = "NCHW",
+    ) -> None:
+        if check.is_sequence(scale_factor):  # PyTorch's constructor knows tuples only
+            scale_factor = tuple(scale_factor)
+        super().__init__(size, scale_factor, mode, align_corners, recompute_scale_factor)
+        self.antialias = check.flag("antialias", antialias)
+        self.data_format = parts.data_format(data_format)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return interpolate(
+            input,
+            self.size,
+            self.scale_factor,
+            self.mode,
+            self.align_corners,
+            self.recompute_scale_factor,
+            self.antialias,
+            data_format=self.data_format,
+        )
+
+    def extra_repr(self) -> str:
+        return parts.describe(
+            self,
+            "mode",
+            size=None,
+            scale_factor=None,
+            align_corners=None,
+            antialias=False,
+            data_format="NCHW",
+        )
