@@ -1,0 +1,50 @@
+"""Which input pixel each output copies, in exact arithmetic or in another library's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from subpixel.geometry.options import Resize
+from subpixel.geometry.resize_axes import HALF, TORCH, Axis, split
+
+TORCH_SMALL = 128  # PyTorch has a separate CPU kernel for images of up to this height plus width
+
+
+def nearest_pixels(axis: Axis, shape: Sequence[int], options: Resize) -> np.ndarray:
+    """The input index of every output of ``axis``, for a result of ``shape``."""
+    outputs = np.arange(axis.m)
+    rule = options.coordinate_transformation_mode, options.nearest_mode
+    centred = rule == ("half_pixel", "round_prefer_ceil")
+    like = options.like if centred or rule == ("asymmetric", "floor") else "onnx"
+    if like in TORCH:
+        positions = _torch(axis, outputs, centred, shape, like == "torch_float64")
+    elif like == "opencv" and not centred:
+        positions = outputs * (1 / float(axis.scale))
+    elif like in ("opencv", "pillow") and centred:  # both add up the steps, and so the rounding errors
+        steps = np.full(axis.m, float(axis.step))
+        steps[0] /= 2
+        positions = np.cumsum(steps)
+    elif like == "tensorflow":
+        positions = (outputs + 0.5 * centred).astype(np.float32) * np.float32(axis.step)
+    else:
+        positions = _exact(axis, outputs, options.nearest_mode)
+    return np.clip(positions.astype(np.int64), 0, axis.n - 1)
+
+
+def _exact(axis: Axis, outputs: np.ndarray, nearest_mode: str) -> np.ndarray:
+    shift = HALF if nearest_mode.startswith("round") else 0
+    if nearest_mode in ("floor", "round_prefer_ceil"):
+        return split(axis.origin + shift, axis.step, outputs)[0]
+    return -split(shift - axis.origin, -axis.step, outputs)[0]
+
+
+def _torch(axis: Axis, outputs: np.ndarray, centred: bool, shape: Sequence[int], wide: bool) -> np.ndarray:
+    """The positions that PyTorch's CPU kernels truncate, for contiguous input."""
+    small = len(shape) == 4 and shape[2] + shape[3] <= TORCH_SMALL
+    if small and not centred and axis.m in (axis.n, 2 * axis.n):
+        return outputs // (axis.m // axis.n)
+    step = float(axis.step) if wide and not small else float(np.float32(axis.step))
+    positions = (outputs + 0.5 * centred) * step
+    if centred and not small and not wide:  # one fused multiply-add, rounded before the half returns
+        positions = (positions - 0.5).astype(np.float32).astype(np.float64) + 0.5
+    return positions.astype(np.float32)
