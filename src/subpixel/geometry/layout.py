@@ -1,6 +1,7 @@
 """Which memory layout a result takes from its input."""
 
 from collections.abc import Sequence
+from typing import Any
 
 
 def is_channels_last(strides: Sequence[int]) -> bool:
@@ -14,3 +15,10 @@ def is_channels_last(strides: Sequence[int]) -> bool:
 def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:
     """The axes from outermost to innermost."""
     return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+
+def result_is_channels_last(operator: str, input_strides: Sequence[int], options: Any) -> bool:
+    """Whether the operator's result is channels-last in memory."""
+    if operator == "roi_align":
+        return bool(options.channels_last)
+    return operator != "deform_attention" and is_channels_last(input_strides)

@@ -63,6 +63,11 @@ def image(framework: Any, name: str, array: Array, nhwc: bool) -> Array:
     return framework.permute(array, (0, 3, 1, 2)) if nhwc else array
 
 
+def has_pixels(input: Array) -> None:
+    if input.shape[2] == 0 or input.shape[3] == 0:
+        raise ValueError(f"input must be at least one pixel high and wide, got {tuple(input.shape[2:])}")
+
+
 def is_sequence(value: Any) -> bool:
     return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
 

@@ -146,8 +146,7 @@ def _check_shapes(input: Array, weight: Array, bias: Array | None, groups: int) 
     channels = input.shape[1]
     if any(length == 0 for length in weight.shape):
         raise ValueError(f"weight must not be empty, got shape {tuple(weight.shape)}")
-    if input.shape[2] == 0 or input.shape[3] == 0:
-        raise ValueError(f"input must be at least one pixel high and wide, got {tuple(input.shape[2:])}")
+    check.has_pixels(input)
     check.shape("weight", weight, (channels, *weight.shape[1:]), "the channels of input come first")
     if channels % groups != 0:
         raise ValueError(f"groups must be a divisor of the {channels} channels of input, got {groups}")

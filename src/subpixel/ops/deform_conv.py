@@ -78,6 +78,7 @@ def bind(
     )
     input = check.image(framework, "input", input, nhwc)
     batch, channels, height, width = input.shape
+    check.has_pixels(input)
     _check_weight(weight, channels)
     if bias is not None:
         check.shape("bias", bias, (weight.shape[0],), "one value an output channel")

@@ -102,8 +102,7 @@ def bind(
     )
     if options.sampling_ratio > MAX_SAMPLING_RATIO:
         raise ValueError(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {sampling_ratio}")
-    if input.shape[2] == 0 or input.shape[3] == 0:
-        raise ValueError(f"input must be at least one pixel high and wide, got {tuple(input.shape[2:])}")
+    check.has_pixels(input)
     bins = options.output_size[0] * options.output_size[1]
     if options.position_sensitive and input.shape[1] % bins != 0:
         raise ValueError(

@@ -1,2 +1,159 @@
-def vjp():
-    raise NotImplementedError
+"""Gradients for NumPy users."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from subpixel import settings
+from subpixel.ops import arguments as check
+from subpixel.ops import (
+    conv_transpose,
+    deform_aggregate,
+    deform_attention,
+    deform_conv,
+    interpolate,
+    resize,
+    roi_align,
+)
+from subpixel.ops.call import Call
+
+REQUESTS = ("write", "add", "null")
+
+_BINDERS: dict[Callable[..., Any], Callable[..., Call]] = {
+    conv_transpose.conv_transpose2d: conv_transpose.bind,
+    deform_aggregate.deform_aggregate: deform_aggregate.bind,
+    deform_attention.deform_attention: deform_attention.bind,
+    deform_conv.deform_conv2d: deform_conv.bind,
+    interpolate.interpolate: interpolate.bind,
+    resize.resize: resize.bind,
+    roi_align.roi_align: roi_align.bind,
+}
+
+
+def vjp(
+    fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[np.ndarray, Callable[..., dict[str, Any]]]:
+    """Call the operator ``fn`` on NumPy arrays; return its result and a function for its gradients.
+
+    ``pullback(dy, req=None, out=None)`` takes the gradient of the result and returns a dict of
+    gradients by argument name, each with its argument's shape and dtype. ``req`` gives a request
+    for any argument:
+
+    - ``"write"``, the default: compute the gradient, into ``out[name]`` if that is given.
+    - ``"add"``: add it to ``out[name]``.
+    - ``"null"``: do not compute it; it is not in the dict.
+
+    Boxes have a gradient only with ``box_grad=True``; a list of boxes gets a list. The pullback may
+    be called many times. It reads the arguments again, so leave them unchanged until then.
+    """
+    if not callable(fn) or fn not in _BINDERS:
+        names = ", ".join(operator.__name__ for operator in _BINDERS)
+        raise TypeError(f"fn must be one of subpixel's operators ({names}), got {fn!r}")
+    bound = inspect.signature(fn).bind(*args, **kwargs)
+    bound.apply_defaults()
+    name, first = next(iter(bound.arguments.items()))
+    if not isinstance(first, np.ndarray):
+        raise TypeError(
+            f"vjp takes NumPy arrays, but {name} is {type(first).__name__}; "
+            "PyTorch and JAX differentiate the operators themselves"
+        )
+    if settings.choice.backend == "reference":
+        raise RuntimeError("backend 'reference' has no gradients for NumPy: its host framework derives them")
+    call = _BINDERS[fn](**bound.arguments)
+    if call.framework.dtype_name(first) not in check.FLOATS:
+        raise TypeError(f"{name} must be a float array to have a gradient, got {first.dtype}")
+    result = call.run()
+    return result, _Pullback(call, bound.arguments, result.shape)
+
+
+class _Pullback:
+    def __init__(self, call: Call, arguments: dict[str, Any], shape: tuple[int, ...]) -> None:
+        self._call, self._shape = call, shape
+        self._arguments = {
+            name: arguments[name]
+            for name, array in call.arrays.items()
+            if array is not None and name != "spatial_shapes" and (name != "boxes" or arguments["box_grad"])
+        }
+
+    def __call__(
+        self, dy: np.ndarray, req: Mapping[str, str] | None = None, out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        call, out = self._call, self._by_name("out", out)
+        if not isinstance(dy, np.ndarray):
+            raise TypeError(f"dy must be a NumPy array, got {type(dy).__name__}")
+        check.float_arrays({"dy": dy})
+        check.shape("dy", dy, self._shape, "the shape of the result")
+        requests = self._requests(self._by_name("req", req), out)
+
+        wanted = [name in requests for name in call.arrays]
+        computed = call.framework.gradients(
+            call.operator, call.from_user("output", dy), list(call.arrays.values()), call.options, wanted
+        )
+        # All is checked and computed before the first buffer changes.
+        grads = {}
+        for name, grad in zip(call.arrays, computed, strict=True):
+            if name not in requests:
+                continue
+            argument = self._arguments[name]
+            grad = _like_boxes(grad, argument) if name == "boxes" else call.to_user(name, grad)
+            if name in out:
+                for buffer, part in zip(_parts(out[name]), _parts(grad), strict=True):
+                    buffer[...] = buffer + part if requests[name] == "add" else part
+            grads[name] = out.get(name, grad)
+        return grads
+
+    def _by_name(self, label: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        if given is None:
+            return {}
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{label} must be a dict by argument name, got {type(given).__name__}")
+        for name, value in given.items():
+            declined = isinstance(value, str) and value == "null" and name in self._call.arrays
+            if name in self._arguments or declined:
+                continue
+            if name == "boxes" and name in self._call.arrays:
+                raise ValueError(f"{label} names 'boxes', which have a gradient only with box_grad=True")
+            raise ValueError(f"{label} names {name!r}, expected one of {tuple(self._arguments)}")
+        return given
+
+    def _requests(self, req: Mapping[str, str], out: Mapping[str, Any]) -> dict[str, str]:
+        """The checked requests other than "null"."""
+        requests = {}
+        for name, argument in self._arguments.items():
+            request = check.choice(f"req[{name!r}]", req.get(name, "write"), REQUESTS)
+            if request == "null":
+                continue
+            if name in out:
+                _check_buffer(f"out[{name!r}]", out[name], argument)
+            elif request == "add":
+                raise ValueError(f"req[{name!r}] is 'add', which needs a buffer in out[{name!r}]")
+            requests[name] = request
+        return requests
+
+
+def _parts(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _check_buffer(label: str, buffers: Any, arguments: Any) -> None:
+    if len(_parts(buffers)) != len(_parts(arguments)):
+        raise ValueError(f"{label} must hold {len(_parts(arguments))} arrays, like the argument")
+    for buffer, argument in zip(_parts(buffers), _parts(arguments), strict=True):
+        if not isinstance(buffer, np.ndarray):
+            raise TypeError(f"{label} must be a NumPy array, got {type(buffer).__name__}")
+        check.float_arrays({label: buffer})
+        check.shape(label, buffer, argument.shape, "the shape of the argument")
+        if not buffer.flags.writeable:
+            raise ValueError(f"{label} is read-only")
+
+
+def _like_boxes(grad: np.ndarray, boxes: Any) -> Any:
+    """The gradient of (K, 5) rows, in the form in which the boxes were given."""
+    parts, start = [], 0
+    for part in _parts(boxes):
+        dtype = part.dtype if part.dtype.name in check.FLOATS else grad.dtype
+        parts.append(grad[start : start + len(part), -part.shape[1] :].astype(dtype))
+        start += len(part)
+    return parts if isinstance(boxes, (list, tuple)) else parts[0]
