@@ -1,0 +1,74 @@
+"""`subpixel check`, and the catalog that it runs."""
+
+import importlib
+
+import pytest
+import torch
+
+import subpixel as sp
+from subpixel.catalog import LAYOUTS, OPERATORS, SAMPLES
+from subpixel.cli import main
+from subpixel.cpu import isa
+
+
+def test_every_operator_passes_on_its_kernels(capsys, kernel_calls):
+    status = main(["check"])
+    printed = capsys.readouterr().out
+    assert status == 0, printed
+    rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line}
+    for name, operator in OPERATORS.items():
+        good, bad = len(operator.samples), len(operator.bad_calls)
+        assert rows[name][:3] == [f"{good}/{good}", f"{good}/{good}", f"{bad}/{bad}"]
+        assert rows[name][-1] == "ok"
+        assert kernel_calls[f"cpu.{name.replace('interpolate', 'resize')}.backward"]
+    assert f"subpixel {sp.__version__}" in printed and f"torch {torch.__version__}" in printed
+    assert rows["backend"] == ["cpu"]
+    assert rows["instruction"] == ["set", *isa.current().name.split()]
+    assert rows["threads"] == [str(torch.get_num_threads())]
+
+
+def test_a_faulty_kernel_fails_the_command(capsys, monkeypatch):
+    kernels = importlib.import_module("subpixel.cpu.deform_attention")
+    backward = kernels.backward
+
+    def one_percent_off(destinations, *arguments):
+        backward(destinations, *arguments)
+        if destinations[1] is not None:
+            destinations[1][...] *= 1.01
+
+    operator = OPERATORS["deform_attention"]
+    monkeypatch.setitem(OPERATORS, operator.name, operator._replace(samples=operator.samples[1:2]))
+    monkeypatch.setattr(kernels, "backward", one_percent_off)
+    assert main(["check", "deform_attention", "--device", "cpu"]) == 1
+    printed = capsys.readouterr().out
+    assert (
+        "FAILED deform_attention-one_level, gradients: The first derivative (order 1) for sampling_loc"
+        in printed
+    )
+    assert "FAILED deform_attention-one_level, consistency" in printed
+    assert "roi_align" not in printed
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:99", "meta"])
+def test_an_unusable_device_is_one_line(capsys, device):
+    assert main(["check", "--device", device]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"--device {device} cannot be used" in line
+
+
+def test_an_unknown_operator_lists_the_known(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "conv"])
+    assert "deform_conv2d, roi_align" in capsys.readouterr().err
+
+
+def test_the_catalog_holds_every_public_operator():
+    assert set(OPERATORS) == set(sp.__all__) - {"backend", "patch", "set_num_threads", "unpatch", "vjp"}
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=repr)
+def test_a_sample_is_the_same_call_in_every_layout(sample):
+    expected = sample.to_nchw("output", sample.to("torch").run())
+    for layout in LAYOUTS:
+        case = sample.to("torch", layout=layout)
+        torch.testing.assert_close(case.to_nchw("output", case.run()), expected)
