@@ -1,0 +1,44 @@
+"""Small steps on the array API that all the references take."""
+
+from typing import Any, TypeAlias
+
+from array_api_compat import array_namespace, device
+
+Array: TypeAlias = Any
+
+
+def widen(*arrays: Array | None) -> list[Array]:
+    """The arrays in the type that sums run in: float64 if any has it, else float32."""
+    xp = array_namespace(arrays[0])
+    wide = any(array is not None and array.dtype == xp.float64 for array in arrays)
+    dtype = xp.float64 if wide else xp.float32
+    return [None if array is None else xp.astype(array, dtype, copy=False) for array in arrays]
+
+
+def count(length: int, like: Array, trailing: int = 0) -> Array:
+    """The indices below ``length``, on the device of ``like``, with ``trailing`` more axes."""
+    xp = array_namespace(like)
+    return xp.reshape(xp.arange(length, device=device(like)), (length, *(1,) * trailing))
+
+
+def as_index(array: Array) -> Array:
+    """``array`` truncated to the framework's type for indices."""
+    return array_namespace(array).astype(array, count(0, array).dtype)
+
+
+def as_float(array: Array, like: Array) -> Array:
+    return array_namespace(like).astype(array, like.dtype)
+
+
+def append_zero(array: Array, axis: int) -> Array:
+    """Add a slice of zeros. A missing tap reads it, since zero times an infinite pixel is NaN."""
+    xp = array_namespace(array)
+    shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
+    return xp.concat([array, xp.zeros(shape, dtype=array.dtype, device=device(array))], axis=axis)
+
+
+def take(array: Array, index: Array, axis: int) -> Array:
+    """Replace ``axis`` by the axes of ``index``."""
+    xp = array_namespace(array)
+    taken = xp.take(array, xp.reshape(index, (-1,)), axis=axis)
+    return xp.reshape(taken, (*array.shape[:axis], *index.shape, *array.shape[axis + 1 :]))

@@ -1,0 +1,26 @@
+"""Deformable aggregation: sample every tap, then sum with the mask."""
+
+from array_api_compat import array_namespace, device
+
+from subpixel.geometry.options import DeformAggregate
+from subpixel.geometry.window import aggregate_taps
+from subpixel.reference.arrays import Array, as_float, count, widen
+from subpixel.reference.sampling import group_maps, sample
+
+
+def deform_aggregate(input: Array, offset: Array, mask: Array, options: DeformAggregate) -> Array:
+    xp, dtype = array_namespace(input), input.dtype
+    input, offset, mask = widen(input, offset, mask)
+    taps = xp.asarray(aggregate_taps(options), dtype=input.dtype, device=device(input))
+    batch, _, height, width = mask.shape
+    groups = mask.shape[1] // taps.shape[0]
+
+    offset = options.offset_scale * xp.reshape(offset, (batch, groups, taps.shape[0], 2, height, width))
+    rows = as_float(count(height, input, 1) * options.stride[0], input) + taps[:, 0, None, None]
+    columns = as_float(count(width, input) * options.stride[1], input) + taps[:, 1, None, None]
+    y, x = rows + offset[..., 1, :, :], columns + offset[..., 0, :, :]
+    samples = sample(group_maps(input, groups, 3), y, x, "mmcv")
+
+    result = xp.sum(samples * xp.reshape(mask, (*y.shape, 1)), axis=2)
+    result = xp.reshape(xp.moveaxis(result, -1, 2), (batch, input.shape[1], height, width))
+    return xp.astype(result, dtype, copy=False)
