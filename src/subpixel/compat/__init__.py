@@ -1,9 +1,66 @@
-"""Run existing torchvision, mmcv and transformers code on subpixel."""
+"""Run existing torchvision, mmcv and transformers code on subpixel.
+
+``import subpixel`` loads this package, so the modules that need PyTorch load only when one of the
+libraries that they edit does.
+"""
+
+import importlib
+import re
+import sys
+from types import ModuleType
+
+from subpixel.compat import edits
+from subpixel.compat.imports import AfterImport
+from subpixel.ops import arguments as check
+
+# For each library, the modules that the file of its name in this package has to see.
+WATCHED = re.compile(
+    r"torchvision\.(extension|ops\.(boxes|deform_conv|roi_align|ps_roi_align))"
+    r"|mmcv(\.ops\.(deform_conv|modulated_deform_conv|roi_align|multi_scale_deform_attn|roi_pool|focal_loss))?"
+    r"|transformers\.models\.[\w.]+\.modeling_\w+"
+)
 
 
-def patch() -> None:
-    raise NotImplementedError
+def patch(*, cuda: bool = False) -> None:
+    """Make torchvision, mmcv and transformers call subpixel, until :func:`unpatch`.
+
+    It covers the libraries that are loaded and those imported later, and imports none itself. With
+    ``mmcv-lite``, or a compiled part that fails to load, call it before importing ``mmcv.ops`` or
+    ``torchvision``. A second call changes only ``cuda``.
+
+    Args:
+        cuda: also take over CUDA tensors for which the original has a working kernel.
+    """
+    edits.state.cuda = check.flag("cuda", cuda)
+    if edits.state.active:
+        return
+    edits.state.active = True
+    try:
+        _forget_failed_import("torchvision")
+        hook = AfterImport(WATCHED, _edit)
+        sys.meta_path.insert(0, hook)
+        edits.on_undo(hook.remove)
+        for name in sorted(filter(WATCHED.fullmatch, list(sys.modules))):
+            if (module := sys.modules.get(name)) is not None:
+                _edit(module)
+    except BaseException:
+        unpatch()
+        raise
 
 
 def unpatch() -> None:
-    raise NotImplementedError
+    """Undo :func:`patch`. Without one it does nothing."""
+    edits.state.active = False
+    edits.undo_all()
+
+
+def _edit(module: ModuleType) -> None:
+    library = module.__name__.partition(".")[0]
+    importlib.import_module(f"{__name__}.{library}").edit(module)
+
+
+def _forget_failed_import(package: str) -> None:
+    """A failed import leaves submodules behind that would make the next attempt fail too."""
+    if package not in sys.modules:
+        for name in [name for name in list(sys.modules) if name.startswith(f"{package}.")]:
+            del sys.modules[name]

@@ -1,0 +1,76 @@
+"""Non-maximum suppression, hard and soft, for libraries whose compiled part is missing."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from subpixel.ops import arguments as check
+
+NAIVE, LINEAR, GAUSSIAN = range(3)  # mmcv's numbers for the soft methods
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int = 0) -> Tensor:
+    """Indices of the boxes that no better kept box overlaps by more than the threshold, best first."""
+    corners, score = _arrays(boxes, scores)
+    left = np.argsort(-score, kind="stable")
+    kept = []
+    while left.size:
+        best, left = left[0], left[1:]
+        kept.append(best)
+        left = left[~(_overlaps(corners[:, best], corners[:, left], offset) > iou_threshold)]
+    return torch.from_numpy(np.array(kept, np.int64)).to(boxes.device)
+
+
+def soft_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    dets: Tensor,
+    iou_threshold: float,
+    sigma: float,
+    min_score: float,
+    method: int,
+    offset: int,
+) -> Tensor:
+    """Keep the best box, lower the scores of those it overlaps, drop any below ``min_score``; repeat.
+
+    Returns the kept indices, and writes their boxes and final scores to the first rows of ``dets``.
+    """
+    corners, score = _arrays(boxes, scores)
+    left = np.arange(len(score))
+    kept = []
+    while left.size:
+        place = score[left].argmax()
+        best, left = left[place], np.delete(left, place)
+        kept.append(best)
+        overlap = np.nan_to_num(_overlaps(corners[:, best], corners[:, left], offset))
+        if method == GAUSSIAN:
+            score[left] *= np.exp(-(overlap**2) / sigma)
+        else:
+            score[left] *= np.where(overlap >= iou_threshold, 1 - overlap if method == LINEAR else 0, 1)
+        left = left[~(score[left] < min_score)]
+    index = np.array(kept, np.int64)
+    dets[: len(index)] = torch.from_numpy(np.column_stack([corners[:, index].T, score[index]]))
+    return torch.from_numpy(index)
+
+
+def _arrays(boxes: Tensor, scores: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Copies in at least float32: the boxes as (4, K), and the scores."""
+    check.rank("scores", scores, 1, "K")
+    check.shape("boxes", boxes, (len(scores), 4), "x1, y1, x2, y2 for each score")
+
+    def copy(tensor: Tensor) -> np.ndarray:
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).numpy(force=True).copy()
+
+    return copy(boxes.T), copy(scores)
+
+
+def _overlaps(box: np.ndarray, others: np.ndarray, offset: int) -> np.ndarray:
+    """Intersection over union. ``offset`` is 1 where a box includes its last pixel."""
+
+    def area(sides: np.ndarray) -> np.ndarray:
+        return sides[0] * sides[1]
+
+    with np.errstate(all="ignore"):
+        sides = np.minimum(others[2:], box[2:, None]) - np.maximum(others[:2], box[:2, None]) + offset
+        shared = area(np.maximum(sides, 0))
+        return shared / (area(box[2:] - box[:2] + offset) + area(others[2:] - others[:2] + offset) - shared)
