@@ -1,0 +1,48 @@
+"""Deformable attention and aggregation as users write them when no extension is built."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+
+def deform_attention(
+    value: Tensor,
+    spatial_shapes: Sequence[Sequence[int]],
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    batch, _, heads, width = value.shape
+    queries = sampling_locations.shape[1]
+    maps = value.permute(0, 2, 3, 1).split([h * w for h, w in spatial_shapes], dim=3)
+    grids = (2 * sampling_locations - 1).transpose(1, 2).flatten(0, 1).unbind(2)
+    samples = [
+        grid_sample(level.reshape(batch * heads, width, *size), grid, align_corners=False)
+        for level, size, grid in zip(maps, spatial_shapes, grids, strict=True)
+    ]
+    weights = attention_weights.transpose(1, 2).reshape(batch * heads, 1, queries, -1)
+    summed = (torch.cat(samples, dim=3) * weights).sum(3)
+    return summed.view(batch, heads * width, queries).transpose(1, 2).contiguous()
+
+
+def deform_aggregate(
+    input: Tensor, offset: Tensor, mask: Tensor, kernel_size: int, padding: int, data_format: str
+) -> Tensor:
+    """For a square kernel at stride 1."""
+    if data_format == "NHWC":
+        input, offset, mask = (array.permute(0, 3, 1, 2) for array in (input, offset, mask))
+    batch, channels, height, width = input.shape
+    size, taps = mask.shape[2:], kernel_size**2
+    maps = batch * mask.shape[1] // taps
+
+    def steps(count: int) -> Tensor:
+        return torch.arange(count, dtype=offset.dtype, device=offset.device)
+
+    pixels = torch.stack(torch.meshgrid(steps(size[1]), steps(size[0]), indexing="xy")).flatten(1)
+    window = torch.cartesian_prod(steps(kernel_size), steps(kernel_size)) - padding + 0.5
+    positions = offset.reshape(maps, taps, 2, -1) + (pixels + window[..., None])
+    grid = (positions * offset.new_tensor([[2 / width], [2 / height]]) - 1).transpose(2, 3)
+    samples = grid_sample(input.reshape(maps, -1, height, width), grid, align_corners=False)
+    result = (samples * mask.reshape(maps, 1, taps, -1)).sum(2).view(batch, channels, *size)
+    return result.permute(0, 2, 3, 1).contiguous() if data_format == "NHWC" else result

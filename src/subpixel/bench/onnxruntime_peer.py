@@ -1,0 +1,97 @@
+"""Workloads as one-node models in ONNX Runtime."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from subpixel.bench.runtimes import load
+from subpixel.catalog import Case
+
+Arrays = dict[str, np.ndarray]
+Node = tuple[str, Arrays, dict[str, Any]]  # the operator, its inputs in order, its attributes
+
+CONSTANTS = ("weight", "bias", "sizes")  # stored in the model, so that the runtime may pack them once
+OPSET, IR_VERSION = 19, 9
+
+
+def _deform_conv(input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int) -> Node:
+    inputs = {"input": input, "weight": weight, "offset": offset, "bias": bias, "mask": mask}
+    attributes = {
+        "kernel_shape": weight.shape[2:],
+        "pads": [padding] * 4,
+        "group": input.shape[1] // weight.shape[1],
+        "offset_group": mask.shape[1] // weight[0, 0].size,
+    }
+    return "DeformConv", inputs, attributes
+
+
+def _roi_align(input: Any, boxes: Any, output_size: tuple[int, int], **options: Any) -> Node:
+    inputs = {"input": input, "corners": boxes[:, 1:].copy(), "images": boxes[:, 0].astype(np.int64)}
+    attributes = {
+        "output_height": output_size[0],
+        "output_width": output_size[1],
+        "spatial_scale": options["spatial_scale"],
+        "sampling_ratio": max(options["sampling_ratio"], 0),
+        "coordinate_transformation_mode": "half_pixel" if options["aligned"] else "output_half_pixel",
+    }
+    return "RoiAlign", inputs, attributes
+
+
+def _interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) -> Node:
+    attributes: dict[str, Any] = {"mode": mode.removeprefix("bi")}
+    if mode == "nearest":
+        attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if antialias:
+        attributes |= {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
+    return "Resize", {"input": input, "sizes": np.array([*input.shape[:2], *size], np.int64)}, attributes
+
+
+def _conv_transpose(
+    input: Any, weight: Any, bias: Any, stride: int, padding: int = 0, groups: int = 1
+) -> Node:
+    attributes = {"strides": [stride] * 2, "pads": [padding] * 4, "group": groups}
+    return "ConvTranspose", {"input": input, "weight": weight, "bias": bias}, attributes
+
+
+NODES: dict[str, Callable[..., Node]] = {
+    "deform_conv2d": _deform_conv,
+    "roi_align": _roi_align,
+    "resize": lambda input, sizes, mode, antialias, like: _interpolate(input, sizes, mode, antialias),
+    "interpolate": _interpolate,
+    "conv_transpose2d": _conv_transpose,
+}
+
+
+def prepare(case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+    """A call that runs a case of NumPy arrays in a ready session."""
+    runtime = load("onnxruntime")
+    operator, inputs, attributes = NODES[case.operator](**case.arrays, **case.options)
+    feed = {name: array for name, array in inputs.items() if name not in CONSTANTS}
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    # Its workers spin while a call lasts, which is fastest, but not into the next contestant's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    model = _model(operator, inputs, attributes)
+    session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, feed)
+
+
+def _model(operator: str, inputs: Arrays, attributes: dict[str, Any]) -> bytes:
+    onnx = load("onnx")
+    helper = onnx.helper
+    names = ["input", "", "", "sizes"] if operator == "Resize" else list(inputs)
+    graph = helper.make_graph(
+        [helper.make_node(operator, names, ["output"], **attributes)],
+        operator,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in inputs.items()
+            if name not in CONSTANTS
+        ],
+        [helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, None)],
+        [onnx.numpy_helper.from_array(array, name) for name, array in inputs.items() if name in CONSTANTS],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+    return model.SerializeToString()

@@ -1,0 +1,94 @@
+"""Workloads as small OpenVINO models, built from its own operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from subpixel.bench.runtimes import load
+from subpixel.catalog import Case
+
+ONES = [1, 1]
+
+
+class _Graph:
+    """One method an operator, taking our arguments. Weights become constants, which it packs once."""
+
+    def __init__(self) -> None:
+        self.ops = load("openvino.opset13")
+        self.parameters: list[Any] = []
+        self.feed: list[np.ndarray] = []
+
+    def fed(self, array: np.ndarray) -> Any:
+        self.feed.append(np.ascontiguousarray(array))
+        self.parameters.append(self.ops.parameter(array.shape, array.dtype))
+        return self.parameters[-1]
+
+    def deform_conv2d(self, input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int) -> Any:
+        node = self.ops.deformable_convolution(
+            self.fed(input),
+            self.fed(offset),
+            weight,
+            strides=ONES,
+            pads_begin=[padding] * 2,
+            pads_end=[padding] * 2,
+            dilations=ONES,
+            mask=self.fed(mask),
+            group=input.shape[1] // weight.shape[1],
+            deformable_group=mask.shape[1] // weight[0, 0].size,
+            bilinear_interpolation_pad=True,
+        )
+        return self.ops.add(node, bias.reshape(1, -1, 1, 1))
+
+    def roi_align(self, input: Any, boxes: Any, output_size: tuple[int, int], **options: Any) -> Any:
+        return self.ops.roi_align(
+            self.fed(input),
+            self.fed(boxes[:, 1:]),
+            self.fed(boxes[:, 0].astype(np.int32)),
+            *output_size,
+            sampling_ratio=max(options["sampling_ratio"], 0),
+            spatial_scale=options["spatial_scale"],
+            mode="avg",
+            aligned_mode="half_pixel_for_nn" if options["aligned"] else "asymmetric",
+        )
+
+    def resize(self, input: Any, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Any:
+        return self.interpolate(input, sizes, mode, antialias)
+
+    def interpolate(self, input: Any, size: tuple[int, int], mode: str, antialias: bool) -> Any:
+        mode = mode.removeprefix("bi")
+        return self.ops.interpolate(
+            self.fed(input),
+            np.array(size),
+            f"bi{mode}_pillow" if antialias else mode.replace("linear", "linear_onnx"),
+            "sizes",
+            coordinate_transformation_mode="asymmetric" if mode == "nearest" else "half_pixel",
+            nearest_mode="floor",
+            cube_coeff=-0.5 if antialias else -0.75,
+            axes=np.array([2, 3]),
+        )
+
+    def conv_transpose2d(
+        self, input: Any, weight: Any, bias: Any, stride: int, padding: int = 0, groups: int = 1
+    ) -> Any:
+        operator = self.ops.convolution_backprop_data
+        if groups > 1:
+            operator, weight = self.ops.group_convolution_backprop_data, np.stack(np.split(weight, groups))
+        pads = [padding] * 2
+        node = operator(self.fed(input), weight, [stride] * 2, pads_begin=pads, pads_end=pads)
+        return self.ops.add(node, bias.reshape(1, -1, 1, 1))
+
+
+def prepare(case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+    """A call that runs a case of NumPy arrays in a compiled model, without copying arrays in or out."""
+    openvino, graph = load("openvino"), _Graph()
+    output = getattr(graph, case.operator)(**case.arrays, **case.options)
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,  # it would pin the calling thread, which every contestant shares
+    }
+    model = openvino.Core().compile_model(openvino.Model([output], graph.parameters), "CPU", settings)
+    request = model.create_infer_request()
+    return lambda: [request.infer(graph.feed, share_inputs=True, share_outputs=True)[0]]

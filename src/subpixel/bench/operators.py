@@ -1,0 +1,108 @@
+"""One workload of an operator, against its peers and its floor."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+
+from subpixel.bench import memory, onnxruntime_peer, openvino_peer, steps
+from subpixel.bench.race import FULL, QUICK, Contestant, race
+from subpixel.bench.results import FLOOR, FORWARD, HALVES, LAYOUTS, NCHW, OURS, PENALTY, TRAINING, Row
+from subpixel.bench.torch_peers import TORCH_PEERS, copying, plain_convolution
+from subpixel.catalog import Case
+
+RUNTIMES = {"onnxruntime": onnxruntime_peer.prepare, "openvino": openvino_peer.prepare}
+HALF_TOLERANCE = 2e-2
+
+
+def measure(case: Case, phase: str, device: torch.device, absent: Collection[str], quick: bool) -> Row:
+    """Time a catalog case. ``quick`` takes few samples, and leaves out all but float32 at first order."""
+    row = Row(case.operator, case.name, phase)
+    field = _Field(case, phase, device)
+    thorough = case.operator == "deform_conv2d" and not quick
+    ours, peer = field.ours(), field.torch_peer(absent)
+    size = sum(array.nbytes for array in (*field.cases[NCHW].arrays.values(), *ours[0].call()))
+
+    contestants = [*peer, *ours, *field.runtimes(absent), *field.floor(size)]
+    if thorough:
+        contestants += [*field.halves(), *field.penalty()]
+    race(row, contestants, QUICK if quick else FULL, device)
+
+    if device.type == "cuda":
+        for entry in (*peer, *ours):
+            if entry.name in row.seconds:
+                row.memory.setdefault(entry.name, {})[entry.layout] = memory.cuda_peak(entry.call, device)
+    elif device.type == "cpu" and thorough and not row.failed:
+        row.memory[OURS] = {entry.layout: memory.scratch(entry.call) for entry in ours}
+        row.memory["limit"] = dict.fromkeys(LAYOUTS, memory.scratch_limit(size))
+    return row
+
+
+class _Field:
+    """The contestants of one row."""
+
+    def __init__(self, case: Case, phase: str, device: torch.device) -> None:
+        self.case, self.phase, self.device = case, phase, device
+        self.step = steps.forward if phase == FORWARD else steps.training
+        # Attention's arrays are not images, so they have one layout.
+        layouts = LAYOUTS if case.images else (NCHW,)
+        self.cases = {layout: steps.prepared(case, layout, device) for layout in layouts}
+
+    def entry(self, name: str, layout: str, case: Case, **options: Any) -> Contestant:
+        arrange = functools.partial(steps.in_nchw, case)
+        return Contestant(name, layout, self.step(case), arrange=arrange, **options)
+
+    def ours(self) -> list[Contestant]:
+        return [self.entry(OURS, layout, case) for layout, case in self.cases.items()]
+
+    def torch_peer(self, absent: Collection[str]) -> list[Contestant]:
+        peer = TORCH_PEERS[self.case.operator]
+        return [
+            self.entry(peer.name, layout, dataclasses.replace(case, function=peer.function))
+            for layout, case in self.cases.items()
+            if peer.name not in absent and (layout == NCHW or peer.channels_last)
+        ]
+
+    def runtimes(self, absent: Collection[str]) -> Iterator[Contestant]:
+        """The inference runtimes have no gradients, no other layout, and neither gather-only operator."""
+        if (
+            self.phase == FORWARD
+            and self.device.type == "cpu"
+            and self.case.operator in onnxruntime_peer.NODES
+        ):
+            case = self.case.to("numpy", "float32")
+            for name, prepare in RUNTIMES.items():
+                if name not in absent:
+                    yield Contestant(name, NCHW, _prepared_by_first_call(prepare, case))
+
+    def floor(self, size: int) -> Iterator[Contestant]:
+        if self.case.operator != "deform_conv2d":
+            yield Contestant(FLOOR, NCHW, copying(size, self.device), group=None)
+            return
+        for layout, case in self.cases.items():
+            arrays = {name: case.arrays[name] for name in ("input", "weight", "bias")}
+            plain = dataclasses.replace(case, function=plain_convolution, arrays=arrays)
+            yield self.entry(FLOOR, layout, plain, group=FLOOR)
+
+    def halves(self) -> Iterator[Contestant]:
+        """Every array in 16 bits, compared with float32 on the same rounded numbers."""
+        for dtype in HALVES:
+            widened = steps.prepared(self.case, NCHW, self.device, dtype, "float32")
+            yield self.entry("float32", NCHW, widened, group=dtype, timed=False)
+            for layout in self.cases:
+                case = steps.prepared(self.case, layout, self.device, dtype)
+                yield self.entry(dtype, layout, case, group=dtype, tolerance=HALF_TOLERANCE)
+
+    def penalty(self) -> Iterator[Contestant]:
+        """No peer has second derivatives, so the layouts are compared with each other."""
+        if self.phase == TRAINING:
+            for layout, case in self.cases.items():
+                yield Contestant(PENALTY, layout, steps.training(case, penalty=True), group=PENALTY)
+
+
+def _prepared_by_first_call(prepare: Callable[[Case, int], Any], case: Case) -> Callable[[], Any]:
+    """The first call is not timed, and a runtime that refuses the model there is reported, not fatal."""
+    ready = functools.cache(lambda: prepare(case, torch.get_num_threads()))
+    return lambda: ready()()

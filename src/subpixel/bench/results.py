@@ -1,0 +1,71 @@
+"""What a benchmark run measured."""
+
+import dataclasses
+from collections.abc import Iterable
+from statistics import geometric_mean
+
+OURS = "subpixel"
+FLOOR = "floor"
+PENALTY = "gradient penalty"
+HALVES = ("float16", "bfloat16")
+PEERS = ("torchvision", "torch", "grid_sample", "onnxruntime", "openvino", "unpatched", "dense all-reduce")
+
+NCHW, CHANNELS_LAST = LAYOUTS = ("NCHW", "channels-last")
+FORWARD, TRAINING = PHASES = ("forward", "training")
+
+Figures = dict[str, dict[str, float]]  # by contestant, then by layout
+
+
+@dataclasses.dataclass
+class Row:
+    """One workload in one phase.
+
+    ``seconds`` holds median times. ``memory`` holds bytes: on the CPU our scratch memory and its
+    ``"limit"``, on a GPU each contestant's peak. ``left_out`` says why a contestant has no time.
+    """
+
+    operator: str
+    name: str
+    phase: str
+    seconds: Figures = dataclasses.field(default_factory=dict)
+    memory: Figures = dataclasses.field(default_factory=dict)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def layouts(self) -> list[str]:
+        return list(self.seconds.get(OURS, ()))
+
+    @property
+    def failed(self) -> bool:
+        """Whether one of our own results was wrong."""
+        return any(not name.startswith(PEERS) for name in self.left_out)
+
+    def time(self, name: str, layout: str) -> float | None:
+        """A contestant's time in a layout, or in its only one. The floor takes its faster layout."""
+        times = self.seconds.get(name, {})
+        return times[layout] if layout in times and name != FLOOR else min(times.values(), default=None)
+
+    def speedup(self, layout: str, over: Iterable[str] = PEERS) -> float | None:
+        """How many times as fast as the fastest of some contestants we are."""
+        times = [time for name in over if (time := self.time(name, layout))]
+        return min(times) / self.seconds[OURS][layout] if times and layout in self.layouts else None
+
+
+@dataclasses.dataclass
+class Report:
+    """A whole run. ``latency`` holds seconds by label, ``missing`` a reason for each absent peer."""
+
+    device: str
+    machine: dict[str, str]
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    latency: dict[str, float] = dataclasses.field(default_factory=dict)
+    missing: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def select(self, operator: str, phase: str | None = None) -> list[Row]:
+        return [row for row in self.rows if row.operator == operator and phase in (None, row.phase)]
+
+
+def mean_speedup(rows: Iterable[Row], layout: str) -> float | None:
+    """The geometric mean over the rows that have a peer."""
+    ratios = [ratio for row in rows if (ratio := row.speedup(layout))]
+    return geometric_mean(ratios) if ratios else None

@@ -1,0 +1,67 @@
+"""Importing the peers, and describing the machine."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import os
+import platform
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from subpixel import __version__
+
+# What each optional peer needs.
+PACKAGES = {
+    "torchvision": ("torchvision",),
+    "onnxruntime": ("onnx", "onnxruntime"),
+    "openvino": ("openvino",),
+}
+
+
+def load(name: str) -> ModuleType:
+    """Import a peer with its telemetry off. Both inference runtimes report their use by default."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    if name == "openvino":
+        # Older releases ignore the variable, but use a stub when this package cannot be imported.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    module = importlib.import_module(name)
+    if name == "onnxruntime":
+        module.disable_telemetry_events()
+    return module
+
+
+def why_missing(peer: str) -> str | None:
+    try:
+        for name in PACKAGES[peer]:
+            load(name)
+    except (ImportError, OSError, RuntimeError) as error:  # the last two: built for another PyTorch
+        return str(error)
+    return None
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    """The hardware and the versions that the figures depend on."""
+    facts = {
+        "CPU": f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
+        "threads": str(torch.get_num_threads()),
+    }
+    if device.type == "cuda":
+        facts["GPU"] = torch.cuda.get_device_name(device)
+    facts |= {"system": platform.system(), "Python": platform.python_version(), "subpixel": __version__}
+    compiler = "triton" if device.type == "cuda" else "numba"
+    for package in (compiler, "torch", *PACKAGES):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            facts[package] = importlib.metadata.version(package)
+    return facts
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,1 @@
+"""The demo: a small deformable network learns to align one photograph to another."""

@@ -1,0 +1,126 @@
+"""The method and the arithmetic, with invented contestants and times."""
+
+import itertools
+
+import pytest
+import torch
+
+from subpixel.bench import race as method
+from subpixel.bench.plan import Plan
+from subpixel.bench.race import Contestant, Pace, difference, race
+from subpixel.bench.results import Report, Row
+from subpixel.bench.tables import markdown
+from subpixel.bench.targets import verdicts
+
+CPU = torch.device("cpu")
+PACE = Pace(rounds=3, turn=0, budget=10, fewest=1)
+ONES = torch.ones(100_000)
+
+
+def raced(*contestants):
+    row = Row("deform_conv2d", "invented", "forward")
+    race(row, contestants, PACE, CPU)
+    return row
+
+
+def giving(name, *results):
+    return Contestant(name, "NCHW", lambda: results)
+
+
+def test_contestants_alternate_and_a_slow_one_sits_out(monkeypatch):
+    order = []
+    clocks = {"torch": iter([4, 7]), "subpixel": iter([1, 5, 2])}
+
+    def logged(name):
+        return Contestant(name, "NCHW", lambda: order.append(name) or [ONES])
+
+    monkeypatch.setattr(method, "_clock", lambda call, device: call() and next(clocks[order[-1]]))
+    row = raced(logged("torch"), logged("subpixel"))
+    assert order == ["torch", "subpixel"] * 3 + ["subpixel"]
+    assert row.seconds == {"torch": {"NCHW": 5.5}, "subpixel": {"NCHW": 2}}
+
+
+def test_a_wrong_result_of_ours_voids_the_row():
+    row = raced(giving("torch", ONES), giving("subpixel", 1.01 * ONES))
+    assert row.failed
+    assert not row.seconds
+    assert "differs from torch" in markdown(Report("cpu", {}, [row]))
+
+
+def test_a_wrong_or_failing_peer_is_named_and_not_timed():
+    broken = Contestant("openvino", "NCHW", lambda: 1 / 0)
+    row = raced(giving("torch", ONES), giving("subpixel", ONES), giving("onnxruntime", -ONES), broken)
+    assert not row.failed
+    assert list(row.seconds) == ["torch", "subpixel"]
+    assert row.left_out["openvino, NCHW"] == "failed: division by zero"
+    assert "onnxruntime, NCHW" in row.left_out
+
+
+def test_only_a_gradient_may_have_a_rare_outlier():
+    def spoilt(count, value=2.0):
+        return torch.cat([torch.full((count,), value), ONES[count:]])
+
+    assert difference([ONES + 1e-4, spoilt(1)], [ONES, ONES], 1e-3) is None
+    assert "the result" in difference([spoilt(1)], [ONES], 1e-3)
+    assert "0.1% of gradient 1" in difference([ONES, spoilt(100)], [ONES, ONES], 1e-3)
+    assert "not finite" in difference([ONES, spoilt(1, torch.nan)], [ONES, ONES], 1e-3)
+    assert "shape" in difference([ONES[:1]], [ONES], 1e-3)
+
+
+def both(nchw, channels_last):
+    return {"NCHW": nchw, "channels-last": channels_last}
+
+
+def test_the_peer_is_taken_in_our_layout_or_in_its_only_one():
+    seconds = {"subpixel": both(2, 1), "torch": both(10, 3), "openvino": {"NCHW": 4}, "floor": both(1, 0.5)}
+    row = Row("resize", "invented", "forward", seconds)
+    assert [row.speedup(layout) for layout in row.layouts] == [2, 3]
+    assert row.time("floor", "NCHW") == 0.5
+
+
+def test_targets_use_geometric_means_and_must_hold_in_each_layout():
+    def row(name, ours, theirs):
+        seconds = {"subpixel": ours, "torchvision": {"NCHW": theirs}, "floor": both(1, 0.5)}
+        return Row("deform_conv2d", name, "training", seconds)
+
+    rows = [row("EDVR", both(1, 2), 10), row("Depthwise", both(10, 20), 900)]
+    report = Report("cpu", {}, rows, {"Tiny call, NumPy": 1e-4, "Later process, first call": 1.5})
+    mean, floor, tiny, later = verdicts(report)
+    assert (mean.figures, mean.met, mean.partial) == (pytest.approx(both(30, 15)), False, True)
+    assert (floor.figures, floor.met) == (pytest.approx(both(2, 4)), False)
+    assert (tiny.met, later.met) == (True, False)
+    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown(report).splitlines()]
+    assert ["EDVR", "1000 / 2000", "10000", "500", "10.0× / 5.00×", "2.00× / 4.00×"] in lines
+    assert ["deform_conv2d", "Tiny call, NumPy", "≤ 150 µs", "100 µs", "met"] in lines
+
+
+def test_gpu_targets_include_peak_memory():
+    seconds, memory = ({"subpixel": ours, "torchvision": {"NCHW": 10}} for ours in (both(4, 5), both(4, 6)))
+    time, peak = verdicts(Report("cuda", {}, [Row("deform_conv2d", "EDVR", "training", seconds, memory)]))
+    assert (time.figures, time.met) == (pytest.approx(both(2.5, 2)), True)
+    assert (peak.figures, peak.met) == (pytest.approx(both(0.4, 0.6)), False)
+
+
+def test_the_clock_waits_for_an_accelerator_on_both_sides(monkeypatch):
+    events = []
+    ticks = itertools.count()
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: events.append("wait"))
+    with monkeypatch.context() as patch:
+        patch.setattr(method.time, "perf_counter", lambda: events.append("tick") or next(ticks))
+        method._clock(lambda: events.append("call"), torch.device("cuda"))
+    assert events == ["wait", "tick", "call", "wait", "tick"]
+
+
+@pytest.mark.parametrize(
+    ("plan", "workloads", "others"),
+    [
+        (Plan(), 24, ["latency", "model", "kvstore"]),
+        (Plan(quick=True), 24, []),
+        (Plan(device="cuda:1"), 24, ["model"]),
+        (Plan(names=("deform_conv2d",)), 9, ["latency"]),
+        (Plan(rows=("resnet", "EDVR")), 4, []),
+        (Plan(names=("model", "roi_align", "roi_align"), quick=True), 3, ["model"]),
+    ],
+)
+def test_what_a_plan_covers(plan, workloads, others):
+    assert (len(plan.workloads()), plan.others()) == (workloads, others)
