@@ -251,7 +251,7 @@ def _roi(roi: Any, count: int) -> tuple[float, ...]:
 
 def _fill_value(value: Any) -> float:
     """Unlike other numbers, this one may be NaN or infinite."""
-    if getattr(value, "ndim", None) == 0:
+    if not isinstance(value, (float, int)) and getattr(value, "ndim", None) == 0:
         value = value.item()
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"extrapolation_value must be a number, got {value!r}")

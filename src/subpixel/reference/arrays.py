@@ -30,6 +30,14 @@ def as_float(array: Array, like: Array) -> Array:
     return array_namespace(like).astype(array, like.dtype)
 
 
+def move_axis(array: Array, source: int, destination: int) -> Array:
+    """``moveaxis``, which PyTorch cannot batch under that name."""
+    order = list(range(array.ndim))
+    moved = order.pop(source)
+    order.insert(destination % array.ndim, moved)
+    return array_namespace(array).permute_dims(array, tuple(order))
+
+
 def append_zero(array: Array, axis: int) -> Array:
     """Add a slice of zeros. A missing tap reads it, since zero times an infinite pixel is NaN."""
     xp = array_namespace(array)

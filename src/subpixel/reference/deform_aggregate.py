@@ -4,7 +4,7 @@ from array_api_compat import array_namespace, device
 
 from subpixel.geometry.options import DeformAggregate
 from subpixel.geometry.window import aggregate_taps
-from subpixel.reference.arrays import Array, as_float, count, widen
+from subpixel.reference.arrays import Array, as_float, count, move_axis, widen
 from subpixel.reference.sampling import group_maps, sample
 
 
@@ -22,5 +22,5 @@ def deform_aggregate(input: Array, offset: Array, mask: Array, options: DeformAg
     samples = sample(group_maps(input, groups, 3), y, x, "mmcv")
 
     result = xp.sum(samples * xp.reshape(mask, (*y.shape, 1)), axis=2)
-    result = xp.reshape(xp.moveaxis(result, -1, 2), (batch, input.shape[1], height, width))
+    result = xp.reshape(move_axis(result, -1, 2), (batch, input.shape[1], height, width))
     return xp.astype(result, dtype, copy=False)

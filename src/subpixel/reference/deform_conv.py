@@ -3,7 +3,7 @@
 from array_api_compat import array_namespace
 
 from subpixel.geometry.options import DeformConv
-from subpixel.reference.arrays import Array, as_float, count, widen
+from subpixel.reference.arrays import Array, as_float, count, move_axis, widen
 from subpixel.reference.sampling import group_maps, sample
 
 
@@ -25,7 +25,7 @@ def deform_conv2d(
     if mask is not None:
         samples = samples * xp.reshape(mask, (*y.shape, 1))
 
-    samples = xp.reshape(xp.moveaxis(samples, -1, 2), (batch, groups, inputs * kh * kw, height * width))
+    samples = xp.reshape(move_axis(samples, -1, 2), (batch, groups, inputs * kh * kw, height * width))
     result = xp.reshape(weight, (groups, outputs // groups, inputs * kh * kw)) @ samples
     result = xp.reshape(result, (batch, outputs, height, width))
     return xp.astype(result if bias is None else result + bias[:, None, None], dtype, copy=False)

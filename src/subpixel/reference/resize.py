@@ -15,7 +15,9 @@ def resize(input: Array, options: Resize) -> Array:
     xp, dtype, shape = array_namespace(input), input.dtype, output_shape(input.shape, options)
     if 0 in shape:
         return xp.reshape(xp.astype(input, dtype, copy=True), shape)
-    tables = axis_taps(input.shape, options)
+    # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
+    sizes = [int(size) for size in options.sizes]
+    tables = axis_taps([int(n) for n in input.shape], options._replace(sizes=sizes))
     nearest = options.mode == "nearest"
     # Half types are widened for nearest too: its gradient is a sum.
     half = str(dtype).endswith("float16")

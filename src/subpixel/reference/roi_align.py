@@ -6,7 +6,7 @@ from typing import Any
 from array_api_compat import array_namespace, device
 
 from subpixel.geometry.options import RoIAlign
-from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, widen
+from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, move_axis, widen
 from subpixel.reference.loops import Loops
 from subpixel.reference.roi_grid import NEAR_A_PIXEL, Grid, grid, pixel_weights, window
 from subpixel.reference.sampling import Maps, corners, sample
@@ -44,7 +44,7 @@ def roi_align(input: Array, boxes: Array, options: RoIAlign, loops: Loops | None
         return xp.where(index < 0, 0.0, xp.where(spoiled, math.nan, result))
 
     result = loops.in_chunks(pool_boxes, boxes, max(CHUNK // max(pool.elements_per_box, 1), 1))
-    return xp.astype(xp.moveaxis(result, -1, 1), dtype, copy=False)
+    return xp.astype(move_axis(result, -1, 1), dtype, copy=False)
 
 
 class _Samples:
@@ -54,7 +54,7 @@ class _Samples:
         xp = self.xp = array_namespace(input)
         self.input, self.options, self.loops = input, options, loops
         batch, channels, high, wide, height, width = input.shape
-        pixels = xp.reshape(xp.moveaxis(input, 1, -1), (batch * high * wide * height * width, channels))
+        pixels = xp.reshape(move_axis(input, 1, -1), (batch * high * wide * height * width, channels))
         self.pixels = append_zero(pixels, 0)
         samples = options.sampling_ratio**2 if options.mode == "avg" else 8
         self.elements_per_box = 4 * samples * channels * options.output_size[0] * options.output_size[1]
@@ -139,7 +139,7 @@ class _Matrices:
         boxes, (ph, pw) = image.shape[0], self.options.output_size
         down = pixel_weights(rows, height, self.options)[:, :, None]
         down = xp.where(image == count(batch, image, 1), down, 0.0)
-        down = xp.reshape(xp.moveaxis(down, 1, 0), (high, ph // high * boxes, batch * height))
+        down = xp.reshape(move_axis(down, 1, 0), (high, ph // high * boxes, batch * height))
         across = xp.reshape(pixel_weights(columns, width, self.options), (boxes, wide, pw // wide, width))
 
         def pool(down: Array, pixels: Array, across: Array) -> Array:
