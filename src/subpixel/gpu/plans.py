@@ -1,0 +1,103 @@
+"""How work is cut into programs and launches: pure functions of sizes, with no tuning at run time."""
+
+from typing import NamedTuple
+
+# Every launch has one axis. CUDA allows 2³¹ − 1 blocks on it, but ROCm only 2³² − 1 threads.
+MAX_BLOCKS = 2**22
+WARPS = 4
+VECTOR_BYTES = 16  # the widest load of one thread
+BUSY_PROGRAMS = 512  # enough to fill a large GPU
+RESIZE_BLOCK = 512
+
+
+class Tile(NamedTuple):
+    """What one program holds at a time. Each distinct tile is compiled once for each dtype."""
+
+    pixels: int
+    channels: int
+    outputs: int = 0
+
+
+NARROW_PRODUCT = Tile(64, 16, 64)
+WIDE_PRODUCT = Tile(32, 32, 128)
+GATHER = Tile(32, 16)
+BINS = Tile(16, 32)
+
+
+class Plan(NamedTuple):
+    programs: int
+    tile: Tile
+
+
+class ConvSizes(NamedTuple):
+    images: int
+    pixels: int  # of one output image
+    channels: int
+    outputs: int
+    groups: int
+    offset_groups: int
+    taps: int
+    run: int  # how many consecutive channels share both a weight group and an offset group
+
+
+def launches(programs: int) -> list[tuple[int, int]]:
+    """The first program and the number of blocks of each launch."""
+    return [(first, min(MAX_BLOCKS, programs - first)) for first in range(0, programs, MAX_BLOCKS)]
+
+
+def blocks(length: int, block: int) -> int:
+    return -(-length // block)
+
+
+def conv_forward(sizes: ConvSizes) -> Plan:
+    """A program for each tile of pixels and block of one group's outputs."""
+    tile = _product_tile(sizes)
+    output_blocks = sizes.groups * blocks(sizes.outputs // sizes.groups, tile.outputs)
+    return Plan(_pixel_tiles(sizes, tile) * output_blocks, tile)
+
+
+def conv_backward(sizes: ConvSizes) -> Plan:
+    """A program for each tile of pixels, offset group and tap: it alone writes those offsets' gradients."""
+    tile = _product_tile(sizes)
+    return Plan(_pixel_tiles(sizes, tile) * sizes.offset_groups * sizes.taps, tile)
+
+
+def conv_weight(sizes: ConvSizes) -> tuple[Plan, int]:
+    """A program for each block of the weight and share of the pixels; and the number of shares.
+
+    Each share sums into a copy of the weight, so there are only as many as it takes to fill a GPU.
+    """
+    tile = _product_tile(sizes)
+    channel_blocks = sizes.channels // sizes.run * blocks(sizes.run, tile.channels)
+    weight_blocks = sizes.taps * channel_blocks * blocks(sizes.outputs // sizes.groups, tile.outputs)
+    shares = min(blocks(BUSY_PROGRAMS, weight_blocks), blocks(_pixel_tiles(sizes, tile), 4))
+    return Plan(shares * weight_blocks, tile), shares
+
+
+def gather_forward(images: int, pixels: int, groups: int, run: int) -> Plan:
+    """A program for each tile of pixels and block of one group's channels."""
+    return Plan(gather_backward(images, pixels, groups).programs * blocks(run, GATHER.channels), GATHER)
+
+
+def gather_backward(images: int, pixels: int, groups: int) -> Plan:
+    """A program for each tile of pixels and group."""
+    return Plan(images * blocks(pixels, GATHER.pixels) * groups, GATHER)
+
+
+def roi_align(boxes: int, bins: int, channels: int) -> Plan:
+    """A program for each box, tile of bins and block of channels."""
+    return Plan(boxes * blocks(bins, BINS.pixels) * blocks(channels, BINS.channels), BINS)
+
+
+def resize(elements: int) -> Plan:
+    """A program for each block of the result."""
+    return Plan(blocks(elements, RESIZE_BLOCK), Tile(RESIZE_BLOCK, 1))
+
+
+def _product_tile(sizes: ConvSizes) -> Tile:
+    wide = sizes.run > NARROW_PRODUCT.channels and sizes.outputs // sizes.groups > NARROW_PRODUCT.outputs
+    return WIDE_PRODUCT if wide else NARROW_PRODUCT
+
+
+def _pixel_tiles(sizes: ConvSizes, tile: Tile) -> int:
+    return sizes.images * blocks(sizes.pixels, tile.pixels)

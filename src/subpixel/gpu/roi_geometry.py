@@ -1,0 +1,206 @@
+"""Device functions that place the samples of RoI Align, in torchvision's order of arithmetic.
+
+A *jet* (c0, c1, c2) for each box and axis replaces a pixel's weight w by ``c0·w + c1·∂w/∂low + c2·∂w/∂high``,
+where low and high are the box's corners. Derivatives of every order are sums of such calls.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from subpixel.gpu.launch import device_function, plain
+from subpixel.gpu.tiles import Corners
+
+MAX_SAMPLES = tl.constexpr(2**40)  # in one bin, on one axis; a box with more is empty
+
+
+class Pooling(NamedTuple):
+    boxes: Tensor
+    jet: Tensor
+    has_jet: bool
+    images: int
+    height: int
+    width: int
+    channels: int  # of the result
+    vectors: int  # that hold those channels in the packed image
+    rows: int
+    columns: int
+    ratio: int
+    aligned: bool
+    position_sensitive: bool
+    by_corner: bool  # ONNX's maximum
+
+
+class Axis(NamedTuple):
+    """The samples of each bin of a tile on one axis. Step s visits sample ``first + s·stride``."""
+
+    start: Any
+    length: Any  # of a bin
+    count: Any  # its samples, as a float
+    first: Any
+    end: Any
+    stride: Any
+    steps: Any  # enough for every bin of the tile
+    size: Any
+    value: Any  # the jet's c0
+    gain: Any  # the jet's factor of the slope by position, at the start of the bin
+    gain_step: Any  # and what each sample adds to it
+
+
+class Region(NamedTuple):
+    """One program's tile of bins and channels."""
+
+    box: Any
+    bin: Any
+    channel: Any
+    live: Any
+    lanes: Any  # the channels that exist in the packed image
+    y: Axis
+    x: Axis
+    base: Any  # the address of each bin's channel 0 at pixel (0, 0)
+    pitch: Any
+    broken: Any  # the result is NaN
+
+
+class Neighbours(NamedTuple):
+    """The two pixels of a sample on one axis."""
+
+    low: Any
+    valid: Any
+    weight: Any
+    exists: Any  # the bin has this sample, in range or not
+
+
+@device_function
+def region_of(
+    program: tl.tensor, pooling: Pooling, scale: tl.tensor, VECTOR: tl.constexpr, TILE: tl.constexpr
+) -> Region:
+    pooling = Pooling(*plain(pooling))
+    bins = pooling.rows.to(tl.int64) * pooling.columns
+    blocks, tiles = (pooling.channels + (TILE[1] - 1)) // TILE[1], (bins + (TILE[0] - 1)) // TILE[0]
+    bin = program % tiles * TILE[0] + tl.arange(0, TILE[0])[:, None]
+    channel = program // tiles % blocks * TILE[1] + tl.arange(0, TILE[1])[None, :]
+    box = program // tiles // blocks
+
+    index, x1, y1, x2, y2 = [tl.load(pooling.boxes + box * 5 + k) for k in (0, 1, 2, 3, 4)]
+    unknown = (x1 != x1) | (y1 != y1) | (x2 != x2) | (y2 != y2) | ~(index < pooling.images)
+    broken, sampled = unknown & ~(index < 0), ~unknown & (index >= 0)
+    image = tl.minimum(tl.where(sampled, index, 0.0).to(tl.int64), pooling.images - 1)
+    factor, used = tl.full((), scale, index.dtype), bin < bins
+    y2, x2 = tl.where(sampled, y2, float("nan")), tl.where(sampled, x2, float("nan"))  # no samples
+    jet = pooling.jet + box * 6
+    y = _axis(pooling, y1, y2, factor, jet, bin // pooling.columns, used, pooling.rows, pooling.height)
+    x = _axis(pooling, x1, x2, factor, jet + 3, bin % pooling.columns, used, pooling.columns, pooling.width)
+
+    length = pooling.vectors.to(tl.int64) * VECTOR
+    spread = pooling.position_sensitive.to(tl.int64)  # each bin then has a run of channels to itself
+    pitch = (1 + spread * (bins - 1)) * length
+    base = image * pooling.height * pooling.width * pitch + spread * bin * length
+    live = (bin < bins) & (channel < pooling.channels)
+    return Region(box, bin, channel, live, channel < length, y, x, base, pitch, broken)
+
+
+@device_function
+def neighbours(axis: Axis, step: tl.tensor, JET: tl.constexpr) -> Neighbours:
+    sample = axis.first + step * axis.stride
+    exists = sample < axis.end + axis.stride - 1
+    middle = tl.minimum(sample, axis.end - 1).to(axis.start.dtype) + 0.5
+    position = _position(axis.start, axis.length, axis.count, middle)
+    inside = exists & (position >= -1) & (position <= axis.size)
+    clamped = tl.where(inside & (position > 0), position, 0.0)
+    low = tl.minimum(clamped.to(axis.size.dtype), axis.size - 1)
+    has_high = inside & (low < axis.size - 1)
+    high_weight = tl.where(has_high, clamped - low.to(clamped.dtype), 0.0)
+    low_weight = tl.where(inside, 1 - high_weight, 0.0)
+    if JET:
+        gain = tl.where(has_high & (position >= 0), axis.gain + axis.gain_step * middle, 0.0)
+        low_weight, high_weight = axis.value * low_weight - gain, axis.value * high_weight + gain
+    return Neighbours(low, (inside, has_high), (low_weight, high_weight), exists)
+
+
+@device_function
+def corners_of(region: Region, y: Neighbours, x: Neighbours) -> Corners:
+    upper = region.base + (y.low.to(tl.int64) * region.x.size + x.low) * region.pitch
+    lower = upper + region.x.size * region.pitch
+    return Corners(
+        (upper, upper + region.pitch, lower, lower + region.pitch),
+        [y.valid[k // 2] & x.valid[k % 2] for k in (0, 1, 2, 3)],
+        [y.weight[k // 2] * x.weight[k % 2] for k in (0, 1, 2, 3)],
+    )
+
+
+@device_function
+def _axis(
+    pooling: Pooling,
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    jet: tl.tensor,
+    bin: tl.tensor,
+    used: tl.tensor,
+    bins: tl.tensor,
+    size: tl.tensor,
+) -> Axis:
+    dtype: tl.constexpr = low.dtype
+    shift = tl.where(pooling.aligned, 0.5, 0.0).to(dtype)
+    start = low * scale - shift
+    extent = (high * scale - shift) - start
+    free = pooling.aligned | (extent >= 1)
+    length = _divide(tl.where(free, extent, 1.0), bins.to(dtype))
+    count = tl.where(pooling.ratio > 0, pooling.ratio.to(dtype), tl.ceil(length))
+    usable = (tl.abs(extent) < float("inf")) & (count > 0) & (count <= MAX_SAMPLES)
+    steps = tl.where(usable, count, 0.0).to(tl.int64)
+    count = tl.where(usable, count, 1.0)
+    start += bin.to(dtype) * length
+
+    first = tl.full(bin.shape, 0, tl.int64)
+    end, stride = first + steps, first + 1
+    budget = 2 * size.to(tl.int64) + 16
+    if (pooling.ratio == 0) & (steps > budget):
+        first, end = _on_the_map(start, length, count, size)
+        # Only rounding puts more samples on the map than this, in heaps at the same position.
+        stride = tl.maximum((end - first + budget - 1) // budget, 1)
+        steps = tl.max(tl.where(used, (end - first + 2 * stride - 2) // stride, 0))
+    end = tl.where(used, end, first - stride)
+
+    value = tl.load(jet, pooling.has_jet, 1.0)
+    by_low = tl.load(jet + 1, pooling.has_jet, 0.0) * scale
+    by_high = tl.load(jet + 2, pooling.has_jet, 0.0) * scale
+    per_bin = _divide(tl.where(free, by_high - by_low, 0.0), bins.to(dtype))
+    gain = by_low + per_bin * bin.to(dtype)
+    return Axis(start, length, count, first, end, stride, steps, size, value, gain, _divide(per_bin, count))
+
+
+@device_function
+def _on_the_map(start: tl.tensor, length: tl.tensor, count: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """The range of a huge bin's samples that are on the map, by bisection.
+
+    It has one more at each end, to compete for a maximum on behalf of all that are outside.
+    """
+    total = count.to(tl.int64)
+    before = tl.full(start.shape, 0, tl.int64)
+    within = before
+    jump = tl.full((), MAX_SAMPLES, tl.int64)
+    while jump > 0:
+        if jump <= total:
+            position = _position(start, length, count, (before + jump - 1).to(start.dtype) + 0.5)
+            before += tl.where((before + jump <= total) & (position < -1), jump, 0)
+            position = _position(start, length, count, (within + jump - 1).to(start.dtype) + 0.5)
+            within += tl.where((within + jump <= total) & (position <= size), jump, 0)
+        jump = jump >> 1
+    return tl.maximum(before - 1, 0), tl.minimum(within + 1, total)
+
+
+@device_function
+def _position(start: tl.tensor, length: tl.tensor, count: tl.tensor, middle: tl.tensor) -> tl.tensor:
+    return start + _divide(middle * length, count)
+
+
+@device_function
+def _divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The correctly rounded quotient: Triton's ``/`` is approximate in float32."""
+    if dividend.dtype == tl.float32:
+        return tl.div_rn(dividend, divisor)
+    else:
+        return dividend / divisor
