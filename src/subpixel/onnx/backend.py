@@ -1,0 +1,77 @@
+"""The standard ONNX backend interface, on NumPy arrays. Pass this module to ``onnx.backend.test``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx.backend.base import BackendRep, namedtupledict
+
+from subpixel.onnx.loader import load
+from subpixel.onnx.reading import Source, from_numpy, to_numpy
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+Inputs = np.ndarray | Sequence[Any] | Mapping[str, Any]
+
+
+class PreparedModel(BackendRep):
+    """A loaded model, to run many times."""
+
+    def __init__(self, module: Any, device: str) -> None:
+        self._module, self._device = module.to(device), device
+        self._results = namedtupledict("Outputs", module.output_names)
+
+    def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Any, ...]:
+        """Run on arrays given in order or by name. The results can be indexed either way too."""
+        names = self._module.input_names
+        if isinstance(inputs, Mapping):
+            if set(inputs) != set(names):
+                raise ValueError(f"inputs must have the keys {names}, got {tuple(inputs)}")
+            inputs = [inputs[name] for name in names]
+        arrays = [inputs] if isinstance(inputs, (np.ndarray, np.generic)) else inputs
+        with torch.no_grad():
+            results = self._module(*(from_numpy(np.asarray(array)).to(self._device) for array in arrays))
+        return self._results(*map(to_numpy, results if isinstance(results, tuple) else (results,)))
+
+
+def supports_device(device: str) -> bool:
+    """Whether ``device``, such as ``"CPU"`` or ``"CUDA:1"``, is present."""
+    kind, _, index = device.upper().partition(":")
+    count = {"CPU": 1, "CUDA": torch.cuda.device_count()}.get(kind, 0)
+    return (index or "0").isdecimal() and int(index or "0") < count
+
+
+def prepare(model: Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+    """Load a model onto a device. Other keywords are the interface's, and have no effect."""
+    if not supports_device(device):
+        raise ValueError(f"device must be 'CPU' or a CUDA device that is present, got {device!r}")
+    return PreparedModel(load(model), device.lower())
+
+
+def is_compatible(model: Source, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether the device is present, and everything in the model is supported."""
+    try:
+        load(model)
+    except NotImplementedError:
+        return False
+    return supports_device(device)
+
+
+def run_model(model: Source, inputs: Inputs, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    """Load a model and run it once."""
+    return prepare(model, device).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: Inputs, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+) -> tuple[Any, ...]:
+    """Run one node, at the keyword ``opset_version`` or else the newest opset."""
+
+    def untyped(names: Sequence[str]) -> list[onnx.ValueInfoProto]:
+        return [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+
+    graph = onnx.helper.make_graph([node], "node", untyped(node.input), untyped(node.output))
+    opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+    return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), inputs, device)

@@ -1,0 +1,86 @@
+"""Conversions between element types."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from subpixel.onnx.converters.table import Fixed, converts
+from subpixel.onnx.reading import DTYPES, type_name
+
+RoundMode = Literal["up", "down", "nearest"]
+
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
+
+def unknown_type(attribute: str) -> Callable[[Mapping[str, Any]], str | None]:
+    """Objects to an attribute that names an element type which PyTorch lacks."""
+
+    def objection(node: Mapping[str, Any]) -> str | None:
+        code = node.get(attribute)
+        return None if code is None or code in DTYPES else f"{attribute}={type_name(code)}"
+
+    return objection
+
+
+def with_unsigned(function: Callable[..., Any], *, modular: bool = False) -> Callable[..., Any]:
+    """Extend ``function`` to the unsigned types in which PyTorch stores but does not compute.
+
+    They are computed as int64. That is right for any value if ``function`` is ``modular``
+    (wraps around, as addition does), and otherwise below 2⁶³.
+    """
+
+    def widen(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.dtype not in _WIDE_UNSIGNED:
+            return value
+        wide = value.to(torch.int64)
+        if not modular and value.dtype == torch.uint64 and bool((wide < 0).any()):
+            raise OverflowError("this operator supports uint64 values only below 2**63")
+        return wide
+
+    @functools.wraps(function)
+    def extended(*inputs: Any, **attributes: Any) -> Any:
+        result = function(*map(widen, inputs), **attributes)
+        if inputs[0].dtype in _WIDE_UNSIGNED:
+            if isinstance(result, tuple):
+                return result[0].to(inputs[0].dtype), *result[1:]
+            if result.dtype == torch.int64:
+                return result.to(inputs[0].dtype)
+        return result
+
+    return extended
+
+
+@converts("Cast", objection=unknown_type("to"))
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Tensor:
+    return _convert(x, DTYPES[to], bool(saturate), round_mode)
+
+
+@converts("CastLike")
+def cast_like(x: Tensor, like: Fixed, *, saturate: int = 1, round_mode: RoundMode = "up") -> Tensor:
+    return _convert(x, like.dtype, bool(saturate), round_mode)
+
+
+def _convert(x: Tensor, dtype: torch.dtype, saturate: bool, round_mode: str) -> Tensor:
+    if not dtype.is_floating_point or dtype.itemsize > 1 or x.dtype == dtype:
+        return x.to(dtype)
+    x = x if x.dtype == torch.float64 else x.float()
+    if dtype == torch.float8_e8m0fnu:
+        return _power_of_two(x, saturate, round_mode)
+    largest = torch.finfo(dtype).max
+    if saturate:
+        return x.clamp(-largest, largest).to(dtype)
+    if dtype == torch.float8_e4m3fn:  # PyTorch may saturate this type; 464 is the last to round to 448
+        x = torch.where(x.abs() > 464, torch.nan, x)
+    return x.to(dtype)
+
+
+def _power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
+    """Round to E8M0, whose byte is an exponent with a bias of 127, or 255 for NaN."""
+    fraction, exponent = torch.frexp(x.abs())
+    up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": fraction > 1}[round_mode]
+    code = torch.where(x == 0, -1, torch.where(x.isinf(), 255, exponent + 126 + up))
+    code = code.clamp(0, 254) if saturate else torch.where((code < 0) | (code > 254), 255, code)
+    return torch.where(x.isnan(), 255, code).to(torch.uint8).view(torch.float8_e8m0fnu)

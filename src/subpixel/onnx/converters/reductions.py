@@ -1,0 +1,120 @@
+"""Operators that work along axes: reductions, scans, softmax and ranking."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subpixel.onnx.converters.casts import with_unsigned
+from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, register_all, scalar
+
+Reduce = Callable[[Tensor, Ints, bool], Tensor]
+
+
+def _reduction(reduce: Reduce) -> Callable[..., Tensor]:
+    def convert(
+        x: Tensor, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        if axes:
+            return reduce(x, axes, bool(keepdims)).to(x.dtype)
+        if noop_with_empty_axes or x.ndim == 0:  # what surrounds the sum, such as a square, still applies
+            return reduce(x[None], [0], False).to(x.dtype)
+        return reduce(x, list(range(x.ndim)), bool(keepdims)).to(x.dtype)
+
+    return with_unsigned(convert)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.double()
+
+
+def _extreme(largest: bool) -> Reduce:
+    def reduce(x: Tensor, axes: Ints, keep: bool) -> Tensor:
+        if any(x.shape[axis] == 0 for axis in axes):
+            return torch.full_like(x.sum(axes, keep), bounds(x.dtype)[not largest], dtype=x.dtype)
+        return x.amax(axes, keep) if largest else x.amin(axes, keep)
+
+    return reduce
+
+
+def bounds(dtype: torch.dtype) -> tuple[float, float]:
+    """The lowest and the highest value of a type."""
+    if dtype == torch.bool:
+        return False, True
+    return (
+        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+
+
+def _product(x: Tensor, axes: Ints, keep: bool) -> Tensor:
+    for axis in sorted((axis_index(axis, x.ndim) for axis in axes), reverse=True):
+        x = x.prod(axis, keep)
+    return x
+
+
+_REDUCTIONS: dict[str, Reduce] = {
+    "ReduceL1": lambda x, axes, keep: x.abs().sum(axes, keep),
+    "ReduceL2": lambda x, axes, keep: torch.linalg.vector_norm(_real(x), 2, axes, keep),
+    "ReduceLogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
+    "ReduceLogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
+    "ReduceMax": _extreme(largest=True),
+    "ReduceMean": lambda x, axes, keep: _real(x).mean(axes, keep),
+    "ReduceMin": _extreme(largest=False),
+    "ReduceProd": _product,
+    "ReduceSum": lambda x, axes, keep: x.sum(axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: x.square().sum(axes, keep),
+}
+register_all({name: _reduction(reduce) for name, reduce in _REDUCTIONS.items()})
+
+
+def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def convert(x: Fixed, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        if select_last_index:
+            return x.shape[axis] - 1 - find(x.flip(axis), axis, bool(keepdims))
+        return find(x, axis, bool(keepdims))
+
+    return convert
+
+
+def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def convert(x: Tensor, *, axis: int, opset: int) -> Tensor:
+        if opset >= 13 or axis_index(axis, x.ndim) == x.ndim - 1:
+            return function(x, axis)
+        return function(x.flatten(axis), -1).reshape(x.shape)  # over all axes from ``axis`` on
+
+    return convert
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
+
+
+def _top_k(x: Tensor, k: int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    # Ties go to the lower index, which torch.topk does not promise. Unsorted allows any order.
+    values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
+    return values.narrow(axis, 0, scalar(k)), indices.narrow(axis, 0, scalar(k))
+
+
+register_all(
+    {
+        "ArgMax": _position(torch.argmax),
+        "ArgMin": _position(torch.argmin),
+        "Hardmax": _along_axis(_hardmax),
+        "LogSoftmax": _along_axis(torch.log_softmax),
+        "Softmax": _along_axis(torch.softmax),
+        "TopK": with_unsigned(_top_k),
+    }
+)
+
+
+@converts("CumSum")
+def cumulative_sum(x: Tensor, axis: Any, *, exclusive: int, reverse: int) -> Tensor:
+    axis = scalar(axis)
+    sums = (x.flip(axis) if reverse else x).cumsum(axis, dtype=x.dtype)
+    if exclusive and x.shape[axis] > 0:
+        sums = torch.cat([torch.zeros_like(sums.narrow(axis, 0, 1)), sums], axis).narrow(
+            axis, 0, x.shape[axis]
+        )
+    return sums.flip(axis) if reverse else sums

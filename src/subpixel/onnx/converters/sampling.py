@@ -1,0 +1,199 @@
+"""The operators that run on subpixel's own."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+import subpixel as sp
+from subpixel.onnx.converters.shapes import pad_constant
+from subpixel.onnx.converters.table import Fixed, Ints, converts
+from subpixel.onnx.converters.windows import AutoPad, Window, at_most, kernel_of
+from subpixel.onnx.sizes import is_known
+
+Floats = list[float]
+Coordinates = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+
+
+@converts("Upsample")
+def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -> Tensor:
+    """Also Resize 10. The standard gives these no coordinate rule, so this is ONNX Runtime's."""
+    if len(scales) != x.ndim:
+        raise ValueError(f"scales must have one entry for each of the {x.ndim} axes, got {scales}")
+    rule: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    if mode == "linear":
+        return sp.resize(x, scales=scales, axes=list(range(x.ndim)), **rule)
+    for rounding, axes in (
+        ("ceil", [axis for axis, scale in enumerate(scales) if not scale >= 1]),
+        ("floor", [axis for axis, scale in enumerate(scales) if scale > 1]),
+    ):
+        if axes:
+            x = sp.resize(x, scales=[scales[axis] for axis in axes], axes=axes, nearest_mode=rounding, **rule)
+    return x
+
+
+def _resize_objection(node: Mapping[str, Any]) -> str | None:
+    if node["mode"] == "cubic" and node["opset"] < 11:
+        return "mode='cubic' before opset 11"
+    return "antialias with mode='nearest'" if node.get("antialias") and node["mode"] == "nearest" else None
+
+
+@converts("Resize", objection=_resize_objection)
+def resize(
+    x: Tensor,
+    roi: Floats | None = None,
+    scales: Floats | None = None,
+    sizes: Ints | None = None,
+    *,
+    mode: Literal["nearest", "linear", "cubic"],
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+    opset: int,
+) -> Tensor:
+    if opset < 11:  # the second input is the scales
+        return upsample(x, roi or [], mode="nearest" if mode == "nearest" else "linear")
+    return sp.resize(
+        x,
+        sizes or None,
+        scales or None,
+        mode=mode,
+        axes=axes or list(range(x.ndim)),
+        coordinate_transformation_mode=coordinate_transformation_mode,
+        nearest_mode=nearest_mode,
+        cubic_coeff_a=cubic_coeff_a,
+        exclude_outside=bool(exclude_outside),
+        antialias=bool(antialias),
+        # The standard gives these two an effect only when cropping, and only with sizes.
+        roi=roi or None if coordinate_transformation_mode == "tf_crop_and_resize" else None,
+        keep_aspect_ratio_policy=keep_aspect_ratio_policy if sizes else "stretch",
+        extrapolation_value=extrapolation_value,
+    )
+
+
+@converts("RoiAlign")
+def roi_align(
+    x: Tensor,
+    rois: Fixed,
+    batch_indices: Fixed,
+    *,
+    # Opset 10 lacks this attribute and is unaligned; later ones default to "half_pixel".
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "output_half_pixel",
+    mode: Literal["avg", "max"],
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+) -> Tensor:
+    dtype = torch.promote_types(rois.dtype, torch.float32)
+    return sp.roi_align(
+        x,
+        torch.cat([batch_indices[:, None].to(dtype), rois.to(dtype)], 1),
+        (output_height, output_width),
+        spatial_scale,
+        sampling_ratio,
+        aligned=coordinate_transformation_mode == "half_pixel",
+        mode="onnx_max" if mode == "max" else mode,
+    )
+
+
+def _one_row_high(window: Window) -> Window:
+    """A 1-D window as a 2-D one."""
+    return Window(*([first, *rest] for first, rest in zip((1, 1, 1, 0, 0), window, strict=True)))
+
+
+def _sides(window: Window) -> list[tuple[int, int]]:
+    return list(zip(window.begins, window.ends, strict=True))
+
+
+@converts("DeformConv", objection=at_most(2))
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints | None = None,
+    group: int,
+    kernel_shape: Ints | None = None,
+    offset_group: int,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    window, rank = Window.of(kernel_of(weight, kernel_shape), strides, dilations, pads), weight.ndim - 2
+    if rank not in (1, 2):
+        raise NotImplementedError(f"DeformConv over {rank} spatial axes is not supported")
+    if x.shape[1] != group * weight.shape[1] or offset.shape[1] != offset_group * rank * weight[0, 0].numel():
+        raise ValueError(
+            f"group={group} and offset_group={offset_group} contradict the shapes of input "
+            f"{tuple(x.shape)}, weight {tuple(weight.shape)} and offset {tuple(offset.shape)}"
+        )
+    if rank == 1:
+        window, x, weight = _one_row_high(window), x[:, :, None], weight[:, :, None]
+        offset = torch.stack([torch.zeros_like(offset), offset], 2).flatten(1, 2)[:, :, None]
+        mask = None if mask is None else mask[:, :, None]
+    result = sp.deform_conv2d(x, offset, weight, bias, window.strides, _sides(window), window.dilations, mask)
+    return result[:, :, 0] if rank == 1 else result
+
+
+@converts("ConvTranspose", objection=at_most(3))
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad,
+    dilations: Ints | None = None,
+    group: int,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    window = Window.of(
+        kernel_of(weight, kernel_shape), strides, dilations, None if auto_pad == "VALID" else pads
+    )
+    rank = len(window.kernel)
+    extra = output_padding or [0] * rank
+    # By how much the unpadded result is longer than n·stride.
+    totals = [span + more - s for span, more, s in zip(window.spans, extra, window.strides, strict=True)]
+    if output_shape:
+        lengths = zip(totals, x.shape[2:], window.strides, output_shape[-rank:], strict=True)
+        window = window.padded_by([total + n * stride - m for total, n, stride, m in lengths], auto_pad)
+    elif auto_pad.startswith("SAME"):
+        window = window.padded_by(totals, auto_pad)
+    window = window._replace(ends=[end - more for end, more in zip(window.ends, extra, strict=True)])
+    if rank == 1:
+        return _transpose(x[:, :, None], weight[:, :, None], bias, _one_row_high(window), group)[:, :, 0]
+    return _transpose(x, weight, bias, window, group)
+
+
+def _transpose(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+    """A transposed convolution in which a negative high padding extends the result."""
+    strides, dilations = window.strides, window.dilations
+    if x.ndim != 4:
+        full = window.function("conv_transpose")(x, weight, None, strides, 0, 0, groups, dilations)
+    elif all(is_known(-end < stride) for end, stride in zip(window.ends, strides, strict=True)):
+        padding = [(begin, max(end, 0)) for begin, end in _sides(window)]
+        extra = [max(-end, 0) for end in window.ends]
+        return sp.conv_transpose2d(x, weight, bias, strides, padding, extra, groups, dilations)
+    else:
+        full = sp.conv_transpose2d(x, weight, None, strides, 0, 0, groups, dilations)
+    result = pad_constant(full, [-begin for begin in window.begins], [-end for end in window.ends])
+    return result if bias is None else result + bias.reshape(-1, *[1] * (x.ndim - 2))

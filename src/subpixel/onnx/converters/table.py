@@ -1,0 +1,96 @@
+"""The table of converters. A converter is a function whose signature says what it supports.
+
+- Its positional parameters are the node's inputs. One annotated ``Tensor``, or not at all, is data;
+  ``Fixed`` is a tensor that is never trained; ``Statistic`` is one that training updates in place.
+  Any other annotation asks for Python numbers.
+- Attributes arrive by keyword, with the defaults of the model's opset filled in. An attribute that
+  later opsets turned into an input is thus one parameter. ``Literal`` lists the supported values.
+- Keywords named in ``CONTEXT`` come from the loader, or from the running module.
+"""
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from torch import Tensor
+
+CONTEXT = ("opset", "outputs", "training", "device")
+
+
+class Role(enum.Enum):
+    DATA = enum.auto()
+    FIXED = enum.auto()
+    STATISTIC = enum.auto()
+    NUMBERS = enum.auto()
+
+
+Fixed = Annotated[Tensor, Role.FIXED]
+Statistic = Annotated[Tensor, Role.STATISTIC]
+Ints = list[int]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# From a node's attributes, its context and the ranks of its constant inputs: what is unsupported.
+Objection = Callable[[Mapping[str, Any]], str | None]
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
+    roles: tuple[Role, ...]  # the last one repeats for a variadic operator
+    objection: Objection | None
+
+    def role(self, slot: int) -> Role:
+        return self.roles[min(slot, len(self.roles) - 1)]
+
+    def accepts(self, attribute: str, value: Any) -> bool:
+        if attribute not in self.parameters:
+            return False
+        annotation = self.parameters[attribute].annotation
+        return get_origin(annotation) is not Literal or value in get_args(annotation)
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*operators: str, objection: Objection | None = None) -> Callable[[Function], Function]:
+    """Register the decorated function as the converter of these operators."""
+
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters
+        roles = tuple(_role(p.annotation) for p in parameters.values() if p.kind != p.KEYWORD_ONLY)
+        for operator in operators:
+            CONVERTERS[operator] = Converter(function, parameters, roles, objection)
+        return function
+
+    return register
+
+
+def register_all(functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Register a family of converters, by operator."""
+    for operator, function in functions.items():
+        converts(operator)(function)
+
+
+def _role(annotation: Any) -> Role:
+    if annotation in (inspect.Parameter.empty, Tensor, Tensor | None):
+        return Role.DATA
+    if annotation in (Fixed, Fixed | None):
+        return Role.FIXED
+    return Role.STATISTIC if annotation == Statistic else Role.NUMBERS
+
+
+def scalar(value: Any) -> Any:
+    """A number that a model gives either as a scalar or as a vector of one."""
+    if isinstance(value, list):
+        (value,) = value
+    return value
+
+
+def axis_index(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for {rank} axes")
+    return axis % rank

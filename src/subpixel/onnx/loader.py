@@ -1,0 +1,141 @@
+"""Import: from an ONNX model to a trainable module."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from subpixel.onnx.converters.table import CONVERTERS, Role
+from subpixel.onnx.module import OnnxModule
+from subpixel.onnx.nodes import Node, check, needed
+from subpixel.onnx.reading import DTYPES, Source, read_model, read_tensor
+from subpixel.onnx.sizes import Sizes
+
+_CPU = torch.device("cpu")
+_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm")
+
+
+def load(path_or_model: Source, outputs: Sequence[str] | None = None) -> torch.nn.Module:
+    """Load an ONNX model as a PyTorch module that runs at any size, trains and pickles.
+
+    The module starts in eval mode, and is called with the graph's inputs in order. It returns one
+    tensor, or a tuple for several. Float weights are its parameters, whether they are initializers
+    or ``Constant`` nodes. Scalars, scales, shapes and running statistics are not.
+
+    Args:
+        path_or_model: a file's path, its bytes, or an ``onnx.ModelProto``. External data is read
+            only from the folder of the path.
+        outputs: names of tensors to return in place of the graph's outputs. Nodes and weights that
+            they do not depend on are left out, supported or not.
+
+    Raises:
+        NotImplementedError: listing every operator, attribute and type that is not supported.
+        ValueError: if the model is damaged, its external data is missing, or an output is unknown.
+    """
+    model, folder = read_model(path_or_model)
+    graph = model.graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    inputs = [value.name for value in graph.input if value.name not in stored]
+    names = _output_names(graph, outputs)
+    nodes = check(model, needed(graph, names), folder)
+    _check_order(nodes, {*inputs, *stored}, names)
+
+    used = _read_by(nodes, names)
+    constants = {name: read_tensor(tensor, folder) for name, tensor in stored.items() if name in used}
+    nodes, weights = _fold(nodes, constants, _trainable(nodes, names))
+    _separate(nodes, constants, weights, names)
+    used = _read_by(nodes, names)
+    return OnnxModule(nodes, inputs, names, {k: v for k, v in constants.items() if k in used}, weights)
+
+
+def _output_names(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
+    if outputs is None:
+        return [value.name for value in graph.output]
+    if not isinstance(outputs, (list, tuple)) or not all(isinstance(name, str) for name in outputs):
+        raise TypeError(f"outputs must be a list of tensor names, got {outputs!r}")
+    known = {name for node in graph.node for name in node.output if name}
+    known.update(value.name for value in (*graph.input, *graph.initializer))
+    if not outputs or not known.issuperset(outputs):
+        unknown = [name for name in outputs if name not in known]
+        raise ValueError(f"outputs must name one or more tensors of the graph; it has none called {unknown}")
+    return list(outputs)
+
+
+def _check_order(nodes: list[Node], known: set[str], outputs: list[str]) -> None:
+    for node in nodes:
+        if missing := [name for name in node.inputs if name and name not in known]:
+            raise ValueError(f"the model is malformed: no earlier node gives {missing} to node {node.name!r}")
+        known.update(node.outputs)
+    if missing := [name for name in outputs if name not in known]:
+        raise ValueError(f"the model is malformed: no node gives the outputs {missing}")
+
+
+def _read_by(nodes: list[Node], outputs: list[str]) -> Counter[str]:
+    return Counter([*outputs, *(name for node in nodes for name in node.inputs)])
+
+
+def _trainable(nodes: list[Node], outputs: list[str]) -> set[str]:
+    """The tensors that a gradient of the outputs can reach."""
+    reached = set(outputs)
+    for node in reversed(nodes):
+        to_integer = node.operator == "Cast" and not DTYPES[node.attributes["to"]].is_floating_point
+        if not to_integer and not reached.isdisjoint(node.outputs):
+            reached.update(name for _, name, role in node.roles() if role is Role.DATA)
+    return reached
+
+
+def _fold(
+    nodes: list[Node], constants: dict[str, Tensor], trainable: set[str]
+) -> tuple[list[Node], set[str]]:
+    """Move what depends on no input or weight into ``constants``. Returns the other nodes, and the weights."""
+
+    def is_weight(name: str) -> bool:
+        tensor = constants[name]
+        if name not in trainable or not tensor.is_floating_point() or tensor.dtype.itemsize == 1:
+            return False
+        # A scalar is part of a formula, and an infinity part of a mask.
+        return tensor.ndim > 0 and tensor.numel() > 0 and bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+    weights = set(filter(is_weight, constants))
+    layer_weights = {name for node in nodes if node.operator in _LAYERS for name in node.inputs[1:]}
+    remaining = []
+    for node in nodes:
+        given = [name for name in node.inputs if name]
+        # Exporters store equal weights once, and give the other users an Identity of it.
+        is_copy = node.operator == "Identity"
+        if (
+            not all(name in constants for name in given)
+            or (not is_copy and not weights.isdisjoint(given))
+            or "training" in CONVERTERS[node.operator].parameters
+        ):
+            remaining.append(node)
+            continue
+        values: dict[str, Any] = {name: constants[name] for name in given}
+        node.run(values, training=False, device=_CPU)
+        for name in filter(None, node.outputs):
+            value = values[name].tensor(_CPU) if isinstance(values[name], Sizes) else values[name]
+            is_fresh = node.operator in ("Constant", "ConstantOfShape")
+            constants[name] = value if is_fresh else value.clone(memory_format=torch.contiguous_format)
+            if (is_copy or node.operator == "Constant" or name in layer_weights) and is_weight(name):
+                weights.add(name)
+    return remaining, weights
+
+
+def _separate(nodes: list[Node], constants: dict[str, Tensor], weights: set[str], outputs: list[str]) -> None:
+    """Give a constant's other roles their own copies, which training a weight or a statistic cannot change."""
+    readers = _read_by(nodes, outputs)
+    for node in nodes:
+        for slot, name, role in list(node.roles()):
+            if name not in constants:
+                continue
+            if role is Role.NUMBERS:
+                if constants[name].is_floating_point() or constants[name].dtype == torch.bool:
+                    node.numbers[slot], node.inputs[slot] = constants[name].tolist(), ""
+            elif (role is Role.FIXED and name in weights) or (role is Role.STATISTIC and readers[name] > 1):
+                copy = name
+                while copy in readers or copy in constants:
+                    copy += "_"
+                constants[copy], node.inputs[slot] = constants[name].clone(), copy
