@@ -13,7 +13,7 @@ from subpixel.geometry.options import Resize
 from subpixel.geometry.resize_axes import TORCH, Axis, output_shape, resized_axes, split
 from subpixel.geometry.resize_nearest import nearest_pixels
 
-__all__ = ["AxisTaps", "axis_taps", "output_shape", "rounds_each_pass"]
+__all__ = ["AxisTaps", "axis_taps", "output_shape", "pass_order", "rounds_each_pass"]
 
 RADIUS = {"linear": 1, "cubic": 2, "lanczos": 3}
 BLOCK_TAPS = 2**16  # weights computed at once
@@ -66,8 +66,17 @@ def axis_taps(input_shape: Sequence[int], options: Resize) -> tuple[AxisTaps, ..
 
 
 def rounds_each_pass(options: Resize) -> bool:
-    """Whether uint8 is rounded and clamped after each axis, last axis first, not once at the end."""
+    """Whether uint8 is rounded and clamped after each axis, in :func:`pass_order`, not just at the end."""
     return options.like in (*TORCH, "pillow") and options.mode in RADIUS
+
+
+def pass_order(tables: Sequence[AxisTaps], options: Resize) -> tuple[AxisTaps, ...]:
+    """Last axis first; but Pillow starts with a height that loses over twice the pixels of the width."""
+    if options.like == "pillow" and len(tables) == 2:
+        rows, columns = tables
+        if rows.n - rows.m > max(2 * (columns.n - columns.m), 0):
+            return rows, columns
+    return tuple(reversed(tables))
 
 
 def _build(input_shape: Sequence[int], options: Resize) -> tuple[AxisTaps, ...]:

@@ -26,6 +26,9 @@ def nearest_pixels(axis: Axis, shape: Sequence[int], options: Resize) -> np.ndar
         positions = np.cumsum(steps)
     elif like == "tensorflow":
         positions = (outputs + 0.5 * centred).astype(np.float32) * np.float32(axis.step)
+    elif like == "jax" and centred:  # XLA turns its division into a product with the reciprocal
+        step = np.float32(axis.n) * (1 / np.float32(axis.n * axis.scale))
+        positions = (outputs + 0.5).astype(np.float32) * step
     else:
         positions = _exact(axis, outputs, options.nearest_mode)
     return np.clip(positions.astype(np.int64), 0, axis.n - 1)

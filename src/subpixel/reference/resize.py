@@ -7,7 +7,7 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from subpixel.geometry.options import Resize
-from subpixel.geometry.resize import AxisTaps, axis_taps, output_shape, rounds_each_pass
+from subpixel.geometry.resize import AxisTaps, axis_taps, output_shape, pass_order, rounds_each_pass
 from subpixel.reference.arrays import Array, append_zero, take, widen
 
 
@@ -25,7 +25,8 @@ def resize(input: Array, options: Resize) -> Array:
     in_bytes = dtype == xp.uint8 and not nearest
     each_pass = in_bytes and rounds_each_pass(options)
 
-    for table in reversed(tables) if each_pass else sorted(tables, key=lambda table: table.m / table.n):
+    shrinking_first = sorted(tables, key=lambda table: table.m / table.n)
+    for table in pass_order(tables, options) if each_pass else shrinking_first:
         index, weight = _padded(table)
         if nearest:
             result = take(result, _like(np.minimum(index[:, 0], table.n - 1), input), table.axis)
