@@ -26,6 +26,13 @@ def test_right_derivatives_pass_to_the_third_order_and_inputs_are_untouched():
     assert torch.equal(x, before) and x.dtype == torch.float32 and not x.requires_grad
 
 
+@pytest.mark.parametrize("check", [check_gradients, sp.testing.check_consistency])
+def test_a_function_may_work_in_place(check):
+    x = torch.tensor([-1.0, 2.0], dtype=torch.float64)
+    check(torch.nn.ReLU(inplace=True), x)
+    assert x.tolist() == [-1, 2]
+
+
 def test_a_gradient_one_percent_off_is_named_with_both_values_and_the_tolerance():
     faulty = product_with(lambda ctx, g, x, y: (2 * g * x * y, 1.01 * g * x * x))
     with pytest.raises(AssertionError) as raised:
@@ -94,8 +101,9 @@ def test_a_gradient_that_depends_on_another_inputs_requires_grad():
     [
         once_differentiable(lambda ctx, g, x, y: (2 * g * x * y, g * x * x)),
         lambda ctx, g, x, y: ((2 * g * x * y).detach(), (g * x * x).detach()),
+        lambda ctx, g, x, y: (2 * g * torch.tensor(x.numpy() * y.numpy()), g * x * x),
     ],
-    ids=["once_differentiable", "outside_autograd"],
+    ids=["once_differentiable", "outside_autograd", "through_numpy"],
 )
 def test_no_second_derivative_is_the_reason(backward):
     check_gradients(product_with(backward), operands(), order=1)
@@ -198,7 +206,7 @@ def test_nan_never_passes():
 
 
 def test_pytorchs_own_tests_apply():
-    with pytest.raises(AssertionError, match="fails PyTorch's gradcheck.*NoneType"):
+    with pytest.raises(AssertionError, match=r"fails PyTorch's gradcheck.*NoneType"):
         check_gradients(product_with(materialize=False), operands())
 
 

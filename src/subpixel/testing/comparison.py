@@ -22,7 +22,7 @@ class Tolerance(NamedTuple):
 class Difference(NamedTuple):
     """The worst element of a comparison."""
 
-    index: tuple[int, ...]
+    at: tuple[int, ...]
     actual: float
     expected: float
     tolerance: Tolerance
@@ -82,7 +82,7 @@ def precision(dtype: torch.dtype, scale: float) -> Tolerance:
     """The default tolerance for a result of this dtype whose largest value is ``scale``."""
     info = torch.finfo(dtype)
     relative = ROUNDINGS[dtype] * info.eps
-    return Tolerance(relative * max(scale, info.smallest_normal), relative)
+    return Tolerance(relative * min(max(scale, info.smallest_normal), info.max), relative)
 
 
 def checked_bound(name: str, value: Any) -> float:

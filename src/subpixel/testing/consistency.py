@@ -1,6 +1,8 @@
 """``check_consistency``."""
 
 import contextlib
+import dataclasses
+import functools
 import importlib.util
 import itertools
 import math
@@ -144,14 +146,15 @@ def _variants(
 
 def _evaluate(subject: Subject, variant: _Variant, rounding: torch.dtype) -> tuple[Tensors, Tensors]:
     """The outputs and the gradients."""
-    subject = subject.to(variant.device, variant.dtype).mapped(lambda x: _arranged(x, variant.layout))
+    arrange = functools.partial(_arranged, layout=variant.layout)
+    subject = dataclasses.replace(subject.to(variant.device, variant.dtype), copy=arrange)
     backend = contextlib.nullcontext() if variant.backend == "auto" else settings.backend(variant.backend)
     without_tf32 = torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
     with backend, without_tf32, torch.enable_grad():
         leaves = subject.leaves(subject.variables)
         outputs = subject(leaves)
         incoming = {
-            name: _arranged(probe(x, n).to(rounding).to(x.dtype), variant.layout)
+            name: arrange(probe(x, n).to(rounding).to(x.dtype))
             for n, (name, x) in enumerate(floats(outputs).items())
         }
         gradients = pull_back(outputs, incoming, leaves)
@@ -189,17 +192,18 @@ def _judge(
             used = max(used, difference.share)
             if difference.failed and not failure:
                 values = difference.describe(dtype_name(variant.dtype), "the float64 reference")
-                place = element(name, difference.index)
+                place = element(name, difference.at)
                 failure = f"{problem} does not match. Worst element: {place}, where {values}"
     return Row(*variant, errors[0], errors[1], used, failure)
 
 
 def _arranged(x: Tensor, layout: str) -> Tensor:
+    """A copy of ``x`` in this layout."""
     if layout == "channels_last" and x.ndim in (4, 5):
-        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+        return _arranged(x.movedim(1, -1), "contiguous").movedim(-1, 1)
     if layout == "strided" and x.is_floating_point():
         return torch.stack([torch.full_like(x, math.nan), x], -1).contiguous()[..., 1]  # NaN between
-    return x.contiguous()
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _machine(subject: Subject) -> list[torch.device]:

@@ -84,11 +84,8 @@ def check_gradients(
     with torch.enable_grad():
         stages, scale = [], 0.0
         for _ in range(order):
-            if not (results := floats(subject())):
-                raise ValueError("fn must return a floating-point tensor")
-            scale = max(scale, magnitude(results.values()))
+            scale = max(scale, magnitude(_finite_results(subject).values()))
             tolerance = Tolerance(max(1e-7 * scale, 1e-11) if atol is None else atol, rtol)
-            _check_finite(subject, results)
             _check_differences(subject, step, tolerance)
             _check_requests(subject, tolerance)
             stages.append((subject, tolerance))
@@ -108,7 +105,17 @@ def _ordinal(subject: Subject) -> str:
     return f"{names.get(subject.order, 'derivative')} (order {subject.order + 1})"
 
 
-def _check_finite(subject: Subject, results: Tensors) -> None:
+def _finite_results(subject: Subject) -> Tensors:
+    try:
+        results = floats(subject())
+    except RuntimeError as error:
+        if subject.order == 0:
+            raise
+        raise AssertionError(
+            f"The function has no {_ordinal(subject)}: its backward pass cannot be recorded: {error}"
+        ) from error
+    if not results:
+        raise ValueError("fn must return a floating-point tensor")
     for name, result in results.items():
         if not (finite := result.isfinite()).all():
             index = unravel(int(finite.int().argmin()), result)
@@ -116,6 +123,7 @@ def _check_finite(subject: Subject, results: Tensors) -> None:
             raise AssertionError(
                 f"The {_ordinal(subject)} cannot be checked: {element(name, index)} is {value}."
             )
+    return results
 
 
 def _check_differences(subject: Subject, step: float, tolerance: Tolerance) -> None:
@@ -221,9 +229,7 @@ def _check_requests(subject: Subject, tolerance: Tolerance) -> None:
             raise AssertionError(f"{problem} Asking for it alone raised {error!r}") from error
         if (difference := worst(alone, together, tolerance)).failed:
             values = difference.describe("asking for it alone", "asking for all together")
-            raise AssertionError(
-                f"{problem} Worst element: {element(name, difference.index)}, where {values}"
-            )
+            raise AssertionError(f"{problem} Worst element: {element(name, difference.at)}, where {values}")
 
 
 def _check_forward_mode(subject: Subject, tolerance: Tolerance) -> bool:
@@ -261,5 +267,5 @@ def _check_device(subject: Subject, device: torch.device) -> None:
             values = difference.describe(f"float32 on {device}", "float64 on the CPU")
             raise AssertionError(
                 f"The {name} (derivative order {subject.order}) does not match. "
-                f"Worst element: {element(name, difference.index)}, where {values}"
+                f"Worst element: {element(name, difference.at)}, where {values}"
             )

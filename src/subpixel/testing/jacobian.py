@@ -98,7 +98,7 @@ class _Block(NamedTuple):
         by_rows = torch.stack([_part(self.reverse(one_hot(self.weights, i)), columns) for i in rows])
         by_columns = torch.stack([_part(self.forward(one_hot(self.direction, j)), rows) for j in columns], 1)
         difference = worst(by_rows, by_columns, tolerance)
-        i, j = difference.index
+        i, j = difference.at
         return Fault(self.argument, columns[j], self.result, unravel(rows[i], self.weights), difference)
 
 

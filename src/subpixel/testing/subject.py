@@ -19,9 +19,10 @@ class Subject:
     values: Tensors  # every tensor that the function reads; none requires grad
     variables: tuple[str, ...]  # the values to differentiate for
     order: int = 0  # the results are derivatives of this order of the user's function
+    copy: Callable[[Tensor], Tensor] = torch.clone  # the function gets copies, which it may overwrite
 
     def __call__(self, changes: Tensors | None = None) -> Tensors:
-        return self.function({**self.values, **(changes or {})})
+        return self.function({name: self.copy(x) for name, x in (self.values | (changes or {})).items()})
 
     @property
     def device(self) -> torch.device:
@@ -31,9 +32,6 @@ class Subject:
     def leaves(self, names: Iterable[str]) -> Tensors:
         return {name: self.values[name].detach().requires_grad_() for name in names}
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Subject":
-        return dataclasses.replace(self, values={name: change(x) for name, x in self.values.items()})
-
     def to(self, device: torch.device, dtype: torch.dtype) -> "Subject":
         """Move the values and cast the floats, in the order that spares a device from float64."""
 
@@ -42,7 +40,7 @@ class Subject:
                 return x.to(device)
             return x.to(device).to(dtype) if dtype == torch.float64 else x.to(dtype).to(device)
 
-        return self.mapped(moved)
+        return dataclasses.replace(self, values={name: moved(x) for name, x in self.values.items()})
 
     def derived(self) -> "Subject":
         """The backward pass: from these values and seeded incoming gradients to the gradients."""
@@ -54,7 +52,7 @@ class Subject:
             for name in self.variables:
                 if not own[name].requires_grad:
                     own[name] = own[name].detach().requires_grad_()
-            results = self.function(own)
+            results = self(own)
             seeds = {name: values[key] for name, key in keys.items()}
             found = pull_back(results, seeds, {name: own[name] for name in self.variables}, create_graph=True)
             return {f"gradient of {name}": gradient for name, gradient in found.items()}
@@ -88,8 +86,7 @@ def subject_of(fn: Callable[..., Any], inputs: Inputs) -> Subject:
         args, kwargs = ((), filled) if by_keyword else (tuple(filled.values()), {})
         if not parameters and not buffers:
             return _results(fn(*args, **kwargs))
-        state = {key: values[key] for key in parameters} | {key: values[key].clone() for key in buffers}
-        state = {key.split(" ", 1)[1]: x for key, x in state.items()}
+        state = {key.split(" ", 1)[1]: values[key] for key in parameters | buffers}
         return _results(torch.func.functional_call(module, state, args, kwargs))
 
     marked = [name for name, x in given.items() if x.requires_grad] or list(floats(given))

@@ -1,0 +1,32 @@
+"""Numba checks no bounds, so the kernels meet wild calls with every buffer between guard pages."""
+
+import collections
+
+import numpy as np
+import pytest
+from support import guards, wild
+from support.cases import OPERATORS
+from support.worker import Died
+
+
+@pytest.mark.parametrize(("side", "access"), [("start", "read"), ("end", "read"), ("end", "write")])
+def test_a_stray_access_is_fatal(side, access, fresh_worker):
+    with pytest.raises(Died):
+        fresh_worker(guards.stray, side, access)
+
+
+def test_fenced_memory_starts_as_nan_and_keeps_strides():
+    array = np.arange(24.0).reshape(2, 3, 4)[::-1, :, ::2].T
+    fence = guards.Fence("end")
+    assert np.isnan(fence.empty_like(array)).all()
+    copy = fence.read_only_copy(array)
+    assert copy.strides == array.strides and (copy == array).all()
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_wild_calls_stay_in_bounds_and_match_the_reference(operator, seeds, worker):
+    entries = sum((worker(wild.check, operator, seed) for seed in seeds), collections.Counter())
+    assert min(entries["forward"], entries["backward"]) >= len(seeds)

@@ -1,0 +1,103 @@
+"""Guard pages around everything that a CPU kernel is given or allocates.
+
+A stray access then kills the process, so use this in a `support.worker`.
+"""
+
+import collections
+import contextlib
+import ctypes
+import math
+import mmap
+from unittest import mock
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from subpixel.cpu import memory
+from subpixel.frameworks import kernels
+
+GUARD = 16 << 20  # wide enough that an access a few rows or images astray cannot jump it
+PROT_NONE = 0
+
+_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
+_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def _protect(start, end, access):
+    start -= start % mmap.PAGESIZE
+    if _mprotect(start, end - start, access):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+class Fence:
+    """Allocates flush against a guard page at the ``"start"`` or the ``"end"``, with every byte ``fill``.
+
+    Bytes of 0xFF are NaN in all four float types.
+    """
+
+    def __init__(self, side, fill=0xFF):
+        self.side, self.fill = side, fill
+        self.entries = collections.Counter()
+
+    def empty(self, shape, dtype):
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        room = size + -size % mmap.PAGESIZE
+        pages = np.frombuffer(mmap.mmap(-1, room + 2 * GUARD, flags=mmap.MAP_PRIVATE), np.uint8)
+        pages[GUARD : GUARD + room] = self.fill
+        start, end = byte_bounds(pages)
+        _protect(start, start + GUARD, PROT_NONE)
+        _protect(end - GUARD, end, PROT_NONE)
+        return np.ndarray(shape, dtype, pages, GUARD if self.side == "start" else GUARD + room - size)
+
+    def empty_like(self, array):
+        """Fenced memory with the very strides of ``array``."""
+        low, high = byte_bounds(array)
+        block = self.empty((high - low,), np.uint8)
+        return np.ndarray(array.shape, array.dtype, block, memory.address(array) - low, array.strides)
+
+    def read_only_copy(self, array):
+        copy = self.empty_like(array)
+        copy[...] = array
+        _protect(*byte_bounds(copy), mmap.PROT_READ)
+        copy.flags.writeable = array.flags.writeable
+        return copy
+
+    @contextlib.contextmanager
+    def around_kernels(self):
+        """Move every kernel's operands and destinations behind this fence, and its scratch memory too."""
+        memory.release()
+        with (
+            mock.patch.multiple(memory, empty=self.empty, KEEP_BYTES=0),
+            mock.patch.multiple(kernels, forward=self._moved("forward"), backward=self._moved("backward")),
+        ):
+            yield self
+
+    def _moved(self, direction):
+        enter = getattr(kernels, direction)
+
+        def moved(package, operator, destinations, operands, options):
+            wanted = [destinations] if direction == "forward" else destinations
+            outputs = [array if _absent(array) else self.empty_like(array) for array in wanted]
+            copies = {id(array): self.read_only_copy(array) for array in operands if not _absent(array)}
+            operands = [copies.get(id(array), array) for array in operands]
+            enter(package, operator, outputs[0] if direction == "forward" else outputs, operands, options)
+            self.entries[direction] += 1
+            for destination, output in zip(wanted, outputs, strict=True):
+                if not _absent(destination):
+                    destination[...] = output
+
+        return moved
+
+
+def _absent(array):
+    return array is None or array.size == 0
+
+
+def stray(side, access):
+    """Do what a faulty kernel would, to show that the fence is live."""
+    array = Fence(side).read_only_copy(np.zeros(3, np.uint8))
+    start, end = byte_bounds(array)
+    if access == "write":
+        ctypes.memset(start, 1, 1)
+    else:
+        ctypes.string_at(start - 1 if side == "start" else end, 1)

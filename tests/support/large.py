@@ -1,0 +1,127 @@
+"""Calls past 2³¹ elements, in float16. Each runs in a `support.worker`.
+
+The arguments are zeros, which take no memory until written, around a small call's values. The
+results must be that small call's, which the reference computes, and zeros.
+"""
+
+import numpy as np
+
+import subpixel as sp
+from support.cases import make, sampled, without
+from support.evaluation import assert_close, incoming, reference, widen
+
+PAST = 2**31 + 2**24
+CHANNELS = 64
+
+# Per operator, choices for a call whose input and result each hold at least 2¹⁸ elements.
+_SAMPLE = {
+    "deform_conv2d": {"kernel": 1, "padding": 0, "groups": 8, "outputs": 8},
+    "deform_aggregate": {"kernel_size": 1, "padding": 0},
+    "deform_attention": {"heads": 1, "queries": 4096, "levels": 1, "points": 1},
+    "roi_align": {"boxes": 1, "output_size": 64, "sampling_ratio": 1},
+    "conv_transpose2d": {"kernel": 1, "stride": 1, "groups": 8, "outputs": 8},
+    "interpolate": {"to": (63, 66)},
+    "resize": {"sizes": (66, 63), "mode": "nearest", "antialias": False},
+}
+
+
+def _small(operator, size, **choices):
+    case = without(make(operator, batch=1, channels=CHANNELS, size=size, **choices), "bias")
+    # 64ths are exact in float16, and in float32 when thousands of pixels are added.
+    return case.changed(**{name: widen(np.float16(np.round(x * 64) / 64)) for name, x in case.arrays.items()})
+
+
+def _zeros(shape, channels_last):
+    if channels_last and len(shape) == 4:
+        return np.zeros((shape[0], *shape[2:], shape[1]), np.float16).transpose(0, 3, 1, 2)
+    return np.zeros(shape, np.float16)
+
+
+def _ending_in(tail, shape, channels_last):
+    array = _zeros(shape, channels_last)
+    array[_end(tail)] = tail
+    return array
+
+
+def _end(tail):
+    return tuple(slice(-n, None) for n in tail.shape)
+
+
+def _check(name, array, tail):
+    assert_close(array[_end(tail)], tail, 4e-3, where=name)
+    array[_end(tail)] = 0
+    bits = array.ravel("K").view(np.uint16)
+    for start in range(0, bits.size, 2**24):
+        assert not (bits[start : start + 2**24] & 0x7FFF).any(), f"{name} is not 0 near element {start}"
+
+
+def _compare(small, arrays, options, channels_last):
+    """Return the sizes of the large input and result."""
+    expected = reference(small)
+    output, pullback = sp.vjp(small.function, **arrays, **{**small.options, **options})
+    _check("output", output, widen(expected["output"]))
+    shape = output.shape
+    del output
+    for name, gradient in pullback(
+        _ending_in(incoming(expected["output"].shape), shape, channels_last)
+    ).items():
+        _check(name, gradient, widen(expected[name]))
+    return arrays[sampled(small)].size, int(np.prod(shape))
+
+
+def many_images(operator, channels_last):
+    """A batch whose input and result both pass 2³¹ elements."""
+    small, batch = _small(operator, (64, 64), **_SAMPLE[operator]), PAST // 2**18
+    arrays = {
+        name: np.float16(x) if name == "weight" else _ending_in(x, (batch, *x.shape[1:]), channels_last)
+        for name, x in small.arrays.items()
+    }
+    if operator == "roi_align":
+        arrays["boxes"] = np.float32(
+            np.column_stack([np.arange(batch), small.arrays["boxes"][[0] * batch, 1:]])
+        )
+    return _compare(small, arrays, {}, channels_last)
+
+
+def one_image(operator, channels_last):
+    """A single image past 2³¹ elements, whose last pixels feed the result's last."""
+    side = 5824
+    shift, extra = side - 8, {}
+    if operator in ("deform_conv2d", "deform_aggregate"):
+        kernel = {"kernel" if operator == "deform_conv2d" else "kernel_size": 3}
+        small = _small(operator, (8, 8), stride=8, padding=0, **kernel)
+        small = small.changed(offset=small.arrays["offset"].clip(-2, 2) + 3)
+        options = {"stride": shift}
+        extra = {
+            name: _ending_in(x, (*x.shape[:2], 2, 2), False)
+            for name, x in small.arrays.items()
+            if name in ("offset", "mask")
+        }
+    elif operator == "deform_attention":
+        return _one_pyramid(side)
+    elif operator == "roi_align":
+        small, options = _small(operator, (8, 8), spatial_scale=1, output_size=2), {}
+        small = small.changed(boxes=np.array([[0, 1.5, 2.25, 8, 7.75]]))
+        extra = {"boxes": np.float32(small.arrays["boxes"] + [0, shift, shift, shift, shift])}
+    elif operator == "conv_transpose2d":
+        small, options = _small(operator, (8, 8), kernel=1, stride=1), {"padding": (shift, 0, shift, 0)}
+    elif operator == "interpolate":
+        small, options = _small(operator, (8, 8), scale_factor=0.125), {}
+    else:
+        small = _small(operator, (8, 8), sizes=None, scales=0.125, mode="cubic", antialias=False)
+        options = {}
+    arrays = {name: np.float16(x) for name, x in small.arrays.items()} | extra
+    arrays["input"] = _ending_in(small.arrays["input"], (1, CHANNELS, side, side), channels_last)
+    return _compare(small, arrays, options, channels_last)
+
+
+def _one_pyramid(side):
+    """A vast first level, which no query reads, in front of the small call's level."""
+    small = _small("deform_attention", (8, 8), heads=1, levels=1)
+    value, locations, weights = small.arrays.values()
+    arrays = {
+        "value": _ending_in(value, (1, side**2 + 64, 1, CHANNELS), False),
+        "sampling_locations": np.float16(np.concatenate([np.full_like(locations, 9), locations], 3)),
+        "attention_weights": np.float16(np.concatenate([weights, weights], 3)),
+    }
+    return _compare(small, arrays, {"spatial_shapes": [(side, side), (8, 8)]}, False)

@@ -1,0 +1,297 @@
+"""Seeded calls with wild shapes, strides, options and values, and what must hold for each."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+import subpixel as sp
+from subpixel.catalog import Case
+from subpixel.ops.arguments import LIMIT
+from subpixel.ops.resize import COORDINATE_MODES, LIBRARIES, NEAREST_MODES
+from support.cases import make, without
+from support.evaluation import DTYPES, assert_close, assert_identical, convert, evaluate, incoming, widen
+from support.guards import Fence
+
+WIDTHS = (1, 1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 65)  # around every vector length
+FAR = (np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**31, -(2.0**31), 2.0**32, 2.0**63, 65504, -1e9, 1e-40)
+TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+class Dice:
+    def __init__(self, *seed):
+        self.random = np.random.default_rng(seed)
+
+    def ints(self, low, high, count=None):
+        return self.random.integers(low, high + 1, count).tolist()
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def chance(self, probability=0.5):
+        return bool(self.random.random() < probability)
+
+    def size(self):
+        return self.pick(self.ints(1, 3, 2), self.ints(1, 9, 2), self.ints(5, 24, 2), [1, 70], [37, 1])
+
+    def sprinkle(self, array, values):
+        chosen = self.random.random(array.shape) < self.pick(0.02, 0.1, 0.5)
+        return np.where(chosen, self.random.choice(values, array.shape), array)
+
+
+def _window(dice, size, kernel):
+    """Strides, dilations and paddings, up to the largest allowed, with which the window fits."""
+    stride, dilation, padding = [], [], []
+    for n, k in zip(size, kernel, strict=True):
+        if dice.chance(0.12):
+            step = dice.pick(2**16, 2**30, LIMIT)
+            spacing, sides = dice.pick(1, step // k), [dice.pick(0, step), step]
+        else:
+            step, spacing, sides = dice.pick(1, 1, 2, 3, 11), dice.pick(1, 1, 2, 7), dice.ints(0, 3, 2)
+            sides[dice.ints(0, 1)] += max(spacing * (k - 1) + 1 - n - sum(sides), 0)
+        stride, dilation, padding = [*stride, step], [*dilation, spacing], padding + sides
+    return {"stride": stride, "dilation": dilation, "padding": padding}
+
+
+def _deform_conv2d(dice):
+    size, kernel, groups, offset_groups = dice.size(), dice.ints(1, 4, 2), dice.ints(1, 3), dice.ints(1, 3)
+    channels, outputs = int(np.lcm(groups, offset_groups)) * dice.pick(*WIDTHS[:11]), dice.pick(*WIDTHS)
+    if dice.chance(0.2):
+        groups, outputs = channels, dice.pick(1, 1, 2)
+    choices = {"channels": channels, "outputs": outputs, "groups": groups, "offset_groups": offset_groups}
+    convention = dice.pick("torchvision", "mmcv", "mxnet")
+    return {
+        "size": size,
+        "kernel": kernel,
+        "convention": convention,
+        **choices,
+        **_window(dice, size, kernel),
+    }
+
+
+def _deform_aggregate(dice):
+    size, kernel, groups = dice.size(), dice.ints(1, 4, 2), dice.ints(1, 4)
+    choices = {"channels": groups * dice.pick(*WIDTHS), "groups": groups, **_window(dice, size, kernel)}
+    vast = max(choices["dilation"]) > 7  # float32 cannot place such taps once they are scaled
+    choices["offset_scale"] = 1 if vast else dice.pick(1, 1, 0.5, -2.0, 2.0**40)
+    return {
+        "size": size,
+        "kernel_size": kernel,
+        "remove_center": kernel != [1, 1] and dice.chance(),
+        **choices,
+    }
+
+
+def _deform_attention(dice):
+    choices = {"heads": dice.ints(1, 5), "levels": dice.ints(1, 5), "points": dice.pick(1, 2, 3, 4, 9, 17)}
+    return {"size": dice.size(), "channels": dice.pick(*WIDTHS), "queries": dice.pick(0, *WIDTHS), **choices}
+
+
+def _roi_align(dice):
+    bins, sensitive = dice.pick(dice.ints(1, 3, 2), dice.ints(1, 9, 2), [1, 19]), dice.chance(0.2)
+    return {
+        "size": dice.size(),
+        "channels": dice.ints(1, 3) * bins[0] * bins[1] if sensitive else dice.pick(*WIDTHS),
+        "boxes": dice.pick(0, 1, 2, 3, 5, 17),
+        "output_size": bins,
+        "spatial_scale": dice.pick(1, 0.5, 0.0625, 4.0, -1.0),
+        "sampling_ratio": dice.pick(-1, 0, 1, 2, 5),
+        "aligned": dice.chance(),
+        "mode": dice.pick("avg", "avg", "max", "onnx_max"),
+        "position_sensitive": sensitive,
+        "box_grad": dice.chance(),
+    }
+
+
+def _conv_transpose2d(dice):
+    size, kernel, groups = dice.size(), dice.ints(1, 5, 2), dice.pick(1, 1, 2, 3)
+    channels, outputs = groups * dice.pick(*WIDTHS), dice.pick(*WIDTHS[:-1])
+    if dice.chance(0.25):
+        groups, outputs = channels, dice.pick(1, 1, 2)
+    choices = {"stride": [], "dilation": [], "padding": [], "output_padding": []}
+    for n, k in zip(size, kernel, strict=True):
+        step = LIMIT if n == 1 and dice.chance(0.3) else dice.pick(1, 2, 2, 3, 5)
+        spacing = LIMIT if k == 1 and dice.chance(0.3) else dice.pick(1, 1, 2, 3)
+        spare = (n - 1) * step + (k - 1) * spacing
+        low = dice.ints(0, dice.pick(min(spare, 2), spare))
+        choices["padding"] += [low, dice.ints(0, dice.pick(0, spare - low))]
+        choices["output_padding"].append(dice.ints(0, min(max(step, spacing), 4) - 1))
+        choices["stride"].append(step)
+        choices["dilation"].append(spacing)
+    return {
+        "size": size,
+        "kernel": kernel,
+        "channels": channels,
+        "outputs": outputs,
+        "groups": groups,
+        **choices,
+    }
+
+
+def _interpolate(dice):
+    size = dice.pick(dice.size(), dice.size(), [dice.ints(1, 300)], dice.ints(1, 6, 3))
+    smooth = {1: ["linear"], 2: ["bilinear", "bicubic"] * 2, 3: ["trilinear"]}[len(size)]
+    choices = {"mode": dice.pick("nearest", "nearest-exact", "area", *smooth)}
+    if choices["mode"] in smooth:
+        choices |= {"align_corners": dice.chance(), "antialias": len(size) == 2 and dice.chance()}
+    target = [dice.pick(1, n, 2 * n, dice.ints(1, 20)) for n in size]
+    choices |= (
+        {"to": target}
+        if dice.chance()
+        else {"scale_factor": [(m + 0.3) / n for m, n in zip(target, size, strict=True)]}
+    )
+    return {"size": size, "channels": dice.pick(*WIDTHS), **choices}
+
+
+def _resize(dice):
+    size = dice.pick(dice.size(), dice.size(), [], dice.ints(1, 4, 4))
+    axes = dice.random.permutation(len(size) + 2)[: dice.ints(1, 3)].tolist()
+    mode = dice.pick("nearest", "linear", "cubic")
+    return {
+        "size": size,
+        "channels": dice.pick(*WIDTHS),
+        "axes": axes,
+        "sizes": [dice.pick(1, 2, 3, 8, 13) for _ in axes],
+        "mode": mode,
+        "like": dice.pick(*LIBRARIES),
+        "coordinate_transformation_mode": dice.pick(*COORDINATE_MODES),
+        "nearest_mode": dice.pick(*NEAREST_MODES),
+        "exclude_outside": dice.chance(),
+        "antialias": mode != "nearest" and dice.chance(),
+        "roi": [dice.pick(0.0, 1.0, 0.3, -0.4, 1.7, 1e30, -1e300) for _ in 2 * axes],
+        "extrapolation_value": dice.pick(0.0, -3.0),
+    }
+
+
+def _with_wild_values(dice, case):
+    """The case with coordinates on and far off the pixels, and which kind of poison it holds."""
+    poison, arrays = dice.pick("none", "none", "far", "far", "nan coordinates", "data"), {}
+    for name, array in case.arrays.items():
+        if name in case.coordinates:
+            # Binary fractions put samples exactly on pixels and borders, in float32 as in float64.
+            grain = dice.pick(2, 64) if name == "sampling_locations" else dice.pick(1, 2, 8)
+            array = np.round(array * grain * dice.pick(1, 1, 4, -1)) / grain
+            if poison != "none":
+                array = dice.sprinkle(array, FAR if poison == "far" else (*FAR, np.nan, np.nan))
+            if name == "boxes":
+                array[:, 0] = dice.sprinkle(case.arrays[name][:, 0], (-1, -1e30, -np.inf, 0.9))
+        elif poison == "data":
+            array = dice.sprinkle(array, (*FAR, np.nan))
+        arrays[name] = array
+    return case.changed(**arrays), poison
+
+
+def _restrided(dice, array):
+    """The same values, with permuted, skipping or (in NumPy) reversed strides."""
+    if dice.chance(0.3):
+        return array
+    order = dice.pick(
+        [0, *range(2, array.ndim), 1][: array.ndim], dice.random.permutation(array.ndim).tolist()
+    )
+    tensor = torch.is_tensor(array)
+    steps = [dice.pick(1, 1, 2, 1 if tensor else -1) for _ in order] if dice.chance(0.4) else [1] * array.ndim
+    shape = [array.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)]
+    block = array.new_zeros(shape) if tensor else np.zeros(shape, array.dtype)
+    view = block[tuple(slice(None, None, step) for step in steps)]
+    view = (view.permute if tensor else view.transpose)(np.argsort(order).tolist())
+    view[...] = array
+    return view
+
+
+@dataclasses.dataclass
+class Trial:
+    case: Case
+    dtypes: dict
+    kind: str
+    poison: str
+    expanded: dict  # the axis along which an array is broadcast
+    threads: int
+    seed: int
+
+    def __str__(self):
+        arrays = {name: (array.shape, self.dtypes[name]) for name, array in self.case.arrays.items()}
+        rest = f"{self.kind}, poison {self.poison}, expanded {self.expanded}, {self.threads} threads"
+        return f"{self.case.operator}, seed {self.seed}: {arrays}, {self.case.options}, {rest}"
+
+    def prepared(self, name, array):
+        if name not in self.expanded:
+            return _restrided(Dice(self.seed, len(name)), array)
+        first = array[(slice(None),) * self.expanded[name] + (slice(1),)]
+        return first.expand(array.shape) if torch.is_tensor(array) else np.broadcast_to(first, array.shape)
+
+    def results(self):
+        found = evaluate(self.case, self.kind, self.dtypes, prepare=self.prepared)
+        return found | (self.second_order(self.dtypes, self.prepared) if self.kind == "torch" else {})
+
+    def second_order(self, dtypes, prepare=lambda name, array: array):
+        """Gradients of a sum of the gradients, for the arguments and the incoming gradient."""
+        arrays = {
+            name: prepare(name, convert(x, "torch", dtypes[name])) for name, x in self.case.arrays.items()
+        }
+        leaves = {name: arrays[name].requires_grad_() for name in self.case.differentiable}
+        output = self.case.run(**arrays)
+        grad = prepare("output", convert(incoming(output.shape)).to(output.dtype)).requires_grad_()
+        first = torch.autograd.grad(output, list(leaves.values()), grad, create_graph=True)
+        total = sum((part * convert(incoming(part.shape))).sum() for part in first) + 0 * grad.sum()
+        leaves["output"] = grad
+        second = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+        return {f"second {name}": part for name, part in zip(leaves, second, strict=True)}
+
+
+def draw(operator, seed):
+    dice = Dice(seed)
+    batch, choices = dice.pick(0, *[1] * 8, *[2] * 8, 3, 3, 5), globals()[f"_{operator}"](dice)
+    case = make(operator, seed, batch or int(0 in choices.get("axes", ())), **choices)
+    if operator.endswith("2d"):
+        case = without(case, *(name for name in ("mask", "bias") if dice.chance(0.3)))
+    case, poison = _with_wild_values(dice, case)
+    if operator not in ("deform_attention", "resize") and dice.chance(0.3):
+        moved = {name: np.moveaxis(x, 1, -1) for name, x in case.arrays.items() if name in case.images}
+        case = case.changed(**moved, data_format="NHWC")
+
+    usual, mixed = dice.pick("float32", *DTYPES), dice.chance(0.2)
+    dtypes = {name: dice.pick(*DTYPES) if mixed else usual for name in case.arrays}
+    expanded = {name: dice.ints(0, x.ndim - 1) for name, x in case.arrays.items() if dice.chance(0.1)}
+    expanded.pop("boxes", None)
+    trial = Trial(
+        case, dtypes, dice.pick("numpy", "torch"), poison, expanded, dice.pick(1, 2, 2, 3, 16), seed
+    )
+    rounded = {
+        name: widen(trial.prepared(name, convert(x, "torch", dtypes[name])))
+        for name, x in case.arrays.items()
+    }
+    return dataclasses.replace(trial, case=case.changed(**rounded))
+
+
+def check(operator, seed):
+    """Run one wild call behind guard pages; return how many kernel calls that took."""
+    with np.errstate(all="ignore"):
+        trial = draw(operator, seed)
+        runs, fences = [], (Fence("end"), Fence("start", fill=0x41))
+        sp.set_num_threads(trial.threads)
+        try:
+            for fence in fences:
+                with fence.around_kernels(), sp.backend("cpu"):
+                    runs.append(trial.results())
+            # An element that is left unwritten, or made from unwritten memory, differs between the fills.
+            assert_identical(*runs)
+            _compare_with_reference(trial, runs[0])
+        except Exception as error:
+            error.add_note(str(trial))
+            raise
+        finally:
+            sp.set_num_threads(None)
+    return fences[0].entries
+
+
+def _compare_with_reference(trial, found):
+    if trial.poison == "data":  # which outputs a non-finite pixel spoils is the kernel's choice
+        return
+    wide = "float64" if "float64" in trial.dtypes.values() else "float32"
+    with sp.backend("reference"):
+        expected = evaluate(trial.case, "torch", wide)
+        if trial.kind == "torch" and trial.poison == "none":
+            expected |= trial.second_order(dict.fromkeys(trial.dtypes, wide))
+    tolerance = max(TOLERANCES[dtype] for dtype in trial.dtypes.values())
+    for name in ["output"] if trial.poison == "nan coordinates" else expected:
+        assert_close(found[name], expected[name], tolerance, where=name)
