@@ -33,7 +33,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         previous = vars(owner)[name]
         on_undo(lambda: setattr(owner, name, previous))
     else:
-        on_undo(lambda: name in vars(owner) and delattr(owner, name))
+        on_undo(lambda: delattr(owner, name) if name in vars(owner) else None)
     setattr(owner, name, value)
 
 
