@@ -9,8 +9,8 @@ from torch import Tensor
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, scalar
 from subpixel.onnx.sizes import slices
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _from_front(indices: Tensor, length: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
+from onnx import TensorProto
 from torch import Tensor
 
 from subpixel.onnx.converters.shapes import pad_constant
@@ -117,7 +118,7 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type:
 
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(x: Tensor, *, axes: Ints, epsilon: float = 1e-9) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = _stashed(x, TensorProto.FLOAT)
     deviation, mean = torch.std_mean(wide, axes or None, correction=0, keepdim=True)
     return ((wide - mean) / (deviation + epsilon)).to(x.dtype)
 
@@ -132,9 +133,11 @@ def lp_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
 def local_response_norm(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
     # An even window reaches further up here, and further down in PyTorch's function.
     rest = [0] * (x.ndim - 2)
-    squares = pad_constant(x.square(), [(size - 1) // 2, *rest], [size // 2, *rest])
+    squares = pad_constant(
+        _stashed(x, TensorProto.FLOAT).square(), [(size - 1) // 2, *rest], [size // 2, *rest]
+    )
     total = sum((squares.narrow(1, i, x.shape[1]) for i in range(1, size)), squares.narrow(1, 0, x.shape[1]))
-    return x / (bias + alpha / size * total) ** beta
+    return (x / (bias + alpha / size * total) ** beta).to(x.dtype)
 
 
 @converts("Dropout")

@@ -27,7 +27,8 @@ def _reduction(reduce: Reduce) -> Callable[..., Tensor]:
 
 
 def _real(x: Tensor) -> Tensor:
-    return x if x.is_floating_point() else x.double()
+    """``x`` in a type in which sums neither overflow early nor truncate."""
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.double()
 
 
 def _extreme(largest: bool) -> Reduce:
@@ -64,7 +65,7 @@ _REDUCTIONS: dict[str, Reduce] = {
     "ReduceMin": _extreme(largest=False),
     "ReduceProd": _product,
     "ReduceSum": lambda x, axes, keep: x.sum(axes, keep),
-    "ReduceSumSquare": lambda x, axes, keep: x.square().sum(axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
 }
 register_all({name: _reduction(reduce) for name, reduce in _REDUCTIONS.items()})
 
@@ -87,6 +88,16 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
     return convert
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """PyTorch's rounds the logarithm of a probability near 1 to 0. Taking the 1 out of the sum keeps it."""
+    if torch.compiler.is_exporting() or x.numel() == 0:
+        return x.log_softmax(axis)
+    largest, winner = x.detach().max(axis, keepdim=True)
+    shifted = _real(x) - largest
+    terms = shifted.exp().scatter(axis, winner, shifted.gather(axis, winner).expm1())
+    return (shifted - terms.sum(axis, keepdim=True).log1p()).to(x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
@@ -102,7 +113,7 @@ register_all(
         "ArgMax": _position(torch.argmax),
         "ArgMin": _position(torch.argmin),
         "Hardmax": _along_axis(_hardmax),
-        "LogSoftmax": _along_axis(torch.log_softmax),
+        "LogSoftmax": _along_axis(_log_softmax),
         "Softmax": _along_axis(torch.softmax),
         "TopK": with_unsigned(_top_k),
     }

@@ -173,9 +173,13 @@ def average_pool(
         pool = window.function("avg_pool")
         return pool(x, window.kernel, window.strides, window.begins, bool(ceil_mode), bool(count_include_pad))
     ends = window.pooled_ends(x, ceil_mode)
+    sums = window.sums(pad_constant(x, window.begins, ends))
+    # What ceil_mode lets hang over the padding does not count, except, in ONNX's tests, with dilation.
+    if count_include_pad and window.spans != window.kernel:
+        return sums / math.prod(window.kernel)
     counted = pad_constant(x.new_ones(1, 1, *x.shape[2:]), window.begins, window.ends, count_include_pad)
     counted = pad_constant(counted, [0] * len(ends), [a - b for a, b in zip(ends, window.ends, strict=True)])
-    return window.sums(pad_constant(x, window.begins, ends)) / window.sums(counted)
+    return sums / window.sums(counted)
 
 
 @converts("LpPool", objection=at_most(3))

@@ -129,6 +129,6 @@ def _double(number: float) -> Value:
 
 
 def _narrow(x: Value) -> Value:
-    """Round float64 to the nearest float32, by Veltkamp's split: optimisers delete a pair of casts."""
+    """Round float64 to the nearest float32, by Veltkamp's split: an optimiser may fuse two casts."""
     scaled = op.Mul(x, _double(2**29 + 1))
     return op.Sub(scaled, op.Sub(scaled, x))

@@ -1,0 +1,351 @@
+"""Exported files are valid, and give our values in ONNX Runtime and when imported again.
+
+An export is slow to start, so each one holds many calls, as outputs of one model.
+"""
+
+import collections
+import subprocess
+import sys
+
+import onnx
+import pytest
+import torch
+from torch.export import Dim
+
+import subpixel as sp
+from support.onnx_graphs import in_onnxruntime, run_onnxruntime
+
+IMAGE = dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+        self.eval()
+
+    def forward(self, inputs):
+        return tuple(call(*inputs) for call in self.calls.values())
+
+
+def export(calls, inputs, dynamic=None, **options):
+    shapes = None if dynamic is None else (list(dynamic),)
+    program = torch.onnx.export(
+        Calls(calls), (list(inputs),), dynamo=True, dynamic_shapes=shapes, verbose=False, **options
+    )
+    model = program.model_proto
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def assert_same_values(model, calls, inputs, tolerance=2e-5, runtime=True):
+    expected = dict(zip(calls, Calls(calls)(inputs), strict=True))
+    imported = sp.onnx.load(model)(*inputs)
+    results = {"import": imported if len(calls) > 1 else [imported]}
+    if runtime:
+        results["ONNX Runtime"] = run_onnxruntime(model, *inputs)
+    wrong = []
+    for runner, outputs in results.items():
+        for (name, want), got in zip(expected.items(), outputs, strict=True):
+            if (got.shape, got.dtype) != (want.shape, want.dtype):
+                wrong.append(f"{runner}, {name}: {got.shape} {got.dtype}, not {want.shape} {want.dtype}")
+            elif not torch.allclose(got, want, rtol=tolerance, atol=tolerance):
+                wrong.append(f"{runner}, {name}: off by {(got - want).abs().max()}")
+    assert not wrong, "\n".join([f"at {tuple(inputs[0].shape)}:", *wrong])
+
+
+def operators(model):
+    assert {node.domain for node in model.graph.node} == {""}
+    return collections.Counter(node.op_type for node in model.graph.node)
+
+
+def deform_inputs(batch=2, height=9, width=8):
+    shapes = [(batch, channels, height, width) for channels in (6, 3 * 12, 3 * 6)]
+    input, offset, mask = (torch.randn(shape) for shape in shapes)
+    return [input, 2 * offset, mask, torch.randn(4, 3, 2, 3), torch.randn(4)]
+
+
+def halved(array):
+    return array[:, :, ::2]
+
+
+def nhwc(array):
+    return array.permute(0, 2, 3, 1)
+
+
+SIDES = (1, 0, 3, 1)
+DEFORM = {
+    "v1": lambda x, o, m, w, b: sp.deform_conv2d(x, o, w, padding=(0, 1, 1, 1)),
+    "v2": lambda x, o, m, w, b: sp.deform_conv2d(x, halved(o), w, b, (2, 1), SIDES, (1, 2), halved(m)),
+    "mask only": lambda x, o, m, w, b: sp.deform_conv2d(
+        x, o, w, None, 1, SIDES, (1, 2), m, convention="mmcv"
+    ),
+    "mxnet": lambda x, o, m, w, b: sp.deform_conv2d(x, o, w, b, 1, SIDES, (1, 2), convention="mxnet"),
+    "mxnet on pixels": lambda x, o, m, w, b: sp.deform_conv2d(
+        x, halved(o).round(), w, b, (2, 1), SIDES, (1, 2), halved(m), convention="mxnet"
+    ),
+    "nhwc": lambda x, o, m, w, b: sp.deform_conv2d(
+        nhwc(x), nhwc(o), w, b, 1, SIDES, (1, 2), data_format="NHWC"
+    ),
+}
+AGGREGATE = {
+    "aggregate": lambda x, o, m, w, b: sp.deform_aggregate(nhwc(x), nhwc(o), nhwc(m), 3, 1, 1),
+    "stretched": lambda x, o, m, w, b: sp.deform_aggregate(
+        x, halved(o), halved(m), (2, 3), (2, 1), SIDES, (1, 2), offset_scale=1.5, data_format="NCHW"
+    ),
+    "no centre": lambda x, o, m, w, b: sp.deform_aggregate(
+        x, o[:, :32], m[:, :16], 3, 1, 1, remove_center=True, data_format="NCHW"
+    ),
+}
+
+
+def test_deformable_convolution_and_aggregation():
+    calls = {**DEFORM, **AGGREGATE}
+    model = export(calls, deform_inputs(), [IMAGE, IMAGE, IMAGE, None, None])
+    assert operators(model)["DeformConv"] == len(DEFORM) and operators(model)["GridSample"] == len(AGGREGATE)
+    for size in [(2, 9, 8), (3, 6, 11), (1, 1, 2)]:
+        assert_same_values(model, calls, deform_inputs(*size))
+
+
+def test_transposed_convolution():
+    def call(*arguments, **options):
+        return lambda x, w, b: sp.conv_transpose2d(x, w, b, *arguments, groups=2, **options)
+
+    calls = {
+        "plain": call(2),
+        "uneven": call((2, 3), (1, 0, 2, 1), (1, 2), dilation=(2, 1)),
+        "beyond the stride": call(1, 0, 2, dilation=3),
+        "same_lower": call(2, "same_lower"),
+        "short kernel": call(5, "same_upper"),
+        "same": call(2, "same"),
+        "sized": lambda x, w, b: sp.conv_transpose2d(
+            x, w, None, 2, 1, output_size=[2 * n for n in x.shape[2:]]
+        ),
+    }
+    weights = [torch.randn(4, 3, 3, 3), torch.randn(6)]
+    model = export(calls, [torch.randn(2, 4, 5, 6), *weights], [IMAGE, None, None])
+    assert operators(model)["ConvTranspose"] == len(calls)
+    for shape in [(2, 4, 5, 6), (3, 4, 8, 3)]:
+        assert_same_values(model, calls, [torch.randn(shape), *weights])
+
+
+def roi_inputs(batch, height, width, count):
+    corners = torch.rand(count, 2) * 12 - 3
+    images = torch.arange(count)[:, None] % (batch + 1) - 1  # −1 pads
+    boxes = torch.cat([images, corners, corners + torch.rand(count, 2) * 12], 1)
+    return [torch.randn(batch, 12, height, width), boxes]
+
+
+def test_roi_align():
+    def call(*arguments, **options):
+        return lambda x, boxes: sp.roi_align(x, boxes, (2, 3), *arguments, **options)
+
+    calls = {
+        "adaptive": call(0.7),
+        "aligned": call(0.5, 2, True),
+        "onnx_max": call(1.0, 2, mode="onnx_max"),
+        "adaptive onnx_max": call(1.0, 0, True, mode="onnx_max"),
+        "max": call(1.0, 3, mode="max"),
+        "position-sensitive": call(0.8, -1, True, position_sensitive=True),
+        "list": lambda x, boxes: sp.roi_align(x, [boxes[:, 1:]], 2),
+        "nhwc": lambda x, boxes: sp.roi_align(nhwc(x), boxes, 3, data_format="NHWC"),
+    }
+    model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, {0: Dim.DYNAMIC}])
+    assert operators(model)["RoiAlign"] == len(calls)
+    for size in [(2, 9, 8, 7), (3, 5, 13, 40), (1, 4, 4, 0)]:
+        assert_same_values(model, calls, roi_inputs(*size))
+
+
+def attention_inputs(batch, queries, levels):
+    locations = torch.rand(batch, queries, 2, len(levels), 4, 2) * 1.6 - 0.3
+    locations[0, 0, 0, 0, 0] = torch.inf
+    value = torch.randn(batch, sum(h * w for h, w in levels), 2, 3)
+    return [value, torch.tensor(levels), locations, torch.rand(locations.shape[:-1])]
+
+
+def test_deformable_attention():
+    calls, rows = {"attention": sp.deform_attention}, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    model = export(calls, attention_inputs(2, 5, [(4, 6), (2, 3)]), [rows, None, rows, rows])
+    assert operators(model)["GridSample"] == 2
+    assert_same_values(model, calls, attention_inputs(3, 7, [(5, 3), (1, 1)]))
+
+
+def interpolation(**options):
+    return lambda x: sp.interpolate(x, **options)
+
+
+def resizing(**options):
+    return lambda x: sp.resize(x, **options)
+
+
+def placed(coordinates, **options):
+    return resizing(coordinate_transformation_mode=coordinates, **options)
+
+
+STANDARD = {
+    "double": interpolation(scale_factor=2),
+    "triple, exact": interpolation(scale_factor=(3, 0.5), mode="nearest-exact"),
+    "bilinear": interpolation(size=(7, 30), mode="bilinear"),
+    "computed size": lambda x: sp.interpolate(x, [2 * n + 1 for n in x.shape[2:]], mode="bicubic"),
+    "inexact scale": interpolation(scale_factor=(0.7, 1.3), mode="bilinear"),
+    "aligned": interpolation(scale_factor=1.7, mode="bicubic", align_corners=True),
+    "recomputed": interpolation(scale_factor=0.6, mode="bilinear", recompute_scale_factor=True),
+    "antialias": interpolation(size=(5, 33), mode="bicubic", antialias=True),
+    "float32 scale": resizing(scales=(0.7, 2.5), mode="linear"),
+    "pillow": resizing(sizes=(6, 9), mode="linear", like="pillow"),
+    "tensorflow": resizing(sizes=(17, 9), mode="cubic", like="tensorflow"),
+    "symmetric": placed("half_pixel_symmetric", scales=(1.75, 0.75), mode="linear"),
+    "crop": placed("tf_crop_and_resize", sizes=(5, 6), mode="linear", roi=(0.1, -0.2, 0.8, 1.3)),
+    "policy": resizing(sizes=(11, 11), mode="linear", keep_aspect_ratio_policy="not_larger"),
+    "nhwc": lambda x: sp.resize(nhwc(x), (6, 5), mode="cubic", data_format="NHWC"),
+    "hwc": lambda x: sp.resize(nhwc(x)[0], (8, 5), mode="cubic", data_format="NHWC"),
+    "one axis": lambda x: sp.interpolate(x[:, :, 0], 9, mode="linear"),
+}
+SPELLED_OUT = {
+    "torch's picks": interpolation(size=(46, 22)),
+    "torch's picks, large": interpolation(size=(46, 122)),
+    "torch's exact picks": interpolation(size=(41, 41), mode="nearest-exact"),
+    "torch's exact picks, large": interpolation(size=(141, 41), mode="nearest-exact"),
+    "torch's float64 picks": lambda x: sp.interpolate(x.double(), (46, 122)),
+    "torch's shortcut": interpolation(scale_factor=(2.05, 1.1)),
+    "area": interpolation(size=(3, 17), mode="area"),
+    "opencv's picks": resizing(scales=(1.5, 0.7), like="opencv"),
+    "pillow's picks": resizing(sizes=(21, 39), like="pillow"),
+    "tensorflow's picks": resizing(sizes=(41, 39), like="tensorflow"),
+}
+ONLY_AT_FIXED_SIZES = {
+    "mode='lanczos'": interpolation(size=(5, 33), mode="lanczos", antialias=True),
+    "antialias and align_corners": interpolation(size=5, mode="bilinear", antialias=True, align_corners=True),
+    "like='opencv' and fractional scales": resizing(scales=(0.55, 1.3), mode="linear", like="opencv"),
+    "tf_half_pixel_for_nn": placed("tf_half_pixel_for_nn", sizes=(9, 9), nearest_mode="ceil"),
+}
+SHAPES = [(2, 3, 14, 26), (1, 3, 10, 20), (3, 3, 2, 3), (1, 3, 70, 90)]
+
+
+@pytest.mark.parametrize(
+    ("calls", "nodes"), [(STANDARD, len(STANDARD)), (SPELLED_OUT, 0)], ids=["node", "taps"]
+)
+def test_resize_at_dynamic_sizes(calls, nodes):
+    model = export(calls, [torch.randn(SHAPES[0])], [IMAGE])
+    assert operators(model)["Resize"] == nodes
+    for shape in SHAPES:
+        assert_same_values(model, calls, [torch.randn(shape)], 1e-4)
+
+
+def test_nearest_picks_are_the_same_for_many_pairs_of_lengths():
+    calls = {
+        "torch": lambda x, size: sp.interpolate(x, size.shape),
+        "torch, exact": lambda x, size: sp.interpolate(x, size.shape, mode="nearest-exact"),
+        "torch, float64": lambda x, size: sp.interpolate(x.double(), size.shape, mode="nearest-exact"),
+        "opencv": lambda x, size: sp.resize(x, size.shape, like="opencv"),
+        "pillow": lambda x, size: sp.resize(x, size.shape, like="pillow"),
+        "tensorflow": lambda x, size: sp.resize(x, size.shape, like="tensorflow"),
+    }
+    lengths = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    run = in_onnxruntime(export(calls, [torch.ones(2, 1, 5, 6), torch.ones(7, 8)], [IMAGE, lengths]))
+    for height, width, *size in torch.randint(1, 130, (400, 4)).tolist():
+        inputs = torch.arange(float(height * width)).reshape(1, 1, height, width), torch.ones(size)
+        for (name, call), got in zip(calls.items(), run(*inputs), strict=True):
+            assert torch.equal(got, call(*inputs)), (name, height, width, size)
+
+
+def test_resize_at_fixed_sizes():
+    calls = {
+        **STANDARD,
+        **SPELLED_OUT,
+        **ONLY_AT_FIXED_SIZES,
+        "exact ties": resizing(
+            sizes=(46, 22), coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        ),
+        "same length": resizing(scales=(1.05, 1.02), mode="cubic"),
+        "nearest crop": placed(
+            "tf_crop_and_resize", sizes=(9, 6), roi=(-0.5, 0, 1.5, 0.5), extrapolation_value=7
+        ),
+        "uint8": lambda x: sp.interpolate((x.abs() * 50).to(torch.uint8), scale_factor=2),
+        "unchanged": interpolation(scale_factor=1),
+    }
+    model = export(calls, [torch.randn(SHAPES[0])], [{0: Dim.DYNAMIC}])
+    assert operators(model)["Resize"] >= len(STANDARD)
+    assert_same_values(model, calls, [torch.randn(3, *SHAPES[0][1:])], 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-2), (torch.float64, 1e-12)])
+def test_other_and_mixed_float_types(dtype, tolerance):
+    calls = {
+        "mixed": lambda x, o, m, w, b: DEFORM["v2"](x, o.float(), m, w, b),
+        "mxnet": DEFORM["mxnet"],
+        "aggregate": AGGREGATE["stretched"],
+        "roi": lambda x, o, m, w, b: sp.roi_align(x, torch.tensor([[1, 1.3, 0.4, 9.1, 7.7]]), 2, 0.7),
+        "transpose": lambda x, o, m, w, b: sp.conv_transpose2d(x[:, :4], w.float(), stride=2),
+    }
+    inputs = [array.to(dtype) for array in deform_inputs()]
+    # ONNX Runtime lacks some of these kernels for float64.
+    assert_same_values(export(calls, inputs), calls, inputs, tolerance, runtime=dtype == torch.float16)
+
+
+def test_a_program_exported_earlier_needs_only_the_table(tmp_path):
+    calls = {"deform": DEFORM["v2"], "aggregate": AGGREGATE["aggregate"]}
+    calls["resize"] = lambda x, *_: sp.interpolate(x, [n + 3 for n in x.shape[2:]], mode="bilinear")
+    shapes = ([IMAGE, IMAGE, IMAGE, None, None],)
+    torch.export.save(
+        torch.export.export(Calls(calls), (deform_inputs(),), dynamic_shapes=shapes), tmp_path / "a.pt2"
+    )
+    table = sp.onnx.translation_table()
+    assert len(table) == 6
+    program = torch.export.load(tmp_path / "a.pt2")
+    model = torch.onnx.export(program, custom_translation_table=table, verbose=False).model_proto
+    assert_same_values(model, calls, deform_inputs(3, 5, 7))
+
+
+def test_a_translation_of_the_user_wins():
+    from onnxscript import opset18
+
+    sp.onnx.translation_table()
+    table = {torch.ops.subpixel.resize.default: lambda x, *options: opset18.Neg(x)}
+    model = export(
+        {"same": interpolation(scale_factor=1)}, [torch.ones(1, 1, 2)], custom_translation_table=table
+    )
+    assert operators(model) == {"Neg": 1}
+
+
+@pytest.mark.parametrize("opset", [17, 19, 23])
+def test_other_opsets(opset):
+    calls = {"aggregate": AGGREGATE["aggregate"], "resize": lambda x, *_: STANDARD["bilinear"](x)}
+    calls["the rest"] = lambda x, o, m, w, b: (
+        DEFORM["v2"](x, o, m, w, b) if opset >= 19 else sp.conv_transpose2d(o[:, :4], w, b[:3])
+    )
+    assert_same_values(export(calls, deform_inputs(), opset_version=opset), calls, deform_inputs())
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+def test_deform_conv_is_refused_below_opset_19(opset, tmp_path):
+    with pytest.raises(torch.onnx.OnnxExporterError, match="needs opset_version=19"):
+        export({"v1": DEFORM["v1"]}, deform_inputs(), opset_version=opset, f=tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+REFUSED = {
+    **ONLY_AT_FIXED_SIZES,
+    "mode='max' and adaptive sampling": lambda x: sp.roi_align(x, torch.zeros(1, 5), 2, mode="max"),
+    "mode='linear' on uint8": lambda x: sp.resize(x.to(torch.uint8), (4, 4), mode="linear"),
+    "a dynamic output_size": lambda x: sp.roi_align(x, torch.zeros(1, 5), x.shape[2:]),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_onnx_cannot_express_is_refused_by_name(name):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=f"subpixel cannot export .*{name}"):
+        export({name: REFUSED[name]}, [torch.randn(SHAPES[0])], [IMAGE])
+
+
+def test_the_first_export_of_a_process_needs_no_import():
+    code = """
+import torch, subpixel as sp
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return sp.interpolate(x, scale_factor=2)
+program = torch.onnx.export(Model().eval(), (torch.ones(1, 1, 2, 2),), dynamo=True, verbose=False)
+print([node.op_type for node in program.model_proto.graph.node])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.strip() == "['Resize']", done.stderr

@@ -1,0 +1,113 @@
+"""The onnx package's own backend tests."""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.loader import DATA_DIR, load_model_tests
+from onnx.backend.test.runner import Runner
+
+from subpixel.onnx import backend
+from subpixel.onnx.converters import CONVERTERS
+
+OURS = {"Upsample", "Resize", "RoiAlign", "DeformConv", "ConvTranspose"}
+TYPES_TORCH_LACKS = re.compile(r"STRING|U?INT[24]|FLOAT[46]\w+")
+# Function bodies, spelled out node by node, whose results need more precision than their type has.
+BEYOND_PRECISION = re.compile(
+    r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded.*"
+)
+LIGHT_MODELS = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
+MANUAL = Path(__file__).parents[2] / "docs" / "onnx.md"
+
+
+def operators(case):
+    return {node.domain + node.op_type for node in case.model.graph.node}
+
+
+def has_torch_types(case):
+    graph = case.model.graph
+    values = [value.type for value in (*graph.input, *graph.output)]
+    names = [onnx.TensorProto.DataType.Name(value.tensor_type.elem_type) for value in values]
+    return all(v.HasField("tensor_type") for v in values) and not any(map(TYPES_TORCH_LACKS.fullmatch, names))
+
+
+def arrays(values):
+    return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """Every node test whose operators are all supported, at an opset from 7 on."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        everything = load_model_tests(kind="node")
+    supported = [case for case in everything if operators(case) <= CONVERTERS.keys()]
+    return [case for case in supported if case.model.opset_import[0].version >= 7]
+
+
+def failures(cases):
+    failed = {}
+    for case in cases:
+        try:
+            for inputs, expected in case.data_sets:
+                results = backend.run_model(case.model, arrays(inputs))
+                Runner.assert_similar_outputs(arrays(expected), results, case.rtol, case.atol)
+        except Exception as error:
+            failed[case.name] = f"{type(error).__name__}: {error}"[:400]
+    return failed
+
+
+@pytest.mark.parametrize("operator", sorted(OURS))
+def test_all_node_tests_of_our_operators_pass(cases, operator):
+    chosen = [case for case in cases if operators(case) == {operator}]
+    assert chosen
+    assert failures(chosen) == {}
+
+
+def test_all_other_node_tests_with_types_that_pytorch_has_pass(cases):
+    chosen = [case for case in cases if has_torch_types(case) and not operators(case) <= OURS]
+    assert len(chosen) > 1000
+    assert failures(case for case in chosen if not BEYOND_PRECISION.fullmatch(case.name)) == {}
+
+
+def test_bodies_beyond_their_precision_are_within_one_rounding(cases):
+    for case in filter(lambda case: BEYOND_PRECISION.fullmatch(case.name), cases):
+        ((inputs, (expected,)),) = case.data_sets
+        (result,), step = backend.run_model(case.model, inputs), np.finfo(expected.dtype).eps
+        np.testing.assert_allclose(result, expected, rtol=step, atol=step, err_msg=case.name)
+
+
+def test_node_tests_with_other_types_are_refused_at_load(cases):
+    others = [case for case in cases if not has_torch_types(case)]
+    assert others
+    assert [case.name for case in others if backend.is_compatible(case.model)] == []
+
+
+def test_the_manual_lists_the_operators_and_counts(cases):
+    manual = MANUAL.read_text()
+    assert [name for name in CONVERTERS if not re.search(rf"\b{name}\b", manual)] == []
+    if f"onnx {onnx.__version__}" in manual:
+        for operator in OURS:
+            count = sum(operators(case) == {operator} for case in cases)
+            assert f"| {operator} | {count} of {count} |" in manual
+        others = [case.name for case in cases if has_torch_types(case) and not operators(case) <= OURS]
+        for expanded in (False, True):
+            names = [name for name in others if ("_expanded" in name) == expanded]
+            passing = sum(not BEYOND_PRECISION.fullmatch(name) for name in names)
+            assert f"| {passing} of {len(names)} |" in manual
+
+
+def test_there_are_nine_light_models():
+    assert len(LIGHT_MODELS) == 9
+
+
+@pytest.mark.parametrize("path", LIGHT_MODELS, ids=lambda path: path.stem)
+def test_light_model_gives_its_stored_output(path):
+    expected = numpy_helper.to_array(onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb")))
+    count = 3 * 224 * 224
+    image = (np.arange(count).reshape(1, 3, 224, 224) / count).astype(np.float32)  # as ONNX's runner feeds it
+    Runner.assert_similar_outputs([expected], backend.run_model(path, [image]), rtol=1e-3, atol=1e-7)
