@@ -167,7 +167,7 @@ def _stretch(axis: Axis, options: Resize) -> float:
     if not options.antialias:
         return 1.0
     aligned = options.like in TORCH and options.coordinate_transformation_mode == "align_corners"
-    return float(max(axis.step if aligned else 1 / axis.scale, 1))
+    return max(float(axis.step if aligned else 1 / axis.scale), 1.0)
 
 
 def _width(axis: Axis, options: Resize) -> int:

@@ -17,7 +17,9 @@ def nearest_pixels(axis: Axis, shape: Sequence[int], options: Resize) -> np.ndar
     centred = rule == ("half_pixel", "round_prefer_ceil")
     like = options.like if centred or rule == ("asymmetric", "floor") else "onnx"
     if like in TORCH:
-        positions = _torch(axis, outputs, centred, shape, like == "torch_float64")
+        image = (2, 3) if len(shape) == 4 and len(options.axes) != 2 else options.axes
+        small = len(image) == 2 and sum(shape[side] for side in image) <= TORCH_SMALL
+        positions = _torch(axis, outputs, centred, small, like == "torch_float64")
     elif like == "opencv" and not centred:
         positions = outputs * (1 / float(axis.scale))
     elif like in ("opencv", "pillow") and centred:  # both add up the steps, and so the rounding errors
@@ -41,9 +43,8 @@ def _exact(axis: Axis, outputs: np.ndarray, nearest_mode: str) -> np.ndarray:
     return -split(shift - axis.origin, -axis.step, outputs)[0]
 
 
-def _torch(axis: Axis, outputs: np.ndarray, centred: bool, shape: Sequence[int], wide: bool) -> np.ndarray:
+def _torch(axis: Axis, outputs: np.ndarray, centred: bool, small: bool, wide: bool) -> np.ndarray:
     """The positions that PyTorch's CPU kernels truncate, for contiguous input."""
-    small = len(shape) == 4 and shape[2] + shape[3] <= TORCH_SMALL
     if small and not centred and axis.m in (axis.n, 2 * axis.n):
         return outputs // (axis.m // axis.n)
     step = float(axis.step) if wide and not small else float(np.float32(axis.step))
