@@ -10,6 +10,7 @@ import math
 import mmap
 import sys
 import threading
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,51 +35,63 @@ def address(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
 
-class _Kept(threading.local):
+def borrowed(start: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An array over memory that something else keeps alive."""
+    interface = {"data": (start, False), "shape": tuple(shape), "typestr": dtype.str, "version": 3}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+class _Pool(threading.local):
     block: np.ndarray | None = None
-    start = 0  # the block's address
+    start = 0  # the block's first aligned address
+    size = 0
+    used = 0
+    peak = 0
+    depth = 0
 
 
-_kept = _Kept()
+_pool = _Pool()
 
 
 def release() -> None:
     """Free the scratch memory that this thread keeps."""
-    _kept.block = None
+    _pool.block, _pool.size = None, 0
 
 
 class Scratch:
-    """Uninitialised memory that lives until the end of a ``with`` block."""
+    """Uninitialised memory that lives until the end of a ``with`` block. Blocks may nest."""
 
     def __enter__(self) -> "Scratch":
-        self._block, self._start, _kept.block = _kept.block, _kept.start, None
-        self._used = -self._start % _LINE
+        self._mark = _pool.used
         self._extra: list[np.ndarray] = []
+        _pool.depth += 1
         return self
 
     def take(self, size: int) -> int:
         """The address of ``size`` bytes."""
-        at = self._used
-        self._used += size + -size % _LINE
-        if self._block is not None and self._used <= self._block.size:
-            return self._start + at
+        at = _pool.used
+        _pool.used = end = at + size + -size % _LINE
+        if end <= _pool.size or size == 0:
+            return _pool.start + at
+        _pool.peak = max(_pool.peak, end)
         padding = _LINE if KEEP_BYTES else 0  # without a pool, end exactly where a guard page starts
         self._extra.append(empty((size + padding,), np.uint8))
         start = address(self._extra[-1])
         return start + (-start % _LINE if padding else 0)
 
     def array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        size = math.prod(shape) * dtype.itemsize
-        return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(self.take(size)))
+        return borrowed(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def __exit__(self, *_: object) -> None:
-        grow = self._extra and self._used <= KEEP_BYTES
         self._extra.clear()
-        if grow:
-            self._block = None
-            self._block = empty((self._used + _LINE,), np.uint8)
-            self._start = address(self._block)
-        _kept.block, _kept.start = self._block, self._start
+        _pool.used = self._mark
+        _pool.depth -= 1
+        if _pool.peak and _pool.depth == 0:
+            size, _pool.peak = _pool.peak, 0
+            if size <= KEEP_BYTES:
+                release()
+                _pool.block = empty((size + _LINE,), np.uint8)
+                _pool.start, _pool.size = -(-address(_pool.block) // _LINE) * _LINE, size
 
 
 _madvise = None

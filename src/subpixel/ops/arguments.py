@@ -69,12 +69,17 @@ def has_pixels(input: Array) -> None:
 
 
 def is_sequence(value: Any) -> bool:
-    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, (list, tuple, range)) or _axes(value) > 0
+
+
+def _axes(value: Any) -> int:
+    """The rank of an array or a NumPy scalar; −1 for anything else."""
+    return -1 if isinstance(value, (int, float)) else getattr(value, "ndim", -1)
 
 
 def integer(name: str, value: Any, low: int = -LIMIT) -> int:
     """``value`` as an int from ``low`` on. PyTorch's symbolic sizes stay symbolic."""
-    if getattr(value, "ndim", None) == 0:
+    if _axes(value) == 0:
         value = value.item()
     symbolic = type(value).__name__ == "SymInt"
     if isinstance(value, bool) or not (symbolic or isinstance(value, int)):
@@ -86,7 +91,7 @@ def integer(name: str, value: Any, low: int = -LIMIT) -> int:
 
 def real(name: str, value: Any) -> float:
     """``value`` as a finite float."""
-    if getattr(value, "ndim", None) == 0:
+    if _axes(value) == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from subpixel import settings
 from subpixel.frameworks.kernels import WITH_BIAS
-from subpixel.frameworks.torch import composite, internals, operators
+from subpixel.frameworks.torch import internals, operators
 
 KIND = "a PyTorch tensor"
 _NAMES = {dtype: str(dtype)[6:] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -73,8 +73,6 @@ def run(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
         import subpixel.onnx.export as export
 
         return export.run(operator, arrays, options)
-    if settings.choice.backend == "reference":
-        return composite.reference(operator, arrays, options)
     return call_operator(operator, arrays, options)
 
 

@@ -31,19 +31,27 @@ def multilinear(form: Form, backward: bool) -> Rule:
         if not backward:
             return result.unflatten(0, (size, batch)), 0
         places = [axis if want else None for axis, want in zip([*axes[1:], 0], arguments[-1], strict=False)]
-        grads = [r if at is None else r.unflatten(at, (size, batch)) for r, at in zip(result, places, strict=True)]
+        grads = [
+            r if at is None else r.unflatten(at, (size, batch)) for r, at in zip(result, places, strict=True)
+        ]
         return tuple(grads), tuple(places)
 
     return rule
 
 
 def resize(op: Any, backward: bool) -> Rule:
-    """The mapped axis is one more axis that is not resized."""
+    """Fold into the first axis, unless that is resized. A higher rank could change the pixels picked."""
 
-    def rule(info: Any, dims: Sequence[Any], input: Tensor, axes: Sequence[int], *rest: Any) -> tuple[Any, Any]:
+    def rule(
+        info: Any, dims: Sequence[Any], input: Tensor, axes: Sequence[int], *rest: Any
+    ) -> tuple[Any, Any]:
+        size = info.batch_size
+        if 0 in axes or size == 0:
+            return _loop(op, size, dims, (input, axes, *rest))
         if backward:
-            rest = (*rest[:-2], [info.batch_size, *rest[-2]], False)
-        return op(input.movedim(dims[0], 0), [axis + 1 for axis in axes], *rest), 0
+            rest = (*rest[:-2], [size * rest[-2][0], *rest[-2][1:]], rest[-1])
+        result = op(_fold(input.movedim(dims[0], 0), 0), axes, *rest)
+        return result.unflatten(0, (size, result.shape[0] // size)), 0
 
     return rule
 

@@ -16,9 +16,11 @@ from subpixel.geometry.layout import result_is_channels_last
 from subpixel.geometry.options import ConvTranspose
 
 
-def reference(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
+def _reference(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
     import subpixel.reference as references
 
+    if operator == "roi_align":
+        arrays = arrays[:2]  # only the kernels' derivative rules pass a jet
     with _without_autocast(arrays[0]):
         result = getattr(references, operator)(*arrays, options)
     return laid_out(result, result_is_channels_last(operator, arrays[0].stride(), options))
@@ -27,6 +29,8 @@ def reference(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
 def instead_of_kernels(operator: str, arrays: Sequence[Any], options: Any, backend: str) -> Tensor | None:
     """The result where the backend has no kernel for the call or PyTorch's serves; else None."""
     input = arrays[0]
+    if backend == "reference":
+        return _reference(operator, arrays, options)
     if input.is_meta or (input.is_cpu and backend != "triton"):
         return None
     if backend == "cpu":
@@ -45,7 +49,7 @@ def instead_of_kernels(operator: str, arrays: Sequence[Any], options: Any, backe
         return laid_out(result, result_is_channels_last(operator, input.stride(), options))
     if backend == "triton" or (input.is_cuda and _triton_or_warn()):
         return None
-    return reference(operator, arrays[:2] if operator == "roi_align" else arrays, options)
+    return _reference(operator, arrays, options)
 
 
 def _without_autocast(input: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -82,7 +86,9 @@ def _import_triton() -> Any:
 @functools.cache
 def _triton_or_warn() -> bool:
     if _import_triton() is None:
-        warnings.warn("Triton is not installed, so subpixel runs its slower reference on the GPU", stacklevel=2)
+        warnings.warn(
+            "Triton is not installed, so subpixel runs its slower reference on the GPU", stacklevel=2
+        )
         return False
     return True
 

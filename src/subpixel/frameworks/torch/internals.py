@@ -68,7 +68,9 @@ def autograd_kernel(op: Any, rules: Any) -> Callable[..., Any]:
             primals = [None if t is None else torch._unpack_dual(t, 0).primal for t in ctx.saved_tensors]
             found = rules.jvp(primals, ctx.state, tangents[:count])
             filled = tuple(
-                torch.zeros(shape, dtype=dtype, device=device) if part is None else _fitted(part, shape, dtype)
+                torch.zeros(shape, dtype=dtype, device=device)
+                if part is None
+                else _fitted(part, shape, dtype)
                 for part, (shape, dtype, device) in zip(found, ctx.results, strict=True)
             )
         return filled if len(filled) > 1 else filled[0]

@@ -84,7 +84,9 @@ def _multilinear(name: str, slots: str, extra: str, kind: Any, options: str, **t
         return grads
 
     _implement_forward(name, forward, kind, ForwardRules(form), batching.multilinear(form, False))
-    _implement(backward, kernel, fake, internals.autograd_kernel(backward, rules), batching.multilinear(form, True))
+    _implement(
+        backward, kernel, fake, internals.autograd_kernel(backward, rules), batching.multilinear(form, True)
+    )
 
 
 def _linear(name: str, constants: str, kind: Any, options: str, rules: Any, vmap: Callable[..., Any]) -> None:

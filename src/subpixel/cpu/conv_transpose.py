@@ -1,0 +1,41 @@
+"""Transposed convolution on the sampling engine, as the adjoint of a convolution with whole-pixel taps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.cpu import sampling, views
+from subpixel.cpu.deform_conv import convolution
+from subpixel.cpu.sampling_plan import Problem
+from subpixel.geometry.options import ConvTranspose
+
+
+def forward(
+    out: np.ndarray, input: np.ndarray, weight: np.ndarray, bias: Any, options: ConvTranspose
+) -> None:
+    problem, reach = _adjoint(out, input, weight, options)
+    real = views.real_type((input, weight, bias), reach)
+    arrays = sampling.Arrays(weight=views.flat(weight))
+    sampling.backward(problem, real, sampling.flattened(out), views.flat(input), arrays, bias)
+
+
+def backward(
+    grads: Sequence[Any], grad: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose
+) -> None:
+    problem, reach = _adjoint(grad, input, weight, options)
+    real = views.real_type((input, weight), reach)
+    arrays = sampling.flattened(grad, None, None, weight)
+    if grads[0] is not None:
+        sampling.forward(problem, real, views.flat(grads[0]), arrays, None)
+    if grads[1] is not None:
+        sampling.backward(
+            problem, real, sampling.flattened(None, None, None, grads[1]), views.flat(input), arrays
+        )
+
+
+def _adjoint(
+    out: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose
+) -> tuple[Problem, float]:
+    window = tuple(options.stride), tuple(options.padding), tuple(options.dilation)
+    return convolution(out.shape, weight.shape, input.shape[2:], *window, 1)

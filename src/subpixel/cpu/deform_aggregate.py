@@ -1,0 +1,45 @@
+"""Deformable aggregation on the sampling engine: samples are summed with no weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.cpu import sampling, views
+from subpixel.cpu.records import Traits
+from subpixel.cpu.sampling_plan import Problem, Tap, extent
+from subpixel.geometry.options import DeformAggregate
+from subpixel.geometry.window import aggregate_taps
+
+
+def forward(
+    out: np.ndarray, input: np.ndarray, offset: np.ndarray, mask: np.ndarray, options: DeformAggregate
+) -> None:
+    problem, real, arrays = _problem(input, offset, mask, options)
+    sampling.forward(problem, real, views.flat(out), arrays, None)
+
+
+def backward(
+    grads: Sequence[Any],
+    grad: np.ndarray,
+    input: np.ndarray,
+    offset: np.ndarray,
+    mask: np.ndarray,
+    options: DeformAggregate,
+) -> None:
+    problem, real, arrays = _problem(input, offset, mask, options)
+    sampling.backward(problem, real, sampling.flattened(*grads), views.flat(grad), arrays)
+
+
+def _problem(
+    input: np.ndarray, offset: np.ndarray, mask: np.ndarray, options: DeformAggregate
+) -> tuple[Problem, np.dtype, sampling.Arrays]:
+    images, channels, height, width = input.shape
+    arrays, scale = sampling.flattened(input, offset, mask), options.offset_scale
+    taps = tuple(Tap(y, x, scale, scale, height, width) for y, x in aggregate_taps(options))
+    problem = Problem(
+        Traits("sum", 4), images, channels, height * width, offset.shape[2], offset.shape[3],
+        (options.stride[0], options.stride[1]), taps, groups=offset.shape[1] // (2 * len(taps)),
+        filters=channels, terms=sampling.mask_terms(arrays.mask), x_first=True,
+    )  # fmt: skip
+    return problem, views.real_type(arrays, extent(problem)), arrays

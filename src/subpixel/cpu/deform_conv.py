@@ -1,0 +1,83 @@
+"""Deformable convolution on the sampling engine."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.cpu import sampling, views
+from subpixel.cpu.records import Traits
+from subpixel.cpu.sampling_plan import Problem, Tap, extent
+from subpixel.geometry.options import DeformConv
+
+
+def forward(
+    out: np.ndarray,
+    input: np.ndarray,
+    offset: np.ndarray,
+    mask: Any,
+    weight: np.ndarray,
+    bias: Any,
+    options: DeformConv,
+) -> None:
+    arrays = sampling.flattened(input, offset, mask, weight)
+    terms = sampling.mask_terms(arrays.mask)
+    problem, reach = _problem(input, offset, weight, terms, options, slopes=terms == 4)
+    sampling.forward(problem, views.real_type((*arrays, bias), reach), views.flat(out), arrays, bias)
+
+
+def backward(
+    grads: Sequence[Any],
+    grad: np.ndarray,
+    input: np.ndarray,
+    offset: np.ndarray,
+    mask: Any,
+    weight: np.ndarray,
+    options: DeformConv,
+) -> None:
+    arrays = sampling.flattened(input, offset, mask, weight)
+    problem, reach = _problem(input, offset, weight, sampling.mask_terms(arrays.mask), options, slopes=True)
+    sampling.backward(
+        problem, views.real_type(arrays, reach), sampling.flattened(*grads), views.flat(grad), arrays
+    )
+
+
+def _problem(
+    input: np.ndarray, offset: np.ndarray, weight: np.ndarray, terms: int, options: DeformConv, slopes: bool
+) -> tuple[Problem, float]:
+    # A sample at exactly −1 is 0, so it matters only where torchvision's slope is taken.
+    closed = slopes and options.convention == "torchvision"
+    border = "edge" if options.convention == "mxnet" else "closed" if closed else "open"
+    window = tuple(options.stride), tuple(options.padding), tuple(options.dilation)
+    groups = offset.shape[1] // (2 * weight.shape[2] * weight.shape[3])
+    return convolution(input.shape, weight.shape, offset.shape[2:], *window, 4, groups, terms, border)
+
+
+@functools.lru_cache(maxsize=256)
+def convolution(
+    image: tuple[int, ...],
+    weight: tuple[int, ...],
+    size: tuple[int, ...],
+    stride: tuple[int, int],
+    padding: tuple[int, ...],
+    dilation: tuple[int, int],
+    corners: int,
+    groups: int = 1,
+    terms: int = 0,
+    border: str = "edge",
+) -> tuple[Problem, float]:
+    """The engine's problem for these shapes, and how far its coordinates reach."""
+    images, channels, height, width = image
+    filters = channels // weight[1]
+    taps = tuple(
+        Tap(i * dilation[0] - padding[0], j * dilation[1] - padding[2], 1, 1, height, width)
+        for i in range(weight[2])
+        for j in range(weight[3])
+    )
+    traits = Traits("depthwise" if weight[0] == channels == filters else "matrix", corners)
+    problem = Problem(
+        traits, images, channels, height * width, size[0], size[1], stride, taps,
+        groups, filters, weight[0] // filters, terms, border=border,
+    )  # fmt: skip
+    return problem, extent(problem)

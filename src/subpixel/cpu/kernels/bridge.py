@@ -1,0 +1,161 @@
+"""Joins the two layers: Numba's types for pointers and records, and calls to primitives.
+
+Numba sees a primitive only as a declared function. The compiler writes its body afterwards, once
+for each kernel, so that Numba does not optimise it again at every level of calls.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, get_args
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.datamodel.models import PointerModel
+from numba.core.registry import CPUDispatcher
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, register_model
+
+from subpixel.cpu.kernels.vector import F32, F64, I8, I64, Pointer, Value, build
+
+_KINDS = {types.float32: F32, types.float64: F64, types.int64: I64, types.uint8: I8}
+_OPTIONS = {
+    "nopython": True,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "boundscheck": False,
+    "_nrt": False,
+}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile ``function`` with Numba, free of the interpreter and of Numba's own runtime."""
+    return CPUDispatcher(function, targetoptions=dict(_OPTIONS))
+
+
+class PointerType(types.CPointer):
+    """A pointer that can be moved with ``+``."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"subpixel_{dtype}*"
+
+
+register_model(PointerType)(PointerModel)
+
+
+@infer_global(operator.add)
+class _Add(AbstractTemplate):
+    def generic(self, args: Any, kws: Any) -> Any:
+        if len(args) == 2 and isinstance(args[0], PointerType) and isinstance(args[1], types.Integer):
+            return args[0](args[0], types.int64)
+        return None
+
+
+@lower_builtin(operator.add, PointerType, types.int64)
+def _add(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def pointer_at(typing: Any, address: Any, like: Any) -> Any:
+    """An address as a pointer of the same type as ``like``."""
+    return like(types.int64, like), lambda context, builder, _, args: builder.inttoptr(args[0], args[1].type)
+
+
+def numba_type(annotation: Any, real: Any) -> Any:
+    """The type of a record, or of one of its fields."""
+    if hasattr(annotation, "_fields"):
+        fields = [numba_type(field, real) for field in annotation.__annotations__.values()]
+        return types.BaseTuple.from_types(fields, annotation)
+    if annotation is int:
+        return types.int64
+    element = get_args(annotation)[1]
+    return PointerType(real if element == "real" else getattr(types, element))
+
+
+def llvm_types(kind: Any) -> Iterator[Any]:
+    """The scalars that a value of this Numba type is passed as."""
+    if isinstance(kind, types.BaseTuple):
+        for field in kind:
+            yield from llvm_types(field)
+    else:
+        yield _KINDS[kind.dtype].as_pointer() if isinstance(kind, PointerType) else _KINDS[kind]
+
+
+def _flattened(builder: Any, kind: Any, raw: Any) -> Iterator[Any]:
+    if isinstance(kind, types.BaseTuple):
+        for index, field in enumerate(kind):
+            yield from _flattened(builder, field, builder.extract_value(raw, index))
+    else:
+        yield raw
+
+
+def _rebuilt(kind: Any, raws: Iterator[Any]) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        return kind.instance_class(*[_rebuilt(field, raws) for field in kind])
+    return Pointer(next(raws), _KINDS[kind.dtype]) if isinstance(kind, PointerType) else Value(next(raws))
+
+
+class Declared(NamedTuple):
+    writer: Callable[..., Any]
+    kinds: tuple[Any, ...]
+    signature: Any
+    inline: bool
+
+    def write(self, module: Any, name: str) -> None:
+        function = ir.Function(module, self.signature, name)
+        function.attributes.add("alwaysinline" if self.inline else "noinline")
+        begin(function)
+        raws = iter(function.args)
+        result = self.writer(*[_rebuilt(kind, raws) for kind in self.kinds])
+        build.builder.ret(I64(0) if result is None else result.raw)
+
+
+declared: dict[str, Declared] = {}
+
+
+def begin(function: Any) -> None:
+    """Point the vector language at a new function."""
+    function.attributes.add("nounwind")
+    build.builder = ir.IRBuilder(function.append_basic_block())
+    body = function.append_basic_block()
+    build.builder.branch(body)
+    build.builder.position_at_end(body)
+
+
+def primitive(writer: Callable[..., Any], inline: bool = False) -> Any:
+    """Let kernels call the code that ``writer`` writes. It returns a 64-bit integer or nothing."""
+
+    def handle(*args: Any) -> Any:
+        raise TypeError(f"{writer.__name__} runs only inside a kernel")
+
+    class Typing(AbstractTemplate):
+        key = handle
+
+        def generic(self, args: Any, kws: Any) -> Any:
+            whole = (types.Integer, types.Boolean)
+            return types.int64(*[types.int64 if isinstance(kind, whole) else kind for kind in args])
+
+    infer_global(handle, types.Function(Typing))
+
+    @lower_builtin(handle, types.VarArg(types.Any))
+    def call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(signature.args, args, strict=True)
+        raws = [part for kind, raw in pairs for part in _flattened(builder, kind, raw)]
+        digest = hashlib.sha256(f"{writer.__module__}{signature}".encode()).hexdigest()[:12]
+        name = f"subpixel_{writer.__name__}_{digest}"
+        kind = ir.FunctionType(I64, [raw.type for raw in raws])
+        declared[name] = Declared(writer, signature.args, kind, inline)
+        llvm.add_symbol(name, 1)  # Numba links its own copy of the kernel, which never runs
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), raws)
+
+    return handle
+
+
+def inlined(writer: Callable[..., Any]) -> Any:
+    """A primitive too small to be worth a call."""
+    return primitive(writer, inline=True)

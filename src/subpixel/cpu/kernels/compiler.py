@@ -1,0 +1,93 @@
+"""Build one self-contained LLVM module, with a function ``entry``, for a kernel and its primitives."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+
+from subpixel.cpu.isa import Isa
+from subpixel.cpu.kernels import bridge, move, vector
+from subpixel.cpu.kernels.vector import F32, F64, I8, I32, I64, Pointer, Value, when
+from subpixel.cpu.records import Header
+
+
+def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa, machine: Any) -> Any:
+    """``name`` is "move" or "<module>.<kernel>"; ``real`` is NumPy's letter for the float type."""
+    vector.build.isa, vector.build.real, vector.build.traits = isa, F64 if real == "d" else F32, traits
+    if name == "move":
+        source = ir.Module()
+        move.write_mover(ir.Function(source, move.SIGNATURE, "entry"), *traits)
+        return _optimised(_parsed(source, machine), machine)
+
+    file, function = name.split(".")
+    kernel = getattr(importlib.import_module(f"{__package__}.{file}"), function)
+    float_type = types.float64 if real == "d" else types.float32
+    signature = (*[bridge.numba_type(record, float_type) for record in records], types.int64)
+    kernel.compile(signature)
+    module = _parsed(kernel.inspect_llvm(signature), machine)
+
+    source = ir.Module()
+    _write_entry(source, kernel.overloads[signature].fndesc.llvm_func_name, signature, records)
+    for needed in module.functions:
+        if needed.name in bridge.declared:
+            bridge.declared[needed.name].write(source, needed.name)
+    module.link_in(_parsed(source, machine))
+    return _optimised(module, machine)
+
+
+def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: tuple[type, ...]) -> None:
+    """Each thread runs ``entry(words)``: it claims a worker's memory, then tasks until none is left."""
+    pointer = I8.as_pointer()
+    scalars = [scalar for kind in signature for scalar in bridge.llvm_types(kind)]
+    body = ir.Function(module, ir.FunctionType(I32, [pointer, pointer, *scalars]), kernel)
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "entry")
+    bridge.begin(entry)
+    builder, words = vector.build.builder, Pointer(entry.args[0], I64)
+    header: Any = Header(*[words + index for index in range(len(Header._fields))])  # type: ignore[arg-type]
+
+    def claim(counter: Pointer) -> Value:
+        return Value(builder.atomic_rmw("add", counter.raw, I64(1), "monotonic"))
+
+    unused = builder.bitcast(builder.alloca(I64, 2), pointer)  # for Numba's result and exception
+    worker = claim(header.next_worker)
+    with when(worker < header.workers[0]):
+        private = header.private[0] + worker * header.private_size[0]
+        Pointer.at(private, I8).clear(header.zeroed[0])
+        arguments = []
+        for index, field in enumerate(field for record in records for field in _fields(record)):
+            word = words[len(header) + index]
+            word = word + private if "own" in get_args(field) else word
+            arguments.append(word.raw if field is int else builder.inttoptr(word.raw, scalars[index]))
+        tasks = header.tasks[0]
+        for _ in vector.loop(0, tasks):
+            task = claim(header.next_task)
+            with when(task >= tasks):
+                builder.ret_void()
+            builder.call(body, [unused, unused, *arguments, task.raw])
+    builder.ret_void()
+
+
+def _fields(record: Any) -> Iterator[Any]:
+    for field in record.__annotations__.values():
+        yield from _fields(field) if hasattr(field, "_fields") else [field]
+
+
+def _parsed(source: Any, machine: Any) -> Any:
+    module = llvm.parse_assembly(str(source))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return module
+
+
+def _optimised(module: Any, machine: Any) -> Any:
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name != "entry" and not symbol.name.startswith("llvm."):
+            symbol.linkage = "internal"
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False  # done by hand
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module

@@ -1,0 +1,50 @@
+"""Whole-array copies, and the row operations that the other kernels share."""
+
+from typing import Any
+
+from subpixel.cpu.kernels.bridge import inlined, kernel, primitive
+from subpixel.cpu.kernels.move import move
+from subpixel.cpu.kernels.vector import Pointer, Value, build, constant, loop, size_of, spans
+
+
+@kernel
+def copy(a: Any, task: int) -> None:
+    tiles = (a.pixels + a.tile - 1) // a.tile
+    image, first = task // tiles, task % tiles * a.tile
+    dense = a.dense + (image * a.pixels + first) * a.step
+    move(a.array, image, 0, a.channels, first, min(a.tile, a.pixels - first), dense, 1, a.step)
+
+
+@inlined
+def clear(target: Pointer, count: Value) -> None:
+    target.clear(count * size_of(target.kind))
+
+
+@primitive
+def fill_rows(target: Pointer, step: Value, source: Pointer, rows: Value, count: Value) -> None:
+    """Copy one row to many."""
+    for row in loop(0, rows):
+        for span in spans(count, 4):
+            for at, lanes in span:
+                (target + row * step + at).store((source + at).load(lanes))
+
+
+@primitive
+def add_rows(
+    target: Pointer, step: Value, source: Pointer, source_step: Value, rows: Value, count: Value
+) -> None:
+    for row in loop(0, rows):
+        for span in spans(count, 4):
+            for at, lanes in span:
+                place = target + row * step + at
+                place.store(place.load(lanes) + (source + row * source_step + at).load(lanes))
+
+
+@inlined
+def address_of(pointer: Pointer) -> Value:
+    return pointer.address()
+
+
+@inlined
+def real_size() -> Value:
+    return constant(size_of(build.real))

@@ -1,0 +1,183 @@
+"""Copy between a user's array and a tile of reals, converting and transposing on the way.
+
+Kernels reach arrays only through a *mover*, a small function built for one stored dtype and
+direction. So layouts and half precision cost no kernel variants.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from subpixel.cpu.kernels import bridge
+from subpixel.cpu.kernels.vector import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    build,
+    cases,
+    joined,
+    loop,
+    maximum,
+    minimum,
+    select,
+    size_of,
+    transposed,
+)
+
+# The array and the tile, each as address and two strides in bytes; then the two lengths.
+SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 8)
+_HELD_AS = {"float32": F32, "float64": F64, "float16": I16, "bfloat16": I16, "uint8": I8}
+_SQUARE = 16  # a transposed square covers whole cache lines on both sides
+
+
+@bridge.inlined
+def move(
+    view: Any,
+    image: Value,
+    channel: Value,
+    channels: Value,
+    pixel: Value,
+    pixels: Value,
+    tile: Pointer,
+    channel_step: Value,
+    pixel_step: Value,
+) -> None:
+    """Read or write, as the view says, a block of one image."""
+    address = view.address + image * view.image + channel * view.channel + pixel * view.pixel
+    size = size_of(tile.kind)
+    words = (address, view.channel, view.pixel, tile.address(), channel_step * size, pixel_step * size)
+    mover = build.builder.inttoptr(view.mover.raw, SIGNATURE.as_pointer())
+    build.builder.call(mover, [word.raw for word in (*words, channels, pixels)])
+
+
+class _Side(NamedTuple):
+    dtype: str
+    address: Value
+    row: Value
+    column: Value
+
+    @property
+    def size(self) -> int:
+        return size_of(_HELD_AS[self.dtype])
+
+    def at(self, row: Any, column: Any) -> Pointer:
+        return (Pointer.at(self.address, I8) + row * self.row + column * self.column).of(_HELD_AS[self.dtype])
+
+
+def write_mover(function: Any, stored: str, writes: bool) -> None:
+    bridge.begin(function)
+    words = [Value(argument) for argument in function.args]
+    sides = _Side(stored, *words[0:3]), _Side("float64" if build.real == F64 else "float32", *words[3:6])
+    target, source = sides if writes else sides[::-1]
+
+    # Name the axes so that the target's columns are the contiguous ones, if either is.
+    keep = (target.column.equals(target.size) & (words[7] > 1)) | words[6].equals(1)
+    rows, columns = select(keep, words[6], words[7]), select(keep, words[7], words[6])
+    target, source = (
+        side._replace(row=select(keep, side.row, side.column), column=select(keep, side.column, side.row))
+        for side in (target, source)
+    )
+    dense = target.column.equals(target.size)
+    straight, crossed = dense & source.column.equals(source.size), dense & source.row.equals(source.size)
+    for way, size in cases(
+        *[(("straight", size), straight & (columns >= size)) for size in (_SQUARE, 4)],
+        *[(("crossed", size), crossed & (minimum(rows, columns) >= size)) for size in (_SQUARE, 4)],
+        (("straight", 1), None),
+    ):
+        if way == "straight":
+            _copy_rows(target, source, rows, columns, size)
+        else:
+            _transpose(target, source, rows, columns, size)
+    build.builder.ret_void()
+
+
+def _steps(length: Value, size: int) -> Iterator[Value]:
+    """Starts of blocks that cover ``length``; the last may overlap the one before."""
+    for start in loop(0, length, size):
+        yield minimum(start, length - size)
+
+
+def _copy_rows(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
+    for row in loop(0, rows):
+        for column in _steps(columns, size):
+            value = _decoded(source.at(row, column).load(size), source.dtype)
+            target.at(row, column).store(_encoded(value, target.dtype))
+
+
+def _transpose(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
+    lanes = min(max(build.lanes, 4), size)
+    # The side with the longer stride is the one far from the cache: walk along its lines.
+    for down in cases((True, source.column > target.row), (False, None)):
+        for outer in _steps(columns if down else rows, size):
+            for inner in _steps(rows if down else columns, size):
+                if down:
+                    for column in loop(outer, outer + size, lanes):
+                        for row in range(0, size, 4):
+                            _transpose_block(target, source, inner + row, column, lanes)
+                else:
+                    for first in loop(outer, outer + size, 4):
+                        for offset in range(0, size, lanes):
+                            _transpose_block(target, source, first, inner + offset, lanes)
+
+
+def _transpose_block(target: _Side, source: _Side, row: Any, column: Any, lanes: int) -> None:
+    """Four rows by ``lanes`` columns. Loading in fours leaves only shuffles within 128-bit groups."""
+    first, last = (side._replace(address=side.at(row, column).address()) for side in (source, target))
+    loaded = [joined([first.at(0, at + i).load(4) for at in range(0, lanes, 4)]) for i in range(4)]
+    for i, value in enumerate(transposed([_decoded(value, source.dtype) for value in loaded])):
+        last.at(i, 0).store(_encoded(value, target.dtype))
+
+
+def _decoded(value: Value, dtype: str) -> Value:
+    if dtype == "uint8":
+        value = value.to(I32, signed=False)
+    elif dtype == "bfloat16":
+        value = (value.to(I32, signed=False) << 16).bits_as(F32)
+    elif dtype == "float16":
+        value = _from_half(value) if build.isa.name == "sse2" else value.bits_as(F16).to(F32)
+    return value.to(build.real)
+
+
+def _encoded(value: Value, dtype: str) -> Value:
+    if dtype == "uint8":
+        return (minimum(maximum(value, 0), 255) + 0.5).to(I32).to(I8)
+    if dtype == "float64":
+        return value.to(F64)
+    value = value.to(F32)
+    if dtype == "bfloat16":
+        bits = value.bits_as(I32)
+        return select(value.is_nan(), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+    if dtype == "float16":
+        if build.isa.name == "sse2":
+            return _to_half(value)
+        return _opaque(value).to(F16).bits_as(I16)
+    return value
+
+
+def _opaque(value: Value) -> Value:
+    """Keeps LLVM from merging two narrowing steps into one that would need a library call."""
+    return value + 0.0 if build.real == F64 else value
+
+
+def _from_half(half: Value) -> Value:
+    """Without conversion instructions: shift the fields into place and rescale the exponent."""
+    bits = half.to(I32, signed=False)
+    shifted = (bits & 0x7FFF) << 13
+    scaled = (shifted.bits_as(F32) * 2.0**112).bits_as(I32)
+    return (select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, scaled) | (bits >> 15) << 31).bits_as(F32)
+
+
+def _to_half(value: Value) -> Value:
+    bits = value.bits_as(I32)
+    size = bits & 0x7FFFFFFF
+    normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+    subnormal = (size.bits_as(F32) + 0.5).bits_as(I32) - (126 << 23)  # the sum rounds to 2**-24
+    finite = select(size < 113 << 23, subnormal, minimum(normal, 0x7C00))
+    return (select(value.is_nan(), 0x7E00, finite) | (bits >> 31) << 15).to(I16)

@@ -1,0 +1,311 @@
+"""A small language for inner loops. Running Python code that uses it writes LLVM instructions.
+
+Python's own loops and conditions unroll and specialise; :func:`loop` and :func:`when` are the ones
+that remain at run time.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from subpixel.cpu.isa import Isa
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
+
+
+@dataclass
+class Build:
+    """What is being built. The loader's lock lets one kernel build at a time."""
+
+    isa: Isa
+    real: Any
+    traits: Any
+    builder: Any
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes(size_of(self.real))
+
+
+build = Build(Isa("", 0, 0, 0), F32, None, None)
+
+
+def size_of(kind: Any) -> int:
+    return (_FLOAT_BITS.get(kind) or kind.width) // 8
+
+
+def _typed(kind: Any, lanes: int) -> Any:
+    return kind if lanes == 1 else ir.VectorType(kind, lanes)
+
+
+def _binary(for_int: str, for_float: str = "", swap: bool = False) -> Callable[["Value", Any], "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        a, b = _alike(other, self) if swap else _alike(self, other)
+        return Value(getattr(build.builder, for_float if a.is_float else for_int)(a.raw, b.raw))
+
+    return method
+
+
+def _comparison(relation: str) -> Callable[["Value", Any], "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        a, b = _alike(self, other)
+        compare = build.builder.fcmp_ordered if a.is_float else build.builder.icmp_signed
+        return Value(compare(relation, a.raw, b.raw))
+
+    return method
+
+
+class Value:
+    """A scalar or a vector. Scalars and Python numbers spread to the other operand's lanes."""
+
+    def __init__(self, raw: Any) -> None:
+        self.raw = raw
+        vector = isinstance(raw.type, ir.VectorType)
+        self.kind, self.lanes = (raw.type.element, raw.type.count) if vector else (raw.type, 1)
+        self.is_float = self.kind in _FLOAT_BITS
+
+    __add__ = __radd__ = _binary("add", "fadd")
+    __mul__ = __rmul__ = _binary("mul", "fmul")
+    __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
+    __floordiv__, __mod__ = _binary("udiv"), _binary("urem")  # of what is not negative
+    __and__, __or__, __lshift__, __rshift__ = _binary("and_"), _binary("or_"), _binary("shl"), _binary("lshr")
+    __lt__, __le__, __gt__, __ge__ = (_comparison(relation) for relation in ("<", "<=", ">", ">="))
+    equals = _comparison("==")
+
+    def __invert__(self) -> "Value":
+        return self.equals(0)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value needs `when` or `select`")
+
+    def is_nan(self) -> "Value":
+        return Value(build.builder.fcmp_unordered("uno", self.raw, self.raw))
+
+    def to(self, kind: Any, signed: bool = True) -> "Value":
+        """Convert each lane's value."""
+        if kind == self.kind:
+            return self
+        if self.is_float and kind in _FLOAT_BITS:
+            step = "fpext" if size_of(kind) > size_of(self.kind) else "fptrunc"
+        elif self.is_float or kind in _FLOAT_BITS:
+            step = "fptosi" if self.is_float else "sitofp"
+        else:
+            step = "trunc" if kind.width < self.kind.width else "sext" if signed else "zext"
+        return Value(getattr(build.builder, step)(self.raw, _typed(kind, self.lanes)))
+
+    def bits_as(self, kind: Any) -> "Value":
+        return Value(build.builder.bitcast(self.raw, _typed(kind, self.lanes)))
+
+    def spread(self, lanes: int) -> "Value":
+        if self.lanes == lanes:
+            return self
+        return shuffle(self, self, [0] * lanes)
+
+    def widened(self, lanes: int) -> "Value":
+        """The same lanes, followed by zeros."""
+        if self.lanes == lanes:
+            return self
+        return shuffle(self, constant(0, self.kind, self.lanes), [min(i, self.lanes) for i in range(lanes)])
+
+
+def constant(number: float, kind: Any = I64, lanes: int = 1) -> Value:
+    number = float(number) if kind in _FLOAT_BITS else int(number)
+    return Value(ir.Constant(_typed(kind, lanes), number if lanes == 1 else [number] * lanes))
+
+
+def _value(operand: Any, like: Any = None) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    return constant(operand, like.kind, like.lanes) if isinstance(like, Value) else constant(operand)
+
+
+def _alike(a: Any, b: Any) -> tuple[Value, Value]:
+    a, b = _value(a, b), _value(b, a)
+    lanes = max(a.lanes, b.lanes)
+    return a.spread(lanes), b.spread(lanes)
+
+
+def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
+    """The lanes of ``a`` and then ``b`` that ``picks`` numbers."""
+    builder, raws = build.builder, [a.raw, b.raw]
+    if a.lanes == 1:
+        raws = [builder.insert_element(ir.VectorType(a.kind, 1)(ir.Undefined), raw, I32(0)) for raw in raws]
+    result = builder.shuffle_vector(*raws, ir.Constant(ir.VectorType(I32, len(picks)), list(picks)))
+    return Value(builder.extract_element(result, I32(0)) if len(picks) == 1 else result)
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """A power of two of equal vectors, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return shuffle(low, high, range(2 * low.lanes))
+
+
+def folded(value: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the halves of a vector until ``lanes`` are left."""
+    while value.lanes > lanes:
+        half = value.lanes // 2
+        value = combine(shuffle(value, value, range(half)), shuffle(value, value, range(half, 2 * half)))
+    return value
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Transpose four vectors within each group of four lanes."""
+
+    def mix(a: Value, b: Value, picks: Sequence[int]) -> Value:
+        return shuffle(a, b, [at + i % 4 + i // 4 * a.lanes for at in range(0, a.lanes, 4) for i in picks])
+
+    low = [mix(rows[i], rows[i + 1], (0, 4, 1, 5)) for i in (0, 2)]
+    high = [mix(rows[i], rows[i + 1], (2, 6, 3, 7)) for i in (0, 2)]
+    return [mix(pair[0], pair[1], picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def select(condition: Value, a: Any, b: Any) -> Value:
+    a, b = (operand.spread(max(operand.lanes, condition.lanes)) for operand in _alike(a, b))
+    return Value(build.builder.select(condition.raw, a.raw, b.raw))
+
+
+def minimum(a: Value, b: Any) -> Value:
+    return select(a < b, a, b)
+
+
+def maximum(a: Value, b: Any) -> Value:
+    return select(a > b, a, b)
+
+
+def _call(name: str, result: Any, raws: Sequence[Any]) -> Any:
+    module = build.builder.module
+    kind = ir.FunctionType(result, [raw.type for raw in raws])
+    return build.builder.call(module.globals.get(name) or ir.Function(module, kind, name), raws)
+
+
+def fma(a: Value, b: Value, c: Value | None) -> Value:
+    """``a·b + c``, fused where the processor can; without ``c``, the product."""
+    if c is None:
+        return a * b
+    a, b = _alike(a, b)
+    name = f"llvm.fmuladd.{f'v{a.lanes}' if a.lanes > 1 else ''}f{8 * size_of(a.kind)}"
+    return Value(_call(name, a.raw.type, [a.raw, b.raw, c.raw]))
+
+
+class Pointer:
+    """Adding to a pointer moves it by elements."""
+
+    def __init__(self, raw: Any, kind: Any) -> None:
+        self.raw, self.kind = raw, kind
+
+    @classmethod
+    def at(cls, address: Value, kind: Any) -> "Pointer":
+        return cls(build.builder.inttoptr(address.raw, kind.as_pointer()), kind)
+
+    def __add__(self, elements: Any) -> "Pointer":
+        return Pointer(build.builder.gep(self.raw, [_value(elements).raw]), self.kind)
+
+    def __getitem__(self, index: Any) -> Value:
+        return (self + index).load(1)
+
+    def address(self) -> Value:
+        return Value(build.builder.ptrtoint(self.raw, I64))
+
+    def of(self, kind: Any) -> "Pointer":
+        return Pointer(build.builder.bitcast(self.raw, kind.as_pointer()), kind)
+
+    def load(self, lanes: int) -> Value:
+        return Value(build.builder.load(self.of(_typed(self.kind, lanes)).raw, align=1))
+
+    def store(self, value: Value) -> None:
+        build.builder.store(value.raw, self.of(value.raw.type).raw, align=1)
+
+    def prefetch(self) -> None:
+        _call("llvm.prefetch.p0", ir.VoidType(), [self.of(I8).raw, I32(0), I32(3), I32(1)])
+
+    def clear(self, size: Value) -> None:
+        _call("llvm.memset.p0.i64", ir.VoidType(), [self.of(I8).raw, I8(0), size.raw, I1(0)])
+
+    def copy_from(self, source: "Pointer", size: Value) -> None:
+        _call("llvm.memcpy.p0.p0.i64", ir.VoidType(), [self.of(I8).raw, source.of(I8).raw, size.raw, I1(0)])
+
+
+class Cell:
+    """A variable that loops may change. LLVM keeps it in a register."""
+
+    def __init__(self, value: Value) -> None:
+        with build.builder.goto_entry_block():
+            self._slot = build.builder.alloca(value.raw.type)
+        self.value = value
+
+    @property
+    def value(self) -> Value:
+        return Value(build.builder.load(self._slot))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        build.builder.store(value.raw, self._slot)
+
+
+def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+    """A run-time ``range`` with a positive step."""
+    builder, index = build.builder, Cell(_value(start))
+    test, body, done = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    current = index.value
+    builder.cbranch((current < stop).raw, body, done)
+    builder.position_at_end(body)
+    yield current
+    index.value = Value(builder.add(current.raw, _value(step).raw, flags=["nsw"]))
+    builder.branch(test)
+    builder.position_at_end(done)
+
+
+def when(condition: Value) -> contextlib.AbstractContextManager[Any]:
+    return build.builder.if_then(condition.raw)
+
+
+def cases(*options: tuple[Any, Value | None]) -> Iterator[Any]:
+    """Write the body once for each (key, condition). The first that holds runs; None always holds."""
+    builder = build.builder
+    done = builder.append_basic_block()
+    for key, condition in options:
+        body, other = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(I1(1) if condition is None else condition.raw, body, other)
+        builder.position_at_end(body)
+        yield key
+        builder.branch(done)
+        builder.position_at_end(other)
+    builder.branch(done)
+    builder.position_at_end(done)
+
+
+def spans(count: Value | int, vectors: int = 1) -> Iterator[list[tuple[Any, int]]]:
+    """Cover ``count`` elements exactly. Each item lists the (offset, lanes) of up to ``vectors`` vectors.
+
+    Whole spans come from a loop, and the rest in halving sizes. A Python int is unrolled.
+    """
+    size = vectors * build.lanes
+
+    def span(start: Any, length: int) -> list[tuple[Any, int]]:
+        lanes = min(length, build.lanes)
+        return [(start + offset, lanes) for offset in range(0, length, lanes)]
+
+    if isinstance(count, int):
+        for offset in range(0, count, size):
+            yield span(offset, min(size, count))
+        return
+    for start in loop(0, count & -size, size):
+        yield span(start, size)
+    with when((count & (size - 1)) > 0):
+        while size := size // 2:
+            with when((count & size) > 0):
+                yield span(count & (-2 * size), size)
+
+
+def common_counts(count: Value, *sizes: int) -> Iterator[Value | int]:
+    """Write the body for each of these powers of two as a Python int, and for any other count."""
+    return cases(*[(size, count.equals(size)) for size in sizes], (count, None))

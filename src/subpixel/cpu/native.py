@@ -1,0 +1,118 @@
+"""Load kernels, compiling them if the cache has none, and launch them."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.cpu import cache, isa, memory, threads
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_loaded: dict[Any, tuple[int, Any, Any]] = {}  # address, callable, and the engine that owns the code
+_lock = threading.Lock()
+_announced = False
+
+
+class Private:
+    """Lays out the scratch memory of which each worker gets a copy."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        """The offset of ``size`` more bytes."""
+        offset = self.size
+        self.size += size + -size % 64
+        return offset
+
+
+def launch(
+    name: str,
+    real: np.dtype,
+    tasks: int,
+    records: Sequence[Any],
+    *,
+    workers: int,
+    private: int = 0,
+    zeroed: int = 0,
+    traits: Any = None,
+) -> None:
+    """Call the kernel ``name(*records, task)`` once for each task, in any order.
+
+    Each worker has ``private`` bytes of scratch memory, of which the first ``zeroed`` start as zeros.
+    """
+    key = (name, real.char, traits)
+    entry = (_loaded.get(key) or _load(key, tuple(type(record) for record in records)))[1]
+    workers = max(min(workers, tasks), 1)
+    with memory.Scratch() as scratch:
+        words = [0, 0, tasks, workers, scratch.take(workers * private), private, zeroed]  # records.Header
+        for record in records:
+            for field in record:
+                if isinstance(field, tuple):
+                    words += field
+                else:
+                    words.append(field)
+        block = (ctypes.c_int64 * len(words))()
+        block[:] = words
+        threads.run(entry, block, workers)
+
+
+def mover(stored: str, real: np.dtype, writes: bool) -> int:
+    """The address of the function that copies between an array of dtype ``stored`` and a tile."""
+    key = ("move", real.char, (stored, writes))
+    return (_loaded.get(key) or _load(key, ()))[0]
+
+
+def _load(key: tuple[str, str, Any], records: tuple[type, ...]) -> tuple[int, Any, Any]:
+    import llvmlite
+    import llvmlite.binding as llvm
+
+    with _lock:
+        if key not in _loaded:
+            target = isa.current()
+            label = repr((key, target, llvmlite.__version__, llvm.get_process_triple()))
+            code = cache.read(label)
+            if code is None:
+                _announce()
+                from subpixel.cpu.kernels import compiler
+
+                code = machine(target).emit_object(compiler.build(*key, records, target, machine(target)))
+                cache.write(label, code)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(target))
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            address = engine.get_function_address("entry")
+            _loaded[key] = address, _Entry(address), engine
+        return _loaded[key]
+
+
+def machine(target: isa.Isa, triple: str | None = None) -> Any:
+    """LLVM's code generator for this instruction set."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = triple or llvm.get_process_triple()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=target.cpu,
+        features=target.features,
+        opt=2,
+        reloc="static" if triple.startswith("x86") else "default",
+        codemodel="jitdefault",
+        jit=True,
+    )
+
+
+def _announce() -> None:
+    global _announced
+    if not _announced and sys.stderr is not None and sys.stderr.isatty():
+        print("subpixel: compiling CPU kernels for this machine; later runs reuse them", file=sys.stderr)
+    _announced = True
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that is half-way through
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,0 +1,270 @@
+"""Plan the sampling engine's work: tiles of pixels, blocks of channels, and each thread's share.
+
+Plans depend on shapes and the thread count alone, which is why results repeat bit for bit.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from subpixel.cpu import isa, memory, views
+from subpixel.cpu.native import Private
+from subpixel.cpu.records import Sampling, Split, Traits
+
+_COLUMNS = 288  # of a block: the depth of a tile product
+_LONGEST = 2**31 - 8
+_TILE = 96
+_TILE_BYTES = 320 << 10  # what a tile's buffers should fit in
+_THREAD_BYTES = 12 << 20  # what each thread may add to the memory in use
+
+
+class Tap(NamedTuple):
+    """Output pixel (0, 0) samples at ``y + scale_y·offset`` of a map that starts at pixel ``first``."""
+
+    y: float
+    x: float
+    scale_y: float
+    scale_x: float
+    height: int
+    width: int
+    first: int = 0
+
+
+class Problem(NamedTuple):
+    traits: Traits
+    images: int
+    channels: int
+    image_pixels: int
+    height: int  # of the result
+    width: int
+    stride: tuple[int, int]
+    taps: tuple[Tap, ...]
+    groups: int = 1
+    filters: int = 1
+    outputs: int = 1  # of one filter
+    terms: int = 0
+    x_first: bool = False
+    border: str = "open"  # inside is −1 < p < n; "closed" includes −1; "edge" is 0 ≤ p < n, clamped
+
+
+class Plan(NamedTuple):
+    record: Sampling
+    private: int
+    workers: int
+    packed_size: int
+    transposed_size: int
+    panel_size: int  # of the deepest product
+    product_count: int
+    cuts: tuple[tuple[int, int, int], ...]  # where parts may start or end: block, channel, packed offset
+    tables: tuple[np.ndarray, ...]  # what the record points to
+
+
+def extent(problem: Problem) -> float:
+    """How far coordinates reach at zero offset. The kernels hold them in 32 bits."""
+    longest = max(max(tap.height, tap.width) for tap in problem.taps)
+    if longest > _LONGEST:
+        raise ValueError(f"input may be at most {_LONGEST} pixels high and wide, got {longest}")
+    steps = max(problem.height * problem.stride[0], problem.width * problem.stride[1])
+    return max(longest, steps, *[max(abs(tap.y), abs(tap.x)) for tap in problem.taps])
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def _unaliased(count: int) -> int:
+    """A row length of an odd number of cache lines, so that a column spreads over the cache's sets."""
+    return _round_up(count, 16) | 16
+
+
+def _slices(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+    """Cut a range into about equal pieces of whole cache lines."""
+    size = _round_up(-(-(stop - start) // -(-(stop - start) // most)), 16)
+    return ((first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _blocks(problem: Problem) -> list[tuple[int, int]]:
+    """Ranges of channels: part of one filter or group, or several whole filters."""
+    channels, taps = problem.channels, len(problem.taps)
+    if problem.traits.mixing != "matrix":
+        unit, most = channels // problem.groups, 128
+    else:
+        unit, most = channels // problem.filters, max(_COLUMNS // taps // 16 * 16, 16)
+        unit *= max(most // unit, 1)
+    return [
+        cut for first in range(0, channels, unit) for cut in _slices(first, min(first + unit, channels), most)
+    ]
+
+
+def _pieces(start: int, stop: int, unit: int) -> Iterator[tuple[int, int, int]]:
+    """Cut a range at the multiples of ``unit``, as (multiple, start, stop)."""
+    for index in range(start // unit, (stop - 1) // unit + 1):
+        yield index, max(start, index * unit), min(stop, (index + 1) * unit)
+
+
+def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
+    """Equal tiles that fit the cache, and enough of them to go round the threads evenly."""
+    pixels, rows = problem.height * problem.width, isa.current().block_rows
+    heavy = problem.traits.mixing == "matrix" and problem.outputs >= 128  # weights stream once a tile
+    most = _TILE if heavy or pixel_bytes * _TILE <= _TILE_BYTES else _TILE // 2
+    most = max(min(most, _THREAD_BYTES // 4 // pixel_bytes), rows)
+    tiles = -(-pixels // most)
+    if problem.images * tiles >= 8 * threads:
+        return _round_up(most, rows)
+    tiles = -(-_round_up(problem.images * tiles, threads) // problem.images)
+    return _round_up(-(-pixels // tiles), rows)
+
+
+@functools.lru_cache(maxsize=256)
+def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
+    target, size, taps = isa.current(), real.itemsize, len(problem.taps)
+    lanes, matrix = target.lanes(size), problem.traits.mixing == "matrix"
+    wide = target.block_vectors * lanes
+    padded = _round_up(problem.outputs, lanes) if matrix else 1
+    panel, output_step = min(padded, wide), _unaliased(problem.filters * padded)
+    filter_channels, group_channels = problem.channels // problem.filters, problem.channels // problem.groups
+
+    blocks, runs, products, cuts = [(0, 0)], [], [], []
+    packed = transposed = columns = deepest = 0
+    for start, stop in _blocks(problem):
+        if problem.groups == 1 or start % group_channels == 0:
+            cuts.append((len(blocks) - 1, start, packed))
+        for index, low, high in _pieces(start, stop, filter_channels if matrix else problem.channels):
+            column, depth = (low - start) * taps, (high - low) * taps
+            for group, first, last in _pieces(low, high, group_channels):
+                runs.append((group, first, last - first, column + first - low, high - low))
+            if matrix:
+                products.append((index, low % filter_channels, high - low, column, packed, transposed))
+                deepest = max(deepest, _round_up(depth, target.block_rows))
+                packed += _round_up(depth, target.block_rows) * _round_up(padded, panel)
+                transposed += _round_up(depth, wide) * problem.outputs
+                columns = max(columns, column + depth)
+        blocks.append((len(runs), len(products)))
+    cuts.append((len(blocks) - 1, problem.channels, packed))
+    if problem.traits.mixing == "depthwise":
+        packed = taps * output_step
+
+    corners, pixels = problem.traits.corners, problem.height * problem.width
+    planes = (2 + problem.terms) * problem.groups * taps if corners == 4 else 0
+    column_step = _unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
+    work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // lanes
+    workers = views.workers(threads, work)
+    tile = _tile(problem, (planes + column_step + output_step) * size + taps * corners * (8 + size), workers)
+    plane_step = _round_up(tile, 16)
+    table = taps * corners * plane_step
+
+    lowest = {"open": np.nextafter(real.type(-1), real.type(0)), "closed": -1, "edge": 0}[problem.border]
+    tables = (
+        np.array([(*tap[:4], lowest) for tap in problem.taps], real),
+        np.array([tap[4:] for tap in problem.taps], np.int64),
+        *[np.array(rows, np.int64) for rows in (blocks, runs, products)],
+    )
+    tap_reals, tap_ints, block_table, run_table, product_table = map(memory.address, tables)
+    own = Private()
+    record = Sampling(
+        pixels=pixels,
+        width=problem.width,
+        stride_y=problem.stride[0],
+        stride_x=problem.stride[1],
+        taps=taps,
+        groups=problem.groups,
+        terms=problem.terms,
+        y_plane=int(problem.x_first),
+        edge=int(problem.border == "edge"),
+        tap_reals=tap_reals,
+        tap_ints=tap_ints,
+        tile=tile,
+        tiles=-(-pixels // tile),
+        blocks=block_table,
+        block_count=len(blocks) - 1,
+        runs=run_table,
+        products=product_table,
+        filters=problem.filters,
+        outputs=problem.outputs,
+        padded=padded,
+        panel=panel,
+        plane_step=plane_step,
+        column_step=column_step,
+        output_step=output_step,
+        origins=own.take(2 * plane_step * size),
+        planes=own.take(planes * plane_step * size),
+        sources=own.take(table * 8),
+        targets=own.take(backward * table * 8),
+        shares=own.take(table * size),
+        dots=own.take(backward * table * size),
+        columns=own.take((tile * column_step if matrix else backward * packed) * size),
+        rows=own.take(tile * output_step * size),
+        zeros=own.take(problem.channels * size),
+        dump=own.take(problem.channels * size),
+        span=own.take(16),
+    )
+    return Plan(
+        record, own.size, workers, packed, transposed, deepest * panel, len(products), tuple(cuts), tables
+    )
+
+
+class Share(NamedTuple):
+    record: Split
+    windows: int  # reals in all windows
+    table: np.ndarray
+
+
+@functools.lru_cache(maxsize=256)
+def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: bool) -> Share:
+    """Split a backward pass into bands of pixels and parts of the channels.
+
+    Each band needs its own window of the image's gradient, and each team its own sum of the weights'
+    gradient; parts need neither, but repeat the work on positions. The cheapest split that fits wins.
+    """
+    whole = plan(problem, real, threads, True)
+    record, workers, images = whole.record, whole.workers, problem.images
+    matrix = problem.traits.mixing == "matrix"
+    image_size, weight_size = image * problem.image_pixels * problem.channels, weights * whole.packed_size
+    room = workers * _THREAD_BYTES // real.itemsize + images * (image_size + record.pixels * record.outputs)
+    shared_planes = (problem.groups == 1) * (2 + problem.terms) * record.taps
+
+    def cost(bands: int, parts: list[tuple[int, int, int]], teams: int) -> float:
+        """The time that the slowest thread takes, roughly in cycles."""
+        count, widest = len(parts) - 1, max(b[1] - a[1] for a, b in itertools.pairwise(parts))
+        copies = images * record.pixels * shared_planes * count * (count > 1)
+        windows = (teams if bands == 1 else images * bands) * image_size * widest * count // problem.channels
+        if windows + (teams - 1) * weight_size + copies > room and bands * teams * count > 1:
+            return float("inf")
+        pixel = (
+            widest * record.taps * (0.5 + matrix * record.padded / 8) + record.outputs + 12 * shared_planes
+        )
+        busiest = -(-images * bands // teams) * -(-record.tiles // bands) * record.tile * pixel
+        halos = (bands > 1) * images * image_size * (1 + bands * min(16 / problem.height, 1))
+        return busiest + copies + (teams * weight_size + halos / 2) / workers
+
+    options = []
+    for wanted in range(1, min(workers, len(whole.cuts) - 1) + 1):
+        parts = [whole.cuts[index * (len(whole.cuts) - 1) // wanted] for index in range(wanted + 1)]
+        most = workers // wanted
+        for bands in sorted({1, 2, 3, 4, most, -(-most // images), most // np.gcd(most, images).item()}):
+            if bands <= record.tiles:
+                for teams in {min(most, images * bands), min(most, images * bands, 2), 1}:
+                    options.append((cost(bands, parts, teams), bands, teams, parts))
+    _, bands, teams, parts = min(options)
+
+    table, count = np.array(parts, np.int64), len(parts) - 1
+    step = max(b[1] - a[1] for a, b in itertools.pairwise(parts))
+    split = Split(
+        images=images,
+        bands=bands,
+        teams=teams,
+        parts=memory.address(table),
+        part_count=count,
+        channels=problem.channels,
+        filter_channels=problem.channels // problem.filters,
+        group_channels=problem.channels // problem.groups,
+        image_pixels=problem.image_pixels,
+        window_step=step,
+        packed_size=whole.packed_size,
+    )
+    return Share(
+        split, image * (teams if bands == 1 else images * bands) * count * problem.image_pixels * step, table
+    )

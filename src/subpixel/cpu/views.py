@@ -1,0 +1,65 @@
+"""Describe arrays to the kernels."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from subpixel.cpu import memory, native
+from subpixel.cpu.records import Copy, View
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+ABSENT = View()
+
+_STORED = {"f": "float32", "d": "float64", "e": "float16", "V": "bfloat16", "B": "uint8"}
+_EXACT = 1 << 22  # float32 holds coordinates up to here to half a pixel
+_GRAIN = 1 << 15
+
+
+def real_type(arrays: Iterable[np.ndarray | None], extent: float = 0) -> np.dtype:
+    """The type to compute in: float64 if an array is, or if coordinates reach too far for float32."""
+    for array in arrays:
+        if array is not None and array.itemsize == 8:
+            return FLOAT64
+    return FLOAT64 if extent > _EXACT else FLOAT32
+
+
+def flat(array: np.ndarray) -> np.ndarray:
+    """The last two axes as one. A dense array, as every destination is, is never copied."""
+    return array.reshape(*array.shape[:-2], -1)
+
+
+def view(array: np.ndarray | None, real: np.dtype, writes: bool = False) -> View:
+    """A view of the last three axes. The caller keeps the array alive."""
+    if array is None:
+        return ABSENT
+    mover = native.mover(_STORED[array.dtype.char], real, writes)
+    return View(memory.address(array), mover, *array.strides[-3:])
+
+
+def real_mover(real: np.dtype, writes: bool = False) -> int:
+    """The mover with which a kernel rearranges its own tiles."""
+    return native.mover(_STORED[real.char], real, writes)
+
+
+def is_usable(array: np.ndarray, real: np.dtype) -> bool:
+    """Whether an (image, channel, pixel) array holds reals with the channels next to each other."""
+    return array.dtype == real and (array.strides[1] == real.itemsize or array.shape[1] == 1)
+
+
+def workers(threads: int, work: int) -> int:
+    """How many threads are worth waking for about ``work`` vector operations."""
+    return max(min(threads, work // _GRAIN), 1)
+
+
+def copy(
+    array: np.ndarray, dense: int, real: np.dtype, threads: int, writes: bool = False, step: int = 0
+) -> None:
+    """Copy an (image, channel, pixel) array to channels-last reals at ``dense``, or back.
+
+    Their pixels are ``step`` apart, or else next to each other.
+    """
+    images, channels, pixels = array.shape
+    tile = max(256, 16384 // channels // 16 * 16)
+    record = Copy(view(array, real, writes), dense, step or channels, channels, pixels, tile)
+    tasks = images * -(-pixels // tile)
+    native.launch("copy.copy", real, tasks, (record,), workers=workers(threads, array.size))
