@@ -18,9 +18,10 @@ from subpixel.sparse import row_sparse
 
 RANKS = 3
 WIDTH = 64
+WARM_UPS = 3  # until the allocator reuses the buffers of a round
 
 
-def measure(rows: int = 1_000_000, repeats: int = 7, optimizer: bool = True) -> dict[str, float]:
+def measure(rows: int = 1_000_000, repeats: int = 11, optimizer: bool = True) -> dict[str, float]:
     """Median seconds for every rank to push its own 1% of a table's rows, and to all-reduce the table.
 
     The push includes a step of SGD or, without ``optimizer``, replacing the value. The all-reduce includes
@@ -41,6 +42,15 @@ def join_on_loopback(rank: int, size: int, folder: Path) -> None:
 def _run_rank(rank: int, folder: Path, rows: int, repeats: int, optimizer: bool) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
     join_on_loopback(rank, RANKS, folder)
+    medians = race(rank, rows, repeats, optimizer)
+    if rank == 0:
+        (folder / "medians.json").write_text(json.dumps(medians))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def race(rank: int, rows: int, repeats: int, optimizer: bool) -> dict[str, float]:
+    """One rank's part of `measure`, in the default process group."""
     torch.manual_seed(rank)
     ids = torch.randperm(rows)[: rows // 100]
     gradient = row_sparse(ids, torch.randn(len(ids), WIDTH), (rows, WIDTH))
@@ -61,16 +71,12 @@ def _run_rank(rank: int, folder: Path, rows: int, repeats: int, optimizer: bool)
     if not difference <= 1e-5:
         raise AssertionError(f"the push and the all-reduce differ by {difference}")
 
-    seconds = torch.zeros(len(contestants), repeats, dtype=torch.float64)
-    for repeat in range(repeats):
+    seconds = torch.zeros(len(contestants), WARM_UPS + repeats, dtype=torch.float64)
+    for repeat in range(WARM_UPS + repeats):
         for position, contestant in enumerate(contestants.values()):
             dist.barrier()
             start = time.perf_counter()
             contestant()
             seconds[position, repeat] = time.perf_counter() - start
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    if rank == 0:
-        medians = dict(zip(contestants, map(statistics.median, seconds.tolist()), strict=True))
-        (folder / "medians.json").write_text(json.dumps(medians))
-    dist.barrier()
-    dist.destroy_process_group()
+    return dict(zip(contestants, map(statistics.median, seconds[:, WARM_UPS:].tolist()), strict=True))

@@ -6,6 +6,7 @@ the same thing. Data is received into scratch tensors: a step that fails has cha
 """
 
 import hashlib
+import math
 import os
 import struct
 import weakref
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from subpixel.sparse.rows import Rows
+from subpixel.sparse.rows import Rows, summed
 
 # A number, whether the rank refuses, a hash of the whole text, and as much of the text as fits.
 HEADER = struct.Struct("<q?16s487s")
@@ -37,6 +38,8 @@ class Channel:
         self._timeout = timeout
         self._failure: str | None = None
         self._backends: dict[str, Any] = {}
+        # Kept between rounds: faulting in fresh pages would cost more than receiving the rows.
+        self._inbox = torch.empty(0, dtype=torch.uint8)
         if self.size > 1:
             with self.communicating():
                 self._connect(group)
@@ -50,7 +53,7 @@ class Channel:
         siblings = _connections.setdefault(group, [])
         siblings.append(self._backends)
         meeting = dist.PrefixStore(f"subpixel/{len(siblings)}", group.get_group_store())
-        membership = (self.rank, self.size, self._timeout)
+        membership: tuple[Any, ...] = (self.rank, self.size, self._timeout)
         with _patient_threads():
             self._backends["cpu"] = dist.ProcessGroupGloo(dist.PrefixStore("cpu", meeting), *membership)
         if "cuda:nccl" in dist.get_backend_config(group):
@@ -105,26 +108,33 @@ class Channel:
         return tensor
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Overwrite a contiguous scratch tensor with the sum over ranks, the same bits on all, and return it."""
+        """Overwrite a contiguous scratch tensor with the sum, the same bits on all ranks, and return it."""
         if self.size > 1:
             self._backend(tensor).allreduce(tensor).wait(self._timeout)
         return tensor
 
-    def gather_rows(self, own: Rows, counts: list[int]) -> Rows:
-        """Every rank's rows in new memory, in rank order. Each sends its ``counts[rank]``, with no padding."""
-        return Rows(*self._gather(own, counts))
+    def sum_rows(self, own: Rows, counts: list[int]) -> Rows:
+        """The sum of every rank's rows, in new memory. Each sends just its ``counts[rank]`` rows."""
+        shape = (sum(counts), *own.values.shape[1:])
+        size = math.prod(shape) * own.values.itemsize
+        if self._inbox.device != own.values.device or len(self._inbox) < size:
+            self._inbox = own.values.new_empty(size, dtype=torch.uint8)
+        gathered = Rows(own.ids.new_empty(shape[0]), self._inbox[:size].view(own.values.dtype).view(shape))
+        self._gather(own, gathered, counts)
+        total = summed(gathered, counts)
+        return Rows(total.ids, total.values.clone()) if total.values is gathered.values else total
 
     def _exchange_headers(self, text: str, number: int, refusal: bool) -> list[tuple[Any, ...]]:
         encoded = text.encode(errors="replace")
         header = HEADER.pack(number, refusal, hashlib.blake2b(encoded, digest_size=16).digest(), encoded)
         with self.communicating():
             own = torch.frombuffer(bytearray(header), dtype=torch.uint8)
-            (headers,) = self._gather([own], [HEADER.size] * self.size)
+            headers = own.new_empty(HEADER.size * self.size)
+            self._gather([own], [headers], [HEADER.size] * self.size)
         return list(HEADER.iter_unpack(headers.numpy().tobytes()))
 
-    def _gather(self, tensors: Sequence[Tensor], counts: list[int]) -> list[Tensor]:
-        """Concatenate each of ``tensors`` over the ranks, where it has ``counts[rank]`` rows."""
-        results = [tensor.new_empty((sum(counts), *tensor.shape[1:])) for tensor in tensors]
+    def _gather(self, tensors: Sequence[Tensor], results: Sequence[Tensor], counts: list[int]) -> None:
+        """Concatenate each tensor over the ranks, where it has ``counts[rank]`` rows, into its result."""
         pending = []
         for tag, (tensor, result) in enumerate(zip(tensors, results, strict=True)):
             parts = result.split(counts)
@@ -134,10 +144,9 @@ class Channel:
                     pending += self._spread(part, rank, tag)
         for work in pending:
             work.wait(self._timeout)
-        return results
 
     def _spread(self, tensor: Tensor, source: int, tag: int) -> list[Any]:
-        """Start to broadcast ``tensor``. Gloo's direct messages skip the worker threads of its collectives."""
+        """Start to broadcast ``tensor``. On Gloo, direct messages are quicker than the collective."""
         backend = self._backend(tensor)
         if not tensor.is_cpu:
             return [backend.broadcast(tensor, source)]

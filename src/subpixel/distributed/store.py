@@ -108,7 +108,7 @@ class KVStore:
         """The round's sum, in new memory: row-sparse if every push was."""
         if isinstance(own, Rows):
             if DENSE not in counts:
-                return pack(*summed(self._channel.gather_rows(own, counts), counts), shape)
+                return pack(*self._channel.sum_rows(own, counts), shape)
             own = own.values.new_zeros(shape).index_copy_(0, *own)
         return self._channel.all_reduce(own)
 
@@ -128,7 +128,7 @@ class KVStore:
             self._channel.agree(f"end of {call}")
 
     def pull(self, key: Key, out: Tensor | None = None) -> Tensor:
-        """A dense copy of the value after the last round, or ``out`` (dense, on any device) filled with it."""
+        """A dense copy of the latest value, or ``out`` (dense, on any device) filled with it."""
         key, entry = self._find(key)
         if out is not None:
             checks.destination(out, entry.data.shape, entry.dtype, f"key {key!r}", dense=True)
@@ -220,7 +220,7 @@ def _checked_key(key: Any, entries: dict[Key, Entry]) -> Key:
 
 def _local_sum(key: Key, entry: Entry, value: Tensor | Sequence[Tensor]) -> Rows | Tensor:
     """What this rank brings to a round, in the dtype of sums: rows, or a dense scratch tensor."""
-    values = list(value) if isinstance(value, (list, tuple)) else [value]
+    values: list[Any] = list(value) if isinstance(value, (list, tuple)) else [value]
     if not values:
         raise ValueError("value is an empty list; to push nothing, push a row-sparse tensor with no rows")
     dense: list[Tensor] = []
