@@ -48,7 +48,7 @@ def forward(
     image: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    biased: bool,
+    biased: tl.int1,
     taps: Taps,
     channels: Channels,
     TILE: tl.constexpr,

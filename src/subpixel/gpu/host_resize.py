@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from subpixel.geometry.layout import is_channels_last
 from subpixel.geometry.options import Resize
 from subpixel.geometry.resize import axis_taps, output_shape
 from subpixel.geometry.resize_axes import Axis, resized_axes
@@ -28,7 +27,7 @@ SHORT_AXIS = 512  # up to here, a position computed in float32 is within 2⁻¹�
 
 def host_resize(input: Tensor, options: Resize) -> Tensor | None:
     """The differentiable result of PyTorch's kernel, or None if that kernel will not do."""
-    if torch.compiler.is_compiling() or not all(isinstance(length, int) for length in input.shape):
+    if not all(isinstance(length, int) for length in (*input.shape, *options.sizes)):  # symbolic
         return None
     if options.mode == "nearest":  # its backward pass gathers in float32, and so is repeatable
         suitable = input.dtype in (*FLOATS, torch.uint8)
@@ -42,11 +41,7 @@ def host_resize(input: Tensor, options: Resize) -> Tensor | None:
     if call is None:
         return None
     size, mode, aligned = call
-    with torch.autocast(input.device.type, enabled=False):  # which would widen the result
-        result = torch.nn.functional.interpolate(input, size, mode=mode, align_corners=aligned)
-    if is_channels_last(input.stride()):
-        return result.movedim(1, -1).contiguous().movedim(-1, 1)
-    return result.contiguous()
+    return torch.nn.functional.interpolate(input, size, mode=mode, align_corners=aligned)
 
 
 @functools.lru_cache(256)

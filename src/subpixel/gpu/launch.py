@@ -28,7 +28,10 @@ def launch(function: Any, plan: plans.Plan, tensor: torch.Tensor, *arguments: An
     must round as it does on the CPU, because slopes jump at integers and values at borders.
     """
     disguised = [_disguised(argument) if isinstance(argument, tuple) else argument for argument in arguments]
-    settings = {"num_warps": plans.WARPS, "num_stages": 1, "enable_fp_fusion": False, **constants}
+    warps = plan.tile.threads // (64 if torch.version.hip else 32)
+    settings = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, **constants}
+    if not torch.version.hip and tensor.dtype != torch.float64:
+        settings["maxnreg"] = plan.tile.registers
     # The interpreter computes with NumPy, which would warn about infinities in unused lanes.
     with torch.cuda.device(tensor.device) if tensor.is_cuda else np.errstate(all="ignore"):
         for first, count in plans.launches(plan.programs):

@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 # Every launch has one axis. CUDA allows 2³¹ − 1 blocks on it, but ROCm only 2³² − 1 threads.
 MAX_BLOCKS = 2**22
-WARPS = 4
 VECTOR_BYTES = 16  # the widest load of one thread
 BUSY_PROGRAMS = 512  # enough to fill a large GPU
-RESIZE_BLOCK = 512
 
 
 class Tile(NamedTuple):
@@ -16,12 +14,19 @@ class Tile(NamedTuple):
     pixels: int
     channels: int
     outputs: int = 0
+    threads: int = 128
+    registers: int = 128  # a thread's limit, so that several programs share a multiprocessor
 
 
-NARROW_PRODUCT = Tile(64, 16, 64)
-WIDE_PRODUCT = Tile(32, 32, 128)
-GATHER = Tile(32, 16)
-BINS = Tile(16, 32)
+NARROW_PRODUCT = Tile(64, 16, 64, threads=256)
+WIDE_PRODUCT = Tile(32, 32, 128, threads=256)
+GATHER = Tile(32, 16, registers=96)
+SPREAD = GATHER._replace(registers=168)
+# Averages hold more channels a thread, to share the work of placing a sample.
+MAXIMUM_BINS = Tile(16, 32)
+AVERAGE_BINS = Tile(16, 64)
+SPREAD_BINS = Tile(16, 128, threads=256)
+RESIZE = Tile(512, 1, registers=64)
 
 
 class Plan(NamedTuple):
@@ -81,17 +86,18 @@ def gather_forward(images: int, pixels: int, groups: int, run: int) -> Plan:
 
 def gather_backward(images: int, pixels: int, groups: int) -> Plan:
     """A program for each tile of pixels and group."""
-    return Plan(images * blocks(pixels, GATHER.pixels) * groups, GATHER)
+    return Plan(images * blocks(pixels, SPREAD.pixels) * groups, SPREAD)
 
 
-def roi_align(boxes: int, bins: int, channels: int) -> Plan:
+def roi_align(boxes: int, bins: int, channels: int, mode: str, backward: bool) -> Plan:
     """A program for each box, tile of bins and block of channels."""
-    return Plan(boxes * blocks(bins, BINS.pixels) * blocks(channels, BINS.channels), BINS)
+    tile = MAXIMUM_BINS if mode != "avg" else SPREAD_BINS if backward else AVERAGE_BINS
+    return Plan(boxes * blocks(bins, tile.pixels) * blocks(channels, tile.channels), tile)
 
 
 def resize(elements: int) -> Plan:
     """A program for each block of the result."""
-    return Plan(blocks(elements, RESIZE_BLOCK), Tile(RESIZE_BLOCK, 1))
+    return Plan(blocks(elements, RESIZE.pixels), RESIZE)
 
 
 def _product_tile(sizes: ConvSizes) -> Tile:

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from subpixel.geometry.options import Resize
-from subpixel.geometry.resize import AxisTaps, axis_taps, rounds_each_pass
+from subpixel.geometry.resize import AxisTaps, axis_taps, pass_order, rounds_each_pass
 from subpixel.gpu import buffers, plans
 from subpixel.gpu.launch import kernel, launch, plain
 from subpixel.gpu.tables import upload
@@ -37,7 +37,7 @@ def forward(out: Tensor, input: Tensor, options: Resize) -> None:
     if options.mode == "nearest":
         _apply(_bits(out), _bits(input.resolve_conj().resolve_neg()), _cheapest(tables), out.dtype, copy=True)
     elif input.dtype == torch.uint8 and rounds_each_pass(options):
-        _apply(out, input, tables[::-1], torch.uint8)
+        _apply(out, input, pass_order(tables, options), torch.uint8)
     else:
         _apply(out, input, _cheapest(tables), buffers.sum_dtype(input.dtype))
     for table in tables:
@@ -124,8 +124,8 @@ def _pass(
         total = tl.full((TILE[0],), 0, step.weight.dtype.element_ty)
         for tap in range(tl.max(count)):
             used = tap < count
-            value = tl.load(source + tl.load(step.index + start + tap, used, 0) * step.inner, used, 0)
-            total = tl.fma(tl.load(step.weight + start + tap, used, 0.0), value.to(total.dtype), total)
+            value = tl.load(source + tl.load(step.index + (start + tap), used, 0) * step.inner, used, 0)
+            total = tl.fma(tl.load(step.weight + (start + tap), used, 0.0), value.to(total.dtype), total)
         if out.dtype.element_ty == tl.uint8:
             total = tl.minimum(tl.maximum(tl.floor(total + 0.5), 0.0), 255.0)
         result = rounded(total, out.dtype.element_ty)

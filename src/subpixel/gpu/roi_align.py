@@ -16,7 +16,7 @@ def forward(
     out: Tensor, input: Tensor, boxes: Tensor, jet: Tensor | None, selector: Tensor | None, options: RoIAlign
 ) -> None:
     dtype = buffers.operand_dtype([input, selector], [boxes, jet])
-    plan, pooling = _describe(out, input, boxes, jet, options, dtype)
+    plan, pooling = _plan(out, options, backward=False), _describe(out, input, boxes, jet, options, dtype)
     image = buffers.pack(_runs_last(input, options), dtype)
     chooser = (
         image if selector is None or selector is input else buffers.pack(_runs_last(selector, options), dtype)
@@ -35,7 +35,7 @@ def backward(
     options: RoIAlign,
 ) -> None:
     dtype = buffers.operand_dtype([grad, selector], [d_input, boxes, jet])
-    plan, pooling = _describe(grad, d_input, boxes, jet, options, dtype)
+    plan, pooling = _plan(grad, options, backward=True), _describe(grad, d_input, boxes, jet, options, dtype)
     grad = buffers.dense(grad, dtype)
     chooser = grad if selector is None else buffers.pack(_runs_last(selector, options), dtype)
 
@@ -52,12 +52,17 @@ def _runs_last(image: Tensor, options: RoIAlign) -> Tensor:
     return buffers.runs_last(image, runs).transpose(3, 4)
 
 
+def _plan(pooled: Tensor, options: RoIAlign, backward: bool) -> plans.Plan:
+    boxes, channels, rows, columns = pooled.shape
+    return plans.roi_align(boxes, rows * columns, channels, options.mode, backward)
+
+
 def _describe(
     pooled: Tensor, image: Tensor, boxes: Tensor, jet: Tensor | None, options: RoIAlign, dtype: torch.dtype
-) -> tuple[plans.Plan, Pooling]:
-    (count, channels, rows, columns), (images, _, height, width) = pooled.shape, image.shape
+) -> Pooling:
+    (_, channels, rows, columns), (images, _, height, width) = pooled.shape, image.shape
     boxes = boxes.to(buffers.sum_dtype(dtype)).contiguous()
-    pooling = Pooling(
+    return Pooling(
         boxes,
         boxes if jet is None else jet.to(boxes.dtype).contiguous(),
         jet is not None,
@@ -73,7 +78,6 @@ def _describe(
         options.position_sensitive,
         options.mode == "onnx_max",
     )
-    return plans.roi_align(count, rows * columns, channels), pooling
 
 
 @kernel
@@ -91,10 +95,10 @@ def _forward(
     program = first + tl.program_id(0).to(tl.int64)
     region = region_of(program, pooling, scale, 128 // out.dtype.element_ty.primitive_bitwidth, TILE)
     if MAXIMUM:
-        corners = _winners(region, selector, pooling.by_corner, TILE)
+        corners = _winners(region, selector, pooling.by_corner)
         total = blend(corners, gather(image, corners, region.channel, region.lanes))
     else:
-        total = tl.full((TILE[0], TILE[1]), 0, region.y.start.dtype)
+        total = tl.full(region.live.shape, 0, region.y.start.dtype)
         for row in range(region.y.steps):
             y = neighbours(region.y, row, True)
             for column in range(region.x.steps):
@@ -123,9 +127,7 @@ def _backward(
         region.y.start.dtype
     )
     if MAXIMUM:
-        scatter(
-            sink, _winners(region, selector, pooling.by_corner, TILE), region.channel, region.lanes, grads
-        )
+        scatter(sink, _winners(region, selector, pooling.by_corner), region.channel, region.lanes, grads)
     else:
         grads *= _share(region)
         for row in range(region.y.steps):
@@ -143,13 +145,13 @@ def _share(region: Region) -> tl.tensor:
 
 
 @device_function
-def _winners(region: Region, selector: tl.tensor, by_corner: tl.tensor, TILE: tl.constexpr) -> Corners:
+def _winners(region: Region, selector: tl.tensor, by_corner: tl.tensor) -> Corners:
     """For each bin and channel, the corners of the largest sample of ``selector``, or the one largest corner.
 
     The first of equals wins, and so does the first NaN.
     """
-    best = tl.full((TILE[0], TILE[1]), float("-inf"), region.y.start.dtype)
-    best_row = tl.full((TILE[0], TILE[1]), 0, tl.int32)
+    best = tl.full(region.live.shape, float("-inf"), region.y.start.dtype)
+    best_row = tl.full(region.live.shape, 0, tl.int32)
     best_column, best_corner = best_row, best_row
     for row in range(region.y.steps):
         y = neighbours(region.y, row, False)

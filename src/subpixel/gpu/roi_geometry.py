@@ -79,14 +79,16 @@ def region_of(
     pooling = Pooling(*plain(pooling))
     bins = pooling.rows.to(tl.int64) * pooling.columns
     blocks, tiles = (pooling.channels + (TILE[1] - 1)) // TILE[1], (bins + (TILE[0] - 1)) // TILE[0]
-    bin = program % tiles * TILE[0] + tl.arange(0, TILE[0])[:, None]
-    channel = program // tiles % blocks * TILE[1] + tl.arange(0, TILE[1])[None, :]
+    bin = program % tiles * TILE[0] + tl.arange(0, TILE[0])[None, :, None]
+    # Threads lie along a row of 32 channels. Further rows, on an axis of their own, go to the same threads.
+    lane = tl.arange(0, TILE[1] // 32)[:, None, None] * 32 + tl.arange(0, 32)[None, None, :]
+    channel = program // tiles % blocks * TILE[1] + lane
     box = program // tiles // blocks
 
     index, x1, y1, x2, y2 = [tl.load(pooling.boxes + box * 5 + k) for k in (0, 1, 2, 3, 4)]
-    unknown = (x1 != x1) | (y1 != y1) | (x2 != x2) | (y2 != y2) | ~(index < pooling.images)
+    unknown = (x1 != x1) | (y1 != y1) | (x2 != x2) | (y2 != y2) | ~(index.to(tl.float64) < pooling.images)
     broken, sampled = unknown & ~(index < 0), ~unknown & (index >= 0)
-    image = tl.minimum(tl.where(sampled, index, 0.0).to(tl.int64), pooling.images - 1)
+    image = tl.where(sampled, index, 0.0).to(tl.int64)
     factor, used = tl.full((), scale, index.dtype), bin < bins
     y2, x2 = tl.where(sampled, y2, float("nan")), tl.where(sampled, x2, float("nan"))  # no samples
     jet = pooling.jet + box * 6
@@ -106,7 +108,7 @@ def neighbours(axis: Axis, step: tl.tensor, JET: tl.constexpr) -> Neighbours:
     sample = axis.first + step * axis.stride
     exists = sample < axis.end + axis.stride - 1
     middle = tl.minimum(sample, axis.end - 1).to(axis.start.dtype) + 0.5
-    position = _position(axis.start, axis.length, axis.count, middle)
+    position = axis.start + _divide(middle * axis.length, axis.count)
     inside = exists & (position >= -1) & (position <= axis.size)
     clamped = tl.where(inside & (position > 0), position, 0.0)
     low = tl.minimum(clamped.to(axis.size.dtype), axis.size - 1)
@@ -150,19 +152,15 @@ def _axis(
     length = _divide(tl.where(free, extent, 1.0), bins.to(dtype))
     count = tl.where(pooling.ratio > 0, pooling.ratio.to(dtype), tl.ceil(length))
     usable = (tl.abs(extent) < float("inf")) & (count > 0) & (count <= MAX_SAMPLES)
-    steps = tl.where(usable, count, 0.0).to(tl.int64)
+    total = tl.where(usable, count, 0.0).to(tl.int64)
     count = tl.where(usable, count, 1.0)
     start += bin.to(dtype) * length
 
-    first = tl.full(bin.shape, 0, tl.int64)
-    end, stride = first + steps, first + 1
-    budget = 2 * size.to(tl.int64) + 16
-    if (pooling.ratio == 0) & (steps > budget):
-        first, end = _on_the_map(start, length, count, size)
-        # Only rounding puts more samples on the map than this, in heaps at the same position.
-        stride = tl.maximum((end - first + budget - 1) // budget, 1)
-        steps = tl.max(tl.where(used, (end - first + 2 * stride - 2) // stride, 0))
-    end = tl.where(used, end, first - stride)
+    first, end, stride = _near_the_map(start, length, count, size)
+    whole = (pooling.ratio > 0) | (total < 2)
+    first, stride = tl.where(whole, 0, tl.minimum(first, total - 1)), tl.where(whole, 1, stride)
+    end = tl.where(used, tl.where(whole, total, tl.maximum(end, first + 1)), first - stride)
+    steps = tl.max((end - first + 2 * stride - 2) // stride)
 
     value = tl.load(jet, pooling.has_jet, 1.0)
     by_low = tl.load(jet + 1, pooling.has_jet, 0.0) * scale
@@ -173,28 +171,23 @@ def _axis(
 
 
 @device_function
-def _on_the_map(start: tl.tensor, length: tl.tensor, count: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """The range of a huge bin's samples that are on the map, by bisection.
+def _near_the_map(start: tl.tensor, length: tl.tensor, count: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """A range of a bin's adaptive samples that holds all those on the map, so that the map bounds the work.
 
-    It has one more at each end, to compete for a maximum on behalf of all that are outside.
+    It has some more at each end, which compete for a maximum on behalf of all that are outside.
+    Far from the origin, rounding heaps many samples on one position; one in ``stride`` then stands for them.
     """
-    total = count.to(tl.int64)
-    before = tl.full(start.shape, 0, tl.int64)
-    within = before
-    jump = tl.full((), MAX_SAMPLES, tl.int64)
-    while jump > 0:
-        if jump <= total:
-            position = _position(start, length, count, (before + jump - 1).to(start.dtype) + 0.5)
-            before += tl.where((before + jump <= total) & (position < -1), jump, 0)
-            position = _position(start, length, count, (within + jump - 1).to(start.dtype) + 0.5)
-            within += tl.where((within + jump <= total) & (position <= size), jump, 0)
-        jump = jump >> 1
-    return tl.maximum(before - 1, 0), tl.minimum(within + 1, total)
+    rounding = tl.abs(start) * (2.0**-24 if start.dtype == tl.float32 else 2.0**-53)
+    density, slack = count / length, 8 * rounding + 3
+    first = _at_most((-1 - slack - start) * density, count)
+    end = _at_most((size + slack + 1 - start) * density, count)
+    return first, end, tl.maximum(_at_most(rounding, count), 1)
 
 
 @device_function
-def _position(start: tl.tensor, length: tl.tensor, count: tl.tensor, middle: tl.tensor) -> tl.tensor:
-    return start + _divide(middle * length, count)
+def _at_most(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """``value`` as an integer from 0 to ``limit``."""
+    return tl.where(value > 0, tl.minimum(value, limit), 0.0).to(tl.int64)
 
 
 @device_function

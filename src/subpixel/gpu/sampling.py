@@ -173,11 +173,12 @@ def store_slopes(
     offsets, wanted = _address(offset, rows, group, tap), rows.live & offset.present
     tl.store(offsets + y_slot * offset.lead, sample.value * by_y + sample.by_x * by_both, wanted)
     tl.store(offsets + (1 - y_slot) * offset.lead, sample.value * by_x + sample.by_y * by_both, wanted)
-    masks, jet = _address(mask, rows, group, tap), rows.live & mask.jet
+    masks = _address(mask, rows, group, tap)
     tl.store(masks, value, rows.live & mask.present)
-    tl.store(masks + (1 + y_slot) * mask.lead, by_y, jet)
-    tl.store(masks + (2 - y_slot) * mask.lead, by_x, jet)
-    tl.store(masks + mask.lead.to(tl.int64) * 3, by_both, jet)
+    if mask.jet:
+        tl.store(masks + (1 + y_slot) * mask.lead, by_y, rows.live)
+        tl.store(masks + (2 - y_slot) * mask.lead, by_x, rows.live)
+        tl.store(masks + mask.lead.to(tl.int64) * 3, by_both, rows.live)
 
 
 @device_function

@@ -49,7 +49,7 @@ class Window(NamedTuple):
     centre_y: int = 0
     centre_x: int = 0
     minor: int = 1  # the taps along the axis that is numbered first
-    skipped: int = 2**28  # the place in the grid that has no tap
+    skipped: int = 0  # the place in the grid that has no tap, or one past them all
     x_first: bool = True  # offsets are (x, y), and taps are numbered column by column
     closed: bool = False  # whether a sample exactly on the low border is inside
     clamped: bool = False  # MXNet's rule
@@ -81,10 +81,14 @@ def sliding_window(
         stride_y, stride_x, -top, -left, dy, dx,
     )  # fmt: skip
     if isinstance(options, DeformConv):
-        return window._replace(minor=columns, x_first=False, clamped=options.convention == "mxnet")
+        return window._replace(
+            minor=columns, skipped=taps, x_first=False, clamped=options.convention == "mxnet"
+        )
     cy, cx = dy * (rows - 1) // 2, dx * (columns - 1) // 2
-    window = window._replace(origin_y=cy - top, origin_x=cx - left, centre_y=cy, centre_x=cx, minor=rows)
-    return window._replace(skipped=columns // 2 * rows + rows // 2) if options.remove_center else window
+    skipped = columns // 2 * rows + rows // 2 if options.remove_center else taps
+    return window._replace(
+        origin_y=cy - top, origin_x=cx - left, centre_y=cy, centre_x=cx, minor=rows, skipped=skipped
+    )
 
 
 def from_channels(window: Window) -> Arrange:

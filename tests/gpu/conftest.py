@@ -1,0 +1,25 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from support.interpreter import speed_up
+
+if not importlib.util.find_spec("triton") and not os.environ.get("CI"):
+    collect_ignore_glob = ["test_kernels_*.py"]
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Results and scratch buffers start as NaN, so that an element never written shows."""
+    speed_up()
+
+    def poison(allocate):
+        def poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return poisoned
+
+    for owner, name in (torch.Tensor, "new_empty"), (torch, "empty_like"), (torch, "empty_permuted"):
+        monkeypatch.setattr(owner, name, poison(getattr(owner, name)))

@@ -1,0 +1,200 @@
+"""Launches, addresses and memory, at sizes that no test could compute."""
+
+import contextlib
+import math
+import types
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.gpu import DEVICE, assert_close, assert_matches, channels_last, deterministic, randn
+from support.gpu_cases import convolution
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import subpixel as sp
+from subpixel.geometry.options import DeformAggregate, DeformAttention, DeformConv, Resize, RoIAlign
+from subpixel.gpu import deform_aggregate, deform_attention, deform_conv, launch, plans, resize, roi_align
+
+CONV = DeformConv((1, 1), (1, 1, 1, 1), (1, 1), "torchvision")
+
+
+def linear(*sizes):
+    return Resize(
+        (2, 3), sizes, (), "linear", "half_pixel", "floor", -0.75, False, False, (), 0.0, "stretch", "onnx"
+    )
+
+
+def meta(*shape):
+    """A tensor without values: reading one on the host, which on a GPU would wait for it, raises."""
+    return torch.empty(shape, device="meta")
+
+
+def train(module, out, tensors, *rest):
+    extra = [None] if module is deform_conv else []
+    module.forward(out, *tensors, *extra, *rest)
+    module.backward([meta(*tensor.shape) for tensor in tensors], out, *tensors, *rest)
+
+
+def train_convolution(n, c, h, w, groups=1):
+    tensors = meta(n, c, h, w), meta(n, 18, h, w), meta(n, 9, h, w), meta(c, c // groups, 3, 3)
+    train(deform_conv, meta(n, c, h, w), tensors, CONV)
+
+
+def train_aggregation(n, c, h, w):
+    options = DeformAggregate((3, 3), (1, 1), (1, 1, 1, 1), (1, 1), 1.0, False)
+    train(
+        deform_aggregate, meta(n, c, h, w), (meta(n, c, h, w), meta(n, 18, h, w), meta(n, 9, h, w)), options
+    )
+
+
+def train_attention(n, c, h, w):
+    tensors = meta(n, h * w, 1, c), meta(n, h * w, 1, 1, 4, 2), meta(n, h * w, 1, 1, 4)
+    train(deform_attention, meta(n, h * w, c), tensors, meta(1, 2).long(), DeformAttention())
+
+
+def train_roi_align(n, c, h, w):
+    boxes, options = meta(n * h * w // 49, 5), RoIAlign((7, 7), 1.0, 0, False, "avg", False, False)
+    roi_align.forward(meta(len(boxes), c, 7, 7), meta(n, c, h, w), boxes, None, None, options)
+    roi_align.backward(meta(n, c, h, w), meta(len(boxes), c, 7, 7), boxes, None, None, options)
+
+
+def train_resize(n, c, h, w):
+    resize.forward(meta(n, c, h + 1, w - 1), meta(n, c, h, w), linear(h + 1, w - 1))
+    resize.backward(meta(n, c, h, w), meta(n, c, h + 1, w - 1), linear(h + 1, w - 1))
+
+
+def train_depthwise(n, c, h, w):
+    train_convolution(n, c, h, w, groups=c)
+
+
+EVERY = pytest.mark.parametrize(
+    "step",
+    [train_convolution, train_depthwise, train_aggregation, train_attention, train_roi_align, train_resize],
+)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Collects the launches of each kernel in place of making them."""
+    planned, launches = [], plans.launches
+    monkeypatch.setattr(plans, "launches", lambda programs: planned.append(launches(programs)) or [])
+    return planned
+
+
+@given(st.integers(1, 2**34))
+def test_launches_cover_the_programs_once(programs):
+    launches = plans.launches(programs)
+    assert [first for first, _ in launches] == [0] + [first + count for first, count in launches[:-1]]
+    assert sum(count for _, count in launches) == programs
+
+
+@EVERY
+@pytest.mark.parametrize(
+    "shape", [(8, 9, 1000, 110), (2**17, 8, 7, 7), (1, 2**17, 7, 7), (64, 16, 2**15, 2**12)], ids=str
+)
+def test_no_launch_passes_a_limit_and_the_host_reads_no_value(step, shape, planned):
+    step(*shape)
+    threads = max(tile.threads for tile in vars(plans).values() if isinstance(tile, plans.Tile))
+    assert len(planned) >= 2
+    for launches in planned:
+        assert launches and all(0 < count < 2**31 and count * threads < 2**32 for _, count in launches)
+
+
+class Allocations(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
+        return result
+
+
+@EVERY
+@pytest.mark.parametrize("exact", [False, True], ids=["atomics", "deterministic"])
+def test_no_buffer_outgrows_the_input(step, exact, planned):
+    shape = (2, 64, 128, 128)
+    with deterministic(exact), Allocations() as allocations:
+        step(*shape)
+    assert math.prod(shape) <= allocations.largest < 1.1 * math.prod(shape)
+
+
+def test_several_launches_make_one_result(monkeypatch, poisoned):
+    monkeypatch.setattr(plans, "MAX_BLOCKS", 2)
+    assert_matches(*convolution(kernel=(1, 1), batch=3))
+
+
+def test_kernels_start_on_the_device_of_their_tensors(monkeypatch):
+    """Triton takes the current stream of the current device."""
+    events = []
+
+    @contextlib.contextmanager
+    def device(chosen):
+        events.append(chosen)
+        yield
+        events.append("restored")
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    tensor = types.SimpleNamespace(is_cuda=True, device="cuda:3", dtype=torch.float32)
+    launch.launch(
+        {(5,): lambda *args, **kwargs: events.append("launch")}, plans.Plan(5, plans.RESIZE), tensor
+    )
+    assert events == ["cuda:3", "launch", "restored"]
+
+
+@pytest.mark.parametrize("operator", ["convolution", "aggregation", "roi_align", "resize"])
+def test_addresses_pass_32_bits(operator, monkeypatch):
+    """Only the last of the images is written, and only its programs run, so little memory is touched."""
+    images, shape = 2**24 + 1, (8, 4, 4)
+    input, out = (
+        torch.empty((images, 4, 4, 8), dtype=torch.float16, device=DEVICE).movedim(3, 1) for _ in "io"
+    )
+    input[-1] = last = channels_last(randn(1, *shape, dtype=torch.float16))
+    offset, mask = randn(1, 2, 4, 4).float(), randn(1, 1, 4, 4).float()
+    taps = [tensor.to(DEVICE).expand(images, -1, -1, -1) for tensor in (offset, mask)]
+    monkeypatch.setattr(plans, "launches", lambda programs: [(programs - 1, 1)])
+    with sp.backend("reference"):
+        if operator == "convolution":
+            weight = randn(8, 8, 1, 1).half()
+            deform_conv.forward(out, input, *taps, weight.to(DEVICE), None, CONV._replace(padding=(0,) * 4))
+            expected = sp.deform_conv2d(last, offset, weight, mask=mask)
+        elif operator == "aggregation":
+            deform_aggregate.forward(
+                out, input, *taps, DeformAggregate((1, 1), (1, 1), (0,) * 4, (1, 1), 1.0, False)
+            )
+            expected = sp.deform_aggregate(last, offset, mask, 1, data_format="NCHW")
+        elif operator == "roi_align":
+            boxes, out = torch.tensor([[images - 1, 0.5, 0.2, 3, 3]], device=DEVICE), out[-1:]
+            roi_align.forward(
+                out, input, boxes, None, None, RoIAlign((4, 4), 1.0, 1, False, "avg", False, True)
+            )
+            expected = sp.roi_align(last, [boxes[:, 1:].cpu()], 4, sampling_ratio=1)
+        else:
+            options = linear(4)._replace(axes=(3,), coordinate_transformation_mode="tf_half_pixel_for_nn")
+            resize.forward(out, input, options)
+            expected = sp.resize(
+                last, 4, axes=3, mode="linear", coordinate_transformation_mode="tf_half_pixel_for_nn"
+            )
+    assert_close([out[-1:].cpu()], [expected])
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+def test_a_cuda_graph_captures_training():
+    call, tensors = convolution()
+    tensors = [tensor.to(DEVICE).requires_grad_() for tensor in tensors]
+
+    def step():
+        return torch.autograd.grad(
+            sp.resize(call(*tensors), 5, mode="cubic", antialias=True).square().sum(), tensors
+        )
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph):
+        captured = step()
+    tensors[0].detach().mul_(2)
+    graph.replay()
+    assert_close(captured, step())

@@ -1,0 +1,144 @@
+"""Compile the Triton kernels for GPUs that are not there, and print a line of JSON about each.
+
+Run with "all" for every variant on every target, or "some" for each variant on one target in turn.
+It needs a process of its own, because Triton chooses between compiling and interpreting at import.
+The variants are not listed by hand: they are whatever real calls launch.
+"""
+
+import itertools
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import subpixel as sp
+from subpixel.frameworks.torch import composite
+from subpixel.gpu import launch
+from support.gpu import FLOATS, deterministic, randn
+from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class Driver:
+    """A device for each target, on which kernels are compiled but not started."""
+
+    def __init__(self):
+        self.target, self.reports, self.labels = None, {}, {}
+
+    def get_current_device(self):
+        return self.target
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return TARGETS[self.target]
+
+    def compile(self, function, *args, grid, warmup, **kwargs):
+        compiled = RUN(function, *args, grid=grid, warmup=True, **kwargs)
+        if compiled.hash not in self.reports:
+            code = compiled.asm["ptx" if "ptx" in compiled.asm else "amdgcn"]
+            self.reports[compiled.hash] = {
+                "kernel": f"{function.fn.__module__.split('.')[-1]}.{function.fn.__name__.lstrip('_')}",
+                "target": self.target,
+                "shared": compiled.metadata.shared,
+                "products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|v_mfma)\S*", code))),
+                "atomics": sorted(
+                    set(re.findall(r"tt\.atomic_rmw.*-> tensor<[\dx]+x(\w+)>", compiled.asm["ttir"]))
+                ),
+                "narrow_addresses": len(
+                    re.findall(r"tt\.addptr.*, tensor<[\dx]+xi32>", compiled.asm["ttir"])
+                ),
+                "vector_loads": bool(re.search(r"ld\.global\.v[24]|load_dwordx[24]", code)),
+                **self.labels,
+            }
+
+    def run(self, target, call, tensors, **labels):
+        self.target, self.labels = target, labels
+        torch.version.hip = "7" if target == "gfx942" else None
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if labels.get("tf32") else "ieee"
+        tensors = [tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
+        with sp.backend("triton"), deterministic(labels.get("deterministic", False)):
+            out = call(*tensors)
+            if out.requires_grad:
+                out.backward(out.detach())
+
+
+def resizing():
+    """Passes from and to each dtype, with sums and without."""
+
+    def call(input):
+        passes = [sp.resize(input, sizes, mode="cubic") for sizes in ((5,), (5, 6, 7))]
+        return sum(result.sum() for result in (*passes, sp.resize(input, 5)))
+
+    return call, [randn(2, 3, 4)]
+
+
+FAMILIES = {
+    "narrow": convolution,
+    "wide": lambda: convolution(channels=32, outputs=128),
+    "gather": attention,
+    "average": pooling,
+    "maximum": lambda: pooling(mode="max"),
+    "resize": resizing,
+}
+
+
+def main(extent):
+    driver = Driver()
+    triton.runtime.driver.set_active(driver)
+    JITFunction.run = lambda function, *args, **kwargs: driver.compile(function, *args, **kwargs)
+    composite._require_triton = lambda input: None
+
+    for row, (family, make) in enumerate(FAMILIES.items()):
+        kinds = [(dtype, False) for dtype in FLOATS]
+        kinds += {
+            "narrow": [(torch.float32, True)],
+            "wide": [(torch.float32, True)],
+            "resize": [(torch.uint8, False)],
+        }.get(family, [])
+        for column, (dtype, tf32) in enumerate(kinds):
+            call, tensors = make()
+            turn = list(TARGETS)[(row + column) % 3]
+            for target, exact in itertools.product(TARGETS if extent == "all" else [turn], (False, True)):
+                labels = {"family": family, "dtype": str(dtype)[6:], "tf32": tf32, "deterministic": exact}
+                driver.run(target, call, [tensor.to(dtype) for tensor in tensors], **labels)
+
+    # Other shapes, options and layouts must find their kernels among those above.
+    for target, make in [
+        ("sm_90", lambda: convolution(16, 16, 2, 4, (3, 3), (16, 1), 2, padding=1, convention="mxnet")),
+        ("sm_80", depthwise),
+        ("sm_80", lambda: aggregation(32, 2, (17, 16))),
+        (
+            "sm_90",
+            lambda: pooling(channels=16, size=1, sampling_ratio=1, position_sensitive=True, box_grad=True),
+        ),
+    ]:
+        call, tensors = make()
+        driver.run(target, call, [tensor.float() for tensor in tensors], family="other shapes")
+
+    # Past 2²⁹ a size reaches the kernels as a 64-bit integer.
+    disguise = launch._disguised
+    launch._disguised = lambda value: disguise(value) + 2**40 if type(value) is int else disguise(value)
+    for target, family in zip(
+        itertools.cycle(TARGETS), FAMILIES if extent == "all" else ["narrow", "gather", "average"]
+    ):
+        call, tensors = FAMILIES[family]()
+        driver.run(target, call, [tensor.float() for tensor in tensors], family="huge sizes")
+
+    for report in driver.reports.values():
+        print(json.dumps(report))
+
+
+RUN = JITFunction.run
+if __name__ == "__main__":
+    main(sys.argv[1])
