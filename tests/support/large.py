@@ -62,10 +62,10 @@ def _compare(small, arrays, options, channels_last):
     _check("output", output, widen(expected["output"]))
     shape = output.shape
     del output
-    for name, gradient in pullback(
-        _ending_in(incoming(expected["output"].shape), shape, channels_last)
-    ).items():
-        _check(name, gradient, widen(expected[name]))
+    grad = _ending_in(incoming(expected["output"].shape), shape, channels_last)
+    for name in small.differentiable:  # one at a time, to stay within 14 GB
+        others = {other: "null" for other in small.differentiable if other != name}
+        _check(name, pullback(grad, req=others)[name], widen(expected[name]))
     return arrays[sampled(small)].size, int(np.prod(shape))
 
 

@@ -1,12 +1,15 @@
 """Seeded calls with wild shapes, strides, options and values, and what must hold for each."""
 
+import ctypes
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import torch
 
 import subpixel as sp
 from subpixel.catalog import Case
+from subpixel.cpu import deform_aggregate, memory, views
 from subpixel.ops.arguments import LIMIT
 from subpixel.ops.resize import COORDINATE_MODES, LIBRARIES, NEAREST_MODES
 from support.cases import make, without
@@ -14,7 +17,9 @@ from support.evaluation import DTYPES, assert_close, assert_identical, convert, 
 from support.guards import Fence
 
 WIDTHS = (1, 1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 65)  # around every vector length
-FAR = (np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**31, -(2.0**31), 2.0**32, 2.0**63, 65504, -1e9, 1e-40)
+FAR = (np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**31, -(2.0**31), 2.0**32, 2.0**63, 65504, 1e-40)
+WIDE = (1e4, -1e4, 1e9, -1e9, 3e11, -3e11)  # boxes with more samples than float32 can tell apart
+RESIZERS = ("resize", "interpolate")
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
 
@@ -129,12 +134,12 @@ def _conv_transpose2d(dice):
 
 
 def _interpolate(dice):
-    size = dice.pick(dice.size(), dice.size(), [dice.ints(1, 300)], dice.ints(1, 6, 3))
+    size = dice.pick(dice.size(), dice.size(), [dice.ints(1, 300)], dice.ints(1, 6, 3), dice.ints(30, 150, 2))
     smooth = {1: ["linear"], 2: ["bilinear", "bicubic"] * 2, 3: ["trilinear"]}[len(size)]
     choices = {"mode": dice.pick("nearest", "nearest-exact", "area", *smooth)}
     if choices["mode"] in smooth:
         choices |= {"align_corners": dice.chance(), "antialias": len(size) == 2 and dice.chance()}
-    target = [dice.pick(1, n, 2 * n, dice.ints(1, 20)) for n in size]
+    target = [dice.pick(1, n, 2 * n, dice.ints(1, 20), n + 1) for n in size]
     choices |= (
         {"to": target}
         if dice.chance()
@@ -171,8 +176,9 @@ def _with_wild_values(dice, case):
             # Binary fractions put samples exactly on pixels and borders, in float32 as in float64.
             grain = dice.pick(2, 64) if name == "sampling_locations" else dice.pick(1, 2, 8)
             array = np.round(array * grain * dice.pick(1, 1, 4, -1)) / grain
+            far = dice.pick(FAR, WIDE) if name == "boxes" else FAR
             if poison != "none":
-                array = dice.sprinkle(array, FAR if poison == "far" else (*FAR, np.nan, np.nan))
+                array = dice.sprinkle(array, far if poison == "far" else (*far, np.nan, np.nan))
             if name == "boxes":
                 array[:, 0] = dice.sprinkle(case.arrays[name][:, 0], (-1, -1e30, -np.inf, 0.9))
         elif poison == "data":
@@ -267,27 +273,65 @@ def check(operator, seed):
     """Run one wild call behind guard pages; return how many kernel calls that took."""
     with np.errstate(all="ignore"):
         trial = draw(operator, seed)
-        runs, fences = [], (Fence("end"), Fence("start", fill=0x41))
-        sp.set_num_threads(trial.threads)
         try:
-            for fence in fences:
-                with fence.around_kernels(), sp.backend("cpu"):
-                    runs.append(trial.results())
-            # An element that is left unwritten, or made from unwritten memory, differs between the fills.
-            assert_identical(*runs)
-            _compare_with_reference(trial, runs[0])
+            found, entries = _guarded(trial.results, trial.threads)
+            _compare_with_reference(trial, found)
+            if operator in RESIZERS:
+                _check_integers(trial)
         except Exception as error:
             error.add_note(str(trial))
             raise
-        finally:
-            sp.set_num_threads(None)
-    return fences[0].entries
+    return entries
+
+
+def _guarded(compute, threads):
+    """Compute behind a fence at either end, sharing even the smallest work among the threads."""
+    runs, fences = [], (Fence("end"), Fence("start", fill=0x41))
+    sp.set_num_threads(threads)
+    try:
+        for fence in fences:
+            with fence.around_kernels(), mock.patch.object(views, "_GRAIN", 1), sp.backend("cpu"):
+                runs.append(compute())
+    finally:
+        sp.set_num_threads(None)
+    # An element that is left unwritten, or made from unwritten memory, differs between the fills.
+    assert_identical(*runs)
+    return runs[0], fences[0].entries
+
+
+def _check_integers(trial):
+    """Nearest copies items of any size. Other modes take uint8, which a tie may round either way."""
+    nearest, dice = trial.case.options["mode"].startswith("nearest"), Dice(trial.seed)
+    dtype = dice.pick("uint8", "int16", "int32", "int64") if nearest else "uint8"
+    image = trial.prepared("input", dice.random.integers(256, size=trial.case.arrays["input"].shape, dtype=dtype))
+    found, _ = _guarded(lambda: trial.case.run(input=image), trial.threads)
+    with sp.backend("reference"):
+        np.testing.assert_allclose(widen(found), trial.case.run(input=image), atol=0 if nearest else 2)
+
+
+def check_faulty(fault):
+    """Check a kernel with a planted fault, to show that such a fault cannot pass."""
+    forward = deform_aggregate.forward
+
+    def faulty(out, *arguments):
+        last = out[-1, -1, -1, -1:].copy()
+        forward(out, *arguments)
+        if fault == "unwritten":
+            out[-1, -1, -1, -1:] = last
+        else:
+            with memory.Scratch() as scratch:
+                ctypes.memset(scratch.take(100), 0, 101)
+
+    with mock.patch.object(deform_aggregate, "forward", faulty):
+        check("deform_aggregate", 1)
 
 
 def _compare_with_reference(trial, found):
     if trial.poison == "data":  # which outputs a non-finite pixel spoils is the kernel's choice
         return
-    wide = "float64" if "float64" in trial.dtypes.values() else "float32"
+    # Box geometry and PyTorch's nearest pixels are defined by float32 arithmetic, unless an array is float64.
+    narrow = trial.case.operator in ("roi_align", *RESIZERS)
+    wide = "float32" if narrow and "float64" not in trial.dtypes.values() else "float64"
     with sp.backend("reference"):
         expected = evaluate(trial.case, "torch", wide)
         if trial.kind == "torch" and trial.poison == "none":

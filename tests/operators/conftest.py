@@ -1,0 +1,78 @@
+"""One suite for all backends: a test that takes ``backend`` runs on each of them."""
+
+import contextlib
+
+import pytest
+import torch
+from support import evaluation
+from support.peers import require
+
+import subpixel as sp
+
+PACKAGES = {"cpu": "cpu", "triton": "gpu"}
+# For tensors, a backend may hand these to PyTorch's own kernels.
+HOSTED = {"cpu": (), "triton": ("conv_transpose2d", "resize")}
+
+
+class Backend:
+    """A forced backend with a kind of array. It proves that its kernels, and no others, do the work."""
+
+    def __init__(self, name, kind, calls):
+        self.name, self.kind, self.calls = name, kind, calls
+
+    @contextlib.contextmanager
+    def running(self, operator, directions=("forward", "backward")):
+        operator = evaluation.kernel_name(operator)
+        self.calls.clear()
+        with sp.backend(self.name):
+            yield
+        package = PACKAGES.get(self.name)
+        assert all(key.startswith(f"{package}.") for key in self.calls), self.calls
+        if package and not (self.kind == "torch" and operator in HOSTED[self.name]):
+            assert all(self.calls[f"{package}.{operator}.{d}"] for d in directions), self.calls
+
+    def evaluate(self, case, dtype="float64", **options):
+        """The result and all gradients."""
+        with self.running(case.operator):
+            return evaluation.evaluate(case, self.kind, dtype, **options)
+
+    def forward(self, case, dtype="float64"):
+        """The result alone, as float64 in NumPy."""
+        with self.running(case.operator, ["forward"]):
+            return evaluation.widen(case.to(self.kind, dtype).run())
+
+    def seeds(self, count):
+        """Seeds for a random test: fewer where kernels are interpreted."""
+        return range(max(count // 10, 2) if self.name == "triton" else count)
+
+
+def _backend(request, calls):
+    name, _, kind = request.param.partition("-")
+    if name == "triton":
+        require("triton")
+        if torch.cuda.is_available():
+            pytest.skip("the interpreter is off on a machine with a GPU; run `subpixel check --device cuda`")
+    return Backend(name, kind or "torch", calls)
+
+
+@pytest.fixture(params=["cpu", "cpu-numpy", "reference", "triton"])
+def backend(request, kernel_calls):
+    return _backend(request, kernel_calls)
+
+
+@pytest.fixture(params=["cpu", "reference", "triton"])
+def torch_backend(request, kernel_calls):
+    return _backend(request, kernel_calls)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def kernels(request, kernel_calls):
+    """The backends with hand-written gradients, on tensors."""
+    return _backend(request, kernel_calls)
+
+
+@pytest.fixture
+def threads():
+    """``set_num_threads``, undone after the test."""
+    yield sp.set_num_threads
+    sp.set_num_threads(None)

@@ -1,0 +1,100 @@
+"""What is particular to transposed convolution."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import oracles
+from support.cases import functional, make
+from support.evaluation import assert_close, assert_identical, evaluate, tensors
+
+import subpixel as sp
+from subpixel.catalog import Case
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "expected"),
+    [
+        ([1, 2, 3], {}, [1, 2, 13, 20, 130, 200, 300]),
+        ([1, 2, 3], {"padding": "VALID"}, [1, 2, 13, 20, 130, 200, 300]),
+        ([1, 2, 3], {"padding": "SAME_UPPER"}, [1, 2, 13, 20, 130, 200]),
+        ([1, 2, 3], {"padding": "Same_Lower"}, [2, 13, 20, 130, 200, 300]),
+        ([1, 2, 3], {"padding": "same"}, [2, 13, 20, 130, 200]),
+        ([1, 2, 3], {"padding": "same", "dilation": 2}, [2, 13, 20, 130, 200]),
+        ([1, 2, 3], {"output_size": (1, 8)}, [1, 2, 13, 20, 130, 200, 300, 0]),
+        ([1, 2, 3], {"padding": (0, 1), "output_padding": (0, 1)}, [2, 13, 20, 130, 200, 300]),
+        ([1, 2, 3], {"padding": [[0, 0], [0, 0], [0, 0], [2, 1]]}, [13, 20, 130, 200]),
+        ([1], {"padding": "same_upper"}, [1, 0, 10, 0, 100, 0]),
+    ],
+    ids=str,
+)
+def test_a_row_worked_by_hand(kernel, options, expected, backend):
+    arrays = {"input": np.reshape([1.0, 10, 100], (1, 1, 1, 3)), "weight": np.array([[[kernel]]], float)}
+    case = Case(sp.conv_transpose2d, "", arrays, {"stride": (1, 2), **options})
+    assert_identical(backend.forward(case).ravel(), expected)
+
+
+@pytest.mark.parametrize(("length", "paddle", "onnx"), [(4, 8, 8), (5, 9, 10)])
+def test_paddles_same_is_not_onnxs(length, paddle, onnx):
+    case = make("conv_transpose2d", size=(length, length), kernel=3)
+    assert case.run(padding="same").shape[2:] == (paddle, paddle)
+    assert case.run(padding="same_upper").shape[2:] == (onnx, onnx)
+
+
+def test_four_pairs_follow_the_data_format():
+    case = make("conv_transpose2d", padding=(1, 0, 2, 1)).to(layout="NHWC")
+    assert_identical(case.run(padding=[[0, 0], [1, 0], [2, 1], [0, 0]]), case.run())
+    with pytest.raises(ValueError, match=r"padding.*batch and channel"):
+        case.run(padding=[[0, 0], [0, 0], [1, 0], [2, 1]])
+
+
+def test_positional_arguments_are_torchs(torch_backend):
+    arguments = (*tensors(make("conv_transpose2d", groups=2)), (2, 3), (1, 0), (1, 2), 2, (2, 1))
+    with torch_backend.running("conv_transpose2d", ["forward"]):
+        assert_close(sp.conv_transpose2d(*arguments), F.conv_transpose2d(*arguments))
+
+
+def test_output_size_is_output_padding_by_another_name(backend):
+    case = make("conv_transpose2d", stride=(2, 3), padding=1)
+    for extra in [(0, 0), (1, 0), (1, 2)]:
+        expected = evaluate(case.changed(output_padding=extra), function=oracles.conv_transpose2d)
+        assert_close(backend.evaluate(case.changed(output_size=expected["output"].shape[2:])), expected)
+
+
+@pytest.mark.parametrize("size", [(8, 15), (11, 15), (9, 18)])
+def test_output_size_out_of_range_names_the_range(size):
+    with pytest.raises(ValueError, match=r"output_size.*\(9, 15\).*\(10, 17\)"):
+        make("conv_transpose2d", stride=(2, 3), padding=1).run(output_size=size)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"channels": 6, "groups": 6, "outputs": 1, "kernel": 4, "padding": 1},
+        {"channels": 3, "groups": 3, "outputs": 2},
+        {"size": (1, 1), "kernel": 4, "stride": 1},
+        {"kernel": 1, "stride": 3, "output_padding": 2},
+        {"kernel": 2, "padding": (4, 3, 0, 5)},
+        {"stride": 1, "dilation": 3, "output_padding": 2},
+        {"size": (2, 2), "kernel": 27, "stride": 1, "outputs": 1},
+    ],
+    ids=["depthwise", "multiplier", "one-pixel", "gaps", "deep-crop", "dilated-extension", "large-kernel"],
+)
+def test_awkward_shapes(shapes, backend):
+    case = make("conv_transpose2d", **shapes)
+    assert_close(backend.evaluate(case), evaluate(case, function=oracles.conv_transpose2d))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        make("conv_transpose2d", channels=4, size=(3, 3), kernel=1, outputs=2, stride=1),
+        make("conv_transpose2d", channels=2, size=(3, 3), kernel=1, outputs=2, stride=1, padding=1).to(
+            layout="NHWC"
+        ),
+    ],
+    ids=["2x4x3x3", "NHWC-2x3x3x2"],
+)
+def test_whole_second_derivative_for_input_weight_and_incoming_gradient(case, torch_backend):
+    with torch_backend.running("conv_transpose2d"):
+        assert torch.autograd.gradgradcheck(functional(case), tensors(case, requires_grad=True))

@@ -1,0 +1,104 @@
+"""Infinities and NaN go where they belong and nowhere else."""
+
+import numpy as np
+import pytest
+from support.cases import VARIANTS, each, make, sampled
+from support.evaluation import assert_close, reference, widen
+
+DEFORMABLE = {
+    **{name: make("deform_conv2d", convention=name) for name in ("torchvision", "mxnet")},
+    "grouped": make("deform_conv2d", groups=2, offset_groups=2, convention="mmcv"),
+    "depthwise": make("deform_conv2d", groups=4, outputs=1, offset_groups=2),
+    "attention": make("deform_attention"),
+    "aggregate": make("deform_aggregate", groups=2),
+}
+
+
+def with_values(case, name, positions, values):
+    array = case.arrays[name].copy()
+    array.flat[positions] = values
+    return case.changed(**{name: array})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@each(DEFORMABLE)
+def test_a_vast_or_infinite_coordinate_is_outside(case, dtype, backend):
+    (name,) = case.coordinates
+    positions = np.arange(0, case.arrays[name].size, 5)
+    vast = np.resize([np.inf, -np.inf, 1e30, -1e30, 2.0**31, -(2.0**31), 2.0**32 + 1, 3e38], len(positions))
+    actual = backend.evaluate(with_values(case, name, positions, vast), dtype)
+    assert_close(actual, reference(with_values(case, name, positions, 1000)), 1e-5)
+
+
+@each(DEFORMABLE)
+def test_a_nan_coordinate_spoils_just_the_outputs_that_it_feeds(case, backend):
+    (name,), clean = case.coordinates, reference(case)
+    # A coordinate with a gradient is inside the image: moving it shows which outputs it feeds.
+    position = np.flatnonzero(widen(clean[name]))[3]
+    fed = widen(reference(with_values(case, name, position, 1000))["output"] != clean["output"]) > 0
+    assert fed.any()
+    actual = backend.evaluate(with_values(case, name, position, np.nan))
+    assert_close(actual["output"], np.where(fed, np.nan, widen(clean["output"])))
+    assert_close(actual[sampled(case)][1], clean[sampled(case)][1], where="the other image's gradient")
+
+
+@pytest.mark.parametrize("far", [-1000, 1000])
+@each(
+    {
+        **DEFORMABLE,
+        **{mode: make("roi_align", mode=mode, box_grad=True) for mode in ("avg", "max", "onnx_max")},
+    }
+)
+def test_a_sample_outside_ignores_infinite_pixels(case, far, backend):
+    (name,), image = case.coordinates, sampled(case)
+    moved = case.arrays[name] + ([0, far, 0, far, 0] if name == "boxes" else far)
+    case = case.changed(**{name: moved})
+    spoilt = case.changed(**{image: np.full_like(case.arrays[image], np.inf)})
+    assert_close(backend.evaluate(spoilt), reference(case))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "channels_last"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *DEFORMABLE.values(),
+        make("roi_align", size=(9, 11), boxes=6, sampling_ratio=1),
+        make("roi_align", size=(9, 11), boxes=6),
+        make("interpolate"),
+        make("interpolate", mode="nearest"),
+        make("resize", size=(9, 11), sizes=(7, 13)),
+        make("conv_transpose2d", groups=2, padding=1),
+    ],
+    ids=lambda case: case.operator,
+)
+def test_an_infinite_pixel_spoils_only_the_outputs_that_read_it(case, layout, backend):
+    if backend.name == "triton" and layout != "NCHW":
+        pytest.skip("too slow to interpret")
+    image, case = sampled(case), case.to(layout=layout)
+    positions = np.array([0, case.arrays[image].size // 2 + 27, case.arrays[image].size - 1])
+    clean = widen(reference(case)["output"])
+    read = widen(reference(with_values(case, image, positions, 1e6))["output"]) != clean
+    spoilt = case.changed(**{image: case.arrays[image].copy(order="K")})
+    spoilt.arrays[image].flat[positions] = np.inf
+    actual = backend.forward(spoilt)
+    assert read.any() and not np.isfinite(actual[read]).any()
+    if case.operator == "interpolate":  # here some taps touch a pixel with a weight of 0
+        read |= widen(reference(with_values(case, image, positions, np.nan))["output"].isnan()) > 0
+    assert_close(actual[~read], clean[~read])
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@each(VARIANTS)
+def test_a_non_finite_incoming_gradient_propagates(case, value, backend):
+    """Loss scalers look for it in the parameters' gradients."""
+    if backend.name == "triton" and np.isnan(value):
+        pytest.skip("too slow to interpret")
+    output = widen(reference(case)["output"])
+    grad = np.zeros(output.shape)
+    # The largest result reads pixels, unless it is the value for points outside the crop.
+    grad.flat[np.where(output == case.options.get("extrapolation_value"), 0, np.abs(output)).argmax()] = 1
+    reached = reference(case, grad=grad)
+    actual = backend.evaluate(case, grad=np.where(grad, value, 0))
+    for name in case.differentiable:
+        assert not np.isfinite(widen(actual[name])[np.abs(widen(reached[name])) > 1e-12]).any(), name
+    assert widen(reached[sampled(case)]).any()

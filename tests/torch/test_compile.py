@@ -1,0 +1,99 @@
+"""torch.compile without graph breaks, by value."""
+
+import pytest
+import torch
+from support.cases import BASIC, functional
+from support.evaluation import assert_close, tensors
+from support.models import KERNELS, EveryOperator, arguments, train, train_reference
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import subpixel as sp
+from subpixel import catalog
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    """A cached graph would hide a change to the operators' derivative rules."""
+    torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def test_inductor_trains_on_the_kernels_at_any_size_with_one_graph(kernel_calls):
+    compiler = CompileCounterWithBackend("inductor")
+    model = torch.compile(EveryOperator(), backend=compiler, fullgraph=True, dynamic=True)
+    for sizes in [(6, (7, 11), 8), (2, (5, 6), 3), (3, (12, 7), 9)]:
+        arrays = arguments(*sizes, requires_grad=True)
+        kernel_calls.clear()
+        actual = train(model, arrays)
+        assert set(kernel_calls) == KERNELS
+        assert_close(actual, train_reference(arrays), where=str(sizes))
+    assert compiler.frame_count == 1
+
+
+def test_compiled_channels_last_results_keep_their_strides():
+    arrays = list(arguments(requires_grad=True))
+    arrays[0] = arrays[0].to(memory_format=torch.channels_last)
+    actual = train(torch.compile(EveryOperator(), backend="aot_eager", fullgraph=True), arrays)
+    expected = train(EveryOperator(), arrays)
+    assert_close(actual, expected)
+    assert [a.stride() for a in actual[0]] == [a.stride() for a in expected[0]]
+
+
+def test_every_option_can_be_traced():
+    cases = [(functional(case), tensors(case)) for case in catalog.SAMPLES]
+
+    def run():
+        return [function(*arrays) for function, arrays in cases]
+
+    assert_close(torch.compile(run, backend="eager", fullgraph=True)(), run())
+
+
+@pytest.mark.parametrize("transform", ["jvp", "vmap(grad)"])
+def test_compiled_transforms(transform):
+    *floats, shapes = arguments()
+    tangents = tuple(torch.randn_like(array) for array in floats)
+    model = EveryOperator()
+
+    def loss(*values):
+        return sum(output.sin().sum() for output in model(*values, shapes))
+
+    def transformed(image, *others):
+        if transform == "jvp":
+            return torch.func.jvp(lambda *values: model(*values, shapes), (image, *others), tangents)[1]
+        gradients = torch.func.grad(loss, tuple(range(len(floats))))
+        return torch.vmap(lambda one: gradients(one, *others))(torch.stack([image, -image]))
+
+    with sp.backend("reference"):
+        expected = transformed(*floats)
+    assert_close(torch.compile(transformed, backend="aot_eager", fullgraph=True)(*floats), expected)
+
+
+def test_compiled_autocast_and_checkpointing(kernel_calls):
+    def step(*arrays):
+        with torch.autocast("cpu"):
+            return torch.utils.checkpoint.checkpoint(EveryOperator(), *arrays, use_reentrant=False)
+
+    arrays = [a.float() if a.is_floating_point() else a for a in arguments(requires_grad=True)]
+    actual = train(torch.compile(step, backend="aot_eager", fullgraph=True), arrays)
+    assert set(kernel_calls) == KERNELS
+    expected = train(step, arrays)
+    assert [a.dtype for a in actual[0]] == [a.dtype for a in expected[0]]
+    assert_close(actual, expected, 2**-7)
+
+
+def test_a_compiled_function_follows_the_forced_backend(kernel_calls):
+    case = BASIC["deform_conv2d"]
+    compiled, arrays = torch.compile(functional(case), backend="aot_eager", fullgraph=True), tensors(case)
+    expected = compiled(*arrays)
+    with sp.backend("reference"):
+        assert_close(compiled(*arrays), expected)
+    assert kernel_calls.total() == 1
+
+
+def test_a_compiled_box_with_a_bad_index_is_nan():
+    pool = torch.compile(
+        lambda image, boxes: sp.roi_align(image, boxes, 1), backend="aot_eager", fullgraph=True
+    )
+    boxes = torch.tensor([[0.0, 0, 0, 2, 2], [1, 0, 0, 2, 2]])
+    assert_close(pool(torch.ones(1, 1, 3, 3), boxes).ravel(), torch.tensor([1, torch.nan]))

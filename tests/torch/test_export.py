@@ -1,0 +1,123 @@
+"""torch.export, and the operators that saved programs hold."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.cases import BASIC, VARIANTS, each
+from support.evaluation import assert_close, evaluate
+from support.models import KERNELS, EveryOperator, arguments, train, train_reference
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import subpixel.nn  # noqa: F401  (registers the operators)
+
+CONV = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
+DEFORM = "Tensor input, Tensor offset, Tensor? mask, Tensor weight"
+ATTENTION = (
+    "Tensor value, Tensor sampling_locations, Tensor attention_weights, Tensor spatial_shapes, str backend"
+)
+AGGREGATE = (
+    f"Tensor input, Tensor offset, Tensor mask, SymInt[] kernel_size, {CONV}, float offset_scale, "
+    "bool remove_center, str backend"
+)
+ROI = (
+    "Tensor boxes, Tensor? jet, Tensor? selector, SymInt[] output_size, float spatial_scale, "
+    "SymInt sampling_ratio, bool aligned, str mode, bool position_sensitive, bool channels_last, str backend"
+)
+RESIZE = (
+    "int[] axes, SymInt[] sizes, float[] scales, str mode, str coordinate_transformation_mode, "
+    "str nearest_mode, float cubic_coeff_a, bool exclude_outside, bool antialias, float[] roi, "
+    "float extrapolation_value, str keep_aspect_ratio_policy, str like, str backend"
+)
+INPUT = "SymInt[] input_size, bool input_channels_last"
+
+# A stored format. Only new operators, and trailing arguments with defaults, may ever be added.
+SCHEMAS = {
+    "deform_conv2d": f"({DEFORM}, Tensor? bias, {CONV}, str convention, str backend) -> Tensor",
+    "deform_conv2d_backward": f"(Tensor grad, {DEFORM}, {CONV}, str convention, str backend, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    "conv_transpose2d": f"(Tensor input, Tensor weight, Tensor? bias, {CONV}, SymInt groups, "
+    "str backend) -> Tensor",
+    "conv_transpose2d_backward": f"(Tensor grad, Tensor input, Tensor weight, {CONV}, SymInt groups, "
+    "str backend, bool[] wanted) -> (Tensor, Tensor)",
+    "deform_attention": f"({ATTENTION}) -> Tensor",
+    "deform_attention_backward": f"(Tensor grad, {ATTENTION}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    "deform_aggregate": f"({AGGREGATE}) -> Tensor",
+    "deform_aggregate_backward": f"(Tensor grad, {AGGREGATE}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    "roi_align": f"(Tensor input, {ROI}) -> Tensor",
+    "roi_align_backward": f"(Tensor grad, {ROI}, {INPUT}) -> Tensor",
+    "resize": f"(Tensor input, {RESIZE}) -> Tensor",
+    "resize_backward": f"(Tensor grad, {RESIZE}, {INPUT}) -> Tensor",
+}
+
+LOAD_AND_RUN = """
+import torch
+import subpixel.nn
+torch.save(torch.export.load("model.pt2").module()(*torch.load("arguments.pt")), "results.pt")
+"""
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_schema(name):
+    assert str(getattr(torch.ops.subpixel, name).default._schema) == f"subpixel::{name}{SCHEMAS[name]}"
+
+
+def export(strict):
+    """Export with the batch, the map's size and the numbers of boxes and queries left open."""
+    free = torch.export.Dim.DYNAMIC
+    image, samples = {0: free, 2: free, 3: free}, {0: free, 1: free}
+    shapes = (image, image, image, None, None, {0: free}, samples, samples, samples, None)
+    return torch.export.export(EveryOperator(), arguments(), dynamic_shapes=shapes, strict=strict)
+
+
+@pytest.fixture(scope="module")
+def program():
+    return export(strict=False)
+
+
+@pytest.mark.parametrize("form", ["plain", "strict", "decomposed"])
+def test_an_exported_program_trains_on_the_kernels_at_other_sizes(form, program, kernel_calls):
+    if form != "plain":
+        program = export(strict=True) if form == "strict" else program.run_decompositions()
+    arrays = arguments(3, (8, 5), 4, requires_grad=True)
+    actual = train(program.module(), arrays)
+    assert set(kernel_calls) == KERNELS
+    assert_close(actual, train_reference(arrays))
+
+
+def test_a_saved_program_loads_in_a_fresh_process(program, tmp_path):
+    arrays = arguments(3, (8, 5), 4, requires_grad=True)
+    torch.export.save(program, tmp_path / "model.pt2")
+    torch.save(arrays, tmp_path / "arguments.pt")
+    subprocess.run([sys.executable, "-c", LOAD_AND_RUN], cwd=tmp_path, check=True)
+    assert_close(torch.load(tmp_path / "results.pt"), train_reference(arrays)[0])
+
+
+class Recording(TorchDispatchMode):
+    """Keeps the calls of subpixel's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "subpixel":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
+
+
+@each({**BASIC, "roi_align-max": VARIANTS["roi_align-max"].to(layout="channels_last")})
+def test_opcheck(case):
+    with Recording() as recording:
+        evaluate(case)
+    first_calls = dict(reversed(recording.calls))
+    assert len(first_calls) == 2  # forward and backward
+    for operator, args in first_calls.items():
+        fresh = [
+            a.detach().clone().requires_grad_(a.is_floating_point()) if torch.is_tensor(a) else a
+            for a in args
+        ]
+        if case.options.get("mode") == "max":
+            fresh[3].requires_grad_(False)  # the selector only picks samples
+        torch.library.opcheck(operator, tuple(fresh))
