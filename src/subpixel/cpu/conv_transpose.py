@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import sampling, views
+from subpixel.cpu import memory, sampling, threads, views
 from subpixel.cpu.deform_conv import convolution
 from subpixel.cpu.sampling_plan import Problem
 from subpixel.geometry.options import ConvTranspose
@@ -26,12 +26,17 @@ def backward(
     problem, reach = _adjoint(grad, input, weight, options)
     real = views.real_type((input, weight), reach)
     arrays = sampling.flattened(grad, None, None, weight)
-    if grads[0] is not None:
-        sampling.forward(problem, real, views.flat(grads[0]), arrays, None)
-    if grads[1] is not None:
-        sampling.backward(
-            problem, real, sampling.flattened(None, None, None, grads[1]), views.flat(input), arrays
-        )
+    with memory.scratch() as scratch:
+        if not views.is_usable(arrays.image, real):  # both gradients read it: transpose it once
+            images, channels, pixels = arrays.image.shape
+            staged = scratch.array((images, pixels, channels), real)
+            views.copy(arrays.image, memory.address(staged), real, threads.count())
+            arrays = arrays._replace(image=staged.transpose(0, 2, 1))
+        if grads[0] is not None:
+            sampling.forward(problem, real, views.flat(grads[0]), arrays, None)
+        if grads[1] is not None:
+            destinations = sampling.Arrays(weight=views.flat(grads[1]))
+            sampling.backward(problem, real, destinations, views.flat(input), arrays)
 
 
 def _adjoint(

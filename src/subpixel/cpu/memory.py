@@ -24,6 +24,7 @@ KEEP_BYTES = 128 << 20
 
 _LINE = 64
 _HUGE = 2 << 20
+_HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -32,7 +33,8 @@ def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
 
 
 def address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    """Reads the pointer that follows the object's header, as NumPy's C API does: ``.ctypes`` is slow."""
+    return _word_at(id(array) + _HEADER).value
 
 
 def borrowed(start: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -41,39 +43,26 @@ def borrowed(start: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-class _Pool(threading.local):
-    block: np.ndarray | None = None
-    start = 0  # the block's first aligned address
-    size = 0
-    used = 0
-    peak = 0
-    depth = 0
-
-
-_pool = _Pool()
-
-
-def release() -> None:
-    """Free the scratch memory that this thread keeps."""
-    _pool.block, _pool.size = None, 0
-
-
 class Scratch:
-    """Uninitialised memory that lives until the end of a ``with`` block. Blocks may nest."""
+    """One thread's scratch memory. What is taken inside a ``with`` block lives until its end."""
+
+    def __init__(self) -> None:
+        self._block: np.ndarray | None = None
+        self._start = self._size = self._used = self._wanted = 0
+        self._marks: list[tuple[int, int]] = []
+        self._extra: list[np.ndarray] = []  # what did not fit in the block
 
     def __enter__(self) -> "Scratch":
-        self._mark = _pool.used
-        self._extra: list[np.ndarray] = []
-        _pool.depth += 1
+        self._marks.append((self._used, len(self._extra)))
         return self
 
     def take(self, size: int) -> int:
-        """The address of ``size`` bytes."""
-        at = _pool.used
-        _pool.used = end = at + size + -size % _LINE
-        if end <= _pool.size or size == 0:
-            return _pool.start + at
-        _pool.peak = max(_pool.peak, end)
+        """The address of ``size`` uninitialised bytes."""
+        at = self._used
+        self._used = end = at + size + -size % _LINE
+        if end <= self._size or size == 0:
+            return self._start + at
+        self._wanted = max(self._wanted, end)
         padding = _LINE if KEEP_BYTES else 0  # without a pool, end exactly where a guard page starts
         self._extra.append(empty((size + padding,), np.uint8))
         start = address(self._extra[-1])
@@ -83,15 +72,35 @@ class Scratch:
         return borrowed(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def __exit__(self, *_: object) -> None:
-        self._extra.clear()
-        _pool.used = self._mark
-        _pool.depth -= 1
-        if _pool.peak and _pool.depth == 0:
-            size, _pool.peak = _pool.peak, 0
-            if size <= KEEP_BYTES:
-                release()
-                _pool.block = empty((size + _LINE,), np.uint8)
-                _pool.start, _pool.size = -(-address(_pool.block) // _LINE) * _LINE, size
+        self._used, kept = self._marks.pop()
+        if self._wanted:
+            del self._extra[kept:]
+            if not self._marks:
+                self._grow()
+
+    def _grow(self) -> None:
+        size, self._wanted = self._wanted, 0
+        if size <= KEEP_BYTES:
+            self._block, self._size = None, 0
+            self._block = empty((size + _LINE,), np.uint8)
+            self._start, self._size = -(-address(self._block) // _LINE) * _LINE, size
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.scratch = Scratch()
+
+
+_local = _Local()
+
+
+def scratch() -> Scratch:
+    return _local.scratch
+
+
+def release() -> None:
+    """Free the scratch memory that this thread keeps."""
+    _local.scratch = Scratch()
 
 
 _madvise = None

@@ -1,7 +1,9 @@
 """Load kernels, compiling them if the cache has none, and launch them."""
 
 import ctypes
+import functools
 import os
+import struct
 import sys
 import threading
 from collections.abc import Sequence
@@ -10,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from subpixel.cpu import cache, isa, memory, threads
+from subpixel.cpu.records import Header, View
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _loaded: dict[Any, tuple[int, Any, Any]] = {}  # address, callable, and the engine that owns the code
+_words, _first_byte = struct.Struct(f"{len(Header._fields)}q").pack, ctypes.c_char.from_buffer
 _lock = threading.Lock()
 _announced = False
 
@@ -47,18 +51,27 @@ def launch(
     """
     key = (name, real.char, traits)
     entry = (_loaded.get(key) or _load(key, tuple(type(record) for record in records)))[1]
-    workers = max(min(workers, tasks), 1)
-    with memory.Scratch() as scratch:
-        words = [0, 0, tasks, workers, scratch.take(workers * private), private, zeroed]  # records.Header
-        for record in records:
-            for field in record:
-                if isinstance(field, tuple):
-                    words += field
-                else:
-                    words.append(field)
-        block = (ctypes.c_int64 * len(words))()
-        block[:] = words
-        threads.run(entry, block, workers)
+    workers = min(workers, tasks) or 1
+    with memory.scratch() as scratch:
+        header = _words(0, 0, tasks, workers, scratch.take(workers * private), private, zeroed)
+        block = bytearray().join([header, *[_packed(record) for record in records]])
+        threads.run(entry, ctypes.addressof(_first_byte(block)), workers)
+
+
+def _packed(record: Any) -> bytes:
+    nested, pack = _layout(type(record))
+    if nested:
+        record = list(record)
+        for index in nested:
+            record[index : index + 1] = record[index]
+    return pack(*record)
+
+
+@functools.cache
+def _layout(kind: Any) -> tuple[list[int], Any]:
+    """Where a record has views, last first, and the function that packs its words."""
+    nested = [index for index, field in enumerate(kind.__annotations__.values()) if field is View]
+    return nested[::-1], struct.Struct(f"{len(kind._fields) + (len(View._fields) - 1) * len(nested)}q").pack
 
 
 def mover(stored: str, real: np.dtype, writes: bool) -> int:

@@ -37,8 +37,10 @@ class View(NamedTuple):
 
 class Copy(NamedTuple):
     array: View
-    dense: Reals  # [image][pixel][channel]
+    dense: Reals  # [image][slice][pixel][channel]
+    width: int  # channels of a slice
     step: int
+    spare: int  # whether each slice ends with a pixel of zeros
     channels: int
     pixels: int
     tile: int
@@ -78,6 +80,8 @@ class Sampling(NamedTuple):
     outputs: int  # of one filter,
     padded: int  # and rounded up to whole vectors
     panel: int  # width of a panel of packed weights
+    slice: int  # if not 0, images are held in slices of this many channels, each with a spare pixel
+    channel_step: int  # a run starts this far into an image for each channel before it
     plane_step: int
     column_step: int
     output_step: int
@@ -117,8 +121,9 @@ class Split(NamedTuple):
     channels: int
     filter_channels: int
     group_channels: int
-    image_pixels: int
-    window_step: int  # channels of a pixel in a window
+    pixels: int  # of the image
+    widest: int  # part
+    slice: int
     packed_size: int
 
 

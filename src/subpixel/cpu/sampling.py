@@ -37,8 +37,8 @@ def forward(
     problem: Problem, real: np.dtype, out: np.ndarray, arrays: Arrays, bias: np.ndarray | None
 ) -> None:
     work = plan(problem, real, threads.count(), False)
-    bias_view = views.ABSENT if bias is None else view(bias[None, :, None], real)._replace(pixel=0)
-    with memory.Scratch() as scratch:
+    bias_view = views.ABSENT if bias is None else View(*view(bias[None, :, None], real)[:4], pixel=0)
+    with memory.scratch() as scratch:
         weights = _packed(scratch, problem, work, real, arrays.weight, False)
         operands = _operands(scratch, work, real, arrays, weights, view(out, real, True), bias_view)
         _launch("forward", problem, work, real, problem.images * work.record.tiles, operands)
@@ -58,7 +58,7 @@ def backward(
     wants_dots = grads.positions is not None or grads.mask is not None
     work, shared = plan(problem, real, count, True), share(problem, real, count, wants_image, wants_weight)
     split = shared.record
-    with memory.Scratch() as scratch:
+    with memory.scratch() as scratch:
         weights = _packed(
             scratch, problem, work, real, arrays.weight if wants_image or wants_dots else None, True
         )
@@ -70,7 +70,7 @@ def backward(
         start[:] = 0
         if blank is not None:
             views.copy(blank[None, :, None], memory.address(start), real, 1)
-        in_place = wants_image and split.bands == 1 and _is_dense(grads.image, real)
+        in_place = wants_image and split.bands == 1 and not split.slice and _is_dense(grads.image, real)
         copies = split.part_count if problem.groups == 1 else 1
         positions, mask = (_copies(scratch, array, copies, real) for array in grads[1:3])
         gradients = Gradients(
@@ -89,9 +89,9 @@ def backward(
         _launch("backward", problem, work, real, split.teams * split.part_count, operands, split, gradients)
 
         if wants_image and split.bands > 1:
-            tasks = split.images * -(-split.image_pixels // _MERGE_TILE)
+            tasks = split.images * -(-split.pixels // _MERGE_TILE)
             records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
-            native.launch("sampling.merge", real, tasks, records, workers=work.workers, private=private)
+            native.launch("windows.merge", real, tasks, records, workers=work.workers, private=private)
         if copies > 1:
             _sum_copies(grads.positions, positions, real, work.workers)
             _sum_copies(grads.mask, mask, real, work.workers)
@@ -119,15 +119,16 @@ def _is_dense(array: np.ndarray, real: np.dtype) -> bool:
 def _operands(
     scratch: memory.Scratch, work: Plan, real: np.dtype, arrays: Arrays, weights: int, rows: View, bias: View
 ) -> Operands:
-    image, mask = arrays.image, arrays.mask
+    image, mask, width = arrays.image, arrays.mask, work.record.slice
     if image is None:
         source = 0, 0, 0
-    elif views.is_usable(image, real):
+    elif views.is_usable(image, real) and not width:
         source = memory.address(image), image.strides[0], image.strides[2]
     else:
-        pixel = image.shape[1] * real.itemsize
-        source = scratch.take(image.size * real.itemsize), image.shape[2] * pixel, pixel
-        views.copy(image, source[0], real, work.workers)
+        images, channels, pixels = image.shape
+        size = channels * (pixels + (width > 0)) * real.itemsize
+        source = scratch.take(images * size), size, (width or channels) * real.itemsize
+        views.copy(image, source[0], real, work.workers, slice=width)
     term = 0 if mask is None else mask.strides[0]
     return Operands(*source, weights, view(arrays.positions, real), view(mask, real), term, rows, bias)
 

@@ -14,8 +14,9 @@ from subpixel.cpu import isa, memory, views
 from subpixel.cpu.native import Private
 from subpixel.cpu.records import Sampling, Split, Traits
 
-_COLUMNS = 288  # of a block: the depth of a tile product
+_COLUMNS = 576  # of a block: the depth of a tile product
 _LONGEST = 2**31 - 8
+_SLICE, _SLICES = 32, 4
 _TILE = 96
 _TILE_BYTES = 320 << 10  # what a tile's buffers should fit in
 _THREAD_BYTES = 12 << 20  # what each thread may add to the memory in use
@@ -105,6 +106,16 @@ def _pieces(start: int, stop: int, unit: int) -> Iterator[tuple[int, int, int]]:
         yield index, max(start, index * unit), min(stop, (index + 1) * unit)
 
 
+def _slice(problem: Problem, runs: list[tuple[int, ...]]) -> int:
+    """The width of narrow runs, if copying the image into one slice a run pays; else 0.
+
+    A narrow run reads a small part of each pixel, and so uses a small part of the cache's sets.
+    """
+    width, samples = runs[0][2], problem.height * problem.width * len(problem.taps)
+    regular = all(run[2] == width for run in runs) and 4 <= width <= _SLICE and len(runs) >= _SLICES
+    return width if regular and problem.traits.corners == 4 and samples >= 8 * problem.image_pixels else 0
+
+
 def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
     """Equal tiles that fit the cache, and enough of them to go round the threads evenly."""
     pixels, rows = problem.height * problem.width, isa.current().block_rows
@@ -163,7 +174,7 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         *[np.array(rows, np.int64) for rows in (blocks, runs, products)],
     )
     tap_reals, tap_ints, block_table, run_table, product_table = map(memory.address, tables)
-    own = Private()
+    width, own = _slice(problem, runs), Private()
     record = Sampling(
         pixels=pixels,
         width=problem.width,
@@ -186,6 +197,8 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         outputs=problem.outputs,
         padded=padded,
         panel=panel,
+        slice=width,
+        channel_step=problem.image_pixels + 1 if width else 1,
         plane_step=plane_step,
         column_step=column_step,
         output_step=output_step,
@@ -261,10 +274,13 @@ def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: 
         channels=problem.channels,
         filter_channels=problem.channels // problem.filters,
         group_channels=problem.channels // problem.groups,
-        image_pixels=problem.image_pixels,
-        window_step=step,
+        pixels=problem.image_pixels,
+        widest=step,
+        slice=record.slice,
         packed_size=whole.packed_size,
     )
     return Share(
-        split, image * (teams if bands == 1 else images * bands) * count * problem.image_pixels * step, table
+        split,
+        image * (teams if bands == 1 else images * bands) * count * (problem.image_pixels + 1) * step,
+        table,
     )

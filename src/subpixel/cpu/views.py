@@ -1,5 +1,6 @@
 """Describe arrays to the kernels."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -25,20 +26,24 @@ def real_type(arrays: Iterable[np.ndarray | None], extent: float = 0) -> np.dtyp
 
 def flat(array: np.ndarray) -> np.ndarray:
     """The last two axes as one. A dense array, as every destination is, is never copied."""
-    return array.reshape(*array.shape[:-2], -1)
+    return array.reshape(array.shape[:-2] + (-1,))  # noqa: RUF005
 
 
 def view(array: np.ndarray | None, real: np.dtype, writes: bool = False) -> View:
     """A view of the last three axes. The caller keeps the array alive."""
     if array is None:
         return ABSENT
-    mover = native.mover(_STORED[array.dtype.char], real, writes)
-    return View(memory.address(array), mover, *array.strides[-3:])
+    return View(memory.address(array), _mover(array.dtype, real, writes), *array.strides[-3:])
+
+
+@functools.cache
+def _mover(stored: np.dtype, real: np.dtype, writes: bool) -> int:
+    return native.mover(_STORED[stored.char], real, writes)
 
 
 def real_mover(real: np.dtype, writes: bool = False) -> int:
     """The mover with which a kernel rearranges its own tiles."""
-    return native.mover(_STORED[real.char], real, writes)
+    return _mover(real, real, writes)
 
 
 def is_usable(array: np.ndarray, real: np.dtype) -> bool:
@@ -52,14 +57,21 @@ def workers(threads: int, work: int) -> int:
 
 
 def copy(
-    array: np.ndarray, dense: int, real: np.dtype, threads: int, writes: bool = False, step: int = 0
+    array: np.ndarray,
+    dense: int,
+    real: np.dtype,
+    threads: int,
+    writes: bool = False,
+    step: int = 0,
+    slice: int = 0,
 ) -> None:
     """Copy an (image, channel, pixel) array to channels-last reals at ``dense``, or back.
 
-    Their pixels are ``step`` apart, or else next to each other.
+    Their pixels are ``step`` apart, or else next to each other. With ``slice``, they are held in slices
+    of that many channels, each followed by a pixel of zeros.
     """
     images, channels, pixels = array.shape
-    tile = max(256, 16384 // channels // 16 * 16)
-    record = Copy(view(array, real, writes), dense, step or channels, channels, pixels, tile)
+    tile, width = max(256, 16384 // channels // 16 * 16), slice or channels
+    record = Copy(view(array, real, writes), dense, width, step or width, slice > 0, channels, pixels, tile)
     tasks = images * -(-pixels // tile)
     native.launch("copy.copy", real, tasks, (record,), workers=workers(threads, array.size))

@@ -19,10 +19,12 @@ def float_arrays(required: dict[str, Array], optional: dict[str, Array | None] |
     """Check that the arrays are floats of one framework and device; return that framework."""
     first_name, first = next(iter(required.items()))
     framework = frameworks.of(first_name, first)
+    device = framework.device(first)
     for name, array in (*required.items(), *(optional or {}).items()):
         if array is None and name not in required:
             continue
-        companion(framework, name, array, first_name, first)
+        if not framework.accepts(array) or framework.device(array) != device:
+            companion(framework, name, array, first_name, first)
         if framework.dtype_name(array) not in FLOATS:
             raise TypeError(f"{name} must have a dtype among {FLOATS}, got {framework.dtype_name(array)}")
     return framework
@@ -108,7 +110,7 @@ def flag(name: str, value: Any) -> bool:
 
 def pair(name: str, value: Any, low: int = 1) -> tuple[int, int]:
     """An int or (height, width), as a pair."""
-    if not is_sequence(value):
+    if type(value) is int or not is_sequence(value):
         value = integer(name, value, low)
         return value, value
     if len(value) not in (1, 2):
@@ -118,6 +120,8 @@ def pair(name: str, value: Any, low: int = 1) -> tuple[int, int]:
 
 def padding(value: Any) -> tuple[int, int, int, int]:
     """Any numeric form of padding, as (top, bottom, left, right)."""
+    if type(value) is int:
+        return (integer("padding", value, 0),) * 4
     sides = list(value) if is_sequence(value) else [value]
     if len(sides) == 2 and all(is_sequence(axis) and len(axis) == 2 for axis in sides):
         sides = [*sides[0], *sides[1]]

@@ -110,7 +110,7 @@ def bind(
 
 def _check_weight(weight: Array, channels: int) -> None:
     check.rank("weight", weight, 4, "O, C/groups, kh, kw")
-    if any(length == 0 for length in weight.shape):
+    if weight.shape[0] * weight.shape[1] * weight.shape[2] * weight.shape[3] == 0:
         raise ValueError(f"weight must not be empty, got shape {tuple(weight.shape)}")
     if channels == 0 or channels % weight.shape[1] != 0:
         raise ValueError(

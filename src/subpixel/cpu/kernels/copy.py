@@ -11,8 +11,13 @@ from subpixel.cpu.kernels.vector import Pointer, Value, build, constant, loop, s
 def copy(a: Any, task: int) -> None:
     tiles = (a.pixels + a.tile - 1) // a.tile
     image, first = task // tiles, task % tiles * a.tile
-    dense = a.dense + (image * a.pixels + first) * a.step
-    move(a.array, image, 0, a.channels, first, min(a.tile, a.pixels - first), dense, 1, a.step)
+    count, length = min(a.tile, a.pixels - first), a.pixels + a.spare
+    slices = a.channels // a.width
+    for index in range(slices):
+        dense = a.dense + (image * slices + index) * length * a.step
+        move(a.array, image, index * a.width, a.width, first, count, dense + first * a.step, 1, a.step)
+        if a.spare and first == 0:
+            clear(dense + a.pixels * a.step, a.width)
 
 
 @inlined

@@ -87,8 +87,8 @@ def write_mover(function: Any, stored: str, writes: bool) -> None:
     dense = target.column.equals(target.size)
     straight, crossed = dense & source.column.equals(source.size), dense & source.row.equals(source.size)
     for way, size in cases(
-        *[(("straight", size), straight & (columns >= size)) for size in (_SQUARE, 4)],
-        *[(("crossed", size), crossed & (minimum(rows, columns) >= size)) for size in (_SQUARE, 4)],
+        *[(("straight", size), straight & (columns >= size)) for size in (_SQUARE, 8, 4)],
+        *[(("crossed", size), crossed & (minimum(rows, columns) >= size)) for size in (_SQUARE, 8, 4)],
         (("straight", 1), None),
     ):
         if way == "straight":

@@ -25,7 +25,7 @@ from subpixel.cpu.kernels.vector import (
     spans,
 )
 
-_UNROLLED = (8, 16, 32)
+_UNROLLED = (8, 16, 32, 64)
 
 
 @inlined
@@ -46,7 +46,8 @@ class _Sample:
     ) -> None:
         corners, lanes = build.traits.corners, build.lanes
         at = first + tap * (corners * lanes)
-        self.corners = [Pointer.at(table[at + k * lanes], build.real) + run[1] for k in range(corners)]
+        offset = run[1] * plan.channel_step
+        self.corners = [Pointer.at(table[at + k * lanes], build.real) + offset for k in range(corners)]
         self.shares = [plan.shares[at + k * lanes] for k in range(corners)] if corners > 1 else []
         self.weight = tap * plan.output_step + run[1]  # index among depthwise weights
         self.dots = plan.dots + (tap * plan.plane_step + pixel) * 4
@@ -92,9 +93,9 @@ def gather_sum(plan: Any, row: Pointer, pixels: Value, weights: Pointer, add: Va
     if build.traits.mixing == "matrix":
         return
     run = [row[i] for i in range(5)]
-    for pixel in loop(0, pixels):
+    for count, pixel in ((count, p) for count in common_counts(run[2], 16, 32) for p in loop(0, pixels)):
         first, out = entry(plan, pixel, 0), plan.rows + pixel * plan.output_step + run[1]
-        for span in spans(run[2], 4):
+        for span in spans(count, 4):
             sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
             for tap in loop(0, plan.taps):
                 sample = _Sample(plan, plan.sources, run, pixel, tap, first)

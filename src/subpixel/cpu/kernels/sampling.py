@@ -8,7 +8,7 @@ from typing import Any
 from subpixel.cpu.kernels.bridge import kernel
 from subpixel.cpu.kernels.copy import add_rows, address_of, clear, fill_rows, real_size
 from subpixel.cpu.kernels.move import move
-from subpixel.cpu.kernels.product import multiply, panel_width, whole_blocks
+from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width, whole_blocks
 from subpixel.cpu.kernels.samples import (
     dot,
     dot_and_gather,
@@ -18,7 +18,8 @@ from subpixel.cpu.kernels.samples import (
     has_positions,
     scatter,
 )
-from subpixel.cpu.kernels.taps import differentiate, locate, locate_both
+from subpixel.cpu.kernels.taps import Image, differentiate, locate, locate_both
+from subpixel.cpu.kernels.windows import deliver, prepare, slid, window_of
 from subpixel.cpu.records import View
 
 
@@ -66,6 +67,13 @@ def _move_rows(p: Any, view: Any, image: int, first: int, count: int, low: int, 
 
 
 @kernel
+def _source(p: Any, d: Any, image: int) -> Image:
+    start = d.image + image * d.image_stride
+    spare = start + (p.channel_step - 1) * d.pixel_stride if p.slice else address_of(p.zeros)
+    return Image(start, d.pixel_stride, spare)
+
+
+@kernel
 def forward(p: Any, d: Any, task: int) -> None:
     image, first = task // p.tiles, task % p.tiles * p.tile
     count = min(p.tile, p.pixels - first)
@@ -80,7 +88,7 @@ def forward(p: Any, d: Any, task: int) -> None:
             run = p.runs + 5 * index
             if run[0] != located:
                 located = run[0]
-                locate(p, located, count, d.image + image * d.image_stride, d.pixel_stride)
+                locate(p, located, count, _source(p, d, image))
             if has_matrix():
                 gather(p, run, count, d.weights)
             else:
@@ -88,22 +96,36 @@ def forward(p: Any, d: Any, task: int) -> None:
         for index in range(p.blocks[2 * block + 1], p.blocks[2 * block + 3] if has_matrix() else 0):
             product = p.products + 6 * index
             depth = product[2] * p.taps
-            multiply(
-                p.rows + product[0] * p.padded, p.output_step, panel_width(),
-                p.columns + product[3], p.column_step, 1,
-                d.weights + product[4], p.panel, whole_blocks(depth) * p.panel,
-                count, p.outputs, depth, biased or product[1] > 0,
-            )  # fmt: skip
+            result = Matrix(p.rows + product[0] * p.padded, p.output_step, panel_width())
+            weights = Matrix(d.weights + product[4], p.panel, whole_blocks(depth) * p.panel)
+            add = biased or product[1] > 0
+            multiply(result, p.columns + product[3], p.column_step, weights, count, p.outputs, depth, add)
     _move_rows(p, d.rows, image, first, count, 0, p.filters)
 
 
 @kernel
-def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
-    """One team's bands, for one part of the channels.
+def _column_gradients(p: Any, weights: Any, block: int, count: int) -> None:
+    for index in range(p.blocks[2 * block + 1], p.blocks[2 * block + 3]):
+        product = p.products + 6 * index
+        result = Matrix(p.columns + product[3], p.column_step, panel_width())
+        transposed = Matrix(weights + product[5], panel_width(), p.outputs * panel_width())
+        rows, depth = p.rows + product[0] * p.padded, product[2] * p.taps
+        multiply(result, rows, p.output_step, transposed, count, depth, p.outputs, False)
 
-    The image's gradient is added up in a window that no other task writes. A window spans the whole
-    image, but only the pixels that samples reach are ever touched.
-    """
+
+@kernel
+def _add_weight_gradients(p: Any, sums: Any, block: int, count: int) -> None:
+    for index in range(p.blocks[2 * block + 1], p.blocks[2 * block + 3]):
+        product = p.products + 6 * index
+        depth = product[2] * p.taps
+        result = Matrix(sums + product[4], p.panel, whole_blocks(depth) * p.panel)
+        grad = Matrix(p.rows + product[0] * p.padded, p.output_step, panel_width())
+        add_transposed_product(result, p.columns + product[3], p.column_step, grad, depth, p.outputs, count)
+
+
+@kernel
+def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
+    """One team's bands, for one part of the channels."""
     part, team = task % s.part_count, task // s.part_count
     bounds = s.parts + 3 * part
     channel, channels = bounds[1], bounds[4] - bounds[1]
@@ -115,49 +137,50 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
         clear(sums + bounds[2], bounds[5] - bounds[2])
     elif g.wants_weights:
         fill_rows(sums + channel, p.output_step, p.zeros, p.taps, channels)
-    blank = g.blank + channel if s.bands == 1 else p.zeros
+    alone = s.bands == 1  # then this task finishes its images itself
+    blank = g.blank if alone else p.zeros
+    slides = wants_image and alone and not has_positions() and not g.in_place
 
     job = team
     while job < s.images * s.bands:
         image, band = job // s.bands, job % s.bands
-        slot = task if s.bands == 1 else job * s.part_count + part
-        window = g.windows + slot * s.image_pixels * s.window_step
-        step = s.window_step
-        if g.in_place:
-            window, step = g.windows + image * s.image_pixels * s.channels + channel, s.channels
-        low = high = 0  # the window's pixels that are ready
-        p.span[0], p.span[1] = s.image_pixels, 0
+        slot = task if alone else job * s.part_count + part
+        window, source = window_of(s, g, slot, image), _source(p, d, image)
+        done = low = high = 0  # pixels before `done` are delivered; from `low` to `high` they are prepared
+        p.span[0], p.span[1] = 0 if slides else s.pixels, 0
         for tile in range(band * p.tiles // s.bands, (band + 1) * p.tiles // s.bands):
             first = tile * p.tile
             count = min(p.tile, p.pixels - first)
+            if slides:  # without offsets, no later tile reaches above this one's first tap
+                reached = (
+                    min(first // p.width * p.stride_y + int(p.tap_reals[0]), p.tap_ints[0]) * p.tap_ints[1]
+                )
+                if reached > done:
+                    prepare(window, blank, high, reached)
+                    p.span[1] = high = max(high, reached)
+                    deliver(window, g.image, image, done, reached)
+                    window, done = slid(window, reached, high, reached - done), reached
+            origin = address_of(window.start + -channel * p.channel_step) * wants_image
+            spare = origin + s.pixels * p.slice * real_size() if p.slice else address_of(p.dump)
+            target = Image(origin, window.step * real_size(), spare)
+
             _set_origins(p, first, count)
             _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, low_group, high_group)
             _move_rows(p, d.rows, image, first, count, low_filter, high_filter)
             located = -1
             for block in range(bounds[0], bounds[3]):
-                products = p.blocks[2 * block + 1], p.blocks[2 * block + 3]
-                for index in range(
-                    products[0], products[1] if has_matrix() and (wants_image or wants_dots) else 0
-                ):
-                    product = p.products + 6 * index
-                    multiply(
-                        p.columns + product[3], p.column_step, panel_width(),
-                        p.rows + product[0] * p.padded, p.output_step, 1,
-                        d.weights + product[5], panel_width(), p.outputs * panel_width(),
-                        count, product[2] * p.taps, p.outputs, False,
-                    )  # fmt: skip
+                if has_matrix() and (wants_image or wants_dots):
+                    _column_gradients(p, d.weights, block, count)
                 for index in range(p.blocks[2 * block], p.blocks[2 * block + 2]):
                     run = p.runs + 5 * index
                     if run[0] != located:
                         located = run[0]
-                        source = d.image + image * d.image_stride
-                        target = address_of(window + -channel)
-                        locate_both(p, located, count, source, d.pixel_stride, target, step * real_size())
+                        locate_both(p, located, count, source, target)
                         if wants_image and p.span[0] < p.span[1]:
                             if low == high:
                                 low = high = p.span[0]
-                            fill_rows(window + p.span[0] * step, step, blank, low - p.span[0], channels)
-                            fill_rows(window + high * step, step, blank, p.span[1] - high, channels)
+                            prepare(window, blank, p.span[0], low)
+                            prepare(window, blank, high, p.span[1])
                             low, high = p.span[0], p.span[1]
                     if wants_image:
                         scatter(p, run, count, d.weights)
@@ -170,42 +193,18 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
                     end = run[1] + run[2]
                     if wants_dots and has_positions() and (end % s.group_channels == 0 or end == bounds[4]):
                         differentiate(p, located, count)
-                for index in range(products[0], products[1] if has_matrix() and g.wants_weights else 0):
-                    product = p.products + 6 * index
-                    depth = product[2] * p.taps
-                    multiply(
-                        sums + product[4], p.panel, whole_blocks(depth) * p.panel,
-                        p.columns + product[3], 1, p.column_step,
-                        p.rows + product[0] * p.padded, p.output_step, panel_width(),
-                        depth, p.outputs, count, True,
-                    )  # fmt: skip
+                if has_matrix() and g.wants_weights:
+                    _add_weight_gradients(p, sums, block, count)
             if g.wants_weights and not has_matrix():  # summing by tiles keeps rounding errors small
                 add_rows(sums + channel, p.output_step, p.columns + channel, p.output_step, p.taps, channels)
                 fill_rows(p.columns + channel, p.output_step, p.zeros, p.taps, channels)
             copy = image + part * g.part_images
             _move_planes(p, g.positions, g.mask, g.mask_term, copy, first, count, low_group, high_group)
-        if wants_image and s.bands == 1:
-            fill_rows(window, step, blank, low, channels)
-            fill_rows(window + high * step, step, blank, s.image_pixels - high, channels)
-            for first in range(0, 0 if g.in_place else s.image_pixels, 256):
-                count = min(256, s.image_pixels - first)
-                move(g.image, image, channel, channels, first, count, window + first * step, 1, step)
+
+        if wants_image and alone:
+            prepare(window, blank, 0, low)
+            prepare(window, blank, high, s.pixels)
+            deliver(window, g.image, image, done, 0 if g.in_place else s.pixels)
         elif wants_image:
             g.spans[2 * slot], g.spans[2 * slot + 1] = low, high
         job += s.teams
-
-
-@kernel
-def merge(s: Any, g: Any, m: Any, task: int) -> None:
-    """Sum the bands' windows, in order, into one tile of the image's gradient."""
-    tiles = (s.image_pixels + m.tile - 1) // m.tile
-    image, first = task // tiles, task % tiles * m.tile
-    count = min(m.tile, s.image_pixels - first)
-    fill_rows(m.rows, s.channels, g.blank, count, s.channels)
-    for slot in range(image * s.bands * s.part_count, (image + 1) * s.bands * s.part_count):
-        bounds = s.parts + 3 * (slot % s.part_count)
-        low, high = max(g.spans[2 * slot], first), min(g.spans[2 * slot + 1], first + count)
-        window = g.windows + (slot * s.image_pixels + low) * s.window_step
-        target = m.rows + (low - first) * s.channels + bounds[1]
-        add_rows(target, s.channels, window, s.window_step, high - low, bounds[4] - bounds[1])
-    move(g.image, image, 0, s.channels, first, count, m.rows, 1, s.channels)

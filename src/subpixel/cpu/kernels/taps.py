@@ -37,6 +37,14 @@ def entry(plan: Any, pixel: Value, tap: Any) -> Value:
     return ((pixel // lanes) * plan.taps + tap) * (build.traits.corners * lanes) + pixel % lanes
 
 
+class Image(NamedTuple):
+    """Addresses for channel 0; each run of channels adds its own offset to them."""
+
+    start: Any  # 0: not needed
+    stride: Any  # bytes from pixel to pixel
+    spare: Any
+
+
 class _Axis(NamedTuple):
     inside: Value
     low: Value  # the lower of the two pixels
@@ -106,13 +114,12 @@ def _shares(tap: _Tap, pixel: Value, y: _Axis, x: _Axis) -> list[Value]:
     return [cell.value for cell in cells]
 
 
-def _store_addresses(
-    table: Pointer, base: Value, stride: Value, spare: Pointer, tap: _Tap, y: _Axis, x: _Axis
-) -> None:
-    inside = y.inside & x.inside
-    first = (y.low.to(I64) * tap.width.to(I32).to(I64) + x.low.to(I64)) * stride + (base + tap.first * stride)
+def _store_addresses(table: Pointer, image: Image, tap: _Tap, y: _Axis, x: _Axis) -> None:
+    inside, stride = y.inside & x.inside, image.stride
+    pixel = y.low.to(I64) * tap.width.to(I32).to(I64) + x.low.to(I64)
+    first = pixel * stride + (image.start + tap.first * stride)
     if build.traits.corners == 1:
-        table.store(select(inside, first, spare.address()))
+        table.store(select(inside, first, image.spare))
         return
     for edge in cases((True, tap.plan.edge > 0), (False, None)):
         below, beside = y.low < (tap.height - 1).to(I32), x.low < (tap.width - 1).to(I32)
@@ -124,19 +131,7 @@ def _store_addresses(
             down, across = tap.width * stride, stride
         for corner, address in enumerate((first, first + across, first + down, first + down + across)):
             present = rows[corner // 2] & columns[corner % 2]
-            (table + corner * build.lanes).store(select(present, address, spare.address()))
-
-
-@primitive
-def locate(plan: Any, group: Value, pixels: Value, image: Value, stride: Value) -> None:
-    """Fill the table for reading the image at the address ``image``, whose pixels are ``stride`` apart."""
-    for index in loop(0, plan.taps):
-        tap = _Tap(plan, group, index)
-        for pixel in loop(0, pixels, build.lanes):
-            y, x = tap.axes(pixel)
-            at = entry(plan, pixel, index)
-            _store_addresses(plan.sources + at, image, stride, plan.zeros, tap, y, x)
-            _store_shares(tap, at, pixel, y, x)
+            (table + corner * build.lanes).store(select(present, address, image.spare))
 
 
 def _store_shares(tap: _Tap, at: Value, pixel: Value, y: _Axis, x: _Axis) -> None:
@@ -146,19 +141,29 @@ def _store_shares(tap: _Tap, at: Value, pixel: Value, y: _Axis, x: _Axis) -> Non
 
 
 @primitive
-def locate_both(
-    plan: Any, group: Value, pixels: Value, image: Value, stride: Value, window: Value, window_stride: Value
-) -> None:
-    """Fill the table for the image and for a window of its gradient; widen ``plan.span`` to cover it."""
+def locate(plan: Any, group: Value, pixels: Value, source: Image) -> None:
+    """Fill the table for reading ``source``."""
+    for index in loop(0, plan.taps):
+        tap = _Tap(plan, group, index)
+        for pixel in loop(0, pixels, build.lanes):
+            y, x = tap.axes(pixel)
+            at = entry(plan, pixel, index)
+            _store_addresses(plan.sources + at, source, tap, y, x)
+            _store_shares(tap, at, pixel, y, x)
+
+
+@primitive
+def locate_both(plan: Any, group: Value, pixels: Value, source: Image, target: Image) -> None:
+    """Fill the table for reading ``source`` and adding to ``target``; widen ``plan.span`` to cover it."""
     for index in loop(0, plan.taps):
         tap = _Tap(plan, group, index)
         top, bottom = Cell(constant(2**31 - 1, I32, build.lanes)), Cell(constant(-2, I32, build.lanes))
         for pixel in loop(0, pixels, build.lanes):
             y, x = tap.axes(pixel)
             at = entry(plan, pixel, index)
-            with when(image > 0):
-                _store_addresses(plan.sources + at, image, stride, plan.zeros, tap, y, x)
-            _store_addresses(plan.targets + at, window, window_stride, plan.dump, tap, y, x)
+            for table, image in ((plan.sources, source), (plan.targets, target)):
+                with when(~image.start.equals(0)):
+                    _store_addresses(table + at, image, tap, y, x)
             _store_shares(tap, at, pixel, y, x)
             top.value = select(y.inside, minimum(top.value, y.low), top.value)
             bottom.value = select(y.inside, maximum(bottom.value, y.low), bottom.value)

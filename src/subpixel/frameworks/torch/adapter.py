@@ -80,12 +80,15 @@ def call_operator(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
     """Call ``torch.ops.subpixel.<operator>``."""
     if operator == "roi_align":
         arrays = (*arrays, None, None if options.mode == "avg" else arrays[0].detach())
-    return operators.FORWARD[operator](*arrays, *options, settings.choice.backend)
+    backend = settings.choice.backend
+    if not torch.compiler.is_compiling() and backend in ("auto", "cpu") and internals.is_eager(arrays):
+        return operators.DIRECT[operator](arrays, options, backend)
+    return operators.FORWARD[operator](*arrays, *options, backend)
 
 
 def _autocast(arrays: Sequence[Any]) -> Sequence[Any]:
     """Cast a convolution's input, weight and bias (the first array and the last two) as conv2d does."""
-    kind = arrays[0].device.type
+    kind = "cpu" if arrays[0].is_cpu else arrays[0].device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return arrays
     dtype = torch.get_autocast_dtype(kind)

@@ -16,14 +16,38 @@ from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.autograd.function import _SingleLevelFunction
 
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+_keys, _Key = torch._C._dispatch_keys, torch._C.DispatchKey
+_INFERENCE = torch._C.DispatchKeySet(_Key.CPU).add(_Key.AutocastCPU)
+_CPU_KEYS = {_INFERENCE.raw_repr(), _INFERENCE.add(_Key.AutogradCPU).add(_Key.ADInplaceOrView).raw_repr()}
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values can be read without disturbing a transform or a trace."""
+    return type(tensor) in _PLAIN and _unobserved() and not torch._is_functional_tensor(tensor)
+
+
+def _unobserved() -> bool:
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and torch._C._functorch.peek_interpreter_stack() is None
+        torch._C._functorch.peek_interpreter_stack() is None
         and torch._C._len_torch_dispatch_stack() == 0
-        and not torch.jit.is_tracing()
-        and not torch._is_functional_tensor(tensor)
+        and not torch._C._is_tracing()
+    )
+
+
+def is_eager(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether these are ordinary CPU tensors, and nothing watches or transforms the call.
+
+    Then the dispatcher, which costs more than a small kernel, would do nothing but call ours.
+    """
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN or _keys(tensor).raw_repr() not in _CPU_KEYS):
+            return False
+    return (
+        _unobserved()
+        and torch.autograd.forward_ad._current_level < 0
+        and not torch._C._is_torch_function_mode_enabled()
+        and not torch._C._autograd._profiler_enabled()
     )
 
 
@@ -36,6 +60,8 @@ def varies(tensor: Tensor) -> bool:
 def autograd_kernel(op: Any, rules: Any) -> Callable[..., Any]:
     """A kernel ``(keyset, *arguments)`` that differentiates ``op`` by ``rules``.
 
+    An eager caller may pass, in place of the keyset, the function that computes the result.
+
     ``rules.count`` is the number of leading tensor arguments, and the rest are settings.
     ``rules.save(tensors, settings)`` returns the tensors and the state that the other two get:
     ``rules.vjp(tensors, state, grads, wanted)`` returns a gradient or None for each tensor, and
@@ -45,9 +71,11 @@ def autograd_kernel(op: Any, rules: Any) -> Callable[..., Any]:
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         *arguments, keyset = arguments  # type: ignore[assignment]
-        # Applying a function turns both modes off, but outer transforms still need them.
-        with torch.enable_grad(), _set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
-            result = op.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
+        if callable(keyset):
+            result = keyset()
+        else:  # applying a function turns both modes off, but outer transforms still need them
+            with torch.enable_grad(), _set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
+                result = op.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
         saved, ctx.state = rules.save(arguments[:count], arguments[count:])
         ctx.given = [tensor is not None for tensor in arguments[:count]]
         ctx.results = [(r.shape, r.dtype, r.device) for r in (result if type(result) is tuple else [result])]
@@ -80,6 +108,8 @@ def autograd_kernel(op: Any, rules: Any) -> Callable[..., Any]:
     function: Any = type(name, (_SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *arguments: Any) -> Any:
+        if callable(keyset):
+            return function.apply(*arguments, keyset)
         with enable_single_level_autograd_function():
             return function.apply(*arguments, keyset)
 

@@ -52,10 +52,10 @@ def _array(tensor: Tensor | None) -> Any:
     """A NumPy view of the tensor's memory."""
     if tensor is None:
         return None
-    if tensor.dtype == torch.bfloat16:
+    if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy().view(memory.BFLOAT16)
     try:
-        return tensor.numpy(force=True)
+        return (tensor.detach() if tensor.requires_grad else tensor).numpy()
     except TypeError:  # a dtype that NumPy lacks: nearest resizing copies its bits
         return tensor.detach().view(_SAME_BITS.get(tensor.itemsize, torch.int32)).numpy()
 

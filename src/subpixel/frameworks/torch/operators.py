@@ -18,6 +18,7 @@ from subpixel.frameworks.torch.multilinear import BackwardRules, Form, ForwardRu
 from subpixel.geometry import options as geometry
 
 FORWARD: dict[str, Any] = {}
+DIRECT: dict[str, Any] = {}  # the same without the dispatcher, for plain CPU tensors
 
 _LIBRARY = torch.library.Library("subpixel", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -44,20 +45,29 @@ def _implement_forward(name: str, op: Any, kind: Any, rules: Any, vmap: Any) -> 
     def fake(*arguments: Any) -> Tensor:
         return launch.result(name, *split(arguments)[:2])
 
-    def kernel(*arguments: Any) -> Tensor:
-        tensors, options, backend = split(arguments)
-        out = composite.instead_of_kernels(name, tensors, options, backend)
-        if out is None:
-            out = launch.result(name, tensors, options)
-            launch.forward(name, out, tensors, options, backend)
+    def compute(tensors: Sequence[Any], options: Any, backend: str) -> Tensor:
+        out = launch.result(name, tensors, options)
+        launch.forward(name, out, tensors, options, backend)
         return out
 
-    def autograd(keyset: Any, *arguments: Any) -> Tensor:
+    def kernel(*arguments: Any) -> Tensor:
         out = composite.instead_of_kernels(name, *split(arguments))
+        return compute(*split(arguments)) if out is None else out
+
+    def autograd(keyset: Any, *arguments: Any) -> Tensor:
+        # The ONNX exporter must see the operator itself, on every device.
+        out = (
+            None if torch.onnx.is_in_onnx_export() else composite.instead_of_kernels(name, *split(arguments))
+        )
         return differentiate(keyset, *arguments) if out is None else out
 
+    def direct(tensors: Sequence[Any], options: Any, backend: str) -> Tensor:
+        if torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]:
+            return differentiate(lambda: compute(tensors, options, backend), *tensors, *options, backend)
+        return compute(tensors, options, backend)
+
     _implement(op, kernel, fake, autograd, vmap)
-    FORWARD[name] = op
+    FORWARD[name], DIRECT[name] = op, direct
 
 
 def _multilinear(name: str, slots: str, extra: str, kind: Any, options: str, **traits: Any) -> None:
