@@ -58,7 +58,7 @@ def test_the_result_has_the_size_of_any_input(size):
 def test_the_script_removes_noise_and_draws_it(tmp_path, capsys):
     require("skimage")
     picture = tmp_path / "result.png"
-    load_example().main(["--steps", "30", "--output", str(picture)])
+    load_example().main(["--steps", "45", "--output", str(picture)])
     before, after = map(float, re.findall(r"([\d.]+) dB", capsys.readouterr().out))
     assert after > before + 2
     assert require("PIL.Image").open(picture).size == (1200, 300)

@@ -38,7 +38,8 @@ def tiny_call(pace: Pace) -> dict[str, float]:
         return [deform_conv2d(**arrays, padding=1)]
 
     tensors = _arguments(8, 8)
-    kinds = {"PyTorch": tensors, "NumPy": {name: tensor.numpy() for name, tensor in tensors.items()}}
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    kinds: dict[str, dict[str, Any]] = {"PyTorch": tensors, "NumPy": arrays}
     row = Row("deform_conv2d", TINY, FORWARD)
     contestants = [Contestant(OURS, kind, functools.partial(call, arrays)) for kind, arrays in kinds.items()]
     race(row, contestants, pace, torch.device("cpu"))
@@ -49,7 +50,7 @@ def tiny_call(pace: Pace) -> dict[str, float]:
 
 def first_calls() -> dict[str, float]:
     """Seconds for the first calls of a process with an empty cache, and of the process after it."""
-    seconds = {}
+    seconds: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as cache:
         for process in (COLD, WARM):
             printed = subprocess.check_output(

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ def _training_step(model: nn.Module, image: Tensor) -> Step:
     return step
 
 
-def _summarised(results: list[Tensor]) -> list[Tensor]:
+def _summarised(results: Sequence[Tensor]) -> list[Tensor]:
     """The logits, and the length of each parameter's gradient."""
     return [results[0], torch.stack([gradient.norm() for gradient in results[1:]])]
 

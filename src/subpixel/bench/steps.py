@@ -9,7 +9,7 @@ from torch import Tensor
 from subpixel.bench.results import NCHW
 from subpixel.catalog import Case
 
-Step = Callable[[], list[Tensor]]
+Step = Callable[[], Sequence[Tensor]]
 
 
 def prepared(case: Case, layout: str, device: torch.device, *dtypes: str) -> Case:

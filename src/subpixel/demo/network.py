@@ -18,7 +18,7 @@ Deform = Callable[..., Tensor]
 
 TAPS = 9
 WIDTHS = (16, 32, 32, 32, 32)  # channels at 1/2, 1/4, ... of the image's size
-SMOOTHNESS = 0.15
+SMOOTHNESS = 0.07
 
 
 class Estimate(NamedTuple):

@@ -17,7 +17,7 @@ SHOWN_LEVEL = -3  # the level at 1/8 of the image's size, whose points are far e
 
 def draw(pair: Pair, alignment: Alignment, losses: list[float], path: Path) -> None:
     aspect = np.clip(pair.target.shape[0] / pair.target.shape[1], 0.5, 1.5)
-    figure = Figure(figsize=(13, 8.4 * aspect + 0.8), layout="constrained")
+    figure = Figure(figsize=(13, 8.1 * aspect + 0.7), layout="constrained")
     (before, after, loss), (points, aligned, shift) = figure.subplots(2, 3)
 
     _show(before, _overlay(pair.target, pair.source), "Before: first image in red, second in cyan")
@@ -55,7 +55,7 @@ def _sampling_points(axes: Axes, offset: np.ndarray, size: tuple[int, ...]) -> N
     scale = np.array(size) / level_size
     window = np.indices((3, 3)).reshape(2, -1).T - 1
     for colour, mark in zip(colormaps["Set3"](np.arange(len(MARKS))), MARKS, strict=True):
-        pixel = (mark * level_size).astype(int)
+        pixel = (level_size * mark).astype(int)
         taps = pixel + window + offset[:, pixel[0], pixel[1]].reshape(-1, 2)
         (y, x), (ys, xs) = (pixel + 0.5) * scale - 0.5, ((taps + 0.5) * scale - 0.5).T
         axes.plot([x, xs.mean()], [y, ys.mean()], color=colour, linewidth=1)

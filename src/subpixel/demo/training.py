@@ -12,7 +12,7 @@ from subpixel import deform_conv2d
 from subpixel.demo.images import Pair
 from subpixel.demo.network import Aligner, Deform, alignment_loss, image_pyramid, resized_flow, warp
 
-LEARNING_RATE = 4e-3
+LEARNING_RATE = 3e-3
 
 
 @dataclasses.dataclass(frozen=True)
