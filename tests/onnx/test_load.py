@@ -127,6 +127,14 @@ def test_weights_that_an_exporter_merged_train_apart():
     assert model.a.data_ptr() != model.b.data_ptr() and len(list(model.parameters())) == 2
 
 
+def test_the_numbers_of_a_formula_are_not_weights():
+    nodes = [constant("three", np.float32([3])), constant("gain", np.float32([1.25]))]
+    nodes += [make_node("Add", ["x", "three"], ["a"]), make_node("Mul", ["a", "gain"], ["b"])]
+    nodes += [make_node("Add", ["b", "mask"], ["y"])]
+    model = sp.onnx.load(make_model(nodes, {"x": X}, mask=np.float32([0, -np.inf])))
+    assert [name for name, _ in model.named_parameters()] == ["gain"]
+
+
 def test_statistics_given_as_inputs_are_not_written():
     node = make_node("BatchNormalization", ["x", "w", "w", "mean", "variance"], ["y"])
     model = sp.onnx.load(make_model([node], {"x": X, "mean": normal(3), "variance": normal(3)}, w=normal(3)))
@@ -200,9 +208,9 @@ def test_everything_unsupported_is_in_one_error():
     ]
 
 
-@pytest.mark.parametrize("opset", [6, 1000])
+@pytest.mark.parametrize("opset", [5, 1000])
 def test_opsets_out_of_range_are_refused(opset):
-    with pytest.raises(NotImplementedError, match=f"opset {opset} is not supported"):
+    with pytest.raises(NotImplementedError, match=f"opset {opset}"):
         sp.onnx.load(make_model([make_node("Relu", ["x"], ["y"])], {"x": X}, opset=opset))
 
 

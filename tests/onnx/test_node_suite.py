@@ -18,7 +18,7 @@ OURS = {"Upsample", "Resize", "RoiAlign", "DeformConv", "ConvTranspose"}
 TYPES_TORCH_LACKS = re.compile(r"STRING|U?INT[24]|FLOAT[46]\w+")
 # Function bodies, spelled out node by node, whose results need more precision than their type has.
 BEYOND_PRECISION = re.compile(
-    r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded.*"
+    r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded(_ver18)?"
 )
 LIGHT_MODELS = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
 MANUAL = Path(__file__).parents[2] / "docs" / "onnx.md"
@@ -41,12 +41,11 @@ def arrays(values):
 
 @pytest.fixture(scope="module")
 def cases():
-    """Every node test whose operators are all supported, at an opset from 7 on."""
+    """Every node test whose operators are all supported."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         everything = load_model_tests(kind="node")
-    supported = [case for case in everything if operators(case) <= CONVERTERS.keys()]
-    return [case for case in supported if case.model.opset_import[0].version >= 7]
+    return [case for case in everything if operators(case) <= CONVERTERS.keys()]
 
 
 def failures(cases):

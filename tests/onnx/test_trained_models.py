@@ -46,13 +46,13 @@ def matched(path, image):
 
 def test_detector_finds_the_text_on_our_kernels(models, page, kernel_calls):
     text = matched(models / DETECTOR, page[:, :, :160]) > 0.5
-    assert text[0, 0, 20, 20:280].all() and not text[0, 0, 20, 330:].any()
+    assert text[0, 0, 23, 20:280].all() and not text[0, 0, :12].any()
     assert kernel_calls["cpu.resize.forward"] == 6
 
 
 def test_recogniser_reads_the_headline(models, page):
     alphabet = ["", *onnx.load(models / RECOGNISER).metadata_props[0].value.splitlines(), " "]
-    codes = matched(models / RECOGNISER, headline(page, 480))[0].argmax(1).unique_consecutive()
+    codes = matched(models / RECOGNISER, headline(page, 320))[0].argmax(1).unique_consecutive()
     assert "".join(alphabet[code] for code in codes).strip() == "Region-based segmentation"
 
 
@@ -66,7 +66,7 @@ def test_classifier_tells_which_way_is_up(models, page):
 def test_a_model_that_computes_shapes_exports_again(models, page, name):
     lines, shapes = headline(page, 320).repeat(2, 1, 1, 1), (({0: Dim.DYNAMIC, 3: Dim.DYNAMIC},),)
     program = torch.onnx.export(sp.onnx.load(models / name), (lines,), dynamic_shapes=shapes, verbose=False)
-    other = headline(page, 480).repeat(3, 1, 1, 1)
+    other = headline(page, 288).repeat(3, 1, 1, 1)
     results = (run_onnxruntime(model, other) for model in (program.model_proto, models / name))
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 

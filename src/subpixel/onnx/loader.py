@@ -15,7 +15,7 @@ from subpixel.onnx.reading import DTYPES, Source, read_model, read_tensor
 from subpixel.onnx.sizes import Sizes
 
 _CPU = torch.device("cpu")
-_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm")
+_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
 
 def load(path_or_model: Source, outputs: Sequence[str] | None = None) -> torch.nn.Module:
@@ -119,9 +119,18 @@ def _fold(
             value = values[name].tensor(_CPU) if isinstance(values[name], Sizes) else values[name]
             is_fresh = node.operator in ("Constant", "ConstantOfShape")
             constants[name] = value if is_fresh else value.clone(memory_format=torch.contiguous_format)
-            if (is_copy or node.operator == "Constant" or name in layer_weights) and is_weight(name):
+            if is_weight(name) and (
+                name in layer_weights
+                or (is_copy and given[0] in weights)
+                or (node.operator == "Constant" and not _is_whole_number(value))
+            ):
                 weights.add(name)
     return remaining, weights
+
+
+def _is_whole_number(tensor: Tensor) -> bool:
+    """Such as the 3 and 6 of a hard swish, which some exporters write with an axis."""
+    return tensor.numel() == 1 and tensor.item() % 1 == 0
 
 
 def _separate(nodes: list[Node], constants: dict[str, Tensor], weights: set[str], outputs: list[str]) -> None:

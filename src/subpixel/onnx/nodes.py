@@ -16,7 +16,7 @@ from subpixel.onnx.converters.table import CONVERTERS, Role
 from subpixel.onnx.reading import DTYPES, read_attribute, type_name
 from subpixel.onnx.sizes import Sizes
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 29  # a later version of an operator may mean something else
+OLDEST_OPSET, NEWEST_OPSET = 7, 29  # other versions of an operator may mean something else
 _STANDARD = ("", "ai.onnx")
 
 
@@ -87,10 +87,8 @@ def check(model: onnx.ModelProto, protos: list[onnx.NodeProto], folder: Path | N
     """The nodes in runnable form, or one error that lists everything unsupported."""
     opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=None)
     newest = defs.onnx_opset_version()
-    if opset is not None and not OLDEST_OPSET <= opset <= newest:
-        raise NotImplementedError(
-            f"opset {opset} is not supported: it must be from {OLDEST_OPSET} to {newest}"
-        )
+    if opset is not None and opset > newest:
+        raise NotImplementedError(f"opset {opset} is not supported: the onnx package knows up to {newest}")
     ranks = _stored_ranks(model.graph)
     problems = Counter(_type_problems(model.graph, {name for proto in protos for name in proto.input}))
     nodes = []
@@ -141,7 +139,10 @@ def _schema(proto: onnx.NodeProto, opset: int | None) -> defs.OpSchema | None:
         schema = defs.get_schema(proto.op_type, opset)
     except defs.SchemaError:
         return None
-    return schema if schema.since_version <= NEWEST_OPSET else None
+    is_outdated = opset < OLDEST_OPSET and (
+        defs.get_schema(proto.op_type, OLDEST_OPSET).since_version != schema.since_version
+    )
+    return None if is_outdated or schema.since_version > NEWEST_OPSET else schema
 
 
 def _parse(

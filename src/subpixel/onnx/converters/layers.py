@@ -57,18 +57,16 @@ def batch_norm(
     training_mode: int = 0,
     training: bool,
 ) -> Tensor | tuple[Tensor, ...]:
-    if x.ndim == 1:
-        x = x[:, None]
-        return F.batch_norm(x, mean, variance, scale, bias, training, 1 - momentum, epsilon)[:, 0]
+    shape, x = x.shape, x[:, None] if x.ndim == 1 else x
     if not training_mode:
-        return F.batch_norm(x, mean, variance, scale, bias, training, 1 - momentum, epsilon)
+        return F.batch_norm(x, mean, variance, scale, bias, training, 1 - momentum, epsilon).view(shape)
     seen_variance, seen_mean = torch.var_mean(x.detach(), [0, *range(2, x.ndim)], correction=0)
     new_mean = torch.lerp(seen_mean.to(mean.dtype), mean, momentum)
     new_variance = torch.lerp(seen_variance.to(variance.dtype), variance, momentum)
     if training:
         mean.copy_(new_mean)
         variance.copy_(new_variance)
-    return F.batch_norm(x, None, None, scale, bias, True, 0.0, epsilon), new_mean, new_variance
+    return F.batch_norm(x, None, None, scale, bias, True, 0.0, epsilon).view(shape), new_mean, new_variance
 
 
 @converts("InstanceNormalization")

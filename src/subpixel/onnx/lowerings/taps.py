@@ -87,7 +87,7 @@ def nearest(input: Value, lengths: Sequence[Size], options: Resize) -> Value:
     for i, axis in enumerate(options.axes):
         n, m = v.scalar(shape[axis], v.DOUBLE), v.scalar(lengths[i], v.DOUBLE)
         scale = _double(stored(options.scales[i], options)) if options.scales else op.Div(m, n)
-        step = op.Div(_double(1), scale) if options.scales else op.Div(n, m)
+        step = op.Reciprocal(scale) if options.scales else op.Div(n, m)
         outputs = v.arange(lengths[i], v.DOUBLE)
         centred = options.nearest_mode == "round_prefer_ceil"
         if options.like in TORCH:
@@ -99,8 +99,8 @@ def nearest(input: Value, lengths: Sequence[Size], options: Resize) -> Value:
         elif centred:
             steps = op.Where(op.Equal(outputs, _double(0)), op.Div(step, _double(2)), step)
             positions = op.CumSum(steps, v.constant(0))
-        else:
-            positions = op.Mul(outputs, op.Div(_double(1), scale))
+        else:  # not Div(1, scale), which ONNX Runtime would merge with the product
+            positions = op.Mul(outputs, op.Reciprocal(scale))
         x = op.Gather(x, op.Cast(op.Min(positions, op.Sub(n, _double(1))), to=v.INT64), axis=axis)
     return x
 
