@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from functools import partial
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch.optim import SGD
 
 from subpixel.distributed import KVStore
 from subpixel.distributed.channel import Channel
+from subpixel.sparse import row_sparse
 
 SHAPE = (4, 3)
 ONES = torch.ones(SHAPE)
@@ -162,3 +164,28 @@ def test_survivors_of_a_killed_rank_hold_a_whole_round(ranks, victim, is_sparse,
     assert results.pop(victim) == DIED
     assert all(result in (([3], 1), ([6], 2)) for result in results)
     assert sorted(ranks.close(grace=120)) == [-signal.SIGKILL, 0, 0]
+
+
+def on_sudden_death(rank, is_sparse):
+    """Rank 1 is killed at no chosen point, in a run of rounds that are mostly transfers."""
+    store, ones = KVStore(), torch.ones(500, 500)
+    store.set_optimizer(partial(SGD, lr=1, maximize=True))
+    store.init("a", 0 * ones)
+    push = partial(store.push, "a", row_sparse(range(500), ones, ones.shape) if is_sparse else ones)
+    push()
+    store._channel._timeout /= 30
+    if rank == 1:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    with pytest.raises(RuntimeError, match="one has died"):
+        while True:
+            push()
+    rounds = store.state_dict()["a"]["rounds"]
+    assert store.pull("a").eq(3 * rounds).all()
+    return rounds
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_kill_in_the_middle_of_a_run_leaves_whole_rounds(ranks, is_sparse):
+    first, victim, last = ranks.run(on_sudden_death, is_sparse)
+    assert victim == DIED and abs(first - last) <= 1
+    assert ranks.close(grace=120) == [0, -signal.SIGKILL, 0]
