@@ -18,13 +18,27 @@ def shadow(name, folder):
     return package
 
 
-def test_patch_imports_nothing(python):
+def test_patch_imports_nothing_and_covers_later_imports(python):
+    require("torchvision")
     code = """
 import sys, subpixel
 subpixel.patch()
-print(*{"torch", "torchvision", "mmcv", "transformers", "numba"} & set(sys.modules))
+assert not {"torch", "torchvision", "mmcv", "transformers", "numba"} & set(sys.modules)
+
+import torch
+from torchvision.ops import roi_align
+
+def show():
+    x, rois = torch.ones(1, 1, 4, 4, requires_grad=True), torch.tensor([[0.0, 1, 1, 3, 3]])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        roi_align(x, rois, 1)
+    print(*{event.name for event in profile.events() if event.name.endswith("::roi_align")})
+
+show()
+subpixel.unpatch()
+show()
 """
-    assert python("-c", code).stdout.split() == []
+    assert python("-c", code).stdout.split() == ["subpixel::roi_align", "torchvision::roi_align"]
 
 
 def test_extensions_that_fail_to_load(python, tmp_path):

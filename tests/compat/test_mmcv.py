@@ -163,7 +163,7 @@ def test_mmdet_trains_and_predicts(mmcv_ops, kernel_calls, monkeypatch):
         oracle.setitem(mmcv_ops.RoIAlign.forward.__globals__, "roi_align", compiled_pool)
         expected = losses_and_gradients()
     assert_close(losses, expected[0], rtol=1e-4, atol=1e-5)
-    assert_same_gradients(gradients, expected[1], 1e-2)
+    assert_same_gradients(gradients, expected[1], 1e-3)
 
     predictor = model.backbone.layer3[0].conv2.conv_offset.weight
     before = predictor.detach().clone()
