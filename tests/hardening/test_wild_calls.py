@@ -15,6 +15,16 @@ def test_a_stray_access_is_fatal(side, access, fresh_worker):
         fresh_worker(guards.stray, side, access)
 
 
+def test_a_kernel_that_overruns_its_scratch_by_a_byte_is_caught(fresh_worker):
+    with pytest.raises(Died):
+        fresh_worker(wild.check_faulty, "overrun")
+
+
+def test_a_kernel_that_leaves_an_element_unwritten_is_caught(worker):
+    with pytest.raises(AssertionError, match="nan location mismatch"):
+        worker(wild.check_faulty, "unwritten")
+
+
 def test_fenced_memory_starts_as_nan_and_keeps_strides():
     array = np.arange(24.0).reshape(2, 3, 4)[::-1, :, ::2].T
     fence = guards.Fence("end")

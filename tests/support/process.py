@@ -127,26 +127,23 @@ def thread_counts(theirs, ours):
 def growth(operators, count):
     """What ``count`` calls, each with its backward pass, leave behind after a warm-up.
 
-    The collector is off, so that a cycle which holds an array counts as a leak.
+    The collector runs only at the end, and what it frees counts too: a cycle could hold an array.
     """
     cases = [make(operator, size=(4 + n, 5)) for operator in operators for n in range(3)]
     calls = itertools.cycle(itertools.product(cases, KINDS))
+    process = psutil.Process()
 
-    def usage(calls_before):
-        for case, kind in itertools.islice(calls, calls_before):
+    def usage_after(more):
+        for case, kind in itertools.islice(calls, more):
             evaluate(case, kind, "float32", grad=np.ones)
-        process = psutil.Process()
-        return np.array(
-            [process.memory_info().rss, sys.getallocatedblocks(), process.num_threads(), process.num_fds()]
-        )
+        objects = gc.collect() + sys.getallocatedblocks()
+        return np.array([process.memory_info().rss, objects, process.num_threads(), process.num_fds()])
 
-    usage(200)
-    gc.collect()
+    usage_after(200)
     gc.disable()
     try:
-        before = usage(300)
-        return dict(
-            zip(("bytes", "objects", "threads", "files"), (usage(count) - before).tolist(), strict=True)
-        )
+        before = usage_after(1000)
+        grown = usage_after(count) - before
     finally:
         gc.enable()
+    return dict(zip(("bytes", "objects", "threads", "files"), grown.tolist(), strict=True))

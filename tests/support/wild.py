@@ -13,12 +13,21 @@ from subpixel.cpu import deform_aggregate, memory, views
 from subpixel.ops.arguments import LIMIT
 from subpixel.ops.resize import COORDINATE_MODES, LIBRARIES, NEAREST_MODES
 from support.cases import make, without
-from support.evaluation import DTYPES, assert_close, assert_identical, convert, evaluate, incoming, widen
+from support.evaluation import (
+    DTYPES,
+    assert_close,
+    assert_identical,
+    convert,
+    dtype_name,
+    evaluate,
+    incoming,
+    widen,
+)
 from support.guards import Fence
 
 WIDTHS = (1, 1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 65)  # around every vector length
-FAR = (np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**31, -(2.0**31), 2.0**32, 2.0**63, 65504, 1e-40)
-WIDE = (1e4, -1e4, 1e9, -1e9, 3e11, -3e11)  # boxes with more samples than float32 can tell apart
+FAR = (np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**63, 65504, -1e4, 1e-40)
+WIDE = (1e9, -1e9, 2.0**31, -(2.0**31), 2.0**32, 3e11, -3e11)  # past 32 bits, yet a box's samples still count
 RESIZERS = ("resize", "interpolate")
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
@@ -170,15 +179,14 @@ def _resize(dice):
 
 def _with_wild_values(dice, case):
     """The case with coordinates on and far off the pixels, and which kind of poison it holds."""
-    poison, arrays = dice.pick("none", "none", "far", "far", "nan coordinates", "data"), {}
+    poison, arrays = dice.pick("none", "none", "far", "wide", "nan coordinates", "data"), {}
     for name, array in case.arrays.items():
         if name in case.coordinates:
             # Binary fractions put samples exactly on pixels and borders, in float32 as in float64.
             grain = dice.pick(2, 64) if name == "sampling_locations" else dice.pick(1, 2, 8)
             array = np.round(array * grain * dice.pick(1, 1, 4, -1)) / grain
-            far = dice.pick(FAR, WIDE) if name == "boxes" else FAR
             if poison != "none":
-                array = dice.sprinkle(array, far if poison == "far" else (*far, np.nan, np.nan))
+                array = dice.sprinkle(array, {"far": FAR, "wide": WIDE}.get(poison, (*FAR, np.nan, np.nan)))
             if name == "boxes":
                 array[:, 0] = dice.sprinkle(case.arrays[name][:, 0], (-1, -1e30, -np.inf, 0.9))
         elif poison == "data":
@@ -303,7 +311,9 @@ def _check_integers(trial):
     """Nearest copies items of any size. Other modes take uint8, which a tie may round either way."""
     nearest, dice = trial.case.options["mode"].startswith("nearest"), Dice(trial.seed)
     dtype = dice.pick("uint8", "int16", "int32", "int64") if nearest else "uint8"
-    image = trial.prepared("input", dice.random.integers(256, size=trial.case.arrays["input"].shape, dtype=dtype))
+    image = trial.prepared(
+        "input", dice.random.integers(256, size=trial.case.arrays["input"].shape, dtype=dtype)
+    )
     found, _ = _guarded(lambda: trial.case.run(input=image), trial.threads)
     with sp.backend("reference"):
         np.testing.assert_allclose(widen(found), trial.case.run(input=image), atol=0 if nearest else 2)
@@ -331,11 +341,14 @@ def _compare_with_reference(trial, found):
         return
     # Box geometry and PyTorch's nearest pixels are defined by float32 arithmetic, unless an array is float64.
     narrow = trial.case.operator in ("roi_align", *RESIZERS)
-    wide = "float32" if narrow and "float64" not in trial.dtypes.values() else "float64"
+    precise = "float32" if narrow and "float64" not in trial.dtypes.values() else "float64"
+    if trial.poison == "wide" and trial.case.operator == "roi_align" and precise == "float32":
+        return  # float32 cannot tell the samples of such a box apart
     with sp.backend("reference"):
-        expected = evaluate(trial.case, "torch", wide)
+        expected = evaluate(trial.case, "torch", precise)
         if trial.kind == "torch" and trial.poison == "none":
-            expected |= trial.second_order(dict.fromkeys(trial.dtypes, wide))
+            expected |= trial.second_order(dict.fromkeys(trial.dtypes, precise))
     tolerance = max(TOLERANCES[dtype] for dtype in trial.dtypes.values())
     for name in ["output"] if trial.poison == "nan coordinates" else expected:
-        assert_close(found[name], expected[name], tolerance, where=name)
+        rounded = convert(widen(expected[name]), "torch", dtype_name(found[name]))  # it may overflow
+        assert_close(found[name], rounded, tolerance, where=name)
