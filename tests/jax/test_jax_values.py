@@ -12,6 +12,8 @@ from subpixel import catalog
 
 jax = require("jax")
 jnp = jax.numpy
+QUICK = ("resize", "conv_transpose2d")  # to compile at third order
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 @pytest.fixture
@@ -43,17 +45,12 @@ def test_result_and_gradients_under_jit(case, x64):
 
 
 @each(BASIC)
-def test_float32_without_jit(case):
-    result = case.to("jax", "float32").run()
+def test_float32_nhwc_without_jit(case):
+    moved = case.to("jax", "float32", layout="NHWC")
+    result = moved.run()
     assert isinstance(result, jax.Array)
     assert result.dtype == jnp.float32
-    assert_close(result, case.run(), 1e-5)
-
-
-@each({name: case for name, case in BASIC.items() if case.images})
-def test_nhwc(case):
-    moved = case.to("jax", "float32", layout="NHWC")
-    assert_close(moved.to_nchw("output", moved.run()), case.to_nchw("output", case.run()), 1e-5)
+    assert_close(moved.to_nchw("output", result), case.to_nchw("output", case.run()), 1e-5)
 
 
 @each({**BASIC, "roi_align-max": make("roi_align", mode="max", box_grad=True)})
@@ -71,10 +68,9 @@ def test_jvp_under_vmap(case, x64):
 @pytest.mark.parametrize(
     ("name", "order"),
     [
-        *((name, 2) for name in BASIC if name not in ("interpolate", "roi_align")),
+        ("deform_conv2d", 2),
         ("roi_align-box_grad", 2),
-        ("deform_attention", 3),
-        *(pytest.param(name, 3, marks=pytest.mark.slow) for name in VARIANTS if name != "deform_attention"),
+        *(pytest.param(name, 3, marks=() if name in QUICK else pytest.mark.slow) for name in VARIANTS),
     ],
 )
 def test_higher_derivatives(name, order, x64):

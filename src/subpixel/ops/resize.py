@@ -179,6 +179,8 @@ def bind(
 def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool) -> Call:
     """Check the dtype, and view a batch of NHWC images as NCHW."""
     dtype = framework.dtype_name(input)
+    if dtype.endswith("not dense") or dtype.startswith(("qint", "quint")):
+        raise TypeError(f"input must be a dense array that is not quantised, got {dtype}")
     if options.mode != "nearest" and dtype != "uint8" and dtype not in check.FLOATS:
         raise TypeError(
             f"input must have a dtype among {(*check.FLOATS, 'uint8')}, except for nearest, got {dtype}"
