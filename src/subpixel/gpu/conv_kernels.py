@@ -36,7 +36,7 @@ class Channels(NamedTuple):
 
 
 class Shares(NamedTuple):
-    count: int
+    number: int
     tiles: int  # of the whole batch
 
 
@@ -112,7 +112,7 @@ def backward(
         grad_rows = _grad_rows(grad, window, channels, rows, run)
         d_samples = tl.full((TILE[0], TILE[1]), 0, sample.value.dtype)
         for start in range(0, channels.output_length, TILE[2] // 2):
-            output = start + tl.arange(0, TILE[2] // 2)
+            output = (start + tl.arange(0, TILE[2] // 2)).to(tl.int64)
             outputs = output < channels.output_length
             grads = tl.load(grad_rows + output[None, :], rows.live & outputs[None, :], 0.0)
             address = (tap * pitch + channel) * channels.output_length + output[:, None]
@@ -153,7 +153,7 @@ def backward_weight(
     plane, pitch = whole_image(taps, 1.0), channels.runs.to(tl.int64) * channels.run_length
 
     total = tl.full((TILE[2], TILE[1]), 0, partial.dtype.element_ty)
-    for tile in range(share * shares.tiles // shares.count, (share + 1) * shares.tiles // shares.count):
+    for tile in range(share * shares.tiles // shares.number, (share + 1) * shares.tiles // shares.number):
         rows = tile_rows(taps, tl.cast(tile, tl.int64), TILE[0])
         corners = locate(taps, plane, rows, run // channels.offset_runs, tap, pitch).corners
         samples = blend(corners, gather(image, corners, channel, lanes))

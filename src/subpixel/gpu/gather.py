@@ -1,5 +1,8 @@
 """Weighted sums of samples, with no matrix product: aggregation, attention and depthwise convolution."""
 
+# In a kernel, the fields of a tuple argument are Triton values.
+# mypy: disable-error-code="attr-defined"
+
 from typing import NamedTuple
 
 import torch

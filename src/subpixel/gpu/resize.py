@@ -1,6 +1,9 @@
 """Resizing: one pass an axis, in which each output sums its own taps. The backward pass does the same
 with the transposed tables, so it needs no atomics."""
 
+# In a kernel, the fields of a tuple argument are Triton values.
+# mypy: disable-error-code="attr-defined"
+
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,7 +27,7 @@ class Pass(NamedTuple):
     """A table in compressed rows, to apply to the middle axis of (outer, n, inner)."""
 
     starts: Tensor
-    index: Tensor
+    columns: Tensor
     weight: Tensor
     n: int
     m: int
@@ -70,7 +73,7 @@ def _apply(
     if not tables:
         out.copy_(source)
         return
-    order = sorted(range(out.ndim), key=lambda axis: -out.stride(axis))
+    order = sorted(range(out.ndim), key=lambda axis: -out.stride()[axis])
     out, source = out.permute(order), source.permute(order).contiguous()
     weights = np.float64 if out.dtype == torch.float64 else np.float32
 
@@ -92,14 +95,12 @@ def _apply(
 
 def _extrapolate(out: Tensor, table: AxisTaps, outside: np.ndarray, value: float) -> None:
     (mask,) = upload((table, "outside"), lambda: [outside], out.device)
-    if not (out.is_floating_point() or out.is_complex() or out.dtype == torch.bool):
-        limits = torch.iinfo(out.dtype)
-        clamped = 0 if math.isnan(value) else min(max(value, limits.min), limits.max)
-        fill = torch.tensor(
-            clamped if isinstance(clamped, int) else math.floor(clamped + 0.5), dtype=out.dtype, device="cpu"
-        )
-    else:
+    if out.is_floating_point() or out.is_complex() or out.dtype == torch.bool:
         fill = torch.tensor(value, dtype=torch.float64, device="cpu").to(out.dtype)
+    else:
+        limits = torch.iinfo(out.dtype)
+        whole = 0 if math.isnan(value) else math.floor(min(max(value, -(2.0**64)), 2.0**64) + 0.5)
+        fill = torch.tensor(min(max(whole, limits.min), limits.max), dtype=out.dtype, device="cpu")
     if not out.is_complex():  # `masked_fill_` lacks some dtypes
         out, fill = _bits(out), _bits(fill)
     out.movedim(table.axis, -1).masked_fill_(mask, fill.item())
@@ -117,14 +118,14 @@ def _pass(
     row = line - outer * step.m
     source += outer * step.n * step.inner + (element - line * step.inner)
     start = tl.load(step.starts + row, live, 0)
-    count = (tl.load(step.starts + row + 1, live, 0) - start).to(tl.int32)
+    count = (tl.load(step.starts + (row + 1), live, 0) - start).to(tl.int32)
     if COPY:
-        result = tl.load(source + tl.load(step.index + start, count > 0, 0) * step.inner, count > 0, 0)
+        result = tl.load(source + tl.load(step.columns + start, count > 0, 0) * step.inner, count > 0, 0)
     else:
         total = tl.full((TILE[0],), 0, step.weight.dtype.element_ty)
         for tap in range(tl.max(count)):
             used = tap < count
-            value = tl.load(source + tl.load(step.index + (start + tap), used, 0) * step.inner, used, 0)
+            value = tl.load(source + tl.load(step.columns + (start + tap), used, 0) * step.inner, used, 0)
             total = tl.fma(tl.load(step.weight + (start + tap), used, 0.0), value.to(total.dtype), total)
         if out.dtype.element_ty == tl.uint8:
             total = tl.minimum(tl.maximum(tl.floor(total + 0.5), 0.0), 255.0)

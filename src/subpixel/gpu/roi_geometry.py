@@ -4,6 +4,9 @@ A *jet* (c0, c1, c2) for each box and axis replaces a pixel's weight w by ``c0·
 where low and high are the box's corners. Derivatives of every order are sums of such calls.
 """
 
+# In a kernel, the fields of a tuple argument are Triton values.
+# mypy: disable-error-code="attr-defined"
+
 from typing import Any, NamedTuple
 
 import triton.language as tl

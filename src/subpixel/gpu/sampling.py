@@ -5,6 +5,9 @@ for the bilinear sample B and the stored offsets (u, v). That only changes the f
 so the same kernels give derivatives of every order.
 """
 
+# In a kernel, the fields of a tuple argument are Triton values.
+# mypy: disable-error-code="attr-defined"
+
 from typing import Any, NamedTuple
 
 import triton.language as tl

@@ -6,6 +6,9 @@ largest. From these follows the finest power of two at which their sum fits 64 b
 second pass adds the terms as integers of that unit. Maxima and integer sums know no order.
 """
 
+# In a kernel, the fields of a tuple argument are Triton values.
+# mypy: disable-error-code="attr-defined"
+
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -52,7 +55,8 @@ def accumulate(
 def _sum_exactly(total: Tensor, run: Callable[[Sink], None]) -> None:
     scale, fixed = total.new_zeros(total.shape), total.new_zeros(total.shape, dtype=torch.int64)
     run(Sink(total, scale, fixed, True, False))
-    torch.div(2.0**61 / fixed.to(total.dtype), scale, out=scale).clamp_(max=torch.finfo(total.dtype).max / 4)
+    torch.div(fixed.to(total.dtype).reciprocal_().mul_(2.0**61), scale, out=scale)
+    scale.clamp_(max=torch.finfo(total.dtype).max / 4)
     integer, exponent = EXPONENT[total.dtype]
     scale.view(integer).bitwise_and_(exponent)
     run(Sink(total, scale, fixed.zero_(), True, True))
