@@ -12,6 +12,7 @@ class Isa(NamedTuple):
     block_vectors: int
     cpu: str = ""  # LLVM's names for the processor and its features
     features: str = ""
+    borrowed: bool = False  # whether the processor lacks this set
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -51,4 +52,6 @@ def current() -> Isa:
         raise ValueError(f"SUBPIXEL_ISA must be one of {tuple(KNOWN)}, got {name!r}")
     if x86 and name in _X86[: _X86.index(host)]:
         return KNOWN[name]
-    return KNOWN[name]._replace(cpu=llvm.get_host_cpu_name(), features=features.flatten())
+    return KNOWN[name]._replace(
+        cpu=llvm.get_host_cpu_name(), features=features.flatten(), borrowed=name != host
+    )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from subpixel.cpu import cache, isa, memory, threads
-from subpixel.cpu.records import Header, View
+from subpixel.cpu.records import COUNTER_WORDS, Header
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _loaded: dict[Any, tuple[int, Any, Any]] = {}  # address, callable, and the engine that owns the code
@@ -52,10 +52,12 @@ def launch(
     key = (name, real.char, traits)
     entry = (_loaded.get(key) or _load(key, tuple(type(record) for record in records)))[1]
     workers = min(workers, tasks) or 1
+    team = threads.team(workers)
     with memory.scratch() as scratch:
-        header = _words(0, 0, tasks, workers, scratch.take(workers * private), private, zeroed)
-        block = bytearray().join([header, *[_packed(record) for record in records]])
-        threads.run(entry, ctypes.addressof(_first_byte(block)), workers)
+        number = 0 if team is None else team.thread_number
+        header = _words(0, number, tasks, workers, scratch.take(workers * private), private, zeroed)
+        block = bytearray().join([header, *map(_packed, records), bytes(8 * COUNTER_WORDS * (workers + 2))])
+        threads.run(entry, ctypes.addressof(_first_byte(block)), workers, team)
 
 
 def _packed(record: Any) -> bytes:
@@ -69,9 +71,9 @@ def _packed(record: Any) -> bytes:
 
 @functools.cache
 def _layout(kind: Any) -> tuple[list[int], Any]:
-    """Where a record has views, last first, and the function that packs its words."""
-    nested = [index for index, field in enumerate(kind.__annotations__.values()) if field is View]
-    return nested[::-1], struct.Struct(f"{len(kind._fields) + (len(View._fields) - 1) * len(nested)}q").pack
+    """Where a record holds other records, last first, and the function that packs its words."""
+    sizes = [len(getattr(field, "_fields", "1")) for field in kind.__annotations__.values()]
+    return [index for index, size in enumerate(sizes) if size > 1][::-1], struct.Struct(f"{sum(sizes)}q").pack
 
 
 def mover(stored: str, real: np.dtype, writes: bool) -> int:

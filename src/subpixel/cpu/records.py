@@ -1,4 +1,4 @@
-"""What the planners pass to the kernels. Every field is one 64-bit word, or a :class:`View` of five.
+"""What the planners pass to the kernels. Every field is one 64-bit word, or a flat record of them.
 
 Annotations give the kernel its types. Steps between rows of a tile count elements.
 """
@@ -13,11 +13,14 @@ OwnReals = Annotated[int, "real", "own"]  # an offset into each worker's private
 OwnInts = Annotated[int, "int64", "own"]
 
 
+COUNTER_WORDS = 16  # the workers' task counters follow the records, on cache lines of their own
+
+
 class Header(NamedTuple):
     """Precedes the records of every launch."""
 
-    next_task: int
-    next_worker: int
+    arrivals: int
+    thread_number: int  # a function that numbers the threads; if 0, they are numbered as they arrive
     tasks: int
     workers: int
     private: int
@@ -207,6 +210,16 @@ class Axis(NamedTuple):
     resampled: int  # 0: the identity, with no matrix
 
 
+class Shuffles(NamedTuple):
+    """Columns resampled a vector at a time, by permuting one vector of the input for each tap."""
+
+    chunks: int = 0  # of a band; 0 if the columns do not allow it
+    taps: int = 0
+    places: Ints = 0  # [band][chunk]: where it goes and where it reads, within the band
+    lanes: Bytes = 0  # [band][chunk][tap][lane], as 32-bit integers
+    weights: Reals = 0
+
+
 class Blending(NamedTuple):
     source: View  # as (outer, row, column × inner)
     target: View
@@ -214,8 +227,9 @@ class Blending(NamedTuple):
     target_in_place: int
     reader: int  # movers for reals
     writer: int
+    shuffles: Shuffles
     inner: int
-    rows_first: int
+    order: int  # 0: columns, then rows; 1: rows, then columns; 2: both at once
     turn: int  # how many rows are transposed at once to resample columns; 0 for none
     first: OwnReals  # a tile of the source,
     last: OwnReals  # of the target,
@@ -227,6 +241,7 @@ class Blending(NamedTuple):
 class Picking(NamedTuple):
     source: Bytes
     target: Bytes
+    shuffles: Shuffles
     rows: Ints
     columns: Ints
     source_rows: int

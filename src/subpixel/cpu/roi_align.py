@@ -56,7 +56,7 @@ def _pool(
     rows = np.ascontiguousarray(boxes, np.float64)
     order, jobs = _jobs(rows, images, height * width, options, backward, blocks, workers, slabs > 0)
 
-    # A fixed ratio has that many samples a bin. Adaptive ones are over half a pixel apart, or alone in their bin.
+    # Adaptive samples are over half a pixel apart, or alone in their bin.
     bins, ratio = max(bins_y, bins_x), options.sampling_ratio
     capacity = 2 * (bins * ratio if ratio else 2 * max(height, width) + 10 * bins + 8)
     scale = np.array([options.spatial_scale], np.float64)

@@ -13,7 +13,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from subpixel import settings
 
@@ -41,14 +41,23 @@ def count() -> int:
     return settings.num_threads(_host.count)
 
 
-def run(function: Callable[[Any], None], data: Any, workers: int) -> None:
+class Team(NamedTuple):
+    parallel: Any
+    thread_number: int  # the address of omp_get_thread_num
+
+
+def team(workers: int) -> Team | None:
+    """The host's team, if it is to be used."""
+    return _team(_host.library) if workers > 1 and _host.count == count() and not _forked else None
+
+
+def run(function: Callable[[Any], None], data: Any, workers: int, team: Team | None) -> None:
     """Call ``function(data)`` on at least ``workers`` threads, or fewer if they finish its tasks."""
     if workers == 1:
         function(data)
         return
-    team = _team(_host.library) if _host.count == count() and not _forked else None
     if team is not None:
-        team(function, data, _host.count, 0)  # the whole team: another size would rebuild it
+        team.parallel(function, data, _host.count, 0)  # the whole team: another size would rebuild it
         return
     helpers = []
     try:
@@ -78,14 +87,15 @@ def _join(helpers: list[Any]) -> None:
 
 
 @functools.cache
-def _team(library: str) -> Any:
+def _team(library: str) -> Team | None:
     try:
-        parallel = ctypes.CDLL(library).GOMP_parallel
+        runtime = ctypes.CDLL(library)
+        parallel, number = runtime.GOMP_parallel, runtime.omp_get_thread_num
     except (OSError, AttributeError):
         return None
     parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     parallel.restype = None
-    return parallel
+    return Team(parallel, ctypes.cast(number, ctypes.c_void_p).value or 0)
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class Resize(NamedTuple):
     axes: Sequence[int]  # distinct and not negative
     sizes: Sequence[int]  # one an axis, before the aspect policy; empty when there are scales
     scales: Sequence[float]  # one an axis; empty when there are sizes
-    mode: str  # "nearest", "linear", "cubic" or "area"
+    mode: str  # "nearest", "linear", "cubic", "lanczos" or "area"
     coordinate_transformation_mode: str
     nearest_mode: str
     cubic_coeff_a: float
@@ -45,7 +45,7 @@ class Resize(NamedTuple):
     roi: Sequence[float]  # all starts, then all ends; or empty
     extrapolation_value: float
     keep_aspect_ratio_policy: str
-    like: str  # whose arithmetic settles output sizes, ties and 8-bit rounding
+    like: str  # whose arithmetic settles output sizes, ties and 8-bit rounding; also "torch_float64"
 
 
 class DeformAttention(NamedTuple):

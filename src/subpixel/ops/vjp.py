@@ -138,6 +138,8 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _check_buffer(label: str, buffers: Any, arguments: Any) -> None:
+    if not isinstance(arguments, (list, tuple)):
+        buffers = [buffers]
     if len(_parts(buffers)) != len(_parts(arguments)):
         raise ValueError(f"{label} must hold {len(_parts(arguments))} arrays, like the argument")
     for buffer, argument in zip(_parts(buffers), _parts(arguments), strict=True):

@@ -11,7 +11,7 @@ from numba import types
 from subpixel.cpu.isa import Isa
 from subpixel.cpu.kernels import bridge, move, vector
 from subpixel.cpu.kernels.vector import F32, F64, I8, I32, I64, Pointer, Value, when
-from subpixel.cpu.records import Header
+from subpixel.cpu.records import COUNTER_WORDS, Header
 
 
 def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa, machine: Any) -> Any:
@@ -39,7 +39,10 @@ def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa
 
 
 def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: tuple[type, ...]) -> None:
-    """Each thread runs ``entry(words)``: it claims a worker's memory, then tasks until none is left."""
+    """Each thread runs ``entry(words)``: it does its own stretch of the tasks, then helps with the others'.
+
+    So a core keeps meeting the same part of an array, and a slow one holds nobody up.
+    """
     pointer = I8.as_pointer()
     scalars = [scalar for kind in signature for scalar in bridge.llvm_types(kind)]
     body = ir.Function(module, ir.FunctionType(I32, [pointer, pointer, *scalars]), kernel)
@@ -52,8 +55,12 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
         return Value(builder.atomic_rmw("add", counter.raw, I64(1), "monotonic"))
 
     unused = builder.bitcast(builder.alloca(I64, 2), pointer)  # for Numba's result and exception
-    worker = claim(header.next_worker)
-    with when(worker < header.workers[0]):
+    identity = vector.Cell(claim(header.arrivals))
+    with when(header.thread_number[0] > 0):
+        number = builder.inttoptr(header.thread_number[0].raw, ir.FunctionType(I32, []).as_pointer())
+        identity.value = Value(builder.call(number, [])).to(I64)
+    worker, workers, tasks = identity.value, header.workers[0], header.tasks[0]
+    with when(worker < workers):
         private = header.private[0] + worker * header.private_size[0]
         Pointer.at(private, I8).clear(header.zeroed[0])
         arguments = []
@@ -61,12 +68,16 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
             word = words[len(header) + index]
             word = word + private if "own" in get_args(field) else word
             arguments.append(word.raw if field is int else builder.inttoptr(word.raw, scalars[index]))
-        tasks = header.tasks[0]
-        for _ in vector.loop(0, tasks):
-            task = claim(header.next_task)
-            with when(task >= tasks):
-                builder.ret_void()
-            builder.call(body, [unused, unused, *arguments, task.raw])
+        counters = words + (len(header) + len(arguments))
+        for turn in vector.loop(worker, worker + workers):
+            owner = turn % workers
+            first, last = owner * tasks // workers, (owner + 1) * tasks // workers
+            taking = vector.Cell(last)
+            for _ in vector.loop(first, taking):
+                task = first + claim(counters + (owner + 1) * COUNTER_WORDS)
+                taking.value = vector.select(task < last, last, first)
+                with when(task < last):
+                    builder.call(body, [unused, unused, *arguments, task.raw])
     builder.ret_void()
 
 

@@ -1,5 +1,7 @@
 """Resize's kernels. A task takes one tile of the result through both of its axes while it is in cache."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from subpixel.cpu.kernels.bridge import kernel, pointer_at, primitive
@@ -7,21 +9,45 @@ from subpixel.cpu.kernels.copy import address_of, real_size
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.vector import (
     I8,
-    I16,
     I32,
-    I64,
     Cell,
     Pointer,
     Value,
     build,
     cases,
+    common_counts,
     constant,
     fma,
     loop,
-    size_of,
+    minimum,
+    permuted,
     spans,
 )
 from subpixel.cpu.records import View
+
+_AHEAD = 2048  # bytes: results are written in order, and fetching their lines early hides the wait
+
+
+def _sum_into(
+    out: Pointer, count: Any, taps: Callable[[], Iterator[tuple[Pointer, Value]]], far: bool
+) -> None:
+    """``out`` becomes the weighted sum of the lines that ``taps`` yields."""
+    for span in spans(count, 8):
+        sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
+        for line, weight in taps():
+            for cell, (at, lanes) in zip(sums, span, strict=True):
+                cell.value = fma((line + at).load(lanes), weight, cell.value)
+        for index, (cell, (at, _)) in enumerate(zip(sums, span, strict=True)):
+            if far and index * build.isa.vector_bytes % 64 == 0:
+                ((out + at).of(I8) + _AHEAD).prefetch()
+            (out + at).store(cell.value)
+
+
+def _taps(
+    axis: Any, begin: Value, end: Value, source: Pointer, step: Value
+) -> Iterator[tuple[Pointer, Value]]:
+    for tap in loop(begin, end):
+        yield source + axis.index[tap] * step, axis.weight[tap]
 
 
 @primitive
@@ -36,26 +62,71 @@ def blend(
 ) -> None:
     """Each output line of a band is a weighted sum of input lines of ``count`` values."""
     first, source = band[0], source + (0 - band[2] * source_step)
-    for output in loop(first, band[1]):
-        out, begin, end = (
-            target + (output - first) * target_step,
-            axis.starts[output],
-            axis.starts[output + 1],
-        )
-        for span in spans(count, 8):
-            sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
-            for tap in loop(begin, end):
-                line, weight = source + axis.index[tap] * source_step, axis.weight[tap]
-                for cell, (at, lanes) in zip(sums, span, strict=True):
-                    cell.value = fma((line + at).load(lanes), weight, cell.value)
-            for cell, (at, _) in zip(sums, span, strict=True):
-                (out + at).store(cell.value)
+    for known in common_counts(count, 32):
+        for output in loop(first, band[1]):
+            taps = partial(_taps, axis, axis.starts[output], axis.starts[output + 1], source, source_step)
+            _sum_into(target + (output - first) * target_step, known, taps, far=not isinstance(known, int))
+
+
+@primitive
+def _blend_both(
+    rows: Any,
+    columns: Any,
+    y: Pointer,
+    x: Pointer,
+    target: Pointer,
+    target_step: Value,
+    source: Pointer,
+    source_step: Value,
+    inner: Value,
+) -> None:
+    top, left, right = y[0], x[0], x[1]
+    source = source + (0 - y[2] * source_step - x[2] * inner)
+
+    def taps(down: tuple[Value, Value], across: tuple[Value, Value]) -> Iterator[tuple[Pointer, Value]]:
+        for line, row_weight in _taps(rows, *down, source, source_step):
+            for pixel, weight in _taps(columns, *across, line, inner):
+                yield pixel, row_weight * weight
+
+    for row in loop(top, y[1]):
+        down = rows.starts[row], rows.starts[row + 1]
+        for column in loop(left, right):
+            out = target + (row - top) * target_step + (column - left) * inner
+            _sum_into(
+                out,
+                inner,
+                partial(taps, down, (columns.starts[column], columns.starts[column + 1])),
+                far=True,
+            )
+
+
+@primitive
+def _shuffle_columns(
+    s: Any, band: Value, target: Pointer, target_step: Value, source: Pointer, source_step: Value, rows: Value
+) -> None:
+    lanes = build.lanes
+    for taps in cases((2, s.taps.equals(2)), (4, s.taps.equals(4)), (1, None)):
+        for first in loop(0, rows, 8):
+            for chunk in loop(band * s.chunks, (band + 1) * s.chunks):
+                out, start = target + s.places[2 * chunk], source + s.places[2 * chunk + 1]
+                entries = [(chunk * taps + tap) * lanes for tap in range(taps)]
+                table = [((s.lanes.of(I32) + at).load(lanes), (s.weights + at).load(lanes)) for at in entries]
+                for row in loop(first, minimum(first + 8, rows)):
+                    window, total = (start + row * source_step).load(lanes), None
+                    for picks, weights in table:
+                        total = fma(permuted(window, picks), weights, total)
+                    assert total is not None
+                    (out + row * target_step).store(total)
 
 
 @kernel
 def _blend_columns(
-    columns: Any, band: Any, b: Any, target: Any, target_step: int, source: Any, source_step: int, rows: int
+    columns: Any, index: int, b: Any, target: Any, target_step: int, source: Any, source_step: int, rows: int
 ) -> None:
+    band = columns.bands + 4 * index
+    if b.shuffles.chunks:
+        _shuffle_columns(b.shuffles, index, target, target_step, source, source_step, rows)
+        return
     if b.turn == 0:
         for row in range(rows):
             blend(
@@ -74,8 +145,8 @@ def _blend_columns(
     writer = View(address_of(target), b.writer, 0, target_step * size, size)
     turn = min(b.turn, rows)
     line = turn * b.inner
-    for index in range((rows + b.turn - 1) // b.turn):
-        row = min(index * turn, rows - turn)
+    for turned in range((rows + b.turn - 1) // b.turn):
+        row = min(turned * turn, rows - turn)
         move(reader, 0, row, turn, 0, (band[3] - band[2]) * b.inner, b.turned, 1, turn)
         blend(columns, band, b.blended, line, b.turned, line, line)
         move(writer, 0, row, turn, 0, (band[1] - band[0]) * b.inner, b.blended, 1, turn)
@@ -83,7 +154,8 @@ def _blend_columns(
 
 @kernel
 def resample(rows: Any, columns: Any, b: Any, task: int) -> None:
-    x = columns.bands + 4 * (task % columns.band_count)
+    band = task % columns.band_count
+    x = columns.bands + 4 * band
     y = rows.bands + 4 * (task // columns.band_count % rows.band_count)
     outer, size = task // columns.band_count // rows.band_count, real_size()
     height, width = y[3] - y[2], (x[3] - x[2]) * b.inner
@@ -106,50 +178,14 @@ def resample(rows: Any, columns: Any, b: Any, task: int) -> None:
     if not columns.resampled:
         blend(rows, y, target, target_step, source, source_step, width)
     elif not rows.resampled:
-        _blend_columns(columns, x, b, target, target_step, source, source_step, height)
-    elif b.rows_first:
+        _blend_columns(columns, band, b, target, target_step, source, source_step, height)
+    elif b.order == 2:
+        _blend_both(rows, columns, y, x, target, target_step, source, source_step, b.inner)
+    elif b.order == 1:
         blend(rows, y, b.middle, width, source, source_step, width)
-        _blend_columns(columns, x, b, target, target_step, b.middle, width, new_height)
+        _blend_columns(columns, band, b, target, target_step, b.middle, width, new_height)
     else:
-        _blend_columns(columns, x, b, b.middle, new_width, source, source_step, height)
+        _blend_columns(columns, band, b, b.middle, new_width, source, source_step, height)
         blend(rows, y, target, target_step, b.middle, new_width, new_width)
     if not b.target_in_place:
         move(b.target, outer, y[0], new_height, x[0] * b.inner, new_width, target, new_width, 1)
-
-
-@primitive
-def _pick_columns(target: Pointer, source: Pointer, columns: Pointer, count: Value, item: Value) -> None:
-    kinds = [(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16, I64)]
-    for kind in cases(*kinds, (None, None)):
-        if kind is None:
-            for column in loop(0, count):
-                (target + column * item).copy_from(source + columns[column] * item, item)
-            continue
-        for start, stop, step in ((0, count & -4, 4), (count & -4, count, 1)):
-            for column in loop(start, stop, step):
-                for i in range(step):
-                    (target.of(kind) + column + i).store(source.of(kind)[columns[column + i]])
-
-
-@primitive
-def _copy_bytes(target: Pointer, source: Pointer, size: Value) -> None:
-    target.copy_from(source, size)
-
-
-@kernel
-def pick(a: Any, task: int) -> None:
-    """Nearest resizing copies bits, so it serves every dtype."""
-    line, previous = a.target_columns * a.item, -1
-    outer, row = task * a.band // a.target_rows, task * a.band % a.target_rows
-    for index in range(task * a.band, min((task + 1) * a.band, a.total)):
-        origin = outer * a.source_rows + a.rows[row]
-        target = a.target + index * line
-        if origin == previous:
-            _copy_bytes(target, target + -line, line)
-        else:
-            _pick_columns(
-                target, a.source + origin * a.source_columns * a.item, a.columns, a.target_columns, a.item
-            )
-        previous, row = origin, row + 1
-        if row == a.target_rows:
-            outer, row = outer + 1, 0

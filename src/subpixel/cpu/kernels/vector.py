@@ -15,6 +15,7 @@ from subpixel.cpu.isa import Isa
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_PERMUTES = {"avx2": "llvm.x86.avx2.permps", "avx512": "llvm.x86.avx512.permvar.sf.512"}
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 
@@ -139,6 +140,18 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
     return Value(builder.extract_element(result, I32(0)) if len(picks) == 1 else result)
 
 
+def permuted(value: Value, picks: Value) -> Value:
+    """The float32 lanes that ``picks`` numbers at run time."""
+    name = _PERMUTES.get(build.isa.name)
+    if name and not build.isa.borrowed and value.kind == F32:
+        return Value(_call(name, value.raw.type, [value.raw, picks.raw]))
+    builder, result = build.builder, value.raw.type(ir.Undefined)
+    for lane in map(I32, range(value.lanes)):
+        picked = builder.extract_element(value.raw, builder.extract_element(picks.raw, lane))
+        result = builder.insert_element(result, picked, lane)
+    return Value(result)
+
+
 def joined(parts: Sequence[Value]) -> Value:
     """A power of two of equal vectors, end to end."""
     if len(parts) == 1:
@@ -250,13 +263,13 @@ class Cell:
 
 
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
-    """A run-time ``range`` with a positive step."""
+    """A run-time ``range`` with a positive step. A :class:`Cell` as ``stop`` is read before every round."""
     builder, index = build.builder, Cell(_value(start))
     test, body, done = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
     builder.position_at_end(test)
     current = index.value
-    builder.cbranch((current < stop).raw, body, done)
+    builder.cbranch((current < (stop.value if isinstance(stop, Cell) else stop)).raw, body, done)
     builder.position_at_end(body)
     yield current
     index.value = Value(builder.add(current.raw, _value(step).raw, flags=["nsw"]))

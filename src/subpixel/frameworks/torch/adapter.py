@@ -9,7 +9,7 @@ from torch import Tensor
 
 from subpixel import settings
 from subpixel.frameworks.kernels import WITH_BIAS
-from subpixel.frameworks.torch import internals, operators
+from subpixel.frameworks.torch import composite, internals, operators
 
 KIND = "a PyTorch tensor"
 _NAMES = {dtype: str(dtype)[6:] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -88,10 +88,9 @@ def call_operator(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
 
 def _autocast(arrays: Sequence[Any]) -> Sequence[Any]:
     """Cast a convolution's input, weight and bias (the first array and the last two) as conv2d does."""
-    kind = "cpu" if arrays[0].is_cpu else arrays[0].device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
+    if not composite.is_autocast(arrays[0]):
         return arrays
-    dtype = torch.get_autocast_dtype(kind)
+    dtype = torch.get_autocast_dtype(arrays[0].device.type)
     input, weight, bias = (
         array if array is None or array.dtype == torch.float64 else array.to(dtype)
         for array in (arrays[0], *arrays[-2:])

@@ -52,11 +52,16 @@ def instead_of_kernels(operator: str, arrays: Sequence[Any], options: Any, backe
     return _reference(operator, arrays, options)
 
 
+def is_autocast(input: Tensor) -> bool:
+    if input.is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    return torch.amp.is_autocast_available(input.device.type) and torch.is_autocast_enabled(input.device.type)
+
+
 def _without_autocast(input: Tensor) -> contextlib.AbstractContextManager[Any]:
-    kind = input.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return contextlib.nullcontext()
-    return torch.autocast(kind, enabled=False)
+    return (
+        torch.autocast(input.device.type, enabled=False) if is_autocast(input) else contextlib.nullcontext()
+    )
 
 
 def _conv_transpose(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> Tensor:
