@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import memory, sampling, threads, views
+from subpixel.cpu import memory, sampling, threads, views, work
 from subpixel.cpu.deform_conv import convolution
 from subpixel.cpu.sampling_plan import Problem
 from subpixel.geometry.options import ConvTranspose
@@ -30,7 +30,7 @@ def backward(
         if not views.is_usable(arrays.image, real):  # both gradients read it: transpose it once
             images, channels, pixels = arrays.image.shape
             staged = scratch.array((images, pixels, channels), real)
-            views.copy(arrays.image, memory.address(staged), real, threads.count())
+            work.run(views.copying(arrays.image, memory.address(staged), real, threads.count()))
             arrays = arrays._replace(image=staged.transpose(0, 2, 1))
         if grads[0] is not None:
             sampling.forward(problem, real, views.flat(grads[0]), arrays, None)

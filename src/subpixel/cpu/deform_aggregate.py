@@ -1,5 +1,6 @@
 """Deformable aggregation on the sampling engine: samples are summed with no weights."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,12 +35,21 @@ def backward(
 def _problem(
     input: np.ndarray, offset: np.ndarray, mask: np.ndarray, options: DeformAggregate
 ) -> tuple[Problem, np.dtype, sampling.Arrays]:
-    images, channels, height, width = input.shape
-    arrays, scale = sampling.flattened(input, offset, mask), options.offset_scale
+    arrays = sampling.flattened(input, offset, mask)
+    hashable = DeformAggregate._make([*map(tuple, options[:4]), *options[4:]])
+    problem, reach = _aggregation(input.shape, offset.shape, sampling.mask_terms(arrays.mask), hashable)
+    return problem, views.real_type(arrays, reach), arrays
+
+
+@functools.lru_cache(maxsize=256)
+def _aggregation(
+    image: tuple[int, ...], offset: tuple[int, ...], terms: int, options: DeformAggregate
+) -> tuple[Problem, float]:
+    (images, channels, height, width), scale = image, options.offset_scale
     taps = tuple(Tap(y, x, scale, scale, height, width) for y, x in aggregate_taps(options))
     problem = Problem(
-        Traits("sum", 4), images, channels, height * width, offset.shape[2], offset.shape[3],
-        (options.stride[0], options.stride[1]), taps, groups=offset.shape[1] // (2 * len(taps)),
-        filters=channels, terms=sampling.mask_terms(arrays.mask), x_first=True,
+        Traits("sum", 4), images, channels, height * width, offset[2], offset[3],
+        (options.stride[0], options.stride[1]), taps, groups=offset[1] // (2 * len(taps)),
+        filters=channels, terms=terms, x_first=True,
     )  # fmt: skip
-    return problem, views.real_type(arrays, extent(problem)), arrays
+    return problem, extent(problem)

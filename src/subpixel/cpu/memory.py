@@ -37,10 +37,18 @@ def address(array: np.ndarray) -> int:
     return _word_at(id(array) + _HEADER).value
 
 
-def borrowed(start: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+def borrowed(
+    start: int, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None
+) -> np.ndarray:
     """An array over memory that something else keeps alive."""
-    interface = {"data": (start, False), "shape": tuple(shape), "typestr": dtype.str, "version": 3}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    interface: dict[str, Any] = {
+        "data": (start, False),
+        "shape": tuple(shape),
+        "typestr": dtype.str,
+        "version": 3,
+    }
+    interface["strides"] = strides and tuple(strides)
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
 class Scratch:

@@ -1,9 +1,7 @@
-"""Load kernels, compiling them if the cache has none, and launch them."""
+"""Load kernels, compiling them if the cache has none."""
 
 import ctypes
-import functools
 import os
-import struct
 import sys
 import threading
 from collections.abc import Sequence
@@ -11,69 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import cache, isa, memory, threads
-from subpixel.cpu.records import COUNTER_WORDS, Header
+from subpixel.cpu import cache, isa
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _loaded: dict[Any, tuple[int, Any, Any]] = {}  # address, callable, and the engine that owns the code
-_words, _first_byte = struct.Struct(f"{len(Header._fields)}q").pack, ctypes.c_char.from_buffer
 _lock = threading.Lock()
 _announced = False
 
 
-class Private:
-    """Lays out the scratch memory of which each worker gets a copy."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def take(self, size: int) -> int:
-        """The offset of ``size`` more bytes."""
-        offset = self.size
-        self.size += size + -size % 64
-        return offset
-
-
-def launch(
-    name: str,
-    real: np.dtype,
-    tasks: int,
-    records: Sequence[Any],
-    *,
-    workers: int,
-    private: int = 0,
-    zeroed: int = 0,
-    traits: Any = None,
-) -> None:
-    """Call the kernel ``name(*records, task)`` once for each task, in any order.
-
-    Each worker has ``private`` bytes of scratch memory, of which the first ``zeroed`` start as zeros.
-    """
+def kernel(name: str, real: np.dtype, traits: Any, records: Sequence[Any]) -> Any:
+    """The entry of the kernel "<module>.<function>" that takes records of these types."""
     key = (name, real.char, traits)
-    entry = (_loaded.get(key) or _load(key, tuple(type(record) for record in records)))[1]
-    workers = min(workers, tasks) or 1
-    team = threads.team(workers)
-    with memory.scratch() as scratch:
-        number = 0 if team is None else team.thread_number
-        header = _words(0, number, tasks, workers, scratch.take(workers * private), private, zeroed)
-        block = bytearray().join([header, *map(_packed, records), bytes(8 * COUNTER_WORDS * (workers + 2))])
-        threads.run(entry, ctypes.addressof(_first_byte(block)), workers, team)
-
-
-def _packed(record: Any) -> bytes:
-    nested, pack = _layout(type(record))
-    if nested:
-        record = list(record)
-        for index in nested:
-            record[index : index + 1] = record[index]
-    return pack(*record)
-
-
-@functools.cache
-def _layout(kind: Any) -> tuple[list[int], Any]:
-    """Where a record holds other records, last first, and the function that packs its words."""
-    sizes = [len(getattr(field, "_fields", "1")) for field in kind.__annotations__.values()]
-    return [index for index, size in enumerate(sizes) if size > 1][::-1], struct.Struct(f"{sum(sizes)}q").pack
+    return (_loaded.get(key) or _load(key, tuple(type(record) for record in records)))[1]
 
 
 def mover(stored: str, real: np.dtype, writes: bool) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import memory, native, resize_plan, threads, views
+from subpixel.cpu import memory, resize_plan, threads, views, work
 from subpixel.cpu.records import Blending, Picking
 from subpixel.cpu.resize_plan import Pass
 from subpixel.geometry.options import Resize
@@ -50,7 +50,7 @@ def _as_stored(value: float, dtype: np.dtype) -> Any:
         with np.errstate(over="ignore"):
             return np.array(value).astype(dtype)
     stored, wide = np.empty((1, 1, 1), dtype), np.array([value], np.float64)
-    views.copy(stored, memory.address(wide), views.FLOAT64, 1, writes=True)
+    work.run(views.copying(stored, memory.address(wide), views.FLOAT64, 1, writes=True))
     return stored[0, 0, 0]
 
 
@@ -86,7 +86,7 @@ def _pick(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
         return
     record = Picking(memory.address(source), memory.address(target), plan.shuffles, *plan.fields)
     workers = views.workers(threads.count(), target.nbytes // 8)
-    native.launch("pick.pick", views.FLOAT32, plan.tasks, (record,), workers=workers)
+    work.run(work.prepare("pick.pick", views.FLOAT32, plan.tasks, (record,), workers=workers))
 
 
 def _blend(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
@@ -94,7 +94,7 @@ def _blend(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
     workers = views.workers(threads.count(), (source.size + target.size) // 2)
     plan = resize_plan.tiling(step, real, workers)
     in_place = source.dtype == real, target.dtype == real
-    own, needed = native.Private(), (not in_place[0], not in_place[1], True, True, True)
+    own, needed = work.Private(), (not in_place[0], not in_place[1], True, True, True)
     record = Blending(
         views.view(source, real),
         views.view(target, real, True),
@@ -109,4 +109,4 @@ def _blend(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
     )
     tasks = step.outer * plan.rows.band_count * plan.columns.band_count
     records = (plan.rows, plan.columns, record)
-    native.launch("resize.resample", real, tasks, records, workers=workers, private=own.size)
+    work.run(work.prepare("resize.resample", real, tasks, records, workers=workers, private=own.size))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import memory, native, threads, views
+from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.records import Pooling
 from subpixel.geometry.options import RoIAlign
 
@@ -61,7 +61,7 @@ def _pool(
     capacity = 2 * (bins * ratio if ratio else 2 * max(height, width) + 10 * bins + 8)
     scale = np.array([options.spatial_scale], np.float64)
     jet = None if jet is None else np.ascontiguousarray(jet, np.float64)
-    own = native.Private()
+    own = work.Private()
     record = Pooling(
         backward=backward,
         mode=_MODES[options.mode],
@@ -95,7 +95,7 @@ def _pool(
         slab=own.take((not in_place) * height * width * block * size),
         selector_slab=own.take((selector is not None) * height * width * block * size),
     )
-    native.launch("roi.pool", real, len(jobs) * blocks, (record,), workers=workers, private=own.size)
+    work.run(work.prepare("roi.pool", real, len(jobs) * blocks, (record,), workers=workers, private=own.size))
 
 
 def _block(channels: int, jobs: int, slab_bytes: int, tile_bytes: int, workers: int) -> int:

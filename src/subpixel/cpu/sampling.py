@@ -4,11 +4,14 @@ Arrays here have three axes: (image, channel, pixel), or (output, channel, tap) 
 that is a jet has a fourth in front.
 """
 
+import ctypes
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from subpixel.cpu import memory, native, threads, views
+from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.records import Gradients, Merge, Operands, Packing, View
 from subpixel.cpu.sampling_plan import Plan, Problem, plan, share
 from subpixel.cpu.views import view
@@ -36,12 +39,21 @@ def mask_terms(mask: np.ndarray | None) -> int:
 def forward(
     problem: Problem, real: np.dtype, out: np.ndarray, arrays: Arrays, bias: np.ndarray | None
 ) -> None:
-    work = plan(problem, real, threads.count(), False)
-    bias_view = views.ABSENT if bias is None else View(*view(bias[None, :, None], real)[:4], pixel=0)
-    with memory.scratch() as scratch:
-        weights = _packed(scratch, problem, work, real, arrays.weight, False)
-        operands = _operands(scratch, work, real, arrays, weights, view(out, real, True), bias_view)
-        _launch("forward", problem, work, real, problem.images * work.record.tiles, operands)
+    given = (out, *arrays, bias)
+    layouts = tuple([None if array is None else (array.shape, array.strides, array.dtype) for array in given])
+    _forward_program(problem, real, threads.count(), layouts)([array for array in given if array is not None])
+
+
+@functools.lru_cache(maxsize=256)
+def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
+    planned = plan(problem, real, count, False)
+    program = work.Program(planned)
+    out, *operands, bias = (layout and program.array(*layout) for layout in layouts)
+    arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program.take, program.run)
+    every_pixel = views.ABSENT if bias is None else view(bias[None, :, None], real)._replace(pixel=0)
+    record = steps.operands(arrays, steps.packed(arrays.weight, False), view(out, real, True), every_pixel)
+    steps.launch("forward", problem.images * planned.record.tiles, record)
+    return program
 
 
 def backward(
@@ -56,20 +68,20 @@ def backward(
     count, size = threads.count(), real.itemsize
     wants_image, wants_weight = grads.image is not None, grads.weight is not None
     wants_dots = grads.positions is not None or grads.mask is not None
-    work, shared = plan(problem, real, count, True), share(problem, real, count, wants_image, wants_weight)
-    split = shared.record
+    planned, shared = plan(problem, real, count, True), share(problem, real, count, wants_image, wants_weight)
+    split, workers = shared.record, planned.workers
     with memory.scratch() as scratch:
-        weights = _packed(
-            scratch, problem, work, real, arrays.weight if wants_image or wants_dots else None, True
-        )
+        steps = _Steps(problem, real, planned, scratch.take, work.run)
+        weights = steps.packed(arrays.weight if wants_image or wants_dots else None, True)
         if not (wants_dots or wants_weight):
             arrays = arrays._replace(image=None)
-        operands = _operands(scratch, work, real, arrays, weights, view(grad, real), views.ABSENT)
+        operands = steps.operands(arrays, weights, view(grad, real), views.ABSENT)
 
-        start = scratch.array((problem.channels,), real)
-        start[:] = 0
-        if blank is not None:
-            views.copy(blank[None, :, None], memory.address(start), real, 1)
+        start = scratch.take(problem.channels * size)
+        if blank is None:
+            ctypes.memset(start, 0, problem.channels * size)
+        else:
+            work.run(views.copying(blank[None, :, None], start, real, 1))
         in_place = wants_image and split.bands == 1 and not split.slice and _is_dense(grads.image, real)
         copies = split.part_count if problem.groups == 1 else 1
         positions, mask = (_copies(scratch, array, copies, real) for array in grads[1:3])
@@ -78,99 +90,101 @@ def backward(
             in_place=in_place,
             windows=memory.address(grads.image) if in_place else scratch.take(shared.windows * size),
             spans=scratch.take(16 * split.images * split.bands * split.part_count * (split.bands > 1)),
-            blank=memory.address(start),
+            blank=start,
             positions=view(positions, real, True),
             mask=view(mask, real, True),
             mask_term=0 if mask is None else mask.strides[0],
             part_images=split.images * (copies > 1),
-            weights=scratch.take(wants_weight * split.teams * work.packed_size * size),
+            weights=scratch.take(wants_weight * split.teams * planned.packed_size * size),
             wants_weights=wants_weight,
         )
-        _launch("backward", problem, work, real, split.teams * split.part_count, operands, split, gradients)
+        steps.launch("backward", split.teams * split.part_count, operands, split, gradients)
 
         if wants_image and split.bands > 1:
             tasks = split.images * -(-split.pixels // _MERGE_TILE)
             records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
-            native.launch("windows.merge", real, tasks, records, workers=work.workers, private=private)
+            work.run(work.prepare("windows.merge", real, tasks, records, workers=workers, private=private))
         if copies > 1:
-            _sum_copies(grads.positions, positions, real, work.workers)
-            _sum_copies(grads.mask, mask, real, work.workers)
+            _sum_copies(grads.positions, positions, real, workers)
+            _sum_copies(grads.mask, mask, real, workers)
         if wants_weight:
-            _unpack(problem, work, real, grads.weight, gradients.weights, split.teams)
+            steps.unpack(grads.weight, gradients.weights, split.teams)
 
 
-def _launch(name: str, problem: Problem, work: Plan, real: np.dtype, tasks: int, *records: Any) -> None:
-    native.launch(
-        f"sampling.{name}",
-        real,
-        tasks,
-        (work.record, *records),
-        workers=work.workers,
-        private=work.private,
-        zeroed=work.private,
-        traits=problem.traits,
-    )
+class _Steps(NamedTuple):
+    """What both passes do around their kernel, with scratch memory from ``take``."""
+
+    problem: Problem
+    real: np.dtype
+    plan: Plan
+    take: Callable[[int], int]
+    run: Callable[[work.Launch], None]
+
+    def launch(self, name: str, tasks: int, *records: Any) -> None:
+        plan = self.plan
+        options = {"workers": plan.workers, "private": plan.private, "zeroed": plan.private}
+        records = (plan.record, *records)
+        self.run(
+            work.prepare(f"sampling.{name}", self.real, tasks, records, traits=self.problem.traits, **options)
+        )
+
+    def operands(self, arrays: Arrays, weights: int, rows: View, bias: View) -> Operands:
+        """Copies the image unless the kernel can read it where it is."""
+        image, mask, real, width = arrays.image, arrays.mask, self.real, self.plan.record.slice
+        if image is None:
+            source = 0, 0, 0
+        elif views.is_usable(image, real) and not width:
+            source = memory.address(image), image.strides[0], image.strides[2]
+        else:
+            images, channels, pixels = image.shape
+            size = channels * (pixels + (width > 0)) * real.itemsize
+            source = self.take(images * size), size, (width or channels) * real.itemsize
+            self.run(views.copying(image, source[0], real, self.plan.workers, slice=width))
+        term = 0 if mask is None else mask.strides[0]
+        return Operands(*source, weights, view(arrays.positions, real), view(mask, real), term, rows, bias)
+
+    def packed(self, weight: np.ndarray | None, transposed: bool) -> int:
+        if weight is None:
+            return 0
+        transposed = transposed and self.problem.traits.mixing == "matrix"
+        packed = self.take(
+            (self.plan.transposed_size if transposed else self.plan.packed_size) * self.real.itemsize
+        )
+        self._repack(weight, packed, transposed, 0)
+        return packed
+
+    def unpack(self, weight: np.ndarray, sums: int, teams: int) -> None:
+        if self.problem.traits.mixing == "depthwise":
+            parts = memory.borrowed(sums, (teams, self.plan.packed_size), self.real)
+            with np.errstate(all="ignore"):
+                parts[0] = parts.sum(0)
+        self._repack(weight, sums, False, teams)
+
+    def _repack(self, weight: np.ndarray, packed: int, transposed: bool, copies: int) -> None:
+        plan, real, writes = self.plan, self.real, copies > 0
+        if self.problem.traits.mixing == "depthwise":
+            self.run(
+                views.copying(weight.transpose(1, 0, 2), packed, real, 1, writes, plan.record.output_step)
+            )
+            return
+        mover = views.real_mover(real, writes)
+        records = (
+            plan.record,
+            Packing(view(weight, real, writes), mover, packed, transposed, copies, plan.packed_size, 0),
+        )
+        workers, private = (
+            views.workers(plan.workers, weight.size * max(copies, 1)),
+            2 * plan.panel_size * real.itemsize,
+        )
+        self.run(
+            work.prepare(
+                "weights.repack", real, plan.product_count, records, workers=workers, private=private
+            )
+        )
 
 
 def _is_dense(array: np.ndarray, real: np.dtype) -> bool:
     return array.dtype == real and array.transpose(0, 2, 1).flags.c_contiguous
-
-
-def _operands(
-    scratch: memory.Scratch, work: Plan, real: np.dtype, arrays: Arrays, weights: int, rows: View, bias: View
-) -> Operands:
-    image, mask, width = arrays.image, arrays.mask, work.record.slice
-    if image is None:
-        source = 0, 0, 0
-    elif views.is_usable(image, real) and not width:
-        source = memory.address(image), image.strides[0], image.strides[2]
-    else:
-        images, channels, pixels = image.shape
-        size = channels * (pixels + (width > 0)) * real.itemsize
-        source = scratch.take(images * size), size, (width or channels) * real.itemsize
-        views.copy(image, source[0], real, work.workers, slice=width)
-    term = 0 if mask is None else mask.strides[0]
-    return Operands(*source, weights, view(arrays.positions, real), view(mask, real), term, rows, bias)
-
-
-def _packed(
-    scratch: memory.Scratch, problem: Problem, work: Plan, real: np.dtype, weight: Any, transposed: bool
-) -> int:
-    if weight is None:
-        return 0
-    if problem.traits.mixing == "depthwise":
-        packed = scratch.take(work.packed_size * real.itemsize)
-        views.copy(weight.transpose(1, 0, 2), packed, real, 1, step=work.record.output_step)
-        return packed
-    packed = scratch.take((work.transposed_size if transposed else work.packed_size) * real.itemsize)
-    _repack(work, real, weight, packed, transposed, 0)
-    return packed
-
-
-def _unpack(problem: Problem, work: Plan, real: np.dtype, weight: np.ndarray, sums: int, teams: int) -> None:
-    if problem.traits.mixing == "matrix":
-        _repack(work, real, weight, sums, False, teams)
-        return
-    parts = memory.borrowed(sums, (teams, work.packed_size), real)
-    with np.errstate(all="ignore"):
-        parts[0] = parts.sum(0)
-    views.copy(weight.transpose(1, 0, 2), sums, real, 1, writes=True, step=work.record.output_step)
-
-
-def _repack(
-    work: Plan, real: np.dtype, weight: np.ndarray, packed: int, transposed: bool, copies: int
-) -> None:
-    writes = copies > 0
-    mover = views.real_mover(real, writes)
-    packing = Packing(view(weight, real, writes), mover, packed, transposed, copies, work.packed_size, 0)
-    native.launch(
-        "weights.repack",
-        real,
-        work.product_count,
-        (work.record, packing),
-        workers=views.workers(work.workers, weight.size * max(copies, 1)),
-        private=2 * work.panel_size * real.itemsize,
-    )
 
 
 def _copies(scratch: memory.Scratch, array: np.ndarray | None, copies: int, real: np.dtype) -> Any:
@@ -189,5 +203,5 @@ def _sum_copies(target: np.ndarray | None, copies: Any, real: np.dtype, workers:
         with np.errstate(all="ignore"):
             for other in others:
                 total += other
-        # Channels and pixels swap roles, since `copy` takes its reals with the last axis outermost.
-        views.copy(out.transpose(0, 2, 1), memory.address(total), real, workers, writes=True)
+        # Channels and pixels swap roles, since a copy takes its reals with the last axis outermost.
+        work.run(views.copying(out.transpose(0, 2, 1), memory.address(total), real, workers, writes=True))

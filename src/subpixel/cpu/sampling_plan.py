@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from subpixel.cpu import isa, memory, views
-from subpixel.cpu.native import Private
 from subpixel.cpu.records import Sampling, Split, Traits
+from subpixel.cpu.work import Private
 
 _COLUMNS = 576  # of a block: the depth of a tile product
 _LONGEST = 2**31 - 8

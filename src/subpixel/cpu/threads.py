@@ -46,16 +46,13 @@ class Team(NamedTuple):
     thread_number: int  # the address of omp_get_thread_num
 
 
-def team(workers: int) -> Team | None:
+def team() -> Team | None:
     """The host's team, if it is to be used."""
-    return _team(_host.library) if workers > 1 and _host.count == count() and not _forked else None
+    return _team(_host.library) if _host.count == count() and not _forked else None
 
 
 def run(function: Callable[[Any], None], data: Any, workers: int, team: Team | None) -> None:
     """Call ``function(data)`` on at least ``workers`` threads, or fewer if they finish its tasks."""
-    if workers == 1:
-        function(data)
-        return
     if team is not None:
         team.parallel(function, data, _host.count, 0)  # the whole team: another size would rebuild it
         return

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from subpixel.cpu import memory, native
+from subpixel.cpu import memory, native, work
 from subpixel.cpu.records import Copy, View
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -51,12 +51,12 @@ def is_usable(array: np.ndarray, real: np.dtype) -> bool:
     return array.dtype == real and (array.strides[1] == real.itemsize or array.shape[1] == 1)
 
 
-def workers(threads: int, work: int) -> int:
-    """How many threads are worth waking for about ``work`` vector operations."""
-    return max(min(threads, work // _GRAIN), 1)
+def workers(threads: int, effort: int) -> int:
+    """How many threads are worth waking for about ``effort`` vector operations."""
+    return max(min(threads, effort // _GRAIN), 1)
 
 
-def copy(
+def copying(
     array: np.ndarray,
     dense: int,
     real: np.dtype,
@@ -64,8 +64,8 @@ def copy(
     writes: bool = False,
     step: int = 0,
     slice: int = 0,
-) -> None:
-    """Copy an (image, channel, pixel) array to channels-last reals at ``dense``, or back.
+) -> work.Launch:
+    """Copies an (image, channel, pixel) array to channels-last reals at ``dense``, or back.
 
     Their pixels are ``step`` apart, or else next to each other. With ``slice``, they are held in slices
     of that many channels, each followed by a pixel of zeros.
@@ -74,4 +74,4 @@ def copy(
     tile, width = max(256, 16384 // channels // 16 * 16), slice or channels
     record = Copy(view(array, real, writes), dense, width, step or width, slice > 0, channels, pixels, tile)
     tasks = images * -(-pixels // tile)
-    native.launch("copy.copy", real, tasks, (record,), workers=workers(threads, array.size))
+    return work.prepare("copy.copy", real, tasks, (record,), workers=workers(threads, array.size))

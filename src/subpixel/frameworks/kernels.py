@@ -43,7 +43,7 @@ def backward(
 
 
 def _any_empty(arrays: Sequence[Array | None]) -> bool:
-    return 0 in [length for array in arrays if array is not None for length in array.shape]
+    return True in [0 in array.shape for array in arrays if array is not None]
 
 
 @functools.cache

@@ -20,7 +20,7 @@ def accepts(array: Any) -> bool:
 
 
 def dtype_name(array: Tensor) -> str:
-    if array.layout != torch.strided or array.is_nested:
+    if array.layout is not torch.strided or array.is_nested:
         return "a tensor that is not dense"
     return _NAMES[array.dtype]
 

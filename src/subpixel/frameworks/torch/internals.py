@@ -15,7 +15,6 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.autograd.function import _SingleLevelFunction
 
-
 _PLAIN = (Tensor, torch.nn.Parameter)
 _keys, _Key = torch._C._dispatch_keys, torch._C.DispatchKey
 _INFERENCE = torch._C.DispatchKeySet(_Key.CPU).add(_Key.AutocastCPU)
@@ -78,9 +77,12 @@ def autograd_kernel(op: Any, rules: Any) -> Callable[..., Any]:
                 result = op.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
         saved, ctx.state = rules.save(arguments[:count], arguments[count:])
         ctx.given = [tensor is not None for tensor in arguments[:count]]
-        ctx.results = [(r.shape, r.dtype, r.device) for r in (result if type(result) is tuple else [result])]
         ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
+        if not callable(keyset):  # forward mode may be on
+            ctx.results = [
+                (r.shape, r.dtype, r.device) for r in (result if type(result) is tuple else [result])
+            ]
+            ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
         return result
 

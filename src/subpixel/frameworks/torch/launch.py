@@ -12,6 +12,7 @@ from subpixel.frameworks.torch.layout import empty
 from subpixel.geometry.layout import is_channels_last, result_is_channels_last
 from subpixel.geometry.results import result_shape
 
+_LIBRARY = torch._C.__file__  # links to the OpenMP runtime that PyTorch uses
 _SAME_BITS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -28,7 +29,7 @@ def gradient(operator: str, tensor: Tensor) -> Tensor:
 
 def forward(operator: str, out: Tensor, tensors: Sequence[Any], options: Any, backend: str) -> None:
     if out.is_cpu and backend != "triton":
-        threads.use_host(torch.get_num_threads(), torch._C.__file__)
+        threads.use_host(torch.get_num_threads(), _LIBRARY)
         kernels.forward("cpu", operator, _destination(out), [_array(t) for t in tensors], options)
     else:
         kernels.forward("gpu", operator, out, [_resolved(t) for t in tensors], options)
@@ -37,7 +38,7 @@ def forward(operator: str, out: Tensor, tensors: Sequence[Any], options: Any, ba
 def backward(operator: str, grads: Sequence[Any], tensors: Sequence[Any], options: Any, backend: str) -> None:
     """``tensors`` starts with the incoming gradient."""
     if tensors[0].is_cpu and backend != "triton":
-        threads.use_host(torch.get_num_threads(), torch._C.__file__)
+        threads.use_host(torch.get_num_threads(), _LIBRARY)
         destinations = [_destination(grad) for grad in grads]
         kernels.backward("cpu", operator, destinations, [_array(t) for t in tensors], options)
     else:

@@ -1,0 +1,125 @@
+"""Launch kernels: at once, or recorded for calls that differ only in where their arrays are."""
+
+import array
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from subpixel.cpu import memory, native, threads
+from subpixel.cpu.records import COUNTER_WORDS, Header
+
+_THREAD_NUMBER, _PRIVATE = Header._fields.index("thread_number"), Header._fields.index("private")
+_STAND_IN = 0x5AD3_91C7_6E20_0000  # no address, size or stride is near this
+
+
+class Private:
+    """Lays out the scratch memory of which each worker gets a copy."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        """The offset of ``size`` more bytes."""
+        offset = self.size
+        self.size += size + -size % 64
+        return offset
+
+
+class Launch(NamedTuple):
+    entry: Any
+    workers: int
+    private: int  # bytes for all workers
+    words: "array.array[int]"
+
+
+def prepare(
+    name: str,
+    real: np.dtype,
+    tasks: int,
+    records: Sequence[Any],
+    *,
+    workers: int,
+    private: int = 0,
+    zeroed: int = 0,
+    traits: Any = None,
+) -> Launch:
+    """A call of the kernel ``name(*records, task)`` for each task, in any order.
+
+    Each worker has ``private`` bytes of scratch memory, of which the first ``zeroed`` start as zeros.
+    """
+    workers = min(workers, tasks) or 1
+    words = [0, 0, tasks, workers, 0, private, zeroed]
+    for record in records:
+        start = len(words)
+        words += record
+        for index in _nested(type(record)):
+            words[start + index : start + index + 1] = record[index]
+    packed = array.array("q", words)
+    packed.frombytes(bytes(8 * COUNTER_WORDS * (workers + 2)))
+    return Launch(native.kernel(name, real, traits, records), workers, workers * private, packed)
+
+
+@functools.cache
+def _nested(kind: Any) -> list[int]:
+    """Where a record holds other records, last first."""
+    return [index for index, field in enumerate(kind.__annotations__.values()) if hasattr(field, "_fields")][
+        ::-1
+    ]
+
+
+def _start(launch: Launch, words: "array.array[int]", scratch: memory.Scratch) -> None:
+    words[_PRIVATE] = scratch.take(launch.private)
+    if launch.workers == 1:
+        launch.entry(words.buffer_info()[0])
+        return
+    team = threads.team()
+    words[_THREAD_NUMBER] = 0 if team is None else team.thread_number
+    threads.run(launch.entry, words.buffer_info()[0], launch.workers, team)
+
+
+def run(launch: Launch) -> None:
+    with memory.scratch() as scratch:
+        _start(launch, launch.words, scratch)
+
+
+class Program:
+    """Launches prepared with stand-ins for the addresses of arrays and of scratch memory.
+
+    Planning a small call takes longer than its kernels do, so it is done once a shape. A stand-in must
+    never be read, and must reach the records as it is.
+    """
+
+    def __init__(self, kept: Any) -> None:
+        self._kept = kept  # owns the tables that the records point to
+        self._count = 0
+        self._sizes: list[int] = []
+        self._steps: list[tuple[Launch, list[tuple[int, int]]]] = []
+
+    def _stand_in(self) -> int:
+        self._count += 1
+        return _STAND_IN + 64 * (self._count - 1)
+
+    def array(self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        """The next of the arrays that the program is called with. These come before any scratch memory."""
+        return memory.borrowed(self._stand_in(), shape, dtype, strides)
+
+    def take(self, size: int) -> int:
+        self._sizes.append(size)
+        return self._stand_in()
+
+    def run(self, launch: Launch) -> None:
+        slots = {_STAND_IN + 64 * slot: slot for slot in range(self._count)}
+        self._steps.append(
+            (launch, [(at, slots[word]) for at, word in enumerate(launch.words) if word in slots])
+        )
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> None:
+        with memory.scratch() as scratch:
+            addresses = [*map(memory.address, arrays), *map(scratch.take, self._sizes)]
+            for launch, patches in self._steps:
+                words = launch.words[:]
+                for at, slot in patches:
+                    words[at] = addresses[slot]
+                _start(launch, words, scratch)
