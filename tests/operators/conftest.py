@@ -1,10 +1,13 @@
 """One suite for all backends: a test that takes ``backend`` runs on each of them."""
 
+import collections
 import contextlib
+from pathlib import Path
 
 import pytest
 import torch
 from support import evaluation
+from support.interpreter import speed_up
 from support.peers import require
 
 import subpixel as sp
@@ -12,6 +15,19 @@ import subpixel as sp
 PACKAGES = {"cpu": "cpu", "triton": "gpu"}
 # For tensors, a backend may hand these to PyTorch's own kernels.
 HOSTED = {"cpu": (), "triton": ("conv_transpose2d", "resize")}
+
+ALWAYS_INTERPRETED = ("test_golden_file", "test_random_calls_match_the_peer")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter takes about a second a call: most of a test's cases wait for the slow run."""
+    seen = collections.Counter()
+    for item in items:
+        if item.path.parent == Path(__file__).parent and "[triton" in item.name:
+            if seen[item.function] % 11 and item.originalname not in ALWAYS_INTERPRETED:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 class Backend:
@@ -43,7 +59,7 @@ class Backend:
 
     def seeds(self, count):
         """Seeds for a random test: fewer where kernels are interpreted."""
-        return range(max(count // 10, 2) if self.name == "triton" else count)
+        return range(max(count // 20, 1) if self.name == "triton" else count)
 
 
 def _backend(request, calls):
@@ -52,6 +68,7 @@ def _backend(request, calls):
         require("triton")
         if torch.cuda.is_available():
             pytest.skip("the interpreter is off on a machine with a GPU; run `subpixel check --device cuda`")
+        speed_up()
     return Backend(name, kind or "torch", calls)
 
 

@@ -16,8 +16,6 @@ def is_contiguous(array):
 @pytest.mark.parametrize("layout", ["NCHW", "channels_last", "NHWC"])
 @each(WITH_IMAGES)
 def test_layout(case, layout, backend):
-    if backend.name == "triton" and (layout == "NCHW" or case not in BASIC.values()):
-        pytest.skip("slow to interpret, and strides are handled alike in all modes")
     expected, case = reference(case), case.to(layout=layout)
     actual = backend.evaluate(case, grad=case.from_nchw("output", incoming(expected["output"].shape)))
     assert_close({name: case.to_nchw(name, array) for name, array in actual.items()}, expected)
@@ -88,8 +86,6 @@ def test_arrays_that_only_numpy_has(case, view, backend):
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @each(BASIC)
 def test_expanded_arrays_and_gradients(case, axis, backend):
-    if backend.name == "triton" and axis != 1:
-        pytest.skip("too slow to interpret")
 
     def expanded(name, array):
         if name == "boxes" or array.ndim == 1:

@@ -72,8 +72,6 @@ def test_a_sample_outside_ignores_infinite_pixels(case, far, backend):
     ids=lambda case: case.operator,
 )
 def test_an_infinite_pixel_spoils_only_the_outputs_that_read_it(case, layout, backend):
-    if backend.name == "triton" and layout != "NCHW":
-        pytest.skip("too slow to interpret")
     image, case = sampled(case), case.to(layout=layout)
     positions = np.array([0, case.arrays[image].size // 2 + 27, case.arrays[image].size - 1])
     clean = widen(reference(case)["output"])
@@ -91,8 +89,6 @@ def test_an_infinite_pixel_spoils_only_the_outputs_that_read_it(case, layout, ba
 @each(VARIANTS)
 def test_a_non_finite_incoming_gradient_propagates(case, value, backend):
     """Loss scalers look for it in the parameters' gradients."""
-    if backend.name == "triton" and np.isnan(value):
-        pytest.skip("too slow to interpret")
     output = widen(reference(case)["output"])
     grad = np.zeros(output.shape)
     # The largest result reads pixels, unless it is the value for points outside the crop.

@@ -8,14 +8,13 @@ from support.evaluation import assert_close, assert_identical, evaluate, incomin
 import subpixel as sp
 
 every_operator = pytest.mark.parametrize("operator", OPERATORS)
+FEW_TAPS = {"deform_conv2d": {"kernel": (1, 2)}, "deform_aggregate": {"kernel_size": (2, 1)}}
 
 
 @every_operator
 @pytest.mark.parametrize("batch", [33, 80])
 def test_a_batch_equals_its_samples(operator, batch, backend):
-    if backend.name == "triton" and batch > 33:
-        pytest.skip("too slow to interpret")
-    case = make(operator, batch=batch, channels=1, size=(2, 3))
+    case = make(operator, batch=batch, channels=1, size=(2, 3), **FEW_TAPS.get(operator, {}))
     if operator == "roi_align":
         case = case.changed(boxes=np.column_stack([np.arange(batch), np.tile([0.3, 0.4, 5, 3], (batch, 1))]))
     whole = backend.evaluate(case)

@@ -54,7 +54,8 @@ def arguments(batch=2, size=(5, 6), count=7, requires_grad=False):
 def train(model, arrays):
     """The model's results, and the gradients of a loss of them."""
     outputs = model(*arrays)
-    return outputs, torch.autograd.grad(sum(output.sin().sum() for output in outputs), arrays[:-1])
+    loss = sum(output.sin().sum() for output in outputs)
+    return outputs, torch.autograd.grad(loss, [array for array in arrays if array.requires_grad])
 
 
 def train_reference(arrays):

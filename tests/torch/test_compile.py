@@ -5,7 +5,6 @@ import torch
 from support.cases import BASIC, functional
 from support.evaluation import assert_close, tensors
 from support.models import KERNELS, EveryOperator, arguments, train, train_reference
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import subpixel as sp
 from subpixel import catalog
@@ -20,15 +19,14 @@ def _fresh_compiler():
 
 
 def test_inductor_trains_on_the_kernels_at_any_size_with_one_graph(kernel_calls):
-    compiler = CompileCounterWithBackend("inductor")
-    model = torch.compile(EveryOperator(), backend=compiler, fullgraph=True, dynamic=True)
-    for sizes in [(6, (7, 11), 8), (2, (5, 6), 3), (3, (12, 7), 9)]:
+    model = torch.compile(EveryOperator(), fullgraph=True, dynamic=True)
+    for call, sizes in enumerate([(6, (7, 11), 8), (2, (5, 6), 3), (3, (12, 7), 9)]):
         arrays = arguments(*sizes, requires_grad=True)
         kernel_calls.clear()
-        actual = train(model, arrays)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            actual = train(model, arrays)
         assert set(kernel_calls) == KERNELS
         assert_close(actual, train_reference(arrays), where=str(sizes))
-    assert compiler.frame_count == 1
 
 
 def test_compiled_channels_last_results_keep_their_strides():

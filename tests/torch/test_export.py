@@ -81,6 +81,8 @@ def test_an_exported_program_trains_on_the_kernels_at_other_sizes(form, program,
     if form != "plain":
         program = export(strict=True) if form == "strict" else program.run_decompositions()
     arrays = arguments(3, (8, 5), 4, requires_grad=True)
+    if form == "decomposed":  # PyTorch drops every detach there, that of box_grad=False among them
+        arrays[5].requires_grad_(False)
     actual = train(program.module(), arrays)
     assert set(kernel_calls) == KERNELS
     assert_close(actual, train_reference(arrays))
