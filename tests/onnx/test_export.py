@@ -10,10 +10,10 @@ import sys
 import onnx
 import pytest
 import torch
+from support.onnx_graphs import in_onnxruntime, run_onnxruntime
 from torch.export import Dim
 
 import subpixel as sp
-from support.onnx_graphs import in_onnxruntime, run_onnxruntime
 
 IMAGE = dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
 
@@ -295,6 +295,28 @@ def test_a_program_exported_earlier_needs_only_the_table(tmp_path):
     program = torch.export.load(tmp_path / "a.pt2")
     model = torch.onnx.export(program, custom_translation_table=table, verbose=False).model_proto
     assert_same_values(model, calls, deform_inputs(3, 5, 7))
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pack = sp.nn.ModulatedDeformConv2dPack(3, 8, 3, padding=1)
+        self.dcn = sp.nn.DCNv4(8, group=2)
+        self.up = torch.nn.Sequential(sp.nn.ConvTranspose2d(8, 4, 2, 2), sp.nn.Upsample(scale_factor=2))
+        self.pool = sp.nn.RoIAlign(2, 0.5)
+        for parameter in self.parameters():
+            torch.nn.init.normal_(parameter, std=0.2)
+
+    def forward(self, x, boxes):
+        return self.pool(self.up(self.dcn(nhwc(self.pack(x[:, :3]))).permute(0, 3, 1, 2)), boxes)
+
+
+def test_a_network_of_our_modules_whatever_the_backend():
+    calls = torch.nn.ModuleDict({"layers": Layers()})
+    with sp.backend("reference"):
+        model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, {0: Dim.DYNAMIC}])
+    assert {"DeformConv", "GridSample", "ConvTranspose", "Resize", "RoiAlign"} <= set(operators(model))
+    assert_same_values(model, calls, roi_inputs(3, 5, 6, 11))
 
 
 def test_a_translation_of_the_user_wins():

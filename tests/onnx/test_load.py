@@ -9,11 +9,11 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
+from support.onnx_graphs import make_model, normal, run_onnxruntime
+from support.peers import require
 from torch.export import Dim
 
 import subpixel as sp
-from support.onnx_graphs import make_model, normal, run_onnxruntime
-from support.peers import require
 
 X = normal(2, 3, 6, 5)
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx.helper import make_node
+from support.onnx_graphs import make_model, normal, run_onnxruntime
 
 import subpixel as sp
-from support.onnx_graphs import make_model, normal, run_onnxruntime
 
 X = normal(2, 4, 5, 7)
 NONE = np.zeros(0, np.float32)

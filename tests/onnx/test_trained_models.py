@@ -9,11 +9,11 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
+from support.onnx_graphs import run_onnxruntime
+from support.peers import require
 from torch.export import Dim
 
 import subpixel as sp
-from support.onnx_graphs import run_onnxruntime
-from support.peers import require
 
 DETECTOR = "ch_PP-OCRv4_det_infer.onnx"
 RECOGNISER = "ch_PP-OCRv4_rec_infer.onnx"
@@ -47,7 +47,7 @@ def matched(path, image):
 def test_detector_finds_the_text_on_our_kernels(models, page, kernel_calls):
     text = matched(models / DETECTOR, page[:, :, :160]) > 0.5
     assert text[0, 0, 23, 20:280].all() and not text[0, 0, :12].any()
-    assert kernel_calls["cpu.resize.forward"] == 6
+    assert (kernel_calls["cpu.resize.forward"], kernel_calls["cpu.conv_transpose2d.forward"]) == (6, 2)
 
 
 def test_recogniser_reads_the_headline(models, page):

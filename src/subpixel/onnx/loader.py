@@ -90,7 +90,7 @@ def _trainable(nodes: list[Node], outputs: list[str]) -> set[str]:
 def _fold(
     nodes: list[Node], constants: dict[str, Tensor], trainable: set[str]
 ) -> tuple[list[Node], set[str]]:
-    """Move what depends on no input or weight into ``constants``. Returns the other nodes, and the weights."""
+    """Move what depends on no input or weight into ``constants``. Returns the other nodes and the weights."""
 
     def is_weight(name: str) -> bool:
         tensor = constants[name]
@@ -134,7 +134,7 @@ def _is_whole_number(tensor: Tensor) -> bool:
 
 
 def _separate(nodes: list[Node], constants: dict[str, Tensor], weights: set[str], outputs: list[str]) -> None:
-    """Give a constant's other roles their own copies, which training a weight or a statistic cannot change."""
+    """Give a constant's other roles copies, which training a weight or a statistic cannot change."""
     readers = _read_by(nodes, outputs)
     for node in nodes:
         for slot, name, role in list(node.roles()):

@@ -150,14 +150,14 @@ def _parse(
 ) -> tuple[Node, list[str]]:
     """A node, and what is unsupported about it."""
     converter, faults = CONVERTERS[proto.op_type], []
-    declared = schema.attributes
+    declared: dict[str, Any] = schema.attributes
     given = {name: entry.default_value for name, entry in declared.items() if entry.default_value.type}
     given.update((attribute.name, attribute) for attribute in proto.attribute)
     attributes = {}
     for name, attribute in given.items():
         if name not in declared or name not in converter.parameters:
             faults.append(f"attribute {name}")
-        elif attribute.type != int(declared[name].type):
+        elif attribute.type != declared[name].type.value:
             faults.append(f"attribute {name} of type {AttributeProto.AttributeType.Name(attribute.type)}")
         elif attribute.type == AttributeProto.TENSOR and attribute.t.data_type not in DTYPES:
             faults.append(f"a {name} of type {type_name(attribute.t.data_type)}")

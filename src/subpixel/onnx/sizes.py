@@ -59,7 +59,8 @@ def slices(
 
 
 def _slice(x: np.ndarray, *bounds: Any, **attributes: Any) -> np.ndarray:
-    for axis, part in slices(x.shape, *(b if b is None else b.tolist() for b in bounds), **attributes):
+    lists: list[Any] = [None if bound is None else bound.tolist() for bound in bounds]
+    for axis, part in slices(x.shape, *lists, **attributes):
         x = x[(slice(None),) * axis + (part,)]
     return x
 

@@ -170,7 +170,7 @@ def pad(
 
 def pad_constant(x: Tensor, begins: Sequence[int], ends: Sequence[int], value: float = 0) -> Tensor:
     """Pad the last axes of ``x``. A negative amount crops."""
-    sides = [side for pair in zip(reversed(begins), reversed(ends), strict=True) for side in pair]
+    sides: list[Any] = [side for pair in zip(reversed(begins), reversed(ends), strict=True) for side in pair]
     if any(is_known(side < 0) for side in sides) and any(is_known(side > 0) for side in sides):
         x = torch.constant_pad_nd(x, [torch.sym_max(side, 0) for side in sides], value)
         sides = [torch.sym_min(side, 0) for side in sides]  # a crop may reach into the other side's padding

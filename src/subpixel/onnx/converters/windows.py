@@ -42,7 +42,7 @@ class Window(NamedTuple):
     def padded_by(self, totals: Ints, auto_pad: str) -> "Window":
         """Share each total between the two sides. A negative one goes to the high end."""
         odd = int(auto_pad != "SAME_UPPER")
-        begins = [(torch.sym_max(total, 0) + odd) // 2 for total in totals]
+        begins: list[Any] = [(torch.sym_max(total, 0) + odd) // 2 for total in totals]
         return self._replace(begins=begins, ends=[t - b for t, b in zip(totals, begins, strict=True)])
 
     def over(self, x: Tensor, auto_pad: str) -> "Window":
@@ -51,7 +51,7 @@ class Window(NamedTuple):
             return self
         if auto_pad == "VALID":
             return self.padded_by([0] * len(self.kernel), auto_pad)
-        totals = [
+        totals: list[Any] = [
             span - 1 if stride == 1 else torch.sym_max(span - 1 - (n - 1) % stride, 0)
             for n, span, stride in zip(x.shape[2:], self.spans, self.strides, strict=True)
         ]
@@ -71,7 +71,7 @@ class Window(NamedTuple):
         for n, span, stride, begin, end in zip(
             x.shape[2:], self.spans, self.strides, self.begins, self.ends, strict=True
         ):
-            last = -((span - n - begin - end) // stride) * stride
+            last: Any = -((span - n - begin - end) // stride) * stride
             last = torch.sym_min(last, (n + begin - 1) // stride * stride)  # none starts in the padding
             ends.append(last + span - n - begin)
         return ends

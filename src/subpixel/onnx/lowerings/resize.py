@@ -60,8 +60,11 @@ def _simplified(shape: Sequence[Size], options: Resize) -> Resize:
     else:
         pairs = enumerate(zip(options.axes, options.sizes, strict=True))
         kept = [i for i, (axis, m) in pairs if not (isinstance(m, int) and m == shape[axis])]
-    axes, sizes, scales = ([entries[i] for i in kept if entries] for entries in options[:3])
-    return options._replace(axes=axes, sizes=sizes, scales=scales)
+    return options._replace(
+        axes=[options.axes[i] for i in kept],
+        sizes=[options.sizes[i] for i in kept if options.sizes],
+        scales=[options.scales[i] for i in kept if options.scales],
+    )
 
 
 def _foreign_option(options: Resize) -> str | None:
@@ -100,7 +103,7 @@ def _node_is_exact(shape: Sequence[int], options: Resize) -> bool:
 
 
 def _whole_scales_are_exact(rank: int, options: Resize) -> bool:
-    """Whether the node gives a library's nearest picks at any size. With scales, picks do not depend on it."""
+    """Whether the node gives a library's nearest picks at any size. With scales, size does not matter."""
     if not options.scales or options.like == "pillow" or _foreign_option(options):
         return False
     if not all(scale in (0.125, 0.25, 0.5) or (scale % 1 == 0 and scale <= 32) for scale in options.scales):
@@ -146,7 +149,7 @@ def _node(input: Value, options: Resize, lengths: list[Size]) -> Value:
     if options.keep_aspect_ratio_policy != "stretch":
         moved = [added + order.index(axis) for axis in axes]
         policy = {"axes": moved, "keep_aspect_ratio_policy": options.keep_aspect_ratio_policy}
-        roi, sizes = options.roi, v.vector(options.sizes)
+        roi, sizes = list(options.roi), v.vector(options.sizes)
     elif options.sizes or from_lengths:
         sizes = v.vector(per_axis(lengths, shape, 1))
     else:
