@@ -27,9 +27,9 @@ def giving(name, *results):
     return Contestant(name, "NCHW", lambda: results)
 
 
-def test_contestants_alternate_and_a_slow_one_sits_out(monkeypatch):
+def test_contestants_alternate_and_a_slow_one_sits_out_but_not_a_stalled_one(monkeypatch):
     order = []
-    clocks = {"torch": iter([4, 7]), "subpixel": iter([1, 5, 2])}
+    clocks = {"torch": iter([6, 7]), "subpixel": iter([1, 500, 2])}
 
     def logged(name):
         return Contestant(name, "NCHW", lambda: order.append(name) or [ONES])
@@ -37,7 +37,7 @@ def test_contestants_alternate_and_a_slow_one_sits_out(monkeypatch):
     monkeypatch.setattr(method, "_clock", lambda call, device: call() and next(clocks[order[-1]]))
     row = raced(logged("torch"), logged("subpixel"))
     assert order == ["torch", "subpixel"] * 3 + ["subpixel"]
-    assert row.seconds == {"torch": {"NCHW": 5.5}, "subpixel": {"NCHW": 2}}
+    assert row.seconds == {"torch": {"NCHW": 6.5}, "subpixel": {"NCHW": 2}}
 
 
 def test_a_wrong_result_of_ours_voids_the_row():

@@ -59,7 +59,8 @@ def race(row: Row, contestants: Sequence[Contestant], pace: Pace, device: torch.
     gc.collect()
     for _ in range(pace.rounds):
         for entry, times in samples.items():
-            if len(times) < pace.fewest or sum(times) < pace.budget:
+            # Counting at the best time keeps one stall of the machine from ending the sampling.
+            if len(times) < pace.fewest or len(times) * min(times) < pace.budget:
                 with entry.context():
                     times += _turn(entry.call, pace.turn, device)
     for entry, times in samples.items():
