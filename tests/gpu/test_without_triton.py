@@ -8,7 +8,7 @@ from support.gpu import DEVICE, assert_close, derivatives
 from support.gpu_cases import aggregation, convolution
 
 import subpixel as sp
-from subpixel.frameworks.torch import composite
+from subpixel.frameworks.torch import composite, internals
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +28,7 @@ def test_the_reference_runs_with_one_warning(monkeypatch):
         if DEVICE == "cpu":  # have the adapter take these for GPU tensors
             patch.setattr(torch.Tensor, "is_cpu", False)
             patch.setattr(torch.Tensor, "is_cuda", True)
+            patch.setattr(internals, "is_eager", lambda tensors: False)
         actual = [call(*(tensor.to(DEVICE) for tensor in tensors)).cpu() for call, tensors in cases]
     assert len(caught) == 1
     assert_close(actual, expected)
