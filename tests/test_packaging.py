@@ -38,8 +38,15 @@ SIGNATURES = {
 
 WITHOUT_FRAMEWORKS = """
 import sys
-for name in ("torch", "torchvision", "jax", "triton", "onnx", "ml_dtypes", "scipy"):
-    sys.modules[name] = None  # importing it now fails
+from importlib.machinery import PathFinder
+
+class Hiding(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *rest):
+        hidden = name in ("torch", "torchvision", "jax", "triton", "onnx", "ml_dtypes", "scipy")
+        return None if hidden else super().find_spec(name, *rest)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
 
 import numpy as np
 from subpixel import *

@@ -98,3 +98,13 @@ def test_a_non_finite_incoming_gradient_propagates(case, value, backend):
     for name in case.differentiable:
         assert not np.isfinite(widen(actual[name])[np.abs(widen(reached[name])) > 1e-12]).any(), name
     assert widen(reached[sampled(case)]).any()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("mode", ["max", "onnx_max"])
+def test_a_maximum_does_not_hide_a_non_finite_pixel(mode, value, backend):
+    case = make("roi_align", batch=1, channels=2, mode=mode, output_size=(1, 2), spatial_scale=1)
+    case = case.changed(boxes=np.array([[0, 0.1, 0.1, 4.8, 3.8]]))
+    expected = widen(reference(case)["output"])
+    case.arrays["input"][0, 1, 2, 1] = expected[0, 1, 0, 0] = value
+    assert_close(backend.forward(case), expected)

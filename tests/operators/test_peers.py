@@ -38,7 +38,7 @@ def test_random_calls_without_a_peer_match_the_reference(operator, options, kern
 def test_numpy_reference_and_kernels_agree_on_the_catalog(case, kernel_calls):
     expected = reference(case)
     with sp.backend("reference"):
-        assert_close(case.run(), expected["output"])
+        assert_close(case.to("numpy", "float64").run(), expected["output"])
     assert not kernel_calls
     assert_close(evaluate(case, "numpy"), expected)
 

@@ -1,5 +1,8 @@
 """torch.compile without graph breaks, by value."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from support.cases import BASIC, functional
@@ -95,3 +98,31 @@ def test_a_compiled_box_with_a_bad_index_is_nan():
     )
     boxes = torch.tensor([[0.0, 0, 0, 2, 2], [1, 0, 0, 2, 2]])
     assert_close(pool(torch.ones(1, 1, 3, 3), boxes).ravel(), torch.tensor([1, torch.nan]))
+
+
+def test_the_first_call_of_a_process_may_be_a_compiled_one():
+    """The operators are then registered in the middle of a trace."""
+    script = """
+import torch, subpixel
+double = torch.compile(lambda x: subpixel.interpolate(x, scale_factor=2), backend="eager", fullgraph=True)
+assert double(torch.tensor([[[1.0, 2]]])).tolist() == [[[1, 1, 2, 2]]]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_options_may_change_between_calls():
+    """On the second call PyTorch turns the numbers that changed into symbols."""
+
+    def run(image, boxes, weight, scale, n):
+        return (
+            sp.interpolate(image, scale_factor=scale, mode="bilinear"),
+            sp.resize(image, scales=(scale, 2.0), mode="linear"),
+            sp.interpolate(image, size=3 * n),
+            sp.roi_align(image, boxes, n, scale, n),
+            sp.conv_transpose2d(image, weight, stride=n, padding=n - 1),
+        )
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    image, _, _, weight, _, boxes, *_ = arguments()
+    for options in [(1.5, 2), (0.7, 3), (2.0, 4)]:
+        assert_close(compiled(image, boxes, weight, *options), run(image, boxes, weight, *options))

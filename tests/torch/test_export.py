@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 from support.cases import BASIC, VARIANTS, each
-from support.evaluation import assert_close, evaluate
+from support.evaluation import assert_close, evaluate, tensors
 from support.models import KERNELS, EveryOperator, arguments, train, train_reference
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import subpixel.nn  # noqa: F401  (registers the operators)
+import subpixel as sp
+import subpixel.nn
 
 CONV = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
 DEFORM = "Tensor input, Tensor offset, Tensor? mask, Tensor weight"
@@ -123,3 +124,20 @@ def test_opcheck(case):
         if case.options.get("mode") == "max":
             fresh[3].requires_grad_(False)  # the selector only picks samples
         torch.library.opcheck(operator, tuple(fresh))
+
+
+def test_the_number_of_boxes_may_depend_on_the_data():
+    """As after a score threshold or non-maximum suppression."""
+
+    class Head(torch.nn.Module):
+        def forward(self, image, boxes, scores):
+            kept = boxes[scores > 0]
+            pooled = sp.roi_align(image, [kept[:, 1:]], 3) + sp.roi_align(image, kept, 3, mode="max")
+            return sp.interpolate(sp.conv_transpose2d(pooled, torch.ones(4, 2, 2, 2), stride=2), size=5)
+
+    image, boxes = tensors(BASIC["roi_align"])
+    head = torch.export.export(Head(), (image, boxes, torch.ones(3))).module()
+    for scores in torch.tensor([[1.0, 1, 1], [0, 1, 0], [0, 0, 0]]):
+        with sp.backend("reference"):
+            expected = Head()(image, boxes, scores)
+        assert_close(head(image, boxes, scores), expected)

@@ -7,6 +7,7 @@ from support.evaluation import (
     assert_close,
     assert_identical,
     assert_kernels_ran,
+    derivatives,
     dtype_name,
     evaluate,
     reference,
@@ -157,3 +158,13 @@ def test_a_device_without_kernels_runs_the_reference(case, other_device, kernel_
     for name in ("cpu", "triton"):
         with sp.backend(name), pytest.raises(RuntimeError, match=f"{name}.*lazy"):
             evaluate(case, prepare=move)
+
+
+@each({name: VARIANTS[name] for name in (*BASIC, "roi_align-max")})
+def test_a_gradient_penalty_through_a_checkpoint(case):
+    def checkpointed(*arrays):
+        return checkpoint(functional(case), *arrays, use_reentrant=False)
+
+    actual = derivatives(checkpointed, tensors(case, requires_grad=True), 2)
+    with sp.backend("reference"):
+        assert_close(actual, derivatives(functional(case), tensors(case, requires_grad=True), 2))
