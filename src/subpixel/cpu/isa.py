@@ -10,6 +10,7 @@ class Isa(NamedTuple):
     vector_bytes: int
     block_rows: int  # the tile product keeps block_rows × block_vectors sums in registers
     block_vectors: int
+    unroll: int  # steps of the product in one round of its loop
     cpu: str = ""  # LLVM's names for the processor and its features
     features: str = ""
     borrowed: bool = False  # whether the processor lacks this set
@@ -19,10 +20,10 @@ class Isa(NamedTuple):
 
 
 KNOWN = {
-    "avx512": Isa("avx512", 64, 6, 4, "x86-64-v4"),
-    "avx2": Isa("avx2", 32, 6, 2, "x86-64-v3"),
-    "sse2": Isa("sse2", 16, 6, 2, "x86-64"),
-    "neon": Isa("neon", 16, 6, 4, "generic"),
+    "avx512": Isa("avx512", 64, 6, 4, 4, "x86-64-v4"),
+    "avx2": Isa("avx2", 32, 6, 2, 4, "x86-64-v3"),
+    "sse2": Isa("sse2", 16, 6, 2, 1, "x86-64"),
+    "neon": Isa("neon", 16, 6, 4, 1, "generic"),
 }
 _X86 = ("sse2", "avx2", "avx512")
 

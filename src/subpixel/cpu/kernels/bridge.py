@@ -31,9 +31,15 @@ _OPTIONS = {
 }
 
 
+class _Kernel(CPUDispatcher):
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        """Numba would otherwise compile a helper again for every constant that it is called with."""
+        return super().get_call_template([types.unliteral(kind) for kind in args], kws)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile ``function`` with Numba, free of the interpreter and of Numba's own runtime."""
-    return CPUDispatcher(function, targetoptions=dict(_OPTIONS))
+    return _Kernel(function, targetoptions=dict(_OPTIONS))
 
 
 class PointerType(types.CPointer):

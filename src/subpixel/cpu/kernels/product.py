@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from subpixel.cpu.kernels.bridge import inlined, primitive
 from subpixel.cpu.kernels.vector import I8, Cell, Pointer, Value, build, cases, constant, fma, loop, minimum
 
-_UNROLL = 4
-
 
 @inlined
 def panel_width() -> Value:
@@ -64,8 +62,8 @@ def _multiply(
         for row in range(block_rows):
             for line in range(0, vectors * build.isa.vector_bytes, 64):
                 ((out + row * c.row).of(I8) + line).prefetch()
-        unrolled = depth & -_UNROLL
-        for start, stop, steps in ((0, unrolled, _UNROLL), (unrolled, depth, 1)):
+        unrolled = depth & -build.isa.unroll
+        for start, stop, steps in ((0, unrolled, build.isa.unroll), (unrolled, depth, 1)):
             for k in loop(start, stop, steps):
                 for step in range(steps):
                     factors = [

@@ -33,7 +33,7 @@ class Build:
         return self.isa.lanes(size_of(self.real))
 
 
-build = Build(Isa("", 0, 0, 0), F32, None, None)
+build = Build(Isa("", 0, 0, 0, 0), F32, None, None)
 
 
 def size_of(kind: Any) -> int:

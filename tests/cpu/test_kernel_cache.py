@@ -1,0 +1,94 @@
+"""Compiled kernels are kept on disk, and no state of that folder stops a call."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import subpixel as sp
+from subpixel.cpu import cache, native
+
+SCRIPT = """
+import sys, numpy as np, subpixel as sp
+doubled = sp.interpolate(np.array([[[[1, 2], [3, 4]]]], np.float32), scale_factor=(1, 2))
+assert doubled.tolist() == [[[[1, 1, 2, 2], [3, 3, 4, 4]]]]
+print("compiled" if "numba" in sys.modules else "loaded")
+"""
+
+
+def start(folder, stderr=subprocess.PIPE):
+    environment = os.environ | {"SUBPIXEL_CACHE_DIR": str(folder)}
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, stderr=stderr
+    )
+
+
+def outcome(process):
+    printed, complaints = process.communicate()
+    assert process.returncode == 0 and not complaints, complaints
+    return printed.decode().strip()
+
+
+def test_processes_may_compile_at_once_and_later_ones_load(tmp_path):
+    assert "compiled" in [outcome(process) for process in [start(tmp_path), start(tmp_path)]]
+    assert [path.suffix for path in tmp_path.iterdir()] == [".kernel"]
+    assert outcome(start(tmp_path)) == "loaded"
+
+
+def test_a_damaged_entry_is_replaced(tmp_path):
+    outcome(start(tmp_path))
+    (entry,) = tmp_path.iterdir()
+    damaged = bytearray(entry.read_bytes())
+    damaged[len(damaged) // 4] ^= 0xFF
+    entry.write_bytes(damaged)
+    assert outcome(start(tmp_path)) == "compiled"
+    assert outcome(start(tmp_path)) == "loaded"
+
+
+@pytest.mark.parametrize("length", [0, 10, 32, 40])
+def test_a_truncated_entry_is_a_miss(length, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
+    cache.write("key", b"some machine code")
+    assert cache.read("key") == b"some machine code"
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:length])
+    assert cache.read("key") is None
+
+
+def test_an_edited_source_misses(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
+    cache.write("key", b"code")
+    monkeypatch.setattr(cache, "_sources", lambda: b"edited")
+    assert cache.read("key") is None
+
+
+def test_no_writable_folder_is_needed(tmp_path):
+    (tmp_path / "file").touch()  # not even root can make a folder inside a file
+    assert outcome(start(tmp_path / "file" / "cache")) == "compiled"
+
+
+def test_a_terminal_gets_one_line_of_notice(tmp_path):
+    ours, theirs = pty.openpty()
+    assert outcome(start(tmp_path, stderr=theirs)) == "compiled"
+    (line,) = os.read(ours, 4096).decode().splitlines()
+    assert "compiling" in line
+    os.close(ours), os.close(theirs)
+
+
+def test_a_new_shape_compiles_nothing():
+    rng = np.random.default_rng(0)
+
+    def train(batch, channels, outputs, size, kernel, groups):
+        shapes = (batch, channels, size, size), (batch, 2 * groups * kernel**2, size, size)
+        arrays = [rng.standard_normal(s, np.float32) for s in (*shapes, (outputs, channels, kernel, kernel))]
+        output, pullback = sp.vjp(sp.deform_conv2d, *arrays, padding=kernel // 2)
+        pullback(output)
+
+    train(1, 4, 4, 5, 3, 1)
+    before = set(native._loaded)
+    for shape in [(3, 65, 7, 9, 1, 5), (1, 32, 40, 30, 5, 4), (2, 3, 130, 12, 3, 1)]:
+        train(*shape)
+    assert {key[0] for key in set(native._loaded) - before} <= {"windows.merge"}  # for images split in bands

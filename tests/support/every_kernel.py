@@ -1,0 +1,76 @@
+"""Calls that reach every CPU kernel and vector width, with NumPy alone.
+
+Run as a script, it writes their results and the instruction set's name to the file that it is given.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import subpixel as sp
+from subpixel.cpu import isa
+
+
+def calls():
+    """(operator, arrays by name, options)."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
+
+    def offsets(*shape):  # exact in float32 beside any pixel, and never on one
+        return ((rng.integers(-24, 24, shape) + 0.5) / 8).astype(np.float32)
+
+    for channels, outputs, filters, groups, dtype in [
+        (83, 77, 1, 1, "f4"),
+        (32, 20, 2, 4, "f4"),
+        (87, 87, 87, 3, "f4"),
+        (19, 13, 1, 1, "f8"),
+    ]:
+        arrays = {
+            "input": normal(2, channels, 11, 19),
+            "offset": offsets(2, 18 * groups, 11, 19),
+            "mask": normal(2, 9 * groups, 11, 19),
+            "weight": normal(outputs, channels // filters, 3, 3),
+            "bias": normal(outputs),
+        }
+        yield sp.deform_conv2d, {name: array.astype(dtype) for name, array in arrays.items()}, {"padding": 1}
+    arrays = {"input": normal(1, 21, 9, 10), "weight": normal(21, 35, 4, 4)}
+    yield sp.conv_transpose2d, arrays, {"stride": 2, "padding": 1}
+    arrays = {"input": normal(1, 9, 12, 64), "offset": offsets(1, 9, 12, 72), "mask": normal(1, 9, 12, 36)}
+    yield sp.deform_aggregate, arrays, {"kernel_size": 3, "padding": 1}
+    boxes = np.array([[0, 1.3, 2.2, 14.6, 11.1], [1, -3.1, 4.4, 9.7, 25.3]], np.float32)
+    for mode in ("avg", "max"):
+        yield sp.roi_align, {"input": normal(2, 95, 17, 18)}, {"boxes": boxes, "output_size": 3, "mode": mode}
+    for mode in ("nearest", "bilinear", "bicubic"):
+        for image in (normal(1, 3, 21, 37), normal(1, 9, 7, 23).transpose(0, 3, 1, 2)):
+            for scale in (2.5, 0.6):
+                yield sp.interpolate, {"input": image}, {"scale_factor": scale, "mode": mode}
+
+
+def incoming(shape, dtype):
+    return np.random.default_rng(1).standard_normal(shape).astype(dtype)
+
+
+def results():
+    for operator, arrays, options in calls():
+        output, pullback = sp.vjp(operator, **arrays, **options)
+        yield {"output": output, **pullback(incoming(output.shape, output.dtype))}
+
+
+def every_half(dtype):
+    """Each 16-bit value beside the next, as two rows."""
+    bits = np.arange(2**16 + 1).astype(np.uint16)
+    return np.stack([bits[:-1], bits[1:]]).view(dtype)
+
+
+def midpoints(dtype):
+    """Has a kernel widen every value and round every tie."""
+    return sp.resize(every_half(dtype), sizes=(1,), axes=(0,), mode="linear")[0]
+
+
+if __name__ == "__main__":
+    found = {"isa": isa.current().name, "results": list(results()), "midpoints": midpoints(np.float16)}
+    Path(sys.argv[1]).write_bytes(pickle.dumps(found))
