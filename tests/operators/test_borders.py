@@ -61,7 +61,7 @@ def test_deform_attention(axis, backend):
     case = Case(sp.deform_attention, "", arrays, {"spatial_shapes": [(4, 1) if axis == 0 else (1, 4)]})
     result = backend.evaluate(case, "float32", grad=np.ones)
     slopes = result["sampling_locations"][..., 1 - axis].ravel() / 4
-    assert_identical((result["output"].ravel(), slopes), RULES["mmcv"])
+    assert_identical((result["output"].ravel(), slopes), RULES["torchvision"])
 
 
 @both_axes

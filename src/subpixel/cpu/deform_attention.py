@@ -19,7 +19,7 @@ def forward(
     shapes: np.ndarray,
     options: Any,
 ) -> None:
-    problem, real, arrays = _problem(value, locations, weights, shapes)
+    problem, real, arrays = _problem(value, locations, weights, shapes, slopes=weights.ndim == locations.ndim)
     sampling.forward(problem, real, out.swapaxes(1, 2), arrays, None)
 
 
@@ -32,7 +32,7 @@ def backward(
     shapes: np.ndarray,
     options: Any,
 ) -> None:
-    problem, real, arrays = _problem(value, locations, weights, shapes)
+    problem, real, arrays = _problem(value, locations, weights, shapes, slopes=True)
     sampling.backward(problem, real, _arrays(*grads), grad.swapaxes(1, 2), arrays)
 
 
@@ -47,7 +47,7 @@ def _arrays(*arrays: np.ndarray | None) -> sampling.Arrays:
 
 
 def _problem(
-    value: np.ndarray, locations: np.ndarray, weights: np.ndarray, shapes: np.ndarray
+    value: np.ndarray, locations: np.ndarray, weights: np.ndarray, shapes: np.ndarray, slopes: bool
 ) -> tuple[Problem, np.dtype, sampling.Arrays]:
     images, length, heads, width = value.shape
     levels = shapes.tolist()
@@ -60,5 +60,6 @@ def _problem(
     problem = Problem(
         Traits("sum", 4), images, heads * width, length, 1, locations.shape[1], (0, 0), tuple(taps),
         groups=heads, filters=heads * width, terms=sampling.mask_terms(arrays.mask), x_first=True,
+        border="closed" if slopes else "open",
     )  # fmt: skip
     return problem, views.real_type(arrays, extent(problem)), arrays

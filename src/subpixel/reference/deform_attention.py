@@ -23,5 +23,5 @@ def deform_attention(
     y = locations[..., 1] * as_float(height, value) - 0.5
     x = locations[..., 0] * as_float(width, value) - 0.5
 
-    result = xp.sum(sample(maps, y, x, "mmcv") * weights[..., None], axis=(3, 4))
+    result = xp.sum(sample(maps, y, x, "torchvision") * weights[..., None], axis=(3, 4))
     return xp.astype(xp.reshape(result, (batch, locations.shape[1], heads * channels)), dtype, copy=False)
