@@ -27,6 +27,7 @@ def calls():
         (83, 77, 1, 1, "f4"),
         (32, 20, 2, 4, "f4"),
         (87, 87, 87, 3, "f4"),
+        (12, 36, 12, 2, "f4"),
         (19, 13, 1, 1, "f8"),
     ]:
         arrays = {
@@ -45,7 +46,7 @@ def calls():
     for mode in ("avg", "max"):
         yield sp.roi_align, {"input": normal(2, 95, 17, 18)}, {"boxes": boxes, "output_size": 3, "mode": mode}
     for mode in ("nearest", "bilinear", "bicubic"):
-        for image in (normal(1, 3, 21, 37), normal(1, 9, 7, 23).transpose(0, 3, 1, 2)):
+        for image in (normal(1, 3, 21, 37), normal(5, 9, 6, 7), normal(1, 9, 7, 23).transpose(0, 3, 1, 2)):
             for scale in (2.5, 0.6):
                 yield sp.interpolate, {"input": image}, {"scale_factor": scale, "mode": mode}
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import sampling, views
+from subpixel.cpu import memory, sampling, views
 from subpixel.cpu.records import Traits
 from subpixel.cpu.sampling_plan import Problem, Tap, extent
 from subpixel.geometry.options import DeformConv
+
+_MOST_REPEATS = 8
 
 
 def forward(
@@ -21,6 +23,7 @@ def forward(
     bias: Any,
     options: DeformConv,
 ) -> None:
+    input = _repeated(input, _multiplier(input, weight))
     arrays = sampling.flattened(input, offset, mask, weight)
     terms = sampling.mask_terms(arrays.mask)
     problem, reach = _problem(input, offset, weight, terms, options, slopes=terms == 4)
@@ -36,11 +39,30 @@ def backward(
     weight: np.ndarray,
     options: DeformConv,
 ) -> None:
+    multiplier, d_input = _multiplier(input, weight), grads[0]
+    input = _repeated(input, multiplier)
     arrays = sampling.flattened(input, offset, mask, weight)
     problem, reach = _problem(input, offset, weight, sampling.mask_terms(arrays.mask), options, slopes=True)
-    sampling.backward(
-        problem, views.real_type(arrays, reach), sampling.flattened(*grads), views.flat(grad), arrays
+    real, destinations = views.real_type(arrays, reach), sampling.flattened(*grads)
+    if multiplier == 1 or d_input is None:
+        sampling.backward(problem, real, destinations, views.flat(grad), arrays)
+        return
+    repeated = memory.empty(arrays.image.shape, real)
+    sampling.backward(problem, real, destinations._replace(image=repeated), views.flat(grad), arrays)
+    sampling.sum_into(
+        destinations.image,
+        repeated.reshape(len(input), -1, multiplier, repeated.shape[2]).transpose(2, 0, 1, 3),
     )
+
+
+def _multiplier(input: np.ndarray, weight: np.ndarray) -> int:
+    """With a few outputs for each single channel, repeating the channels makes a depthwise convolution."""
+    multiplier = weight.shape[0] // input.shape[1]
+    return multiplier if weight.shape[1] == 1 and multiplier <= _MOST_REPEATS else 1
+
+
+def _repeated(input: np.ndarray, multiplier: int) -> np.ndarray:
+    return input if multiplier == 1 else input.repeat(multiplier, 1)
 
 
 def _problem(

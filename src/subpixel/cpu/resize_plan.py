@@ -50,7 +50,9 @@ def passes(
         inner = math.prod(lengths[last + 1 :])
         first = last - (pairs and last - 1 in left and inner <= _INNER)
         outer, taken = math.prod(lengths[:first]), [left.pop(axis) for axis in range(first, last + 1)]
-        if len(taken) == 2:
+        if len(taken) == 2 and outer >= _TURN and inner < 8 and _is_small(taken):
+            step = Pass(1, outer, _kronecker(*taken), inner)
+        elif len(taken) == 2:
             step = Pass(outer, taken[0], taken[1], inner)
         else:
             step = Pass(outer, taken[0], inner, 1) if inner >= 64 else Pass(1, outer, taken[0], inner)
@@ -58,6 +60,32 @@ def passes(
         found.append((step, (step.outer, n, p * step.inner), (step.outer, m, q * step.inner)))
         lengths[first : last + 1] = [table.m for table in taken]
     return found
+
+
+def _is_small(pair: list[AxisTaps]) -> bool:
+    """Whether a plane's rows are too short for vectors, so that they should run across planes."""
+    rows, columns = pair
+    return (
+        min(columns.n, columns.m) < 16
+        and len(rows.index) * len(columns.index) + rows.n * columns.n <= 1 << 14
+    )
+
+
+def _kronecker(rows: AxisTaps, columns: AxisTaps) -> AxisTaps:
+    """Both axes as one."""
+    row_of, column_of = (np.repeat(np.arange(taps.m), np.diff(taps.starts)) for taps in (rows, columns))
+    outputs = np.add.outer(row_of * columns.m, column_of).ravel()
+    order, size = np.argsort(outputs, kind="stable"), rows.m * columns.m
+    starts = np.searchsorted(outputs[order], np.arange(size + 1)).astype(np.int64)
+    index = np.add.outer(rows.index * columns.n, columns.index).ravel()[order]
+    return AxisTaps(
+        rows.axis,
+        rows.n * columns.n,
+        size,
+        starts,
+        index,
+        np.outer(rows.weight, columns.weight).ravel()[order],
+    )
 
 
 class Picks(NamedTuple):
@@ -97,7 +125,7 @@ def _picked(axis: AxisTaps | int) -> np.ndarray:
     if isinstance(axis, int):
         return np.zeros(1, np.int64)
     index = np.zeros(axis.m, np.int64)
-    index[slice(None) if axis.outside is None else ~axis.outside] = axis.index
+    index[np.diff(axis.starts) > 0] = axis.index
     return index
 
 

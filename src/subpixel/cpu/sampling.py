@@ -105,8 +105,8 @@ def backward(
             records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
             work.run(work.prepare("windows.merge", real, tasks, records, workers=workers, private=private))
         if copies > 1:
-            _sum_copies(grads.positions, positions, real, workers)
-            _sum_copies(grads.mask, mask, real, workers)
+            _sum_copies(grads.positions, positions)
+            _sum_copies(grads.mask, mask)
         if wants_weight:
             steps.unpack(grads.weight, gradients.weights, split.teams)
 
@@ -195,13 +195,20 @@ def _copies(scratch: memory.Scratch, array: np.ndarray | None, copies: int, real
     return scratch.array((*terms, copies * images, channels, pixels), real)
 
 
-def _sum_copies(target: np.ndarray | None, copies: Any, real: np.dtype, workers: int) -> None:
-    if target is None:
-        return
-    for out, parts in zip(target, copies, strict=True) if target.ndim == 4 else [(target, copies)]:
-        total, *others = parts.reshape(-1, *out.shape)
-        with np.errstate(all="ignore"):
-            for other in others:
-                total += other
-        # Channels and pixels swap roles, since a copy takes its reals with the last axis outermost.
-        work.run(views.copying(out.transpose(0, 2, 1), memory.address(total), real, workers, writes=True))
+def _sum_copies(target: np.ndarray | None, copies: Any) -> None:
+    if target is not None:
+        for out, parts in zip(target, copies, strict=True) if target.ndim == 4 else [(target, copies)]:
+            sum_into(out, parts.reshape(-1, *out.shape))
+
+
+def sum_into(out: np.ndarray, parts: np.ndarray) -> None:
+    """Write the sum of ``parts``, which are reals, in the dtype and layout of ``out``."""
+    total = memory.empty(out.shape, parts.dtype)
+    with np.errstate(all="ignore"):
+        parts.sum(0, out=total)
+    # Channels and pixels swap roles, since a copy takes its reals with the last axis outermost.
+    work.run(
+        views.copying(
+            out.transpose(0, 2, 1), memory.address(total), total.dtype, threads.count(), writes=True
+        )
+    )

@@ -21,6 +21,7 @@ from subpixel.cpu.kernels.vector import (
     loop,
     minimum,
     permuted,
+    size_of,
     spans,
 )
 from subpixel.cpu.records import View
@@ -88,16 +89,37 @@ def _blend_both(
             for pixel, weight in _taps(columns, *across, line, inner):
                 yield pixel, row_weight * weight
 
+    def two_by_two(out: Pointer, row_tap: Value, column_tap: Value) -> None:
+        """Bilinear, with the taps in registers. The last vector may overlap the one before."""
+        lines = [(source + rows.index[row_tap + i] * source_step, rows.weight[row_tap + i]) for i in (0, 1)]
+        corners = [
+            (line + columns.index[column_tap + j] * inner, weight * columns.weight[column_tap + j])
+            for line, weight in lines
+            for j in (0, 1)
+        ]
+        wide = max(64 // size_of(build.real), build.lanes)
+        for lanes in cases(
+            (wide, inner >= wide), (8, None)
+        ):  # pixels of fewer than 8 values are transposed instead
+            for start in loop(0, inner, lanes):
+                at, total = minimum(start, inner - lanes), None
+                for pixel, weight in corners:
+                    total = fma((pixel + at).load(lanes), weight, total)
+                assert total is not None
+                ((out + at).of(I8) + _AHEAD).prefetch()
+                (out + at).store(total)
+
     for row in loop(top, y[1]):
         down = rows.starts[row], rows.starts[row + 1]
         for column in loop(left, right):
             out = target + (row - top) * target_step + (column - left) * inner
-            _sum_into(
-                out,
-                inner,
-                partial(taps, down, (columns.starts[column], columns.starts[column + 1])),
-                far=True,
-            )
+            across = columns.starts[column], columns.starts[column + 1]
+            is_square = (down[1] - down[0]).equals(2) & (across[1] - across[0]).equals(2)
+            for square in cases((True, is_square), (False, None)):
+                if square:
+                    two_by_two(out, down[0], across[0])
+                else:
+                    _sum_into(out, inner, partial(taps, down, across), far=True)
 
 
 @primitive
