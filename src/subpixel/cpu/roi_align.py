@@ -38,7 +38,7 @@ def _pool(
     images, _, height, width = image.shape
     _, channels, bins_y, bins_x = pooled.shape
     real = views.real_type((image, pooled))
-    narrow = views.real_type((pooled if backward else image, boxes), max(height, width)) == views.FLOAT32
+    narrow = views.real_type((image, boxes), max(height, width)) == views.FLOAT32
     image, pooled = views.flat(image), views.flat(pooled)
     selector = None if selector is None else views.flat(selector)
     in_place = views.is_usable(image, real) and not options.position_sensitive

@@ -16,6 +16,7 @@ from subpixel.frameworks.torch.layout import empty
 from subpixel.frameworks.torch.linear import ResizeRules, RoIAlignRules
 from subpixel.frameworks.torch.multilinear import BackwardRules, Form, ForwardRules
 from subpixel.geometry import options as geometry
+from subpixel.geometry.operands import check_operands
 
 FORWARD: dict[str, Any] = {}
 DIRECT: dict[str, Any] = {}  # the same without the dispatcher, for plain CPU tensors
@@ -51,6 +52,7 @@ def _implement_forward(name: str, op: Any, kind: Any, rules: Any, vmap: Any) -> 
         return out
 
     def kernel(*arguments: Any) -> Tensor:
+        check_operands(name, *split(arguments)[:2])
         out = composite.instead_of_kernels(name, *split(arguments))
         return compute(*split(arguments)) if out is None else out
 
@@ -88,6 +90,7 @@ def _multilinear(name: str, slots: str, extra: str, kind: Any, options: str, **t
 
     def kernel(*arguments: Any) -> tuple[Tensor, ...]:
         *settings, backend, wanted = arguments[rules.count :]
+        check_operands(name, arguments[1 : rules.count], kind(*settings), arguments[0])
         grads = fake(*arguments)
         destinations = [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
         launch.backward(name, destinations, arguments[: rules.count], kind(*settings), backend)
@@ -112,6 +115,7 @@ def _linear(name: str, constants: str, kind: Any, options: str, rules: Any, vmap
     def kernel(*arguments: Any) -> Tensor:
         *settings, backend = arguments[rules.count : -2]
         result = fake(*arguments)
+        check_operands(name, (result, *arguments[1 : rules.count]), kind(*settings), arguments[0])
         launch.backward(name, [result], arguments[: rules.count], kind(*settings), backend)
         return result
 
