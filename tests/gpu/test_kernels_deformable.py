@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from support.gpu import DEVICE, FLOATS, assert_matches, channels_last, derivatives, randn, scattered
+from support.gpu import (
+    DEVICE,
+    FLOATS,
+    assert_close,
+    assert_matches,
+    channels_last,
+    derivatives,
+    randn,
+    scattered,
+)
 from support.gpu_cases import aggregation, attention, convolution, depthwise
 
 import subpixel as sp
@@ -103,6 +112,24 @@ def test_borders(convention):
 
     tensors = [randn(1, 2, 3, 3), offset, randn(1, 1, 10, 10), randn(1, 2, 1, 1)]
     assert all(result.isfinite().all() for result in assert_matches(call, tensors, order=2))
+
+
+def test_attention_has_the_slope_of_grid_sample_at_minus_one():
+    locations = torch.tensor([[-0.125, 0.4], [0.3, -0.25]], dtype=torch.float64).view(1, 2, 1, 1, 1, 2)
+    tensors = [randn(1, 8, 1, 3), locations, randn(1, 2, 1, 1, 1)]
+
+    def ours(value, locations, weights):
+        return sp.deform_attention(value, [(2, 4)], locations, weights)
+
+    def theirs(value, locations, weights):
+        image, grid = value.view(1, 2, 4, 3).movedim(3, 1), 2 * locations.view(1, 2, 1, 2) - 1
+        samples = torch.nn.functional.grid_sample(image, grid, align_corners=False)
+        return samples[..., 0].mT * weights.view(1, 2, 1)
+
+    actual = derivatives("triton", ours, tensors)
+    assert_close(actual, derivatives("cpu", theirs, tensors))
+    assert actual[2].any()
+    assert_matches(ours, tensors, order=2)
 
 
 @EVERY

@@ -13,7 +13,7 @@ def forward(
     out: Tensor, value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor, options: DeformAttention
 ) -> None:
     dtype = buffers.operand_dtype([value], [locations, weights])
-    described = _describe(value, locations, weights, dtype)
+    described = _describe(value, locations, weights, dtype, slopes=False)
     image = out.transpose(1, 2)[:, :, None]
     gather.forward(image, value, described, dtype, shapes=_beside(value, shapes))
 
@@ -29,15 +29,19 @@ def backward(
 ) -> None:
     d_value, d_locations, d_weights = gradients
     dtype = buffers.operand_dtype([grad, value], [locations, weights])
-    described = _describe(value, locations, weights, dtype)
+    described = _describe(value, locations, weights, dtype, slopes=True)
     grad = grad.unflatten(2, value.shape[2:])
     with taps.slopes(d_locations, d_weights, described, _arrange) as slopes:
         gather.backward(d_value, slopes, grad, value, described, dtype, shapes=_beside(value, shapes))
 
 
-def _describe(value: Tensor, locations: Tensor, weights: Tensor, dtype: torch.dtype) -> taps.Taps:
+def _describe(
+    value: Tensor, locations: Tensor, weights: Tensor, dtype: torch.dtype, slopes: bool
+) -> taps.Taps:
     _, queries, heads, levels, points, _ = locations.shape
-    window = taps.Window(value.shape[1], 1, queries, queries, heads, levels * points)
+    # At exactly −1 a sample has a slope but no value, so only slopes look at the pixels.
+    closed = slopes or weights.ndim == locations.ndim
+    window = taps.Window(value.shape[1], 1, queries, queries, heads, levels * points, closed=closed)
     return taps.describe(locations, weights, window, _arrange, dtype)
 
 
