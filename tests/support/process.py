@@ -124,10 +124,20 @@ def thread_counts(theirs, ours):
         torch.set_num_threads(2)
 
 
+def _arrays_in_cycles():
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect()
+    gc.set_debug(0)
+    count = sum(isinstance(held, (np.ndarray, torch.Tensor)) for held in gc.get_referents(*gc.garbage))
+    gc.garbage.clear()
+    gc.collect()
+    return count
+
+
 def growth(operators, count):
     """What ``count`` calls, each with its backward pass, leave behind after a warm-up.
 
-    The collector runs only at the end, and what it frees counts too: a cycle could hold an array.
+    The collector runs only at the end, to find the arrays that cycles kept alive until then.
     """
     cases = [make(operator, size=(4 + n, 5)) for operator in operators for n in range(3)]
     calls = itertools.cycle(itertools.product(cases, KINDS))
@@ -136,8 +146,10 @@ def growth(operators, count):
     def usage_after(more):
         for case, kind in itertools.islice(calls, more):
             evaluate(case, kind, "float32", grad=np.ones)
-        objects = gc.collect() + sys.getallocatedblocks()
-        return np.array([process.memory_info().rss, objects, process.num_threads(), process.num_fds()])
+        arrays = _arrays_in_cycles()
+        sys._clear_type_cache()  # it holds up to 4,096 attribute names, and fills slowly
+        counts = sys.getallocatedblocks(), process.num_threads(), process.num_fds()
+        return np.array([arrays, process.memory_info().rss, *counts])
 
     usage_after(200)
     gc.disable()
@@ -146,4 +158,6 @@ def growth(operators, count):
         grown = usage_after(count) - before
     finally:
         gc.enable()
-    return dict(zip(("bytes", "objects", "threads", "files"), grown.tolist(), strict=True))
+    return dict(
+        zip(("arrays in cycles", "bytes", "objects", "threads", "files"), grown.tolist(), strict=True)
+    )

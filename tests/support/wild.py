@@ -329,7 +329,7 @@ def check_faulty(fault):
         if fault == "unwritten":
             out[-1, -1, -1, -1:] = last
         else:
-            with memory.Scratch() as scratch:
+            with memory.scratch() as scratch:
                 ctypes.memset(scratch.take(100), 0, 101)
 
     with mock.patch.object(deform_aggregate, "forward", faulty):
