@@ -34,6 +34,6 @@ def test_pytorchs_thread_count_is_unchanged(theirs, ours, worker):
 )
 def test_ten_thousand_calls_leak_nothing(operators, worker):
     grown = worker(process.growth, operators, 10_000)
-    # One small array or object lost by each call of one operator would exceed these bounds.
-    assert grown["bytes"] < 512 << 10 and grown["objects"] < 500, grown
+    # An object or 200 bytes lost by each call of one operator would exceed these bounds.
+    assert grown["bytes"] < 256 << 10 and grown["objects"] < 500, grown
     assert grown["arrays in cycles"] == 0 and grown["threads"] <= 0 and grown["files"] <= 0, grown

@@ -149,7 +149,8 @@ def growth(operators, count):
         arrays = _arrays_in_cycles()
         sys._clear_type_cache()  # it holds up to 4,096 attribute names, and fills slowly
         counts = sys.getallocatedblocks(), process.num_threads(), process.num_fds()
-        return np.array([arrays, process.memory_info().rss, *counts])
+        heap = psutil.heap_info()  # exact, where the resident size moves by a megabyte at a time
+        return np.array([arrays, heap.heap_used + heap.mmap_used, *counts])
 
     usage_after(200)
     gc.disable()
