@@ -88,7 +88,8 @@ def test_a_new_shape_compiles_nothing():
         pullback(output)
 
     train(1, 4, 4, 5, 3, 1)
+    train(1, 32, 8, 40, 3, 4)  # narrow offset groups have a variant of their own
     before = set(native._loaded)
     for shape in [(3, 65, 7, 9, 1, 5), (1, 32, 40, 30, 5, 4), (2, 3, 130, 12, 3, 1)]:
         train(*shape)
-    assert {key[0] for key in set(native._loaded) - before} <= {"windows.merge"}  # for images split in bands
+    assert {key[0] for key in set(native._loaded) - before} <= {"windows.merge"}  # sums the bands of an image

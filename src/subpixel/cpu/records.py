@@ -57,6 +57,7 @@ class Traits(NamedTuple):
 
     mixing: str  # what follows the sampling: "matrix", "depthwise" or a plain "sum" over the taps
     corners: int  # 4 for bilinear samples, 1 for taps on whole pixels
+    sliced: bool = False  # the planner decides: see Sampling.slice
 
 
 class Sampling(NamedTuple):
@@ -98,6 +99,7 @@ class Sampling(NamedTuple):
     rows: OwnReals  # [pixel][output]
     zeros: OwnReals  # the pixel that missing corners read,
     dump: OwnReals  # and the one that they add to
+    starts: OwnInts  # of the image and the window, when the table holds offsets into slices
     span: OwnInts  # the range of pixels that the table touches
 
 

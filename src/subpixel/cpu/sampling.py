@@ -124,9 +124,8 @@ class _Steps(NamedTuple):
         plan = self.plan
         options = {"workers": plan.workers, "private": plan.private, "zeroed": plan.private}
         records = (plan.record, *records)
-        self.run(
-            work.prepare(f"sampling.{name}", self.real, tasks, records, traits=self.problem.traits, **options)
-        )
+        traits = self.problem.traits._replace(sliced=plan.record.slice > 0)
+        self.run(work.prepare(f"sampling.{name}", self.real, tasks, records, traits=traits, **options))
 
     def operands(self, arrays: Arrays, weights: int, rows: View, bias: View) -> Operands:
         """Copies the image unless the kernel can read it where it is."""

@@ -113,6 +113,7 @@ def _slice(problem: Problem, runs: list[tuple[int, ...]]) -> int:
     """
     width, samples = runs[0][2], problem.height * problem.width * len(problem.taps)
     regular = all(run[2] == width for run in runs) and 4 <= width <= _SLICE and len(runs) >= _SLICES
+    regular = regular and (problem.image_pixels + 1) * width * 8 < 2**31  # offsets are 32-bit
     return width if regular and problem.traits.corners == 4 and samples >= 8 * problem.image_pixels else 0
 
 
@@ -205,13 +206,14 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         origins=own.take(2 * plane_step * size),
         planes=own.take(planes * plane_step * size),
         sources=own.take(table * 8),
-        targets=own.take(backward * table * 8),
+        targets=own.take(backward * (not width) * table * 8),
         shares=own.take(table * size),
         dots=own.take(backward * table * size),
         columns=own.take((tile * column_step if matrix else backward * packed) * size),
         rows=own.take(tile * output_step * size),
         zeros=own.take(problem.channels * size),
         dump=own.take(problem.channels * size),
+        starts=own.take(16),
         span=own.take(16),
     )
     return Plan(

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from subpixel.cpu.kernels.bridge import inlined, primitive
-from subpixel.cpu.kernels.taps import entry
+from subpixel.cpu.kernels.taps import entry, tables
 from subpixel.cpu.kernels.vector import (
+    I64,
     Cell,
     Pointer,
     Value,
@@ -22,10 +23,9 @@ from subpixel.cpu.kernels.vector import (
     folded,
     loop,
     shuffle,
+    size_of,
     spans,
 )
-
-_UNROLLED = (8, 16, 32, 64)
 
 
 @inlined
@@ -34,20 +34,35 @@ def has_matrix() -> Value:
 
 
 @inlined
+def has_weights() -> Value:
+    return constant(build.traits.mixing != "sum")
+
+
+@inlined
 def has_positions() -> Value:
     return constant(build.traits.corners == 4)
+
+
+def _run(plan: Any, row: Pointer) -> list[Any]:
+    """The run's fields, then where its channels start in the image and in the window."""
+    run = [row[i] for i in range(5)]
+    starts = [plan.starts[i] if build.traits.sliced else constant(0) for i in (0, 1)]
+    return [*run, *[start + run[1] * plan.channel_step * size_of(build.real) for start in starts]]
 
 
 class _Sample:
     """One tap of one pixel."""
 
-    def __init__(
-        self, plan: Any, table: Pointer, run: list[Value], pixel: Value, tap: Value, first: Value
-    ) -> None:
+    def __init__(self, plan: Any, run: list[Value], pixel: Value, tap: Value, first: Value) -> None:
         corners, lanes = build.traits.corners, build.lanes
         at = first + tap * (corners * lanes)
-        offset = run[1] * plan.channel_step
-        self.corners = [Pointer.at(table[at + k * lanes], build.real) + offset for k in range(corners)]
+        self.corners, self.targets = (
+            [
+                Pointer.at(start + table[at + k * lanes].to(I64, signed=False), build.real)
+                for k in range(corners)
+            ]
+            for table, start in zip(tables(plan), run[5:], strict=True)
+        )
         self.shares = [plan.shares[at + k * lanes] for k in range(corners)] if corners > 1 else []
         self.weight = tap * plan.output_step + run[1]  # index among depthwise weights
         self.dots = plan.dots + (tap * plan.plane_step + pixel) * 4
@@ -73,13 +88,13 @@ class _Sample:
         )
 
 
-def _each_sample(plan: Any, table: Pointer, row: Pointer, pixels: Value) -> Iterator[tuple[_Sample, Any]]:
-    run = [row[i] for i in range(5)]
-    for count in common_counts(run[2], *_UNROLLED):
+def _each_sample(plan: Any, row: Pointer, pixels: Value) -> Iterator[tuple[_Sample, Any]]:
+    run = _run(plan, row)
+    for count in common_counts(run[2], *((8, 16, 32) if build.traits.sliced else (16, 32, 64))):
         for pixel in loop(0, pixels):
             first = entry(plan, pixel, 0)
             for tap in loop(0, plan.taps):
-                yield _Sample(plan, table, run, pixel, tap, first), count
+                yield _Sample(plan, run, pixel, tap, first), count
 
 
 def _vectors(count: Any) -> Iterator[tuple[Any, int]]:
@@ -92,13 +107,13 @@ def gather_sum(plan: Any, row: Pointer, pixels: Value, weights: Pointer, add: Va
     """Sum each pixel's samples into ``plan.rows``."""
     if build.traits.mixing == "matrix":
         return
-    run = [row[i] for i in range(5)]
+    run = _run(plan, row)
     for count, pixel in ((count, p) for count in common_counts(run[2], 16, 32) for p in loop(0, pixels)):
         first, out = entry(plan, pixel, 0), plan.rows + pixel * plan.output_step + run[1]
         for span in spans(count, 4):
             sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
             for tap in loop(0, plan.taps):
-                sample = _Sample(plan, plan.sources, run, pixel, tap, first)
+                sample = _Sample(plan, run, pixel, tap, first)
                 for cell, (at, lanes) in zip(sums, span, strict=True):
                     value = sample.blend(sample.read(at, lanes))
                     if build.traits.mixing == "depthwise":
@@ -110,35 +125,28 @@ def gather_sum(plan: Any, row: Pointer, pixels: Value, weights: Pointer, add: Va
                     (out + at).store(cell.value + (out + at).load(lanes) if adding else cell.value)
 
 
-@primitive
-def scatter(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
-    """Add each sample's gradient to its corners."""
-    for sample, count in _each_sample(plan, plan.targets, row, pixels):
-        for at, lanes in _vectors(count):
-            value = sample.gradient(weights, at, lanes)
-            for k, corner in enumerate(sample.corners):
-                old = (corner + at).load(lanes)
-                (corner + at).store(fma(value, sample.shares[k], old) if sample.shares else old + value)
-
-
-def _read(plan: Any, row: Pointer, pixels: Value, weights: Pointer, gather: bool, dot: bool) -> None:
+def _visit(plan: Any, row: Pointer, pixels: Value, weights: Pointer, *steps: str) -> None:
+    """Any of "gather", "scatter" and "dot", in one walk over the table."""
     mixing = build.traits.mixing
-    if (gather and mixing == "sum") or (dot and build.traits.corners == 1):
-        return  # never called in this variant
-    for sample, count in _each_sample(plan, plan.sources, row, pixels):
+    gather, dot = "gather" in steps and mixing != "sum", "dot" in steps and build.traits.corners == 4
+    for sample, count in _each_sample(plan, row, pixels):
         width = max(min(count, build.lanes) if isinstance(count, int) else build.lanes, 4)
         sums = [Cell(constant(0, build.real, width)) for _ in range(4 * dot)]
         for at, lanes in _vectors(count):
-            corners = sample.read(at, lanes)
-            if dot:
-                value = sample.gradient(weights, at, lanes).widened(width)
-                for cell, corner in zip(sums, corners, strict=True):
-                    cell.value = fma(value, corner.widened(width), cell.value)
+            corners, value = (
+                sample.read(at, lanes),
+                sample.gradient(weights, at, lanes),
+            )  # unused loads vanish
+            for cell, corner in zip(sums, corners, strict=False):
+                cell.value = fma(value.widened(width), corner.widened(width), cell.value)
             if gather and mixing == "matrix":
                 (sample.place + at).store(sample.blend(corners))
             elif gather:
                 place = plan.columns + sample.weight + at
                 place.store(fma(sample.blend(corners), (sample.place + at).load(lanes), place.load(lanes)))
+            for k, target in enumerate(sample.targets if "scatter" in steps else []):
+                old = (target + at).load(lanes)
+                (target + at).store(fma(value, sample.shares[k], old) if sample.shares else old + value)
         if dot:
             sample.dots.store(sample.dots.load(4) + _totals([cell.value for cell in sums]))
 
@@ -160,16 +168,22 @@ def _totals(vectors: list[Value]) -> Value:
 @primitive
 def gather(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
     """Write the samples to ``plan.columns``; for depthwise weights, add their gradient there."""
-    _read(plan, row, pixels, weights, gather=True, dot=False)
+    _visit(plan, row, pixels, weights, "gather")
+
+
+@primitive
+def scatter(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
+    """Add each sample's gradient to its corners."""
+    _visit(plan, row, pixels, weights, "scatter")
 
 
 @primitive
 def dot(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
     """Add to ``plan.dots`` the product of each sample's gradient with each of its corners."""
-    _read(plan, row, pixels, weights, gather=False, dot=True)
+    _visit(plan, row, pixels, weights, "dot")
 
 
 @primitive
-def dot_and_gather(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
-    """Both, reading the image once. A sample replaces its own gradient."""
-    _read(plan, row, pixels, weights, gather=True, dot=True)
+def all_three(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
+    """What training needs. A sample replaces its own gradient."""
+    _visit(plan, row, pixels, weights, "gather", "scatter", "dot")

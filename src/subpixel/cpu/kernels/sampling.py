@@ -10,12 +10,13 @@ from subpixel.cpu.kernels.copy import add_rows, address_of, clear, fill_rows, re
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width, whole_blocks
 from subpixel.cpu.kernels.samples import (
+    all_three,
     dot,
-    dot_and_gather,
     gather,
     gather_sum,
     has_matrix,
     has_positions,
+    has_weights,
     scatter,
 )
 from subpixel.cpu.kernels.taps import Image, differentiate, locate, locate_both
@@ -67,13 +68,6 @@ def _move_rows(p: Any, view: Any, image: int, first: int, count: int, low: int, 
 
 
 @kernel
-def _source(p: Any, d: Any, image: int) -> Image:
-    start = d.image + image * d.image_stride
-    spare = start + (p.channel_step - 1) * d.pixel_stride if p.slice else address_of(p.zeros)
-    return Image(start, d.pixel_stride, spare)
-
-
-@kernel
 def forward(p: Any, d: Any, task: int) -> None:
     image, first = task // p.tiles, task % p.tiles * p.tile
     count = min(p.tile, p.pixels - first)
@@ -82,13 +76,13 @@ def forward(p: Any, d: Any, task: int) -> None:
     biased = d.bias.address != 0
     if biased:
         _move_rows(p, d.bias, 0, 0, count, 0, p.filters)
-    located = -1
+    located, source = -1, Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.zeros))
     for block in range(p.block_count):
         for index in range(p.blocks[2 * block], p.blocks[2 * block + 2]):
             run = p.runs + 5 * index
             if run[0] != located:
                 located = run[0]
-                locate(p, located, count, _source(p, d, image))
+                locate(p, located, count, source)
             if has_matrix():
                 gather(p, run, count, d.weights)
             else:
@@ -145,7 +139,8 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
     while job < s.images * s.bands:
         image, band = job // s.bands, job % s.bands
         slot = task if alone else job * s.part_count + part
-        window, source = window_of(s, g, slot, image), _source(p, d, image)
+        window = window_of(s, g, slot, image)
+        source = Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.zeros))
         done = low = high = 0  # pixels before `done` are delivered; from `low` to `high` they are prepared
         p.span[0], p.span[1] = 0 if slides else s.pixels, 0
         for tile in range(band * p.tiles // s.bands, (band + 1) * p.tiles // s.bands):
@@ -161,8 +156,7 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
                     deliver(window, g.image, image, done, reached)
                     window, done = slid(window, reached, high, reached - done), reached
             origin = address_of(window.start + -channel * p.channel_step) * wants_image
-            spare = origin + s.pixels * p.slice * real_size() if p.slice else address_of(p.dump)
-            target = Image(origin, window.step * real_size(), spare)
+            target = Image(origin, window.step * real_size(), address_of(p.dump))
 
             _set_origins(p, first, count)
             _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, low_group, high_group)
@@ -182,14 +176,20 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
                             prepare(window, blank, p.span[0], low)
                             prepare(window, blank, high, p.span[1])
                             low, high = p.span[0], p.span[1]
-                    if wants_image:
-                        scatter(p, run, count, d.weights)
-                    if wants_dots and g.wants_weights:
-                        dot_and_gather(p, run, count, d.weights)
-                    elif wants_dots:
-                        dot(p, run, count, d.weights)
-                    elif g.wants_weights:
-                        gather(p, run, count, d.weights)
+                    if (
+                        has_positions()
+                        and wants_image
+                        and wants_dots
+                        and (g.wants_weights or not has_weights())
+                    ):
+                        all_three(p, run, count, d.weights)
+                    else:
+                        if wants_image:
+                            scatter(p, run, count, d.weights)
+                        if has_positions() and wants_dots:
+                            dot(p, run, count, d.weights)
+                        if has_weights() and g.wants_weights:
+                            gather(p, run, count, d.weights)
                     end = run[1] + run[2]
                     if wants_dots and has_positions() and (end % s.group_channels == 0 or end == bounds[4]):
                         differentiate(p, located, count)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from subpixel.cpu.kernels.bridge import primitive
 from subpixel.cpu.kernels.vector import (
+    I1,
     I32,
     I64,
     Cell,
@@ -26,6 +27,7 @@ from subpixel.cpu.kernels.vector import (
     minimum,
     select,
     shuffle,
+    size_of,
     transposed,
     when,
 )
@@ -35,6 +37,11 @@ def entry(plan: Any, pixel: Value, tap: Any) -> Value:
     """The index of a sample's first corner; the others follow a vector apart."""
     lanes = build.lanes
     return ((pixel // lanes) * plan.taps + tap) * (build.traits.corners * lanes) + pixel % lanes
+
+
+def tables(plan: Any) -> tuple[Pointer, Pointer]:
+    """The addresses in the image and in its gradient. In slices, one table of 32-bit offsets serves both."""
+    return (plan.sources.of(I32),) * 2 if build.traits.sliced else (plan.sources, plan.targets)
 
 
 class Image(NamedTuple):
@@ -115,9 +122,10 @@ def _shares(tap: _Tap, pixel: Value, y: _Axis, x: _Axis) -> list[Value]:
 
 
 def _store_addresses(table: Pointer, image: Image, tap: _Tap, y: _Axis, x: _Axis) -> None:
-    inside, stride = y.inside & x.inside, image.stride
-    pixel = y.low.to(I64) * tap.width.to(I32).to(I64) + x.low.to(I64)
-    first = pixel * stride + (image.start + tap.first * stride)
+    kind, inside = table.kind, y.inside & x.inside
+    image = Image(*[field.to(kind) for field in image])
+    stride, width = image.stride, tap.width.to(I32).to(kind)
+    first = (y.low.to(kind) * width + x.low.to(kind)) * stride + (image.start + tap.first.to(kind) * stride)
     if build.traits.corners == 1:
         table.store(select(inside, first, image.spare))
         return
@@ -125,10 +133,10 @@ def _store_addresses(table: Pointer, image: Image, tap: _Tap, y: _Axis, x: _Axis
         below, beside = y.low < (tap.height - 1).to(I32), x.low < (tap.width - 1).to(I32)
         if edge:
             rows, columns = [inside, inside], [inside, inside]
-            down, across = select(below, tap.width * stride, 0), select(beside, stride, 0)
+            down, across = select(below, width * stride, 0), select(beside, stride, 0)
         else:
             rows, columns = [inside & (y.low >= 0), inside & below], [x.low >= 0, beside]
-            down, across = tap.width * stride, stride
+            down, across = width * stride, stride
         for corner, address in enumerate((first, first + across, first + down, first + down + across)):
             present = rows[corner // 2] & columns[corner % 2]
             (table + corner * build.lanes).store(select(present, address, image.spare))
@@ -140,29 +148,43 @@ def _store_shares(tap: _Tap, at: Value, pixel: Value, y: _Axis, x: _Axis) -> Non
             (tap.plan.shares + at + corner * build.lanes).store(share)
 
 
+def _addressed(plan: Any, *images: Image) -> list[tuple[Pointer, Image, Value]]:
+    """The tables to fill, each with its image and whether it is needed."""
+    if not build.traits.sliced:
+        return [
+            (table, image, ~image.start.equals(0)) for table, image in zip(tables(plan), images, strict=False)
+        ]
+    for index, image in enumerate(images):
+        (plan.starts + index).store(image.start)
+    stride = plan.slice * size_of(build.real)
+    return [(tables(plan)[0], Image(constant(0), stride, (plan.channel_step - 1) * stride), constant(1, I1))]
+
+
 @primitive
 def locate(plan: Any, group: Value, pixels: Value, source: Image) -> None:
     """Fill the table for reading ``source``."""
+    ((table, source, _),) = _addressed(plan, source)
     for index in loop(0, plan.taps):
         tap = _Tap(plan, group, index)
         for pixel in loop(0, pixels, build.lanes):
             y, x = tap.axes(pixel)
             at = entry(plan, pixel, index)
-            _store_addresses(plan.sources + at, source, tap, y, x)
+            _store_addresses(table + at, source, tap, y, x)
             _store_shares(tap, at, pixel, y, x)
 
 
 @primitive
 def locate_both(plan: Any, group: Value, pixels: Value, source: Image, target: Image) -> None:
     """Fill the table for reading ``source`` and adding to ``target``; widen ``plan.span`` to cover it."""
+    addressed = _addressed(plan, source, target)
     for index in loop(0, plan.taps):
         tap = _Tap(plan, group, index)
         top, bottom = Cell(constant(2**31 - 1, I32, build.lanes)), Cell(constant(-2, I32, build.lanes))
         for pixel in loop(0, pixels, build.lanes):
             y, x = tap.axes(pixel)
             at = entry(plan, pixel, index)
-            for table, image in ((plan.sources, source), (plan.targets, target)):
-                with when(~image.start.equals(0)):
+            for table, image, needed in addressed:
+                with when(needed):
                     _store_addresses(table + at, image, tap, y, x)
             _store_shares(tap, at, pixel, y, x)
             top.value = select(y.inside, minimum(top.value, y.low), top.value)

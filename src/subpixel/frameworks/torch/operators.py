@@ -72,6 +72,16 @@ def _implement_forward(name: str, op: Any, kind: Any, rules: Any, vmap: Any) -> 
     FORWARD[name], DIRECT[name] = op, direct
 
 
+def _with_shortcut(op: Any, kernel: Any, tensors: int) -> Any:
+    """``op``, skipping the dispatcher in an ordinary backward pass."""
+
+    def call(*arguments: Any) -> Any:
+        recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        return (op if recorded or not internals.is_eager(arguments[:tensors]) else kernel)(*arguments)
+
+    return call
+
+
 def _multilinear(name: str, slots: str, extra: str, kind: Any, options: str, **traits: Any) -> None:
     """The backward operator returns a gradient for each slot; one that is not wanted is empty."""
     count, constant = slots.count(",") + 1, extra if traits.get("has_constant") else ""
@@ -81,25 +91,24 @@ def _multilinear(name: str, slots: str, extra: str, kind: Any, options: str, **t
         ["Tensor grad", slots, constant, options, "str backend", "bool[] wanted"],
         f"({', '.join(['Tensor'] * count)})",
     )
-    form = Form(forward, backward, count, **traits)
-    rules = BackwardRules(form)
+    tensors = 1 + count + bool(constant)
 
     def fake(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         pairs = zip(arguments[:count], arguments[-1], strict=True)
         return tuple(launch.gradient(name, slot) if want else grad.new_empty(0) for slot, want in pairs)
 
     def kernel(*arguments: Any) -> tuple[Tensor, ...]:
-        *settings, backend, wanted = arguments[rules.count :]
-        check_operands(name, arguments[1 : rules.count], kind(*settings), arguments[0])
+        options, (backend, wanted) = kind(*arguments[tensors:-2]), arguments[-2:]
+        check_operands(name, arguments[1:tensors], options, arguments[0])
         grads = fake(*arguments)
         destinations = [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
-        launch.backward(name, destinations, arguments[: rules.count], kind(*settings), backend)
+        launch.backward(name, destinations, arguments[:tensors], options, backend)
         return grads
 
+    form = Form(forward, _with_shortcut(backward, kernel, tensors), count, **traits)
     _implement_forward(name, forward, kind, ForwardRules(form), batching.multilinear(form, False))
-    _implement(
-        backward, kernel, fake, internals.autograd_kernel(backward, rules), batching.multilinear(form, True)
-    )
+    autograd = internals.autograd_kernel(backward, BackwardRules(form))
+    _implement(backward, kernel, fake, autograd, batching.multilinear(form, True))
 
 
 def _linear(name: str, constants: str, kind: Any, options: str, rules: Any, vmap: Callable[..., Any]) -> None:
@@ -119,7 +128,8 @@ def _linear(name: str, constants: str, kind: Any, options: str, rules: Any, vmap
         launch.backward(name, [result], arguments[: rules.count], kind(*settings), backend)
         return result
 
-    _implement_forward(name, forward, kind, rules(forward, backward, False), vmap(forward, False))
+    forward_rules = rules(forward, _with_shortcut(backward, kernel, rules.count), False)
+    _implement_forward(name, forward, kind, forward_rules, vmap(forward, False))
     autograd = internals.autograd_kernel(backward, rules(forward, backward, True))
     _implement(backward, kernel, fake, autograd, vmap(backward, True))
 
