@@ -205,7 +205,7 @@ class Axis(NamedTuple):
     """A sparse matrix by rows, cut into bands of outputs."""
 
     starts: Ints
-    index: Ints
+    inputs: Ints
     weight: Reals
     bands: Ints  # [band]: first and last output, first and last input
     band_count: int

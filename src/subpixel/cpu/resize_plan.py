@@ -35,7 +35,7 @@ class Pass(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def passes(
     shape: tuple[int, ...], order: tuple[int, ...], tables: tuple[AxisTaps, ...], pairs: bool
-) -> list[tuple[Pass, tuple[int, ...], tuple[int, ...]]]:
+) -> list[tuple[Pass, tuple[int, int, int], tuple[int, int, int]]]:
     """Each pass with the shapes of its source and target. ``shape`` lists the axes of ``order``.
 
     Without ``pairs``, the tables are taken one at a time, as they come.

@@ -5,7 +5,7 @@ Plans depend on shapes and the thread count alone, which is why results repeat b
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -106,7 +106,7 @@ def _pieces(start: int, stop: int, unit: int) -> Iterator[tuple[int, int, int]]:
         yield index, max(start, index * unit), min(stop, (index + 1) * unit)
 
 
-def _slice(problem: Problem, runs: list[tuple[int, ...]]) -> int:
+def _slice(problem: Problem, runs: Sequence[tuple[int, ...]]) -> int:
     """The width of narrow runs, if copying the image into one slice a run pays; else 0.
 
     A narrow run reads a small part of each pixel, and so uses a small part of the cache's sets.

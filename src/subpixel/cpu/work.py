@@ -54,7 +54,7 @@ def prepare(
     for record in records:
         start = len(words)
         words += record
-        for index in _nested(type(record)):
+        for index in _nested(record.__class__):
             words[start + index : start + index + 1] = record[index]
     packed = array.array("q", words)
     packed.frombytes(bytes(8 * COUNTER_WORDS * (workers + 2)))

@@ -48,7 +48,7 @@ def _taps(
     axis: Any, begin: Value, end: Value, source: Pointer, step: Value
 ) -> Iterator[tuple[Pointer, Value]]:
     for tap in loop(begin, end):
-        yield source + axis.index[tap] * step, axis.weight[tap]
+        yield source + axis.inputs[tap] * step, axis.weight[tap]
 
 
 @primitive
@@ -91,9 +91,9 @@ def _blend_both(
 
     def two_by_two(out: Pointer, row_tap: Value, column_tap: Value) -> None:
         """Bilinear, with the taps in registers. The last vector may overlap the one before."""
-        lines = [(source + rows.index[row_tap + i] * source_step, rows.weight[row_tap + i]) for i in (0, 1)]
+        lines = [(source + rows.inputs[row_tap + i] * source_step, rows.weight[row_tap + i]) for i in (0, 1)]
         corners = [
-            (line + columns.index[column_tap + j] * inner, weight * columns.weight[column_tap + j])
+            (line + columns.inputs[column_tap + j] * inner, weight * columns.weight[column_tap + j])
             for line, weight in lines
             for j in (0, 1)
         ]

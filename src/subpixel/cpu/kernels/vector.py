@@ -67,7 +67,8 @@ class Value:
     def __init__(self, raw: Any) -> None:
         self.raw = raw
         vector = isinstance(raw.type, ir.VectorType)
-        self.kind, self.lanes = (raw.type.element, raw.type.count) if vector else (raw.type, 1)
+        self.kind = raw.type.element if vector else raw.type
+        self.lanes: int = raw.type.count if vector else 1
         self.is_float = self.kind in _FLOAT_BITS
 
     __add__ = __radd__ = _binary("add", "fadd")

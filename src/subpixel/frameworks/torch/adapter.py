@@ -35,7 +35,7 @@ def values(array: Tensor) -> np.ndarray | None:
     return array.numpy(force=True)
 
 
-def permute(array: Tensor, axes: Sequence[int]) -> Tensor:
+def permute(array: Tensor, axes: tuple[int, ...]) -> Tensor:
     return array.permute(axes)
 
 
