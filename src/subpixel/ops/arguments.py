@@ -148,14 +148,15 @@ def window_fits(size: Sequence[int], kernel: Sequence[int], result: Sequence[int
 def integer_array(framework: Any, name: str, value: Any) -> Array:
     """Integers, given as an array or as (nested) lists, as an array of ``framework``."""
 
-    def nested(item: Any) -> Any:
-        return [nested(part) for part in item] if is_sequence(item) else integer(name, item)
-
     if not framework.accepts(value):
-        items = nested(value)
+        items = _nested_integers(name, value)
         if is_sequence(items) and len({len(item) if is_sequence(item) else -1 for item in items}) > 1:
             raise ValueError(f"{name} must have rows of one length, got {value!r}")
         return framework.integers(items)
     if not framework.dtype_name(value).startswith(("int", "uint")):
         raise TypeError(f"{name} must hold integers, got {framework.dtype_name(value)}")
     return value
+
+
+def _nested_integers(name: str, item: Any) -> Any:
+    return [_nested_integers(name, part) for part in item] if is_sequence(item) else integer(name, item)

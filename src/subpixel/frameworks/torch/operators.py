@@ -5,6 +5,7 @@ trailing arguments with defaults, and change nothing else. The arguments are the
 fields of the options in ``subpixel.geometry.options``, then the backend.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,9 +59,8 @@ def _implement_forward(name: str, op: Any, kind: Any, rules: Any, vmap: Any) -> 
 
     def autograd(keyset: Any, *arguments: Any) -> Tensor:
         # The ONNX exporter must see the operator itself, on every device.
-        out = (
-            None if torch.onnx.is_in_onnx_export() else composite.instead_of_kernels(name, *split(arguments))
-        )
+        exporting = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+        out = None if exporting else composite.instead_of_kernels(name, *split(arguments))
         return differentiate(keyset, *arguments) if out is None else out
 
     def direct(tensors: Sequence[Any], options: Any, backend: str) -> Tensor:
