@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,18 +20,21 @@ KERNELS = PRODUCTS | {
 }
 
 
-@pytest.fixture(
-    scope="module", params=["some", pytest.param("all", marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
-)
-def compiled(request):
-    """A report on each compiled variant."""
+@pytest.fixture(scope="module")
+def compiled():
+    """A report on each variant for each target."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.gpu_compile", request.param]
-    done = subprocess.run(
-        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+
+    def reports(target):
+        command = [sys.executable, "-m", "support.gpu_compile", target]
+        done = subprocess.run(
+            command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    with ThreadPoolExecutor() as pool:
+        return [report for found in pool.map(reports, SHARED_BYTES) for report in found]
 
 
 def having(compiled, **labels):

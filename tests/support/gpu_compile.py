@@ -1,11 +1,9 @@
 """Compile the Triton kernels for GPUs that are not there, and print a line of JSON about each.
 
-Run with "all" for every variant on every target, or "some" for each variant on one target in turn.
-It needs a process of its own, because Triton chooses between compiling and interpreting at import.
+Its argument names the target. It needs a process of its own, because Triton chooses between compiling and interpreting at import.
 The variants are not listed by hand: they are whatever real calls launch.
 """
 
-import itertools
 import json
 import re
 import sys
@@ -93,46 +91,39 @@ FAMILIES = {
 }
 
 
-def main(extent):
+def main(target):
     driver = Driver()
     triton.runtime.driver.set_active(driver)
     JITFunction.run = lambda function, *args, **kwargs: driver.compile(function, *args, **kwargs)
     composite._require_triton = lambda input: None
 
-    for row, (family, make) in enumerate(FAMILIES.items()):
+    for family, make in FAMILIES.items():
         kinds = [(dtype, False) for dtype in FLOATS]
         kinds += {
             "narrow": [(torch.float32, True)],
             "wide": [(torch.float32, True)],
             "resize": [(torch.uint8, False)],
         }.get(family, [])
-        for column, (dtype, tf32) in enumerate(kinds):
+        for dtype, tf32 in kinds:
             call, tensors = make()
-            turn = list(TARGETS)[(row + column) % 3]
-            for target, exact in itertools.product(TARGETS if extent == "all" else [turn], (False, True)):
+            for exact in (False, True):
                 labels = {"family": family, "dtype": str(dtype)[6:], "tf32": tf32, "deterministic": exact}
                 driver.run(target, call, [tensor.to(dtype) for tensor in tensors], **labels)
 
     # Other shapes, options and layouts must find their kernels among those above.
-    for target, make in [
-        ("sm_90", lambda: convolution(16, 16, 2, 4, (3, 3), (16, 1), 2, padding=1, convention="mxnet")),
-        ("sm_80", depthwise),
-        ("sm_80", lambda: aggregation(32, 2, (17, 16))),
-        (
-            "sm_90",
-            lambda: pooling(channels=16, size=1, sampling_ratio=1, position_sensitive=True, box_grad=True),
-        ),
+    for call, tensors in [
+        convolution(16, 16, 2, 4, (3, 3), (16, 1), 2, padding=1, convention="mxnet"),
+        depthwise(),
+        aggregation(32, 2, (17, 16)),
+        pooling(channels=16, size=1, sampling_ratio=1, position_sensitive=True, box_grad=True),
     ]:
-        call, tensors = make()
         driver.run(target, call, [tensor.float() for tensor in tensors], family="other shapes")
 
-    # Past 2²⁹ a size reaches the kernels as a 64-bit integer.
+    # Past 2²⁹ a size reaches the kernels as a 64-bit integer. The targets share these between them.
     disguise = launch._disguised
     launch._disguised = lambda value: disguise(value) + 2**40 if type(value) is int else disguise(value)
-    for target, family in zip(
-        itertools.cycle(TARGETS), FAMILIES if extent == "all" else ["narrow", "gather", "average"]
-    ):
-        call, tensors = FAMILIES[family]()
+    for make in list(FAMILIES.values())[list(TARGETS).index(target) :: len(TARGETS)]:
+        call, tensors = make()
         driver.run(target, call, [tensor.float() for tensor in tensors], family="huge sizes")
 
     for report in driver.reports.values():
