@@ -44,10 +44,11 @@ def kernel_calls(monkeypatch):
 
         def counted(*args, **kwargs):
             calls[key] += 1
-            return kernel(*args, **kwargs)
+            kernel(*args, **kwargs)  # returning no program keeps later calls from being replayed uncounted
 
         monkeypatch.setattr(module, direction, counted)
 
+    monkeypatch.setattr("subpixel.frameworks.torch.launch._programs", {})
     for package in ("cpu", "gpu") if importlib.util.find_spec("triton") else ("cpu",):
         for operator, name in KERNEL_MODULES.items():
             if importlib.util.find_spec(f"subpixel.{package}.{name}"):

@@ -1,6 +1,7 @@
 """Compile the Triton kernels for GPUs that are not there, and print a line of JSON about each.
 
-Its argument names the target. It needs a process of its own, because Triton chooses between compiling and interpreting at import.
+Its argument names the target. It needs a process of its own, because Triton chooses between
+compiling and interpreting at import.
 The variants are not listed by hand: they are whatever real calls launch.
 """
 

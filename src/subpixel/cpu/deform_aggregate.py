@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import sampling, views
+from subpixel.cpu import sampling, views, work
 from subpixel.cpu.records import Traits
 from subpixel.cpu.sampling_plan import Problem, Tap, extent
 from subpixel.geometry.options import DeformAggregate
@@ -15,9 +15,9 @@ from subpixel.geometry.window import aggregate_taps
 
 def forward(
     out: np.ndarray, input: np.ndarray, offset: np.ndarray, mask: np.ndarray, options: DeformAggregate
-) -> None:
+) -> work.Done:
     problem, real, arrays = _problem(input, offset, mask, options)
-    sampling.forward(problem, real, views.flat(out), arrays, None)
+    return sampling.forward(problem, real, views.flat(out), arrays, None)
 
 
 def backward(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import memory, sampling, views
+from subpixel.cpu import memory, sampling, views, work
 from subpixel.cpu.records import Traits
 from subpixel.cpu.sampling_plan import Problem, Tap, extent
 from subpixel.geometry.options import DeformConv
@@ -22,12 +22,12 @@ def forward(
     weight: np.ndarray,
     bias: Any,
     options: DeformConv,
-) -> None:
+) -> work.Done:
     input = _repeated(input, _multiplier(input, weight))
     arrays = sampling.flattened(input, offset, mask, weight)
     terms = sampling.mask_terms(arrays.mask)
     problem, reach = _problem(input, offset, weight, terms, options, slopes=terms == 4)
-    sampling.forward(problem, views.real_type((*arrays, bias), reach), views.flat(out), arrays, bias)
+    return sampling.forward(problem, views.real_type((*arrays, bias), reach), views.flat(out), arrays, bias)
 
 
 def backward(

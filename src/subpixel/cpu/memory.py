@@ -44,7 +44,7 @@ def borrowed(
     interface: dict[str, Any] = {
         "data": (start, False),
         "shape": tuple(shape),
-        "typestr": dtype.str,
+        "typestr": f"|V{dtype.itemsize}",
         "version": 3,
     }
     interface["strides"] = strides and tuple(strides)
@@ -119,9 +119,8 @@ if sys.platform == "linux":
         _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def prefer_huge_pages(array: np.ndarray) -> None:
-    """Do for another library's fresh, dense array what NumPy does for its own."""
-    if array.nbytes >= 2 * _HUGE and _madvise is not None:
-        start = address(array)
+def prefer_huge_pages(start: int, size: int) -> None:
+    """Do for another library's fresh memory what NumPy does for its own."""
+    if size >= 2 * _HUGE and _madvise is not None:
         skipped = -start % mmap.PAGESIZE
-        _madvise(start + skipped, array.nbytes - skipped, _advice)
+        _madvise(start + skipped, size - skipped, _advice)

@@ -3,6 +3,7 @@
 The backward pass is the same kernel with transposed matrices, so it too only gathers.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,19 +17,19 @@ from subpixel.geometry.options import Resize
 from subpixel.geometry.resize import AxisTaps, axis_taps, pass_order, rounds_each_pass
 
 
-def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> None:
+def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | None:
     tables = axis_taps(input.shape, options)
     if options.mode == "nearest":
-        _apply(out, input, tables, _pick, out.dtype)
+        done = _apply(out, input, tables, _picking, out.dtype)
     elif input.dtype == np.uint8 and rounds_each_pass(options):
-        _apply(out, input, pass_order(tables, options), _blend, out.dtype, pairs=False)
+        done = _apply(out, input, pass_order(tables, options), _blending, out.dtype, pairs=False)
     else:
-        _apply(out, input, tables, _blend, views.real_type((input,)))
+        done = _apply(out, input, tables, _blending, views.real_type((input,)))
     for table in tables:
         if table.outside is not None:
-            out[(slice(None),) * table.axis + (table.outside,)] = _as_stored(
-                options.extrapolation_value, out.dtype
-            )
+            outside, done = (slice(None),) * table.axis + (table.outside,), None
+            out[outside] = _as_stored(options.extrapolation_value, out.dtype)
+    return done
 
 
 def backward(result: np.ndarray, grad: np.ndarray, options: Resize) -> None:
@@ -36,10 +37,10 @@ def backward(result: np.ndarray, grad: np.ndarray, options: Resize) -> None:
     if grad.dtype.kind == "c":  # nearest resizing takes complex numbers: pairs of reals
         parts = np.empty((*result.shape, 2), result.real.dtype)
         pairs = np.ascontiguousarray(grad)[..., None].view(parts.dtype)
-        _apply(parts, pairs, tables, _blend, parts.dtype)
+        _apply(parts, pairs, tables, _blending, parts.dtype)
         result[...] = parts.view(result.dtype)[..., 0]
         return
-    _apply(result, grad, tables, _blend, views.real_type((grad,)))
+    _apply(result, grad, tables, _blending, views.real_type((grad,)))
 
 
 def _as_stored(value: float, dtype: np.dtype) -> Any:
@@ -58,40 +59,57 @@ def _apply(
     out: np.ndarray,
     input: np.ndarray,
     tables: Sequence[AxisTaps],
-    run: Any,
+    kind: Any,
     between: np.dtype,
     pairs: bool = True,
-) -> None:
+) -> work.Done | None:
     """Take ``input`` through every table, with intermediate results of dtype ``between``."""
     if not tables:
         out[...] = input
-        return
+        return None
     order = tuple(range(out.ndim))
     if not out.flags.c_contiguous:  # then it is channels-last
         order = (0, *order[2:], 1)
         out, input = out.transpose(order), input.transpose(order)
-    source = np.ascontiguousarray(input)
+    source, done = np.ascontiguousarray(input), None
     passes = resize_plan.passes(source.shape, order, tuple(tables), pairs)
     for step, before, after in passes:
         target = out.reshape(after) if step is passes[-1][0] else memory.empty(after, between)
-        run(target, source.reshape(before), step)
+        source = source.reshape(before)
+        if source.dtype.hasobject:
+            _pick_objects(target, source, step)
+        else:
+            layouts = tuple([(array.shape, array.strides, array.dtype) for array in (target, source)])
+            done = _program(kind, step, threads.count(), layouts).apply([target, source])
         source = target
+    return done if len(passes) == 1 else None
 
 
-def _pick(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
+@functools.lru_cache(maxsize=64)
+def _program(kind: Any, step: Pass, count: int, layouts: tuple[Any, ...]) -> work.Program:
+    program = work.Program()
+    program.plan, launch = kind(*[program.array(*layout) for layout in layouts], step, count)
+    program.run(launch)
+    return program
+
+
+def _pick_objects(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
+    """References must be counted, so NumPy copies them."""
     plan = resize_plan.picks(step, source.itemsize)
-    if source.dtype.hasobject:  # references must be counted
-        picked = source.reshape(-1, *plan.fields[2:4], plan.fields[6] // source.itemsize)
-        target[...] = picked[:, plan.tables[0]][:, :, plan.tables[1]].reshape(target.shape)
-        return
+    picked = source.reshape(-1, *plan.fields[2:4], plan.fields[6] // source.itemsize)
+    target[...] = picked[:, plan.tables[0]][:, :, plan.tables[1]].reshape(target.shape)
+
+
+def _picking(target: np.ndarray, source: np.ndarray, step: Pass, count: int) -> tuple[Any, work.Launch]:
+    plan = resize_plan.picks(step, source.itemsize)
     record = Picking(memory.address(source), memory.address(target), plan.shuffles, *plan.fields)
-    workers = views.workers(threads.count(), target.nbytes // 8)
-    work.run(work.prepare("pick.pick", views.FLOAT32, plan.tasks, (record,), workers=workers))
+    workers = views.workers(count, target.nbytes // 8)
+    return plan, work.prepare("pick.pick", views.FLOAT32, plan.tasks, (record,), workers=workers)
 
 
-def _blend(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
+def _blending(target: np.ndarray, source: np.ndarray, step: Pass, count: int) -> tuple[Any, work.Launch]:
     real = views.real_type((source, target))
-    workers = views.workers(threads.count(), (source.size + target.size) // 2)
+    workers = views.workers(count, (source.size + target.size) // 2)
     plan = resize_plan.tiling(step, real, workers)
     in_place = source.dtype == real, target.dtype == real
     own, needed = work.Private(), (not in_place[0], not in_place[1], True, True, True)
@@ -109,4 +127,4 @@ def _blend(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
     )
     tasks = step.outer * plan.rows.band_count * plan.columns.band_count
     records = (plan.rows, plan.columns, record)
-    work.run(work.prepare("resize.resample", real, tasks, records, workers=workers, private=own.size))
+    return plan, work.prepare("resize.resample", real, tasks, records, workers=workers, private=own.size)

@@ -38,16 +38,17 @@ def mask_terms(mask: np.ndarray | None) -> int:
 
 def forward(
     problem: Problem, real: np.dtype, out: np.ndarray, arrays: Arrays, bias: np.ndarray | None
-) -> None:
+) -> work.Done:
     given = (out, *arrays, bias)
     layouts = tuple([None if array is None else (array.shape, array.strides, array.dtype) for array in given])
-    _forward_program(problem, real, threads.count(), layouts)([array for array in given if array is not None])
+    program = _forward_program(problem, real, threads.count(), layouts)
+    return program.apply([array for array in given if array is not None])
 
 
 @functools.lru_cache(maxsize=256)
 def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
-    planned = plan(problem, real, count, False)
-    program = work.Program(planned)
+    program = work.Program()
+    program.plan = planned = plan(problem, real, count, False)
     out, *operands, bias = (layout and program.array(*layout) for layout in layouts)
     arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program.take, program.run)
     every_pixel = views.ABSENT if bias is None else view(bias[None, :, None], real)._replace(pixel=0)

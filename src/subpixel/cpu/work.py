@@ -91,8 +91,8 @@ class Program:
     never be read, and must reach the records as it is.
     """
 
-    def __init__(self, kept: Any) -> None:
-        self._kept = kept  # owns the tables that the records point to
+    def __init__(self) -> None:
+        self.plan: Any = None  # owns the tables that the records point to
         self._count = 0
         self._sizes: list[int] = []
         self._steps: list[tuple[Launch, list[tuple[int, int]]]] = []
@@ -115,11 +115,24 @@ class Program:
             (launch, [(at, slots[word]) for at, word in enumerate(launch.words) if word in slots])
         )
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> None:
+    def apply(self, arrays: Sequence[np.ndarray]) -> "Done":
+        addresses = [*map(memory.address, arrays)]
+        self.replay(addresses)
+        return self, addresses
+
+    def replay(self, addresses: Sequence[int]) -> None:
         with memory.scratch() as scratch:
-            addresses = [*map(memory.address, arrays), *map(scratch.take, self._sizes)]
+            addresses = [*addresses, *map(scratch.take, self._sizes)]
             for launch, patches in self._steps:
                 words = launch.words[:]
                 for at, slot in patches:
                     words[at] = addresses[slot]
                 _start(launch, words, scratch)
+
+
+Done = tuple[Program, list[int]]
+"""What a forward pass returns if one program did all of it: that program and its arrays' addresses.
+
+If those are the addresses of the result and the arguments themselves, no copy was involved, and the
+program serves any call with the same options, threads, shapes, strides and dtypes.
+"""

@@ -22,12 +22,12 @@ MODULES = {
 WITH_BIAS = ("deform_conv2d", "conv_transpose2d")
 
 
-def forward(package: str, operator: str, out: Array, arrays: Sequence[Array | None], options: Any) -> None:
-    """Fill ``out`` with the operator's result."""
+def forward(package: str, operator: str, out: Array, arrays: Sequence[Array | None], options: Any) -> Any:
+    """Fill ``out`` with the operator's result. A CPU kernel may return a ``cpu.work.Done``."""
     if _any_empty((out, *arrays)):
         out[...] = 0
-    else:
-        _module(package, operator).forward(out, *arrays, options)
+        return None
+    return _module(package, operator).forward(out, *arrays, options)
 
 
 def backward(

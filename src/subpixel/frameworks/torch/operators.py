@@ -47,15 +47,14 @@ def _implement_forward(name: str, op: Any, kind: Any, rules: Any, vmap: Any) -> 
     def fake(*arguments: Any) -> Tensor:
         return launch.result(name, *split(arguments)[:2])
 
-    def compute(tensors: Sequence[Any], options: Any, backend: str) -> Tensor:
-        out = launch.result(name, tensors, options)
-        launch.forward(name, out, tensors, options, backend)
-        return out
-
     def kernel(*arguments: Any) -> Tensor:
-        check_operands(name, *split(arguments)[:2])
-        out = composite.instead_of_kernels(name, *split(arguments))
-        return compute(*split(arguments)) if out is None else out
+        tensors, options, backend = split(arguments)
+        check_operands(name, tensors, options)
+        out = composite.instead_of_kernels(name, tensors, options, backend)
+        if out is None:
+            out = launch.result(name, tensors, options)
+            launch.forward(name, out, tensors, options, backend)
+        return out
 
     def autograd(keyset: Any, *arguments: Any) -> Tensor:
         # The ONNX exporter must see the operator itself, on every device.
@@ -65,8 +64,8 @@ def _implement_forward(name: str, op: Any, kind: Any, rules: Any, vmap: Any) -> 
 
     def direct(tensors: Sequence[Any], options: Any, backend: str) -> Tensor:
         if torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]:
-            return differentiate(lambda: compute(tensors, options, backend), *tensors, *options, backend)
-        return compute(tensors, options, backend)
+            return differentiate(lambda: launch.eager(name, tensors, options), *tensors, *options, backend)
+        return launch.eager(name, tensors, options)
 
     _implement(op, kernel, fake, autograd, vmap)
     FORWARD[name], DIRECT[name] = op, direct
