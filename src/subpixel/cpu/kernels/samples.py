@@ -133,9 +133,9 @@ def _visit(plan: Any, row: Pointer, pixels: Value, weights: Pointer, *steps: str
         width = max(min(count, build.lanes) if isinstance(count, int) else build.lanes, 4)
         sums = [Cell(constant(0, build.real, width)) for _ in range(4 * dot)]
         if build.traits.sliced and mixing == "matrix":  # the next slice is read at about the same pixels
-            for used, corners in ((gather or dot, sample.corners), ("scatter" in steps, sample.targets)):
-                for corner in corners[::3] if used else []:
-                    (corner + plan.slice * plan.channel_step).prefetch()
+            for used, places in ((gather or dot, sample.corners), ("scatter" in steps, sample.targets)):
+                for ahead in places[::3] if used else []:
+                    (ahead + plan.slice * plan.channel_step).prefetch()
         for at, lanes in _vectors(count):
             corners, value = (
                 sample.read(at, lanes),
