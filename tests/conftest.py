@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from subpixel.frameworks.kernels import MODULES
+
 # Two peers report their use over the network unless told not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
@@ -18,15 +20,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-KERNEL_MODULES = {
-    "deform_conv2d": "deform_conv",
-    "conv_transpose2d": "conv_transpose",
-    "roi_align": "roi_align",
-    "resize": "resize",
-    "deform_attention": "deform_attention",
-    "deform_aggregate": "deform_aggregate",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +43,7 @@ def kernel_calls(monkeypatch):
 
     monkeypatch.setattr("subpixel.frameworks.torch.launch._programs", {})
     for package in ("cpu", "gpu") if importlib.util.find_spec("triton") else ("cpu",):
-        for operator, name in KERNEL_MODULES.items():
+        for operator, name in MODULES.items():
             if importlib.util.find_spec(f"subpixel.{package}.{name}"):
                 module = importlib.import_module(f"subpixel.{package}.{name}")
                 for direction in ("forward", "backward"):

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private names, in one place.
+"""The private names of PyTorch that differentiation and the eager shortcut need, in one place.
 
 ``torch.library.register_autograd`` raises under ``torch.func.grad`` and gives silent zeros in
 forward mode, and an ``autograd.Function`` around an operator gives zeros for nested or compiled
