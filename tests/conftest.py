@@ -1,13 +1,14 @@
 import collections
-import importlib
 import importlib.util
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support.peers import require
 
-from subpixel.frameworks.kernels import MODULES
+from subpixel.core import cache
+from subpixel.core.record import OPERATORS
 
 # Two peers report their use over the network unless told not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -41,11 +42,25 @@ def kernel_calls(monkeypatch):
 
         monkeypatch.setattr(module, direction, counted)
 
-    monkeypatch.setattr("subpixel.frameworks.torch.launch._programs", {})
+    cache.clear()
     for package in ("cpu", "gpu") if importlib.util.find_spec("triton") else ("cpu",):
-        for operator, name in MODULES.items():
-            if importlib.util.find_spec(f"subpixel.{package}.{name}"):
-                module = importlib.import_module(f"subpixel.{package}.{name}")
-                for direction in ("forward", "backward"):
-                    count(module, direction, f"{package}.{operator}.{direction}")
+        for name, operator in OPERATORS.items():
+            for direction in ("forward", "backward") if package in operator.backends else ():
+                count(operator.module(package), direction, f"{package}.{name}.{direction}")
     return calls
+
+
+@pytest.fixture
+def quick_compiler():
+    """XLA without most of its optimisations, which take longer than these small calls."""
+    config, name = require("jax").config, "jax_disable_most_optimizations"
+    before = config.read(name)
+    config.update(name, True)
+    yield
+    config.update(name, before)
+
+
+@pytest.fixture
+def jax_in_float64():
+    with require("jax").enable_x64(True):
+        yield

@@ -13,8 +13,8 @@ from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
 from subpixel.ops.deform_conv import deform_conv2d
-from subpixel.ops.interpolate import interpolate
 from subpixel.ops.resize import resize
+from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align
 from subpixel.ops.vjp import vjp
 from subpixel.settings import backend, set_num_threads

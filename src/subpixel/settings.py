@@ -1,13 +1,17 @@
 """The two things a user can set: the backend and the number of threads."""
 
 import contextlib
+import functools
 import numbers
 import os
+import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 BACKENDS = ("cpu", "triton", "reference")
 MAX_THREADS = 1024
+IMPORTED_BY = os.getpid()
 
 
 class _Choice(threading.local):
@@ -35,16 +39,23 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 def _forced(name: str) -> Iterator[None]:
     previous, choice.backend = choice.backend, name
     try:
-        yield
+        with _jax_context()(name) if sys.modules.get("jax") else contextlib.nullcontext():
+            yield
     finally:
         choice.backend = previous
+
+
+@functools.cache
+def _jax_context() -> Any:
+    """Makes the choice part of the key under which ``jax.jit`` keeps a trace."""
+    return sys.modules["jax"].make_user_context("auto")
 
 
 def set_num_threads(n: int | None) -> None:
     """Set how many threads the CPU kernels use, for the whole process.
 
-    ``None`` restores the default: PyTorch's count for tensors, and otherwise the cores that this
-    process may use. PyTorch's own setting is never changed.
+    ``None`` restores the default: PyTorch's count for tensors, and otherwise ``OMP_NUM_THREADS``
+    or the cores that this process may use. PyTorch's own setting is never changed.
     """
     global _threads
     if n is not None:
@@ -56,9 +67,12 @@ def set_num_threads(n: int | None) -> None:
 
 
 def num_threads(default: int | None = None) -> int:
-    """The user's thread count, else the framework's ``default``, else the usable cores."""
+    """The user's thread count, else the framework's ``default``, else the environment's."""
     if count := _threads or default:
         return count
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        return min(int(outermost), MAX_THREADS)
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

@@ -10,7 +10,7 @@ from subpixel.bench.plan import Plan
 from subpixel.bench.race import Contestant, Pace, difference, race
 from subpixel.bench.results import Report, Row
 from subpixel.bench.tables import markdown
-from subpixel.bench.targets import verdicts
+from subpixel.bench.verdicts import verdicts
 
 CPU = torch.device("cpu")
 PACE = Pace(rounds=3, turn=0, budget=10, fewest=1)

@@ -71,7 +71,9 @@ def test_the_tile_product_stays_in_full_width_registers(name, triple, fma):
     target = isa.KNOWN[name]
     machine = native.machine(target, triple)
     kinds = records.Sampling, records.Operands
-    module = compiler.build("sampling.forward", "f", records.Traits("matrix", 4), kinds, target, machine)
+    module = compiler.build(
+        "subpixel.cpu.kernels.sampling:forward", "f", records.Traits("matrix", 4), kinds, target, machine
+    )
     product = re.search(r"^subpixel_multiply\w+:(.*?)func_end", machine.emit_assembly(module), re.S | re.M)[1]
     loops = collections.defaultdict(str)
     for block in re.split(r"^\.LBB\w+:|^\s+(?:j|b\.|cbn?z)\w*\s.*$", product, flags=re.M):

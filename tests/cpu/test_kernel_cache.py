@@ -51,18 +51,23 @@ def test_a_damaged_entry_is_replaced(tmp_path):
 @pytest.mark.parametrize("length", [0, 10, 32, 40])
 def test_a_truncated_entry_is_a_miss(length, tmp_path, monkeypatch):
     monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
-    cache.write("key", b"some machine code")
-    assert cache.read("key") == b"some machine code"
+    cache.write("key", "subpixel.cpu", b"some machine code")
+    assert cache.read("key", "subpixel.cpu") == b"some machine code"
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:length])
-    assert cache.read("key") is None
+    assert cache.read("key", "subpixel.cpu") is None
 
 
-def test_an_edited_source_misses(tmp_path, monkeypatch):
+def test_an_edit_beside_a_kernel_misses(tmp_path, monkeypatch):
     monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
-    cache.write("key", b"code")
-    monkeypatch.setattr(cache, "_sources", lambda: b"edited")
-    assert cache.read("key") is None
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "__init__.py").touch()
+    cache.write("key", "elsewhere", b"code")
+    assert cache.read("key", "elsewhere") == b"code"
+    (tmp_path / "elsewhere" / "helper.py").write_text("edited = True")
+    cache._sources.cache_clear()
+    assert cache.read("key", "elsewhere") is None
 
 
 def test_no_writable_folder_is_needed(tmp_path):
@@ -92,4 +97,5 @@ def test_a_new_shape_compiles_nothing():
     before = set(native._loaded)
     for shape in [(3, 65, 7, 9, 1, 5), (1, 32, 40, 30, 5, 4), (2, 3, 130, 12, 3, 1)]:
         train(*shape)
-    assert {key[0] for key in set(native._loaded) - before} <= {"windows.merge"}  # sums the bands of an image
+    # That one sums the bands of an image.
+    assert {key[0] for key in set(native._loaded) - before} <= {"subpixel.cpu.kernels.windows:merge"}

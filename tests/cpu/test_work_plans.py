@@ -11,7 +11,7 @@ from subpixel.cpu import memory, native, work
 from subpixel.cpu.records import Header
 
 THREADS = 16
-MAIN = {"sampling.forward", "sampling.backward", "windows.merge", "roi.pool", "resize.resample", "pick.pick"}
+MAIN = {"forward", "backward", "merge", "pool", "resample", "pick"}
 ROWS = [pytest.param(row, id=f"{name}-{row.name}") for name, op in OPERATORS.items() for row in op.workloads]
 
 
@@ -22,7 +22,7 @@ def launches(monkeypatch):
 
     def recorded(launch, words, scratch):
         (name,) = (key[0] for key, loaded in native._loaded.items() if loaded[1] is launch.entry)
-        seen.append((name, launch.workers, words[Header._fields.index("tasks")]))
+        seen.append((name.rpartition(":")[2], launch.workers, words[Header._fields.index("tasks")]))
         start(launch, words, scratch)
 
     monkeypatch.setattr(work, "_start", recorded)

@@ -8,16 +8,20 @@ from support.gpu import DEVICE, assert_close, deterministic, randn
 
 import subpixel as sp
 from subpixel.frameworks.torch import adapter
-from subpixel.gpu.host_resize import host_resize
+from subpixel.ops.resize import host
 
 
 @pytest.fixture
 def hosted(monkeypatch):
-    """Makes a public call return what `host_resize` makes of it."""
+    """Makes a public call return what PyTorch's kernel makes of it, or None if that will not do."""
+
+    def run(call):
+        arguments = *call.operands(), call.options
+        return call.to_user(host.forward(*arguments)) if host.agrees(*arguments) else None
 
     def hosted(function, input, *args, **kwargs):
         with monkeypatch.context() as patch:
-            patch.setattr(adapter, "run", lambda operator, arrays, options: host_resize(arrays[0], options))
+            patch.setattr(adapter, "run", run)
             return function(input, *args, **kwargs)
 
     return hosted

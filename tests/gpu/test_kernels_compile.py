@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-PRODUCTS = {"conv_kernels.forward", "conv_kernels.backward", "conv_kernels.backward_weight"}
+PRODUCTS = {"deform_conv.forward", "deform_conv.backward", "deform_conv.backward_weight"}
 KERNELS = PRODUCTS | {
     "gather.forward",
     "gather.backward",
@@ -80,7 +80,7 @@ def test_addresses_are_64_bit(compiled):
 
 
 def test_samples_come_in_wide_loads(compiled):
-    for kernel in ("conv_kernels.forward", "gather.forward", "roi_align.forward"):
+    for kernel in ("deform_conv.forward", "gather.forward", "roi_align.forward"):
         assert all(report["vector_loads"] for report in having(compiled, kernel=kernel, dtype="float32"))
 
 

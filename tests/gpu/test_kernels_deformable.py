@@ -15,8 +15,8 @@ from support.gpu import (
 from support.gpu_cases import aggregation, attention, convolution, depthwise
 
 import subpixel as sp
-from subpixel.geometry.options import DeformAttention
-from subpixel.gpu import deform_attention
+from subpixel.ops.deform_attention import gpu as deform_attention
+from subpixel.ops.deform_attention.record import DeformAttention
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 INF, NAN = torch.inf, torch.nan

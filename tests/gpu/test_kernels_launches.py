@@ -13,8 +13,17 @@ from support.gpu_cases import convolution
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import subpixel as sp
-from subpixel.geometry.options import DeformAggregate, DeformAttention, DeformConv, Resize, RoIAlign
-from subpixel.gpu import deform_aggregate, deform_attention, deform_conv, launch, plans, resize, roi_align
+from subpixel.gpu import launch, plans
+from subpixel.ops.deform_aggregate import gpu as deform_aggregate
+from subpixel.ops.deform_aggregate.record import DeformAggregate
+from subpixel.ops.deform_attention import gpu as deform_attention
+from subpixel.ops.deform_attention.record import DeformAttention
+from subpixel.ops.deform_conv import gpu as deform_conv
+from subpixel.ops.deform_conv.record import DeformConv
+from subpixel.ops.resize import gpu as resize
+from subpixel.ops.resize.options import Resize
+from subpixel.ops.roi_align import gpu as roi_align
+from subpixel.ops.roi_align.record import RoIAlign
 
 CONV = DeformConv((1, 1), (1, 1, 1, 1), (1, 1), "torchvision")
 
@@ -56,12 +65,12 @@ def train_attention(n, c, h, w):
 def train_roi_align(n, c, h, w):
     boxes, options = meta(n * h * w // 49, 5), RoIAlign((7, 7), 1.0, 0, False, "avg", False, False)
     roi_align.forward(meta(len(boxes), c, 7, 7), meta(n, c, h, w), boxes, None, None, options)
-    roi_align.backward(meta(n, c, h, w), meta(len(boxes), c, 7, 7), boxes, None, None, options)
+    roi_align.backward([meta(n, c, h, w)], meta(len(boxes), c, 7, 7), boxes, None, None, options)
 
 
 def train_resize(n, c, h, w):
     resize.forward(meta(n, c, h + 1, w - 1), meta(n, c, h, w), linear(h + 1, w - 1))
-    resize.backward(meta(n, c, h, w), meta(n, c, h + 1, w - 1), linear(h + 1, w - 1))
+    resize.backward([meta(n, c, h, w)], meta(n, c, h + 1, w - 1), linear(h + 1, w - 1))
 
 
 def train_depthwise(n, c, h, w):

@@ -6,8 +6,8 @@ from support.gpu import DEVICE, FLOATS, assert_matches, channels_last, derivativ
 from support.gpu_cases import pooling
 
 import subpixel as sp
-from subpixel.geometry.options import RoIAlign
-from subpixel.gpu import roi_align
+from subpixel.ops.roi_align import gpu as roi_align
+from subpixel.ops.roi_align.record import RoIAlign
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 MODES = pytest.mark.parametrize("mode", ["avg", "max", "onnx_max"])
@@ -102,5 +102,5 @@ def test_an_image_index_that_the_host_never_checked_gives_nan(index):
     options = RoIAlign((1, 1), 1.0, 0, False, "avg", False, False)
     out, d_input = input.new_zeros(1, 1, 1, 1), torch.empty_like(input)
     roi_align.forward(out, input, boxes, None, None, options)
-    roi_align.backward(d_input, torch.ones_like(out), boxes, None, None, options)
+    roi_align.backward([d_input], torch.ones_like(out), boxes, None, None, options)
     assert out.isnan().all() and (d_input == 0).all()

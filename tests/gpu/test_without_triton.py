@@ -8,7 +8,8 @@ from support.gpu import DEVICE, assert_close, derivatives
 from support.gpu_cases import aggregation, convolution
 
 import subpixel as sp
-from subpixel.frameworks.torch import composite, internals
+from subpixel.core import backends
+from subpixel.frameworks.torch import internals
 
 
 @pytest.fixture(autouse=True)
@@ -16,9 +17,9 @@ def no_triton(monkeypatch):
     import torch._dynamo  # noqa: F401  (PyTorch looks for Triton once, and must not miss it)
 
     monkeypatch.setitem(sys.modules, "triton", None)
-    composite._triton_or_warn.cache_clear()
+    backends.warn_once.cache_clear()
     yield
-    composite._triton_or_warn.cache_clear()
+    backends.warn_once.cache_clear()
 
 
 def test_the_reference_runs_with_one_warning(monkeypatch):
@@ -26,8 +27,8 @@ def test_the_reference_runs_with_one_warning(monkeypatch):
     expected = [derivatives("reference", *case, order=0)[0] for case in cases]
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Triton is not installed") as caught:
         if DEVICE == "cpu":  # have the adapter take these for GPU tensors
-            patch.setattr(torch.Tensor, "is_cpu", False)
-            patch.setattr(torch.Tensor, "is_cuda", True)
+            choose = backends.choose
+            patch.setattr(backends, "choose", lambda request: choose(request._replace(device="cuda")))
             patch.setattr(internals, "is_eager", lambda tensors: False)
         actual = [call(*(tensor.to(DEVICE) for tensor in tensors)).cpu() for call, tensors in cases]
     assert len(caught) == 1

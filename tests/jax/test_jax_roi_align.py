@@ -68,7 +68,7 @@ def test_bins_of_whole_pixels_get_torchvisions_sample_count(scale):
 @pytest.mark.parametrize("options", [{}, {"mode": "max"}], ids=str)
 @pytest.mark.usefixtures("quick_compiler")
 def test_boxes_in_several_chunks(options, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("subpixel.reference.roi_align"), "CHUNK", 1200)
+    monkeypatch.setattr(importlib.import_module("subpixel.ops.roi_align.reference"), "CHUNK", 1200)
     random = np.random.default_rng(1)
     corners = np.sort(random.uniform(-1, 8, (23, 2, 2)), axis=1).reshape(23, 4)
     boxes = np.column_stack([random.integers(2, size=23), corners])

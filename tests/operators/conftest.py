@@ -11,11 +11,14 @@ from support.interpreter import speed_up
 from support.peers import require
 
 import subpixel as sp
+from subpixel import settings
+from subpixel.frameworks.torch import adapter
 
 PACKAGES = {"cpu": "cpu", "triton": "gpu"}
 # For tensors, a backend may hand these to PyTorch's own kernels.
 HOSTED = {"cpu": (), "triton": ("conv_transpose2d", "resize")}
 
+INTERPRETED = not torch.cuda.is_available()
 ALWAYS_INTERPRETED = ("test_golden_file", "test_random_calls_match_the_peer")
 
 
@@ -24,7 +27,7 @@ def pytest_collection_modifyitems(items):
     """Triton's interpreter takes about a second a call: most of a test's cases wait for the slow run."""
     seen = collections.Counter()
     for item in items:
-        if item.path.parent == Path(__file__).parent and "[triton" in item.name:
+        if INTERPRETED and item.path.parent == Path(__file__).parent and "[triton" in item.name:
             if seen[item.function] % 11 and item.originalname not in ALWAYS_INTERPRETED:
                 item.add_marker(pytest.mark.slow)
             seen[item.function] += 1
@@ -58,21 +61,37 @@ class Backend:
             return evaluation.widen(case.to(self.kind, dtype).run())
 
     def seeds(self, count):
-        """Seeds for a random test: fewer where kernels are interpreted."""
-        return range(max(count // 20, 1) if self.name == "triton" else count)
+        """Seeds for a random test: fewer where kernels are interpreted, or each shape is compiled."""
+        share = 20 if self.name == "triton" and INTERPRETED else 10 if self.kind == "jax" else 1
+        return range(max(count // share, 1))
 
 
 def _backend(request, calls):
     name, _, kind = request.param.partition("-")
     if name == "triton":
         require("triton")
-        if torch.cuda.is_available():
-            pytest.skip("the interpreter is off on a machine with a GPU; run `subpixel check --device cuda`")
-        speed_up()
+        if INTERPRETED:
+            speed_up()
+        else:
+            request.getfixturevalue("monkeypatch").setattr(adapter, "run", _on_gpu(adapter.run))
+    if kind == "jax":
+        request.getfixturevalue("jax_in_float64")
+        request.getfixturevalue("quick_compiler")
     return Backend(name, kind or "torch", calls)
 
 
-@pytest.fixture(params=["cpu", "cpu-numpy", "reference", "triton"])
+def _on_gpu(run):
+    """The tests hold CPU tensors. Calls that force Triton take them to the GPU and back, differentiably."""
+
+    def moved(call):
+        if settings.choice.backend != "triton":
+            return run(call)
+        return run(call._replace(arrays=tuple(None if x is None else x.cuda() for x in call.arrays))).cpu()
+
+    return moved
+
+
+@pytest.fixture(params=["cpu", "cpu-numpy", "cpu-jax", "reference", "triton"])
 def backend(request, kernel_calls):
     return _backend(request, kernel_calls)
 

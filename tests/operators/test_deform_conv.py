@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from support import oracles
-from support.cases import draw, make, sides, without
+from support.cases import draw, make, without
 from support.evaluation import assert_close, assert_identical, evaluate
+
+from subpixel.core.draw import sides
 
 
 def plain_convolution(input, offset, weight, padding, **options):

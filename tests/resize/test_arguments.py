@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import subpixel as sp
-from subpixel.geometry import resize as geometry
+from subpixel.ops.resize import tables
 
 IMAGE = np.zeros((1, 2, 4, 5), np.float32)
 CROP = {"sizes": (3, 3), "coordinate_transformation_mode": "tf_crop_and_resize"}
@@ -81,16 +81,6 @@ def test_a_result_too_large_for_memory(size, image, backend):
 
 
 def test_a_table_too_large_for_memory(monkeypatch):
-    monkeypatch.setattr(geometry, "_physical_memory", lambda: 2**20)
+    monkeypatch.setattr(tables, "_physical_memory", lambda: 2**20)
     with pytest.raises(MemoryError, match="memory"):
         sp.resize(np.zeros(3), [54_321], mode="cubic")
-
-
-def test_the_cache_of_tables_is_bounded(monkeypatch):
-    monkeypatch.setattr(geometry, "CACHE_ENTRIES", 10)
-    monkeypatch.setattr(geometry, "CACHE_TAPS", 1000)
-    geometry._cache.clear()
-    for size in (*range(4, 30), 900, 901, 902, 5000):
-        sp.resize(np.zeros(3), [size])
-        assert len(geometry._cache) <= 10
-        assert sum(len(table.index) for entry in geometry._cache.values() for table in entry) <= 2000

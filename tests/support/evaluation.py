@@ -1,16 +1,20 @@
-"""Run a case forward and backward in either framework, and compare the numbers."""
+"""Run a case forward and backward in any framework, and compare the numbers."""
 
 import ml_dtypes
 import numpy as np
 import torch
 
 import subpixel as sp
+from subpixel.catalog import RECORDS
+from support.peers import require
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 def convert(array, kind="torch", dtype="float64"):
-    """A copy of a NumPy array, in the same memory order, for ``"torch"`` or ``"numpy"``."""
+    """A copy of a NumPy array, in the same memory order, for ``"torch"``, ``"numpy"`` or ``"jax"``."""
+    if kind == "jax":
+        return require("jax").numpy.asarray(convert(array, "numpy", dtype))
     if kind == "torch":
         return torch.from_numpy(np.array(array, np.float64)).to(getattr(torch, dtype))
     return np.array(array, ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
@@ -54,11 +58,18 @@ def evaluate(case, kind="torch", dtype="float64", *, grad=incoming, prepare=None
     if kind == "torch":
         wanted = {name: arrays[name].requires_grad_() for name in case.differentiable}
         output = (function or case.function)(**arrays, **case.options)
+    elif kind == "jax":
+        wanted = {name: arrays[name] for name in case.differentiable}
+        output, pullback = require("jax").vjp(
+            lambda own: case.function(**arrays | own, **case.options), wanted
+        )
     else:
         output, pullback = sp.vjp(case.function, **arrays, **case.options)
     grad = given("output", grad(output.shape) if callable(grad) else grad, dtype_name(output))
     if kind == "numpy":
         return {"output": output, **pullback(grad)}
+    if kind == "jax":
+        return require("jax").block_until_ready({"output": output, **pullback(grad)[0]})
     grads = torch.autograd.grad(output, list(wanted.values()), grad)
     return {"output": output.detach(), **dict(zip(wanted, grads, strict=True))}
 
@@ -99,7 +110,7 @@ def assert_identical(actual, expected, where=""):
 
 
 def kernel_name(operator):
-    return "resize" if operator == "interpolate" else operator
+    return RECORDS[operator].name
 
 
 def assert_kernels_ran(calls, case, directions=("forward", "backward")):

@@ -6,6 +6,7 @@ The variants are not listed by hand: they are whatever real calls launch.
 """
 
 import json
+import os
 import re
 import sys
 
@@ -15,7 +16,6 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import subpixel as sp
-from subpixel.frameworks.torch import composite
 from subpixel.gpu import launch
 from support.gpu import FLOATS, deterministic, randn
 from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling
@@ -47,7 +47,7 @@ class Driver:
         if compiled.hash not in self.reports:
             code = compiled.asm["ptx" if "ptx" in compiled.asm else "amdgcn"]
             self.reports[compiled.hash] = {
-                "kernel": f"{function.fn.__module__.split('.')[-1]}.{function.fn.__name__.lstrip('_')}",
+                "kernel": f"{function.fn.__module__.split('.')[2]}.{function.fn.__name__.lstrip('_')}",
                 "target": self.target,
                 "shared": compiled.metadata.shared,
                 "products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|v_mfma)\S*", code))),
@@ -96,7 +96,7 @@ def main(target):
     driver = Driver()
     triton.runtime.driver.set_active(driver)
     JITFunction.run = lambda function, *args, **kwargs: driver.compile(function, *args, **kwargs)
-    composite._require_triton = lambda input: None
+    os.environ["SUBPIXEL_TRITON_HOST_TENSORS"] = "1"
 
     for family, make in FAMILIES.items():
         kinds = [(dtype, False) for dtype in FLOATS]

@@ -68,23 +68,19 @@ class Fence:
         memory.release()
         with (
             mock.patch.multiple(memory, empty=self.empty, KEEP_BYTES=0),
-            mock.patch.multiple(kernels, forward=self._moved("forward"), backward=self._moved("backward")),
+            mock.patch.object(kernels, "fill", self._moved(kernels.fill)),
         ):
             yield self
 
-    def _moved(self, direction):
-        enter = getattr(kernels, direction)
-
-        def moved(package, operator, destinations, operands, options):
-            wanted = [destinations] if direction == "forward" else destinations
-            outputs = [array if _absent(array) else self.empty_like(array) for array in wanted]
-            copies = {id(array): self.read_only_copy(array) for array in operands if not _absent(array)}
-            operands = [copies.get(id(array), array) for array in operands]
-            enter(package, operator, outputs[0] if direction == "forward" else outputs, operands, options)
-            self.entries[direction] += 1
-            for destination, output in zip(wanted, outputs, strict=True):
-                if not _absent(destination):
-                    destination[...] = output
+    def _moved(self, fill):
+        def moved(backend, step, results, point):
+            outputs = [array if _absent(array) else self.empty_like(array) for array in results]
+            copies = {id(array): self.read_only_copy(array) for array in point if not _absent(array)}
+            fill(backend, step, outputs, [copies.get(id(array), array) for array in point])
+            self.entries["forward" if step.is_forward else "backward"] += 1
+            for result, output in zip(results, outputs, strict=True):
+                if not _absent(result):
+                    result[...] = output
 
         return moved
 

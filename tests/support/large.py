@@ -7,22 +7,12 @@ results must be that small call's, which the reference computes, and zeros.
 import numpy as np
 
 import subpixel as sp
+from subpixel.catalog import OPERATORS
 from support.cases import make, sampled, without
 from support.evaluation import assert_close, incoming, reference, widen
 
 PAST = 2**31 + 2**24
 CHANNELS = 64
-
-# Per operator, choices for a call whose input and result each hold at least 2¹⁸ elements.
-_SAMPLE = {
-    "deform_conv2d": {"kernel": 1, "padding": 0, "groups": 8, "outputs": 8},
-    "deform_aggregate": {"kernel_size": 1, "padding": 0},
-    "deform_attention": {"heads": 1, "queries": 4096, "levels": 1, "points": 1},
-    "roi_align": {"boxes": 1, "output_size": 64, "sampling_ratio": 1},
-    "conv_transpose2d": {"kernel": 1, "stride": 1, "groups": 8, "outputs": 8},
-    "interpolate": {"to": (63, 66)},
-    "resize": {"sizes": (66, 63), "mode": "nearest", "antialias": False},
-}
 
 
 def _small(operator, size, **choices):
@@ -71,7 +61,7 @@ def _compare(small, arrays, options, channels_last):
 
 def many_images(operator, channels_last):
     """A batch whose input and result both pass 2³¹ elements."""
-    small, batch = _small(operator, (64, 64), **_SAMPLE[operator]), PAST // 2**18
+    small, batch = _small(operator, (64, 64), **OPERATORS[operator].wide), PAST // 2**18
     arrays = {
         name: np.float16(x) if name == "weight" else _ending_in(x, (batch, *x.shape[1:]), channels_last)
         for name, x in small.arrays.items()

@@ -3,20 +3,10 @@
 import torch
 
 import subpixel as sp
+from subpixel.core.record import OPERATORS
 from support.cases import make
 
-KERNELS = {
-    f"cpu.{operator}.{direction}"
-    for operator in (
-        "deform_conv2d",
-        "roi_align",
-        "resize",
-        "conv_transpose2d",
-        "deform_attention",
-        "deform_aggregate",
-    )
-    for direction in ("forward", "backward")
-}
+KERNELS = {f"cpu.{operator}.{direction}" for operator in OPERATORS for direction in ("forward", "backward")}
 
 
 class EveryOperator(torch.nn.Module):

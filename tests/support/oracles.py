@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from support.cases import pair, sides
+from subpixel.core.draw import pair, sides
 from support.peers import require
 
 

@@ -12,22 +12,17 @@ import tracemalloc
 import numpy as np
 
 import subpixel as sp
+from subpixel.catalog import OPERATORS
 from subpixel.cpu import memory
-from support.cases import OPERATORS, make
+from support.cases import make
 
 
 def usual(operator, factor=1, side=64):
     """A call as in a model, on 2×64 maps of ``factor``·side² pixels."""
     size = (side * 2, side * 5) if factor == 10 else (side, side)
-    choices = {
-        "deform_conv2d": {"kernel": 3, "outputs": 64},
-        "deform_aggregate": {"kernel_size": 3, "groups": 4},
-        "deform_attention": {"channels": 32, "queries": factor * side**2, "levels": 4, "points": 4},
-        "roi_align": {"boxes": factor * 4 * side, "output_size": 7, "sampling_ratio": 2},
-        "conv_transpose2d": {"kernel": 4, "padding": 1, "outputs": 64},
-        "interpolate": {"scale_factor": 2},
-        "resize": {"sizes": None, "scales": 0.4},
-    }[operator]
+    choices = dict(OPERATORS[operator].model)
+    for count in {"boxes", "queries"} & set(choices):
+        choices[count] = choices[count] * factor * side**2 // 64**2
     return make(operator, **{"channels": 64, "size": size, **choices})
 
 

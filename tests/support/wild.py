@@ -9,8 +9,9 @@ import torch
 
 import subpixel as sp
 from subpixel.catalog import Case
-from subpixel.cpu import deform_aggregate, memory, views
+from subpixel.cpu import memory, views
 from subpixel.ops.arguments import LIMIT
+from subpixel.ops.deform_aggregate import cpu as deform_aggregate
 from subpixel.ops.resize import COORDINATE_MODES, LIBRARIES, NEAREST_MODES
 from support.cases import make, without
 from support.evaluation import (

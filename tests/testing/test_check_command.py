@@ -28,7 +28,7 @@ def test_every_operator_passes_on_its_kernels(capsys, kernel_calls):
 
 
 def test_a_faulty_kernel_fails_the_command(capsys, monkeypatch):
-    kernels = importlib.import_module("subpixel.cpu.deform_attention")
+    kernels = importlib.import_module("subpixel.ops.deform_attention.cpu")
     backward = kernels.backward
 
     def one_percent_off(destinations, *arguments):

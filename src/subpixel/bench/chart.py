@@ -5,18 +5,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from subpixel.bench.contests import CONTESTS
 from subpixel.bench.results import CHANNELS_LAST, FORWARD, NCHW, TRAINING, Report, mean_speedup
 
-SUBJECTS = {
-    "deform_conv2d": "Deformable convolution",
-    "roi_align": "RoI Align",
-    "deform_attention": "Deformable attention",
-    "deform_aggregate": "DCNv3/v4 aggregation",
-    "resize": "Resize",
-    "interpolate": "Interpolate",
-    "conv_transpose2d": "Transposed convolution",
-    "model": "Deformable ResNet-50",
-}
+SUBJECTS = {name: contest.title for name, contest in CONTESTS.items() if contest.title}
 TITLES = {TRAINING: "Training, against torchvision or PyTorch", FORWARD: "Forward, against the fastest peer"}
 COLOURS = {NCHW: "#7fb2dd", CHANNELS_LAST: "#1d5c96"}
 BAR, GREY = 0.38, "#555555"

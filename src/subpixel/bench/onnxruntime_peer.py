@@ -15,7 +15,7 @@ CONSTANTS = ("weight", "bias", "sizes")  # stored in the model, so that the runt
 OPSET, IR_VERSION = 19, 9
 
 
-def _deform_conv(input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int) -> Node:
+def deform_conv2d(input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int) -> Node:
     inputs = {"input": input, "weight": weight, "offset": offset, "bias": bias, "mask": mask}
     attributes = {
         "kernel_shape": weight.shape[2:],
@@ -26,7 +26,7 @@ def _deform_conv(input: Any, offset: Any, weight: Any, bias: Any, mask: Any, pad
     return "DeformConv", inputs, attributes
 
 
-def _roi_align(input: Any, boxes: Any, output_size: tuple[int, int], **options: Any) -> Node:
+def roi_align(input: Any, boxes: Any, output_size: tuple[int, int], **options: Any) -> Node:
     inputs = {"input": input, "corners": boxes[:, 1:].copy(), "images": boxes[:, 0].astype(np.int64)}
     attributes = {
         "output_height": output_size[0],
@@ -38,7 +38,7 @@ def _roi_align(input: Any, boxes: Any, output_size: tuple[int, int], **options: 
     return "RoiAlign", inputs, attributes
 
 
-def _interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) -> Node:
+def interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) -> Node:
     attributes: dict[str, Any] = {"mode": mode.removeprefix("bi")}
     if mode == "nearest":
         attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -47,26 +47,21 @@ def _interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) 
     return "Resize", {"input": input, "sizes": np.array([*input.shape[:2], *size], np.int64)}, attributes
 
 
-def _conv_transpose(
+def conv_transpose2d(
     input: Any, weight: Any, bias: Any, stride: int, padding: int = 0, groups: int = 1
 ) -> Node:
     attributes = {"strides": [stride] * 2, "pads": [padding] * 4, "group": groups}
     return "ConvTranspose", {"input": input, "weight": weight, "bias": bias}, attributes
 
 
-NODES: dict[str, Callable[..., Node]] = {
-    "deform_conv2d": _deform_conv,
-    "roi_align": _roi_align,
-    "resize": lambda input, sizes, mode, antialias, like: _interpolate(input, sizes, mode, antialias),
-    "interpolate": _interpolate,
-    "conv_transpose2d": _conv_transpose,
-}
+def resize(input: Any, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Node:
+    return interpolate(input, sizes, mode, antialias)
 
 
-def prepare(case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
     """A call that runs a case of NumPy arrays in a ready session."""
     runtime = load("onnxruntime")
-    operator, inputs, attributes = NODES[case.operator](**case.arrays, **case.options)
+    operator, inputs, attributes = globals()[function](**case.arrays, **case.options)
     feed = {name: array for name, array in inputs.items() if name not in CONSTANTS}
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads

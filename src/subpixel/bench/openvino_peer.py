@@ -79,10 +79,10 @@ class _Graph:
         return self.ops.add(node, bias.reshape(1, -1, 1, 1))
 
 
-def prepare(case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
     """A call that runs a case of NumPy arrays in a compiled model, without copying arrays in or out."""
     openvino, graph = load("openvino"), _Graph()
-    output = getattr(graph, case.operator)(**case.arrays, **case.options)
+    output = getattr(graph, function)(**case.arrays, **case.options)
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from subpixel.bench import memory, onnxruntime_peer, openvino_peer, steps
+from subpixel.bench.contests import CONTESTS, resolve
 from subpixel.bench.race import FULL, QUICK, Contestant, race
-from subpixel.bench.results import FLOOR, FORWARD, HALVES, LAYOUTS, NCHW, OURS, PENALTY, TRAINING, Row
-from subpixel.bench.torch_peers import TORCH_PEERS, copying, plain_convolution
+from subpixel.bench.results import FLOOR, FORWARD, HALVES, JAX, LAYOUTS, NCHW, OURS, PENALTY, TRAINING, Row
+from subpixel.bench.torch_peers import copying
 from subpixel.catalog import Case
 
 RUNTIMES = {"onnxruntime": onnxruntime_peer.prepare, "openvino": openvino_peer.prepare}
@@ -21,11 +22,13 @@ def measure(case: Case, phase: str, device: torch.device, absent: Collection[str
     """Time a catalog case. ``quick`` takes few samples, and leaves out all but float32 at first order."""
     row = Row(case.operator, case.name, phase)
     field = _Field(case, phase, device)
-    thorough = case.operator == "deform_conv2d" and not quick
+    thorough = field.contest.thorough and not quick
     ours, peer = field.ours(), field.torch_peer(absent)
     size = sum(array.nbytes for array in (*field.cases[NCHW].arrays.values(), *ours[0].call()))
 
     contestants = [*peer, *ours, *field.runtimes(absent), *field.floor(size)]
+    if phase == TRAINING and device.type == "cpu" and not quick and "jax" not in absent:
+        contestants += field.on_jax()
     if thorough:
         contestants += [*field.halves(), *field.penalty()]
     race(row, contestants, QUICK if quick else FULL, device)
@@ -45,6 +48,7 @@ class _Field:
 
     def __init__(self, case: Case, phase: str, device: torch.device) -> None:
         self.case, self.phase, self.device = case, phase, device
+        self.contest = CONTESTS[case.operator]
         self.step = steps.forward if phase == FORWARD else steps.training
         # Attention's arrays are not images, so they have one layout.
         layouts = LAYOUTS if case.images else (NCHW,)
@@ -58,32 +62,39 @@ class _Field:
         return [self.entry(OURS, layout, case) for layout, case in self.cases.items()]
 
     def torch_peer(self, absent: Collection[str]) -> list[Contestant]:
-        peer = TORCH_PEERS[self.case.operator]
+        contest = self.contest
         return [
-            self.entry(peer.name, layout, dataclasses.replace(case, function=peer.function))
+            self.entry(contest.peer, layout, dataclasses.replace(case, function=resolve(contest.function)))
             for layout, case in self.cases.items()
-            if peer.name not in absent and (layout == NCHW or peer.channels_last)
+            if contest.peer not in absent and (layout == NCHW or contest.channels_last)
         ]
 
     def runtimes(self, absent: Collection[str]) -> Iterator[Contestant]:
         """The inference runtimes have no gradients, no other layout, and neither gather-only operator."""
-        if (
-            self.phase == FORWARD
-            and self.device.type == "cpu"
-            and self.case.operator in onnxruntime_peer.NODES
-        ):
+        if self.phase == FORWARD and self.device.type == "cpu" and self.contest.runtimes:
             case = self.case.to("numpy", "float32")
             for name, prepare in RUNTIMES.items():
                 if name not in absent:
-                    yield Contestant(name, NCHW, _prepared_by_first_call(prepare, case))
+                    yield Contestant(
+                        name,
+                        NCHW,
+                        _prepared_by_first_call(functools.partial(prepare, self.contest.runtimes), case),
+                    )
+
+    def on_jax(self) -> Iterator[Contestant]:
+        """JAX has no layouts in memory, so its channels-last arrays are NHWC."""
+        for layout in self.cases:
+            case = self.case.to("jax", "float32", layout="NCHW" if layout == NCHW else "NHWC")
+            arrange = functools.partial(steps.jax_in_nchw, case)
+            yield Contestant(JAX, layout, steps.jax_training(case), arrange=arrange)
 
     def floor(self, size: int) -> Iterator[Contestant]:
-        if self.case.operator != "deform_conv2d":
+        if not self.contest.floor:
             yield Contestant(FLOOR, NCHW, copying(size, self.device), group=None)
             return
         for layout, case in self.cases.items():
             arrays = {name: case.arrays[name] for name in ("input", "weight", "bias")}
-            plain = dataclasses.replace(case, function=plain_convolution, arrays=arrays)
+            plain = dataclasses.replace(case, function=resolve(self.contest.floor), arrays=arrays)
             yield self.entry(FLOOR, layout, plain, group=FLOOR)
 
     def halves(self) -> Iterator[Contestant]:

@@ -2,15 +2,18 @@
 
 import dataclasses
 
+from subpixel.bench.contests import CONTESTS, KVSTORE, MODEL
 from subpixel.bench.results import PHASES
 from subpixel.catalog import OPERATORS, Workload
 
-# `interpolate` runs the same workloads on the same engine as `resize`, so it runs only when named.
-DEFAULT_OPERATORS = tuple(name for name in OPERATORS if name != "interpolate")
-LATENCY, MODEL, KVSTORE = OTHERS = ("latency", "model", "kvstore")
+LATENCY = "latency"
+OTHERS = (LATENCY, MODEL, KVSTORE)
+DEFAULT_OPERATORS = tuple(
+    name for name, contest in CONTESTS.items() if name in OPERATORS and contest.by_default
+)
 CPU_ONLY = (LATENCY, KVSTORE)
-NAMES = (*OPERATORS, *OTHERS)
-SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino")
+NAMES = (*[name for name in CONTESTS if name in OPERATORS], *OTHERS)
+SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "jax")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,6 @@ class Plan:
         wanted = set(self.names)
         if not self.quick and not self.rows:
             wanted = wanted or set(OTHERS)
-            if "deform_conv2d" in wanted:
+            if any(CONTESTS[name].thorough for name in wanted & set(CONTESTS)):
                 wanted.add(LATENCY)
         return [name for name in OTHERS if name in wanted and (self.on_cpu or name not in CPU_ONLY)]

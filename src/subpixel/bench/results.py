@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean
 
 OURS = "subpixel"
+JAX = "subpixel on JAX"
 FLOOR = "floor"
 PENALTY = "gradient penalty"
 HALVES = ("float16", "bfloat16")

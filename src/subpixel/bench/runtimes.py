@@ -13,11 +13,12 @@ import torch
 
 from subpixel import __version__
 
-# What each optional peer needs.
+# What each optional contestant needs.
 PACKAGES = {
     "torchvision": ("torchvision",),
     "onnxruntime": ("onnx", "onnxruntime"),
     "openvino": ("openvino",),
+    "jax": ("jax",),
 }
 
 

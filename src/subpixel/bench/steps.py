@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,6 +56,26 @@ def training(case: Case, penalty: bool = False) -> Step:
         return [result, *torch.autograd.grad([result, term], wanted, [*incoming, torch.ones_like(term)])]
 
     return step
+
+
+def jax_training(case: Case) -> Callable[[], Sequence[Any]]:
+    """As `training`, in one jitted function."""
+    import jax
+
+    @jax.jit
+    def step(arrays: dict[str, Any], incoming: Any) -> list[Any]:
+        result, pullback = jax.vjp(
+            case.changed(**arrays).positional, *[arrays[name] for name in case.differentiable]
+        )
+        return [result, *pullback(incoming)]
+
+    result = jax.eval_shape(lambda arrays: case.run(**arrays), case.arrays)
+    incoming = jax.numpy.asarray(_incoming_gradient(case, torch.empty(result.shape)))
+    return lambda: jax.block_until_ready(step(case.arrays, incoming))
+
+
+def jax_in_nchw(case: Case, results: Sequence[Any]) -> list[Tensor]:
+    return in_nchw(case, [torch.from_numpy(np.array(result)) for result in results])
 
 
 def _incoming_gradient(case: Case, result: Tensor) -> Tensor:

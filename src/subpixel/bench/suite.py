@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 
 from subpixel.bench import latency, model, operators, runtimes
-from subpixel.bench.plan import KVSTORE, LATENCY, MODEL, Plan
+from subpixel.bench.contests import KVSTORE, MODEL
+from subpixel.bench.plan import LATENCY, Plan
 from subpixel.bench.race import FULL, QUICK
 from subpixel.bench.results import NCHW, Report, Row
 

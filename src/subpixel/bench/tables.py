@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from subpixel.bench.results import FLOOR, HALVES, OURS, PEERS, PENALTY, Report, Row
-from subpixel.bench.targets import Verdict, verdicts
+from subpixel.bench.results import FLOOR, HALVES, JAX, OURS, PEERS, PENALTY, Report, Row
+from subpixel.bench.verdicts import Verdict, verdicts
 
 Column = Callable[[Row], str]
 
@@ -58,6 +58,7 @@ def _extra_columns() -> dict[str, Column]:
     return {
         **{f"{half} / float32": cost(half) for half in HALVES},
         f"{PENALTY} / training": cost(PENALTY),
+        "time on JAX / on PyTorch": cost(JAX),
         **{f"{name} MB": megabytes(name) for name in (OURS, *PEERS, "limit")},
     }
 

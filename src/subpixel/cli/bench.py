@@ -7,7 +7,7 @@ import sys
 
 from subpixel.bench.plan import CPU_ONLY, NAMES, SKIPPABLE, Plan
 from subpixel.bench.tables import markdown
-from subpixel.bench.targets import verdicts
+from subpixel.bench.verdicts import verdicts
 from subpixel.cli.arguments import CommandError, output_file, output_picture
 
 

@@ -1,12 +1,14 @@
-"""``subpixel run``: patch, then run a script as ``python`` would."""
+"""``subpixel run``: patch, then run a script or a module as ``python`` would."""
 
 import argparse
 import builtins
+import importlib.util
 import multiprocessing
 import multiprocessing.spawn
 import os
+import pkgutil
 import sys
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -14,38 +16,75 @@ from subpixel.compat import patch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--cuda] SCRIPT [ARGS ...]"
+    parser.usage = "%(prog)s [-h] [--cuda] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.epilog = "Under torchrun: torchrun --nproc-per-node 2 -m subpixel run SCRIPT [ARGS ...]"
     parser.add_argument("--cuda", action="store_true", help="also replace CUDA kernels that work")
+    parser.add_argument(
+        "-m", dest="module", metavar="MODULE", nargs=argparse.REMAINDER, help="a module and its arguments"
+    )
     parser.add_argument(
         "command",
         metavar="SCRIPT [ARGS ...]",
         nargs=argparse.REMAINDER,
-        help="a Python file and its arguments",
+        help="a Python file, or a folder with a __main__.py, and its arguments",
     )
 
 
 def main(args: argparse.Namespace) -> int:
     """Exceptions of the script, ``SystemExit`` among them, pass through."""
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command or not os.path.isfile(command[0]):
+    by_name = args.module is not None
+    command = [*args.module, *args.command] if by_name else args.command[args.command[:1] == ["--"] :]
+    if not command or not (by_name or os.path.exists(command[0])):
         problem = f"{command[0]!r} is not a file" if command else "it is missing"
-        print(f"subpixel run: SCRIPT must be a Python file, but {problem}", file=sys.stderr)
-        return 2
+        return _refuse(
+            f"{'MODULE must be a name' if by_name else 'SCRIPT must be a Python file'}, but {problem}"
+        )
+    patch_with_children(args.cuda)  # before a module's packages are imported
+    sys.argv = ["-m", *command[1:]] if by_name else list(command)
     path = os.path.abspath(command[0])
-    loader = SourceFileLoader("__main__", path)
-    code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    archive = None if by_name else pkgutil.get_importer(path)  # a folder or a zip file
+    if archive is not None or not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if by_name else path if archive else os.path.dirname(os.path.realpath(path))
 
-    patch_with_children(args.cuda)
-    sys.argv = list(command)
-    if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    spec: Any = _find(command[0]) if by_name else archive and archive.find_spec("__main__")
+    if by_name or archive:
+        if spec is None or not hasattr(spec.loader, "get_code"):
+            return _refuse(f"there is no module to run in {command[0]!r}")
+        path, loader, code = spec.origin, spec.loader, spec.loader.get_code(spec.name)
+        sys.argv[0] = path if by_name else command[0]
+    else:
+        loader = SourceFileLoader("__main__", path)
+        code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
+
     # Not runpy, which takes the module away again before threads and exit handlers have finished.
     script = ModuleType("__main__")
-    vars(script).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
+    vars(script).update(__file__=path, __loader__=loader, __builtins__=builtins, __spec__=spec)
+    vars(script).update(__cached__=spec and spec.cached, __package__=spec and spec.parent)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = script
     exec(code, vars(script))
     return 0
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """A module, or a package's ``__main__``."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ImportError as error:
+        if error.name is not None and not f"{name}.".startswith(
+            f"{error.name}."
+        ):  # its package lacks something
+            raise
+        return None
+    return (
+        _find(f"{name}.__main__")
+        if spec is not None and spec.submodule_search_locations is not None
+        else spec
+    )
+
+
+def _refuse(problem: str) -> int:
+    print(f"subpixel run: {problem}", file=sys.stderr)
+    return 2
 
 
 def patch_with_children(cuda: bool) -> None:

@@ -11,13 +11,14 @@ from types import ModuleType
 
 from subpixel.compat import edits
 from subpixel.compat.imports import AfterImport
+from subpixel.compat.libraries import LIBRARIES
 from subpixel.ops import arguments as check
 
-# For each library, the modules that the file of its name in this package has to see.
 WATCHED = re.compile(
-    r"torchvision\.(extension|ops\.(boxes|deform_conv|roi_align|ps_roi_align))"
-    r"|mmcv(\.ops\.(deform_conv|modulated_deform_conv|roi_align|multi_scale_deform_attn|roi_pool|focal_loss))?"
-    r"|transformers\.models\.[\w.]+\.modeling_\w+"
+    "|".join(
+        [re.escape(library.gate) for library in LIBRARIES.values() if library.gate]
+        + [rf"{name}\.{target.module}" for name, library in LIBRARIES.items() for target in library.targets]
+    )
 )
 
 
@@ -56,7 +57,8 @@ def unpatch() -> None:
 
 def _edit(module: ModuleType) -> None:
     library = module.__name__.partition(".")[0]
-    importlib.import_module(f"{__name__}.{library}").edit(module)
+    routing, replacements = (importlib.import_module(f"{__name__}.{name}") for name in ("routing", library))
+    routing.edit(module, LIBRARIES[library], replacements)
 
 
 def _forget_failed_import(package: str) -> None:

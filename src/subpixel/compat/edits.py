@@ -16,6 +16,8 @@ class State:
 
 
 state = State()
+ROUTES: dict[str, Callable[..., Any]] = {}
+_REDIRECTED = "<subpixel.patch>"
 _undo: list[Callable[[], object]] = []
 
 
@@ -50,28 +52,49 @@ def _rebind(old: Any, new: Any) -> None:
             names.update({name: new for name, value in list(names.items()) if value is old})
 
 
-def swap_code(function: FunctionType, body: Callable[..., Any]) -> None:
-    """Make ``function`` itself run the code of ``body``, so that every reference to it follows.
+def redirect(function: FunctionType, route: Callable[[FunctionType], Callable[..., Any]]) -> None:
+    """Make ``function`` itself call ``route(a copy of it)``, so that every reference to it follows.
 
-    It keeps its own globals and defaults: ``body`` must use no global name.
+    It keeps its name, defaults, signature and source, and so it pickles and compares as before.
     """
-    code = function.__code__
-    on_undo(lambda: setattr(function, "__code__", code))
-    function.__code__ = body.__code__.replace(co_name=code.co_name, co_qualname=code.co_qualname)
-
-
-def copy_of(function: FunctionType) -> FunctionType:
-    """A function that goes on doing what ``function`` does now."""
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    code, key = function.__code__, f"{function.__module__}.{function.__qualname__}"
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     copy.__annotations__, copy.__kwdefaults__ = function.__annotations__, function.__kwdefaults__
-    return copy
+    ROUTES[key] = route(copy)
+
+    # The code runs with the function's own globals and closure. Its text holds only identifiers and a repr.
+    parameters, cells = ", ".join(code.co_varnames[: code.co_argcount]), ", ".join(code.co_freevars)
+    source = (
+        f"def outer({cells}):\n"
+        f"  def entry({parameters}):\n"
+        f"    if False: ({cells})\n"
+        f"    from {__name__} import ROUTES\n"
+        f"    return ROUTES[{key!r}]({parameters})\n"
+        "  return entry"
+    )
+    names: dict[str, Any] = {}
+    exec(compile(source, _REDIRECTED, "exec"), names)
+    on_undo(lambda: setattr(function, "__code__", code))
+    function.__code__ = names["outer"](*code.co_freevars).__code__.replace(co_name=code.co_name)
+    set_attribute(function, "__wrapped__", copy)
+    set_attribute(function, "__prepare_scriptable__", lambda: copy)  # what TorchScript compiles
+
+
+def is_redirected(function: Any) -> bool:
+    """One module may have taken the function from another."""
+    if getattr(getattr(function, "__code__", None), "co_filename", None) == _REDIRECTED:
+        return True
+    return hasattr(function, "__wrapped__") and is_redirected(function.__wrapped__)
 
 
 def same_parameters(function: Any, replacement: Callable[..., Any]) -> bool:
     """Whether ``replacement`` was written for this version of ``function``. Warns if not."""
 
     def names(callable_: Any) -> Sequence[str]:
-        return list(inspect.signature(callable_).parameters)
+        parameters = inspect.signature(callable_).parameters.values()
+        return [
+            each.name if each.kind == each.POSITIONAL_OR_KEYWORD else f"*{each.name}" for each in parameters
+        ]
 
     if names(function) == names(replacement):
         return True

@@ -4,42 +4,36 @@ Each is an ``autograd.Function`` that can be differentiated once and wants the b
 multiple of ``im2col_step``. Replacing its ``apply``, not the compiled kernel below, lifts both limits.
 """
 
-from collections.abc import Callable
+import itertools
+import math
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-import subpixel
-from subpixel.compat import attention, detection, edits, mmcv_extension
-from subpixel.compat.routing import Original, route, without_autocast
+from subpixel.compat import mmcv_extension
+from subpixel.compat.attention import attend
+from subpixel.compat.detection import roi_pool, sigmoid_focal_loss
+from subpixel.compat.routing import Original
+from subpixel.core.window import conv_size
+from subpixel.frameworks.torch.adapter import values
+from subpixel.frameworks.torch.composite import without_autocast
+from subpixel.frameworks.torch.layout import with_contiguous_gradient
 from subpixel.ops import arguments as check
+from subpixel.ops import deform_attention as attention
+from subpixel.ops import deform_conv
+from subpixel.ops import roi_align as pooling
 from subpixel.ops.arguments import IntOrPair
+from subpixel.ops.deform_conv.record import DeformConv
+
+__all__ = ["attend", "roi_pool", "sigmoid_focal_loss"]
+
+prepare = mmcv_extension.provide
 
 
-def edit(module: ModuleType) -> None:
-    if module.__name__ == "mmcv":
-        mmcv_extension.provide(module)
-        return
-    part = module.__name__.rpartition(".")[2]
-    original = mmcv_extension.abilities(module.ext_module)
-    if part in SUPPLIED and original.works:
-        return
-    class_name, ours = (ACCELERATED | SUPPLIED)[part]
-    function = getattr(module, class_name)
-    routed = route(function.apply, ours, original)
-    for name, value in list(vars(module).items()):
-        if getattr(value, "__self__", None) is function:  # ``name = Function.apply``
-            _publish(module, name, routed)
-    edits.set_attribute(function, "apply", staticmethod(routed))
-    if part == "multi_scale_deform_attn":
-        name = "multi_scale_deformable_attn_pytorch"
-        _publish(module, name, route(getattr(module, name), attention.attend, Original()))
-
-
-def _publish(module: ModuleType, name: str, routed: Callable[..., Any]) -> None:
-    routed.__module__, routed.__name__, routed.__qualname__ = module.__name__, name, name  # for pickle
-    edits.rebind(getattr(module, name), routed)
+def abilities(module: ModuleType, name: str) -> Original:
+    return mmcv_extension.abilities(module.ext_module) if name.endswith("Function") else Original()
 
 
 def deform_conv2d(
@@ -56,9 +50,7 @@ def deform_conv2d(
 ) -> Tensor:
     if bias is not False:
         raise ValueError(f"bias must be False in mmcv's deform_conv2d, got {bias!r}")
-    return modulated_deform_conv2d(
-        input, offset, None, weight, None, stride, padding, dilation, groups, deform_groups
-    )
+    return _convolve(input, offset, None, weight, None, stride, padding, dilation, groups, deform_groups)
 
 
 def modulated_deform_conv2d(
@@ -73,6 +65,39 @@ def modulated_deform_conv2d(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
+    """mmcv checks neither offset nor mask. Of larger ones, as DyHead passes, it reads each image's start."""
+    if input.ndim == weight.ndim == 4:
+        window = DeformConv(
+            check.pair("stride", stride), check.padding(padding), check.pair("dilation", dilation), ""
+        )
+        size, taps = conv_size(input.shape[2:], weight.shape[2:], window), weight.shape[2] * weight.shape[3]
+        offset = _start("offset", offset, (input.shape[0], 2 * deform_groups * taps, *size))
+        mask = None if mask is None else _start("mask", mask, (input.shape[0], deform_groups * taps, *size))
+    return _convolve(input, offset, mask, weight, bias, stride, padding, dilation, groups, deform_groups)
+
+
+def _start(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape == shape or tensor.ndim < 2 or min(shape[2:]) < 1:
+        return tensor
+    if tensor.shape[0] < shape[0] or math.prod(tensor.shape[1:]) < math.prod(shape[1:]):
+        raise check.OutOfBounds(
+            f"{name} has shape {tuple(tensor.shape)}, expected at least {shape} for these deform_groups"
+        )
+    return tensor[: shape[0]].flatten(1)[:, : math.prod(shape[1:])].reshape(shape)
+
+
+def _convolve(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: IntOrPair,
+    padding: IntOrPair,
+    dilation: IntOrPair,
+    groups: int,
+    deform_groups: int,
+) -> Tensor:
     # We infer both group counts from the shapes, which must then agree with the counts given.
     for name, tensor in (("input", input), ("offset", offset), ("weight", weight)):
         check.rank(name, tensor, 4, "O, C/groups, kh, kw" if name == "weight" else "N, C, H, W")
@@ -83,7 +108,7 @@ def modulated_deform_conv2d(
 
     input, weight = input.to(offset.dtype), weight.to(offset.dtype)  # mmcv's form of mixed precision
     with without_autocast(input):
-        result = subpixel.deform_conv2d(
+        result = deform_conv.deform_conv2d(
             input, offset, weight, bias, stride, padding, dilation, mask, convention="mmcv"
         )
     return result.contiguous()
@@ -99,7 +124,9 @@ def roi_align(
     aligned: bool = True,
 ) -> Tensor:
     mode = check.choice("pool_mode", pool_mode, ("avg", "max"))
-    return subpixel.roi_align(input, rois, output_size, spatial_scale, sampling_ratio, aligned, mode=mode)
+    return pooling.roi_align(
+        with_contiguous_gradient(input), rois, output_size, spatial_scale, sampling_ratio, aligned, mode=mode
+    )
 
 
 def deform_attention(
@@ -110,18 +137,10 @@ def deform_attention(
     attention_weights: Tensor,
     im2col_step: Any,
 ) -> Tensor:
-    return subpixel.deform_attention(value, value_spatial_shapes, sampling_locations, attention_weights)
-
-
-Replacements = dict[str, tuple[str, Callable[..., Tensor]]]  # by module of mmcv.ops: its class, and ours
-
-ACCELERATED: Replacements = {
-    "deform_conv": ("DeformConv2dFunction", deform_conv2d),
-    "modulated_deform_conv": ("ModulatedDeformConv2dFunction", modulated_deform_conv2d),
-    "roi_align": ("RoIAlignFunction", roi_align),
-    "multi_scale_deform_attn": ("MultiScaleDeformableAttnFunction", deform_attention),
-}
-SUPPLIED: Replacements = {  # only where there is no working extension
-    "roi_pool": ("RoIPoolFunction", detection.roi_pool),
-    "focal_loss": ("SigmoidFocalLossFunction", detection.sigmoid_focal_loss),
-}
+    shapes, starts = values(value_spatial_shapes), values(value_level_start_index)
+    if shapes is not None and starts is not None:  # the kernel finds each level where it is told to
+        areas = shapes.prod(1).tolist()
+        if [*starts.tolist(), value.shape[1]] != [0, *itertools.accumulate(areas)]:
+            levels = zip(starts.tolist(), areas, strict=True)
+            value = torch.cat([value[:, start : start + area] for start, area in levels], 1)
+    return attention.deform_attention(value, value_spatial_shapes, sampling_locations, attention_weights)

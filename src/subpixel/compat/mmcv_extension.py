@@ -65,7 +65,7 @@ def abilities(extension: Any) -> Original:
     if extension is STAND_IN:
         return Original(works=False)
     version = getattr(extension, "get_compiling_cuda_version", lambda: "")()
-    return Original(lacks=("meta", "cuda") if version == "not available" else ("meta",))
+    return Original(lacks=("meta", "mps", "xpu", *["cuda"] * (version == "not available")))
 
 
 def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:

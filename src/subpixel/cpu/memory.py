@@ -11,7 +11,7 @@ import mmap
 import sys
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,9 @@ def address(array: np.ndarray) -> int:
 
 
 def borrowed(
-    start: int, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None
+    start: int, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None, owner: Any = None
 ) -> np.ndarray:
-    """An array over memory that something else keeps alive."""
+    """An array over memory that ``owner``, or else the caller, keeps alive."""
     interface: dict[str, Any] = {
         "data": (start, False),
         "shape": tuple(shape),
@@ -48,7 +48,7 @@ def borrowed(
         "version": 3,
     }
     interface["strides"] = strides and tuple(strides)
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 class Scratch:
@@ -100,15 +100,30 @@ class _Local(threading.local):
 
 
 _local = _Local()
+_idle: list[Scratch] = []
 
 
 def scratch() -> Scratch:
     return _local.scratch
 
 
+@contextlib.contextmanager
+def lent_scratch() -> Iterator[None]:
+    """For a thread that Python did not start, which loses its own scratch memory after every call."""
+    own = _local.scratch
+    with contextlib.suppress(IndexError):
+        _local.scratch = _idle.pop()
+    try:
+        yield
+    finally:
+        _idle.append(_local.scratch)
+        _local.scratch = Scratch() if own is _local.scratch else own
+
+
 def release() -> None:
-    """Free the scratch memory that this thread keeps."""
+    """Free the scratch memory that this thread keeps, and any that is not lent."""
     _local.scratch = Scratch()
+    _idle.clear()
 
 
 _madvise = None

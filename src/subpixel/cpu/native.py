@@ -18,7 +18,7 @@ _announced = False
 
 
 def kernel(name: str, real: np.dtype, traits: Any, records: Sequence[Any]) -> Any:
-    """The entry of the kernel "<module>.<function>" that takes records of these types."""
+    """The entry of the kernel "<package>.<module>:<function>", which takes records of these types."""
     key = (name, real.char, traits)
     return (_loaded.get(key) or _load(key, tuple(type(record) for record in records)))[1]
 
@@ -37,13 +37,14 @@ def _load(key: tuple[str, str, Any], records: tuple[type, ...]) -> tuple[int, An
         if key not in _loaded:
             target = isa.current()
             label = repr((key, target, llvmlite.__version__, llvm.get_process_triple()))
-            code = cache.read(label)
+            package = key[0].rpartition(".")[0] or "subpixel.cpu.kernels"
+            code = cache.read(label, package)
             if code is None:
                 _announce()
                 from subpixel.cpu.kernels import compiler
 
                 code = machine(target).emit_object(compiler.build(*key, records, target, machine(target)))
-                cache.write(label, code)
+                cache.write(label, package, code)
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(target))
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()

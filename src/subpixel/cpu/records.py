@@ -1,25 +1,36 @@
-"""What the planners pass to the kernels. Every field is one 64-bit word, or a flat record of them.
+"""What the planners pass to the kernels. Every field is one 64-bit word, or a record of them.
 
 Annotations give the kernel its types. Steps between rows of a tile count elements.
 """
 
-from typing import Annotated, NamedTuple
+import functools
+from typing import Annotated, Any, NamedTuple
 
+Address = Annotated[int, "address"]  # one that the kernel holds as a number
 Reals = Annotated[int, "real"]  # the address of float32 or float64 values, as the kernel computes
 Doubles = Annotated[int, "float64"]
 Ints = Annotated[int, "int64"]
 Bytes = Annotated[int, "uint8"]
 OwnReals = Annotated[int, "real", "own"]  # an offset into each worker's private memory
+OwnDoubles = Annotated[int, "float64", "own"]
 OwnInts = Annotated[int, "int64", "own"]
 
-
 COUNTER_WORDS = 16  # the workers' task counters follow the records, on cache lines of their own
+
+
+@functools.cache
+def fields(record: Any) -> tuple[Any, ...]:
+    """The annotation of each word of a record."""
+    kinds = record.__annotations__.values()
+    return tuple(word for kind in kinds for word in (fields(kind) if hasattr(kind, "_fields") else [kind]))
 
 
 class Header(NamedTuple):
     """Precedes the records of every launch."""
 
     arrivals: int
+    finished: int  # tasks
+    pause: int  # the function that a thread calls while it waits for those
     thread_number: int  # a function that numbers the threads; if 0, they are numbered as they arrive
     tasks: int
     workers: int
@@ -31,7 +42,7 @@ class Header(NamedTuple):
 class View(NamedTuple):
     """An array of (image, channel, pixel) that a kernel reads or writes in tiles. Strides are bytes."""
 
-    address: int = 0  # 0: there is no such array
+    address: Address = 0  # 0: there is no such array
     mover: int = 0  # the function that converts and transposes, in the right direction
     image: int = 0
     channel: int = 0
@@ -60,8 +71,8 @@ class Traits(NamedTuple):
     sliced: bool = False  # the planner decides: see Sampling.slice
 
 
-class Sampling(NamedTuple):
-    """One shape's plan. A *group* is an offset group; a *filter* is a weight group."""
+class Geometry(NamedTuple):
+    """What is to be sampled. A *group* is an offset group; a *filter* is a weight group."""
 
     pixels: int  # of one output image
     width: int
@@ -74,21 +85,31 @@ class Sampling(NamedTuple):
     edge: int  # whether the last pixel of an axis extends to the border
     tap_reals: Reals  # [tap]: y, x, scale of y, scale of x, lowest coordinate that is inside
     tap_ints: Ints  # [tap]: height, width and first pixel of the map that it samples
+    filters: int
+    outputs: int  # of one filter
+
+
+class Tiling(NamedTuple):
+    """How the work is cut up, and the steps within the buffers."""
+
     tile: int  # pixels handled at once
     tiles: int  # of one image
     blocks: Ints  # [block + 1]: first run, first product
     block_count: int
     runs: Ints  # [run]: group, first channel, channels, first column, columns from tap to tap
     products: Ints  # [product]: filter, its first channel, channels, first column, two packed offsets
-    filters: int
-    outputs: int  # of one filter,
-    padded: int  # and rounded up to whole vectors
+    padded: int  # a filter's outputs, rounded up to whole vectors
     panel: int  # width of a panel of packed weights
     slice: int  # if not 0, images are held in slices of this many channels, each with a spare pixel
     channel_step: int  # a run starts this far into an image for each channel before it
     plane_step: int
     column_step: int
     output_step: int
+
+
+class Buffers(NamedTuple):
+    """Each worker's private memory."""
+
     origins: OwnReals  # [y or x][pixel]
     planes: OwnReals  # [group][tap][2][pixel], then [term][group][tap][pixel]
     sources: OwnInts  # the tap table: addresses of the corners in the image,
@@ -103,8 +124,16 @@ class Sampling(NamedTuple):
     span: OwnInts  # the range of pixels that the table touches
 
 
+class Sampling(NamedTuple):
+    """One shape's plan."""
+
+    problem: Geometry
+    tiling: Tiling
+    own: Buffers
+
+
 class Operands(NamedTuple):
-    image: int  # address of channels-last reals
+    image: Address  # of channels-last reals
     image_stride: int  # bytes
     pixel_stride: int
     weights: Reals  # packed
@@ -159,97 +188,3 @@ class Packing(NamedTuple):
     copies: int  # to sum when unpacking
     packed_size: int
     spare: OwnReals  # room for two panels
-
-
-# ---- RoI Align
-
-
-class Pooling(NamedTuple):
-    backward: int
-    mode: int  # 0: average; 1: largest sample; 2: largest weighted corner
-    image: View  # the input, or its gradient
-    in_place: int  # whether it is channels-last reals, which need no slab
-    selector: View
-    pooled: View  # the result, or its gradient, as (box, channel, bin)
-    sensitive: int
-    height: int
-    width: int
-    bins_y: int
-    bins_x: int
-    ratio: int
-    aligned: int
-    narrow: int  # whether coordinates are rounded as in float32
-    scale: Doubles
-    boxes: Doubles
-    jets: Doubles
-    has_jets: int
-    order: Ints  # the boxes, by image
-    jobs: Ints  # [job]: image, first and last in `order`, whether to read the whole image
-    channels: int
-    block: int  # channels of one task
-    capacity: int  # of a tap list
-    lists: OwnInts
-    list_weights: OwnReals
-    tile: OwnReals
-    values: OwnReals
-    best: OwnReals
-    winners: OwnInts
-    slab: OwnReals
-    selector_slab: OwnReals
-
-
-# ---- Resize
-
-
-class Axis(NamedTuple):
-    """A sparse matrix by rows, cut into bands of outputs."""
-
-    starts: Ints
-    inputs: Ints
-    weight: Reals
-    bands: Ints  # [band]: first and last output, first and last input
-    band_count: int
-    resampled: int  # 0: the identity, with no matrix
-
-
-class Shuffles(NamedTuple):
-    """Columns resampled a vector at a time, by permuting one vector of the input for each tap."""
-
-    chunks: int = 0  # of a band; 0 if the columns do not allow it
-    taps: int = 0
-    places: Ints = 0  # [band][chunk]: where it goes and where it reads, within the band
-    lanes: Bytes = 0  # [band][chunk][tap][lane], as 32-bit integers
-    weights: Reals = 0
-
-
-class Blending(NamedTuple):
-    source: View  # as (outer, row, column × inner)
-    target: View
-    source_in_place: int
-    target_in_place: int
-    reader: int  # movers for reals
-    writer: int
-    shuffles: Shuffles
-    inner: int
-    order: int  # 0: columns, then rows; 1: rows, then columns; 2: both at once
-    turn: int  # how many rows are transposed at once to resample columns; 0 for none
-    first: OwnReals  # a tile of the source,
-    last: OwnReals  # of the target,
-    middle: OwnReals  # and between the axes
-    turned: OwnReals  # transposed rows before
-    blended: OwnReals  # and after
-
-
-class Picking(NamedTuple):
-    source: Bytes
-    target: Bytes
-    shuffles: Shuffles
-    rows: Ints
-    columns: Ints
-    source_rows: int
-    source_columns: int
-    target_rows: int
-    target_columns: int
-    item: int  # bytes
-    total: int  # rows of all planes
-    band: int

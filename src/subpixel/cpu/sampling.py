@@ -1,16 +1,16 @@
-"""Run the sampling engine, which serves the convolutions, aggregation and attention.
+"""Run the sampling engine, which serves the convolutions and the deformable gathers.
 
 Arrays here have three axes: (image, channel, pixel), or (output, channel, tap) for weights. A mask
 that is a jet has a fourth in front.
 """
 
 import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.records import Gradients, Merge, Operands, Packing, View
 from subpixel.cpu.sampling_plan import Plan, Problem, plan, share
@@ -32,8 +32,8 @@ def flattened(*arrays: np.ndarray | None) -> Arrays:
     return Arrays(*[None if array is None else views.flat(array) for array in arrays])
 
 
-def mask_terms(mask: np.ndarray | None) -> int:
-    return 0 if mask is None else 4 if mask.ndim == 4 else 1
+def mask_terms(mask: np.ndarray | None, jet: bool) -> int:
+    return 0 if mask is None else 4 if jet else 1
 
 
 def forward(
@@ -45,7 +45,7 @@ def forward(
     return program.apply([array for array in given if array is not None])
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
     program = work.Program()
     program.plan = planned = plan(problem, real, count, False)
@@ -53,7 +53,7 @@ def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tupl
     arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program.take, program.run)
     every_pixel = views.ABSENT if bias is None else view(bias[None, :, None], real)._replace(pixel=0)
     record = steps.operands(arrays, steps.packed(arrays.weight, False), view(out, real, True), every_pixel)
-    steps.launch("forward", problem.images * planned.record.tiles, record)
+    steps.launch("forward", problem.images * planned.record.tiling.tiles, record)
     return program
 
 
@@ -104,10 +104,19 @@ def backward(
         if wants_image and split.bands > 1:
             tasks = split.images * -(-split.pixels // _MERGE_TILE)
             records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
-            work.run(work.prepare("windows.merge", real, tasks, records, workers=workers, private=private))
+            work.run(
+                work.prepare(
+                    "subpixel.cpu.kernels.windows:merge",
+                    real,
+                    tasks,
+                    records,
+                    workers=workers,
+                    private=private,
+                )
+            )
         if copies > 1:
-            _sum_copies(grads.positions, positions)
-            _sum_copies(grads.mask, mask)
+            _sum_copies(grads.positions, positions, False)
+            _sum_copies(grads.mask, mask, problem.terms == 4)
         if wants_weight:
             steps.unpack(grads.weight, gradients.weights, split.teams)
 
@@ -125,12 +134,16 @@ class _Steps(NamedTuple):
         plan = self.plan
         options = {"workers": plan.workers, "private": plan.private, "zeroed": plan.private}
         records = (plan.record, *records)
-        traits = self.problem.traits._replace(sliced=plan.record.slice > 0)
-        self.run(work.prepare(f"sampling.{name}", self.real, tasks, records, traits=traits, **options))
+        traits = self.problem.traits._replace(sliced=plan.record.tiling.slice > 0)
+        self.run(
+            work.prepare(
+                f"subpixel.cpu.kernels.sampling:{name}", self.real, tasks, records, traits=traits, **options
+            )
+        )
 
     def operands(self, arrays: Arrays, weights: int, rows: View, bias: View) -> Operands:
         """Copies the image unless the kernel can read it where it is."""
-        image, mask, real, width = arrays.image, arrays.mask, self.real, self.plan.record.slice
+        image, mask, real, width = arrays.image, arrays.mask, self.real, self.plan.record.tiling.slice
         if image is None:
             source = 0, 0, 0
         elif views.is_usable(image, real) and not width:
@@ -164,7 +177,9 @@ class _Steps(NamedTuple):
         plan, real, writes = self.plan, self.real, copies > 0
         if self.problem.traits.mixing == "depthwise":
             self.run(
-                views.copying(weight.transpose(1, 0, 2), packed, real, 1, writes, plan.record.output_step)
+                views.copying(
+                    weight.transpose(1, 0, 2), packed, real, 1, writes, plan.record.tiling.output_step
+                )
             )
             return
         mover = views.real_mover(real, writes)
@@ -178,7 +193,12 @@ class _Steps(NamedTuple):
         )
         self.run(
             work.prepare(
-                "weights.repack", real, plan.product_count, records, workers=workers, private=private
+                "subpixel.cpu.kernels.weights:repack",
+                real,
+                plan.product_count,
+                records,
+                workers=workers,
+                private=private,
             )
         )
 
@@ -195,9 +215,9 @@ def _copies(scratch: memory.Scratch, array: np.ndarray | None, copies: int, real
     return scratch.array((*terms, copies * images, channels, pixels), real)
 
 
-def _sum_copies(target: np.ndarray | None, copies: Any) -> None:
+def _sum_copies(target: np.ndarray | None, copies: Any, jet: bool) -> None:
     if target is not None:
-        for out, parts in zip(target, copies, strict=True) if target.ndim == 4 else [(target, copies)]:
+        for out, parts in zip(target, copies, strict=True) if jet else [(target, copies)]:
             sum_into(out, parts.reshape(-1, *out.shape))
 
 

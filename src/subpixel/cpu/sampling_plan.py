@@ -3,15 +3,16 @@
 Plans depend on shapes and the thread count alone, which is why results repeat bit for bit.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from subpixel.core.borders import EDGE, OPEN, Border
+from subpixel.core.cache import cached
 from subpixel.cpu import isa, memory, views
-from subpixel.cpu.records import Sampling, Split, Traits
+from subpixel.cpu.records import Buffers, Geometry, Sampling, Split, Tiling, Traits
 from subpixel.cpu.work import Private
 
 _COLUMNS = 576  # of a block: the depth of a tile product
@@ -48,7 +49,7 @@ class Problem(NamedTuple):
     outputs: int = 1  # of one filter
     terms: int = 0
     x_first: bool = False
-    border: str = "open"  # inside is −1 < p < n; "closed" includes −1; "edge" is 0 ≤ p < n, clamped
+    border: Border = OPEN
 
 
 class Plan(NamedTuple):
@@ -70,6 +71,35 @@ def extent(problem: Problem) -> float:
         raise ValueError(f"input may be at most {_LONGEST} pixels high and wide, got {longest}")
     steps = max(problem.height * problem.stride[0], problem.width * problem.stride[1])
     return max(longest, steps, *[max(abs(tap.y), abs(tap.x)) for tap in problem.taps])
+
+
+@cached
+def convolution(
+    image: tuple[int, ...],
+    weight: tuple[int, ...],
+    size: tuple[int, ...],
+    stride: tuple[int, int],
+    padding: tuple[int, ...],
+    dilation: tuple[int, int],
+    corners: int,
+    groups: int = 1,
+    terms: int = 0,
+    border: Border = EDGE,
+) -> tuple[Problem, float]:
+    """The engine's problem for these shapes, and how far its coordinates reach."""
+    images, channels, height, width = image
+    filters = channels // weight[1]
+    taps = tuple(
+        Tap(i * dilation[0] - padding[0], j * dilation[1] - padding[2], 1, 1, height, width)
+        for i in range(weight[2])
+        for j in range(weight[3])
+    )
+    traits = Traits("depthwise" if weight[0] == channels == filters else "matrix", corners)
+    problem = Problem(
+        traits, images, channels, height * width, size[0], size[1], stride, taps,
+        groups, filters, weight[0] // filters, terms, border=border,
+    )  # fmt: skip
+    return problem, extent(problem)
 
 
 def _round_up(value: int, unit: int) -> int:
@@ -130,7 +160,7 @@ def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
     return _round_up(-(-pixels // tiles), rows)
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
     target, size, taps = isa.current(), real.itemsize, len(problem.taps)
     lanes, matrix = target.lanes(size), problem.traits.mixing == "matrix"
@@ -168,7 +198,8 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
     plane_step = _round_up(tile, 16)
     table = taps * corners * plane_step
 
-    lowest = {"open": np.nextafter(real.type(-1), real.type(0)), "closed": -1, "edge": 0}[problem.border]
+    border = problem.border
+    lowest = border.low if border.includes_low else np.nextafter(real.type(border.low), real.type(np.inf))
     tables = (
         np.array([(*tap[:4], lowest) for tap in problem.taps], real),
         np.array([tap[4:] for tap in problem.taps], np.int64),
@@ -176,7 +207,7 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
     )
     tap_reals, tap_ints, block_table, run_table, product_table = map(memory.address, tables)
     width, own = _slice(problem, runs), Private()
-    record = Sampling(
+    geometry = Geometry(
         pixels=pixels,
         width=problem.width,
         stride_y=problem.stride[0],
@@ -185,17 +216,19 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         groups=problem.groups,
         terms=problem.terms,
         y_plane=int(problem.x_first),
-        edge=int(problem.border == "edge"),
+        edge=int(border.clamps),
         tap_reals=tap_reals,
         tap_ints=tap_ints,
+        filters=problem.filters,
+        outputs=problem.outputs,
+    )
+    tiling = Tiling(
         tile=tile,
         tiles=-(-pixels // tile),
         blocks=block_table,
         block_count=len(blocks) - 1,
         runs=run_table,
         products=product_table,
-        filters=problem.filters,
-        outputs=problem.outputs,
         padded=padded,
         panel=panel,
         slice=width,
@@ -203,6 +236,8 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         plane_step=plane_step,
         column_step=column_step,
         output_step=output_step,
+    )
+    buffers = Buffers(
         origins=own.take(2 * plane_step * size),
         planes=own.take(planes * plane_step * size),
         sources=own.take(table * 8),
@@ -216,6 +251,7 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         starts=own.take(16),
         span=own.take(16),
     )
+    record = Sampling(geometry, tiling, buffers)
     return Plan(
         record, own.size, workers, packed, transposed, deepest * panel, len(products), tuple(cuts), tables
     )
@@ -227,7 +263,7 @@ class Share(NamedTuple):
     table: np.ndarray
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: bool) -> Share:
     """Split a backward pass into bands of pixels and parts of the channels.
 
@@ -238,20 +274,24 @@ def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: 
     record, workers, images = whole.record, whole.workers, problem.images
     matrix = problem.traits.mixing == "matrix"
     image_size, weight_size = image * problem.image_pixels * problem.channels, weights * whole.packed_size
-    room = workers * _THREAD_BYTES // real.itemsize + images * (image_size + record.pixels * record.outputs)
-    shared_planes = (problem.groups == 1) * (2 + problem.terms) * record.taps
+    room = workers * _THREAD_BYTES // real.itemsize + images * (
+        image_size + record.problem.pixels * record.problem.outputs
+    )
+    shared_planes = (problem.groups == 1) * (2 + problem.terms) * record.problem.taps
 
     def cost(bands: int, parts: list[tuple[int, int, int]], teams: int) -> float:
         """The time that the slowest thread takes, roughly in cycles."""
         count, widest = len(parts) - 1, max(b[1] - a[1] for a, b in itertools.pairwise(parts))
-        copies = images * record.pixels * shared_planes * count * (count > 1)
+        copies = images * record.problem.pixels * shared_planes * count * (count > 1)
         windows = (teams if bands == 1 else images * bands) * image_size * widest * count // problem.channels
         if windows + (teams - 1) * weight_size + copies > room and bands * teams * count > 1:
             return float("inf")
         pixel = (
-            widest * record.taps * (0.5 + matrix * record.padded / 8) + record.outputs + 12 * shared_planes
+            widest * record.problem.taps * (0.5 + matrix * record.tiling.padded / 8)
+            + record.problem.outputs
+            + 12 * shared_planes
         )
-        busiest = -(-images * bands // teams) * -(-record.tiles // bands) * record.tile * pixel
+        busiest = -(-images * bands // teams) * -(-record.tiling.tiles // bands) * record.tiling.tile * pixel
         halos = (bands > 1) * images * image_size * (1 + bands * min(16 / problem.height, 1))
         return busiest + copies + (teams * weight_size + halos / 2) / workers
 
@@ -260,7 +300,7 @@ def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: 
         parts = [whole.cuts[index * (len(whole.cuts) - 1) // wanted] for index in range(wanted + 1)]
         most = workers // wanted
         for bands in sorted({1, 2, 3, 4, most, -(-most // images), most // np.gcd(most, images).item()}):
-            if bands <= record.tiles:
+            if bands <= record.tiling.tiles:
                 for teams in {min(most, images * bands), min(most, images * bands, 2), 1}:
                     options.append((cost(bands, parts, teams), bands, teams, parts))
     _, bands, teams, parts = min(options)
@@ -278,7 +318,7 @@ def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: 
         group_channels=problem.channels // problem.groups,
         pixels=problem.image_pixels,
         widest=step,
-        slice=record.slice,
+        slice=record.tiling.slice,
         packed_size=whole.packed_size,
     )
     return Share(

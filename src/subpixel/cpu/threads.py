@@ -1,21 +1,25 @@
 """Run a native function on several threads.
 
 PyTorch's OpenMP workers spin after each of its operators, so a pool of our own would fight them
-for the cores. Calls on tensors therefore borrow that team where it is GNU OpenMP's interface. NumPy
-callers, other runtimes and forked children (in which that team is dead) use a private pool.
+for the cores. Calls on tensors therefore borrow that team where it is GNU OpenMP's interface. NumPy and
+JAX, other runtimes and forked children (in which that team is dead) use a private pool.
 Numba's own ``parallel=True`` is no choice: its layers either kill forked children or abort on
 concurrent calls.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from subpixel import settings
+
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 
 class _Host(threading.local):
@@ -24,7 +28,6 @@ class _Host(threading.local):
 
 
 _host = _Host()
-_forked = False
 
 
 def use_host(count: int, library: str) -> None:
@@ -32,9 +35,12 @@ def use_host(count: int, library: str) -> None:
     _host.count, _host.library = count, library
 
 
-def use_own() -> None:
-    """This thread's next kernels serve NumPy."""
-    _host.count = None
+def use_own(framework: str) -> None:
+    """This thread's next kernels serve a framework that has no team to lend.
+
+    Each has a pool of its own, as new threads inherit the way in which XLA's flush tiny numbers to zero.
+    """
+    _host.count, _host.library = None, framework
 
 
 def count() -> int:
@@ -48,43 +54,47 @@ class Team(NamedTuple):
 
 def team() -> Team | None:
     """The host's team, if it is to be used."""
-    return _team(_host.library) if _host.count == count() and not _forked else None
+    return _team(_host.library, os.getpid()) if _host.count == count() else None
 
 
-def run(function: Callable[[Any], None], data: Any, workers: int, team: Team | None) -> None:
-    """Call ``function(data)`` on at least ``workers`` threads, or fewer if they finish its tasks."""
+def run(entry: Any, words: Any, workers: int, team: Team | None) -> None:
+    """Call a kernel's ``entry`` on at least ``workers`` threads, or fewer if they finish its tasks.
+
+    The caller waits for the helpers inside the native call, which no signal handler can cut short: they
+    write to memory that an exception would free. One that comes after the last task touches only ``words``.
+    """
+    address = words.buffer_info()[0]
     if team is not None:
-        team.parallel(function, data, _host.count, 0)  # the whole team: another size would rebuild it
+        team.parallel(entry, address, _host.count, 0)  # the whole team: another size would rebuild it
         return
-    helpers = []
     try:
+        pool = _pool(_host.library, count() - 1, os.getpid())
         for _ in range(workers - 1):
-            helpers.append(_pool().submit(function, data))
+            pool.submit(_help, entry, words)
     except RuntimeError:  # no new thread to be had, as at exit: this one does the tasks
         pass
     finally:
-        try:
-            function(data)
-        finally:
-            _join(helpers)
+        entry(address + 1)  # an odd address marks the thread that waits
 
 
-def _join(helpers: list[Any]) -> None:
-    """Wait even through Ctrl-C: the helpers write to memory that the caller is about to free."""
-    interrupt = None
-    while helpers:
-        try:
-            if not helpers[-1].cancel():
-                helpers[-1].result()
-            helpers.pop()
-        except KeyboardInterrupt as error:
-            interrupt = error
-    if interrupt is not None:
-        raise interrupt
+def _help(entry: Any, words: Any) -> None:
+    entry(words.buffer_info()[0])
 
 
 @functools.cache
-def _team(library: str) -> Team | None:
+def yielding() -> int:
+    """The address of the function with which a waiting thread gives up its core."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _team(library: str, process: int) -> Team | None:
+    if process != settings.IMPORTED_BY or _forked_before_import():
+        return None
     try:
         runtime = ctypes.CDLL(library)
         parallel, number = runtime.GOMP_parallel, runtime.omp_get_thread_num
@@ -95,16 +105,14 @@ def _team(library: str) -> Team | None:
     return Team(parallel, ctypes.cast(number, ctypes.c_void_p).value or 0)
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(settings.MAX_THREADS, "subpixel")
+def _forked_before_import() -> bool:
+    with contextlib.suppress(OSError):  # field 9; the second is a name, which may hold spaces
+        return bool(
+            int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC
+        )
+    return False
 
 
-def _after_fork() -> None:
-    global _forked
-    _forked = True
-    _pool.cache_clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+@functools.lru_cache(maxsize=4)
+def _pool(framework: str, helpers: int, process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(helpers, 1), "subpixel")

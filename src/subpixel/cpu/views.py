@@ -74,4 +74,6 @@ def copying(
     tile, width = max(256, 16384 // channels // 16 * 16), slice or channels
     record = Copy(view(array, real, writes), dense, width, step or width, slice > 0, channels, pixels, tile)
     tasks = images * -(-pixels // tile)
-    return work.prepare("copy.copy", real, tasks, (record,), workers=workers(threads, array.size))
+    return work.prepare(
+        "subpixel.cpu.kernels.copy:copy", real, tasks, (record,), workers=workers(threads, array.size)
+    )

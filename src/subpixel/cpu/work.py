@@ -3,15 +3,15 @@
 import array
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from subpixel.cpu import memory, native, threads
-from subpixel.cpu.records import COUNTER_WORDS, Header
+from subpixel.cpu.records import COUNTER_WORDS, Header, fields
 
 _THREAD_NUMBER, _PRIVATE = Header._fields.index("thread_number"), Header._fields.index("private")
-_STAND_IN = 0x5AD3_91C7_6E20_0000  # no address, size or stride is near this
+_STAND_IN, _SPAN = 0x5A << 56, 1 << 48  # no real address is this high, and no array this long
 
 
 class Private:
@@ -32,6 +32,7 @@ class Launch(NamedTuple):
     workers: int
     private: int  # bytes for all workers
     words: "array.array[int]"
+    kinds: tuple[type, ...]  # of its records
 
 
 def prepare(
@@ -50,23 +51,28 @@ def prepare(
     Each worker has ``private`` bytes of scratch memory, of which the first ``zeroed`` start as zeros.
     """
     workers = min(workers, tasks) or 1
-    words = [0, 0, tasks, workers, 0, private, zeroed]
+    words = [0, 0, threads.yielding(), 0, tasks, workers, 0, private, zeroed]
     for record in records:
-        start = len(words)
-        words += record
-        for index in _nested(record.__class__):
-            words[start + index : start + index + 1] = record[index]
+        _append(words, record)
     packed = array.array("q", words)
     packed.frombytes(bytes(8 * COUNTER_WORDS * (workers + 2)))
-    return Launch(native.kernel(name, real, traits, records), workers, workers * private, packed)
+    entry = native.kernel(name, real, traits, records)
+    return Launch(entry, workers, workers * private, packed, tuple(map(type, records)))
+
+
+def _append(words: list[int], record: Any) -> None:
+    for field in record:
+        if isinstance(field, tuple):
+            _append(words, field)
+        else:
+            words.append(field)
 
 
 @functools.cache
-def _nested(kind: Any) -> list[int]:
-    """Where a record holds other records, last first."""
-    return [index for index, field in enumerate(kind.__annotations__.values()) if hasattr(field, "_fields")][
-        ::-1
-    ]
+def _addresses(kinds: tuple[type, ...]) -> list[int]:
+    """The words of a launch that these records declare as addresses."""
+    words = enumerate((word for kind in kinds for word in fields(kind)), len(Header._fields))
+    return [at for at, word in words if word is not int and "own" not in get_args(word)]
 
 
 def _start(launch: Launch, words: "array.array[int]", scratch: memory.Scratch) -> None:
@@ -76,7 +82,7 @@ def _start(launch: Launch, words: "array.array[int]", scratch: memory.Scratch) -
         return
     team = threads.team()
     words[_THREAD_NUMBER] = 0 if team is None else team.thread_number
-    threads.run(launch.entry, words.buffer_info()[0], launch.workers, team)
+    threads.run(launch.entry, words, launch.workers, team)
 
 
 def run(launch: Launch) -> None:
@@ -88,18 +94,22 @@ class Program:
     """Launches prepared with stand-ins for the addresses of arrays and of scratch memory.
 
     Planning a small call takes longer than its kernels do, so it is done once a shape. A stand-in must
-    never be read, and must reach the records as it is.
+    never be read, and is replaced only in a field that its record declares as an address.
     """
 
     def __init__(self) -> None:
         self.plan: Any = None  # owns the tables that the records point to
         self._count = 0
         self._sizes: list[int] = []
-        self._steps: list[tuple[Launch, list[tuple[int, int]]]] = []
+        self._steps: list[tuple[Launch, list[tuple[int, int, int]]]] = []
+
+    @property
+    def holdings(self) -> list[Any]:
+        return [self.plan]
 
     def _stand_in(self) -> int:
         self._count += 1
-        return _STAND_IN + 64 * (self._count - 1)
+        return _STAND_IN + _SPAN * (self._count - 1)
 
     def array(self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """The next of the arrays that the program is called with. These come before any scratch memory."""
@@ -110,10 +120,8 @@ class Program:
         return self._stand_in()
 
     def run(self, launch: Launch) -> None:
-        slots = {_STAND_IN + 64 * slot: slot for slot in range(self._count)}
-        self._steps.append(
-            (launch, [(at, slots[word]) for at, word in enumerate(launch.words) if word in slots])
-        )
+        places = [(at, *divmod(launch.words[at] - _STAND_IN, _SPAN)) for at in _addresses(launch.kinds)]
+        self._steps.append((launch, [place for place in places if place[1] >= 0]))
 
     def apply(self, arrays: Sequence[np.ndarray]) -> "Done":
         addresses = [*map(memory.address, arrays)]
@@ -125,8 +133,8 @@ class Program:
             addresses = [*addresses, *map(scratch.take, self._sizes)]
             for launch, patches in self._steps:
                 words = launch.words[:]
-                for at, slot in patches:
-                    words[at] = addresses[slot]
+                for at, slot, offset in patches:
+                    words[at] = addresses[slot] + offset
                 _start(launch, words, scratch)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# `subpixel.deform_conv2d` or torchvision's function of the same signature.
+# Our deformable convolution, or torchvision's, which has the same signature.
 Deform = Callable[..., Tensor]
 
 TAPS = 9

@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from subpixel import deform_conv2d
 from subpixel.demo.images import Pair
 from subpixel.demo.picture import draw
-from subpixel.demo.training import Alignment, Trainer
+from subpixel.demo.training import Alignment, Trainer, step_times
 
 
 def run(pair: Pair, steps: int, output: Path) -> None:
@@ -21,7 +20,7 @@ def run(pair: Pair, steps: int, output: Path) -> None:
     draw(pair, alignment, losses, output)
     for line in _scores(pair, alignment):
         print(line, flush=True)
-    print(_step_times(trainer))
+    print(step_times(trainer))
     print(f"Wrote {output}")
 
 
@@ -36,16 +35,3 @@ def _scores(pair: Pair, alignment: Alignment) -> list[str]:
         )
         lines.append(f"Median distance from the true match: {before:.1f} pixels before, {after:.1f} after")
     return lines
-
-
-def _step_times(trainer: Trainer) -> str:
-    try:
-        from torchvision.ops import deform_conv2d as peer
-    except (ImportError, OSError, RuntimeError) as error:  # the last two: built for another PyTorch
-        ours = trainer.step_seconds({"subpixel": deform_conv2d})["subpixel"]
-        return f"One training step: {1000 * ours:.0f} ms with subpixel; torchvision is missing ({error})"
-    ours, theirs = trainer.step_seconds({"subpixel": deform_conv2d, "torchvision": peer}).values()
-    return (
-        f"One training step: {1000 * ours:.0f} ms with subpixel, "
-        f"{1000 * theirs:.0f} ms with torchvision ({theirs / ours:.1f}× as long)"
-    )

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from tqdm import trange
 
-from subpixel import deform_conv2d
 from subpixel.demo.images import Pair
 from subpixel.demo.network import Aligner, Deform, alignment_loss, image_pyramid, resized_flow, warp
+from subpixel.ops.deform_conv import deform_conv2d
 
 LEARNING_RATE = 3e-3
 
@@ -75,3 +75,17 @@ class Trainer:
         flow = resized_flow(estimates[-1].flow, self.target)
         image = warp(self.source, flow, deform_conv2d)[0].permute(1, 2, 0)
         return Alignment(image.numpy(), flow[0].numpy(), [offset[0].numpy() for _, offset in estimates])
+
+
+def step_times(trainer: Trainer) -> str:
+    """A line that compares a step's time with torchvision's."""
+    try:
+        from torchvision.ops import deform_conv2d as peer
+    except (ImportError, OSError, RuntimeError) as error:  # the last two: built for another PyTorch
+        ours = trainer.step_seconds({"subpixel": deform_conv2d})["subpixel"]
+        return f"One training step: {1000 * ours:.0f} ms with subpixel; torchvision is missing ({error})"
+    ours, theirs = trainer.step_seconds({"subpixel": deform_conv2d, "torchvision": peer}).values()
+    return (
+        f"One training step: {1000 * ours:.0f} ms with subpixel, "
+        f"{1000 * theirs:.0f} ms with torchvision ({theirs / ours:.1f}× as long)"
+    )

@@ -1,51 +1,27 @@
-"""How the NumPy and PyTorch adapters enter the kernels of ``cpu`` and ``gpu``.
+"""How the adapters enter an operator's ``cpu`` or ``gpu`` module.
 
 Kernels fill destinations that the adapter allocates. Calls with an empty array stop here, so
 kernels never see one.
 """
 
-import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from subpixel.frameworks import Array
-
-MODULES = {
-    "deform_conv2d": "deform_conv",
-    "conv_transpose2d": "conv_transpose",
-    "roi_align": "roi_align",
-    "resize": "resize",
-    "deform_attention": "deform_attention",
-    "deform_aggregate": "deform_aggregate",
-}
-WITH_BIAS = ("deform_conv2d", "conv_transpose2d")
+from subpixel.core.record import Array, Step
 
 
-def forward(package: str, operator: str, out: Array, arrays: Sequence[Array | None], options: Any) -> Any:
-    """Fill ``out`` with the operator's result. A CPU kernel may return a ``cpu.work.Done``."""
-    if _any_empty((out, *arrays)):
-        out[...] = 0
+def fill(backend: str, step: Step, results: Sequence[Array | None], point: Sequence[Any]) -> Any:
+    """Fill the results that are not None. A forward pass on the CPU may return a ``cpu.work.Done``."""
+    operator, operands = step.operator, point[1:]
+    arrays = operands if step.is_forward else [point[0], *[operands[index] for index in operator.read]]
+    if True in [0 in array.shape for array in (*results, *arrays) if array is not None]:
+        for result in results:
+            if result is not None:
+                result[...] = 0
         return None
-    return _module(package, operator).forward(out, *arrays, options)
-
-
-def backward(
-    package: str, operator: str, grads: Sequence[Array | None], arrays: Sequence[Array | None], options: Any
-) -> None:
-    """Fill each of ``grads`` that is not None. ``arrays`` starts with the incoming gradient."""
-    wanted = [grad for grad in grads if grad is not None]
-    if _any_empty(arrays) or _any_empty(wanted):
-        for grad in wanted:
-            grad[...] = 0
-    elif wanted:
-        _module(package, operator).backward(grads if len(grads) > 1 else grads[0], *arrays, options)
-
-
-def _any_empty(arrays: Sequence[Array | None]) -> bool:
-    return True in [0 in array.shape for array in arrays if array is not None]
-
-
-@functools.cache
-def _module(package: str, operator: str) -> Any:
-    return importlib.import_module(f"subpixel.{package}.{MODULES[operator]}")
+    module, jet = operator.module(backend), {} if operator.jet(operands) is None else {"jet": True}
+    if step.is_forward:
+        return module.forward(results[0], *arrays, step.options, **jet)
+    if True in step.wanted:
+        module.backward([results[1 + index] for index in operator.solved], *arrays, step.options, **jet)
+    return None

@@ -6,13 +6,18 @@ from typing import Any
 import numpy as np
 
 from subpixel import settings
+from subpixel.core import backends
+from subpixel.core.call import Call
+from subpixel.core.layout import memory_order
+from subpixel.core.record import Step
 from subpixel.cpu import memory, threads
 from subpixel.frameworks import kernels
-from subpixel.geometry.layout import is_channels_last, memory_order, result_is_channels_last
-from subpixel.geometry.results import result_shape
+from subpixel.rules.hessian import Host, Slots
 
 KIND = "a NumPy array"
 _NAMES = {np.dtype(name): name for name in ("float32", "float64", "float16")}  # dtype.name is slow
+
+ones_like = np.ones_like
 
 
 def accepts(array: Any) -> bool:
@@ -59,68 +64,49 @@ def label_runs(corners: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.column_stack([images, corners])
 
 
-def run(operator: str, arrays: Sequence[np.ndarray | None], options: Any) -> np.ndarray:
-    backend, input = settings.choice.backend, arrays[0]
-    assert input is not None
-    if backend == "triton":
-        raise RuntimeError("backend 'triton' takes PyTorch tensors, not NumPy arrays")
-    channels_last = result_is_channels_last(operator, input.strides, options)
-    out = _empty(result_shape(operator, arrays, options), input.dtype, channels_last)
-    if backend == "reference":
-        from subpixel import reference
-
-        with np.errstate(all="ignore"):
-            out[...] = getattr(reference, operator)(*arrays, options)
-        return out
-    if operator == "roi_align":
-        arrays = (*arrays, None, None if options.mode == "avg" else input)
-    threads.use_own()
-    kernels.forward("cpu", operator, _for_kernel(out), [_for_kernel(array) for array in arrays], options)
-    return out
+def run(call: Call) -> np.ndarray:
+    step, operands = Step.forward(call.operator, call.options, settings.choice.backend), call.operands()
+    return call.to_user(_compute(step, (None, *operands))[0])
 
 
-def gradients(
-    operator: str, grad: np.ndarray, arrays: Sequence[Any], options: Any, wanted: Sequence[bool]
-) -> list[np.ndarray | None]:
-    """The gradient of each array for which ``wanted`` is true, and None for the others."""
-    results: list[np.ndarray | None] = [None] * len(arrays)
-    if operator in kernels.WITH_BIAS:
-        *arrays, bias = arrays
-        if wanted[-1]:
-            results[-1] = grad.sum((0, 2, 3), dtype=np.float64).astype(bias.dtype)
-    if operator == "roi_align":
-        input, boxes = arrays
-        if wanted[1]:
-            results[1] = _box_gradient(grad, input, boxes, options)
-        slots, operands = 1, [boxes, None, None if options.mode == "avg" else input]
-    elif operator == "resize":
-        slots, operands = 1, []
+def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.ndarray | None]:
+    """The gradient of each of the call's arrays for which ``wanted`` is true, and None for the others."""
+    operator, operands = call.operator, call.operands()
+    rule = operator.rule(_HOST, Step.forward(operator, call.options, "cpu"))
+    with np.errstate(all="ignore"):
+        cotangents = call.from_user(grad), *[None] * len(operands)
+        found = rule.vjp((None, *operands), cotangents, (False, *wanted))[1:]
+        for index, (operand, array) in enumerate(zip(operator.operands, operands, strict=True)):
+            if array is not None and found[index] is not None:
+                result = found[index].astype(array.dtype.newbyteorder("="), copy=False)
+                found[index] = call.to_user(result) if operand.image else result
+    return found
+
+
+def _compute(step: Step, point: Slots) -> list[Any]:
+    operator, options, operands = step.operator, step.options, point[1:]
+    results: list[Any] = [None] * len(point)
+    backend = backends.choose(backends.Request(operator, operands, options, "NumPy", "cpu", step.backend))
+    if step.is_forward:
+        channels_last = operator.channels_last(options, point[1].strides)
+        results[0] = _empty(operator.result_shape(operands, options), point[1].dtype, channels_last)
     else:
-        slots, operands = len(arrays) - (operator == "deform_attention"), list(arrays)
-    for slot, array in enumerate(arrays[:slots]):
-        if wanted[slot]:
-            channels_last = array.ndim == 4 and is_channels_last(array.strides)
-            results[slot] = _empty(array.shape, array.dtype, channels_last and operator != "deform_attention")
-    threads.use_own()
-    destinations = [_for_kernel(result) for result in results[:slots]]
-    kernels.backward("cpu", operator, destinations, [_for_kernel(a) for a in (grad, *operands)], options)
+        for slot, (operand, array) in enumerate(zip(operator.operands, operands, strict=True), 1):
+            if step.wanted[slot]:
+                results[slot] = _empty(
+                    array.shape, array.dtype, operand.gradient_layout(array.shape, array.strides)
+                )
+    if backend == "reference":
+        with np.errstate(all="ignore"):
+            plain = [array if array is None else np.asarray(array) for array in operands]
+            results[0][...] = operator.module(backend).forward(*plain, options)
+    else:
+        threads.use_own("NumPy")
+        kernels.fill(backend, step, [*map(_for_kernel, results)], [*map(_for_kernel, point)])
     return results
 
 
-def _box_gradient(grad: np.ndarray, input: np.ndarray, boxes: np.ndarray, options: Any) -> np.ndarray:
-    """Each corner's slope is a forward pass whose jet selects that derivative."""
-    result = np.zeros(boxes.shape, boxes.dtype)
-    slope = _empty(grad.shape, np.dtype("f8" if input.itemsize == 8 else boxes.dtype), options.channels_last)
-    image = _for_kernel(input)
-    threads.use_own()
-    for column, axis, term in ((1, 1, 1), (2, 0, 1), (3, 1, 2), (4, 0, 2)):
-        jet = np.zeros((len(boxes), 2, 3), boxes.dtype)
-        jet[:, axis, term] = jet[:, 1 - axis, 0] = 1
-        operands = (image, _for_kernel(boxes), jet, None if options.mode == "avg" else image)
-        kernels.forward("cpu", "roi_align", slope, operands, options)
-        with np.errstate(invalid="ignore", over="ignore"):
-            result[:, column] = (slope * grad.astype(slope.dtype)).sum((1, 2, 3), dtype=np.float64)
-    return result
+_HOST = Host(np, _compute, lambda array, axes: array.sum(axes, dtype=np.float64))  # NumPy adds up naively
 
 
 def _empty(shape: Sequence[int], dtype: np.dtype, channels_last: bool) -> np.ndarray:

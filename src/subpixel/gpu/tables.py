@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from subpixel.core import cache
 from subpixel.gpu.plans import VECTOR_BYTES, blocks
-
-CACHE_ENTRIES = 64
 
 
 class _Staged(NamedTuple):
@@ -17,7 +16,6 @@ class _Staged(NamedTuple):
     parts: list[tuple[slice, Tensor]]  # where each lies, and a tensor of its dtype and shape
 
 
-_cache: dict[Hashable, _Staged] = {}
 _captured: dict[int, Tensor] = {}  # a CUDA graph reads these at every replay, so they are never freed
 
 
@@ -28,11 +26,9 @@ def upload(key: Hashable, build: Callable[[], list[np.ndarray]], device: torch.d
     need guarding against use from other streams.
     """
     pinned = device.type == "cuda"
-    staged = _cache.get((key, pinned))
+    staged = cache.get((upload, key, pinned))
     if staged is None:
-        if len(_cache) >= CACHE_ENTRIES:
-            _cache.clear()
-        staged = _cache[key, pinned] = _stage(build(), pinned)
+        staged = cache.put((upload, key, pinned), _stage(build(), pinned))
     if pinned:
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():

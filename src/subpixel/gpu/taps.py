@@ -6,12 +6,11 @@ pixel o lies at ``o·stride + origin + scale·(i·dilation − centre + offset)`
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from subpixel.geometry.options import DeformAggregate, DeformConv
 from subpixel.gpu import buffers
 
 # Views offsets or masks, given the length of the leading axis, as (lead, N, groups, taps, pixels).
@@ -51,8 +50,8 @@ class Window(NamedTuple):
     minor: int = 1  # the taps along the axis that is numbered first
     skipped: int = 0  # the place in the grid that has no tap, or one past them all
     x_first: bool = True  # offsets are (x, y), and taps are numbered column by column
-    closed: bool = False  # whether a sample exactly on the low border is inside
-    clamped: bool = False  # MXNet's rule
+    closed: bool = False  # these two are from a core.borders.Border: its includes_low,
+    clamped: bool = False  # and its clamps
 
 
 class Taps(NamedTuple):
@@ -68,27 +67,14 @@ class Slopes(NamedTuple):
     mask: Field
 
 
-def sliding_window(
-    image: Tensor, offset: Tensor, kernel: tuple[int, int], options: DeformConv | DeformAggregate
-) -> Window:
-    """The window of a convolution or aggregation over an (N, C, H, W) image."""
+def sliding_window(image: Tensor, offset: Tensor, taps: int, options: Any) -> Window:
+    """The window over an (N, C, H, W) image, for options with a stride, a padding and a dilation."""
     (stride_y, stride_x), (top, _, left, _), (dy, dx) = options.stride, options.padding, options.dilation
-    rows, columns = kernel
-    taps = rows * columns - (isinstance(options, DeformAggregate) and options.remove_center)
     _, channels, height, width = offset.shape
-    window = Window(
+    return Window(
         image.shape[2], image.shape[3], height * width, width, channels // (2 * taps), taps,
-        stride_y, stride_x, -top, -left, dy, dx,
+        stride_y, stride_x, -top, -left, dy, dx, skipped=taps,
     )  # fmt: skip
-    if isinstance(options, DeformConv):
-        return window._replace(
-            minor=columns, skipped=taps, x_first=False, clamped=options.convention == "mxnet"
-        )
-    cy, cx = dy * (rows - 1) // 2, dx * (columns - 1) // 2
-    skipped = columns // 2 * rows + rows // 2 if options.remove_center else taps
-    return window._replace(
-        origin_y=cy - top, origin_x=cx - left, centre_y=cy, centre_x=cx, minor=rows, skipped=skipped
-    )
 
 
 def from_channels(window: Window) -> Arrange:
@@ -103,15 +89,14 @@ def from_channels(window: Window) -> Arrange:
 
 
 def describe(
-    offset: Tensor, mask: Tensor | None, window: Window, arrange: Arrange, dtype: torch.dtype
+    offset: Tensor, mask: Tensor | None, window: Window, arrange: Arrange, dtype: torch.dtype, jet: bool
 ) -> Taps:
-    """The taps for an image of ``dtype``. A mask with an extra leading axis is a jet."""
+    """The taps for an image of ``dtype``."""
     wide = buffers.sum_dtype(dtype)
     offsets = _field(arrange(offset.to(wide), 2))
     if mask is None:
         return Taps(offsets, _absent(offsets), window)
-    jet = mask.numel() > offset.numel()
-    return Taps(offsets, _field(arrange(mask.to(wide), 4 if jet else 1)), window)
+    return Taps(offsets, _field(arrange(mask.to(wide), 4 if jet else 1), jet), window)
 
 
 @contextlib.contextmanager
@@ -119,18 +104,18 @@ def slopes(d_offset: Tensor | None, d_mask: Tensor | None, taps: Taps, arrange: 
     """The fields that a kernel fills in place of these dense gradients."""
     with contextlib.ExitStack() as stack:
 
-        def field(destination: Tensor | None, lead: int) -> Field:
+        def field(destination: Tensor | None, lead: int, jet: bool = False) -> Field:
             if destination is None:
                 return _absent(taps.offset)
             written = stack.enter_context(buffers.written_as(destination, taps.offset.data.dtype))
-            return _field(arrange(written, lead))
+            return _field(arrange(written, lead), jet)
 
-        yield Slopes(field(d_offset, 2), field(d_mask, 4 if taps.mask.jet else 1))
+        yield Slopes(field(d_offset, 2), field(d_mask, 4 if taps.mask.jet else 1, taps.mask.jet))
 
 
-def _field(view: Tensor) -> Field:
+def _field(view: Tensor, jet: bool = False) -> Field:
     lead, image, group, tap, pixel = view.stride()
-    return Field(view, lead, image, group, tap, pixel, True, view.shape[0] == 4)
+    return Field(view, lead, image, group, tap, pixel, True, jet)
 
 
 def _absent(like: Field) -> Field:

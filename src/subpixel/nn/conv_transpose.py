@@ -88,39 +88,51 @@ class ConvTranspose2d(nn.ConvTranspose2d):
             device,
             dtype,
         )
-        self.padding = form if isinstance(form, str) else parts.shortest_padding(form)
+        self.padding = parts.shortest_padding(form)
         self.activation = _activation(activation)
         self.output_size = target
         self.data_format = data_format
         if source is not None:  # sizes that cannot work are refused now, not at the first call
-            probe, weight = torch.empty(1, in_channels, *source, device="meta"), self.weight.to("meta")
-            conv_transpose.bind(probe, weight, None, stride, form, extra, groups, dilation, target, "NCHW")
+            probe, weight = (
+                torch.empty(1, in_channels, *source, device="meta"),
+                self.weight.detach().to("meta", torch.float32),
+            )
+            conv_transpose.conv_transpose2d(
+                probe, weight, None, stride, form, extra, groups, dilation, output_size=target
+            )
 
     def forward(self, input: Tensor, output_size: IntOrPair | None = None) -> Tensor:
         """``input`` may lack the batch axis. ``output_size`` may be the whole shape of the result."""
-        size: Any = self.output_size if output_size is None else output_size
-        if check.is_sequence(size) and len(size) == input.ndim:
-            size = size[-3:-1] if self.data_format == "NHWC" else size[-2:]
-        unbatched = input.ndim == 3
-        result = conv_transpose.conv_transpose2d(
-            input[None] if unbatched else input,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.output_padding if size is None else 0,
-            self.groups,
-            self.dilation,
-            output_size=size,
-            data_format=self.data_format,
+        window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        result = _convolve(
+            input, self.weight, self.bias, window, (output_size, self.output_size), self.data_format
         )
-        if self.activation is not None:
-            result = self.activation(result)
-        return result[0] if unbatched else result
+        return result if self.activation is None else self.activation(result)
 
     def extra_repr(self) -> str:
         more = parts.describe(self, output_size=None, data_format="NCHW")
         return super().extra_repr() + (f", {more}" if more else "")
+
+
+@torch.fx.wrap
+def _convolve(input: Tensor, weight: Tensor, bias: Any, window: Any, sizes: Any, data_format: str) -> Tensor:
+    """``sizes`` are the call's ``output_size`` and the layer's."""
+    (stride, padding, extra, groups, dilation), size = window, sizes[sizes[0] is None]
+    if check.is_sequence(size) and len(size) == input.ndim:
+        size = size[-3:-1] if data_format == "NHWC" else size[-2:]
+    extra = extra if size is None else 0
+    return conv_transpose.conv_transpose2d(
+        input,
+        weight,
+        bias,
+        stride,
+        padding,
+        extra,
+        groups,
+        dilation,
+        output_size=size,
+        data_format=data_format,
+    )
 
 
 def _inferred_kernel(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,16 +62,11 @@ class _Aggregation(nn.Module):
         return nn.Conv2d(self.channels, self.channels, (height, width), 1, padding, groups=self.channels)
 
     def _channels_last(self, input: Tensor, ranks: tuple[int, ...]) -> Tensor:
-        first = self.data_format == "NCHW"
-        if input.ndim not in ranks or input.shape[1 if first else -1] != self.channels:
-            raise ValueError(
-                f"input has shape {tuple(input.shape)}, expected {self.data_format} "
-                f"with {self.channels} channels"
-            )
-        return input.movedim(1, -1) if first else input
+        parts.check_channels(input, self.data_format, self.channels, ranks)
+        return input.movedim(1, -1) if self.data_format == "NCHW" else input
 
     def _restored(self, result: Tensor) -> Tensor:
-        return result.movedim(-1, 1) if self.data_format == "NCHW" else result
+        return parts.channels_first(result) if self.data_format == "NCHW" else result
 
     def _at_centres(self, image: Tensor) -> Tensor:
         """The pixel of an NHWC ``image`` at the centre of each window."""
@@ -137,6 +133,8 @@ class DCNv3(_Aggregation):
         remove_center: bool = False,
         *,
         data_format: str = "NHWC",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         window = (kernel_size, stride, pad, dilation)
         super().__init__(
@@ -154,7 +152,7 @@ class DCNv3(_Aggregation):
         self.mask = nn.Linear(self.channels, self.group * self._taps)
         self.input_proj = nn.Linear(self.channels, self.channels)
         self.output_proj = nn.Linear(self.channels, self.channels)
-        self.reset_parameters()
+        self.to(device, dtype).reset_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -195,6 +193,8 @@ class DCNv4(_Aggregation):
         without_pointwise: bool = False,
         *,
         data_format: str = "NHWC",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         window = (kernel_size, stride, pad, dilation)
         super().__init__(
@@ -207,7 +207,7 @@ class DCNv4(_Aggregation):
         if not self.without_pointwise:
             self.value_proj = nn.Linear(self.channels, self.channels)
             self.output_proj = nn.Linear(self.channels, self.channels, bias=output_bias)
-        self.reset_parameters()
+        self.to(device, dtype).reset_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -218,9 +218,7 @@ class DCNv4(_Aggregation):
 
     def forward(self, input: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """``shape`` is the (H, W) of tokens; without it they must form a square."""
-        image = self._channels_last(input, (3, 4))
-        if input.ndim == 3:
-            image = image.unflatten(1, _image_size(image.shape[1], shape))
+        image = _as_image(self._channels_last(input, (3, 4)), shape)
         value = image if self.without_pointwise else self.value_proj(image)
         if self.offset_mask_dw is not None:
             image = self.offset_mask_dw(image.movedim(-1, 1)).movedim(1, -1)
@@ -230,11 +228,23 @@ class DCNv4(_Aggregation):
         result = self._gated(result, value, result)
         if not self.without_pointwise:
             result = self.output_proj(result)
-        return self._restored(result.flatten(1, 2) if input.ndim == 3 else result)
+        return self._restored(_with_rank(result, input.ndim))
 
 
-def _image_size(tokens: int, shape: Sequence[int] | None) -> tuple[int, int]:
-    height, width = check.pair("shape", int(tokens**0.5 + 0.5) if shape is None else shape)
-    if height * width != tokens:
+@torch.fx.wrap
+def _as_image(input: Tensor, shape: Sequence[int] | None) -> Tensor:
+    if input.ndim == 4:
+        return input
+    tokens: Any = input.shape[1]
+    if shape is None:
+        side = tokens**0.5 + 0.5
+        shape = side.long() if isinstance(side, Tensor) else int(side)  # type: ignore[assignment]
+    height, width = check.pair("shape", shape)
+    if not torch.jit.is_tracing() and height * width != tokens:
         raise ValueError(f"shape must be the (H, W) of the {tokens} tokens of input, got {shape}")
-    return height, width
+    return input.reshape(input.shape[0], height, width, input.shape[2])
+
+
+@torch.fx.wrap
+def _with_rank(image: Tensor, rank: int) -> Tensor:
+    return image.flatten(1, 2) if rank == 3 else image

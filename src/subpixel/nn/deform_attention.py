@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from subpixel.frameworks.torch import adapter
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.deform_attention import deform_attention
@@ -31,6 +33,8 @@ class MultiScaleDeformableAttention(nn.Module):
         *,
         value_proj_ratio: float = 1.0,
         add_identity: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.embed_dims = check.integer("embed_dims", embed_dims, 1)
@@ -47,7 +51,7 @@ class MultiScaleDeformableAttention(nn.Module):
         self.attention_weights = nn.Linear(embed_dims, samples)
         self.value_proj = nn.Linear(embed_dims, width)
         self.output_proj = nn.Linear(width, embed_dims)
-        self.reset_parameters()
+        self.to(device, dtype).reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -74,6 +78,8 @@ class MultiScaleDeformableAttention(nn.Module):
         reference_points: Tensor | None = None,
         spatial_shapes: Tensor | Sequence[Sequence[int]] | None = None,
         level_start_index: Tensor | None = None,
+        *,
+        residual: Tensor | None = None,
         **ignored: object,
     ) -> Tensor:
         """Attend from ``query`` to a few points of ``value`` around ``reference_points``.
@@ -88,53 +94,75 @@ class MultiScaleDeformableAttention(nn.Module):
             reference_points: (N, Q, L, 2) points (x, y), or (N, Q, L, 4) boxes (cx, cy, w, h), from 0
                 to 1. L may be 1.
             spatial_shapes: (L, 2), the (H, W) of each level.
+            residual: mmcv's old name for ``identity``.
         """
-        if reference_points is None or spatial_shapes is None:
-            raise TypeError("reference_points and spatial_shapes must be given")
-        if identity is None and self.add_identity:
-            identity = query
-        value = self._batch_first("value", query if value is None else value)
-        query = self._batch_first("query", query if query_pos is None else query + query_pos)
+        identity = _given(identity, residual, query if self.add_identity else None)
+        value = _tokens("value", _given(value, None, query), self.batch_first, self.embed_dims)
+        query = _tokens("query", _plus(query, query_pos), self.batch_first, self.embed_dims)
 
-        value = self.value_proj(value)
-        if key_padding_mask is not None:
-            value = value.masked_fill(key_padding_mask.unsqueeze(-1), 0)
+        value = _masked(self.value_proj(value), key_padding_mask)
         samples = (self.num_levels, self.num_points)
         offsets = self.sampling_offsets(query).unflatten(2, (self.num_heads, *samples, 2))
         weights = self.attention_weights(query).unflatten(2, (self.num_heads, -1)).softmax(3)
         attended = deform_attention(
             value.unflatten(2, (self.num_heads, -1)),
             spatial_shapes,
-            self._locations(offsets, reference_points, spatial_shapes),
+            _locations(offsets, reference_points, spatial_shapes),
             weights.unflatten(3, samples),
         )
         result = self.output_proj(attended)
         result = self.dropout(result if self.batch_first else result.transpose(0, 1))
-        return result if identity is None else result + identity
-
-    def _batch_first(self, name: str, tokens: Tensor) -> Tensor:
-        if tokens.ndim != 3 or tokens.shape[2] != self.embed_dims:
-            axes = "N, length" if self.batch_first else "length, N"
-            raise ValueError(f"{name} has shape {tuple(tokens.shape)}, expected ({axes}, {self.embed_dims})")
-        return tokens if self.batch_first else tokens.transpose(0, 1)
-
-    def _locations(
-        self, offsets: Tensor, reference: Tensor, shapes: Tensor | Sequence[Sequence[int]]
-    ) -> Tensor:
-        leading = (offsets.shape[0], offsets.shape[1], self.num_levels)
-        fits = all(given == wanted or given == 1 for given, wanted in zip(reference.shape, leading))  # noqa: B905
-        if reference.ndim != 4 or not fits or reference.shape[3] not in (2, 4):
-            raise ValueError(
-                f"reference_points has shape {tuple(reference.shape)}, expected {leading} and then 2 or 4"
-            )
-        offsets = offsets.to(torch.promote_types(offsets.dtype, torch.float32))
-        reference = reference[:, :, None, :, None]
-        if reference.shape[-1] == 4:
-            return reference[..., :2] + offsets * (0.5 / self.num_points) * reference[..., 2:]
-        sizes = shapes if isinstance(shapes, Tensor) else torch.tensor(shapes)
-        check.shape("spatial_shapes", sizes, (self.num_levels, 2), "height and width of each level")
-        return reference + offsets / sizes.to(offsets.device).flip(1)[:, None]
+        return _plus(result, identity)
 
     def extra_repr(self) -> str:
         always = ("embed_dims", "num_heads", "num_levels", "num_points")
         return parts.describe(self, *always, batch_first=False, add_identity=True)
+
+
+# These branch on their arguments, so each is one node to torch.fx.
+
+
+@torch.fx.wrap
+def _given(given: Tensor | None, by_old_name: Tensor | None, default: Any) -> Any:
+    if given is not None and by_old_name is not None:
+        raise TypeError("give either identity or its old name residual, not both")
+    return given if given is not None else by_old_name if by_old_name is not None else default
+
+
+@torch.fx.wrap
+def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
+    return tensor if other is None else tensor + other
+
+
+@torch.fx.wrap
+def _masked(value: Tensor, padding: Tensor | None) -> Tensor:
+    return value if padding is None else value.masked_fill(padding.unsqueeze(-1), 0)
+
+
+@torch.fx.wrap
+def _tokens(name: str, tokens: Tensor, batch_first: bool, width: int) -> Tensor:
+    """As (N, length, C)."""
+    if tokens.ndim != 3 or (not torch.jit.is_tracing() and tokens.shape[2] != width):
+        axes = "N, length" if batch_first else "length, N"
+        raise ValueError(f"{name} has shape {tuple(tokens.shape)}, expected ({axes}, {width})")
+    return tokens if batch_first else tokens.transpose(0, 1)
+
+
+@torch.fx.wrap
+def _locations(offsets: Tensor, reference: Tensor | None, shapes: Any) -> Tensor:
+    if reference is None or shapes is None:
+        raise TypeError("reference_points and spatial_shapes must be given")
+    batch, queries, _, levels, points, _ = offsets.shape
+    leading = (batch, queries, levels)
+    fits = all(given == wanted or given == 1 for given, wanted in zip(reference.shape, leading))  # noqa: B905
+    if reference.ndim != 4 or not fits or reference.shape[3] not in (2, 4):
+        raise ValueError(
+            f"reference_points has shape {tuple(reference.shape)}, expected {leading} and then 2 or 4"
+        )
+    offsets = offsets.to(torch.promote_types(offsets.dtype, torch.float32))
+    reference = reference[:, :, None, :, None]
+    if reference.shape[-1] == 4:
+        return reference[..., :2] + offsets * (0.5 / points) * reference[..., 2:]
+    sizes = check.integer_array(adapter, "spatial_shapes", shapes)
+    check.shape("spatial_shapes", sizes, (levels, 2), "height and width of each level")
+    return reference + offsets / sizes.to(offsets.device).flip(1)[:, None]

@@ -1,12 +1,14 @@
 """Deformable convolution layers: torchvision's, and mmcv's that predict their own offsets."""
 
-import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from subpixel.frameworks.torch import internals
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair, Padding
@@ -22,33 +24,31 @@ class _Convolution(nn.Module):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair,
-        padding: Padding,
+        padding: Padding | str,
         dilation: IntOrPair,
         groups: int,
         bias: bool,
         convention: str,
         data_format: str,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         self.groups = parts.divisor("groups", groups, in_channels=in_channels, out_channels=out_channels)
         self.in_channels, self.out_channels = int(in_channels), int(out_channels)
         self.kernel_size = check.pair("kernel_size", kernel_size)
         self.stride = check.pair("stride", stride)
-        self.padding = parts.shortest_padding(check.padding(padding))
+        self.padding = parts.shortest_padding(check.padding_form(padding))
         self.dilation = check.pair("dilation", dilation)
         self.convention = check.choice("convention", convention, CONVENTIONS)
         self.data_format = parts.data_format(data_format)
         shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
-        self.weight = nn.Parameter(torch.empty(shape))
-        self.bias = nn.Parameter(torch.empty(self.out_channels)) if bias else None
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None
 
     def _check_input(self, input: Tensor) -> None:
         # The function would take any multiple of the channels as more groups.
-        if input.ndim != 4 or input.shape[self.data_format.index("C")] != self.in_channels:
-            raise ValueError(
-                f"input has shape {tuple(input.shape)}, expected {self.data_format} "
-                f"with {self.in_channels} channels"
-            )
+        parts.check_channels(input, self.data_format, self.in_channels)
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
         return deform_conv2d(
@@ -79,16 +79,20 @@ class DeformConv2d(_Convolution):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair = 1,
-        padding: Padding = 0,
+        padding: Padding | str = 0,
         dilation: IntOrPair = 1,
         groups: int = 1,
         bias: bool = True,
         *,
         convention: str = "torchvision",
         data_format: str = "NCHW",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         window = (kernel_size, stride, padding, dilation)
-        super().__init__(in_channels, out_channels, *window, groups, bias, convention, data_format)
+        super().__init__(
+            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -111,21 +115,50 @@ class _Pack(_Convolution):
             if deform_groups != 1:
                 raise ValueError("give either deform_groups or its old name deformable_groups, not both")
             deform_groups = deformable_groups
-        if len(self.padding) != 2:
+        if self.padding != "same" and len(self.padding) != 2:
             raise ValueError(f"padding must be the same on opposite sides, got {self.padding}")
         self.deform_groups = parts.divisor("deform_groups", deform_groups, in_channels=self.in_channels)
         channels = per_tap * self.deform_groups * math.prod(self.kernel_size)
-        padding = self.padding[0], self.padding[1]
+        padding = 0 if self.padding == "same" else self.padding
         self.conv_offset = nn.Conv2d(
-            self.in_channels, channels, self.kernel_size, self.stride, padding, self.dilation
+            self.in_channels,
+            channels,
+            self.kernel_size,
+            self.stride,
+            padding,
+            self.dilation,
+            device=self.weight.device,
+            dtype=self.weight.dtype,
         )
-        _watch_parents()
 
     def _predict(self, x: Tensor) -> Tensor:
         self._check_input(x)
-        if self.data_format == "NHWC":
-            return self.conv_offset(x.movedim(-1, 1)).movedim(1, -1)
-        return self.conv_offset(x)
+        x = x.movedim(-1, 1) if self.data_format == "NHWC" else x
+        if self.padding == "same":
+            x = _padded_to_same(x, self.kernel_size, self.stride, self.dilation)
+        return self.conv_offset(x).movedim(1, -1) if self.data_format == "NHWC" else self.conv_offset(x)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """mmcv's old checkpoints hold the predictor of ``conv2`` as its sibling ``conv2_offset``.
+
+        PyTorch shows a module only the keys below its own name, and has listed those as unexpected. Their
+        values are in the dicts of the ``load_state_dict`` that is calling.
+        """
+        unexpected = rest[3]
+        for part in ("weight", "bias"):
+            old, new = f"{prefix[:-1]}_offset.{part}", f"{prefix}conv_offset.{part}"
+            if old in unexpected and new not in state_dict:
+                states = [state_dict, *internals.caller_locals("torch.nn", "local_state_dict", "state_dict")]
+                if holders := [state for state in states if isinstance(state, Mapping) and old in state]:
+                    state_dict[new] = holders[0][old]
+                    unexpected.remove(old)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+@torch.fx.wrap
+def _padded_to_same(x: Tensor, *window: tuple[int, int]) -> Tensor:
+    top, bottom, left, right = check.window_padding("same", x.shape[2:], *window)
+    return F.pad(x, (left, right, top, bottom))
 
 
 class DeformConv2dPack(_Pack):
@@ -140,7 +173,7 @@ class DeformConv2dPack(_Pack):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair = 1,
-        padding: IntOrPair = 0,
+        padding: IntOrPair | str = 0,
         dilation: IntOrPair = 1,
         groups: int = 1,
         deform_groups: int = 1,
@@ -150,9 +183,13 @@ class DeformConv2dPack(_Pack):
         deformable_groups: int | None = None,
         convention: str = "mmcv",
         data_format: str = "NCHW",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         window = (kernel_size, stride, padding, dilation)
-        super().__init__(in_channels, out_channels, *window, groups, bias, convention, data_format)
+        super().__init__(
+            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
+        )
         self._add_predictor(2, deform_groups, deformable_groups)
         self.reset_parameters()
 
@@ -179,7 +216,7 @@ class ModulatedDeformConv2dPack(_Pack):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair = 1,
-        padding: IntOrPair = 0,
+        padding: IntOrPair | str = 0,
         dilation: IntOrPair = 1,
         groups: int = 1,
         deform_groups: int = 1,
@@ -188,9 +225,13 @@ class ModulatedDeformConv2dPack(_Pack):
         deformable_groups: int | None = None,
         convention: str = "mmcv",
         data_format: str = "NCHW",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         window = (kernel_size, stride, padding, dilation)
-        super().__init__(in_channels, out_channels, *window, groups, bias, convention, data_format)
+        super().__init__(
+            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
+        )
         self._add_predictor(3, deform_groups, deformable_groups)
         self.reset_parameters()
 
@@ -207,23 +248,8 @@ class ModulatedDeformConv2dPack(_Pack):
         return self._convolve(x, offset, logits.sigmoid())
 
 
-@functools.cache
-def _watch_parents() -> None:
-    """From now on, let every module that adopts a Pack load mmcv's old key names.
-
-    Old checkpoints hold the predictor of ``conv2`` as its sibling ``conv2_offset``. PyTorch shows a
-    module only the keys below its own name, so it takes the parent to rename them.
-    """
-
-    def adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(child, _Pack) and not any(isinstance(other, _Pack) for other in parent.children()):
-            parent.register_load_state_dict_pre_hook(rename_old_keys)
-
-    nn.modules.module.register_module_module_registration_hook(adopt)
-
-
 def rename_old_keys(parent: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A ``load_state_dict`` hook. Pickled models refer to it by this name."""
+    """The ``load_state_dict`` hook that the parent of a Pack holds in pickles of format 1."""
     for name, child in parent.named_children():
         if isinstance(child, _Pack) and not hasattr(parent, f"{name}_offset"):
             for part in ("weight", "bias"):

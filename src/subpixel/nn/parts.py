@@ -1,7 +1,11 @@
-"""Steps that several constructors share."""
+"""Steps that several layers share. Those that branch on a tensor are single nodes to ``torch.fx``."""
 
-from torch import nn
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from subpixel.frameworks.torch import internals
 from subpixel.ops import arguments as check
 
 
@@ -19,9 +23,24 @@ def divisor(name: str, value: int, **totals: int) -> int:
     return value
 
 
-def shortest_padding(sides: tuple[int, int, int, int]) -> tuple[int, ...]:
+@torch.fx.wrap
+def check_channels(input: Tensor, data_format: str, channels: int, ranks: tuple[int, ...] = (4,)) -> None:
+    if input.ndim not in ranks or (
+        not torch.jit.is_tracing() and input.shape[1 if data_format == "NCHW" else -1] != channels
+    ):
+        raise ValueError(
+            f"input has shape {tuple(input.shape)}, expected {data_format} with {channels} channels"
+        )
+
+
+@torch.fx.wrap
+def channels_first(result: Tensor) -> Tensor:
+    return internals.owned(result.movedim(-1, 1))
+
+
+def shortest_padding(sides: str | tuple[int, int, int, int]) -> Any:
     """(h, w) where the sides are symmetric, as code written for PyTorch's layers expects."""
-    return sides[::2] if sides[::2] == sides[1::2] else sides
+    return sides[::2] if not isinstance(sides, str) and sides[::2] == sides[1::2] else sides
 
 
 def init_zero(layer: nn.Linear | nn.Conv2d) -> None:

@@ -1,11 +1,12 @@
 """RoI Align on one feature map, and on a pyramid of them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from subpixel import frameworks
+from subpixel.frameworks.torch import adapter
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
@@ -104,65 +105,87 @@ class MultiScaleRoIAlign(nn.Module):
         self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Sequence[int]]
     ) -> Tensor:
         """Pool ``boxes``, an (L, 4) tensor for each image, in pixels of images of these (h, w)."""
-        maps = [feature for name, feature in x.items() if name in self.featmap_names]
-        if not maps:
-            raise ValueError(f"x has the keys {list(x)}, expected some of featmap_names {self.featmap_names}")
-        octaves = self._octaves_of(maps, image_shapes)
-        rows = _numbered(boxes, maps[0])
-        if len(maps) == 1:
-            return self._pool(maps[0], rows, octaves[0])
-
-        levels = self._levels(rows.detach(), octaves)
-        if frameworks.of("boxes", levels).values(levels) is None:
-            # Shapes that do not depend on the boxes: a negative image index skips a box.
-            result = None
-            for level, feature in enumerate(maps):
-                index = torch.where(levels == level, rows[:, 0], -1.0)
-                pooled = self._pool(feature, torch.cat([index[:, None], rows[:, 1:]], 1), octaves[level])
-                result = pooled if result is None else result + pooled.to(result.dtype)
-            return result  # type: ignore[return-value]
-
-        chosen = [(levels == level).nonzero()[:, 0] for level in range(len(maps))]
-        pieces = [self._pool(maps[level], rows[own], octaves[level]) for level, own in enumerate(chosen)]
-        result = pieces[0].new_zeros(len(rows), *pieces[0].shape[1:])
-        for own, piece in zip(chosen, pieces, strict=True):
-            result[own] = piece.to(result.dtype)
-        return result
-
-    def _octaves_of(self, maps: list[Tensor], image_shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-        for feature in maps:
-            check.rank("each map of x", feature, 4, ", ".join(self.data_format))
-        if self._octaves is None:
-            if len(image_shapes) == 0:
-                raise ValueError("image_shapes must have the (height, width) of each image, got none")
-            tallest = max([check.integer("image_shapes", shape[0], 1) for shape in image_shapes])
-            axis = self.data_format.index("H")
-            self._octaves = tuple(_octave(feature.shape[axis], tallest) for feature in maps)
-        if len(self._octaves) != len(maps):
-            raise ValueError(f"x has {len(maps)} of the named maps, but had {len(self._octaves)} at first")
-        return self._octaves
-
-    def _levels(self, rows: Tensor, octaves: tuple[int, ...]) -> Tensor:
-        """Each box's map. A negative area gives NaN, which is no map; a NaN box goes to the first."""
-        area = (rows[:, 3] - rows[:, 1]) * (rows[:, 4] - rows[:, 2])
-        octave = torch.floor(self.canonical_level + torch.log2(area.sqrt() / self.canonical_scale) + 1e-6)
-        return torch.where(area.isnan(), 0.0, octave.clamp(octaves[0], octaves[-1]) - octaves[0])
-
-    def _pool(self, feature: Tensor, rows: Tensor, octave: int) -> Tensor:
-        return roi_align(
-            feature,
-            rows,
-            self.output_size,
-            2.0**-octave,
-            self.sampling_ratio,
-            self.aligned,
-            box_grad=self.box_grad,
-            data_format=self.data_format,
-        )
+        maps = _named(x, self.featmap_names, self.data_format)
+        octaves = _octaves_of(maps, image_shapes, self._octaves, self.data_format.index("H"))
+        if isinstance(octaves, tuple):  # and not being traced by torch.fx
+            self._octaves = octaves
+        options = {
+            "output_size": self.output_size,
+            "sampling_ratio": self.sampling_ratio,
+            "aligned": self.aligned,
+            "box_grad": self.box_grad,
+            "data_format": self.data_format,
+        }
+        return _pooled(maps, boxes, octaves, self.canonical_scale, self.canonical_level, options)
 
     def extra_repr(self) -> str:
         always = ("featmap_names", "output_size", "sampling_ratio")
         return parts.describe(self, *always, aligned=False, box_grad=False, data_format="NCHW")
+
+
+# These three branch on their arguments, so each is one node to torch.fx.
+
+
+@torch.fx.wrap
+def _named(x: Mapping[str, Tensor], names: Sequence[str], data_format: str) -> list[Tensor]:
+    maps = [feature for name, feature in x.items() if name in names]
+    if not maps:
+        raise ValueError(f"x has the keys {list(x)}, expected some of featmap_names {names}")
+    for feature in maps:
+        check.rank("each map of x", feature, 4, ", ".join(data_format))
+    return maps
+
+
+@torch.fx.wrap
+def _octaves_of(
+    maps: list[Tensor], image_shapes: Any, known: tuple[int, ...] | None, axis: int
+) -> tuple[int, ...]:
+    if known is None:
+        if len(image_shapes) == 0:
+            raise ValueError("image_shapes must have the (height, width) of each image, got none")
+        tallest = max([check.integer("image_shapes", shape[0], 1) for shape in image_shapes])
+        return tuple([_octave(feature.shape[axis], tallest) for feature in maps])
+    if len(known) != len(maps):
+        raise ValueError(f"x has {len(maps)} of the named maps, but had {len(known)} at first")
+    return known
+
+
+@torch.fx.wrap
+def _pooled(
+    maps: list[Tensor],
+    boxes: Sequence[Tensor],
+    octaves: tuple[int, ...],
+    canonical_scale: float,
+    canonical_level: float,
+    options: dict[str, Any],
+) -> Tensor:
+    def pool(level: int, rows: Tensor) -> Tensor:
+        return roi_align(maps[level], rows, spatial_scale=2.0 ** -octaves[level], **options)
+
+    rows = _numbered(boxes, maps[0])
+    if len(maps) == 1:
+        return pool(0, rows)
+
+    # Each box's map. A negative area gives NaN, which is no map; a NaN box goes to the first.
+    fixed = rows.detach()
+    area = (fixed[:, 3] - fixed[:, 1]) * (fixed[:, 4] - fixed[:, 2])
+    octave = torch.floor(canonical_level + torch.log2(area.sqrt() / canonical_scale) + 1e-6)
+    levels = torch.where(area.isnan(), 0.0, octave.clamp(octaves[0], octaves[-1]) - octaves[0])
+    if adapter.values(levels) is None:
+        # Shapes that do not depend on the boxes: a negative image index skips a box.
+        result = None
+        for level in range(len(maps)):
+            index = torch.where(levels == level, rows[:, 0], -1.0)
+            pooled = pool(level, torch.cat([index[:, None], rows[:, 1:]], 1))
+            result = pooled if result is None else result + pooled.to(result.dtype)
+        return result  # type: ignore[return-value]
+
+    chosen = [(levels == level).nonzero()[:, 0] for level in range(len(maps))]
+    pieces = [pool(level, rows[own]) for level, own in enumerate(chosen)]
+    result = pieces[0].new_zeros(len(rows), *pieces[0].shape[1:])
+    for own, piece in zip(chosen, pieces, strict=True):
+        result[own] = piece.to(result.dtype)
+    return result
 
 
 def _octave(height: int, image_height: int) -> int:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
-from subpixel.ops.interpolate import interpolate
+from subpixel.ops.resize.interpolate import interpolate
 
 
 class Upsample(nn.Upsample):

@@ -1,5 +1,5 @@
-"""The public operators: signature, specification and argument checks, free of any framework.
+"""One folder an operator.
 
-Each module has the public function and a ``bind`` with the same parameters, which checks them
-and returns the :class:`~subpixel.ops.call.Call` that a framework runs.
+Its ``__init__`` has the public function, with the specification and the argument checks. ``record`` says
+what the frameworks need to know, each backend has a module, and ``samples`` has calls for checks and tests.
 """

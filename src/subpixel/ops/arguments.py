@@ -2,23 +2,38 @@
 
 import math
 import numbers
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from subpixel import frameworks
-from subpixel.frameworks import Array
+from subpixel.core.record import Array
+from subpixel.core.window import same_padding
+from subpixel.frameworks import adapters
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 LIMIT = 2**31 - 8  # of an axis and of an integer option: kernels hold coordinates in 32 bits
+
+# A default for ``data_format``. It equals "NCHW" but is not that object, so a call shows if it was given.
+UNSTATED = "".join(["NC", "HW"])
 
 IntOrPair = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
 
 
-def float_arrays(required: dict[str, Array], optional: dict[str, Array | None] | None = None) -> Any:
-    """Check that the arrays are floats of one framework and device; return that framework."""
+class OutOfBounds(ValueError):
+    """A call for which other libraries read beyond an array, so that ``patch`` never hands it back."""
+
+
+def float_arrays(
+    required: dict[str, Array], optional: dict[str, Array | None] | None = None, others: Sequence[Any] = ()
+) -> Any:
+    """Check that the arrays are floats of one framework and device; return that framework.
+
+    ``others`` are arguments that the caller checks, but that have a say in the framework.
+    """
     first_name, first = next(iter(required.items()))
-    framework = frameworks.of(first_name, first)
+    framework = adapters.of(first_name, first, (*required.values(), *(optional or {}).values(), *others))
     device = framework.device(first)
     for name, array in (*required.items(), *(optional or {}).items()):
         if array is None and name not in required:
@@ -27,7 +42,16 @@ def float_arrays(required: dict[str, Array], optional: dict[str, Array | None] |
             companion(framework, name, array, first_name, first)
         if framework.dtype_name(array) not in FLOATS:
             raise TypeError(f"{name} must have a dtype among {FLOATS}, got {framework.dtype_name(array)}")
+        unmasked(name, array)
     return framework
+
+
+def unmasked(name: str, array: Any) -> None:
+    """Refuse a NumPy masked array that hides values, which would be used like any others."""
+    if hasattr(array, "mask") and "numpy.ma" in sys.modules and sys.modules["numpy.ma"].is_masked(array):
+        raise TypeError(
+            f"{name} is a masked array with hidden values: fill them first, as in {name}.filled(0)"
+        )
 
 
 def companion(framework: Any, name: str, array: Array, first_name: str, first: Array) -> None:
@@ -37,6 +61,7 @@ def companion(framework: Any, name: str, array: Array, first_name: str, first: A
     device, expected = framework.device(array), framework.device(first)
     if device != expected:
         raise ValueError(f"{name} is on device {device}, expected {expected} like {first_name}")
+    unmasked(name, array)
 
 
 def rank(name: str, array: Array, expected: int, axes: str) -> None:
@@ -59,15 +84,39 @@ def is_nhwc(data_format: str) -> bool:
     return choice("data_format", data_format, ("NCHW", "NHWC")) == "NHWC"
 
 
-def image(framework: Any, name: str, array: Array, nhwc: bool) -> Array:
-    """Check that ``array`` is a batch of images, and view it as NCHW."""
+def image(name: str, array: Array, nhwc: bool) -> tuple[int, int, int, int]:
+    """Check that ``array`` is a batch of images, and return its N, C, H and W."""
     rank(name, array, 4, "N, H, W, C" if nhwc else "N, C, H, W")
-    return framework.permute(array, (0, 3, 1, 2)) if nhwc else array
+    batch, second, third, last = array.shape
+    return (batch, last, second, third) if nhwc else (batch, second, third, last)
 
 
-def has_pixels(input: Array) -> None:
-    if input.shape[2] == 0 or input.shape[3] == 0:
-        raise ValueError(f"input must be at least one pixel high and wide, got {tuple(input.shape[2:])}")
+def has_pixels(height: int, width: int) -> None:
+    if height == 0 or width == 0:
+        raise ValueError(f"input must be at least one pixel high and wide, got {(height, width)}")
+
+
+def warn(message: str) -> None:
+    """Warn the caller of a public operator, which calls this. A warning would stop ``torch.compile``."""
+    if adapters.is_concrete():
+        warnings.warn(message, stacklevel=4)
+
+
+def channels_last_doubt(shape: Sequence[int], spatial: int, data_format: str) -> str | None:
+    """A warning, if ``data_format`` was not given and the last ``spatial`` axes seem to end in channels."""
+    if not adapters.is_concrete() or data_format is not UNSTATED or len(shape) <= spatial:
+        return None
+    *pixels, last = shape[-1 - spatial :]
+    if (
+        not all(isinstance(n, int) for n in (*pixels, last))
+        or not 0 < last <= 4
+        or min(pixels) < max(5, 2 * last)
+    ):
+        return None
+    return (
+        f"input of shape {tuple(shape)} looks channels-last, but its last axis is taken for a spatial one. "
+        "Pass data_format='NHWC'; or data_format='NCHW' if that is meant"
+    )
 
 
 def is_sequence(value: Any) -> bool:
@@ -80,26 +129,39 @@ def _axes(value: Any) -> int:
 
 
 def integer(name: str, value: Any, low: int = -LIMIT) -> int:
-    """``value`` as an int from ``low`` on. PyTorch's symbolic sizes stay symbolic."""
-    if _axes(value) == 0:
-        value = value.item()
-    symbolic = type(value).__name__ == "SymInt"
+    """``value`` as an int from ``low`` on. A framework's symbolic or traced size stays as it is."""
+    given, value = value, _number(name, value)
+    symbolic = type(value).__name__ in ("SymInt", "_DimExpr")
     if isinstance(value, bool) or not (symbolic or isinstance(value, int)):
         raise TypeError(f"{name} must hold integers, got {value!r}")
-    if value < low or (not symbolic and frameworks.is_concrete() and value > LIMIT):
+    if value < low or (not symbolic and adapters.is_concrete() and value > LIMIT):
         raise ValueError(f"{name} must be from {low} to {LIMIT}, got {value}")
-    return value
+    return given if _is_traced(given) else value
 
 
 def real(name: str, value: Any) -> float:
-    """``value`` as a finite float."""
-    if _axes(value) == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+    """``value`` as a finite float. A traced one stays as it is."""
+    given, value = value, _number(name, value)
+    if isinstance(value, bool) or not (isinstance(value, (float, int, numbers.Real)) or is_symbolic(value)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not -math.inf < float(value) < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+    return given if _is_traced(given) else float(value)
+
+
+def is_symbolic(value: Any) -> bool:
+    return type(value).__name__ in ("SymInt", "SymFloat")
+
+
+def _number(name: str, value: Any) -> Any:
+    if _axes(value) != 0:
+        return value
+    unmasked(name, value)
+    return value.item()
+
+
+def _is_traced(value: Any) -> bool:
+    return not isinstance(value, (int, float)) and adapters.is_tracing() and hasattr(value, "requires_grad")
 
 
 def flag(name: str, value: Any) -> bool:
@@ -136,6 +198,24 @@ def padding(value: Any) -> tuple[int, int, int, int]:
     return top, bottom, left, right
 
 
+def padding_form(value: Any) -> str | tuple[int, int, int, int]:
+    """A convolution's padding as its four sides, or as ``"same"``, which depends on the sizes."""
+    if not isinstance(value, str):
+        return padding(value)
+    return (0, 0, 0, 0) if choice("padding", value.lower(), ("same", "valid")) == "valid" else "same"
+
+
+def window_padding(
+    value: Any, size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[int, int, int, int]:
+    """The four sides of a convolution's padding."""
+    form = padding_form(value)
+    if not isinstance(form, str):
+        return form
+    rows, columns = (same_padding(size[i], dilation[i] * (kernel[i] - 1) + 1, stride[i]) for i in (0, 1))
+    return *rows, *columns
+
+
 def window_fits(size: Sequence[int], kernel: Sequence[int], result: Sequence[int], options: Any) -> None:
     """Check that a convolution's window fits its padded input at least once."""
     if result[0] < 1 or result[1] < 1:
@@ -147,7 +227,7 @@ def window_fits(size: Sequence[int], kernel: Sequence[int], result: Sequence[int
 
 def integer_array(framework: Any, name: str, value: Any) -> Array:
     """Integers, given as an array or as (nested) lists, as an array of ``framework``."""
-
+    unmasked(name, value)
     if not framework.accepts(value):
         items = _nested_integers(name, value)
         if is_sequence(items) and len({len(item) if is_sequence(item) else -1 for item in items}) > 1:

@@ -1,41 +1,30 @@
 """Gradients for NumPy users."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from subpixel import settings
+from subpixel.core.call import Call
+from subpixel.core.record import Array, Role
+from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
-from subpixel.ops import (
-    conv_transpose,
-    deform_aggregate,
-    deform_attention,
-    deform_conv,
-    interpolate,
-    resize,
-    roi_align,
-)
-from subpixel.ops.call import Call
+from subpixel.ops.public import BINDERS
 
 REQUESTS = ("write", "add", "null")
 
-_BINDERS: dict[Callable[..., Any], Callable[..., Call]] = {
-    conv_transpose.conv_transpose2d: conv_transpose.bind,
-    deform_aggregate.deform_aggregate: deform_aggregate.bind,
-    deform_attention.deform_attention: deform_attention.bind,
-    deform_conv.deform_conv2d: deform_conv.bind,
-    interpolate.interpolate: interpolate.bind,
-    resize.resize: resize.bind,
-    roi_align.roi_align: roi_align.bind,
-}
+
+def _is_numpy(value: Any) -> bool:
+    import numpy as np  # not with the package, so that a script can still set NumPy's variables
+
+    return isinstance(value, np.ndarray)
 
 
-def vjp(
-    fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> tuple[np.ndarray, Callable[..., dict[str, Any]]]:
+def vjp(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Array, Callable[..., dict[str, Any]]]:
     """Call the operator ``fn`` on NumPy arrays; return its result and a function for its gradients.
+
+    ``fn`` may be a ``functools.partial`` of an operator.
 
     ``pullback(dy, req=None, out=None)`` takes the gradient of the result and returns a dict of
     gradients by argument name, each with its argument's shape and dtype. ``req`` gives a request
@@ -48,56 +37,63 @@ def vjp(
     Boxes have a gradient only with ``box_grad=True``; a list of boxes gets a list. The pullback may
     be called many times. It reads the arguments again, so leave them unchanged until then.
     """
-    if not callable(fn) or fn not in _BINDERS:
-        names = ", ".join(operator.__name__ for operator in _BINDERS)
+    while isinstance(fn, functools.partial):
+        args, kwargs = (*fn.args, *args), fn.keywords | kwargs
+        fn = fn.func
+    if not callable(fn) or fn not in BINDERS:
+        names = ", ".join(operator.__name__ for operator in BINDERS)
         raise TypeError(f"fn must be one of subpixel's operators ({names}), got {fn!r}")
     bound = inspect.signature(fn).bind(*args, **kwargs)
     bound.apply_defaults()
     name, first = next(iter(bound.arguments.items()))
-    if not isinstance(first, np.ndarray):
+    if not _is_numpy(first) or adapters.of(name, first, bound.arguments.values()).KIND != "a NumPy array":
+        name = name if not _is_numpy(first) else "another argument"
         raise TypeError(
-            f"vjp takes NumPy arrays, but {name} is {type(first).__name__}; "
+            f"vjp takes NumPy arrays, but {name} is not one; "
             "PyTorch and JAX differentiate the operators themselves"
         )
     if settings.choice.backend == "reference":
         raise RuntimeError("backend 'reference' has no gradients for NumPy: its host framework derives them")
-    call = _BINDERS[fn](**bound.arguments)
+    call = BINDERS[fn](**bound.arguments)
     if call.framework.dtype_name(first) not in check.FLOATS:
         raise TypeError(f"{name} must be a float array to have a gradient, got {first.dtype}")
-    result = call.run()
+    result = call.framework.run(call)
     return result, _Pullback(call, bound.arguments, result.shape)
 
 
 class _Pullback:
     def __init__(self, call: Call, arguments: dict[str, Any], shape: tuple[int, ...]) -> None:
         self._call, self._shape = call, shape
+        self._operands = {
+            operand.name: operand for operand in call.operator.operands if operand.name in arguments
+        }
         self._arguments = {
             name: arguments[name]
-            for name, array in call.arrays.items()
-            if array is not None and name != "spatial_shapes" and (name != "boxes" or arguments["box_grad"])
+            for name, operand in self._operands.items()
+            if arguments[name] is not None
+            and operand.role is not Role.CONSTANT
+            and (operand.switch is None or arguments[operand.switch])
         }
 
     def __call__(
-        self, dy: np.ndarray, req: Mapping[str, str] | None = None, out: Mapping[str, Any] | None = None
+        self, dy: Array, req: Mapping[str, str] | None = None, out: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         call, out = self._call, self._by_name("out", out)
-        if not isinstance(dy, np.ndarray):
+        if not _is_numpy(dy):
             raise TypeError(f"dy must be a NumPy array, got {type(dy).__name__}")
         check.float_arrays({"dy": dy})
         check.shape("dy", dy, self._shape, "the shape of the result")
         requests = self._requests(self._by_name("req", req), out)
 
-        wanted = [name in requests for name in call.arrays]
-        computed = call.framework.gradients(
-            call.operator, call.from_user("output", dy), list(call.arrays.values()), call.options, wanted
-        )
+        names = [operand.name for operand in call.operator.operands]
+        computed = call.framework.gradients(call, dy, [name in requests for name in names])
         # All is checked and computed before the first buffer changes.
         grads = {}
-        for name, grad in zip(call.arrays, computed, strict=True):
+        for name, grad in zip(names, computed, strict=True):
             if name not in requests:
                 continue
-            argument = self._arguments[name]
-            grad = _like_boxes(grad, argument) if name == "boxes" else call.to_user(name, grad)
+            if self._operands[name].switch:
+                grad = _like_rows(grad, self._arguments[name])
             if name in out:
                 for buffer, part in zip(_parts(out[name]), _parts(grad), strict=True):
                     buffer[...] = buffer + part if requests[name] == "add" else part
@@ -110,11 +106,11 @@ class _Pullback:
         if not isinstance(given, Mapping):
             raise TypeError(f"{label} must be a dict by argument name, got {type(given).__name__}")
         for name, value in given.items():
-            declined = isinstance(value, str) and value == "null" and name in self._call.arrays
+            declined = isinstance(value, str) and value == "null" and name in self._operands
             if name in self._arguments or declined:
                 continue
-            if name == "boxes" and name in self._call.arrays:
-                raise ValueError(f"{label} names 'boxes', which have a gradient only with box_grad=True")
+            if name in self._operands and (switch := self._operands[name].switch):
+                raise ValueError(f"{label} names {name!r}, which have a gradient only with {switch}=True")
             raise ValueError(f"{label} names {name!r}, expected one of {tuple(self._arguments)}")
         return given
 
@@ -143,7 +139,7 @@ def _check_buffer(label: str, buffers: Any, arguments: Any) -> None:
     if len(_parts(buffers)) != len(_parts(arguments)):
         raise ValueError(f"{label} must hold {len(_parts(arguments))} arrays, like the argument")
     for buffer, argument in zip(_parts(buffers), _parts(arguments), strict=True):
-        if not isinstance(buffer, np.ndarray):
+        if not _is_numpy(buffer):
             raise TypeError(f"{label} must be a NumPy array, got {type(buffer).__name__}")
         check.float_arrays({label: buffer})
         check.shape(label, buffer, argument.shape, "the shape of the argument")
@@ -151,7 +147,7 @@ def _check_buffer(label: str, buffers: Any, arguments: Any) -> None:
             raise ValueError(f"{label} is read-only")
 
 
-def _like_boxes(grad: np.ndarray, boxes: Any) -> Any:
+def _like_rows(grad: Array, boxes: Any) -> Any:
     """The gradient of (K, 5) rows, in the form in which the boxes were given."""
     parts, start = [], 0
     for part in _parts(boxes):

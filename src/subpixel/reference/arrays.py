@@ -1,5 +1,6 @@
 """Small steps on the array API that all the references take."""
 
+import math
 from typing import Any, TypeAlias
 
 from array_api_compat import array_namespace, device
@@ -48,5 +49,5 @@ def append_zero(array: Array, axis: int) -> Array:
 def take(array: Array, index: Array, axis: int) -> Array:
     """Replace ``axis`` by the axes of ``index``."""
     xp = array_namespace(array)
-    taken = xp.take(array, xp.reshape(index, (-1,)), axis=axis)
+    taken = xp.take(array, xp.reshape(index, (math.prod(index.shape),)), axis=axis)
     return xp.reshape(taken, (*array.shape[:axis], *index.shape, *array.shape[axis + 1 :]))

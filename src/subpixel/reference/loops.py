@@ -1,10 +1,10 @@
-"""The control flow that the array API lacks. JAX's adapter supplies a compiled form of it."""
+"""The control flow that the array API lacks, in Python and for JAX."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_jax_array
 
 from subpixel.reference.arrays import Array
 
@@ -21,7 +21,7 @@ class Loops:
 
     def repeat(self, times: Array, bound: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         """Apply ``step(i, state)`` at least ``times`` times; ``bound`` times if that cannot be read."""
-        tracing = "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+        tracing = sys.modules.get("torch") and sys.modules["torch"].compiler.is_compiling()
         try:
             steps = bound if tracing else int(times)
         except RuntimeError:  # a batched tensor, or one without data
@@ -33,3 +33,27 @@ class Loops:
     def constant(self, array: Array) -> Array:
         """``array``, without its derivatives."""
         return array.detach() if hasattr(array, "detach") else array
+
+
+class _JaxLoops(Loops):
+    def in_chunks(self, function: Callable[[Array], Array], rows: Array, size: int) -> Array:
+        """Each chunk is computed again in the backward pass, so that none is kept."""
+        jax, total = sys.modules["jax"], rows.shape[0]
+        if not (isinstance(total, int) and isinstance(size, int)) or total <= size:  # symbolic, or few
+            return function(rows)
+        chunks = -(-total // size)
+        size = -(-total // chunks)
+        rows = jax.numpy.pad(rows, ((0, chunks * size - total), (0, 0))).reshape(chunks, size, rows.shape[1])
+        result = jax.lax.map(jax.checkpoint(function), rows)
+        return result.reshape(chunks * size, *result.shape[2:])[:total]
+
+    def repeat(self, times: Array, bound: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+        # Under shard_map the state changes type in the first step, which a loop does not allow.
+        return sys.modules["jax"].lax.fori_loop(1, times, step, step(0, state))
+
+    def constant(self, array: Array) -> Array:
+        return sys.modules["jax"].lax.stop_gradient(array)
+
+
+def loops_for(array: Array) -> Loops:
+    return _JaxLoops() if is_jax_array(array) else Loops()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
+from subpixel.core.borders import Border
 from subpixel.reference.arrays import Array, append_zero, as_index, count, take
 
 
@@ -27,27 +28,27 @@ def group_maps(input: Array, groups: int, trailing: int) -> Maps:
     return Maps(append_zero(pixels, 0), start * (height * width), height, width)
 
 
-def locate(p: Array, n: Array | int, rule: str) -> tuple[Array, Array, Array]:
+def locate(p: Array, n: Array | int, border: Border) -> tuple[Array, Array, Array]:
     """Whether ``p`` is in range on an axis of length ``n``, the pixel below it, and how far beyond.
 
     The floor has no slope, so derivatives at whole numbers are those from the right.
     """
     xp = array_namespace(p)
-    inside = (p > -1 if rule == "mmcv" else p >= (0 if rule == "mxnet" else -1)) & (
-        p <= n if rule == "roi" else p < n
+    inside = (p >= border.low if border.includes_low else p > border.low) & (
+        p <= n if border.includes_high else p < n
     )
     p = xp.where(inside, p, 0.0)
-    if rule in ("mxnet", "roi"):
+    if border.clamps:
         p = xp.where(p < 0, 0.0, xp.where(p >= n - 1, n - 1.0, p))
     low = xp.floor(p)
     return inside, as_index(low), p - low
 
 
-def corners(maps: Maps, y: Array, x: Array, rule: str) -> list[Array]:
+def corners(maps: Maps, y: Array, x: Array, border: Border) -> list[Array]:
     """Weight times pixel for the four corners of each sample, row by row, with channels last."""
     xp = array_namespace(y)
-    y_inside, top, down = locate(y, maps.height, rule)
-    x_inside, left, across = locate(x, maps.width, rule)
+    y_inside, top, down = locate(y, maps.height, border)
+    x_inside, left, across = locate(x, maps.width, border)
     zero = maps.pixels.shape[0] - 1
     terms = []
     for row, y_weight in (top, 1 - down), (top + 1, down):
@@ -59,8 +60,8 @@ def corners(maps: Maps, y: Array, x: Array, rule: str) -> list[Array]:
     return terms
 
 
-def sample(maps: Maps, y: Array, x: Array, rule: str) -> Array:
+def sample(maps: Maps, y: Array, x: Array, border: Border) -> Array:
     """The samples at (y, x), with channels last: 0 out of range, and NaN at a NaN position."""
     xp = array_namespace(y)
-    a, b, c, d = corners(maps, y, x, rule)
+    a, b, c, d = corners(maps, y, x, border)
     return xp.where((xp.isnan(y) | xp.isnan(x))[..., None], math.nan, a + b + c + d)

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from subpixel.catalog import BadCall, Case, Operator
+from subpixel.catalog import BadCall, Case, Samples
 from subpixel.testing.consistency import DTYPES, check_consistency
 from subpixel.testing.gradients import check_gradients
 from subpixel.testing.report import dtype_name
@@ -37,7 +37,7 @@ class Verdict:
             self.passed[kind] += 1
 
 
-def check_operator(operator: Operator, device: torch.device) -> Verdict:
+def check_operator(operator: Samples, device: torch.device) -> Verdict:
     """Check every sample's derivatives and consistency, and that every bad call is refused."""
     verdict = Verdict(operator.name)
     dtype = "float64" if has_float64(device) else "float32"

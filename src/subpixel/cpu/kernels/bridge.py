@@ -19,6 +19,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, register_model
 
 from subpixel.cpu.kernels.vector import F32, F64, I8, I64, Pointer, Value, build
+from subpixel.cpu.records import Address
 
 _KINDS = {types.float32: F32, types.float64: F64, types.int64: I64, types.uint8: I8}
 _OPTIONS = {
@@ -77,7 +78,7 @@ def numba_type(annotation: Any, real: Any) -> Any:
     if hasattr(annotation, "_fields"):
         fields = [numba_type(field, real) for field in annotation.__annotations__.values()]
         return types.BaseTuple.from_types(fields, annotation)
-    if annotation is int:
+    if annotation in (int, Address):
         return types.int64
     element = get_args(annotation)[1]
     return PointerType(real if element == "real" else getattr(types, element))

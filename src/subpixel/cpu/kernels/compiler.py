@@ -1,7 +1,6 @@
 """Build one self-contained LLVM module, with a function ``entry``, for a kernel and its primitives."""
 
-import importlib
-from collections.abc import Iterator
+import pkgutil
 from typing import Any, get_args
 
 import llvmlite.binding as llvm
@@ -11,19 +10,18 @@ from numba import types
 from subpixel.cpu.isa import Isa
 from subpixel.cpu.kernels import bridge, move, vector
 from subpixel.cpu.kernels.vector import F32, F64, I8, I32, I64, Pointer, Value, when
-from subpixel.cpu.records import COUNTER_WORDS, Header
+from subpixel.cpu.records import COUNTER_WORDS, Address, Header, fields
 
 
 def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa, machine: Any) -> Any:
-    """``name`` is "move" or "<module>.<kernel>"; ``real`` is NumPy's letter for the float type."""
+    """``name`` is "move" or a kernel's full name; ``real`` is NumPy's letter for the float type."""
     vector.build.isa, vector.build.real, vector.build.traits = isa, F64 if real == "d" else F32, traits
     if name == "move":
         source = ir.Module()
         move.write_mover(ir.Function(source, move.SIGNATURE, "entry"), *traits)
         return _optimised(_parsed(source, machine), machine)
 
-    file, function = name.split(".")
-    kernel = getattr(importlib.import_module(f"{__package__}.{file}"), function)
+    kernel = pkgutil.resolve_name(name)
     float_type = types.float64 if real == "d" else types.float32
     signature = (*[bridge.numba_type(record, float_type) for record in records], types.int64)
     kernel.compile(signature)
@@ -41,14 +39,16 @@ def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa
 def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: tuple[type, ...]) -> None:
     """Each thread runs ``entry(words)``: it does its own stretch of the tasks, then helps with the others'.
 
-    So a core keeps meeting the same part of an array, and a slow one holds nobody up.
+    So a core keeps meeting the same part of an array, and a slow one holds nobody up. A thread that
+    is given ``words + 1`` returns only once every task is finished.
     """
     pointer = I8.as_pointer()
     scalars = [scalar for kind in signature for scalar in bridge.llvm_types(kind)]
     body = ir.Function(module, ir.FunctionType(I32, [pointer, pointer, *scalars]), kernel)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "entry")
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer]), "entry")
     bridge.begin(entry)
-    builder, words = vector.build.builder, Pointer(entry.args[0], I64)
+    builder, tagged = vector.build.builder, Pointer(entry.args[0], I8).address()
+    words = Pointer.at(tagged - tagged % 2, I64)
     header: Any = Header(*[words + index for index in range(len(Header._fields))])  # type: ignore[arg-type]
 
     def claim(counter: Pointer) -> Value:
@@ -62,12 +62,14 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
     worker, workers, tasks = identity.value, header.workers[0], header.tasks[0]
     with when(worker < workers):
         private = header.private[0] + worker * header.private_size[0]
-        Pointer.at(private, I8).clear(header.zeroed[0])
+        finished = vector.Cell(vector.constant(0))
         arguments = []
-        for index, field in enumerate(field for record in records for field in _fields(record)):
+        for index, field in enumerate(field for record in records for field in fields(record)):
             word = words[len(header) + index]
             word = word + private if "own" in get_args(field) else word
-            arguments.append(word.raw if field is int else builder.inttoptr(word.raw, scalars[index]))
+            arguments.append(
+                word.raw if field in (int, Address) else builder.inttoptr(word.raw, scalars[index])
+            )
         counters = words + (len(header) + len(arguments))
         for turn in vector.loop(worker, worker + workers):
             owner = turn % workers
@@ -77,13 +79,22 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
                 task = first + claim(counters + (owner + 1) * COUNTER_WORDS)
                 taking.value = vector.select(task < last, last, first)
                 with when(task < last):
+                    with when(finished.value < 1):  # not before: without a task, the memory may be gone
+                        Pointer.at(private, I8).clear(header.zeroed[0])
                     builder.call(body, [unused, unused, *arguments, task.raw])
+                    finished.value = finished.value + 1
+        builder.atomic_rmw("add", header.finished.raw, finished.value.raw, "release")
+    with when(tagged % 2 > 0):
+        waiting, over = entry.append_basic_block(), entry.append_basic_block()
+        pause = builder.inttoptr(header.pause[0].raw, ir.FunctionType(I32, []).as_pointer())
+        builder.branch(waiting)
+        builder.position_at_end(waiting)
+        unfinished = Value(builder.load_atomic(header.finished.raw, "acquire", 8)) < tasks
+        with when(unfinished):
+            builder.call(pause, [])
+        builder.cbranch(unfinished.raw, waiting, over)
+        builder.position_at_end(over)
     builder.ret_void()
-
-
-def _fields(record: Any) -> Iterator[Any]:
-    for field in record.__annotations__.values():
-        yield from _fields(field) if hasattr(field, "_fields") else [field]
 
 
 def _parsed(source: Any, machine: Any) -> Any:

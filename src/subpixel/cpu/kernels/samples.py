@@ -1,8 +1,8 @@
 """Gather, scatter and dot: the three things done with a tap table, for one run of channels.
 
 A run is (group, first channel, channels, first column, columns from tap to tap). With a matrix to
-follow, each sample has its own place in ``plan.columns``. Otherwise the taps are summed, through
-depthwise weights [tap][channel] if there are any, and the values are those of ``plan.rows``.
+follow, each sample has its own place in ``plan.own.columns``. Otherwise the taps are summed, through
+depthwise weights [tap][channel] if there are any, and the values are those of ``plan.own.rows``.
 """
 
 from collections.abc import Iterator
@@ -46,8 +46,8 @@ def has_positions() -> Value:
 def _run(plan: Any, row: Pointer) -> list[Any]:
     """The run's fields, then where its channels start in the image and in the window."""
     run = [row[i] for i in range(5)]
-    starts = [plan.starts[i] if build.traits.sliced else constant(0) for i in (0, 1)]
-    return [*run, *[start + run[1] * plan.channel_step * size_of(build.real) for start in starts]]
+    starts = [plan.own.starts[i] if build.traits.sliced else constant(0) for i in (0, 1)]
+    return [*run, *[start + run[1] * plan.tiling.channel_step * size_of(build.real) for start in starts]]
 
 
 class _Sample:
@@ -63,13 +63,13 @@ class _Sample:
             ]
             for table, start in zip(tables(plan), run[5:], strict=True)
         )
-        self.shares = [plan.shares[at + k * lanes] for k in range(corners)] if corners > 1 else []
-        self.weight = tap * plan.output_step + run[1]  # index among depthwise weights
-        self.dots = plan.dots + (tap * plan.plane_step + pixel) * 4
+        self.shares = [plan.own.shares[at + k * lanes] for k in range(corners)] if corners > 1 else []
+        self.weight = tap * plan.tiling.output_step + run[1]  # index among depthwise weights
+        self.dots = plan.own.dots + (tap * plan.tiling.plane_step + pixel) * 4
         if build.traits.mixing == "matrix":
-            self.place = plan.columns + pixel * plan.column_step + run[3] + tap * run[4]
+            self.place = plan.own.columns + pixel * plan.tiling.column_step + run[3] + tap * run[4]
         else:
-            self.place = plan.rows + pixel * plan.output_step + run[1]
+            self.place = plan.own.rows + pixel * plan.tiling.output_step + run[1]
 
     def read(self, at: Any, lanes: int) -> list[Value]:
         return [(corner + at).load(lanes) for corner in self.corners]
@@ -93,7 +93,7 @@ def _each_sample(plan: Any, row: Pointer, pixels: Value) -> Iterator[tuple[_Samp
     for count in common_counts(run[2], *((8, 16, 32) if build.traits.sliced else (16, 32, 64))):
         for pixel in loop(0, pixels):
             first = entry(plan, pixel, 0)
-            for tap in loop(0, plan.taps):
+            for tap in loop(0, plan.problem.taps):
                 yield _Sample(plan, run, pixel, tap, first), count
 
 
@@ -104,15 +104,15 @@ def _vectors(count: Any) -> Iterator[tuple[Any, int]]:
 
 @primitive
 def gather_sum(plan: Any, row: Pointer, pixels: Value, weights: Pointer, add: Value) -> None:
-    """Sum each pixel's samples into ``plan.rows``."""
+    """Sum each pixel's samples into ``plan.own.rows``."""
     if build.traits.mixing == "matrix":
         return
     run = _run(plan, row)
     for count, pixel in ((count, p) for count in common_counts(run[2], 16, 32) for p in loop(0, pixels)):
-        first, out = entry(plan, pixel, 0), plan.rows + pixel * plan.output_step + run[1]
+        first, out = entry(plan, pixel, 0), plan.own.rows + pixel * plan.tiling.output_step + run[1]
         for span in spans(count, 4):
             sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
-            for tap in loop(0, plan.taps):
+            for tap in loop(0, plan.problem.taps):
                 sample = _Sample(plan, run, pixel, tap, first)
                 for cell, (at, lanes) in zip(sums, span, strict=True):
                     value = sample.blend(sample.read(at, lanes))
@@ -135,7 +135,7 @@ def _visit(plan: Any, row: Pointer, pixels: Value, weights: Pointer, *steps: str
         if build.traits.sliced and mixing == "matrix":  # the next slice is read at about the same pixels
             for used, places in ((gather or dot, sample.corners), ("scatter" in steps, sample.targets)):
                 for ahead in places[::3] if used else []:
-                    (ahead + plan.slice * plan.channel_step).prefetch()
+                    (ahead + plan.tiling.slice * plan.tiling.channel_step).prefetch()
         for at, lanes in _vectors(count):
             corners, value = (
                 sample.read(at, lanes),
@@ -146,7 +146,7 @@ def _visit(plan: Any, row: Pointer, pixels: Value, weights: Pointer, *steps: str
             if gather and mixing == "matrix":
                 (sample.place + at).store(sample.blend(corners))
             elif gather:
-                place = plan.columns + sample.weight + at
+                place = plan.own.columns + sample.weight + at
                 place.store(fma(sample.blend(corners), (sample.place + at).load(lanes), place.load(lanes)))
             for k, target in enumerate(sample.targets if "scatter" in steps else []):
                 old = (target + at).load(lanes)
@@ -171,7 +171,7 @@ def _totals(vectors: list[Value]) -> Value:
 
 @primitive
 def gather(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
-    """Write the samples to ``plan.columns``; for depthwise weights, add their gradient there."""
+    """Write the samples to ``plan.own.columns``; for depthwise weights, add their gradient there."""
     _visit(plan, row, pixels, weights, "gather")
 
 
@@ -183,7 +183,7 @@ def scatter(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
 
 @primitive
 def dot(plan: Any, row: Pointer, pixels: Value, weights: Pointer) -> None:
-    """Add to ``plan.dots`` the product of each sample's gradient with each of its corners."""
+    """Add to ``plan.own.dots`` the product of each sample's gradient with each of its corners."""
     _visit(plan, row, pixels, weights, "dot")
 
 

@@ -26,12 +26,12 @@ from subpixel.cpu.records import View
 
 @kernel
 def _set_origins(p: Any, first: int, count: int) -> None:
-    row, column = first // p.width, first % p.width
-    for pixel in range(p.plane_step):
-        p.origins[pixel] = row * p.stride_y if pixel < count else -math.inf
-        p.origins[p.plane_step + pixel] = column * p.stride_x
+    row, column = first // p.problem.width, first % p.problem.width
+    for pixel in range(p.tiling.plane_step):
+        p.own.origins[pixel] = row * p.problem.stride_y if pixel < count else -math.inf
+        p.own.origins[p.tiling.plane_step + pixel] = column * p.problem.stride_x
         column += 1
-        if column == p.width:
+        if column == p.problem.width:
             row, column = row + 1, 0
 
 
@@ -48,38 +48,48 @@ def _move_planes(
     high: int,
 ) -> None:
     """Read the positions and mask of the groups from ``low`` to ``high``, or write their gradients."""
-    plane, planes, step = low * p.taps, (high - low) * p.taps, p.plane_step
+    plane, planes, step = low * p.problem.taps, (high - low) * p.problem.taps, p.tiling.plane_step
     if positions.address:
-        move(positions, image, 2 * plane, 2 * planes, first, count, p.planes + 2 * plane * step, step, 1)
-    for term in range(p.terms if mask.address else 0):
+        move(positions, image, 2 * plane, 2 * planes, first, count, p.own.planes + 2 * plane * step, step, 1)
+    for term in range(p.problem.terms if mask.address else 0):
         view = View(mask.address + term * term_stride, mask.mover, mask.image, mask.channel, mask.pixel)
-        tile = p.planes + ((2 + term) * p.groups * p.taps + plane) * step
+        tile = p.own.planes + ((2 + term) * p.problem.groups * p.problem.taps + plane) * step
         move(view, image, plane, planes, first, count, tile, step, 1)
 
 
 @kernel
 def _move_rows(p: Any, view: Any, image: int, first: int, count: int, low: int, high: int) -> None:
     """Read or write the outputs of the filters from ``low`` to ``high``."""
-    together = high - low if p.outputs == p.padded else 1
+    together = high - low if p.problem.outputs == p.tiling.padded else 1
     while low < high:
-        tile = p.rows + low * p.padded
-        move(view, image, low * p.outputs, together * p.outputs, first, count, tile, 1, p.output_step)
+        tile = p.own.rows + low * p.tiling.padded
+        move(
+            view,
+            image,
+            low * p.problem.outputs,
+            together * p.problem.outputs,
+            first,
+            count,
+            tile,
+            1,
+            p.tiling.output_step,
+        )
         low += together
 
 
 @kernel
 def forward(p: Any, d: Any, task: int) -> None:
-    image, first = task // p.tiles, task % p.tiles * p.tile
-    count = min(p.tile, p.pixels - first)
+    image, first = task // p.tiling.tiles, task % p.tiling.tiles * p.tiling.tile
+    count = min(p.tiling.tile, p.problem.pixels - first)
     _set_origins(p, first, count)
-    _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, 0, p.groups)
+    _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, 0, p.problem.groups)
     biased = d.bias.address != 0
     if biased:
-        _move_rows(p, d.bias, 0, 0, count, 0, p.filters)
-    located, source = -1, Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.zeros))
-    for block in range(p.block_count):
-        for index in range(p.blocks[2 * block], p.blocks[2 * block + 2]):
-            run = p.runs + 5 * index
+        _move_rows(p, d.bias, 0, 0, count, 0, p.problem.filters)
+    located, source = -1, Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
+    for block in range(p.tiling.block_count):
+        for index in range(p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]):
+            run = p.tiling.runs + 5 * index
             if run[0] != located:
                 located = run[0]
                 locate(p, located, count, source)
@@ -87,34 +97,47 @@ def forward(p: Any, d: Any, task: int) -> None:
                 gather(p, run, count, d.weights)
             else:
                 gather_sum(p, run, count, d.weights, biased)
-        for index in range(p.blocks[2 * block + 1], p.blocks[2 * block + 3] if has_matrix() else 0):
-            product = p.products + 6 * index
-            depth = product[2] * p.taps
-            result = Matrix(p.rows + product[0] * p.padded, p.output_step, panel_width())
-            weights = Matrix(d.weights + product[4], p.panel, whole_blocks(depth) * p.panel)
+        for index in range(
+            p.tiling.blocks[2 * block + 1], p.tiling.blocks[2 * block + 3] if has_matrix() else 0
+        ):
+            product = p.tiling.products + 6 * index
+            depth = product[2] * p.problem.taps
+            result = Matrix(p.own.rows + product[0] * p.tiling.padded, p.tiling.output_step, panel_width())
+            weights = Matrix(d.weights + product[4], p.tiling.panel, whole_blocks(depth) * p.tiling.panel)
             add = biased or product[1] > 0
-            multiply(result, p.columns + product[3], p.column_step, weights, count, p.outputs, depth, add)
-    _move_rows(p, d.rows, image, first, count, 0, p.filters)
+            multiply(
+                result,
+                p.own.columns + product[3],
+                p.tiling.column_step,
+                weights,
+                count,
+                p.problem.outputs,
+                depth,
+                add,
+            )
+    _move_rows(p, d.rows, image, first, count, 0, p.problem.filters)
 
 
 @kernel
 def _column_gradients(p: Any, weights: Any, block: int, count: int) -> None:
-    for index in range(p.blocks[2 * block + 1], p.blocks[2 * block + 3]):
-        product = p.products + 6 * index
-        result = Matrix(p.columns + product[3], p.column_step, panel_width())
-        transposed = Matrix(weights + product[5], panel_width(), p.outputs * panel_width())
-        rows, depth = p.rows + product[0] * p.padded, product[2] * p.taps
-        multiply(result, rows, p.output_step, transposed, count, depth, p.outputs, False)
+    for index in range(p.tiling.blocks[2 * block + 1], p.tiling.blocks[2 * block + 3]):
+        product = p.tiling.products + 6 * index
+        result = Matrix(p.own.columns + product[3], p.tiling.column_step, panel_width())
+        transposed = Matrix(weights + product[5], panel_width(), p.problem.outputs * panel_width())
+        rows, depth = p.own.rows + product[0] * p.tiling.padded, product[2] * p.problem.taps
+        multiply(result, rows, p.tiling.output_step, transposed, count, depth, p.problem.outputs, False)
 
 
 @kernel
 def _add_weight_gradients(p: Any, sums: Any, block: int, count: int) -> None:
-    for index in range(p.blocks[2 * block + 1], p.blocks[2 * block + 3]):
-        product = p.products + 6 * index
-        depth = product[2] * p.taps
-        result = Matrix(sums + product[4], p.panel, whole_blocks(depth) * p.panel)
-        grad = Matrix(p.rows + product[0] * p.padded, p.output_step, panel_width())
-        add_transposed_product(result, p.columns + product[3], p.column_step, grad, depth, p.outputs, count)
+    for index in range(p.tiling.blocks[2 * block + 1], p.tiling.blocks[2 * block + 3]):
+        product = p.tiling.products + 6 * index
+        depth = product[2] * p.problem.taps
+        result = Matrix(sums + product[4], p.tiling.panel, whole_blocks(depth) * p.tiling.panel)
+        grad = Matrix(p.own.rows + product[0] * p.tiling.padded, p.tiling.output_step, panel_width())
+        add_transposed_product(
+            result, p.own.columns + product[3], p.tiling.column_step, grad, depth, p.problem.outputs, count
+        )
 
 
 @kernel
@@ -130,9 +153,9 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
     if g.wants_weights and has_matrix():
         clear(sums + bounds[2], bounds[5] - bounds[2])
     elif g.wants_weights:
-        fill_rows(sums + channel, p.output_step, p.zeros, p.taps, channels)
+        fill_rows(sums + channel, p.tiling.output_step, p.own.zeros, p.problem.taps, channels)
     alone = s.bands == 1  # then this task finishes its images itself
-    blank = g.blank if alone else p.zeros
+    blank = g.blank if alone else p.own.zeros
     slides = wants_image and alone and not has_positions() and not g.in_place
 
     job = team
@@ -140,23 +163,27 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
         image, band = job // s.bands, job % s.bands
         slot = task if alone else job * s.part_count + part
         window = window_of(s, g, slot, image)
-        source = Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.zeros))
+        source = Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
         done = low = high = 0  # pixels before `done` are delivered; from `low` to `high` they are prepared
-        p.span[0], p.span[1] = 0 if slides else s.pixels, 0
-        for tile in range(band * p.tiles // s.bands, (band + 1) * p.tiles // s.bands):
-            first = tile * p.tile
-            count = min(p.tile, p.pixels - first)
+        p.own.span[0], p.own.span[1] = 0 if slides else s.pixels, 0
+        for tile in range(band * p.tiling.tiles // s.bands, (band + 1) * p.tiling.tiles // s.bands):
+            first = tile * p.tiling.tile
+            count = min(p.tiling.tile, p.problem.pixels - first)
             if slides:  # without offsets, no later tile reaches above this one's first tap
                 reached = (
-                    min(first // p.width * p.stride_y + int(p.tap_reals[0]), p.tap_ints[0]) * p.tap_ints[1]
+                    min(
+                        first // p.problem.width * p.problem.stride_y + int(p.problem.tap_reals[0]),
+                        p.problem.tap_ints[0],
+                    )
+                    * p.problem.tap_ints[1]
                 )
                 if reached > done:
                     prepare(window, blank, high, reached)
-                    p.span[1] = high = max(high, reached)
+                    p.own.span[1] = high = max(high, reached)
                     deliver(window, g.image, image, done, reached)
                     window, done = slid(window, reached, high, reached - done), reached
-            origin = address_of(window.start + -channel * p.channel_step) * wants_image
-            target = Image(origin, window.step * real_size(), address_of(p.dump))
+            origin = address_of(window.start + -channel * p.tiling.channel_step) * wants_image
+            target = Image(origin, window.step * real_size(), address_of(p.own.dump))
 
             _set_origins(p, first, count)
             _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, low_group, high_group)
@@ -165,17 +192,17 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
             for block in range(bounds[0], bounds[3]):
                 if has_matrix() and (wants_image or wants_dots):
                     _column_gradients(p, d.weights, block, count)
-                for index in range(p.blocks[2 * block], p.blocks[2 * block + 2]):
-                    run = p.runs + 5 * index
+                for index in range(p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]):
+                    run = p.tiling.runs + 5 * index
                     if run[0] != located:
                         located = run[0]
                         locate_both(p, located, count, source, target)
-                        if wants_image and p.span[0] < p.span[1]:
+                        if wants_image and p.own.span[0] < p.own.span[1]:
                             if low == high:
-                                low = high = p.span[0]
-                            prepare(window, blank, p.span[0], low)
-                            prepare(window, blank, high, p.span[1])
-                            low, high = p.span[0], p.span[1]
+                                low = high = p.own.span[0]
+                            prepare(window, blank, p.own.span[0], low)
+                            prepare(window, blank, high, p.own.span[1])
+                            low, high = p.own.span[0], p.own.span[1]
                     if (
                         has_positions()
                         and wants_image
@@ -196,8 +223,17 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
                 if has_matrix() and g.wants_weights:
                     _add_weight_gradients(p, sums, block, count)
             if g.wants_weights and not has_matrix():  # summing by tiles keeps rounding errors small
-                add_rows(sums + channel, p.output_step, p.columns + channel, p.output_step, p.taps, channels)
-                fill_rows(p.columns + channel, p.output_step, p.zeros, p.taps, channels)
+                add_rows(
+                    sums + channel,
+                    p.tiling.output_step,
+                    p.own.columns + channel,
+                    p.tiling.output_step,
+                    p.problem.taps,
+                    channels,
+                )
+                fill_rows(
+                    p.own.columns + channel, p.tiling.output_step, p.own.zeros, p.problem.taps, channels
+                )
             copy = image + part * g.part_images
             _move_planes(p, g.positions, g.mask, g.mask_term, copy, first, count, low_group, high_group)
 

@@ -36,12 +36,12 @@ from subpixel.cpu.kernels.vector import (
 def entry(plan: Any, pixel: Value, tap: Any) -> Value:
     """The index of a sample's first corner; the others follow a vector apart."""
     lanes = build.lanes
-    return ((pixel // lanes) * plan.taps + tap) * (build.traits.corners * lanes) + pixel % lanes
+    return ((pixel // lanes) * plan.problem.taps + tap) * (build.traits.corners * lanes) + pixel % lanes
 
 
 def tables(plan: Any) -> tuple[Pointer, Pointer]:
     """The addresses in the image and in its gradient. In slices, one table of 32-bit offsets serves both."""
-    return (plan.sources.of(I32),) * 2 if build.traits.sliced else (plan.sources, plan.targets)
+    return (plan.own.sources.of(I32),) * 2 if build.traits.sliced else (plan.own.sources, plan.own.targets)
 
 
 class Image(NamedTuple):
@@ -62,21 +62,28 @@ class _Tap:
     """One tap of one group, for a tile."""
 
     def __init__(self, plan: Any, group: Value, tap: Value) -> None:
-        self.plan, plane = plan, group * plan.taps + tap
+        self.plan, plane = plan, group * plan.problem.taps + tap
         self.start_y, self.start_x, self.scale_y, self.scale_x, self.lowest = (
-            plan.tap_reals[5 * tap + i] for i in range(5)
+            plan.problem.tap_reals[5 * tap + i] for i in range(5)
         )
-        self.height, self.width, self.first = (plan.tap_ints[3 * tap + i] for i in range(3))
-        self.y = plan.planes + (2 * plane + plan.y_plane) * plan.plane_step
-        self.x = plan.planes + (2 * plane + 1 - plan.y_plane) * plan.plane_step
-        count = plan.groups * plan.taps
-        terms = (0, 1 + plan.y_plane, 2 - plan.y_plane, 3)  # value, slope in y, slope in x, mixed
-        self.mask = [plan.planes + ((2 + term) * count + plane) * plan.plane_step for term in terms]
+        self.height, self.width, self.first = (plan.problem.tap_ints[3 * tap + i] for i in range(3))
+        self.y = plan.own.planes + (2 * plane + plan.problem.y_plane) * plan.tiling.plane_step
+        self.x = plan.own.planes + (2 * plane + 1 - plan.problem.y_plane) * plan.tiling.plane_step
+        count = plan.problem.groups * plan.problem.taps
+        terms = (
+            0,
+            1 + plan.problem.y_plane,
+            2 - plan.problem.y_plane,
+            3,
+        )  # value, slope in y, slope in x, mixed
+        self.mask = [
+            plan.own.planes + ((2 + term) * count + plane) * plan.tiling.plane_step for term in terms
+        ]
 
     def axes(self, pixel: Value) -> tuple[_Axis, _Axis]:
-        origins, lanes = self.plan.origins + pixel, build.lanes
+        origins, lanes = self.plan.own.origins + pixel, build.lanes
         y = origins.load(lanes) + self.start_y
-        x = (origins + self.plan.plane_step).load(lanes) + self.start_x
+        x = (origins + self.plan.tiling.plane_step).load(lanes) + self.start_x
         if build.traits.corners == 4:
             y = y + (self.y + pixel).load(lanes) * self.scale_y
             x = x + (self.x + pixel).load(lanes) * self.scale_x
@@ -94,7 +101,7 @@ class _Tap:
 
 
 def _terms(plan: Any) -> Iterator[int]:
-    return cases((1, plan.terms.equals(1)), (4, plan.terms.equals(4)), (0, None))
+    return cases((1, plan.problem.terms.equals(1)), (4, plan.problem.terms.equals(4)), (0, None))
 
 
 def _shares(tap: _Tap, pixel: Value, y: _Axis, x: _Axis) -> list[Value]:
@@ -129,7 +136,7 @@ def _store_addresses(table: Pointer, image: Image, tap: _Tap, y: _Axis, x: _Axis
     if build.traits.corners == 1:
         table.store(select(inside, first, image.spare))
         return
-    for edge in cases((True, tap.plan.edge > 0), (False, None)):
+    for edge in cases((True, tap.plan.problem.edge > 0), (False, None)):
         below, beside = y.low < (tap.height - 1).to(I32), x.low < (tap.width - 1).to(I32)
         if edge:
             rows, columns = [inside, inside], [inside, inside]
@@ -145,7 +152,7 @@ def _store_addresses(table: Pointer, image: Image, tap: _Tap, y: _Axis, x: _Axis
 def _store_shares(tap: _Tap, at: Value, pixel: Value, y: _Axis, x: _Axis) -> None:
     if build.traits.corners == 4:
         for corner, share in enumerate(_shares(tap, pixel, y, x)):
-            (tap.plan.shares + at + corner * build.lanes).store(share)
+            (tap.plan.own.shares + at + corner * build.lanes).store(share)
 
 
 def _addressed(plan: Any, *images: Image) -> list[tuple[Pointer, Image, Value]]:
@@ -155,16 +162,22 @@ def _addressed(plan: Any, *images: Image) -> list[tuple[Pointer, Image, Value]]:
             (table, image, ~image.start.equals(0)) for table, image in zip(tables(plan), images, strict=False)
         ]
     for index, image in enumerate(images):
-        (plan.starts + index).store(image.start)
-    stride = plan.slice * size_of(build.real)
-    return [(tables(plan)[0], Image(constant(0), stride, (plan.channel_step - 1) * stride), constant(1, I1))]
+        (plan.own.starts + index).store(image.start)
+    stride = plan.tiling.slice * size_of(build.real)
+    return [
+        (
+            tables(plan)[0],
+            Image(constant(0), stride, (plan.tiling.channel_step - 1) * stride),
+            constant(1, I1),
+        )
+    ]
 
 
 @primitive
 def locate(plan: Any, group: Value, pixels: Value, source: Image) -> None:
     """Fill the table for reading ``source``."""
     ((table, source, _),) = _addressed(plan, source)
-    for index in loop(0, plan.taps):
+    for index in loop(0, plan.problem.taps):
         tap = _Tap(plan, group, index)
         for pixel in loop(0, pixels, build.lanes):
             y, x = tap.axes(pixel)
@@ -175,9 +188,9 @@ def locate(plan: Any, group: Value, pixels: Value, source: Image) -> None:
 
 @primitive
 def locate_both(plan: Any, group: Value, pixels: Value, source: Image, target: Image) -> None:
-    """Fill the table for reading ``source`` and adding to ``target``; widen ``plan.span`` to cover it."""
+    """Fill the table for reading ``source`` and adding to ``target``; widen ``plan.own.span`` to cover it."""
     addressed = _addressed(plan, source, target)
-    for index in loop(0, plan.taps):
+    for index in loop(0, plan.problem.taps):
         tap = _Tap(plan, group, index)
         top, bottom = Cell(constant(2**31 - 1, I32, build.lanes)), Cell(constant(-2, I32, build.lanes))
         for pixel in loop(0, pixels, build.lanes):
@@ -192,19 +205,19 @@ def locate_both(plan: Any, group: Value, pixels: Value, source: Image, target: I
         first, last = folded(top.value, 1, minimum).to(I64), folded(bottom.value, 1, maximum).to(I64)
         with when(first <= last):
             end = minimum(last + (2 if build.traits.corners == 4 else 1), tap.height)
-            plan.span.store(minimum(plan.span[0], tap.first + maximum(first, 0) * tap.width))
-            (plan.span + 1).store(maximum(plan.span[1], tap.first + end * tap.width))
+            plan.own.span.store(minimum(plan.own.span[0], tap.first + maximum(first, 0) * tap.width))
+            (plan.own.span + 1).store(maximum(plan.own.span[1], tap.first + end * tap.width))
 
 
 @primitive
 def differentiate(plan: Any, group: Value, pixels: Value) -> None:
     """Replace a group's positions and mask by their gradients, using up the corners' dot products."""
     for terms in _terms(plan):
-        for index in loop(0, plan.taps):
+        for index in loop(0, plan.problem.taps):
             tap = _Tap(plan, group, index)
             for pixel in loop(0, pixels, build.lanes):
                 y, x = tap.axes(pixel)
-                d00, d01, d10, d11 = _take_dots(plan.dots + (index * plan.plane_step + pixel) * 4)
+                d00, d01, d10, d11 = _take_dots(plan.own.dots + (index * plan.tiling.plane_step + pixel) * 4)
                 left, top = 1 - x.fraction, 1 - y.fraction
                 upper, lower = fma(d01, x.fraction, d00 * left), fma(d11, x.fraction, d10 * left)
                 found = [

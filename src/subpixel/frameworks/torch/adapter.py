@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from subpixel import settings
-from subpixel.frameworks.kernels import WITH_BIAS
-from subpixel.frameworks.torch import composite, internals, operators
+from subpixel.core.call import Call
+from subpixel.core.record import Operator, Step
+from subpixel.frameworks.torch import composite, flops, internals, launch, operators, tracing
 
 KIND = "a PyTorch tensor"
 _NAMES = {dtype: str(dtype)[6:] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+ones_like = torch.ones_like
 
 
 def accepts(array: Any) -> bool:
@@ -25,14 +28,19 @@ def dtype_name(array: Tensor) -> str:
     return _NAMES[array.dtype]
 
 
+def is_special(array: Tensor) -> bool:
+    """Whether it is a quantised, distributed or other tensor that only PyTorch's own operators know."""
+    return array.is_quantized or array.is_mkldnn or hasattr(array, "device_mesh")
+
+
 def device(array: Tensor) -> torch.device:
     return array.device
 
 
 def values(array: Tensor) -> np.ndarray | None:
-    if torch.compiler.is_compiling() or not array.is_cpu or not internals.is_plain(array):
+    if not (array.is_cpu and internals.is_plain(array) and array.untyped_storage().nbytes()):
         return None
-    return array.numpy(force=True)
+    return launch.array(array.resolve_neg())
 
 
 def permute(array: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -48,7 +56,9 @@ def stop_gradient(array: Tensor) -> Tensor:
 
 
 def integers(items: Any) -> Tensor:
-    return torch.tensor(items, dtype=torch.int64, device="cpu")
+    if torch.jit.is_tracing() and isinstance(items, list) and items:  # follow those taken from shapes
+        return torch.stack([integers(item) for item in items])
+    return items.cpu() if isinstance(items, Tensor) else torch.tensor(items, dtype=torch.int64, device="cpu")
 
 
 def label_parts(parts: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -66,33 +76,27 @@ def label_runs(corners: Tensor, counts: Tensor) -> Tensor:
     return torch.cat([images.to(corners.dtype), corners], 1)
 
 
-def run(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
-    if operator in WITH_BIAS:
-        arrays = _autocast(arrays)
-    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-        import subpixel.onnx.export as export
-
-        return export.run(operator, arrays, options)
-    return call_operator(operator, arrays, options)
+def run(call: Call) -> Tensor:
+    result = _forward(call.operator, call.operands(), call.options)
+    return internals.owned(call.to_user(result)) if call.nhwc or call.unbatched else result
 
 
-def call_operator(operator: str, arrays: Sequence[Any], options: Any) -> Tensor:
-    """Call ``torch.ops.subpixel.<operator>``."""
-    if operator == "roi_align":
-        arrays = (*arrays, None, None if options.mode == "avg" else arrays[0].detach())
-    backend = settings.choice.backend
-    if not torch.compiler.is_compiling() and backend in ("auto", "cpu") and internals.is_eager(arrays):
-        return operators.DIRECT[operator](arrays, options, backend)
-    return operators.FORWARD[operator](*arrays, *options, backend)
-
-
-def _autocast(arrays: Sequence[Any]) -> Sequence[Any]:
-    """Cast a convolution's input, weight and bias (the first array and the last two) as conv2d does."""
-    if not composite.is_autocast(arrays[0]):
-        return arrays
-    dtype = torch.get_autocast_dtype(arrays[0].device.type)
-    input, weight, bias = (
-        array if array is None or array.dtype == torch.float64 else array.to(dtype)
-        for array in (arrays[0], *arrays[-2:])
-    )
-    return input, *arrays[1:-2], weight, bias
+def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tensor:
+    if composite.is_autocast(operands[0]):
+        dtype = torch.get_autocast_dtype(operands[0].device.type)
+        operands = [
+            tensor.to(dtype)
+            if operand.autocast and tensor is not None and tensor.dtype != torch.float64
+            else tensor
+            for operand, tensor in zip(operator.operands, operands)  # noqa: B905
+        ]
+    backend, binding = settings.choice.backend, operators.BINDINGS[operator.name][0]
+    if torch.compiler.is_compiling():
+        return binding.op(*operands, *options, "auto" if torch.compiler.is_exporting() else backend)
+    step, point = Step.forward(operator, options, backend), (None, *operands)
+    if backend in ("auto", "cpu") and internals.is_eager(operands):
+        return binding.direct(step, point)
+    if torch.jit.is_tracing():
+        return tracing.run(step, point)
+    flops.teach_counters()
+    return binding.op(*operands, *options, backend)

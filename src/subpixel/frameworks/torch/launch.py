@@ -1,93 +1,91 @@
-"""Allocate an operator's results and have the CPU or GPU kernels fill them."""
+"""Allocate a step's results and have the CPU or GPU kernels fill them."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from subpixel.core import cache
+from subpixel.core.record import Like, Step
 from subpixel.cpu import memory, threads
 from subpixel.frameworks import kernels
-from subpixel.frameworks.torch.layout import empty
-from subpixel.geometry.layout import is_channels_last, result_is_channels_last
-from subpixel.geometry.results import result_shape
+from subpixel.frameworks.torch.layout import empty, layouts
+from subpixel.frameworks.torch.private import find
+from subpixel.rules.hessian import Slots
 
-_LIBRARY = torch._C.__file__  # links to the OpenMP runtime that PyTorch uses
-_MOST_PROGRAMS = 256
-_programs: dict[Any, Any] = {}
-_SAME_BITS = {1: torch.uint8, 2: torch.int16}
-
-
-def result(operator: str, tensors: Sequence[Any], options: Any) -> Tensor:
-    input = tensors[0]
-    channels_last = result_is_channels_last(operator, input.stride(), options)
-    return empty(input, result_shape(operator, tensors, options), channels_last)
+_LIBRARY = find("torch._C.__file__") or ""  # links to the OpenMP runtime that PyTorch uses
+_SHARED = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+)
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()} | {
+    torch.bfloat16: memory.BFLOAT16
+}
 
 
-def gradient(operator: str, tensor: Tensor) -> Tensor:
-    image = tensor.ndim == 4 and operator != "deform_attention"
-    return empty(tensor, tensor.shape, image and is_channels_last(tensor.stride()))
+def allocate(step: Step, point: Slots) -> list[Any]:
+    results: list[Any] = [None] * len(point)
+    for slot, channels_last in layouts(step, point).items():
+        if slot == 0:
+            results[0] = empty(point[1], step.operator.result_shape(point[1:], step.options), channels_last)
+        else:
+            model = point[0] if isinstance(point[slot], Like) else point[slot]
+            results[slot] = empty(model, point[slot].shape, channels_last)
+    return results
 
 
-def forward(operator: str, out: Tensor, tensors: Sequence[Any], options: Any, backend: str) -> Any:
-    if out.is_cpu and backend != "triton":
-        threads.use_host(torch.get_num_threads(), _LIBRARY)
-        return kernels.forward("cpu", operator, _destination(out), [_array(t) for t in tensors], options)
-    return kernels.forward("gpu", operator, out, [_resolved(t) for t in tensors], options)
+def run(backend: str, step: Step, point: Slots) -> list[Any]:
+    results = allocate(step, point)
+    _fill(backend, step, results, point)
+    return results
 
 
-def eager(operator: str, tensors: Sequence[Any], options: Any) -> Tensor:
+def eager(step: Step, point: Slots) -> Tensor:
     """The result for plain CPU tensors. A call like an earlier one replays that call's program."""
     threads.use_host(torch.get_num_threads(), _LIBRARY)
-    layouts = [None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
-    key, pointers = (
-        (operator, options, threads.count(), *layouts),
-        [t.data_ptr() for t in tensors if t is not None],
-    )
-    known = _programs.get(key)
+    tensors = [tensor for tensor in point if tensor is not None]
+    kinds = [
+        t is not None and (t.shape, t.stride(), t.dtype, t.untyped_storage().nbytes() > 0) for t in point
+    ]
+    key, pointers = (step.operator, step.options, threads.count(), *kinds), [t.data_ptr() for t in tensors]
+    known = cache.get(key)
     if known is not None:
         program, shape, strides, size = known
         out = tensors[0].new_empty_strided(shape, strides)
         memory.prefer_huge_pages(start := out.data_ptr(), size)
         program.replay([start, *pointers])
         return out
-    out = result(operator, tensors, options)
-    done = forward(operator, out, tensors, options, "cpu")
+    results = allocate(step, point)
+    out, done = results[0], _fill("cpu", step, results, point)
     if done is not None and done[1] == [out.data_ptr(), *pointers]:
-        if len(_programs) >= _MOST_PROGRAMS:
-            _programs.clear()
-        _programs[key] = done[0], out.shape, out.stride(), out.nbytes
+        cache.put(key, (done[0], out.shape, out.stride(), out.nbytes))
     return out
 
 
-def backward(operator: str, grads: Sequence[Any], tensors: Sequence[Any], options: Any, backend: str) -> None:
-    """``tensors`` starts with the incoming gradient."""
-    if tensors[0].is_cpu and backend != "triton":
-        threads.use_host(torch.get_num_threads(), _LIBRARY)
-        destinations = [_destination(grad) for grad in grads]
-        kernels.backward("cpu", operator, destinations, [_array(t) for t in tensors], options)
-    else:
-        kernels.backward("gpu", operator, grads, [_resolved(t) for t in tensors], options)
+def _fill(backend: str, step: Step, results: Slots, point: Slots) -> Any:
+    tensors = [item if isinstance(item, Tensor) else None for item in point]
+    for slot, tensor in enumerate(tensors):
+        if tensor is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
+            name = step.operator.operands[slot - 1].name if slot else "the incoming gradient"
+            raise RuntimeError(f"{name} has no memory: its storage was freed, as FSDP does between uses")
+    if backend == "gpu":
+        return kernels.fill(backend, step, results, [t if t is None else t.detach() for t in tensors])
+    threads.use_host(torch.get_num_threads(), _LIBRARY)
+    for result in results:
+        if result is not None:
+            memory.prefer_huge_pages(result.data_ptr(), result.nbytes)
+    return kernels.fill(backend, step, [*map(array, results)], [*map(array, tensors)])
 
 
-def _resolved(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach()
+def array(tensor: Tensor | None) -> Any:
+    """A NumPy view of the tensor's memory. ``Tensor.numpy`` would forbid resizing that memory for good.
 
-
-def _array(tensor: Tensor | None) -> Any:
-    """A NumPy view of the tensor's memory."""
+    A dtype that NumPy lacks is viewed as integers, whose bits can be copied.
+    """
     if tensor is None:
         return None
-    if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(memory.BFLOAT16)
-    try:
-        return (tensor.detach() if tensor.requires_grad else tensor).numpy()
-    except TypeError:  # a dtype that NumPy lacks: nearest resizing copies its bits
-        return tensor.detach().view(_SAME_BITS.get(tensor.itemsize, torch.int32)).numpy()
-
-
-def _destination(tensor: Tensor | None) -> Any:
-    array = _array(tensor)
-    if array is not None:
-        memory.prefer_huge_pages(memory.address(array), array.nbytes)
-    return array
+    dtype = _DTYPES.get(tensor.dtype) or np.dtype(f"i{tensor.itemsize}")
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    return memory.borrowed(tensor.data_ptr(), tensor.shape, dtype, strides, tensor)

@@ -1,0 +1,116 @@
+"""One record for each subject of the benchmark. Importing this needs no framework."""
+
+import pkgutil
+from collections.abc import Mapping
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from subpixel.bench.results import FORWARD, HALVES, PENALTY, TRAINING, Row
+from subpixel.bench.targets import ON_JAX, Target, ceiling, mean, memory_over, over, to_floor, worst
+
+MODEL, KVSTORE = "model", "kvstore"
+_GROUPED_ROWS = ("ResNeXt C4", "Depthwise")
+
+
+class Contest(NamedTuple):
+    """Functions are named as "<module of this package>:<function>", and take our operator's arguments."""
+
+    title: str
+    targets: Mapping[str, tuple[Target, ...]]  # by type of device
+    peer: str = ""  # the name of what PyTorch users call today,
+    function: str = ""
+    channels_last: bool = True  # and whether it has that layout
+    runtimes: str = ""  # the function's name in each inference runtime's module, if they have the operator
+    floor: str = ""  # a convolution's; by default a copy of the bytes
+    thorough: bool = False  # also time half precision, a gradient penalty and fixed costs, and weigh memory
+    by_default: bool = True
+
+
+def resolve(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
+_RESIZE = {"cpu": (worst(FORWARD, 0.9), mean(FORWARD, None, 1.3), mean(TRAINING, "torch", 2), ON_JAX)}
+_GATHER = {"cpu": (mean(FORWARD, "grid_sample", 5), mean(TRAINING, "grid_sample", 5), ON_JAX)}
+
+CONTESTS = {
+    "deform_conv2d": Contest(
+        "Deformable convolution",
+        {
+            "cpu": (
+                worst(FORWARD, 1),
+                mean(FORWARD, None, 2),
+                mean(TRAINING, "torchvision", 20),
+                Target(
+                    "training time over conv2d's, mean of the ungrouped rows",
+                    TRAINING,
+                    to_floor,
+                    geometric_mean,
+                    2.5,
+                    at_most=True,
+                    without=_GROUPED_ROWS,
+                ),
+                ceiling("gradient-penalty time over training's, worst row", TRAINING, over(PENALTY), 5),
+                ceiling("scratch memory over its limit, worst row", None, memory_over("limit"), 1),
+                *(
+                    ceiling(f"{half} time over float32's, worst row", None, over(half), 1.3)
+                    for half in HALVES
+                ),
+                ON_JAX,
+            ),
+            "cuda": (
+                mean(TRAINING, "torchvision", 2),
+                Target(
+                    "peak memory in training over torchvision's, mean",
+                    TRAINING,
+                    memory_over("torchvision"),
+                    geometric_mean,
+                    0.5,
+                    at_most=True,
+                ),
+            ),
+        },
+        peer="torchvision",
+        function="torch_peers:deform_conv2d",
+        channels_last=False,
+        runtimes="deform_conv2d",
+        floor="torch_peers:plain_convolution",
+        thorough=True,
+    ),
+    "roi_align": Contest(
+        "RoI Align",
+        {
+            "cpu": (mean(FORWARD, None, 5), mean(TRAINING, "torchvision", 15), ON_JAX),
+            "cuda": (mean(FORWARD, "torchvision", 1.5), mean(TRAINING, "torchvision", 1.5)),
+        },
+        peer="torchvision",
+        function="torch_peers:roi_align",
+        channels_last=False,
+        runtimes="roi_align",
+    ),
+    "resize": Contest("Resize", _RESIZE, "torch", "torch_peers:resize", runtimes="resize"),
+    # The same workloads on the same engine as `resize`, so it runs only when named.
+    "interpolate": Contest(
+        "Interpolate", _RESIZE, "torch", "torch_peers:interpolate", runtimes="interpolate", by_default=False
+    ),
+    "conv_transpose2d": Contest(
+        "Transposed convolution",
+        {"cpu": (worst(None, 0.9), mean(FORWARD, "torch", 1.2), mean(TRAINING, "torch", 1.2), ON_JAX)},
+        peer="torch",
+        function="torch_peers:conv_transpose2d",
+        runtimes="conv_transpose2d",
+    ),
+    "deform_attention": Contest(
+        "Deformable attention", _GATHER, "grid_sample", "grid_sample:deform_attention"
+    ),
+    "deform_aggregate": Contest(
+        "DCNv3/v4 aggregation", _GATHER, "grid_sample", "grid_sample:deform_aggregate"
+    ),
+    MODEL: Contest(
+        "Deformable ResNet-50",
+        {"cpu": (Target("training step, patched over unpatched", None, Row.speedup, min, 5),)},
+    ),
+    KVSTORE: Contest(
+        "", {"cpu": (Target("sparse push over a dense all-reduce", None, Row.speedup, min, 10),)}
+    ),
+}

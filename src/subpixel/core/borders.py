@@ -1,0 +1,20 @@
+"""Where a bilinear sample is inside an axis of n pixels. Outside, it is 0."""
+
+from typing import NamedTuple
+
+
+class Border(NamedTuple):
+    low: int  # inside is low < p < n,
+    includes_low: bool
+    includes_high: bool
+    clamps: bool  # whether a sample beyond the outer pixels takes their value, or fades to 0
+
+    def for_kernels(self, slopes: bool) -> "Border":
+        """At exactly −1 a fading sample has a slope but no value, so only slopes look at the pixels."""
+        return self if slopes or self.clamps else self._replace(includes_low=False)
+
+
+OPEN = Border(-1, False, False, clamps=False)
+CLOSED = Border(-1, True, False, clamps=False)
+EDGE = Border(0, True, False, clamps=True)
+MARGIN = Border(-1, True, True, clamps=True)

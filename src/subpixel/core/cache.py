@@ -1,0 +1,64 @@
+"""The one cache of tables, plans and programs, for all frameworks. It is bounded in bytes."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+BUDGET = 128 << 20
+_ENTRY = 64 << 10  # charged for the small objects of each entry
+_ITEM = 64  # and for each item of a tuple or list
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Each step on a dict is atomic, so threads need no lock, and a forked child inherits none.
+_values: dict[Hashable, Any] = {}
+_sizes: dict[Hashable, int] = {}
+
+get = _values.get
+
+
+def put(key: Hashable, value: T) -> T:
+    """Keep ``value`` if it fits, at the cost of the oldest entries."""
+    size = _ENTRY + _bytes(key, value)
+    if size <= BUDGET:
+        excess = sum(list(_sizes.values())) + size - BUDGET
+        for old in list(_sizes) if excess > 0 else ():
+            _values.pop(old, None)
+            if (excess := excess - _sizes.pop(old, 0)) <= 0:
+                break
+        _values[key], _sizes[key] = value, size
+    return value
+
+
+def clear() -> None:
+    _values.clear()
+    _sizes.clear()
+
+
+def cached(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep a function's results by its positional arguments."""
+
+    @functools.wraps(function)
+    def lookup(*arguments: Any) -> T:
+        value = get((function, arguments), lookup)
+        return put((function, arguments), function(*arguments)) if value is lookup else value  # type: ignore[call-arg]
+
+    return lookup  # type: ignore[return-value]
+
+
+def _bytes(*roots: Any) -> int:
+    """Of all that an entry keeps alive. What two entries share counts for both."""
+    total, seen, left = 0, set(), list(roots)
+    while left:
+        item = left.pop()
+        if isinstance(item, (int, float, str)) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, (tuple, list)):
+            total += _ITEM * len(item)
+            left += item
+        else:  # an array, or an object that lists what it holds
+            total += getattr(item, "nbytes", 0)
+            left += getattr(item, "holdings", ())
+    return total

@@ -1,0 +1,36 @@
+"""A checked call of an operator."""
+
+from typing import Any, NamedTuple
+
+from subpixel.core.record import Array, Operator
+
+
+class Call(NamedTuple):
+    """The arrays are as the user gave them. Backends take images as (N, C, H, W)."""
+
+    framework: Any  # the adapter that owns the arrays
+    operator: Operator
+    arrays: tuple[Array | None, ...]  # one for each operand
+    options: Any
+    nhwc: bool = False  # whether images have their channels last,
+    unbatched: bool = False  # and whether they lack the batch axis
+
+    def operands(self) -> tuple[Array | None, ...]:
+        if not (self.nhwc or self.unbatched):
+            return self.arrays
+        return tuple(
+            [
+                self.from_user(array) if operand.image and array is not None else array
+                for operand, array in zip(self.operator.operands, self.arrays)  # noqa: B905
+            ]
+        )
+
+    def from_user(self, image: Array) -> Array:
+        """View an image of the user's as the backends take it."""
+        image = image[None] if self.unbatched else image
+        return self.framework.permute(image, (0, 3, 1, 2)) if self.nhwc else image
+
+    def to_user(self, image: Array) -> Array:
+        """The inverse of :meth:`from_user`."""
+        image = self.framework.permute(image, (0, 2, 3, 1)) if self.nhwc else image
+        return image.squeeze(0) if self.unbatched else image

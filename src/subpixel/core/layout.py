@@ -1,0 +1,20 @@
+"""Which memory layout a result takes from its input."""
+
+from collections.abc import Sequence
+
+
+def is_channels_last(strides: Sequence[int]) -> bool:
+    """Whether axis 1 is the innermost of a (batch, channels, ...) array with these strides."""
+    if len(strides) < 3 or strides[1] == 0:
+        return False
+    channel, row, column = abs(strides[1]), abs(strides[2]), abs(strides[-1])
+    if not (channel < column or (channel == column and channel < row)):
+        return False
+    # As PyTorch has it, the other axes are in their own order. An expanded one fits anywhere.
+    outer = [abs(stride) for stride in (strides[0], *strides[2:]) if stride != 0]
+    return all(outer[index] >= outer[index + 1] for index in range(len(outer) - 1))
+
+
+def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:
+    """The axes from outermost to innermost."""
+    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))

@@ -1,0 +1,60 @@
+"""Find an array's adapter. No framework is imported that the user has not imported, NumPy included."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from subpixel.core.record import Array
+
+
+def of(name: str, array: Array, others: Iterable[Any] = ()) -> Any:
+    """The adapter for ``array``. As in JAX itself, NumPy arrays go with JAX arrays among ``others``."""
+    if _is(array, "torch", "Tensor"):
+        import subpixel.frameworks.torch.adapter as torch_adapter
+
+        return torch_adapter
+    is_numpy = _is(array, "numpy", "ndarray")
+    if sys.modules.get("jax") and (
+        _is(array, "jax", "Array") or (is_numpy and any(_is(other, "jax", "Array") for other in others))
+    ):
+        import subpixel.frameworks.jax.adapter as jax_adapter
+
+        return jax_adapter
+    if is_numpy:
+        import subpixel.frameworks.numpy as numpy_adapter
+
+        return numpy_adapter
+    raise TypeError(
+        f"{name} must be a NumPy array, a PyTorch tensor or a JAX array, got {type(array).__name__}"
+    )
+
+
+def _is(array: Any, package: str, kind: str) -> bool:
+    """A package may be half imported, or blocked by a None in ``sys.modules``."""
+    return package in sys.modules and isinstance(array, getattr(sys.modules[package], kind, ()))
+
+
+def _torch() -> Any:
+    return (
+        sys.modules["torch"] if "torch" in sys.modules and hasattr(sys.modules["torch"], "compiler") else None
+    )
+
+
+def is_concrete() -> bool:
+    """False while PyTorch compiles, when comparing a size with a limit would constrain that size."""
+    torch = _torch()
+    return torch is None or not torch.compiler.is_compiling()
+
+
+def is_tracing() -> bool:
+    """Whether ``torch.jit.trace`` is recording. Shapes then hold tensors, which the trace follows."""
+    torch = _torch()
+    return torch is not None and torch.jit.is_tracing()
+
+
+def proxy_among(arguments: Any) -> Any:
+    """A value that ``torch.fx`` is tracing, from nested lists, tuples and dicts; or None."""
+    proxies: list[Any] = []
+    if _torch() is not None and is_concrete():
+        sys.modules["torch"].fx.node.map_aggregate(arguments, proxies.append)
+    return next((value for value in proxies if _is(value, "torch.fx", "Proxy")), None)

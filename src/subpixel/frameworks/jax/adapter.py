@@ -1,0 +1,87 @@
+"""The adapter for JAX arrays. NumPy arrays may be among them, as in JAX's own functions."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from subpixel import settings
+from subpixel.core import backends
+from subpixel.core.call import Call
+from subpixel.core.record import Array, Step
+from subpixel.frameworks.jax import ffi, primitives, sharding
+
+KIND = "a JAX array"
+
+permute, ones_like = jnp.transpose, jnp.ones_like
+
+
+def stop_gradient(array: Array) -> Array:
+    return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
+
+
+def accepts(array: Any) -> bool:
+    return isinstance(array, (jax.Array, np.ndarray))
+
+
+def dtype_name(array: Array) -> str:
+    return array.dtype.name
+
+
+def device(array: Array) -> None:
+    """JAX moves arrays between devices by its own rules, and raises where it will not."""
+
+
+def values(array: Array) -> np.ndarray | None:
+    if isinstance(array, np.ndarray):
+        return array
+    if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
+        return None
+    return np.asarray(array) if all(place.platform == "cpu" for place in array.devices()) else None
+
+
+def cast(array: Array, dtype: str) -> Array:
+    return array.astype(dtype)
+
+
+def integers(items: Any) -> Array:
+    with jax.ensure_compile_time_eval():  # so that they can be checked under jit too
+        return jnp.asarray(items, dtype=int)
+
+
+def label_parts(parts: Sequence[Array], like: Array) -> Array:
+    """Join the (L, 4) boxes of each image into (K, 5)."""
+    if not parts:
+        return jnp.zeros((0, 5), jnp.float32)
+    return label_runs(jnp.concatenate(parts), integers([part.shape[0] for part in parts]))
+
+
+def label_runs(corners: Array, counts: Array) -> Array:
+    """Put the image index before (K, 4) boxes, of which each image has ``counts``."""
+    ends = jnp.cumsum(counts, dtype=int)
+    index = jnp.sum(jnp.arange(corners.shape[0])[:, None] >= ends, axis=1, keepdims=True)
+    return jnp.concatenate([index.astype(corners.dtype), corners], axis=1)
+
+
+def run(call: Call) -> Array:
+    backend = settings.choice.backend
+    backends.choose(backends.Request(call.operator, None, call.options, "JAX", "cpu", backend))  # or raise
+    if backend == "auto" and not all(array is None or ffi.takes(array.dtype) for array in call.arrays):
+        backend = "reference"
+    return _compiled(call._replace(arrays=()), call.arrays, backend)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _compiled(call: Call, arrays: tuple[Array | None, ...], backend: str) -> Array:
+    """One computation, in which XLA turns the changes of axis order into changes of layout."""
+    step = Step.forward(call.operator, call.options, backend)
+
+    def compute(*operands: Array | None) -> Array:
+        if backend == "reference":
+            return primitives.by_reference(step, (None, *operands))[0]
+        return primitives.run(step, (None, *sharding.equally_varying(operands)), call.nhwc)[0]
+
+    return call.to_user(sharding.by_items(compute, step, call._replace(arrays=arrays).operands()))

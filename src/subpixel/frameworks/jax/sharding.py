@@ -1,0 +1,116 @@
+"""Arrays on several devices: each device runs the kernels on its own items."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from subpixel.core.record import Array, Like, Step
+from subpixel.rules.batching import item_axes
+from subpixel.rules.hessian import Slots
+
+
+def like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:
+    """The type of ``result``, on the mesh of ``aval`` and varying over the same manual axes."""
+    whole = NamedSharding(aval.sharding.mesh, PartitionSpec(*[None] * result.ndim))
+    return aval.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
+
+
+def equally_varying(arrays: Slots) -> list[Any]:
+    """Under ``shard_map``, a shared weight must be marked as varying, so that its gradient is summed."""
+    axes = {index: _varying(array) for index, array in enumerate(arrays) if array is not None}
+    every = frozenset().union(*axes.values())
+    return [
+        jax.lax.pcast(array, tuple(sorted(every - axes[index])), to="varying")
+        if array is not None and every - axes[index]
+        else array
+        for index, array in enumerate(arrays)
+    ]
+
+
+def _varying(array: Array) -> frozenset[str]:
+    kind = jax.typeof(array)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma  # before JAX 0.10
+
+
+def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Array:
+    """``compute(*operands)``. Where their types say how they are sharded, so does the result's."""
+    types = [None if array is None else jax.typeof(array) for array in operands]
+    mesh = next((kind.sharding.mesh for kind in types if kind and kind.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return compute(*operands)
+    axes = item_axes(step, (None, *operands))
+    names = _split_over([kind and kind.sharding for kind in types], axes[1:])
+    result, *specs = (_spec(axis, names) for axis in axes)
+    placed = [
+        None if array is None else jax.sharding.reshard(array, NamedSharding(mesh, spec))
+        for array, spec in zip(operands, specs, strict=True)
+    ]
+    manual = frozenset(mesh.explicit_axes)
+    return jax.shard_map(compute, mesh=mesh, in_specs=tuple(specs), out_specs=result, axis_names=manual)(
+        *placed
+    )
+
+
+def partitioned(kernel: Callable[[Slots], list[Array]], step: Step, point: Slots, module: Any) -> list[Array]:
+    """``kernel(point)``, in a form that the compiler can split if it is the one that shards the arrays."""
+    axes = item_axes(step, point)
+    if getattr(module.axis_context, "num_devices", 1) == 1 or axes[0] is None:
+        return kernel(point)
+    slots = [slot for slot, item in enumerate(point) if item is not None and not isinstance(item, Like)]
+    wanted = [slot for slot, want in enumerate(step.wanted) if want]
+
+    def local(*arrays: Array) -> list[Array]:
+        at = [arrays[slots.index(slot)] if slot in slots else item for slot, item in enumerate(point)]
+        if isinstance(at[1], Like):  # a source has as many items as the incoming gradient
+            shape = list(at[1].shape)
+            shape[axes[0]] = at[0].shape[axes[0]] * shape[axes[0]] // point[0].shape[axes[0]]  # type: ignore[index]
+            at[1] = at[1]._replace(shape=tuple(shape))
+        return kernel(at)
+
+    def partition(mesh: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
+        names = _split_over([argument.sharding for argument in arguments], [axes[slot] for slot in slots])
+        parts = 1 if names is None else NamedSharding(mesh, PartitionSpec(names)).shard_shape((mesh.size,))[0]
+        if names is not None and any(n % (mesh.size // parts) for n in lengths):
+            names = None
+
+        def summed(*arrays: Array) -> list[Array]:
+            pairs = zip(local(*arrays), wanted, strict=True)
+            return [
+                jax.lax.psum(part, names) if names and axes[slot] is None else part for part, slot in pairs
+            ]
+
+        placed = (
+            [NamedSharding(mesh, _spec(axes[slot], names)) for slot in each] for each in (wanted, slots)
+        )
+        return mesh, summed, next(placed), tuple(next(placed))
+
+    def factors(slot: int, rank: int) -> str:
+        return " ".join("items" if axis == axes[slot] else f"a{slot}_{axis}" for axis in range(rank))
+
+    arrays = [point[slot] for slot in slots]
+    shapes = [result.shape for result in jax.eval_shape(local, *arrays)]
+    everything = zip((*slots, *wanted), (*[array.shape for array in arrays], *shapes), strict=True)
+    lengths = {shape[axis] for slot, shape in everything if (axis := axes[slot]) is not None}
+    if len(lengths) > 1 or 0 in lengths:
+        return kernel(point)
+    inputs = ", ".join(factors(slot, point[slot].ndim) for slot in slots)
+    outputs = ", ".join(factors(slot, len(shape)) for slot, shape in zip(wanted, shapes, strict=True))
+    split = custom_partitioning(local)
+    split.def_partition(partition, sharding_rule=f"{inputs} -> {outputs}")
+    return split(*arrays)
+
+
+def _split_over(shardings: Sequence[Any], axes: Sequence[int | None]) -> Any:
+    """The mesh axes over which the first array that has its items split has them."""
+    for sharding, axis in zip(shardings, axes, strict=True):
+        spec = tuple(getattr(sharding, "spec", ()))
+        if axis is not None and axis < len(spec) and spec[axis] is not None:
+            return spec[axis]
+    return None
+
+
+def _spec(axis: int | None, names: Any) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names)

@@ -1,0 +1,125 @@
+"""Hand the derivative rules to PyTorch's autograd.
+
+``torch.library.register_autograd`` raises under ``torch.func.grad`` and gives silent zeros in
+forward mode, and an ``autograd.Function`` around an operator gives zeros for nested or compiled
+``jvp``. A single-level function that serves as the operator's own Autograd kernel behaves like a
+built-in operator: each level of a transform sees it once. That takes private names. Without them an
+``autograd.Function`` serves reverse mode, and all else goes to the reference.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from subpixel.core.record import Like, Role, Step
+from subpixel.frameworks.torch import internals, schema
+from subpixel.frameworks.torch.private import find
+from subpixel.rules.hessian import Host, Slots
+
+_SingleLevel = find("torch.autograd.function._SingleLevelFunction")
+_single_level = find("torch._functorch.utils.enable_single_level_autograd_function")
+_forward_mode = find("torch.autograd.forward_ad._set_fwd_grad_enabled")
+_below_autograd = find("torch._C._AutoDispatchBelowAutograd")
+COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, _below_autograd)
+
+
+def serves(point: Slots) -> bool:
+    """Whether the rules can give every derivative that is being taken."""
+    tensors = [item for item in point if isinstance(item, Tensor)]
+    return COMPLETE or not any(internals.is_wrapped(t) or unpack_dual(t).tangent is not None for t in tensors)
+
+
+class Recorder:
+    """Records the steps of one PyTorch operator in the autograd graph."""
+
+    def __init__(self, op: Any, host: Host) -> None:
+        self._op, self._host = op, host
+        methods: dict[str, Any] = {"forward": self._forward, "backward": self._backward, "jvp": self._jvp}
+        self._function: Any = type(
+            op.name().split("::")[1].title().replace("_", ""),
+            (_SingleLevel if COMPLETE else torch.autograd.Function,),
+            {name: staticmethod(method) for name, method in methods.items()},
+        )
+
+    def eager(self, step: Step, point: Slots, compute: Callable[[], Any]) -> Any:
+        """``compute()``, which returns what the operator does. Nothing but autograd is watching."""
+        return self._function.apply((step, compute, False), *point)
+
+    def dispatched(self, step: Step, point: Slots, keyset: Any, arguments: Sequence[Any]) -> Any:
+        """The operator's Autograd kernel."""
+
+        def compute() -> Any:
+            with contextlib.ExitStack() as modes:
+                if COMPLETE:  # applying a function turns both modes off, but outer transforms need them
+                    for mode in (torch.enable_grad, lambda: _forward_mode(True), _below_autograd):
+                        modes.enter_context(mode())
+                below = keyset.remove(torch.DispatchKey.AutogradFunctionality)
+                return self._op.redispatch(below, *arguments)
+
+        with _single_level() if COMPLETE else contextlib.nullcontext():
+            return self._function.apply((step, compute, COMPLETE), *point)
+
+    def _forward(self, ctx: Any, call: tuple[Step, Callable[[], Any], bool], *point: Any) -> Any:
+        ctx.step, compute, dual = call
+        returned, step, saved = compute(), ctx.step, list(point)
+        operator = step.operator
+        for index in operator.having(Role.BIAS):
+            saved[1 + index] = None
+        if step.is_forward and operator.having(Role.SOURCE):  # only the positions' derivatives read it
+            positions = [point[1 + index] for index in operator.having(Role.POSITION)]
+            if not any(tensor is not None and _varies(tensor, dual) for tensor in positions):
+                saved[1] = like(step, point[1])
+        ctx.like = saved[1] if isinstance(saved[1], Like) else None
+        ctx.given = [isinstance(item, Tensor) for item in point]
+        tensors = [item if isinstance(item, Tensor) else None for item in saved]
+        ctx.save_for_backward(*tensors)
+        if dual:
+            parts = returned if isinstance(returned, tuple) else (returned,)
+            ctx.results = [(part.shape, part.dtype, part.device) for part in parts]
+            ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+        return returned
+
+    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        step, nodes = ctx.step, iter(ctx.next_functions)
+        # ``needs_input_grad`` would ignore the ``inputs=`` of this backward pass.
+        wanted = [given and internals.will_run(next(nodes)[0]) for given in ctx.given]
+        rule = step.operator.rule(self._host, step)
+        return None, *rule.vjp(_point(ctx, ctx.saved_tensors), schema.unpack_results(step, grads), wanted)
+
+    def _jvp(self, ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        # Forward mode goes back on for the outer levels, so this level's tangents must come off.
+        with _forward_mode(True):
+            primals = [None if t is None else unpack_dual(t, level=0).primal for t in ctx.saved_tensors]
+            found = ctx.step.operator.rule(self._host, ctx.step).jvp(_point(ctx, primals), tangents)
+            slots = schema.result_slots(ctx.step)
+            parts = [_fitted(found[slot], *result) for slot, result in zip(slots, ctx.results, strict=True)]
+        return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+def like(step: Step, source: Tensor) -> Like:
+    shape = tuple(source.shape)
+    return Like(shape, step.operator.operands[0].gradient_layout(shape, source.stride()))
+
+
+def _point(ctx: Any, saved: Slots) -> Slots:
+    return saved if ctx.like is None else (saved[0], ctx.like, *saved[2:])
+
+
+def _varies(tensor: Tensor, dual: bool) -> bool:
+    """Whether a derivative is being taken for the tensor, in either mode."""
+    if tensor.requires_grad or not dual:
+        return tensor.requires_grad
+    with _forward_mode(True):
+        return unpack_dual(tensor, level=0).tangent is not None
+
+
+def _fitted(tangent: Tensor | None, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if tangent is None:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    tangent = tangent.to(dtype)
+    return tangent if tangent.shape == shape else tangent.expand(shape).contiguous()

@@ -1,0 +1,62 @@
+"""Calls under ``torch.jit.trace``, on which the TorchScript exporter to ONNX is built too.
+
+A size that was taken from a shape is a tensor there, and the trace must follow it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subpixel.core.record import Operator, Step
+from subpixel.frameworks.torch import operators, schema
+from subpixel.rules.hessian import Slots
+
+
+def run(step: Step, point: Slots) -> Tensor:
+    operator, arguments = step.operator, (*point[1:], step.options)
+    if "host" in operator.backends and operator.module("host").serves(*arguments):
+        return operator.module("host").forward(*arguments)  # the trace then runs without subpixel
+    if torch.onnx.is_in_onnx_export():
+        return operator.module("legacy_onnx" if "legacy_onnx" in operator.backends else "reference").forward(
+            *arguments
+        )
+    flat = list(schema.pack(step, point))
+    traced = tuple(index for index in range(len(operator.operands), len(flat)) if _is_traced(flat[index]))
+    if not traced:
+        return operators.BINDINGS[operator.name][0].op(*flat)
+    for index in traced:
+        values = flat[index]
+        flat[index] = torch.stack([*map(_number, values)]) if isinstance(values, tuple) else _number(values)
+    return _scripted(operator, traced)(*flat)
+
+
+def _is_traced(option: Any) -> bool:
+    return any(isinstance(value, Tensor) for value in (option if isinstance(option, tuple) else [option]))
+
+
+def _number(value: Any) -> Tensor:
+    return (
+        value.cpu().double()
+        if isinstance(value, Tensor)
+        else torch.full((), value, dtype=torch.float64, device="cpu")
+    )
+
+
+@functools.cache
+def _scripted(operator: Operator, traced: tuple[int, ...]) -> Any:
+    """The operator with tensors for some options. The tracer itself would store their present values."""
+    parameters, arguments = [], []
+    for index, argument in enumerate(torch.parse_schema(f"subpixel::f{operator.schemas[0]}").arguments):
+        name, kind = argument.name, argument.type.annotation_str
+        parameters.append(f"{name}: {'Tensor' if index in traced else kind}")
+        element = kind.removeprefix("List[").removesuffix("]")
+        converted = (
+            f"{kind}({name})" if element == kind else f"[{element}(value) for value in {name}.unbind()]"
+        )
+        arguments.append(converted if index in traced else name)
+    source = (
+        f"def call({', '.join(parameters)}):\n return ops.subpixel.{operator.name}({', '.join(arguments)})"
+    )
+    return torch.jit.CompilationUnit(source).call

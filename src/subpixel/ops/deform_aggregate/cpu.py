@@ -1,0 +1,59 @@
+"""Deformable aggregation on the sampling engine: samples are summed with no weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.core.cache import cached
+from subpixel.cpu import sampling, views, work
+from subpixel.cpu.records import Traits
+from subpixel.cpu.sampling_plan import Problem, Tap, extent
+from subpixel.ops.deform_aggregate.record import DeformAggregate, tap_places
+
+
+def forward(
+    out: np.ndarray,
+    input: np.ndarray,
+    offset: np.ndarray,
+    mask: np.ndarray,
+    options: DeformAggregate,
+    jet: bool = False,
+) -> work.Done:
+    problem, real, arrays = _problem(input, offset, mask, options, jet)
+    return sampling.forward(problem, real, views.flat(out), arrays, None)
+
+
+def backward(
+    grads: Sequence[Any],
+    grad: np.ndarray,
+    input: np.ndarray,
+    offset: np.ndarray,
+    mask: np.ndarray,
+    options: DeformAggregate,
+    jet: bool = False,
+) -> None:
+    problem, real, arrays = _problem(input, offset, mask, options, jet)
+    sampling.backward(problem, real, sampling.flattened(*grads), views.flat(grad), arrays)
+
+
+def _problem(
+    input: np.ndarray, offset: np.ndarray, mask: np.ndarray, options: DeformAggregate, jet: bool
+) -> tuple[Problem, np.dtype, sampling.Arrays]:
+    arrays = sampling.flattened(input, offset, mask)
+    problem, reach = _aggregation(input.shape, offset.shape, sampling.mask_terms(mask, jet), options)
+    return problem, views.real_type(arrays, reach), arrays
+
+
+@cached
+def _aggregation(
+    image: tuple[int, ...], offset: tuple[int, ...], terms: int, options: DeformAggregate
+) -> tuple[Problem, float]:
+    (images, channels, height, width), scale = image, options.offset_scale
+    taps = tuple(Tap(y, x, scale, scale, height, width) for y, x in tap_places(options))
+    problem = Problem(
+        Traits("sum", 4), images, channels, height * width, offset[2], offset[3],
+        (options.stride[0], options.stride[1]), taps, groups=offset[1] // (2 * len(taps)),
+        filters=channels, terms=terms, x_first=True,
+    )  # fmt: skip
+    return problem, extent(problem)

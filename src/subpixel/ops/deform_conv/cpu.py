@@ -1,0 +1,74 @@
+"""Deformable convolution on the sampling engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.cpu import memory, sampling, views, work
+from subpixel.cpu.sampling_plan import Problem, convolution
+from subpixel.ops.deform_conv.record import BORDERS, DeformConv
+
+_MOST_REPEATS = 8
+
+
+def forward(
+    out: np.ndarray,
+    input: np.ndarray,
+    offset: np.ndarray,
+    mask: Any,
+    weight: np.ndarray,
+    bias: Any,
+    options: DeformConv,
+    jet: bool = False,
+) -> work.Done:
+    input = _repeated(input, _multiplier(input, weight))
+    arrays = sampling.flattened(input, offset, mask, weight)
+    terms = sampling.mask_terms(mask, jet)
+    problem, reach = _problem(input, offset, weight, terms, options, slopes=jet)
+    return sampling.forward(problem, views.real_type((*arrays, bias), reach), views.flat(out), arrays, bias)
+
+
+def backward(
+    grads: Sequence[Any],
+    grad: np.ndarray,
+    input: np.ndarray,
+    offset: np.ndarray,
+    mask: Any,
+    weight: np.ndarray,
+    options: DeformConv,
+    jet: bool = False,
+) -> None:
+    multiplier, d_input = _multiplier(input, weight), grads[0]
+    input = _repeated(input, multiplier)
+    arrays = sampling.flattened(input, offset, mask, weight)
+    problem, reach = _problem(input, offset, weight, sampling.mask_terms(mask, jet), options, slopes=True)
+    real, destinations = views.real_type(arrays, reach), sampling.flattened(*grads)
+    if multiplier == 1 or d_input is None:
+        sampling.backward(problem, real, destinations, views.flat(grad), arrays)
+        return
+    repeated = memory.empty(arrays.image.shape, real)
+    sampling.backward(problem, real, destinations._replace(image=repeated), views.flat(grad), arrays)
+    sampling.sum_into(
+        destinations.image,
+        repeated.reshape(len(input), -1, multiplier, repeated.shape[2]).transpose(2, 0, 1, 3),
+    )
+
+
+def _multiplier(input: np.ndarray, weight: np.ndarray) -> int:
+    """With a few outputs for each single channel, repeating the channels makes a depthwise convolution."""
+    multiplier = weight.shape[0] // input.shape[1]
+    return multiplier if weight.shape[1] == 1 and multiplier <= _MOST_REPEATS else 1
+
+
+def _repeated(input: np.ndarray, multiplier: int) -> np.ndarray:
+    return input if multiplier == 1 else input.repeat(multiplier, 1)
+
+
+def _problem(
+    input: np.ndarray, offset: np.ndarray, weight: np.ndarray, terms: int, options: DeformConv, slopes: bool
+) -> tuple[Problem, float]:
+    border = BORDERS[options.convention].for_kernels(slopes)
+    window = tuple(options.stride), tuple(options.padding), tuple(options.dilation)
+    groups = offset.shape[1] // (2 * weight.shape[2] * weight.shape[3])
+    return convolution(input.shape, weight.shape, offset.shape[2:], *window, 4, groups, terms, border)

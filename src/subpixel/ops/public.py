@@ -1,0 +1,104 @@
+"""What every public operator does around its own argument checks."""
+
+import functools
+import inspect
+import itertools
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+from subpixel.core.call import Call
+from subpixel.core.record import Array
+from subpixel.frameworks import adapters
+
+P = ParamSpec("P")
+
+Mistake = Callable[[dict[str, Any]], tuple[dict[str, Any], str] | None]
+"""From a refused call's arguments: a correction that may apply, and what to say if it does."""
+
+BINDERS: dict[Callable[..., Array], Callable[..., Any]] = {}
+
+
+def public(*mistakes: Mistake) -> Callable[[Callable[P, Any]], Callable[P, Array]]:
+    """Make an operator of a function that checks its arguments and returns a ``Call``, or else the result.
+
+    ``torch.fx`` records the operator as one node. An error names those of ``mistakes`` that explain it.
+    """
+
+    def decorate(bind: Callable[P, Any]) -> Callable[P, Array]:
+        @functools.wraps(bind)
+        def operator(*args: P.args, **kwargs: P.kwargs) -> Array:
+            try:
+                if adapters.is_tracing():
+                    return _traced(bind, args, kwargs)
+                call = bind(*args, **kwargs)
+            except (TypeError, ValueError) as error:
+                if (proxy := adapters.proxy_among((args, kwargs))) is not None:
+                    return proxy.tracer.create_proxy("call_function", operator, args, kwargs)
+                if isinstance(error, ValueError) and adapters.is_concrete():
+                    error.args = (f"{error}{_explanation(bind, args, kwargs, mistakes)}",)
+                raise
+            return call.framework.run(call) if isinstance(call, Call) else call
+
+        # Profilers and torch.compile's limit on recompiling go by the code object.
+        operator.__code__ = operator.__code__.replace(co_name=bind.__name__)  # type: ignore[attr-defined]
+        BINDERS[operator] = bind
+        return operator
+
+    return decorate
+
+
+def _traced(bind: Callable[..., Any], args: Any, kwargs: Any) -> Array:
+    with warnings.catch_warnings():  # the checks compare traced sizes, but the result does not depend on that
+        warnings.simplefilter("ignore", sys.modules["torch"].jit.TracerWarning)
+        call = bind(*args, **kwargs)
+        return call.framework.run(call) if isinstance(call, Call) else call
+
+
+def _explanation(bind: Callable[..., Any], args: Any, kwargs: Any, mistakes: Sequence[Mistake]) -> str:
+    """The fewest mistakes whose correction makes the call valid."""
+    bound = inspect.signature(bind).bind(*args, **kwargs)
+    bound.apply_defaults()
+    possible = [found for mistake in mistakes if (found := mistake(bound.arguments))]
+    for count in range(1, len(possible) + 1):
+        for chosen in itertools.combinations(possible, count):
+            try:
+                bind(
+                    **bound.arguments
+                    | {name: value for changes, _ in chosen for name, value in changes.items()}
+                )
+            except (TypeError, ValueError):
+                continue
+            return "".join(f". {advice}" for _, advice in chosen)
+    return ""
+
+
+def other_format(arguments: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
+    given = arguments["data_format"]
+    if not isinstance(given, str) or given not in ("NCHW", "NHWC"):
+        return None
+    other = "NHWC" if given == "NCHW" else "NCHW"
+    return {"data_format": other}, f"The shapes would fit data_format={other!r}"
+
+
+def forgotten_padding(arguments: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
+    if not isinstance(arguments["padding"], int) or arguments["padding"] != 0:
+        return None
+    advice = "No padding was given: the shapes would fit padding='same', which is padding=1 for a 3×3 kernel"
+    return {"padding": "same"}, advice
+
+
+def kernel_first(order: tuple[int, ...], remedy: str = "") -> Mistake:
+    """A weight in Flax's and Keras's order, which ``order`` turns into ours."""
+
+    def mistake(arguments: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
+        weight = arguments["weight"]
+        if getattr(weight, "ndim", None) != 4:
+            return None
+        advice = (
+            f"The weight looks like a Flax or Keras kernel in HWIO order: transpose it by {order}{remedy}"
+        )
+        return {"weight": adapters.of("weight", weight).permute(weight, order)}, advice
+
+    return mistake

@@ -1,0 +1,137 @@
+"""Each resized axis: its output length, and where its outputs lie in the input."""
+
+import functools
+import math
+import struct
+import sys
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from subpixel.ops.resize.options import TORCH, Resize
+
+MAX_LENGTH = 2**31 - 8
+HALF = Fraction(1, 2)
+
+
+class Axis(NamedTuple):
+    """Output o of m lies at exactly ``origin + o·step``, among input pixels centred at 0 … n − 1."""
+
+    axis: int
+    n: int
+    m: int
+    scale: Fraction
+    origin: Fraction
+    step: Fraction
+
+
+def output_shape(input_shape: Sequence[int], options: Resize) -> tuple[int, ...]:
+    """The shape of the result. PyTorch's symbolic sizes stay symbolic."""
+    lengths = [input_shape[axis] for axis in options.axes]
+    if len(options.scales):
+        wanted = [_scaled(n, scale, options.like) for n, scale in zip(lengths, options.scales, strict=True)]
+    elif options.keep_aspect_ratio_policy == "stretch":
+        wanted = list(options.sizes)
+    else:  # rounding is monotonic, so the extreme ratio gives the extreme length
+        ratios = list(zip(options.sizes, lengths, strict=True))
+        name = "min" if options.keep_aspect_ratio_policy == "not_larger" else "max"
+        wanted = [_extreme(name, [(2 * n * a + b) // (2 * b) for a, b in ratios]) for n in lengths]
+
+    shape = list(input_shape)
+    for axis, n, m in zip(options.axes, lengths, wanted, strict=True):
+        if isinstance(n, int) and isinstance(m, int) and n > 0 and not 1 <= m <= MAX_LENGTH:
+            given = f"scales {tuple(options.scales)}" if options.scales else f"sizes {tuple(options.sizes)}"
+            raise ValueError(
+                f"{given} take an axis of length {n} to length {m}, expected from 1 to {MAX_LENGTH}"
+            )
+        shape[axis] = m
+    return tuple(shape)
+
+
+def resized_axes(input_shape: Sequence[int], options: Resize) -> list[Axis]:
+    """The axes of ``options`` that are not empty, in ascending order."""
+    shape = output_shape(input_shape, options)
+    lengths = [input_shape[axis] for axis in options.axes]
+    if options.scales_by_lengths:
+        scales = [Fraction(shape[axis], max(n, 1)) for axis, n in zip(options.axes, lengths, strict=True)]
+    elif len(options.scales):
+        scales = [Fraction(stored(scale, options.like)) for scale in options.scales]
+    else:
+        choose = min if options.keep_aspect_ratio_policy == "not_larger" else max
+        scales = [choose(Fraction(m, max(n, 1)) for m, n in zip(options.sizes, lengths, strict=True))] * len(
+            lengths
+        )
+    # By way of its shortest decimal, a roi of 0.1 is the tenth that the user meant: ties depend on it.
+    roi = [Fraction(repr(float(side))) for side in options.roi]
+    return sorted(
+        Axis(axis, n, shape[axis], scale, *_line(n, shape[axis], scale, roi[i :: len(scales)], options))
+        for i, (axis, n, scale) in enumerate(zip(options.axes, lengths, scales, strict=True))
+        if n > 0
+    )
+
+
+def split(origin: Fraction, step: Fraction, outputs: Any) -> tuple[Any, Any]:
+    """``origin + outputs·step`` as its exact floor and its fraction, for an ascending NumPy array."""
+    denominator = math.lcm(origin.denominator, step.denominator)
+    first, stride = int(origin * denominator), int(step * denominator)
+    if max(abs(first) + abs(stride) * (int(outputs[-1]) + 1), denominator) >= 2**62:
+        outputs = outputs.astype(object)  # Python's integers
+    numerators = first + stride * outputs
+    floor = (numerators // denominator).clip(-(2**40), 2**40)
+    return floor.astype("int64"), (numerators % denominator / denominator).astype("float64")
+
+
+def _line(n: int, m: int, scale: Fraction, roi: list[Fraction], options: Resize) -> tuple[Fraction, Fraction]:
+    """The origin and step of an axis."""
+    mode, zero = options.coordinate_transformation_mode, Fraction(0)
+    if mode == "align_corners":
+        step = Fraction(n - 1, m - 1) if m > 1 else zero
+        # PyTorch's antialiasing takes the step of aligned corners, but measures it from pixel edges.
+        return (step / 2 - HALF if options.antialias and options.like in TORCH else zero), step
+    if mode == "tf_crop_and_resize":
+        start, end = (side * (n - 1) for side in roi)
+        return (start, (end - start) / (m - 1)) if m > 1 else ((start + end) / 2, zero)
+    step = 1 / scale
+    if mode == "asymmetric" or (mode == "pytorch_half_pixel" and m == 1):
+        return zero, step
+    if mode == "tf_half_pixel_for_nn":
+        return step / 2, step
+    centring = (n - m * step) / 2 if mode == "half_pixel_symmetric" else zero
+    return step / 2 - HALF + centring, step
+
+
+def stored(scale: float, like: str) -> float:
+    """A scale as the library holds it: ONNX has only float32."""
+    return float(scale) if like in (*TORCH, "opencv") else _float32(min(scale, 2.0**100))
+
+
+def _float32(value: float) -> float:
+    return struct.unpack("f", struct.pack("f", value))[0]
+
+
+def _scaled(n: int, scale: float, like: str) -> int:
+    scale = min(stored(scale, like), 2.0**100)
+    if scale.is_integer():
+        return n * int(scale)
+    if like in (*TORCH, "opencv"):
+        return round(n * scale) if like == "opencv" else math.floor(n * scale)
+    # ONNX Runtime rounds the product to float32, which lifts 10 × 0.699999988 to 7. So add half a unit in
+    # the last place, wherever float32 has fractions. This is written for symbolic lengths too.
+    top, bottom = scale.as_integer_ratio()
+    whole = n * top // bottom
+    if bottom <= 256 or (isinstance(n, int) and whole >= 2**23):
+        return whole
+    if isinstance(n, int):
+        return (n * top * 2**25 + bottom * 2 ** whole.bit_length()) // (bottom * 2**25)
+    return math.floor(n * scale + 2.0**-25 + sum(2.0 ** (e - 25) * _reaches(n, scale, e) for e in range(23)))
+
+
+def _reaches(n: Any, scale: float, exponent: int) -> Any:
+    """1 if n·scale is at least 2 ** exponent, else 0."""
+    return _extreme("min", [n // math.ceil(2**exponent / Fraction(scale)), 1])
+
+
+def _extreme(name: str, lengths: list[Any]) -> Any:
+    if all(isinstance(length, int) for length in lengths):
+        return min(lengths) if name == "min" else max(lengths)
+    return functools.reduce(getattr(sys.modules["torch"], f"sym_{name}"), lengths)

@@ -1,0 +1,151 @@
+"""PyTorch's ``interpolate``, as a case of resizing."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from subpixel.core.record import Array
+from subpixel.frameworks import adapters
+from subpixel.ops import arguments as check
+from subpixel.ops.public import public
+from subpixel.ops.resize import checked_scales, checked_sizes, resize_call
+from subpixel.ops.resize.options import Resize
+
+# For each of PyTorch's modes: the filter, and the ranks of input that it takes.
+MODES = {
+    "nearest": ("nearest", (3, 4, 5)),
+    "nearest-exact": ("nearest", (3, 4, 5)),
+    "area": ("area", (3, 4, 5)),
+    "linear": ("linear", (3,)),
+    "bilinear": ("linear", (4,)),
+    "trilinear": ("linear", (5,)),
+    "bicubic": ("cubic", (4,)),
+    "lanczos": ("lanczos", (4,)),
+}
+MODE_NAMES = tuple(MODES)
+
+sys.modules["subpixel.ops.interpolate"] = sys.modules[__name__]  # where pickles of format 1 look
+
+
+@public()
+def interpolate(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+    *,
+    data_format: str = check.UNSTATED,
+) -> Array:
+    """Resize the spatial axes of a batch, as ``torch.nn.functional.interpolate`` does.
+
+    The nearest modes pick the pixels that PyTorch picks on a CPU for contiguous input. The gradient
+    is always the exact transpose of the result. PyTorch's function itself serves quantised tensors,
+    ``torch.jit.trace`` and a symbolic ``scale_factor``.
+
+    Args:
+        input: (N, C, ...) with one to three spatial axes. Any dtype for the nearest modes; otherwise
+            floats or uint8, which is rounded and clamped.
+        size: the new length of each spatial axis, or one for all.
+        scale_factor: in place of ``size``; a length n becomes floor(n·scale_factor).
+        mode: ``"nearest"``, ``"nearest-exact"`` or ``"area"``; ``"linear"`` for one spatial axis;
+            ``"bilinear"``, ``"bicubic"`` or ``"lanczos"`` for two; ``"trilinear"`` for three.
+        align_corners: for the linear modes and bicubic, align the centres of the corner pixels rather
+            than their outer edges.
+        recompute_scale_factor: place the samples by the ratio of the lengths, not by ``scale_factor``.
+        antialias: widen the filter when shrinking. For bilinear and bicubic; lanczos requires it.
+        data_format: ``"NCHW"`` if channels precede the spatial axes, ``"NHWC"`` if they come last.
+
+    Returns:
+        An array with the kind, dtype and memory layout of ``input``.
+    """
+    framework = adapters.of("input", input)
+    nhwc = check.is_nhwc(data_format)
+    is_tensor = framework.KIND == "a PyTorch tensor"
+    scales_given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor]
+    if is_tensor and (
+        framework.is_special(input)
+        or adapters.is_tracing()
+        or any(check.is_symbolic(s) for s in scales_given)
+    ):
+        arguments = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+        return _by_pytorch(input, nhwc, *arguments)
+    kind, ranks = MODES[check.choice("mode", mode, MODE_NAMES)]
+    if input.ndim not in ranks:
+        expected = ranks[0] if len(ranks) == 1 else "3 to 5"
+        raise ValueError(f"input must have {expected} axes for mode {mode!r}, got shape {tuple(input.shape)}")
+    aligned = align_corners is not None and check.flag("align_corners", align_corners)
+    if (align_corners is not None and kind in ("nearest", "area")) or (aligned and kind == "lanczos"):
+        raise ValueError(f"align_corners goes with the linear modes and 'bicubic', not with {mode!r}")
+    antialias = antialias is not None and check.flag("antialias", antialias)
+    if antialias and mode not in ("bilinear", "bicubic", "lanczos"):
+        raise ValueError(f"antialias goes with 'bilinear', 'bicubic' and 'lanczos', not with {mode!r}")
+    if mode == "lanczos" and not antialias:
+        raise ValueError("mode 'lanczos' requires antialias=True")
+    recompute = recompute_scale_factor is not None and check.flag(
+        "recompute_scale_factor", recompute_scale_factor
+    )
+    if (size is None) == (scale_factor is None):
+        raise ValueError("give exactly one of size and scale_factor")
+    if recompute and size is not None:
+        raise ValueError("recompute_scale_factor goes with scale_factor, not with size")
+
+    if is_tensor:
+        input = _autocast(input, mode)
+    elif doubt := check.channels_last_doubt(input.shape, input.ndim - 2, data_format):
+        check.warn(doubt)
+
+    axes = tuple(range(1, input.ndim - 1) if nhwc else range(2, input.ndim))
+    sizes: tuple[int, ...] = ()
+    scales: tuple[float, ...] = ()
+    if size is not None:
+        sizes = checked_sizes("size", size, input.shape, axes)
+    else:
+        scales = checked_scales("scale_factor", scale_factor, len(axes))
+        if recompute or adapters.is_concrete():
+            lengths = [_scaled(input.shape[axis], scales[i]) for i, axis in enumerate(axes)]
+            if recompute:
+                sizes, scales = tuple(lengths), ()
+
+    options = Resize(
+        axes,
+        sizes,
+        scales,
+        kind,
+        "asymmetric" if mode == "nearest" else "align_corners" if aligned else "half_pixel",
+        "floor" if mode == "nearest" else "round_prefer_ceil",
+        -0.5 if antialias else -0.75,
+        antialias,
+        antialias,
+        (),
+        0.0,
+        "stretch",
+        "torch",
+    )
+    return resize_call(framework, input, options, nhwc)
+
+
+def _by_pytorch(input: Array, nhwc: bool, *arguments: Any) -> Array:
+    function = sys.modules["torch"].nn.functional.interpolate
+    return function(input.movedim(-1, 1), *arguments).movedim(1, -1) if nhwc else function(input, *arguments)
+
+
+def _autocast(input: Array, mode: str) -> Array:
+    """PyTorch's autocast widens area in 3-D on a CPU, and all but area and lanczos on a GPU."""
+    torch, device = sys.modules["torch"], input.device.type
+    if input.dtype not in (torch.float16, torch.bfloat16) or device not in ("cpu", "cuda", "xpu"):
+        return input
+    widened = (mode == "area" and input.ndim == 5) if device == "cpu" else mode not in ("area", "lanczos")
+    return input.float() if widened and torch.is_autocast_enabled(device) else input
+
+
+def _scaled(length: int, scale: float) -> int:
+    if adapters.is_concrete() and isinstance(length, int) and not 1 <= length * scale <= check.LIMIT:
+        raise ValueError(
+            f"scale_factor {scale} takes an axis of length {length} to {length * scale:g}, "
+            f"expected from 1 to {check.LIMIT}"
+        )
+    return math.floor(length * scale)

@@ -1,0 +1,80 @@
+"""Resizing: apply the table of each axis in turn."""
+
+import math
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, device
+
+from subpixel.ops.resize.axes import output_shape
+from subpixel.ops.resize.options import Resize
+from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_each_pass
+from subpixel.reference.arrays import Array, append_zero, take, widen
+
+
+def forward(input: Array, options: Resize) -> Array:
+    xp, dtype, shape = array_namespace(input), input.dtype, output_shape(input.shape, options)
+    if 0 in shape:
+        return xp.reshape(xp.astype(input, dtype, copy=True), shape)
+    # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
+    lengths = [
+        int(n) if axis in options.axes or isinstance(n, int) else 1 for axis, n in enumerate(input.shape)
+    ]
+    tables = axis_taps(tuple(lengths), options._replace(sizes=tuple(map(int, options.sizes))))
+    nearest = options.mode == "nearest"
+    # Half types are widened for nearest too: its gradient is a sum.
+    half = str(dtype).endswith("float16")
+    result = widen(input)[0] if half or not nearest else input
+    in_bytes = dtype == xp.uint8 and not nearest
+    each_pass = in_bytes and rounds_each_pass(options)
+
+    shrinking_first = sorted(tables, key=lambda table: table.m / table.n)
+    for table in pass_order(tables, options) if each_pass else shrinking_first:
+        index, weight = _padded(table)
+        if nearest:
+            result = take(result, _like(np.minimum(index[:, 0], table.n - 1), input), table.axis)
+            continue
+        taps = take(append_zero(result, table.axis), _like(index, input), table.axis)
+        weight = weight if dtype == xp.float64 else weight.astype(np.float32)
+        result = xp.sum(taps * _along(table.axis, weight, input), axis=table.axis + 1)
+        if each_pass:
+            result = _to_byte(result)
+
+    result = xp.astype(_to_byte(result) if in_bytes else result, dtype, copy=not tables)
+    for table in tables:
+        if table.outside is not None:
+            fill = xp.asarray(_fill(options.extrapolation_value, input), dtype=dtype, device=device(input))
+            result = xp.where(_along(table.axis, table.outside, input), fill, result)
+    return result
+
+
+def _padded(table: AxisTaps) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' indices and weights, filled up to one length with taps on pixel n."""
+    counts = np.diff(table.starts)
+    used = np.arange(max(counts.max(), 1)) < counts[:, None]
+    index, weight = np.full(used.shape, table.n), np.zeros(used.shape)
+    index[used], weight[used] = table.index, table.weight
+    return index, weight
+
+
+def _like(values: np.ndarray, input: Array) -> Array:
+    return array_namespace(input).asarray(values, device=device(input))
+
+
+def _along(axis: int, values: np.ndarray, input: Array) -> Array:
+    return _like(values.reshape(*values.shape, *(1,) * (input.ndim - 1 - axis)), input)
+
+
+def _to_byte(values: Array) -> Array:
+    xp = array_namespace(values)
+    return xp.clip(xp.floor(values + 0.5), 0.0, 255.0)
+
+
+def _fill(value: float, input: Array) -> Any:
+    """``value``, rounded and clamped if ``input`` holds integers."""
+    if "int" not in str(input.dtype):
+        return value
+    limits = array_namespace(input).iinfo(input.dtype)
+    if not limits.min < value < limits.max:
+        return 0 if math.isnan(value) else limits.min if value <= limits.min else limits.max
+    return math.floor(value + 0.5)

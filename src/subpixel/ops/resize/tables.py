@@ -1,0 +1,182 @@
+"""Resizing as one sparse matrix an axis: the tables that every backend applies."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.core.cache import cached
+from subpixel.ops.resize.axes import Axis, output_shape, resized_axes, split
+from subpixel.ops.resize.nearest import nearest_pixels
+from subpixel.ops.resize.options import TORCH, Resize
+
+RADIUS = {"linear": 1, "cubic": 2, "lanczos": 3}
+BLOCK_TAPS = 2**16  # weights computed at once
+BYTES_PER_TAP = 64  # at the peak of building and transposing a table
+MAX_ELEMENTS = 2**40
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AxisTaps:
+    """An (m, n) matrix in compressed rows. Tables are shared between calls: never write to one."""
+
+    axis: int
+    n: int
+    m: int
+    starts: np.ndarray  # (m + 1,) int64: output o has the taps from starts[o] to starts[o + 1]
+    index: np.ndarray  # int64, ascending within a row
+    weight: np.ndarray  # float64, never 0
+    outside: np.ndarray | None = None  # (m,) bool: outputs without taps, that take extrapolation_value
+
+    @property
+    def nbytes(self) -> int:
+        """Together with its transpose."""
+        return 8 * (self.n + self.m) + 32 * len(self.index)
+
+    @functools.cached_property
+    def transposed(self) -> "AxisTaps":
+        order = np.argsort(self.index, kind="stable")
+        rows = np.repeat(np.arange(self.m), np.diff(self.starts))
+        starts = _starts(np.bincount(self.index, minlength=self.n))
+        return AxisTaps(self.axis, self.m, self.n, starts, rows[order], self.weight[order])
+
+
+@cached
+def axis_taps(input_shape: tuple[int, ...], options: Resize) -> tuple[AxisTaps, ...]:
+    """The tables of the axes that change, in ascending order of axis."""
+    shape, axes = output_shape(input_shape, options), changing_axes(input_shape, options)
+    taps = sum(axis.m * filter_width(axis, options) for axis in axes)
+    if math.prod(shape) > MAX_ELEMENTS or taps * BYTES_PER_TAP > _physical_memory():
+        raise MemoryError(f"resizing shape {input_shape} to {shape} needs more memory than there is")
+    tables = (_table(axis, shape, options) for axis in axes)
+    return tuple(table for table in tables if not _is_identity(table))
+
+
+def changing_axes(input_shape: Sequence[int], options: Resize) -> list[Axis]:
+    same_shape = output_shape(input_shape, options) == tuple(input_shape)
+    return [axis for axis in resized_axes(input_shape, options) if not _copies(axis, same_shape, options)]
+
+
+def rounds_each_pass(options: Resize) -> bool:
+    """Whether uint8 is rounded and clamped after each axis, in :func:`pass_order`, not just at the end."""
+    return options.like in (*TORCH, "pillow") and options.mode in RADIUS
+
+
+def pass_order(tables: Sequence[Any], options: Resize) -> tuple[Any, ...]:
+    """Last axis first; but Pillow starts with a height that loses over twice the pixels of the width."""
+    if options.like == "pillow" and len(tables) == 2:
+        rows, columns = tables
+        if rows.n - rows.m > max(2 * (columns.n - columns.m), 0):
+            return rows, columns
+    return tuple(reversed(tables))
+
+
+def _copies(axis: Axis, same_shape: bool, options: Resize) -> bool:
+    """Whether an axis is known to be left as it is, in some libraries whatever its scale."""
+    if axis.m != axis.n:
+        return False
+    if options.coordinate_transformation_mode != "tf_crop_and_resize":
+        if options.like in TORCH and (options.mode == "linear" or options.antialias):
+            return True
+        if options.like == "opencv" and same_shape:
+            return True
+    return axis.origin == 0 and axis.step == 1 and stretch(axis, options) == 1
+
+
+def _table(axis: Axis, shape: Sequence[int], options: Resize) -> AxisTaps:
+    outside = _outside(axis) if options.coordinate_transformation_mode == "tf_crop_and_resize" else None
+    inside = np.ones(axis.m, bool) if outside is None else ~outside
+    if options.mode == "nearest":
+        index = nearest_pixels(axis, shape, options)[inside]
+        return AxisTaps(axis.axis, axis.n, axis.m, _starts(inside), index, np.ones(len(index)), outside)
+
+    weigh = _area_rows if options.mode == "area" else _filter_rows
+    rows = max(BLOCK_TAPS // filter_width(axis, options), 1)
+    blocks = []
+    for first in range(0, axis.m, rows):
+        outputs = np.arange(first, min(first + rows, axis.m))
+        index, weight = weigh(axis, outputs, options)
+        kept = (weight != 0) & inside[outputs, None]
+        blocks.append((kept.sum(axis=1), index[kept], weight[kept]))
+    counts, index, weight = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
+    return AxisTaps(axis.axis, axis.n, axis.m, _starts(counts), index, weight, outside)
+
+
+def _outside(axis: Axis) -> np.ndarray | None:
+    floor, fraction = split(axis.origin, axis.step, np.arange(axis.m))
+    outside = (floor < 0) | (floor + (fraction > 0) > axis.n - 1)
+    return outside if outside.any() else None
+
+
+def _area_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
+    """Adaptive average pooling: equal weights for all pixels that an output overlaps."""
+    first, end = outputs[:, None] * axis.n // axis.m, -(-(outputs[:, None] + 1) * axis.n // axis.m)
+    index = first + np.arange(filter_width(axis, options))
+    return index, (index < end) / (end - first)
+
+
+def _filter_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
+    floor, fraction = split(axis.origin, axis.step, outputs)
+    width = filter_width(axis, options)
+    reach = np.arange(width) - (width // 2 - 1)
+    weight = _filter(np.abs(reach - fraction[:, None]) / stretch(axis, options), options)
+    index = floor[:, None] + reach
+    clamped = np.clip(index, 0, axis.n - 1)
+    # The tap on the edge pixel, or else the one nearest to it, takes the weight of all beyond.
+    edge = np.clip(clamped - index[:, :1], 0, width - 1)
+    if options.exclude_outside:
+        inner = np.where(index == clamped, weight, 0.0)
+        weight = np.where(inner.any(axis=1, keepdims=True), inner, weight)
+    slots = np.arange(len(outputs))[:, None] * width + edge
+    weight = np.bincount(slots.ravel(), weight.ravel(), weight.size).reshape(weight.shape)
+    total = weight.sum(axis=1, keepdims=True)
+    return clamped, weight / np.where(total == 0, 1.0, total)
+
+
+def _filter(t: np.ndarray, options: Resize) -> np.ndarray:
+    """The interpolation kernel at distances ``t``; exactly 0 at every other pixel's centre."""
+    if options.mode == "linear":
+        return np.maximum(1 - t, 0)
+    if options.mode == "lanczos":
+        return np.where((t < 3) & ((t % 1 != 0) | (t == 0)), np.sinc(t) * np.sinc(t / 3), 0.0)
+    a = options.cubic_coeff_a
+    return (t - 1) * np.where(t <= 1, (a + 2) * t * t - t - 1, a * np.maximum(2 - t, 0) ** 2)
+
+
+def stretch(axis: Axis, options: Resize) -> float:
+    """How many times wider than usual the filter is."""
+    if not options.antialias:
+        return 1.0
+    aligned = options.like in TORCH and options.coordinate_transformation_mode == "align_corners"
+    return max(float(axis.step if aligned else 1 / axis.scale), 1.0)
+
+
+def filter_width(axis: Axis, options: Resize) -> int:
+    """A bound on the taps of one output."""
+    if options.mode == "nearest":
+        return 1
+    if options.mode == "area":
+        return axis.n // axis.m + 2
+    return 2 * math.ceil(RADIUS[options.mode] * stretch(axis, options))
+
+
+def _starts(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(counts, dtype=np.int64)])
+
+
+def _is_identity(table: AxisTaps) -> bool:
+    if not table.m == table.n == len(table.index) or (table.weight != 1).any():
+        return False
+    diagonal = np.arange(table.m)
+    return np.array_equal(table.index, diagonal) and np.array_equal(table.starts[:-1], diagonal)
+
+
+def _physical_memory() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError, OSError):  # where it is unknown, allocation fails by itself
+        return math.inf

@@ -1,0 +1,78 @@
+"""The derivative along the boxes.
+
+On each axis the samples' weights are piecewise linear in the box's two corners. A *jet* of shape
+(K, 2, 3) makes the kernels use, for y and for x, a combination of those weights and their two
+slopes. So a step of the boxes is one more call an axis, and a slope dotted with the incoming
+gradient is a forward call and a sum.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from subpixel.core.record import Array
+from subpixel.rules.hessian import Flags, Rule, Slots, put, total
+
+INPUT, BOXES, JET = 1, 2, 3  # in a point
+_CORNERS = ((2, 4), (1, 3))  # the columns of the boxes, for y and for x
+
+
+class BoxRule(Rule):
+    def gradient(self, point: Slots, wanted: Flags) -> list[Any]:
+        found, xp = super().gradient(point, wanted), self.xp
+        if not (wanted[BOXES] or wanted[JET]):
+            return found
+        jet, image = self._jet(point), point[INPUT]
+        if image.dtype.itemsize < jet.dtype.itemsize:
+            image = xp.astype(image, jet.dtype)
+        zero = xp.zeros_like(jet[:, 0, 0])
+
+        def dot(axis: int, term: int) -> Array:
+            unit = xp.stack([zero + (term == other) for other in range(3)], axis=1)
+            slope = self.forward(put(put(point, INPUT, image), JET, self._replaced(jet, axis, unit)))
+            return xp.astype(self.host.sum(slope * self.wide(point[0]), (1, 2, 3)), jet.dtype)
+
+        (y1, y2), (x1, x2) = ((dot(axis, 1), dot(axis, 2)) for axis in (0, 1))
+        if wanted[BOXES]:
+            y, x = jet[:, 0, 0], jet[:, 1, 0]
+            found[BOXES] = xp.stack([zero, x * x1, y * y1, x * x2, y * y2], axis=1)
+        if wanted[JET]:
+            found[JET] = xp.reshape(xp.stack([dot(0, 0), y1, y2, dot(1, 0), x1, x2], axis=1), jet.shape)
+        return found
+
+    def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
+        """Only forward mode comes here, and so only the result or the input's gradient is wanted."""
+        step, jet_step, terms = tangents[BOXES], tangents[JET], []
+        if step is None and jet_step is None:
+            return []
+        jet = self._jet(point)
+        for axis, (low, high) in enumerate(_CORNERS):
+            moved = None if jet_step is None else jet_step[:, axis]
+            if step is not None:
+                slopes = self.xp.stack([self.xp.zeros_like(step[:, 0]), step[:, low], step[:, high]], axis=1)
+                moved = total([moved, slopes * jet[:, axis, :1]])
+            terms.append(self.gradient(put(point, JET, self._replaced(jet, axis, moved)), wanted))
+        return terms  # type: ignore[return-value]
+
+    def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Any) -> Array:
+        jet, xp = point[JET], self.xp
+        if jet is None:
+            return function(point)
+
+        def along(axis: int, boxes: Array) -> Array:
+            if axis == 2:
+                return function(put(put(point, BOXES, boxes), JET, None))
+            slopes = dict(zip(_CORNERS[axis], (jet[:, axis, 1], jet[:, axis, 2]), strict=True))
+            step = xp.stack([slopes.get(column, xp.zeros_like(jet[:, 0, 0])) for column in range(5)], axis=1)
+            value, slope = jvp(lambda moved: along(axis + 1, moved), (boxes,), (step,))
+            return xp.astype(jet[:, axis, 0, None, None, None] * value + slope, value.dtype)
+
+        return along(0, point[BOXES])
+
+    def _jet(self, point: Slots) -> Array:
+        if point[JET] is not None:
+            return point[JET]
+        zero = self.xp.zeros_like(point[BOXES][:, :2])
+        return self.xp.stack([zero + 1, zero, zero], axis=2)
+
+    def _replaced(self, jet: Array, axis: int, terms: Array) -> Array:
+        return self.xp.stack([jet[:, 0], terms] if axis else [terms, jet[:, 1]], axis=1)

@@ -1,0 +1,120 @@
+"""Derivatives of any order, in both modes, from one forward and one backward kernel.
+
+Dot an operator's result with an incoming gradient ``g`` to get a scalar ``S(g, *operands)``. The
+forward pass is the gradient of S for ``g``, and the backward pass is its gradient for the operands. So
+every derivative of either is a product with the Hessian of S, which is symmetric: :meth:`Rule.product`
+is the forward-mode and the reverse-mode rule of both passes.
+
+Along a slot in which S is linear, its derivative is S with the tangent in that slot. Subclasses say
+what it is along positions.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from subpixel.core.record import Array, Like, Role, Step
+
+Slots = Sequence[Any]  # lined up with a point: an array, or None for what is absent, zero or not wanted
+Flags = Sequence[bool]
+
+
+class Host(NamedTuple):
+    """What a rule needs of a framework."""
+
+    xp: Any  # its array API namespace
+    run: Callable[[Step, Slots], list[Any]]  # differentiably, if the framework differentiates
+    sum: Callable[[Array, tuple[int, ...]], Array]  # over these axes, accurately, in at least float32
+
+
+class Rule:
+    """For an operator that is linear in each operand. Results may be wider than the slots that they serve."""
+
+    def __init__(self, host: Host, step: Step) -> None:
+        self.host, self.xp, self.step, self.operator = host, host.xp, step, step.operator
+        self.biases = self.slots(Role.BIAS)
+
+    def slots(self, *roles: Role) -> list[int]:
+        return [1 + index for index in self.operator.having(*roles)]
+
+    def linear_options(self) -> Any:
+        """The options, without any that add a constant to the result."""
+        return self.step.options
+
+    def vjp(self, point: Slots, cotangents: Slots, wanted: Flags) -> list[Any]:
+        return self.product(point, cotangents, wanted)
+
+    def jvp(self, point: Slots, tangents: Slots) -> list[Any]:
+        return self.product(point, tangents, self.step.wanted)
+
+    def product(self, point: Slots, tangents: Slots, wanted: Flags) -> list[Any]:
+        """The gradient of S's derivative along ``tangents``."""
+        tangents = list(tangents)
+        terms = self.along_positions(point, tangents, wanted)
+        for slot in (0, *self.slots(Role.LINEAR, Role.SOURCE)):
+            if tangents[slot] is not None:
+                terms.append(self.gradient(put(point, slot, tangents[slot]), put(wanted, slot, False)))
+        found = [total([term[slot] for term in terms]) for slot in range(len(point))]
+        for slot in self.biases:
+            trailing = len(point[1].shape) - 2
+            if wanted[slot] and tangents[0] is not None:
+                found[slot] = self.host.sum(tangents[0], (0, *range(2, 2 + trailing)))
+            if wanted[0] and tangents[slot] is not None:
+                found[0] = total([found[0], self.xp.reshape(tangents[slot], (-1, *[1] * trailing))])
+        return found
+
+    def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
+        """The terms for the positions' tangents. Other tangents that they cover are set to None."""
+        return []
+
+    def gradient(self, point: Slots, wanted: Flags) -> list[Any]:
+        """The gradient of S without its biases."""
+        for slot in self.biases:
+            point = put(point, slot, None)
+        solved = tuple([want and slot - 1 in self.operator.solved for slot, want in enumerate(wanted)])
+        found: list[Any] = [None] * len(point)
+        if any(solved):
+            found = self.host.run(self.step._replace(wanted=solved), point)
+        if wanted[0]:
+            found[0] = self.forward(point)
+        return found
+
+    def forward(self, point: Slots) -> Array:
+        step = Step.forward(self.operator, self.linear_options(), self.step.backend)
+        return self.host.run(step, put(point, 0, None))[0]
+
+    def by_reference(self, point: Slots, transforms: Any) -> list[Any]:
+        """The step from the operator's reference, and a framework's ``jvp`` and ``vjp``."""
+        reference, grad = self.operator.module("reference").forward, point[0]
+        point = [self.zeros(item.shape, grad) if isinstance(item, Like) else item for item in point]
+        slots = [slot for slot in range(1, len(point)) if self.step.wanted[slot]]
+
+        def forward(*arrays: Array) -> Array:
+            at = [arrays[slots.index(slot)] if slot in slots else item for slot, item in enumerate(point)]
+            return self.without_jet(lambda at: reference(*at[1:], self.step.options), at, transforms.jvp)
+
+        if self.step.is_forward:
+            return [forward(), *[None] * (len(point) - 1)]
+        result, pullback = transforms.vjp(forward, *[point[slot] for slot in slots])
+        grads = pullback(self.xp.astype(grad, result.dtype))
+        return [grads[slots.index(slot)] if slot in slots else None for slot in range(len(point))]
+
+    def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Any) -> Array:
+        """The result at a point that may hold a jet, from a function that takes none."""
+        return function(point)
+
+    def zeros(self, shape: Sequence[int], like: Array) -> Array:
+        return self.xp.broadcast_to(self.xp.zeros_like(self.xp.sum(like[:0]), dtype=like.dtype), tuple(shape))
+
+    def wide(self, array: Array) -> Array:
+        """``array`` in at least float32."""
+        return array if array.dtype.itemsize >= 4 else self.xp.astype(array, self.xp.float32)
+
+
+def put(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+    return *items[:index], item, *items[index + 1 :]
+
+
+def total(terms: Slots) -> Array | None:
+    """The sum of the terms that are not None."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
