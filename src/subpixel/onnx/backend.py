@@ -9,7 +9,8 @@ import torch
 from onnx.backend.base import BackendRep, namedtupledict
 
 from subpixel.onnx.loader import load
-from subpixel.onnx.reading import Source, from_numpy, to_numpy
+from subpixel.onnx.reading import from_numpy, to_numpy
+from subpixel.onnx.sources import Source
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -30,10 +31,14 @@ class PreparedModel(BackendRep):
             if set(inputs) != set(names):
                 raise ValueError(f"inputs must have the keys {names}, got {tuple(inputs)}")
             inputs = [inputs[name] for name in names]
-        arrays = [inputs] if isinstance(inputs, (np.ndarray, np.generic)) else inputs
+        arrays = [inputs] if isinstance(inputs, (np.ndarray, np.generic, torch.Tensor)) else inputs
         with torch.no_grad():
-            results = self._module(*(from_numpy(np.asarray(array)).to(self._device) for array in arrays))
+            results = self._module(*(_tensor(array).to(self._device) for array in arrays))
         return self._results(*map(to_numpy, results if isinstance(results, tuple) else (results,)))
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    return array if isinstance(array, torch.Tensor) else from_numpy(np.asarray(array))
 
 
 def supports_device(device: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 import torch
@@ -10,45 +10,64 @@ from torch import Tensor
 
 from subpixel.onnx.converters.table import CONVERTERS, Role
 from subpixel.onnx.module import OnnxModule
-from subpixel.onnx.nodes import Node, check, needed
-from subpixel.onnx.reading import DTYPES, Source, read_model, read_tensor
+from subpixel.onnx.names import FreeNames
+from subpixel.onnx.nodes import Node, check
+from subpixel.onnx.order import in_order, needed
+from subpixel.onnx.reading import read_tensor
 from subpixel.onnx.sizes import Sizes
+from subpixel.onnx.sources import Source, read_model
+from subpixel.onnx.weights import differentiable, of_layers
 
 _CPU = torch.device("cpu")
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
 
 
-def load(path_or_model: Source, outputs: Sequence[str] | None = None) -> torch.nn.Module:
+def load(
+    path_or_model: Source,
+    outputs: Sequence[str] | None = None,
+    *,
+    trainable: Literal["all", "layers"] = "all",
+) -> torch.nn.Module:
     """Load an ONNX model as a PyTorch module that runs at any size, trains and pickles.
 
-    The module starts in eval mode, and is called with the graph's inputs in order. It returns one
-    tensor, or a tuple for several. Float weights are its parameters, whether they are initializers
-    or ``Constant`` nodes. Scalars, scales, shapes and running statistics are not.
+    The module starts in eval mode, and is called with the graph's inputs, in order or by name. It
+    returns one tensor, or a tuple for several. Float weights are its parameters, whether they are
+    initializers or ``Constant`` nodes. Scalars, scales, shapes and running statistics are not.
 
     Args:
         path_or_model: a file's path, its bytes, or an ``onnx.ModelProto``. External data is read
             only from the folder of the path.
         outputs: names of tensors to return in place of the graph's outputs. Nodes and weights that
             they do not depend on are left out, supported or not.
+        trainable: ``"all"``; or ``"layers"``, for only the weights and biases of convolutions, linear
+            layers, normalisations, PRelu and embeddings. Anchors, position tables and frozen scales
+            are then buffers. The ``state_dict`` has the same keys either way.
 
     Raises:
         NotImplementedError: listing every operator, attribute and type that is not supported.
         ValueError: if the model is damaged, its external data is missing, or an output is unknown.
     """
+    if trainable not in ("all", "layers"):
+        raise ValueError(f"trainable must be 'all' or 'layers', got {trainable!r}")
     model, folder = read_model(path_or_model)
     graph = model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     inputs = [value.name for value in graph.input if value.name not in stored]
     names = _output_names(graph, outputs)
-    nodes = check(model, needed(graph, names), folder)
-    _check_order(nodes, {*inputs, *stored}, names)
+    given = {*inputs, *stored}
+    nodes = check(model, needed(in_order(graph.node, given), names), folder)
+    _check_reads(graph, nodes, given, names)
 
     used = _read_by(nodes, names)
     constants = {name: read_tensor(tensor, folder) for name, tensor in stored.items() if name in used}
-    nodes, weights = _fold(nodes, constants, _trainable(nodes, names))
+    nodes, weights = _fold(nodes, constants, differentiable(nodes, names))
     _separate(nodes, constants, weights, names)
     used = _read_by(nodes, names)
-    return OnnxModule(nodes, inputs, names, {k: v for k, v in constants.items() if k in used}, weights)
+    constants = {name: tensor for name, tensor in constants.items() if name in used}
+    trained = weights
+    if trainable == "layers":
+        trained = of_layers(nodes, inputs, {name: constants[name] for name in weights if name in used})
+    return OnnxModule(nodes, inputs, names, constants, trained, frozen=weights - trained)
 
 
 def _output_names(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
@@ -64,10 +83,16 @@ def _output_names(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list
     return list(outputs)
 
 
-def _check_order(nodes: list[Node], known: set[str], outputs: list[str]) -> None:
+def _check_reads(graph: onnx.GraphProto, nodes: list[Node], known: set[str], outputs: list[str]) -> None:
     for node in nodes:
         if missing := [name for name in node.inputs if name and name not in known]:
-            raise ValueError(f"the model is malformed: no earlier node gives {missing} to node {node.name!r}")
+            made = {name for proto in graph.node for name in proto.output}
+            if absent := [name for name in missing if name not in made]:
+                raise ValueError(
+                    f"the model is malformed: no earlier node gives {absent} to node {node.name!r}, "
+                    "nor any later one"
+                )
+            raise ValueError(f"the model is malformed: node {node.name!r} reads {missing} from a cycle")
         known.update(node.outputs)
     if missing := [name for name in outputs if name not in known]:
         raise ValueError(f"the model is malformed: no node gives the outputs {missing}")
@@ -75,16 +100,6 @@ def _check_order(nodes: list[Node], known: set[str], outputs: list[str]) -> None
 
 def _read_by(nodes: list[Node], outputs: list[str]) -> Counter[str]:
     return Counter([*outputs, *(name for node in nodes for name in node.inputs)])
-
-
-def _trainable(nodes: list[Node], outputs: list[str]) -> set[str]:
-    """The tensors that a gradient of the outputs can reach."""
-    reached = set(outputs)
-    for node in reversed(nodes):
-        to_integer = node.operator == "Cast" and not DTYPES[node.attributes["to"]].is_floating_point
-        if not to_integer and not reached.isdisjoint(node.outputs):
-            reached.update(name for _, name, role in node.roles() if role is Role.DATA)
-    return reached
 
 
 def _fold(
@@ -136,6 +151,7 @@ def _is_whole_number(tensor: Tensor) -> bool:
 def _separate(nodes: list[Node], constants: dict[str, Tensor], weights: set[str], outputs: list[str]) -> None:
     """Give a constant's other roles copies, which training a weight or a statistic cannot change."""
     readers = _read_by(nodes, outputs)
+    free = FreeNames(lambda name: name in readers or name in constants)
     for node in nodes:
         for slot, name, role in list(node.roles()):
             if name not in constants:
@@ -144,7 +160,5 @@ def _separate(nodes: list[Node], constants: dict[str, Tensor], weights: set[str]
                 if constants[name].is_floating_point() or constants[name].dtype == torch.bool:
                     node.numbers[slot], node.inputs[slot] = constants[name].tolist(), ""
             elif (role is Role.FIXED and name in weights) or (role is Role.STATISTIC and readers[name] > 1):
-                copy = name
-                while copy in readers or copy in constants:
-                    copy += "_"
+                copy = free.like(name)
                 constants[copy], node.inputs[slot] = constants[name].clone(), copy

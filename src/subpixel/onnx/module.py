@@ -1,20 +1,20 @@
 """The PyTorch module that runs an imported graph."""
 
 import itertools
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from subpixel.onnx.converters.table import Role
+from subpixel.onnx.names import FreeNames, ascii_identifier, identifier
 from subpixel.onnx.nodes import Node
 from subpixel.onnx.sizes import INTEGERS, MAX_LENGTH, Sizes
 
 
 class OnnxModule(nn.Module):
-    """An ONNX graph. Call it with the graph's inputs, in order.
+    """An ONNX graph. Call it with the graph's inputs, in order or by name.
 
     Attributes:
         input_names: the graph's inputs.
@@ -28,6 +28,7 @@ class OnnxModule(nn.Module):
         output_names: list[str],
         constants: dict[str, Tensor],
         weights: Collection[str],
+        frozen: Collection[str] = (),
     ) -> None:
         super().__init__()
         self.input_names, self.output_names = tuple(input_names), tuple(output_names)
@@ -37,26 +38,26 @@ class OnnxModule(nn.Module):
         self._attributes: dict[str, str] = {}  # under which name each tensor is registered
         statistics = {name for node in nodes for _, name, role in node.roles() if role is Role.STATISTIC}
         self._foreign_statistics = statistics - constants.keys()
+        free = FreeNames(lambda attribute: hasattr(self, attribute))
         for name, tensor in constants.items():
             if tensor.dtype in INTEGERS and tensor.ndim < 2 and tensor.numel() <= MAX_LENGTH:
                 self._sizes[name] = Sizes.of(tensor.tolist(), tensor.dtype)
             elif name in weights:
-                self.register_parameter(self._claim(name), nn.Parameter(tensor))
+                self.register_parameter(self._claim(name, free), nn.Parameter(tensor))
             else:
-                self.register_buffer(self._claim(name), tensor, persistent=name in statistics)
+                is_saved = name in statistics or name in frozen
+                self.register_buffer(self._claim(name, free), tensor, persistent=is_saved)
+        if not all(name.isascii() for name in self._attributes):
+            self.register_load_state_dict_pre_hook(rename_ascii_keys)
         self.eval()
 
-    def _claim(self, name: str) -> str:
+    def _claim(self, name: str, free: FreeNames) -> str:
         """A free attribute name that resembles a tensor's."""
-        attribute = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
-        while hasattr(self, attribute):
-            attribute += "_"
-        self._attributes[name] = attribute
-        return attribute
+        self._attributes[name] = free.like(identifier(name))
+        return self._attributes[name]
 
-    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        if len(inputs) != len(self.input_names):
-            raise TypeError(f"the model takes the inputs {self.input_names}, got {len(inputs)} arguments")
+    def forward(self, /, *inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
+        inputs = _in_order(self.input_names, inputs, named)
         values: dict[str, Any] = {name: getattr(self, stored) for name, stored in self._attributes.items()}
         for name, input in zip(self.input_names, inputs, strict=True):
             if not isinstance(input, Tensor):
@@ -78,6 +79,32 @@ class OnnxModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={len(self._nodes)}"
+
+
+def rename_ascii_keys(module: OnnxModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A ``load_state_dict`` hook for keys that keep only ASCII. Pickled models refer to it by this name."""
+    own = set(module._attributes.values())
+    found = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
+    if not all(key.isascii() for key in found):
+        return
+    free = FreeNames(lambda attribute: attribute not in own and hasattr(module, attribute))
+    renamed = {free.like(ascii_identifier(name)): new for name, new in module._attributes.items()}
+    # One key can be in both spellings, for different tensors. The spelling that explains more keys holds.
+    saved = module.state_dict().keys()
+    renamed = {old: new for old, new in renamed.items() if old in found and new in saved}
+    if len(renamed) > len(found & saved):
+        state.update({prefix + new: state.pop(prefix + old) for old, new in renamed.items()})
+
+
+def _in_order(names: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    """The arguments of a call, in the order of ``names``."""
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        raise TypeError(f"the model takes the inputs {names}, got a mapping: pass it as model(**inputs)")
+    rest = names[len(inputs) :]
+    if len(inputs) > len(names) or set(named) != set(rest):
+        keywords = f" and the keywords {tuple(named)}" if named else ""
+        raise TypeError(f"the model takes the inputs {names}, got {len(inputs)} arguments{keywords}")
+    return (*inputs, *[named[name] for name in rest])
 
 
 def _last_reads(nodes: list[Node], outputs: list[str]) -> list[set[str]]:

@@ -1,7 +1,7 @@
-"""A graph's nodes: which are needed, whether they are supported, and how one runs."""
+"""A graph's nodes: whether they are supported, and how one runs."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,12 @@ import onnx
 import torch
 from onnx import AttributeProto, defs
 
-from subpixel.onnx import sizes
 from subpixel.onnx.converters.table import CONVERTERS, Role
+from subpixel.onnx.functions import STANDARD, opset_of
 from subpixel.onnx.reading import DTYPES, read_attribute, type_name
-from subpixel.onnx.sizes import Sizes
+from subpixel.onnx.sizes import Sizes, compute
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29  # other versions of an operator may mean something else
-_STANDARD = ("", "ai.onnx")
 
 
 @dataclass
@@ -50,7 +49,7 @@ class Node:
                 values[name] = results[slot]
 
     def _results(self, inputs: list[Any], training: bool, device: torch.device) -> Sequence[Any]:
-        if not self.numbers and (known := sizes.compute(self.operator, inputs, self.attributes)):
+        if not self.numbers and (known := compute(self.operator, inputs, self.attributes)):
             return (known,)
         converter = CONVERTERS[self.operator]
         for slot, _, role in self.roles():
@@ -66,26 +65,9 @@ class Node:
         return results if isinstance(results, tuple) else (results,)
 
 
-def needed(graph: onnx.GraphProto, outputs: Collection[str]) -> list[onnx.NodeProto]:
-    """The nodes that ``outputs`` depend on, in order."""
-    wanted, kept = set(outputs), []
-    for node in reversed(graph.node):
-        if not wanted.isdisjoint(node.output):
-            kept.append(node)
-            wanted.update(_reads(node))
-    return kept[::-1]
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _reads(inner)
-
-
 def check(model: onnx.ModelProto, protos: list[onnx.NodeProto], folder: Path | None) -> list[Node]:
     """The nodes in runnable form, or one error that lists everything unsupported."""
-    opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=None)
+    opset = opset_of(model)
     newest = defs.onnx_opset_version()
     if opset is not None and opset > newest:
         raise NotImplementedError(f"opset {opset} is not supported: the onnx package knows up to {newest}")
@@ -95,7 +77,7 @@ def check(model: onnx.ModelProto, protos: list[onnx.NodeProto], folder: Path | N
     for proto in protos:
         schema = _schema(proto, opset)
         if opset is None or schema is None:
-            prefix = "" if proto.domain in _STANDARD else f"{proto.domain}."
+            prefix = "" if proto.domain in STANDARD else f"{proto.domain}."
             known = not prefix and proto.op_type in CONVERTERS
             problems[f"operator {prefix}{proto.op_type}" + (f" at opset {opset}" if known else "")] += 1
             continue
@@ -133,7 +115,7 @@ def _type_problems(graph: onnx.GraphProto, used: set[str]) -> Iterator[str]:
 
 
 def _schema(proto: onnx.NodeProto, opset: int | None) -> defs.OpSchema | None:
-    if opset is None or proto.domain not in _STANDARD or proto.op_type not in CONVERTERS:
+    if opset is None or proto.domain not in STANDARD or proto.op_type not in CONVERTERS:
         return None
     try:
         schema = defs.get_schema(proto.op_type, opset)

@@ -1,17 +1,14 @@
-"""From a file to a model, and from its tensors and attributes to PyTorch's and Python's values."""
+"""From a model's tensors and attributes to PyTorch's and Python's values."""
 
-import os
+import copy
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 import torch
-from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, numpy_helper
-
-Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -39,31 +36,6 @@ _NUMPY_DTYPES = {dtype: onnx.helper.tensor_dtype_to_np_dtype(code) for code, dty
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
 
-def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """The model with its local functions inlined, and the folder that may hold its external data."""
-    folder, label = None, "the model"
-    if isinstance(source, (str, os.PathLike)):
-        path = Path(source)
-        source, folder, label = path.read_bytes(), path.absolute().parent, str(path)
-    if isinstance(source, bytes):
-        try:
-            source = onnx.load_model_from_string(source)
-        except DecodeError as error:
-            raise ValueError(f"{label} is not an ONNX model, or is truncated") from error
-    if not isinstance(source, onnx.ModelProto):
-        raise TypeError(
-            f"path_or_model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
-        )
-    if not source.graph.output or not source.opset_import:
-        raise ValueError(f"{label} is not an ONNX model, or is truncated: it has no outputs or no opset")
-    if source.functions:
-        try:
-            source = onnx.inliner.inline_local_functions(source)
-        except (onnx.checker.ValidationError, RuntimeError) as error:
-            raise ValueError(f"the local functions of {label} are malformed: {error}") from error
-    return source, folder
-
-
 def type_name(code: int) -> str:
     """ONNX's name of an element type."""
     return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
@@ -75,10 +47,23 @@ def read_tensor(proto: TensorProto, folder: Path | None) -> torch.Tensor:
     if external and folder is None:
         raise ValueError(f"tensor {proto.name!r} is in external data: load the model by its path")
     try:
-        return from_numpy(numpy_helper.to_array(proto, str(folder or "")))
+        return from_numpy(
+            numpy_helper.to_array(_with_length(proto) if external else proto, str(folder or ""))
+        )
     except (onnx.checker.ValidationError, OSError, RuntimeError, ValueError) as error:
         fault = f"its external data is missing, short or outside {folder}" if external else "it is damaged"
         raise ValueError(f"cannot read tensor {proto.name!r}: {fault} ({error})") from error
+
+
+def _with_length(proto: TensorProto) -> TensorProto:
+    """An external tensor of which no more is read than its shape holds, however long the file is."""
+    size = math.prod(proto.dims) * DTYPES[proto.data_type].itemsize
+    for entry in proto.external_data:
+        if entry.key == "length" and int(entry.value) not in (0, size):
+            raise ValueError(f"it is said to have {entry.value} bytes, but its shape takes {size}")
+    bounded = copy.deepcopy(proto)
+    bounded.external_data.add(key="length", value=str(size))
+    return bounded
 
 
 def read_attribute(attribute: AttributeProto, folder: Path | None) -> Any:
@@ -93,16 +78,16 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A copy of an array. It goes by way of bytes, as PyTorch does not know NumPy's narrow floats."""
     if array.dtype not in _TORCH_DTYPES:
         raise TypeError(f"PyTorch has no element type for {array.dtype}")
-    tensor = torch.empty(array.shape, dtype=_TORCH_DTYPES[array.dtype], device="cpu")
-    _bytes(tensor).view(array.dtype).reshape(array.shape)[...] = array
-    return tensor
+    dtype = _TORCH_DTYPES[array.dtype]
+    if array.size == 0:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    # Memory that NumPy has seen can never be resized again, so the tensor gets its own.
+    raw = torch.tensor(array.ravel().view(np.uint8), device="cpu")
+    return raw.view(dtype).reshape(array.shape).detach()
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """The inverse of :func:`from_numpy`."""
+    """The inverse of :func:`from_numpy`, and a copy too."""
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return _bytes(dense).view(_NUMPY_DTYPES[tensor.dtype]).reshape(tensor.shape)
-
-
-def _bytes(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+    raw = dense.view(-1).view(torch.uint8).numpy() if dense.numel() else np.empty(0, np.uint8)
+    return raw.view(_NUMPY_DTYPES[tensor.dtype]).reshape(tensor.shape)

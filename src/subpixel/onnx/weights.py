@@ -1,0 +1,131 @@
+"""Which stored tensors can train, and which of those belong to a layer."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+from torch import Tensor
+
+from subpixel.onnx.converters.table import Role
+from subpixel.onnx.nodes import Node
+from subpixel.onnx.reading import DTYPES
+
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv")
+_NORMS = tuple(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS"))
+_PRODUCTS = ("Einsum", "MatMul")
+_REARRANGING = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def differentiable(nodes: list[Node], outputs: list[str]) -> set[str]:
+    """The tensors that a gradient of the outputs can reach."""
+    reached = set(outputs)
+    for node in reversed(nodes):
+        to_integer = node.operator == "Cast" and not DTYPES[node.attributes["to"]].is_floating_point
+        if not to_integer and not reached.isdisjoint(node.outputs):
+            reached.update(_data(node))
+    return reached
+
+
+def _data(node: Node) -> list[str]:
+    return [name for _, name, role in node.roles() if role is Role.DATA]
+
+
+class _Form(enum.Enum):
+    """What a stored tensor must be, to be a weight in some place."""
+
+    ANY = enum.auto()
+    VECTOR = enum.auto()  # one value a channel, unlike a table of positions or anchors
+    MATRIX = enum.auto()
+
+    def fits(self, tensor: Tensor) -> bool:
+        axes = sum(length > 1 for length in tensor.shape)
+        return self is _Form.ANY or (axes <= 1 if self is _Form.VECTOR else axes > 1)
+
+
+def of_layers(nodes: list[Node], inputs: Collection[str], weights: Mapping[str, Tensor]) -> set[str]:
+    """Those of ``weights`` that a layer reads, as they are or through nodes that read no input."""
+    flow = _Flow(nodes, inputs)
+    forms: defaultdict[str, set[_Form]] = defaultdict(set)
+    for node in nodes:
+        for name, form in flow.places(node):
+            forms[name].add(form)
+    for node in reversed(nodes):
+        if flow.varying.isdisjoint(node.outputs):
+            asked = {form for name in node.outputs for form in forms[name]}
+            for name in _data(node):
+                forms[name] |= asked
+    return {name for name, tensor in weights.items() if any(form.fits(tensor) for form in forms[name])}
+
+
+class _Flow:
+    """What each tensor is, as far as telling the layers needs it. Ask about the nodes in order."""
+
+    def __init__(self, nodes: list[Node], inputs: Collection[str]) -> None:
+        self.varying = set(inputs)  # with the inputs' values, not just with their shapes
+        self._makers: dict[str, Node | None] = dict.fromkeys(inputs)  # looking through rearrangements
+        self._unbiased: set[str] = set()  # results of a layer that has had no bias yet
+        for node in nodes:
+            if node.operator not in ("Shape", "Size") and not self.varying.isdisjoint(
+                node.inputs[:1] if node.operator == "CastLike" else node.inputs
+            ):
+                self.varying.update(node.outputs)
+            maker = self._makers.get(node.inputs[0], node) if node.operator in _REARRANGING else node
+            self._makers.update(dict.fromkeys(node.outputs, maker))
+        # Exporters spell group normalisation as a fixed InstanceNormalization of a reshaped tensor.
+        scaled = (self._makers.get(name) for node in nodes if self._scales(node) for name in node.inputs)
+        reshaped = {node.outputs[0] for node in nodes if node.operator == "Reshape"}
+        self._grouped = {
+            node.outputs[0]
+            for node in scaled
+            if node and node.operator == "InstanceNormalization" and node.inputs[0] in reshaped
+        }
+
+    def places(self, node: Node) -> Iterator[tuple[str, _Form]]:
+        """The inputs of ``node`` that are a layer's weight, if they are stored in the right form."""
+        operator, inputs = node.operator, node.inputs
+        if operator in (*_CONVOLUTIONS, "Gemm"):
+            bias = 3 if operator == "DeformConv" else 2
+            yield inputs[1], _Form.ANY
+            if len(inputs) > bias and inputs[bias]:
+                yield inputs[bias], _Form.VECTOR
+            else:
+                self._unbiased.update(node.outputs)
+        elif operator in (*_NORMS, "PRelu") and node.outputs[0] not in self._grouped:
+            yield from ((name, _Form.ANY) for name in _data(node) if name != inputs[0])
+        elif operator in _PRODUCTS and not self.varying.issuperset(inputs):
+            if self.varying.isdisjoint(inputs):  # a layer on learned queries, or a table's outer product
+                yield inputs[-1], _Form.MATRIX
+            else:
+                yield from ((name, _Form.ANY) for name in inputs)
+            self._unbiased.update(node.outputs)
+        elif operator == "Gather" and self._makers.get(inputs[1], node) is None:
+            yield inputs[0], _Form.MATRIX  # an embedding of an input's tokens
+        elif self._scales(node):
+            yield from ((name, _Form.ANY) for name in inputs)
+            self._unbiased.update(node.outputs)
+        elif operator == "Add":
+            for result, name in (inputs, inputs[::-1]):
+                if (maker := self._makers.get(result)) and maker.outputs[0] in self._unbiased:
+                    yield name, _Form.VECTOR
+
+    def _scales(self, node: Node) -> bool:
+        """Whether ``node`` is the gain of a normalisation that is spelled out."""
+        if node.operator != "Mul" or self.varying.issuperset(node.inputs):
+            return False
+        return any(self._is_normalised(name) for name in node.inputs)
+
+    def _is_normalised(self, name: str) -> bool:
+        if self._made_by(name, "InstanceNormalization"):
+            return True
+        if (product := self._made_by(name, "Mul")) and self.varying.issuperset(product.inputs):
+            return any(self._divides_by_root(factor) for factor in product.inputs)
+        return self._divides_by_root(name)
+
+    def _divides_by_root(self, name: str) -> bool:
+        quotient = self._made_by(name, "Div", "Reciprocal")
+        return quotient is not None and self._made_by(quotient.inputs[-1], "Sqrt") is not None
+
+    def _made_by(self, name: str, *operators: str) -> Node | None:
+        """The node that computes a varying tensor, if it is one of ``operators``."""
+        node = self._makers.get(name)
+        return node if node and node.operator in operators and name in self.varying else None
