@@ -124,6 +124,16 @@ def test_other_operators(case):
     assert_as_onnxruntime(*case)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("coordinates", ["asymmetric", "tf_crop_and_resize"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_options_without_effect_are_ignored_in_silence(mode, coordinates):
+    attributes = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+    attributes |= {"cubic_coeff_a": -0.5, "extrapolation_value": 3.0, "exclude_outside": int(mode == "cubic")}
+    roi = floats(0, 0, 0.25, 0.125, 1, 1, 0.75, 1.25)
+    assert_as_onnxruntime("Resize", 19, [X, roi, NONE, ints(2, 4, 8, 11)], attributes)
+
+
 def test_one_dimensional_deform_conv_with_whole_offsets_is_a_shifted_convolution():
     x, weight, mask = normal(2, 4, 9), normal(3, 4, 2), np.full((2, 2, 8), 0.5, np.float32)
     model = one_node("DeformConv", 19, [x, weight, 2 * mask, np.zeros(3, np.float32), mask], {})

@@ -26,14 +26,18 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
-def in_onnxruntime(model):
-    """A model or a path, as a function from inputs to a list of tensors."""
+def onnxruntime_session(model):
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = require("onnxruntime")
     options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def in_onnxruntime(model):
+    """A model or a path, as a function from inputs to a list of tensors."""
+    session = onnxruntime_session(model)
 
     def run(*inputs):
         feed = {entry.name: np.asarray(x) for entry, x in zip(session.get_inputs(), inputs, strict=True)}

@@ -1,6 +1,5 @@
 """Conversions between element types."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -12,8 +11,6 @@ from subpixel.onnx.reading import DTYPES, type_name
 
 RoundMode = Literal["up", "down", "nearest"]
 
-_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
-
 
 def unknown_type(attribute: str) -> Callable[[Mapping[str, Any]], str | None]:
     """Objects to an attribute that names an element type which PyTorch lacks."""
@@ -23,34 +20,6 @@ def unknown_type(attribute: str) -> Callable[[Mapping[str, Any]], str | None]:
         return None if code is None or code in DTYPES else f"{attribute}={type_name(code)}"
 
     return objection
-
-
-def with_unsigned(function: Callable[..., Any], *, modular: bool = False) -> Callable[..., Any]:
-    """Extend ``function`` to the unsigned types in which PyTorch stores but does not compute.
-
-    They are computed as int64. That is right for any value if ``function`` is ``modular``
-    (wraps around, as addition does), and otherwise below 2⁶³.
-    """
-
-    def widen(value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.dtype not in _WIDE_UNSIGNED:
-            return value
-        wide = value.to(torch.int64)
-        if not modular and value.dtype == torch.uint64 and bool((wide < 0).any()):
-            raise OverflowError("this operator supports uint64 values only below 2**63")
-        return wide
-
-    @functools.wraps(function)
-    def extended(*inputs: Any, **attributes: Any) -> Any:
-        result = function(*map(widen, inputs), **attributes)
-        if inputs[0].dtype in _WIDE_UNSIGNED:
-            if isinstance(result, tuple):
-                return result[0].to(inputs[0].dtype), *result[1:]
-            if result.dtype == torch.int64:
-                return result.to(inputs[0].dtype)
-        return result
-
-    return extended
 
 
 @converts("Cast", objection=unknown_type("to"))

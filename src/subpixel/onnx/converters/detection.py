@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from subpixel.onnx.converters.table import Fixed, Ints, converts, scalar
+from subpixel.onnx.converters.widening import by_parts, in_float32, real
 
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 
@@ -23,13 +24,18 @@ def grid_sample(
     mode_name = _GRID_MODES.get(mode, mode)
     if x.ndim not in (4, 5) or (x.ndim == 5 and mode_name == "bicubic"):
         raise NotImplementedError(f"GridSample with mode={mode!r} over {x.ndim - 2} axes is not supported")
-    dtype = torch.promote_types(x.dtype, grid.dtype)
-    return F.grid_sample(x.to(dtype), grid.to(dtype), mode_name, padding_mode, bool(align_corners)).to(
-        x.dtype
-    )
+
+    def sample(part: Tensor) -> Tensor:
+        values = real(part)
+        dtype = torch.promote_types(values.dtype, grid.dtype)
+        result = F.grid_sample(values.to(dtype), grid.to(dtype), mode_name, padding_mode, bool(align_corners))
+        return result.to(part.dtype)
+
+    return by_parts(sample, x)
 
 
 @converts("AffineGrid")
+@in_float32
 def affine_grid(theta: Tensor, size: Ints, *, align_corners: int) -> Tensor:
     return F.affine_grid(theta, size, bool(align_corners))
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from subpixel.onnx.converters.casts import with_unsigned
 from subpixel.onnx.converters.table import Fixed, converts, register_all
+from subpixel.onnx.converters.widening import in_float32, modular, real, signed, with_unsigned, within
 
 Elementwise = Callable[..., Tensor]
 
@@ -26,21 +26,33 @@ def _variadic(function: Elementwise) -> Elementwise:
     return lambda *inputs: functools.reduce(function, inputs)
 
 
-def _comparison(function: Elementwise) -> Elementwise:
+def _comparison(function: Elementwise, wrap: bool = False) -> Elementwise:
     def compare(a: Fixed, b: Fixed) -> Tensor:
         return function(a, b)
 
-    return with_unsigned(compare)
+    return with_unsigned(compare, wrap=wrap)
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
 
 
+def _sum(*inputs: Tensor) -> Tensor:
+    return functools.reduce(torch.add, inputs)
+
+
+def _sign(x: Tensor) -> Tensor:
+    if not x.dtype.is_signed:
+        return (signed(x, wrap=True) != 0).to(x.dtype)
+    return torch.where(x.isnan(), x.detach(), x.sign()) if x.is_floating_point() else x.sign()
+
+
 def _power(base: Tensor, exponent: Fixed) -> Tensor:
-    if not base.is_floating_point() and exponent.is_floating_point():
-        return torch.pow(base.double(), exponent).to(base.dtype)
-    return torch.pow(base, exponent).to(base.dtype)
+    if base.dtype == exponent.dtype:
+        return torch.pow(base, exponent)
+    # Neither may take the other's type, which can be narrower.
+    wide = real(base) if base.is_floating_point() or exponent.is_floating_point() else base.long()
+    return torch.pow(wide, exponent.to(wide.dtype)).to(base.dtype)
 
 
 def _modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
@@ -51,7 +63,7 @@ def _modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
 
 
 def _clip(x: Tensor, min: Fixed | None = None, max: Fixed | None = None) -> Tensor:
-    return x if min is None and max is None else torch.clamp(x, min, max)
+    return x if min is None and max is None else torch.clamp(x, within(min, x.dtype), within(max, x.dtype))
 
 
 def _is_nan(x: Fixed) -> Tensor:
@@ -64,7 +76,8 @@ def _is_infinite(x: Fixed, *, detect_negative: int, detect_positive: int) -> Ten
 
 
 def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
-    return torch.where(x < -lambd, x + bias, torch.where(x > lambd, x - bias, 0)).to(x.dtype)
+    wide = real(x)
+    return torch.where(wide < -lambd, wide + bias, torch.where(wide > lambd, wide - bias, 0)).to(x.dtype)
 
 
 @converts("Gelu")
@@ -73,7 +86,7 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
 
 
 _SAME_NAME = (
-    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1"),
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp", "Expm1"),
     *("Floor", "Log", "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin", "Sinh", "Sqrt"),
     *("Tan", "Tanh"),
 )
@@ -81,21 +94,22 @@ register_all({name: _unary(getattr(torch, name.lower())) for name in _SAME_NAME}
 register_all(
     {
         # Arithmetic
-        "Abs": with_unsigned(_unary(torch.abs)),
-        "Sign": with_unsigned(_unary(torch.sign)),
-        "Add": with_unsigned(_binary(torch.add), modular=True),
-        "Sub": with_unsigned(_binary(torch.sub), modular=True),
-        "Mul": with_unsigned(_binary(torch.mul), modular=True),
+        "Abs": lambda x: x.abs() if x.dtype.is_signed else x,
+        "Sign": _sign,
+        "Add": modular(_binary(torch.add)),
+        "Sub": modular(_binary(torch.sub)),
+        "Mul": modular(_binary(torch.mul)),
         "Div": with_unsigned(_divide),
         "Mod": with_unsigned(_modulo),
         "Pow": with_unsigned(_power),
         "Clip": with_unsigned(_clip),
         "Max": with_unsigned(_variadic(torch.maximum)),
         "Min": with_unsigned(_variadic(torch.minimum)),
-        "Sum": _variadic(torch.add),
-        "Mean": lambda *inputs: functools.reduce(torch.add, inputs) / len(inputs),
+        "Sum": in_float32(_sum),
+        "Mean": in_float32(lambda *inputs: _sum(*inputs) / len(inputs)),
+        "Erf": lambda x: torch.erf(x).to(x.dtype),
         # Logic
-        "Equal": _comparison(torch.eq),
+        "Equal": _comparison(torch.eq, wrap=True),
         "Greater": _comparison(torch.gt),
         "GreaterOrEqual": _comparison(torch.ge),
         "Less": _comparison(torch.lt),
@@ -106,24 +120,24 @@ register_all(
         "And": _binary(torch.logical_and),
         "Or": _binary(torch.logical_or),
         "Xor": _binary(torch.logical_xor),
-        "BitwiseNot": with_unsigned(_unary(torch.bitwise_not), modular=True),
-        "BitwiseAnd": with_unsigned(_binary(torch.bitwise_and), modular=True),
-        "BitwiseOr": with_unsigned(_binary(torch.bitwise_or), modular=True),
-        "BitwiseXor": with_unsigned(_binary(torch.bitwise_xor), modular=True),
+        "BitwiseNot": modular(_unary(torch.bitwise_not)),
+        "BitwiseAnd": modular(_binary(torch.bitwise_and)),
+        "BitwiseOr": modular(_binary(torch.bitwise_or)),
+        "BitwiseXor": modular(_binary(torch.bitwise_xor)),
         "Where": lambda condition, a, b: torch.where(condition, a, b),
         # Activations
         "Celu": lambda x, *, alpha: F.celu(x, alpha),
         "Elu": lambda x, *, alpha: F.elu(x, alpha),
-        "HardSigmoid": lambda x, *, alpha, beta: (alpha * x + beta).clamp(0, 1),
+        "HardSigmoid": in_float32(lambda x, *, alpha, beta: (alpha * x + beta).clamp(0, 1)),
         "HardSwish": _unary(F.hardswish),
         "LeakyRelu": lambda x, *, alpha: F.leaky_relu(x, alpha),
         "Mish": _unary(F.mish),
-        "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
-        "Selu": lambda x, *, alpha, gamma: gamma * F.elu(x, alpha),
+        "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x) if x.dtype.is_signed else x,
+        "Selu": in_float32(lambda x, *, alpha, gamma: gamma * F.elu(x, alpha)),
         "Shrink": _shrink,
         "Softplus": lambda x: F.softplus(x, threshold=40),  # from there on it is x, even in float64
-        "Softsign": _unary(F.softsign),
-        "Swish": lambda x, *, alpha: x * torch.sigmoid(alpha * x),
-        "ThresholdedRelu": lambda x, *, alpha: torch.where(x > alpha, x, 0),
+        "Softsign": in_float32(_unary(F.softsign)),
+        "Swish": in_float32(lambda x, *, alpha: x * torch.sigmoid(alpha * x)),
+        "ThresholdedRelu": lambda x, *, alpha: torch.where(real(x) > alpha, x, 0),
     }
 )

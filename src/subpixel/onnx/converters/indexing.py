@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, scalar
+from subpixel.onnx.converters.widening import in_float32, signed, with_unsigned
 from subpixel.onnx.sizes import slices
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -57,7 +58,10 @@ def scatter_elements(
     indices = _from_front(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
-    return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
+    if reduction == "mean" and not x.is_floating_point():  # the sum needs more bits than the mean
+        return signed(x).long().scatter_reduce(axis, indices, signed(updates).long(), "mean").to(x.dtype)
+    combine = in_float32(lambda a, b: a.scatter_reduce(axis, indices, b, _REDUCTIONS[reduction]))
+    return with_unsigned(combine, wrap=reduction in ("add", "mul"))(x, updates)
 
 
 @converts("ScatterND")
@@ -80,7 +84,7 @@ def compress(x: Tensor, condition: Fixed, *, axis: int | None = None) -> Tensor:
 
 @converts("NonZero")
 def non_zero(x: Fixed) -> Tensor:
-    return x.nonzero().T
+    return signed(x, wrap=True).nonzero().T
 
 
 @converts("OneHot")

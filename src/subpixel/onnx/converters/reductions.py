@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subpixel.onnx.converters.casts import with_unsigned
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, register_all, scalar
+from subpixel.onnx.converters.widening import in_float32, modular, real, signed, with_unsigned
 
 Reduce = Callable[[Tensor, Ints, bool], Tensor]
 
@@ -23,19 +23,14 @@ def _reduction(reduce: Reduce) -> Callable[..., Tensor]:
             return reduce(x[None], [0], False).to(x.dtype)
         return reduce(x, list(range(x.ndim)), bool(keepdims)).to(x.dtype)
 
-    return with_unsigned(convert)
-
-
-def _real(x: Tensor) -> Tensor:
-    """``x`` in a type in which sums neither overflow early nor truncate."""
-    return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.double()
+    return convert
 
 
 def _extreme(largest: bool) -> Reduce:
     def reduce(x: Tensor, axes: Ints, keep: bool) -> Tensor:
         if any(x.shape[axis] == 0 for axis in axes):
-            return torch.full_like(x.sum(axes, keep), bounds(x.dtype)[not largest], dtype=x.dtype)
-        return x.amax(axes, keep) if largest else x.amin(axes, keep)
+            return x.new_full(_sum(x, axes, keep).shape, bounds(x.dtype)[not largest])
+        return signed(x).amax(axes, keep) if largest else signed(x).amin(axes, keep)
 
     return reduce
 
@@ -49,6 +44,11 @@ def bounds(dtype: torch.dtype) -> tuple[float, float]:
     )
 
 
+@modular
+def _sum(x: Tensor, axes: Ints, keep: bool) -> Tensor:
+    return x.sum(axes, keep)
+
+
 def _product(x: Tensor, axes: Ints, keep: bool) -> Tensor:
     for axis in sorted((axis_index(axis, x.ndim) for axis in axes), reverse=True):
         x = x.prod(axis, keep)
@@ -56,22 +56,23 @@ def _product(x: Tensor, axes: Ints, keep: bool) -> Tensor:
 
 
 _REDUCTIONS: dict[str, Reduce] = {
-    "ReduceL1": lambda x, axes, keep: x.abs().sum(axes, keep),
-    "ReduceL2": lambda x, axes, keep: torch.linalg.vector_norm(_real(x), 2, axes, keep),
-    "ReduceLogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
-    "ReduceLogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
+    "ReduceL1": lambda x, axes, keep: _sum(x.abs() if x.dtype.is_signed else x, axes, keep),
+    "ReduceL2": lambda x, axes, keep: torch.linalg.vector_norm(real(x), 2, axes, keep),
+    "ReduceLogSum": lambda x, axes, keep: real(x).sum(axes, keep).log(),
+    "ReduceLogSumExp": lambda x, axes, keep: real(x).logsumexp(axes, keep),
     "ReduceMax": _extreme(largest=True),
-    "ReduceMean": lambda x, axes, keep: _real(x).mean(axes, keep),
+    "ReduceMean": lambda x, axes, keep: real(x).mean(axes, keep),
     "ReduceMin": _extreme(largest=False),
-    "ReduceProd": _product,
-    "ReduceSum": lambda x, axes, keep: x.sum(axes, keep),
-    "ReduceSumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
+    "ReduceProd": modular(in_float32(_product)),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": modular(in_float32(lambda x, axes, keep: (x * x).sum(axes, keep))),
 }
 register_all({name: _reduction(reduce) for name, reduce in _REDUCTIONS.items()})
 
 
 def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def convert(x: Fixed, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        x = signed(x)
         if select_last_index:
             return x.shape[axis] - 1 - find(x.flip(axis), axis, bool(keepdims))
         return find(x, axis, bool(keepdims))
@@ -93,7 +94,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     if torch.compiler.is_exporting() or x.numel() == 0:
         return x.log_softmax(axis)
     largest, winner = x.detach().max(axis, keepdim=True)
-    shifted = _real(x) - largest
+    shifted = real(x) - largest
     terms = shifted.exp().scatter(axis, winner, shifted.gather(axis, winner).expm1())
     return (shifted - terms.sum(axis, keepdim=True).log1p()).to(x.dtype)
 
@@ -121,6 +122,8 @@ register_all(
 
 
 @converts("CumSum")
+@modular
+@in_float32
 def cumulative_sum(x: Tensor, axis: Any, *, exclusive: int, reverse: int) -> Tensor:
     axis = scalar(axis)
     sums = (x.flip(axis) if reverse else x).cumsum(axis, dtype=x.dtype)

@@ -1,16 +1,21 @@
 """The operators that run on subpixel's own."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-import subpixel as sp
 from subpixel.onnx.converters.shapes import pad_constant
 from subpixel.onnx.converters.table import Fixed, Ints, converts
+from subpixel.onnx.converters.widening import blend, in_float32
 from subpixel.onnx.converters.windows import AutoPad, Window, at_most, kernel_of
 from subpixel.onnx.sizes import is_known
+from subpixel.ops.conv_transpose import conv_transpose2d
+from subpixel.ops.deform_conv import deform_conv2d
+from subpixel.ops.resize import resize
+from subpixel.ops.roi_align import roi_align
 
 Floats = list[float]
 Coordinates = Literal[
@@ -24,6 +29,13 @@ Coordinates = Literal[
 ]
 
 
+def _resized(x: Tensor, **options: Any) -> Tensor:
+    """Our operator, on every type."""
+    if options["mode"] == "nearest" or x.dtype == torch.uint8:
+        return resize(x, **options)
+    return blend(functools.partial(resize, **options), x)
+
+
 @converts("Upsample")
 def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -> Tensor:
     """Also Resize 10. The standard gives these no coordinate rule, so this is ONNX Runtime's."""
@@ -31,13 +43,13 @@ def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -
         raise ValueError(f"scales must have one entry for each of the {x.ndim} axes, got {scales}")
     rule: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     if mode == "linear":
-        return sp.resize(x, scales=scales, axes=list(range(x.ndim)), **rule)
+        return _resized(x, scales=scales, axes=list(range(x.ndim)), **rule)
     for rounding, axes in (
         ("ceil", [axis for axis, scale in enumerate(scales) if not scale >= 1]),
         ("floor", [axis for axis, scale in enumerate(scales) if scale > 1]),
     ):
         if axes:
-            x = sp.resize(x, scales=[scales[axis] for axis in axes], axes=axes, nearest_mode=rounding, **rule)
+            x = resize(x, scales=[scales[axis] for axis in axes], axes=axes, nearest_mode=rounding, **rule)
     return x
 
 
@@ -48,7 +60,7 @@ def _resize_objection(node: Mapping[str, Any]) -> str | None:
 
 
 @converts("Resize", objection=_resize_objection)
-def resize(
+def resize_node(
     x: Tensor,
     roi: Floats | None = None,
     scales: Floats | None = None,
@@ -67,26 +79,25 @@ def resize(
 ) -> Tensor:
     if opset < 11:  # the second input is the scales
         return upsample(x, roi or [], mode="nearest" if mode == "nearest" else "linear")
-    return sp.resize(
-        x,
-        sizes or None,
-        scales or None,
-        mode=mode,
-        axes=axes or list(range(x.ndim)),
-        coordinate_transformation_mode=coordinate_transformation_mode,
-        nearest_mode=nearest_mode,
-        cubic_coeff_a=cubic_coeff_a,
-        exclude_outside=bool(exclude_outside),
-        antialias=bool(antialias),
-        # The standard gives these two an effect only when cropping, and only with sizes.
-        roi=roi or None if coordinate_transformation_mode == "tf_crop_and_resize" else None,
-        keep_aspect_ratio_policy=keep_aspect_ratio_policy if sizes else "stretch",
-        extrapolation_value=extrapolation_value,
+    # The standard lets a node hold options that have no effect. Our operator warns of those.
+    options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": coordinate_transformation_mode}
+    if mode == "nearest":
+        options.update(nearest_mode=nearest_mode)
+    else:
+        options.update(exclude_outside=bool(exclude_outside), antialias=bool(antialias))
+    if mode == "cubic":
+        options.update(cubic_coeff_a=cubic_coeff_a)
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        options.update(roi=roi or None, extrapolation_value=extrapolation_value)
+    if sizes:
+        options.update(keep_aspect_ratio_policy=keep_aspect_ratio_policy)
+    return _resized(
+        x, sizes=sizes or None, scales=scales or None, axes=axes or list(range(x.ndim)), **options
     )
 
 
 @converts("RoiAlign")
-def roi_align(
+def roi_align_node(
     x: Tensor,
     rois: Fixed,
     batch_indices: Fixed,
@@ -100,7 +111,7 @@ def roi_align(
     spatial_scale: float,
 ) -> Tensor:
     dtype = torch.promote_types(rois.dtype, torch.float32)
-    return sp.roi_align(
+    return roi_align(
         x,
         torch.cat([batch_indices[:, None].to(dtype), rois.to(dtype)], 1),
         (output_height, output_width),
@@ -147,7 +158,7 @@ def deform_conv(
         window, x, weight = _one_row_high(window), x[:, :, None], weight[:, :, None]
         offset = torch.stack([torch.zeros_like(offset), offset], 2).flatten(1, 2)[:, :, None]
         mask = None if mask is None else mask[:, :, None]
-    result = sp.deform_conv2d(x, offset, weight, bias, window.strides, _sides(window), window.dilations, mask)
+    result = deform_conv2d(x, offset, weight, bias, window.strides, _sides(window), window.dilations, mask)
     return result[:, :, 0] if rank == 1 else result
 
 
@@ -187,13 +198,20 @@ def conv_transpose(
 def _transpose(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
     """A transposed convolution in which a negative high padding extends the result."""
     strides, dilations = window.strides, window.dilations
-    if x.ndim != 4:
-        full = window.function("conv_transpose")(x, weight, None, strides, 0, 0, groups, dilations)
-    elif all(is_known(-end < stride) for end, stride in zip(window.ends, strides, strict=True)):
-        padding = [(begin, max(end, 0)) for begin, end in _sides(window)]
-        extra = [max(-end, 0) for end in window.ends]
-        return sp.conv_transpose2d(x, weight, bias, strides, padding, extra, groups, dilations)
-    else:
-        full = sp.conv_transpose2d(x, weight, None, strides, 0, 0, groups, dilations)
+    if x.ndim != 4 or not all(
+        is_known(-end < stride) for end, stride in zip(window.ends, strides, strict=True)
+    ):
+        return _transpose_then_crop(x, weight, bias, window, groups)
+    padding = [(begin, max(end, 0)) for begin, end in _sides(window)]
+    extra = [max(-end, 0) for end in window.ends]
+    return conv_transpose2d(x, weight, bias, strides, padding, extra, groups, dilations)
+
+
+@in_float32
+def _transpose_then_crop(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int
+) -> Tensor:
+    function = conv_transpose2d if x.ndim == 4 else window.function("conv_transpose")
+    full = function(x, weight, None, window.strides, 0, 0, groups, window.dilations)
     result = pad_constant(full, [-begin for begin in window.begins], [-end for end in window.ends])
     return result if bias is None else result + bias.reshape(-1, *[1] * (x.ndim - 2))

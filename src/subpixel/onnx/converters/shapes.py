@@ -10,6 +10,7 @@ from torch import Tensor
 
 from subpixel.onnx.converters.casts import unknown_type
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, register_all, scalar
+from subpixel.onnx.converters.widening import modular, within
 from subpixel.onnx.reading import DTYPES
 from subpixel.onnx.sizes import Sizes, is_known
 
@@ -128,6 +129,7 @@ def split(
 
 
 @converts("DepthToSpace")
+@modular
 def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     if mode == "DCR":
         x = x.unflatten(1, (blocksize**2, x.shape[1] // blocksize**2)).transpose(1, 2).flatten(1, 2)
@@ -135,6 +137,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Te
 
 
 @converts("SpaceToDepth")
+@modular
 def space_to_depth(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     blocks = F.pixel_unshuffle(x, blocksize)
     if mode == "CRD":
@@ -143,6 +146,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Te
 
 
 @converts("Trilu")
+@modular
 def triangle(x: Tensor, k: int | None = None, *, upper: int) -> Tensor:
     return (torch.triu if upper else torch.tril)(x, scalar(k) or 0)
 
@@ -161,7 +165,7 @@ def pad(
     for axis, begin, end in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         begins[axis], ends[axis] = begin, end
     if mode == "constant":
-        return pad_constant(x, begins, ends, 0 if value in (None, []) else scalar(value))
+        return pad_constant(x, begins, ends, 0 if value in (None, []) else within(scalar(value), x.dtype))
     for axis, (begin, end) in enumerate(zip(begins, ends, strict=True)):
         if begin != 0 or end != 0:
             x = _pad_by_copying(x, axis, begin, end, mode)

@@ -1,5 +1,6 @@
 """Convolution and pooling."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from subpixel.onnx.converters.shapes import pad_constant
 from subpixel.onnx.converters.table import Ints, converts, register_all
+from subpixel.onnx.converters.widening import in_float32
 from subpixel.onnx.sizes import is_known
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -84,7 +86,10 @@ class Window(NamedTuple):
 
     def sums(self, padded: Tensor) -> Tensor:
         ones = padded.new_ones(padded.shape[1], 1, *self.kernel)
-        return self.function("conv")(padded, ones, None, self.strides, 0, self.dilations, padded.shape[1])
+        device = padded.device.type
+        is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
+            return self.function("conv")(padded, ones, None, self.strides, 0, self.dilations, padded.shape[1])
 
 
 def at_most(axes: int) -> Callable[[Mapping[str, Any]], str | None]:
@@ -138,13 +143,13 @@ def max_pool(
     outputs: int,
 ) -> Tensor | tuple[Tensor, Tensor]:
     window = Window.of(kernel_shape, strides, dilations, pads).over(x, auto_pad)
-    pool, real = window.function("max_pool"), x if x.is_floating_point() else x.float()
+    pool, floats = window.function("max_pool"), x if x.is_floating_point() else x.float()
     if outputs == 1 and window.suits_torch_pooling():
-        return pool(real, window.kernel, window.strides, window.begins, window.dilations, bool(ceil_mode)).to(
-            x.dtype
-        )
+        return pool(
+            floats, window.kernel, window.strides, window.begins, window.dilations, bool(ceil_mode)
+        ).to(x.dtype)
     ends = window.pooled_ends(x, ceil_mode)
-    padded = pad_constant(real, window.begins, ends, -math.inf)
+    padded = pad_constant(floats, window.begins, ends, -math.inf)
     if outputs == 1:
         return pool(padded, window.kernel, window.strides, 0, window.dilations).to(x.dtype)
     result, winners = pool(padded, window.kernel, window.strides, 0, window.dilations, return_indices=True)
@@ -157,6 +162,7 @@ def max_pool(
 
 
 @converts("AveragePool", objection=at_most(3))
+@in_float32
 def average_pool(
     x: Tensor,
     *,
@@ -183,6 +189,7 @@ def average_pool(
 
 
 @converts("LpPool", objection=at_most(3))
+@in_float32
 def lp_pool(
     x: Tensor,
     *,
@@ -195,7 +202,8 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Tensor:
     window = Window.of(kernel_shape, strides, dilations, pads).over(x, auto_pad)
-    return window.sums(pad_constant(x.abs() ** p, window.begins, window.pooled_ends(x, ceil_mode))) ** (1 / p)
+    sums = window.sums(pad_constant(x.abs() ** p, window.begins, window.pooled_ends(x, ceil_mode)))
+    return torch.where(sums == 0, 0, torch.where(sums == 0, 1, sums) ** (1 / p))  # a root has no slope at 0
 
 
 def _spatial(x: Tensor) -> Ints:
@@ -207,7 +215,7 @@ def _spatial(x: Tensor) -> Ints:
 register_all(
     {
         "GlobalAveragePool": lambda x: x.mean(_spatial(x), keepdim=True),
-        "GlobalLpPool": lambda x, *, p: torch.linalg.vector_norm(x, p, _spatial(x), keepdim=True),
+        "GlobalLpPool": in_float32(lambda x, *, p: torch.linalg.vector_norm(x, p, _spatial(x), keepdim=True)),
         "GlobalMaxPool": lambda x: x.amax(_spatial(x), keepdim=True),
     }
 )

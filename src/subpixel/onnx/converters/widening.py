@@ -1,0 +1,97 @@
+"""Computing in a wider type than a node's own, where that one overflows or PyTorch lacks it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
+
+def real(x: Tensor) -> Tensor:
+    """``x`` in a type in which sums neither overflow early nor truncate."""
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.double()
+
+
+def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compute 16-bit floats in float32 and round once, for a ``function`` of several steps."""
+
+    @functools.wraps(function)
+    def extended(*inputs: Any, **attributes: Any) -> Tensor:
+        wide = [x.float() if isinstance(x, Tensor) and x.dtype in HALVES else x for x in inputs]
+        result = function(*wide, **attributes)
+        if inputs[0].dtype not in HALVES:
+            return result
+        # Under autocast, inputs of 16 bits meet others of 32.
+        dtypes = [x.dtype for x in inputs if isinstance(x, Tensor)]
+        return result.to(functools.reduce(torch.promote_types, dtypes))
+
+    return extended
+
+
+def signed(value: Any, wrap: bool = False) -> Any:
+    """As int64, a tensor of an unsigned type in which PyTorch stores but does not compute."""
+    if not isinstance(value, Tensor) or value.dtype not in _WIDE_UNSIGNED:
+        return value
+    wide = value.to(torch.int64)
+    if not wrap and value.dtype == torch.uint64 and bool((wide < 0).any()):
+        raise OverflowError("this operator supports uint64 values only below 2**63")
+    return wide
+
+
+def with_unsigned(function: Callable[..., Any], *, wrap: bool = False) -> Callable[..., Any]:
+    """Extend ``function`` to all unsigned types, by way of int64. Values from 2⁶³ on ``wrap``, or raise."""
+
+    @functools.wraps(function)
+    def extended(*inputs: Any, **attributes: Any) -> Any:
+        result = function(*[signed(x, wrap) for x in inputs], **attributes)
+        if inputs[0].dtype in _WIDE_UNSIGNED:
+            if isinstance(result, tuple):
+                return result[0].to(inputs[0].dtype), *result[1:]
+            if result.dtype == torch.int64:
+                return result.to(inputs[0].dtype)
+        return result
+
+    return extended
+
+
+def modular(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Extend to all unsigned values a ``function`` that only moves, adds and multiplies them."""
+    return with_unsigned(function, wrap=True)
+
+
+def by_parts(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a weighted average to complex numbers too. A value that it fills in is real."""
+    if not x.is_complex():
+        return function(x)
+    return torch.complex(function(x.real), function(x.imag) - function(torch.zeros_like(x.imag)))
+
+
+def blend(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a weighted average to any type. Integers are rounded to even, and saturate."""
+    if x.is_floating_point() or x.is_complex():
+        return by_parts(function, x)
+    result = function(x.double()).round()
+    if x.dtype == torch.bool:
+        return result > 0
+    limits = torch.iinfo(x.dtype)
+    inside = result.clamp(float(limits.min), math.nextafter(float(limits.max + 1), 0)).to(x.dtype)
+    if limits.bits < 64:
+        return inside
+    # No float64 equals the largest value, whose bits are those of this int64.
+    largest = limits.max if x.dtype == torch.int64 else -1
+    return inside.to(torch.int64).masked_fill(result >= float(limits.max), largest).to(x.dtype)
+
+
+def within(number: Any, dtype: torch.dtype) -> Any:
+    """A float32 attribute that is beyond a 16-bit type, as a cast leaves it. PyTorch would refuse it."""
+    if not isinstance(number, float) or dtype not in HALVES:
+        return number
+    limits = torch.finfo(dtype)
+    if not abs(number) > limits.max:
+        return number
+    return math.copysign(limits.max if abs(number) < limits.max * (1 + limits.eps / 4) else math.inf, number)
