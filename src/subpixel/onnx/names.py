@@ -24,11 +24,13 @@ class FreeNames:
 
 def identifier(name: str) -> str:
     """``name`` as Python source can spell it, with the letters and digits of every script."""
+    if name.isascii():
+        return name if name.isidentifier() else ascii_identifier(name)
     normal = unicodedata.normalize("NFKC", name)  # as Python's parser does
     kept = "".join(letter if f"_{letter}".isidentifier() else "_" for letter in normal)
     return kept if kept.isidentifier() else f"_{kept}"
 
 
 def ascii_identifier(name: str) -> str:
-    """The spelling in a ``state_dict`` of format 1."""
+    """``name`` with only ASCII kept, which is how a ``state_dict`` of format 1 spells every name."""
     return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)

@@ -81,7 +81,7 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     dtype = _TORCH_DTYPES[array.dtype]
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
-    # Memory that NumPy has seen can never be resized again, so the tensor gets its own.
+    # Memory that NumPy has seen can never grow or shrink again, so the tensor gets its own.
     raw = torch.tensor(array.ravel().view(np.uint8), device="cpu")
     return raw.view(dtype).reshape(array.shape).detach()
 

@@ -65,7 +65,7 @@ def _read(path: str) -> bytes:
     with Path(path).open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         _check_size(size, path)
-        return file.read(size or MAX_BYTES + 1)  # a pipe has no size
+        return file.read(size or MAX_BYTES + 1) if file.peek(1) else b""  # a pipe has no size
 
 
 def _check_size(size: int, label: str) -> None:

@@ -35,11 +35,13 @@ class _Form(enum.Enum):
 
     ANY = enum.auto()
     VECTOR = enum.auto()  # one value a channel, unlike a table of positions or anchors
-    MATRIX = enum.auto()
+    MATRIX = enum.auto()  # unlike the fixed vector of a weighted sum
+    TABLE = enum.auto()  # of several rows and columns
 
     def fits(self, tensor: Tensor) -> bool:
         axes = sum(length > 1 for length in tensor.shape)
-        return self is _Form.ANY or (axes <= 1 if self is _Form.VECTOR else axes > 1)
+        fitting = {_Form.VECTOR: axes <= 1, _Form.MATRIX: tensor.ndim > 1, _Form.TABLE: axes > 1}
+        return fitting.get(self, True)
 
 
 def of_layers(nodes: list[Node], inputs: Collection[str], weights: Mapping[str, Tensor]) -> set[str]:
@@ -94,12 +96,12 @@ class _Flow:
             yield from ((name, _Form.ANY) for name in _data(node) if name != inputs[0])
         elif operator in _PRODUCTS and not self.varying.issuperset(inputs):
             if self.varying.isdisjoint(inputs):  # a layer on learned queries, or a table's outer product
-                yield inputs[-1], _Form.MATRIX
+                yield inputs[-1], _Form.TABLE
             else:
-                yield from ((name, _Form.ANY) for name in inputs)
+                yield from ((name, _Form.MATRIX) for name in inputs)
             self._unbiased.update(node.outputs)
         elif operator == "Gather" and self._makers.get(inputs[1], node) is None:
-            yield inputs[0], _Form.MATRIX  # an embedding of an input's tokens
+            yield inputs[0], _Form.TABLE  # an embedding of an input's tokens
         elif self._scales(node):
             yield from ((name, _Form.ANY) for name in inputs)
             self._unbiased.update(node.outputs)
