@@ -14,7 +14,9 @@ from onnx.backend.test.runner import Runner
 from subpixel.onnx import backend
 from subpixel.onnx.converters import CONVERTERS
 
-OURS = {"Upsample", "Resize", "RoiAlign", "DeformConv", "ConvTranspose"}
+COUNTED = "1.24.0"  # the release of onnx whose tests are counted here
+COUNTS = {"Upsample": 1, "Resize": 39, "RoiAlign": 3, "DeformConv": 4, "ConvTranspose": 11}
+OURS = set(COUNTS)
 TYPES_TORCH_LACKS = re.compile(r"STRING|U?INT[24]|FLOAT[46]\w+")
 # Function bodies, spelled out node by node, whose results need more precision than their type has.
 BEYOND_PRECISION = re.compile(
@@ -48,9 +50,15 @@ def cases():
     return [case for case in everything if operators(case) <= CONVERTERS.keys()]
 
 
+def assert_count(chosen, count):
+    """Other releases of onnx have other tests, but never none."""
+    assert len(chosen) == count if onnx.__version__ == COUNTED else chosen
+
+
 def failures(cases):
     failed = {}
     for case in cases:
+        assert case.data_sets, case.name
         try:
             for inputs, expected in case.data_sets:
                 results = backend.run_model(case.model, arrays(inputs))
@@ -63,18 +71,22 @@ def failures(cases):
 @pytest.mark.parametrize("operator", sorted(OURS))
 def test_all_node_tests_of_our_operators_pass(cases, operator):
     chosen = [case for case in cases if operators(case) == {operator}]
-    assert chosen
+    assert_count(chosen, COUNTS[operator])
     assert failures(chosen) == {}
 
 
 def test_all_other_node_tests_with_types_that_pytorch_has_pass(cases):
     chosen = [case for case in cases if has_torch_types(case) and not operators(case) <= OURS]
+    chosen = [case for case in chosen if not BEYOND_PRECISION.fullmatch(case.name)]
     assert len(chosen) > 1000
-    assert failures(case for case in chosen if not BEYOND_PRECISION.fullmatch(case.name)) == {}
+    assert_count(chosen, 943 + 492)
+    assert failures(chosen) == {}
 
 
 def test_bodies_beyond_their_precision_are_within_one_rounding(cases):
-    for case in filter(lambda case: BEYOND_PRECISION.fullmatch(case.name), cases):
+    chosen = [case for case in cases if BEYOND_PRECISION.fullmatch(case.name)]
+    assert_count(chosen, 19)
+    for case in chosen:
         ((inputs, (expected,)),) = case.data_sets
         (result,), step = backend.run_model(case.model, inputs), np.finfo(expected.dtype).eps
         np.testing.assert_allclose(result, expected, rtol=step, atol=step, err_msg=case.name)
@@ -82,14 +94,15 @@ def test_bodies_beyond_their_precision_are_within_one_rounding(cases):
 
 def test_node_tests_with_other_types_are_refused_at_load(cases):
     others = [case for case in cases if not has_torch_types(case)]
-    assert others
+    assert_count(others, 76)
     assert [case.name for case in others if backend.is_compatible(case.model)] == []
 
 
 def test_the_manual_lists_the_operators_and_counts(cases):
     manual = MANUAL.read_text()
     assert [name for name in CONVERTERS if not re.search(rf"\b{name}\b", manual)] == []
-    if f"onnx {onnx.__version__}" in manual:
+    assert f"onnx {COUNTED}" in manual
+    if onnx.__version__ == COUNTED:
         for operator in OURS:
             count = sum(operators(case) == {operator} for case in cases)
             assert f"| {operator} | {count} of {count} |" in manual
