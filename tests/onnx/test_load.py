@@ -294,6 +294,29 @@ def test_bad_calls_name_the_input_or_the_node(network):
         model(torch.ones(1, 2, 6, 6))
 
 
+def test_inputs_go_by_name_too():
+    names = ("a", "input.1", "b")
+    nodes = [make_node("Concat", names, ["y"], axis=0)]
+    model, (a, b, c) = sp.onnx.load(make_model(nodes, dict.fromkeys(names, X))), torch.arange(3.0)[:, None]
+    assert model(b=c, a=a, **{"input.1": b}).tolist() == model(a, b, b=c).tolist() == [0, 1, 2]
+    for arguments, keywords in ((a, b), {"c": c}), ((a, b, c), {"a": a}), ((a,), {"b": c}):
+        with pytest.raises(
+            TypeError, match=rf"takes the inputs .* the keywords \('{next(iter(keywords))}',\)"
+        ):
+            model(*arguments, **keywords)
+    with pytest.raises(TypeError, match=r"model\(\*\*inputs\)"):
+        model({"a": a})
+
+
+def test_every_storage_can_still_be_resized(network):
+    model, x = sp.onnx.load(network), torch.tensor(X)
+    sp.onnx.backend.run_node(make_node("Neg", ["x"], ["y"]), [x])
+    nodes = [make_node("Dropout", ["x"], ["y", "mask"], seed=1)]
+    results = sp.onnx.load(make_model(nodes, {"x": X}, ["y", "mask", "w"], w=normal(2))).train()(x)
+    tensors = [x, *results, *model.parameters(), *model.buffers()]
+    assert [tensor.untyped_storage().resizable() for tensor in tensors] == [True] * 12
+
+
 def test_backend_interface(network):
     backend = sp.onnx.backend
     assert backend.supports_device("CPU") and not backend.supports_device("TPU")
