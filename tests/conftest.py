@@ -1,6 +1,8 @@
 import collections
 import importlib.util
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -64,3 +66,23 @@ def quick_compiler():
 def jax_in_float64():
     with require("jax").enable_x64(True):
         yield
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run Python in a fresh process, in a folder that comes first on its path."""
+
+    def run(*arguments, status=0, **variables):
+        paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": paths} | variables,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run

@@ -143,7 +143,10 @@ def test_a_working_gpu_kernel_stays_unless_asked(device, original, cuda, ours):
 
     Elsewhere.device = types.SimpleNamespace(type=device)
     with patched(cuda=cuda):
-        assert routing.takes_over(torch.ones(1).as_subclass(Elsewhere), original) == ours
+        assert (
+            routing.route(lambda x: False, lambda x: True, original)(torch.ones(1).as_subclass(Elsewhere))
+            == ours
+        )
 
 
 def test_mask_rcnn(kernel_calls):

@@ -7,7 +7,7 @@ from support.modules import assert_same_gradients, gradients_of, patched, random
 from support.peers import require
 from torch.testing import assert_close
 
-import subpixel.compat.transformers
+import subpixel.compat
 
 SMALL = {"d_model": 32, "num_queries": 6, "num_labels": 3, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
 STAGES = {
@@ -91,8 +91,9 @@ def test_a_point_count_for_each_level(points, method, calls, kernel_calls):
 
 
 def test_an_unknown_signature_is_left_alone():
-    module = types.ModuleType("modeling_future")
+    module = types.ModuleType("transformers.models.future.modeling_future")
     module.multi_scale_deformable_attention = theirs = lambda value, locations: value
+    code = theirs.__code__
     with patched(), pytest.warns(UserWarning, match="alone"):
-        subpixel.compat.transformers.edit(module)
-        assert module.multi_scale_deformable_attention is theirs
+        subpixel.compat._edit(module)
+        assert theirs.__code__ is code

@@ -19,6 +19,12 @@ jnp = jax.numpy
 FEATURES = np.random.default_rng(0).standard_normal((2, 3, 40, 90)).astype(np.float32)
 
 
+@pytest.fixture(autouse=True, params=["cpu", "reference"])
+def backend(request):
+    with sp.backend(request.param):
+        yield
+
+
 def compare(features, boxes, tolerance=2e-5, **options):
     """Check the result and the gradient against PyTorch's, and return the result."""
     function = functools.partial(sp.roi_align, **options)
@@ -66,6 +72,7 @@ def test_bins_of_whole_pixels_get_torchvisions_sample_count(scale):
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "max"}], ids=str)
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
 @pytest.mark.usefixtures("quick_compiler")
 def test_boxes_in_several_chunks(options, monkeypatch):
     monkeypatch.setattr(importlib.import_module("subpixel.ops.roi_align.reference"), "CHUNK", 1200)

@@ -16,12 +16,6 @@ QUICK = ("resize", "conv_transpose2d")  # to compile at third order
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
-@pytest.fixture
-def x64():
-    with jax.enable_x64():
-        yield
-
-
 def arguments(case, dtype="float64"):
     """The case as a function of its differentiable arrays, and those."""
     case = case.to("jax", dtype)
@@ -40,8 +34,9 @@ def result_and_gradients(case, dtype="float64"):
 
 
 @each(VARIANTS)
-def test_result_and_gradients_under_jit(case, x64):
-    assert_close(result_and_gradients(case), evaluate(case))
+def test_the_reference_under_jit(case, jax_in_float64):
+    with sp.backend("reference"):
+        assert_close(result_and_gradients(case), evaluate(case))
 
 
 @each(BASIC)
@@ -54,7 +49,7 @@ def test_float32_nhwc_without_jit(case):
 
 
 @each({**BASIC, "roi_align-max": make("roi_align", mode="max", box_grad=True)})
-def test_jvp_under_vmap(case, x64):
+def test_jvp_under_vmap(case, jax_in_float64):
     function, arrays = arguments(case)
     stacked = [jnp.stack([array, 0.75 * array]) for array in arrays]
     tangents = [incoming(array.shape) for array in arrays]
@@ -73,7 +68,7 @@ def test_jvp_under_vmap(case, x64):
         *(pytest.param(name, 3, marks=() if name in QUICK else pytest.mark.slow) for name in VARIANTS),
     ],
 )
-def test_higher_derivatives(name, order, x64):
+def test_higher_derivatives(name, order, jax_in_float64):
     case = VARIANTS[name]
     function, arrays = arguments(case)
 
@@ -143,15 +138,23 @@ def test_level_shapes_may_be_traced_and_are_checked_when_known():
         jax.jit(lambda: case.run(spatial_shapes=[[1, 1]] * len(shapes)))()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
-def test_a_forced_backend_does_not_fall_back(backend):
-    with sp.backend(backend), pytest.raises(RuntimeError, match=backend):
+def test_a_forced_backend_does_not_fall_back():
+    with sp.backend("triton"), pytest.raises(RuntimeError, match="triton"):
         sp.resize(jnp.ones(3), [6])
 
 
-def test_kinds_of_array_do_not_mix():
+@each(BASIC)
+def test_numpy_arrays_go_with_jax_arrays(case):
+    expected, plain = case.to("jax", "float32").run(), case.to("numpy", "float32")
+    for name, array in plain.arrays.items():
+        mixed = jax.jit(lambda array, name=name: plain.run(**{name: array}))(array)
+        assert isinstance(mixed, jax.Array)
+        assert_close(mixed, expected, 1e-6)
+
+
+def test_tensors_do_not():
     with pytest.raises(TypeError, match="weight must be a JAX array"):
-        sp.conv_transpose2d(jnp.ones((1, 1, 2, 2)), np.ones((1, 1, 2, 2)))
+        sp.conv_transpose2d(jnp.ones((1, 1, 2, 2)), torch.ones((1, 1, 2, 2)))
 
 
 @pytest.mark.parametrize("operator", catalog.OPERATORS)

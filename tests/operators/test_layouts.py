@@ -23,7 +23,7 @@ def test_layout(case, layout, backend):
     output = actual["output"]
     if layout == "channels_last" and case.operator != "roi_align":
         output = output.swapaxes(1, 2).swapaxes(2, 3)
-    assert is_contiguous(output)
+    assert backend.kind == "jax" or is_contiguous(output)  # JAX shows no layouts
 
 
 def transposed(array):
@@ -69,6 +69,7 @@ def assert_same_as_contiguous(case, backend, prepare):
         assert_identical(array, before, "an argument was written")
 
 
+@pytest.mark.parametrize("backend", ["cpu", "cpu-numpy", "reference", "triton"], indirect=True)
 @pytest.mark.parametrize("view", [transposed, sliced])
 @each({**BASIC, "roi_align-max": VARIANTS["roi_align-max"]})
 def test_strided_arrays_and_gradients(case, view, backend):

@@ -83,4 +83,4 @@ def test_a_result_too_large_for_memory(size, image, backend):
 def test_a_table_too_large_for_memory(monkeypatch):
     monkeypatch.setattr(tables, "_physical_memory", lambda: 2**20)
     with pytest.raises(MemoryError, match="memory"):
-        sp.resize(np.zeros(3), [54_321], mode="cubic")
+        sp.resize(np.zeros(3), [23_456], mode="cubic")

@@ -137,7 +137,8 @@ def test_known_picks(run_anywhere):
 
 
 def test_scales_are_float32_and_enter_the_positions(run):
-    assert run(sp.resize, np.zeros(10), scales=[0.7]).shape == (6,)
+    assert run(sp.resize, np.zeros(10), scales=[0.7]).shape == (7,)
+    assert run(sp.resize, np.zeros(100), scales=[0.53]).shape == (52,)
     assert run(sp.resize, np.zeros(10), scales=[0.7], like="torch").shape == (7,)
     result = run(sp.resize, np.arange(4.0), scales=[1.2], mode="linear")
     assert_allclose(result, np.maximum((np.arange(4) + 0.5) / 1.2 - 0.5, 0), 1e-6)

@@ -82,7 +82,7 @@ def route(theirs: Callable[..., Any], ours: Callable[..., Any], original: Origin
                 raise refusal from error
         return theirs(*args, **kwargs) if result is None else result
 
-    routed.__doc__, routed.__signature__ = theirs.__doc__, inspect.signature(theirs)  # type: ignore[attr-defined]
+    routed.__doc__, routed.__wrapped__ = theirs.__doc__, theirs  # type: ignore[attr-defined]
     return routed
 
 

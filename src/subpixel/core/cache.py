@@ -52,7 +52,7 @@ def _bytes(*roots: Any) -> int:
     total, seen, left = 0, set(), list(roots)
     while left:
         item = left.pop()
-        if isinstance(item, (int, float, str)) or id(item) in seen:
+        if isinstance(item, (int, float, str, type)) or id(item) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, (tuple, list)):

@@ -42,10 +42,20 @@ def call(step: Step, nhwc: bool, point: Slots, results: Sequence[jax.ShapeDtypeS
         memory_order(array.ndim, nhwc and images[slot] and array.ndim == 4)
         for slot, array in zip((*given, *wanted), (*arrays, *results), strict=True)
     ]
-    function = jax.ffi.ffi_call(
-        _TARGET, results, input_layouts=orders[: len(given)], output_layouts=orders[len(given) :]
+    # These transposes cancel the caller's. Declaring layouts instead would leave XLA copying the results.
+    stored = [
+        jax.ShapeDtypeStruct([result.shape[axis] for axis in order], result.dtype)
+        for result, order in zip(results, orders[len(given) :], strict=True)
+    ]
+    found = jax.ffi.ffi_call(_TARGET, stored)(
+        *map(jax.lax.transpose, arrays, orders),
+        step=json.dumps([step.operator.name, step.options, given, wanted, orders]),
     )
-    return function(*arrays, step=json.dumps([step.operator.name, step.options, given, wanted, orders]))
+    return [*map(jax.lax.transpose, found, map(_inverse, orders[len(given) :]))]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
 
 
 def _structure(**fields: Any) -> Any:
@@ -140,12 +150,8 @@ def _decoded(text: bytes) -> tuple[Any, ...]:
 
 def _array(buffer: Any, order: Sequence[int]) -> np.ndarray:
     dtype, shape = _DTYPES[buffer.dtype], buffer.dims[: buffer.rank]
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    strides, stride = [0] * len(shape), dtype.itemsize
-    for axis in reversed(order):
-        strides[axis], stride = stride, stride * shape[axis]
-    return memory.borrowed(buffer.data, shape, dtype, strides)
+    array = np.empty(shape, dtype) if 0 in shape else memory.borrowed(buffer.data, shape, dtype)
+    return array.transpose(_inverse(order))
 
 
 jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handler), platform="cpu")

@@ -213,6 +213,7 @@ for _primitive, _jvp, _transpose, _vmap in (
 ):
     _primitive.multiple_results = True
     _primitive.def_impl(_eager(_primitive))
+    sharding.needs_devices(_primitive)
     _primitive.def_abstract_eval(_abstract)
     ad.primitive_jvps[_primitive], ad.primitive_transposes[_primitive] = _jvp, _transpose
     batching.primitive_batchers[_primitive] = _vmap

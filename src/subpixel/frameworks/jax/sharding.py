@@ -1,5 +1,7 @@
 """Arrays on several devices: each device runs the kernels on its own items."""
 
+import contextlib
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from subpixel.core.record import Array, Like, Step
 from subpixel.rules.batching import item_axes
 from subpixel.rules.hessian import Slots
+
+
+def needs_devices(primitive: Any) -> None:
+    """Have JAX name the devices when it lowers ``primitive``. Without that, each does all the work."""
+    with contextlib.suppress(AttributeError, ImportError):
+        pkgutil.resolve_name("jax._src.dispatch:prim_requires_devices_during_lowering").add(primitive)
 
 
 def like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:
@@ -57,7 +65,7 @@ def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Arra
 def partitioned(kernel: Callable[[Slots], list[Array]], step: Step, point: Slots, module: Any) -> list[Array]:
     """``kernel(point)``, in a form that the compiler can split if it is the one that shards the arrays."""
     axes = item_axes(step, point)
-    if getattr(module.axis_context, "num_devices", 1) == 1 or axes[0] is None:
+    if len(getattr(module.axis_context, "device_assignment", None) or ()) < 2 or axes[0] is None:
         return kernel(point)
     slots = [slot for slot, item in enumerate(point) if item is not None and not isinstance(item, Like)]
     wanted = [slot for slot, want in enumerate(step.wanted) if want]

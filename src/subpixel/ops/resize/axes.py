@@ -118,17 +118,17 @@ def _scaled(n: int, scale: float, like: str) -> int:
     # ONNX Runtime rounds the product to float32, which lifts 10 × 0.699999988 to 7. So add half a unit in
     # the last place, wherever float32 has fractions. This is written for symbolic lengths too.
     top, bottom = scale.as_integer_ratio()
+    if bottom <= 256:
+        return math.floor(n * scale)
+    if not isinstance(n, int):
+        reached = [_extreme("min", [math.floor(n * (scale / 2**exponent)), 1]) for exponent in range(23)]
+        return math.floor(
+            n * scale + 2.0**-25 + sum(2.0 ** (e - 25) * flag for e, flag in enumerate(reached))
+        )
     whole = n * top // bottom
-    if bottom <= 256 or (isinstance(n, int) and whole >= 2**23):
-        return whole
-    if isinstance(n, int):
-        return (n * top * 2**25 + bottom * 2 ** whole.bit_length()) // (bottom * 2**25)
-    return math.floor(n * scale + 2.0**-25 + sum(2.0 ** (e - 25) * _reaches(n, scale, e) for e in range(23)))
-
-
-def _reaches(n: Any, scale: float, exponent: int) -> Any:
-    """1 if n·scale is at least 2 ** exponent, else 0."""
-    return _extreme("min", [n // math.ceil(2**exponent / Fraction(scale)), 1])
+    return (
+        whole if whole >= 2**23 else (n * top * 2**25 + bottom * 2 ** whole.bit_length()) // (bottom * 2**25)
+    )
 
 
 def _extreme(name: str, lengths: list[Any]) -> Any:

@@ -136,7 +136,8 @@ class _Matrices:
         self.finite = xp.where(xp.isfinite(input), input, 0.0)
         self.non_finite = as_float(~xp.isfinite(input), input)
         weights = 8 * (options.sampling_ratio or NEAR_A_PIXEL) * max(height, width)
-        self.elements_per_box = max(options.output_size) * max(input.shape[1], input.shape[2], weights)
+        rows = input.shape[1] if isinstance(batch, int) else height  # a symbolic batch counts as 1
+        self.elements_per_box = max(options.output_size) * max(rows, input.shape[2], weights)
 
     def __call__(self, image: Array, rows: Grid, columns: Grid) -> Array:
         xp = self.xp
