@@ -63,6 +63,11 @@ def in_range(name: str, ids: Tensor, rows: int) -> None:
 def numbers(name: str, value: Any) -> Tensor:
     """A dense tensor as it is; an array or nested lists as a tensor, losing no precision."""
     if not isinstance(value, Tensor):
+        if _hides_values(value):
+            raise TypeError(
+                f"{name} has masked elements, which a tensor cannot hold: fill them, as with "
+                f"np.ma.filled({name}, 0), or leave them out"
+            )
         try:
             value = torch.from_numpy(np.array(value))
         except (TypeError, ValueError, RuntimeError) as error:
@@ -70,3 +75,10 @@ def numbers(name: str, value: Any) -> Tensor:
     if value.layout != torch.strided or value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"{name} must be dense and hold real numbers, got {value.layout}, {value.dtype}")
     return value
+
+
+def _hides_values(value: Any) -> bool:
+    """Whether ``value`` is, or nests, a masked array with a masked element. ``np.array`` would unmask it."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return not set(map(type, value)) <= {int, float} and any(map(_hides_values, value))
+    return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)

@@ -23,6 +23,16 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def row_major(tensor: Tensor) -> Tensor:
+    """``tensor.contiguous()``, with the usual strides on axes of size 1 too.
+
+    ``contiguous`` leaves those as they are. But PyTorch's sparse kernels take the values' first stride for
+    the length of a row, and with any other they skip elements or write out of bounds.
+    """
+    strides = torch.empty(tensor.shape, device="meta").stride()
+    return tensor if tensor.stride() == strides else tensor.contiguous().as_strided(tensor.shape, strides)
+
+
 def stored(sparse: Tensor) -> Rows:
     """The rows as ``sparse`` holds them, perhaps unsorted and repeated: no copy and no gradient."""
     ids = sparse._indices().reshape(-1)
@@ -49,7 +59,7 @@ def summed(rows: Rows, runs: Sequence[int] = ()) -> Rows:
 
 
 def pack(ids: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """The row-sparse tensor with ``values`` in the rows ``ids``. It shares their memory."""
+    """The row-sparse tensor with ``values`` in the rows ``ids``. It may share their memory."""
     return _Pack.apply(ids, values, tuple(shape))
 
 
@@ -71,7 +81,7 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     """Return ``result``, which shares no memory with ``out``, or make ``out`` equal to it."""
     if out is None:
         return result
-    if out.is_sparse and out.grad_fn is not None:
+    if out.is_sparse and (out.grad_fn is not None or (result.requires_grad and not out.requires_grad)):
         return _Overwrite.apply(out, result)
     return out.copy_(result if out.is_sparse or not result.is_sparse else densify(result))
 
@@ -80,15 +90,24 @@ class _Pack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
         ctx.ids = ids.clone()
+        indices, values = row_major(ids[None]), row_major(values)
         return torch.sparse_coo_tensor(
-            ids[None], values, shape, device=ids.device, is_coalesced=True, check_invariants=False
+            indices, values, shape, device=ids.device, is_coalesced=True, check_invariants=False
         )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
         if grad.is_sparse and grad.sparse_dim() != 1 and grad._nnz():
-            grad = grad.to_dense()
+            grad = _scattered(grad.coalesce())
         return None, take(grad, ctx.ids), None
+
+
+def _scattered(coo: Tensor) -> Tensor:
+    """``coo.to_dense()``, even if its values are not `row_major`."""
+    values = coo.values()
+    if coo.sparse_dim() == 0:
+        return values.sum(0)
+    return values.new_zeros(coo.shape).index_put_(tuple(coo.indices()), values)
 
 
 class _Take(torch.autograd.Function):
@@ -127,7 +146,7 @@ def _needs_dense_gradient(sparse: Tensor) -> bool:
 
 
 class _Overwrite(torch.autograd.Function):
-    """``out.copy_(result)``, whose own backward pass fails for a sparse ``out`` with a history."""
+    """``out.copy_(result)``, whose backward fails for a sparse ``out`` with a history or dense gradient."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, result: Tensor) -> Tensor:
