@@ -98,7 +98,7 @@ def test_large_sparse_steps_of_sgd_equal_pytorchs_and_follow_a_schedule(dtype, h
 
     store, master = store_of(start, make), start.to(torch.promote_types(dtype, torch.float32))
     optimizer = make([master])
-    with mock.patch.object(sgd, "step", wraps=sgd.step) as kernel:
+    with mock.patch.object(sgd, "add_rows", wraps=sgd.add_rows) as kernel:
         for _ in range(2):
             gradient = row_sparse(
                 torch.randperm(3000)[:2000], torch.randn(2000, 7, 19).to(dtype), start.shape
@@ -108,7 +108,7 @@ def test_large_sparse_steps_of_sgd_equal_pytorchs_and_follow_a_schedule(dtype, h
             optimizer.step()
             for schedule in schedules:
                 schedule.step()
-    assert kernel.call_count == (0 if hooked else 2)
+    assert kernel.call_count == 2
     torch.testing.assert_close(store.state_dict()["w"]["value"], master)
 
 
@@ -176,6 +176,10 @@ def test_without_an_optimizer_the_sum_replaces_the_value():
     store.set_optimizer(partial(SGD, lr=1))
     store.push("w", rows)
     assert torch.equal(store.pull("w"), rows.to_dense())
+
+
+def test_a_store_that_works_alone_takes_any_device():
+    assert store_of(torch.ones(SHAPE, device="meta")).pull("w").is_meta
 
 
 def test_integers_take_no_optimizer():

@@ -89,6 +89,28 @@ def test_ranks_that_disagree_all_raise_and_can_go_on(ranks, name):
     ranks.check(on_disagreement, name)
 
 
+def on_device_that_cannot_travel(rank, ranks_with_it):
+    """The meta device stands in for MPS and XPU: Gloo carries none of them."""
+    store = store_after_one_round()
+    value = ONES.to("meta") if rank in ranks_with_it else ONES
+    state = store.state_dict()
+    state["c"] = state["b"] | {"value": value}
+    for call in (partial(store.init, "c", value), partial(store.load_state_dict, state)):
+        with pytest.raises(ValueError if value.is_meta else RuntimeError, match=r"'c'.* on device meta.*CPU"):
+            call()
+    assert list(store.state_dict()) == ["a", "b"]
+    with torch.device("meta"):  # nor does a default device reach the transfers
+        init_c(store)
+        push_a(store)
+        store.push("a", ONES.to_sparse(1))
+    assert store.pull("a").eq(9).all() and store.pull("c").eq(1).all()
+
+
+@pytest.mark.parametrize("ranks_with_it", [(0, 1, 2), (1,)], ids=str)
+def test_a_device_that_cannot_travel_is_refused_by_name_and_the_store_goes_on(ranks, ranks_with_it):
+    ranks.check(on_device_that_cannot_travel, ranks_with_it)
+
+
 def on_failing_step(rank):
     store = store_after_one_round()
     checkpoint = store.state_dict()

@@ -169,6 +169,43 @@ def test_every_rank_sees_the_same_bits(ranks, name):
     assert len(set(first)) == 6 and others == [first, first]
 
 
+def on_large_step(rank, odd_one):
+    """Rank 1 rounds differently, or changes rows behind the step's back."""
+
+    def make(parameters):
+        optimizer = SGD(parameters, lr=2.001 if (rank, odd_one) == (1, "rate") else 2)
+        if (rank, odd_one) == (1, "hook"):
+            optimizer.register_step_post_hook(lambda *_: parameters[0].data[7].add_(1))
+        return optimizer
+
+    store = ones((512, 512), torch.float32, make)
+    store.push(3, filled(range(512), 1, (512, 512), torch.float32))
+    return store.pull(3).unique().tolist()
+
+
+@pytest.mark.parametrize("odd_one", ["rate", "hook"])
+def test_every_rank_takes_rank_0s_result_of_a_large_step(ranks, odd_one):
+    assert ranks.check(on_large_step, odd_one) == [[1 - 2 * SIZE]] * SIZE
+
+
+def on_column(rank, make):
+    """One row that was a column, so its first stride is odd; and afterwards all storage can be resized."""
+    kept, row = [], torch.arange(8.0).view(4, 2)[:, :1].T
+    store = KVStore()
+    store.set_optimizer(lambda parameters: kept.extend(parameters) or make(parameters))
+    store.init("w", row)
+    for push in (row, torch.sparse_coo_tensor([[0]], row, (1, 4), check_invariants=False)):
+        store.push("w", push)
+    store.load_state_dict(store.state_dict())
+    assert all(tensor.untyped_storage().resizable() for tensor in (row, *kept))
+    return store.row_sparse_pull("w", [0]).to_dense().tolist()
+
+
+@pytest.mark.parametrize("make", [ADD_TWICE, partial(ADD_TWICE, fused=True)], ids=["rows", "dense"])
+def test_odd_strides_travel_and_storage_stays_resizable(ranks, make):
+    assert ranks.check(on_column, make) == [[[0, 26, 52, 78]]] * SIZE
+
+
 def on_counting(rank, make):
     store, sent = ones((10_000, 8), torch.float32, make), []
     backend = Channel._backend  # every transfer passes through it

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,6 +24,7 @@ from subpixel.sparse.rows import Rows, summed
 
 # A number, whether the rank refuses, a hash of the whole text, and as much of the text as fits.
 HEADER = struct.Struct("<q?16s487s")
+DEVICES = ("cpu", "cuda")  # whose tensors Gloo or NCCL can carry
 
 # The connections made from each process group. They live as long as it does, like those of `new_group`:
 # closing one resets its sockets, which would cut off a slower rank that is still receiving.
@@ -58,6 +60,14 @@ class Channel:
             self._backends["cpu"] = dist.ProcessGroupGloo(dist.PrefixStore("cpu", meeting), *membership)
         if "cuda:nccl" in dist.get_backend_config(group):
             self._backends["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", meeting), *membership)
+
+    def check_device(self, name: str, device: torch.device) -> None:
+        """Refuse a device before its first transfer, whose failure would close the channel."""
+        if self.size > 1 and device.type not in DEVICES:
+            raise ValueError(
+                f"{name} is on device {device}, but only {' and '.join(DEVICES)} tensors can travel between "
+                "ranks. Keep the key on the CPU: pushes, and the out of a pull, may be on any device"
+            )
 
     def agree(self, call: str, number: int = 0) -> list[int]:
         """Wait until every rank has announced ``call``; return each rank's ``number``."""
@@ -115,14 +125,18 @@ class Channel:
 
     def sum_rows(self, own: Rows, counts: list[int]) -> Rows:
         """The sum of every rank's rows, in new memory. Each sends just its ``counts[rank]`` rows."""
-        shape = (sum(counts), *own.values.shape[1:])
-        size = math.prod(shape) * own.values.itemsize
-        if self._inbox.device != own.values.device or len(self._inbox) < size:
-            self._inbox = own.values.new_empty(size, dtype=torch.uint8)
-        gathered = Rows(own.ids.new_empty(shape[0]), self._inbox[:size].view(own.values.dtype).view(shape))
+        gathered = Rows(own.ids.new_empty(sum(counts)), self.scratch(sum(counts), own.values))
         self._gather(own, gathered, counts)
         total = summed(gathered, counts)
         return Rows(total.ids, total.values.clone()) if total.values is gathered.values else total
+
+    def scratch(self, count: int, like: Tensor) -> Tensor:
+        """Room for ``count`` rows like those of ``like``, until the next call of this or of `sum_rows`."""
+        shape = (count, *like.shape[1:])
+        size = math.prod(shape) * like.itemsize
+        if self._inbox.device != like.device or len(self._inbox) < size:
+            self._inbox = like.new_empty(size, dtype=torch.uint8)
+        return self._inbox[:size].view(like.dtype).view(shape)
 
     def _exchange_headers(self, text: str, number: int, refusal: bool) -> list[tuple[Any, ...]]:
         encoded = text.encode(errors="replace")
@@ -131,7 +145,7 @@ class Channel:
             own = torch.frombuffer(bytearray(header), dtype=torch.uint8)
             headers = own.new_empty(HEADER.size * self.size)
             self._gather([own], [headers], [HEADER.size] * self.size)
-        return list(HEADER.iter_unpack(headers.numpy().tobytes()))
+        return list(HEADER.iter_unpack(np.from_dlpack(headers).tobytes()))
 
     def _gather(self, tensors: Sequence[Tensor], results: Sequence[Tensor], counts: list[int]) -> None:
         """Concatenate each tensor over the ranks, where it has ``counts[rank]`` rows, into its result."""

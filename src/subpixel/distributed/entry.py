@@ -2,17 +2,19 @@
 
 import copy
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
 from subpixel.distributed import sgd
 from subpixel.sparse import checks
-from subpixel.sparse.rows import densify, pack, stored, sum_dtype, take
+from subpixel.sparse.rows import densify, pack, row_major, stored, sum_dtype
 
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 GRID_WIDTH = 1021  # of a checksum: a prime, so that no pattern in a value lines up with it
@@ -41,7 +43,7 @@ class Entry:
         """A copy with a new optimizer. Integers have no gradients, and take none."""
         if make is None or not self.dtype.is_floating_point:
             return self
-        parameter = torch.nn.Parameter(densify(self.data).to(sum_dtype(self.dtype)))
+        parameter = torch.nn.Parameter(row_major(densify(self.data).to(sum_dtype(self.dtype))))
         optimizer = make([parameter])
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"make must return a torch.optim.Optimizer, got {type(optimizer).__name__}")
@@ -52,36 +54,38 @@ class Entry:
             raise ValueError("make returned SparseAdam for a value with no rows (shape ())")
         return replace(self, data=parameter, optimizer=optimizer)
 
-    def apply(self, total: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def apply(
+        self, total: Tensor, scratch: Callable[[int, Tensor], Tensor]
+    ) -> tuple[Tensor | None, Tensor | None]:
         """Finish a round with its sum, a scratch tensor.
 
         Returns the ids of the rows that an optimizer may have changed, or None for all, and their new
-        values, or None if there is no optimizer.
+        values, or None if there is no optimizer. ``scratch`` lends the room for rows.
         """
         ids = values = None
         if self.optimizer is None:
             self.data = total.to(self.dtype)
         elif total.is_sparse and self._steps_by_rows():
-            rows = stored(total)
-            if sgd.applies(self.optimizer, self.data, rows):
-                ids, values = rows.ids, sgd.step(self.optimizer, self.data, rows)
-            else:
-                self._step(self.optimizer, total)
-                ids, values = rows.ids, take(self.data, rows.ids)
+            ids = stored(total).ids
+            values = scratch(len(ids), self.data)
+            with self._gradient(total):
+                sgd.step_rows(self.optimizer, self.data, ids, values)
         else:
             values, before = self.data, self.data.clone()
             try:
-                self._step(self.optimizer, self._whole_gradient(total))
+                with self._gradient(self._whole_gradient(total)):
+                    self.optimizer.step()
             except BaseException:
                 self.data.copy_(before)
                 raise
         self.rounds += 1
         return ids, values
 
-    def _step(self, optimizer: Optimizer, gradient: Tensor) -> None:
+    @contextmanager
+    def _gradient(self, gradient: Tensor) -> Iterator[None]:
         self.data.grad = gradient
         try:
-            optimizer.step()
+            yield
         finally:
             self.data.grad = None
 
@@ -154,9 +158,10 @@ def checksum(tensor: Tensor) -> int:
     crc = 0
     for part in stored(tensor) if tensor.is_sparse else (tensor,):
         if part.numel():
-            raw = part.detach().contiguous().view(-1).view(torch.uint8)
+            flat = row_major(part.detach().resolve_neg().reshape(-1))
+            raw = (flat.clone() if flat.storage_offset() else flat).view(torch.uint8)  # aligned for words
             end = len(raw) - len(raw) % (8 * GRID_WIDTH)
             grid = raw[:end].view(torch.int64).view(end // (8 * GRID_WIDTH), GRID_WIDTH)
             for digest in (grid.sum(0), grid.sum(1), raw[end:]):
-                crc = zlib.crc32(digest.cpu().numpy().tobytes(), crc)
+                crc = zlib.crc32(np.from_dlpack(digest.cpu()).tobytes(), crc)
     return crc

@@ -2,43 +2,86 @@
 
 PyTorch's sparse step makes a library call for each row, and so waits for one cache miss at a time. It would
 be half the cost of a large sparse push. This loop does the same multiply-add, and fetches rows ahead.
+
+It stands in for that one ``add_``, inside the optimizer's own step. So hooks, wrappers and options work as
+they always do, and nothing here has to know of them.
 """
 
 import functools
-import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
+from torch.overrides import TorchFunctionMode
 
-from subpixel.sparse.rows import Rows
+from subpixel.frameworks.torch.internals import is_eager
+from subpixel.sparse.rows import Rows, stored
 
 MIN_ELEMENTS = 2**18  # fewer do not repay the compiling
 LOOKAHEAD = 8  # rows
 
 
-def applies(optimizer: Optimizer, table: Tensor, gradient: Rows) -> bool:
-    """Whether `step` can stand in for an optimizer that has neither momentum nor weight decay."""
-    if type(optimizer) is not SGD or gradient.values.numel() < MIN_ELEMENTS:
-        return False
-    hooked = (  # a hook would expect to find the gradient
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or sys.modules[Optimizer.__module__]._global_optimizer_pre_hooks
-    )
-    return not hooked and table.is_cpu and table.is_contiguous()
+def step_rows(optimizer: Optimizer, table: Tensor, ids: Tensor, out: Tensor) -> None:
+    """Step ``table``, whose gradient has the rows ``ids``, and put their new values in ``out``."""
+    mode = _AddRows(table, ids, out)
+    with mode if type(optimizer) is SGD and table.is_cpu and out.numel() >= MIN_ELEMENTS else nullcontext():
+        optimizer.step()
+    if not mode.out_is_current:
+        torch.index_select(table, 0, ids, out=out)
 
 
-def step(optimizer: Optimizer, table: Tensor, gradient: Rows) -> Tensor:
-    """Update the rows of ``table``, and return their new values. ``gradient`` is used up."""
-    optimizer.step()  # with no gradient, it only tells a scheduler that a step was taken
-    (group,) = (group for group in optimizer.param_groups if group["params"])
-    rate = float(group["lr"]) * (1 if group["maximize"] else -1)
-    values = gradient.values.contiguous()
-    rows = values.view(len(values), -1).numpy()
-    _kernel()(table.detach().view(len(table), -1).numpy(), gradient.ids.numpy(), rows, rows.dtype.type(rate))
-    return values
+class _AddRows(TorchFunctionMode):
+    """Takes over ``table.add_(row_sparse, alpha=rate)``."""
+
+    def __init__(self, table: Tensor, ids: Tensor, out: Tensor) -> None:
+        self.table, self.ids, self.out = table, ids, out
+        self.out_is_current = False  # which saves fetching the rows a second time
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_update = func is Tensor.add_ and len(args) == 2 and "alpha" in kwargs
+        if is_update and self._suits(args[0], args[1], kwargs["alpha"]):
+            add_rows(self.table, stored(args[1]), float(kwargs["alpha"]), self.out)
+            self.out_is_current = True
+            return self.table
+        if kwargs or any(isinstance(argument, (Tensor, list, tuple)) for argument in args):
+            self.out_is_current = False  # a hook may be changing the table
+        return func(*args, **kwargs)
+
+    def _suits(self, table: Tensor, other: Any, rate: Any) -> bool:
+        """Whether `add_rows` does all that PyTorch would, and no profiler or mode waits for the operator."""
+        return (
+            not torch.compiler.is_compiling()
+            and not torch.is_grad_enabled()
+            and table is self.table
+            and table.is_contiguous()
+            and type(other) is Tensor
+            and other.is_sparse
+            and (other.sparse_dim(), other.shape, other.dtype) == (1, table.shape, table.dtype)
+            and is_eager([table, *stored(other)])
+            and torch.equal(stored(other).ids, self.ids)
+            and torch.finfo(table.dtype).tiny <= abs(rate) <= torch.finfo(table.dtype).max  # BLAS may skip 0
+        )
+
+
+def add_rows(table: Tensor, gradient: Rows, rate: float, out: Tensor) -> None:
+    """Add ``rate`` times the gradient to its rows of ``table``, and copy the sums to ``out``."""
+    rows, values, sums = (_array(x.contiguous().view(len(x), -1)) for x in (table, gradient.values, out))
+    _kernel()(rows, _array(gradient.ids.contiguous()), values, rows.dtype.type(rate), sums)
+    torch.autograd.graph.increment_version(table)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """A writable view. ``numpy()`` would forbid resizing the storage for good, and what older NumPy
+    makes of DLPack is read-only."""
+    array = np.from_dlpack(tensor.detach())
+    interface = array.__array_interface__ | {"data": (tensor.data_ptr(), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 @functools.cache
@@ -58,13 +101,13 @@ def _kernel() -> Callable[..., None]:
         return numba.void(numba.intp), generate
 
     @numba.njit(nogil=True, fastmath={"contract"})
-    def descend(table: Any, ids: Any, values: Any, rate: Any) -> None:
+    def descend(table: Any, ids: Any, values: Any, rate: Any, out: Any) -> None:
         for i in range(len(ids)):
             ahead = numba.intp(table.ctypes.data) + ids[min(i + LOOKAHEAD, len(ids) - 1)] * table.strides[0]
             for offset in range(0, min(table.strides[0], 512), 64):
                 prefetch(ahead + offset)
-            row, value = table[ids[i]], values[i]
+            row, value, copy = table[ids[i]], values[i], out[i]
             for j in range(len(row)):
-                row[j] = value[j] = row[j] + rate * value[j]
+                row[j] = copy[j] = row[j] + rate * value[j]
 
     return descend

@@ -15,7 +15,7 @@ from subpixel.distributed.channel import Channel
 from subpixel.distributed.entry import Entry, MakeOptimizer, checksum
 from subpixel.ops import arguments
 from subpixel.sparse import checks
-from subpixel.sparse.rows import Rows, deliver, densify, pack, stored, sum_dtype, summed, take
+from subpixel.sparse.rows import Rows, deliver, densify, pack, row_major, stored, sum_dtype, summed, take
 
 Key = int | str
 DENSE = -1  # announced in place of a number of rows
@@ -68,15 +68,18 @@ class KVStore:
     def init(self, key: Key, value: Tensor) -> None:
         """Store a copy of rank 0's ``value`` under a new key, on the device of this rank's ``value``.
 
-        Keys are all integers or all strings. Every rank's value has the same shape and dtype.
+        Keys are all integers or all strings. Every rank's value has the same shape and dtype. With
+        several ranks, it is on the CPU or a CUDA device.
         """
         with _untracked():
             with self._channel.reporting(f"init({key!r})"):
                 key = _checked_key(key, self._entries)
                 if key in self._entries:
                     raise ValueError(f"key {key!r} is already initialised")
+                checks.tensor("value", value)
+                self._channel.check_device(f"the value of key {key!r}", value.device)
                 checks.operand("value", value)
-                entry = Entry(densify(value).contiguous(), value.dtype)
+                entry = Entry(row_major(densify(value)), value.dtype)
             call = f"init({key!r})"
             self._channel.agree(f"{call}: {entry.describe()}")
             with self._channel.communicating():
@@ -119,7 +122,7 @@ class KVStore:
         numbers. Ranks compare a checksum of what it changed; only if they differ does rank 0 send its result.
         """
         with self._channel.reporting(call):
-            ids, values = entry.apply(total)
+            ids, values = entry.apply(total, self._channel.scratch)
             crc = checksum(values) if values is not None and self.num_workers > 1 else 0
         if len(set(self._channel.agree(f"end of {call}", crc))) > 1 and values is not None:
             with self._channel.communicating():
@@ -191,6 +194,7 @@ class KVStore:
                     raise ValueError(f"state lacks the keys {missing}")
                 for key, saved in state.items():
                     entry = Entry.from_saved(f"state[{key!r}]", saved, self._entries.get(key), self._make)
+                    self._channel.check_device(f"state[{key!r}]", entry.data.device)
                     loaded[_checked_key(key, loaded)] = entry
                 summary = [
                     f"{key!r}: {entry.describe()}, checksum {checksum(entry.data):08x}"
