@@ -24,6 +24,7 @@ from subpixel.testing.comparison import (
     scale_of,
     worst,
 )
+from subpixel.testing.precision import at_full_precision
 from subpixel.testing.report import ConsistencyReport, Row, dtype_name
 from subpixel.testing.subject import (
     Inputs,
@@ -70,7 +71,7 @@ def check_consistency(
     For each dtype, the float inputs, a module's parameters and the incoming gradients are rounded to
     it. The truth is ``fn`` on those rounded values in float64, contiguous, with the reference
     backend. An element passes if ``|actual − truth| ≤ atol + rtol·|truth|``. Neither ``fn`` nor
-    ``inputs`` is changed.
+    ``inputs`` is changed. TF32, and bfloat16 in place of float32, are off while ``fn`` runs.
 
     Args:
         fn: a deterministic function or module that returns tensors.
@@ -144,13 +145,13 @@ def _variants(
     return variants
 
 
+@at_full_precision
 def _evaluate(subject: Subject, variant: _Variant, rounding: torch.dtype) -> tuple[Tensors, Tensors]:
     """The outputs and the gradients."""
     arrange = functools.partial(_arranged, layout=variant.layout)
     subject = dataclasses.replace(subject.to(variant.device, variant.dtype), copy=arrange)
     backend = contextlib.nullcontext() if variant.backend == "auto" else settings.backend(variant.backend)
-    without_tf32 = torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
-    with backend, without_tf32, torch.enable_grad():
+    with backend, torch.enable_grad():
         leaves = subject.leaves(subject.variables)
         outputs = subject(leaves)
         incoming = {
