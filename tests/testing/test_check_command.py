@@ -1,12 +1,13 @@
 """`subpixel check`, and the catalog that it runs."""
 
 import importlib
+import re
 
 import pytest
 import torch
 
 import subpixel as sp
-from subpixel.catalog import LAYOUTS, OPERATORS, SAMPLES
+from subpixel.catalog import LAYOUTS, OPERATORS, SAMPLES, Case
 from subpixel.cli import main
 from subpixel.cpu import isa
 
@@ -47,6 +48,34 @@ def test_a_faulty_kernel_fails_the_command(capsys, monkeypatch):
     )
     assert "FAILED deform_attention-one_level, consistency" in printed
     assert "roi_align" not in printed
+
+
+class WithoutRule(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+class WithoutSecondRule(WithoutRule):
+    backward = staticmethod(lambda ctx, grad: WithoutRule.apply(grad))
+    jvp = staticmethod(lambda ctx, tangent: tangent)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (WithoutRule.apply, r"\(order 1\) .* raised in forward mode"),
+        (WithoutSecondRule.apply, r"\(order 2\) .* raised in forward mode"),
+        (lambda x: torch.autograd.forward_ad.unpack_dual(x).primal, r"\(order 1\) .* forward mode 0\."),
+    ],
+    ids=["missing", "missing at order 2", "zeros"],
+)
+def test_an_operator_must_have_forward_mode(capsys, monkeypatch, spoil, message):
+    operator, run = OPERATORS["interpolate"], Case.run
+    monkeypatch.setitem(OPERATORS, operator.name, operator._replace(samples=operator.samples[:1]))
+    monkeypatch.setattr(Case, "run", lambda *args, **kwargs: spoil(run(*args, **kwargs)))
+    assert main(["check", operator.name]) == 1
+    (failure,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED"))
+    assert re.search(message, failure)
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99", "meta"])

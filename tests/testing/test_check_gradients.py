@@ -1,6 +1,7 @@
 """check_gradients passes right derivatives, catches planted faults, and says where they are."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -126,12 +127,48 @@ def test_wrong_forward_mode():
         check_gradients(tangent(1.01), operands())
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("a bug in my jvp"),
+        RuntimeError("forward-mode AD went wrong"),
+        NotImplementedError("no jvp for this stride"),
+        ValueError("shapes differ"),
+    ],
+    ids=repr,
+)
+def test_a_forward_mode_rule_that_raises_fails(error):
+    faulty = product_with(jvp=mock.Mock(side_effect=error))
+    with pytest.raises(AssertionError, match=rf"\(order 1\) for x raised in forward mode: .*{error}"):
+        check_gradients(faulty, operands())
+    with pytest.raises(AssertionError, match="for y raised in forward mode"):  # though x has no rule at all
+        check_gradients(lambda x, y: product(x, x) + faulty(y, y), operands())
+
+
+def test_a_forward_mode_rule_whose_result_pytorch_rejects_fails():
+    with pytest.raises(AssertionError, match="jvp returned an invalid number"):
+        check_gradients(product_with(jvp=lambda x, y, dx, dy: (dx, dy)), operands())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [product, torch.cdist, lambda x, y: torch.func.jvp(torch.sin, (x,), (y,))],
+    ids=["function", "operator", "nested"],
+)
+def test_a_function_that_pytorch_says_has_no_forward_mode_passes(function):
+    x, y = operands()
+    with pytest.raises(RuntimeError), torch.autograd.forward_ad.dual_level():
+        function(torch.autograd.forward_ad.make_dual(x, y), y)
+    check_gradients(function, (x, y), order=1)
+
+
 def test_forward_mode_that_drops_its_tangents_draws_a_warning():
     def dropping(x):
         return torch.autograd.forward_ad.unpack_dual(x).primal.sin()
 
-    with pytest.warns(UserWarning, match="silently gives zeros"):
+    with pytest.warns(UserWarning, match="silently gives zeros") as caught:
         check_gradients(dropping, torch.randn(3))
+    assert caught.pop(UserWarning).filename == __file__
 
 
 def test_an_integer_coordinate_is_called_a_kink():

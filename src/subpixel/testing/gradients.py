@@ -1,5 +1,6 @@
 """``check_gradients``."""
 
+import dataclasses
 import math
 import re
 import warnings
@@ -22,6 +23,7 @@ from subpixel.testing.comparison import (
     unravel,
     worst,
 )
+from subpixel.testing.precision import at_full_precision
 from subpixel.testing.subject import (
     Inputs,
     Subject,
@@ -33,7 +35,16 @@ from subpixel.testing.subject import (
     subject_of,
 )
 
-_NO_FORWARD_MODE = re.compile(r"jvp|forward[- ](mode|AD)", re.IGNORECASE)
+STEP, RTOL = 1e-6, 1e-5
+
+# All the ways in which PyTorch itself says that an operator or a Function has no forward mode.
+_NO_FORWARD_MODE = re.compile(
+    r"Trying to use forward AD with \S+ that does not support it"
+    r"|You must implement the jvp function for custom autograd\.Function"
+    r"|jvp is not implemented for the c\+\+ API of custom Function"
+    r"|the derivative for '.+' is not implemented"
+    r"|Nested forward mode AD is not supported"
+)
 
 
 def check_gradients(
@@ -52,7 +63,7 @@ def check_gradients(
     1. Reverse mode is compared with central differences. From the second order on, the incoming
        gradients are arguments too.
     2. Each argument's gradient, asked for alone, is compared with all asked for together.
-    3. Forward mode, where ``fn`` has it, is compared with reverse mode.
+    3. Forward mode, where ``fn`` has it, is compared with reverse mode. A rule that raises fails.
 
     On a device without float64 these run on the CPU, and the device's float32 derivatives are then
     compared with the CPU's. Neither ``fn`` nor ``inputs`` is changed.
@@ -72,12 +83,24 @@ def check_gradients(
             tolerance, and saying so if the cause is a kink or a derivative that ``fn`` lacks.
     """
     order = integer("order", order, 1)
-    step = 1e-6 if eps is None else checked_bound("eps", eps)
+    step = STEP if eps is None else checked_bound("eps", eps)
     if step == 0:
         raise ValueError("eps must be positive, got 0")
     atol = None if atol is None else checked_bound("atol", atol)
-    rtol = 1e-5 if rtol is None else checked_bound("rtol", rtol)
-    given = subject_of(fn, inputs)
+    rtol = RTOL if rtol is None else checked_bound("rtol", rtol)
+    check_derivatives(subject_of(fn, inputs), order, step, atol, rtol)
+
+
+def check_derivatives(
+    given: Subject,
+    order: int = 2,
+    step: float = STEP,
+    atol: float | None = None,
+    rtol: float = RTOL,
+    *,
+    needs_forward_mode: bool = False,
+) -> None:
+    """`check_gradients` on checked arguments. It can insist on forward mode, at every order."""
     native = has_float64(given.device)
     subject = given.to(given.device if native else torch.device("cpu"), torch.float64)
 
@@ -92,7 +115,7 @@ def check_gradients(
             subject = subject.derived()
         # Last, so that a derivative that is missing altogether is the reason given.
         for stage, tolerance in stages:
-            if not _check_forward_mode(stage, tolerance):
+            if not _check_forward_mode(stage, tolerance, needs_forward_mode):
                 break
         if not native:
             for stage in [stage for stage, _ in stages] + [subject]:
@@ -232,30 +255,39 @@ def _check_requests(subject: Subject, tolerance: Tolerance) -> None:
             raise AssertionError(f"{problem} Worst element: {element(name, difference.at)}, where {values}")
 
 
-def _check_forward_mode(subject: Subject, tolerance: Tolerance) -> bool:
-    """Compare forward with reverse mode; False if the function has no forward mode."""
+def _check_forward_mode(subject: Subject, tolerance: Tolerance, needed: bool) -> bool:
+    """Compare forward with reverse mode, for the arguments that have it; False if none has."""
     zeros = {name: torch.zeros_like(result) for name, result in floats(subject()).items()}
     carried = False
+    lacking = set()
 
     def slopes(name: str, direction: Tensor) -> Tensors:
         nonlocal carried
-        found = {key: x for key, x in jacobian.tangents(subject, name, direction).items() if x is not None}
+        try:
+            tangents = jacobian.tangents(subject, name, direction)
+        except Exception as error:
+            if not needed and _NO_FORWARD_MODE.search(str(error)):
+                lacking.add(name)
+                return zeros
+            raise AssertionError(
+                f"The {_ordinal(subject)} for {name} raised in forward mode: {error!r}"
+            ) from error
+        found = {key: x for key, x in tangents.items() if x is not None}
         carried |= bool(found)
         return zeros | found
 
-    try:
-        fault = jacobian.find_fault(subject, slopes, tolerance)
-    except RuntimeError as error:
-        if isinstance(error, NotImplementedError) or _NO_FORWARD_MODE.search(str(error)):
-            return False
-        raise
-    if fault and carried:
+    for name in () if needed else subject.variables:
+        slopes(name, probe(subject.values[name], 0))
+    names = tuple(name for name in subject.variables if name not in lacking)
+    fault = jacobian.find_fault(dataclasses.replace(subject, variables=names), slopes, tolerance)
+    if fault and (carried or needed):
         raise AssertionError(_describe(subject, fault, "forward mode"))
     if fault:
-        warnings.warn(f"Forward mode silently gives zeros for the {_ordinal(subject)}.", stacklevel=3)
-    return fault is None
+        warnings.warn(f"Forward mode silently gives zeros for the {_ordinal(subject)}.", stacklevel=4)
+    return bool(names) and fault is None
 
 
+@at_full_precision
 def _check_device(subject: Subject, device: torch.device) -> None:
     """Compare float32 on ``device`` with the CPU's float64."""
     expected, actual = floats(subject()), subject.to(device, torch.float32)()

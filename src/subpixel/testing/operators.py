@@ -9,9 +9,9 @@ import torch
 
 from subpixel.catalog import BadCall, Case, Operator
 from subpixel.testing.consistency import DTYPES, check_consistency
-from subpixel.testing.gradients import check_gradients
+from subpixel.testing.gradients import check_derivatives
 from subpixel.testing.report import dtype_name
-from subpixel.testing.subject import has_float64
+from subpixel.testing.subject import has_float64, subject_of
 
 KINDS = ("gradients", "consistency", "bad calls")
 
@@ -38,9 +38,12 @@ class Verdict:
 
 
 def check_operator(operator: Operator, device: torch.device) -> Verdict:
-    """Check every sample's derivatives and consistency, and that every bad call is refused."""
+    """Check every sample's derivatives in both modes and its consistency, and that bad calls are refused."""
     verdict = Verdict(operator.name)
     dtype = "float64" if has_float64(device) else "float32"
+
+    def gradients(case: Case) -> None:
+        check_derivatives(subject_of(case.run, case.arrays), needs_forward_mode=True)
 
     def consistency(case: Case) -> None:
         for row in check_consistency(case.run, case.arrays, devices=[device]).rows:
@@ -49,7 +52,7 @@ def check_operator(operator: Operator, device: torch.device) -> Verdict:
 
     for sample in operator.samples:
         case = sample.to("torch", dtype, device=device, requires_grad=True)
-        verdict.attempt("gradients", case, partial(check_gradients, case.run, case.arrays))
+        verdict.attempt("gradients", case, partial(gradients, case))
         verdict.attempt("consistency", case, partial(consistency, case))
     for bad in operator.bad_calls:
         verdict.attempt("bad calls", bad, partial(_check_refused, bad))
