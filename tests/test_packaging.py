@@ -119,7 +119,7 @@ def test_installed_package_works_without_frameworks(source, wheel, clone, tmp_pa
 
 def test_import_loads_no_framework_and_no_compiler():
     loaded = run(sys.executable, "-c", "import sys, subpixel; print(*sys.modules)").split()
-    assert not {"torch", "torchvision", "jax", "numba", "llvmlite", "triton", "onnx"} & set(loaded)
+    assert not {"numpy", "torch", "torchvision", "jax", "numba", "llvmlite", "triton", "onnx"} & set(loaded)
 
 
 def test_public_names():

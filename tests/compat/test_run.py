@@ -71,3 +71,28 @@ if __name__ == "__main__":
     launch = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
     python("-m", "torch.distributed.run", *launch, *RUN, "train.py", "--epochs", "3")
     assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["5.0 --epochs 3\n"] * 2
+
+
+SEEN = """
+import os, sys
+loaded = "numpy" in sys.modules
+print(loaded, sys.argv, sys.path[0], __name__, __package__, __file__, __spec__ and __spec__.name)
+"""
+
+
+@pytest.mark.parametrize(
+    "command", [["tools/train.py"], ["-m", "tools.train"], ["-m", "tools"], ["tools"]], ids=" ".join
+)
+def test_as_under_python(command, python, tmp_path):
+    """NumPy is not loaded yet, so a script can still set variables such as OPENBLAS_NUM_THREADS."""
+    (tmp_path / "tools").mkdir()
+    for name in ("train.py", "__main__.py"):
+        (tmp_path / "tools" / name).write_text(SEEN)
+    expected = python(*command, "-m", "--cuda", "--", "x").stdout
+    assert expected.startswith("False")
+    assert python(*RUN, *command, "-m", "--cuda", "--", "x").stdout == expected
+
+
+@pytest.mark.parametrize("command", [["-m"], ["-m", "absent.module"], ["-m", "json"]], ids=" ".join)
+def test_no_module_to_run(command, python):
+    assert "subpixel run: " in python(*RUN, *command, status=2).stderr

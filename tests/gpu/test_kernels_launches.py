@@ -104,7 +104,11 @@ def test_launches_cover_the_programs_once(programs):
 )
 def test_no_launch_passes_a_limit_and_the_host_reads_no_value(step, shape, planned):
     step(*shape)
-    threads = max(tile.threads for tile in vars(plans).values() if isinstance(tile, plans.Tile))
+    threads = max(
+        tile.threads
+        for tile in (vars(plans) | vars(deform_conv.plans) | vars(roi_align) | vars(resize)).values()
+        if isinstance(tile, plans.Tile)
+    )
     assert len(planned) >= 2
     for launches in planned:
         assert launches and all(0 < count < 2**31 and count * threads < 2**32 for _, count in launches)
@@ -147,7 +151,7 @@ def test_kernels_start_on_the_device_of_their_tensors(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", device)
     tensor = types.SimpleNamespace(is_cuda=True, device="cuda:3", dtype=torch.float32)
     launch.launch(
-        {(5,): lambda *args, **kwargs: events.append("launch")}, plans.Plan(5, plans.RESIZE), tensor
+        {(5,): lambda *args, **kwargs: events.append("launch")}, plans.Plan(5, resize.BLOCK), tensor
     )
     assert events == ["cuda:3", "launch", "restored"]
 

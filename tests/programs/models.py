@@ -20,7 +20,7 @@ class Pooling(Model):
     """torchvision's feature pyramid, pooler and box head. Its own layers, or ours in their place."""
 
     takes_boxes = True
-    cannot = ("export", "onnx")  # the pooler branches on its boxes
+    cannot = ("fx", "export", "onnx")  # the pooler branches on its boxes
 
     def __init__(self, ours=False):
         super().__init__()
@@ -41,6 +41,7 @@ class Decoder(Model):
     """Transposed convolution, upsampling to a size taken from a shape, and RoI Align."""
 
     takes_boxes = True
+    __constants__ = ("ours",)
 
     def __init__(self, ours=False):
         super().__init__()
@@ -51,10 +52,11 @@ class Decoder(Model):
             layers.Upsample(scale_factor=1.5, mode="bilinear"),
         )
         self.pool = (sp.nn if ours else require("torchvision.ops")).RoIAlign((2, 3), 1.0, 2)
-        self.interpolate = sp.interpolate if ours else F.interpolate
+        self.ours = ours
 
     def forward(self, image, boxes):
-        enlarged = self.interpolate(self.enlarge(self.up(self.down(image))), [image.shape[2], image.shape[3]])
+        enlarged, size = self.enlarge(self.up(self.down(image))), (image.shape[2], image.shape[3])
+        enlarged = sp.interpolate(enlarged, size) if self.ours else F.interpolate(enlarged, size)
         return self.pool((enlarged + image).float(), boxes.float()).to(image.dtype)
 
 
@@ -81,23 +83,23 @@ class Detector(Model):
 
     takes_any_size = False
     oldest_opset = 16
-    cannot = ("fx", "jit_script")
+    cannot = ("fx", "jit_script", "onnx")
 
     def __init__(self, name):
         super().__init__()
         library = require("transformers")
-        small = {"d_model": 16, "num_queries": 4, "num_labels": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+        small = {"d_model": 32, "num_queries": 4, "num_labels": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
         small |= {
             "encoder_attention_heads": 2,
             "decoder_attention_heads": 2,
-            "decoder_layers": 1,
+            "decoder_layers": 2,
             "dropout": 0.0,
         }
         stages = {"embedding_size": 4, "hidden_sizes": [4, 8, 8], "depths": [1, 1, 1], "out_indices": [2, 3]}
         if name == "DFine":
-            levels = {"encoder_in_channels": [8, 8], "decoder_in_channels": [16, 16], "feat_strides": [8, 16]}
+            levels = {"encoder_in_channels": [8, 8], "decoder_in_channels": [32, 32], "feat_strides": [8, 16]}
             small |= {
-                "encoder_hidden_dim": 16,
+                "encoder_hidden_dim": 32,
                 "encode_proj_layers": [1],
                 "decoder_n_points": [2, 3],
                 **levels,
@@ -113,12 +115,40 @@ class Detector(Model):
         return torch.cat([output.logits, output.pred_boxes], -1)
 
 
+class Attention(Model):
+    """D-FINE's attention layer, which holds the function that it calls, on levels fresh from a BatchNorm."""
+
+    oldest_opset = 16
+    takes_any_size = False
+    cannot = ("fx", "jit_script", "onnx")
+
+    def __init__(self):
+        super().__init__()
+        modeling = require("transformers.models.d_fine.modeling_d_fine")
+        config = modeling.DFineConfig(
+            d_model=8, decoder_attention_heads=2, num_feature_levels=2, decoder_n_points=[2, 3]
+        )
+        self.levels = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(3, 8, 3, step), nn.BatchNorm2d(8)) for step in (16, 32)
+        )
+        self.attend = modeling.DFineMultiscaleDeformableAttention(config)
+
+    def forward(self, image):
+        levels = [level(image) for level in self.levels]
+        value, shapes = (
+            torch.cat([x.flatten(2).transpose(1, 2) for x in levels], 1),
+            [x.shape[2:] for x in levels],
+        )
+        boxes = value[:, :3, None, :4].sigmoid()
+        return self.attend(value[:, 3:6], None, boxes, value, torch.tensor(shapes), shapes)[0]
+
+
 class Mmdet(Model):
     """mmdet's deformable residual block, DyHead block and RoI extractor."""
 
     takes_boxes = True
     takes_any_size = False
-    cannot = ("fx", "jit_trace", "jit_script", "export", "onnx", "onnx_by_torchscript")
+    cannot = ("autocast", "fx", "jit_trace", "jit_script", "export", "onnx", "onnx_by_torchscript")
 
     def __init__(self):
         super().__init__()

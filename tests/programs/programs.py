@@ -1,4 +1,4 @@
-"""Ordinary things that people do with a model. Each takes one, with two sets of inputs, and returns results."""
+"""Ordinary things that people do with a model. Each takes one and two sets of inputs, and gives results."""
 
 import copy
 import io
@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 def _step(model, inputs, call=None):
     """The result, and the gradients that a loss of it leaves on the parameters."""
     model.zero_grad()
-    result = (call or model)(*inputs)
+    result = (model if call is None else call)(*inputs)
     result.float().sin().sum().backward()
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return result.detach(), {name: getattr(g, "full_tensor", g.clone)() for name, g in grads.items()}

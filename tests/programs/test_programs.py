@@ -1,11 +1,11 @@
-"""A program that worked before ``patch()``, or with the layers that ours replace, works after and gives the same."""
+"""A program that worked before ``patch()``, or with the layers that ours replace, gives the same after."""
 
 import contextlib
 import functools
 
 import pytest
 import torch
-from programs.models import Decoder, Deformable, Detector, Mmdet, Pooling
+from programs.models import Attention, Decoder, Deformable, Detector, Mmdet, Pooling
 from programs.programs import PROGRAMS
 from support.modules import patched, randomise
 from support.peers import require
@@ -16,6 +16,7 @@ PATCHED = {
     "torchvision-decoder": Decoder,
     "torchvision-deformable": Deformable,
     "mmdet": Mmdet,
+    "transformers-attention": Attention,
     "transformers-deformable_detr": functools.partial(Detector, "DeformableDetr"),
     "transformers-d_fine": functools.partial(Detector, "DFine"),
 }
@@ -30,7 +31,7 @@ def rows(models):
     return [
         pytest.param(
             build, program, id=f"{name}-{program.__name__}",
-            marks=[pytest.mark.slow] * (name == "transformers-deformable_detr" and program.__name__ in SLOW),
+            marks=[pytest.mark.slow] * (isinstance(build, functools.partial) and program.__name__ in SLOW),
         )
         for name, build in models.items()
         for program in PROGRAMS
@@ -100,4 +101,4 @@ def test_replaced(build, program, kernel_calls):
         assert actual > expected
     else:
         assert_same(actual, expected, program)
-    assert bool(kernel_calls) or program.__name__.startswith("onnx")
+    assert bool(kernel_calls) or program.__name__ in ("jit_script", "onnx", "onnx_by_torchscript")

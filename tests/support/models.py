@@ -51,3 +51,15 @@ def train(model, arrays):
 def train_reference(arrays):
     with sp.backend("reference"):
         return train(EveryOperator(), arrays)
+
+
+class Checked(torch.nn.Module):
+    """Only strict export takes its ``assert``, which pytest would rewrite in a test file."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self.pool = pool
+
+    def forward(self, image, boxes):
+        assert boxes.isfinite().all()
+        return self.pool(image, boxes, 2, 1.0, 2)

@@ -13,6 +13,7 @@ from subpixel.cpu import memory, views
 from subpixel.ops.arguments import LIMIT
 from subpixel.ops.deform_aggregate import cpu as deform_aggregate
 from subpixel.ops.resize import COORDINATE_MODES, LIBRARIES, NEAREST_MODES
+from subpixel.ops.resize.cpu import long_axes
 from support.cases import make, without
 from support.evaluation import (
     DTYPES,
@@ -353,3 +354,9 @@ def _compare_with_reference(trial, found):
     for name in ["output"] if trial.poison == "nan coordinates" else expected:
         rounded = convert(widen(expected[name]), "torch", dtype_name(found[name]))  # it may overflow
         assert_close(found[name], rounded, tolerance, where=name)
+
+
+def check_streams(seeds):
+    """Wild resizing in which every axis counts as long."""
+    with mock.patch.multiple(long_axes, LONG=0, TOO_LONG=0, _BAND=6):
+        return sum(check(operator, seed).total() for operator in RESIZERS for seed in seeds)

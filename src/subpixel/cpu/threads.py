@@ -11,9 +11,9 @@ import contextlib
 import ctypes
 import functools
 import os
+import queue
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,17 +68,23 @@ def run(entry: Any, words: Any, workers: int, team: Team | None) -> None:
         team.parallel(entry, address, _host.count, 0)  # the whole team: another size would rebuild it
         return
     try:
-        pool = _pool(_host.library, count() - 1, os.getpid())
+        calls, helpers = _pool(_host.library, os.getpid())
+        while len(helpers) < workers - 1:
+            helper = threading.Thread(target=_help, args=(calls,), name="subpixel", daemon=True)
+            helper.start()
+            helpers.append(helper)
         for _ in range(workers - 1):
-            pool.submit(_help, entry, words)
+            calls.put((entry, words))
     except RuntimeError:  # no new thread to be had, as at exit: this one does the tasks
         pass
     finally:
         entry(address + 1)  # an odd address marks the thread that waits
 
 
-def _help(entry: Any, words: Any) -> None:
-    entry(words.buffer_info()[0])
+def _help(calls: "queue.SimpleQueue[Any]") -> None:
+    while True:
+        entry, words = calls.get()
+        entry(words.buffer_info()[0])
 
 
 @functools.cache
@@ -113,6 +119,7 @@ def _forked_before_import() -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=4)
-def _pool(framework: str, helpers: int, process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(helpers, 1), "subpixel")
+@functools.cache
+def _pool(framework: str, process: int) -> tuple["queue.SimpleQueue[Any]", list[threading.Thread]]:
+    """Not a ``ThreadPoolExecutor``, whose locks an exception from a signal handler can leave held."""
+    return queue.SimpleQueue(), []

@@ -10,16 +10,15 @@ they always do, and nothing here has to know of them.
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.overrides import TorchFunctionMode
 
 from subpixel.frameworks.torch.internals import is_eager
+from subpixel.frameworks.torch.launch import array
 from subpixel.sparse.rows import Rows, stored
 
 MIN_ELEMENTS = 2**18  # fewer do not repay the compiling
@@ -71,17 +70,9 @@ class _AddRows(TorchFunctionMode):
 
 def add_rows(table: Tensor, gradient: Rows, rate: float, out: Tensor) -> None:
     """Add ``rate`` times the gradient to its rows of ``table``, and copy the sums to ``out``."""
-    rows, values, sums = (_array(x.contiguous().view(len(x), -1)) for x in (table, gradient.values, out))
-    _kernel()(rows, _array(gradient.ids.contiguous()), values, rows.dtype.type(rate), sums)
+    rows, values, sums = (array(x.contiguous().view(len(x), -1)) for x in (table, gradient.values, out))
+    _kernel()(rows, array(gradient.ids.contiguous()), values, rows.dtype.type(rate), sums)
     torch.autograd.graph.increment_version(table)
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    """A writable view. ``numpy()`` would forbid resizing the storage for good, and what older NumPy
-    makes of DLPack is read-only."""
-    array = np.from_dlpack(tensor.detach())
-    interface = array.__array_interface__ | {"data": (tensor.data_ptr(), False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 @functools.cache

@@ -109,6 +109,24 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         )
         return result if self.activation is None else self.activation(result)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        window = self.kernel_size, self.stride, self.padding, self.output_padding
+        arguments: Any = (
+            self.in_channels,
+            self.out_channels,
+            *window,
+            self.groups,
+            self.bias is not None,
+            self.dilation,
+        )
+        plain = {
+            "activation": None,
+            "output_size": None,
+            "data_format": "NCHW",
+            **parts.plain_padding(self.padding),
+        }
+        return parts.for_torchscript(self, lambda: nn.ConvTranspose2d(*arguments), **plain)
+
     def extra_repr(self) -> str:
         more = parts.describe(self, output_size=None, data_format="NCHW")
         return super().extra_repr() + (f", {more}" if more else "")

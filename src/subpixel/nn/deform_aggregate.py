@@ -63,7 +63,7 @@ class _Aggregation(nn.Module):
 
     def _channels_last(self, input: Tensor, ranks: tuple[int, ...]) -> Tensor:
         parts.check_channels(input, self.data_format, self.channels, ranks)
-        return input.movedim(1, -1) if self.data_format == "NCHW" else input
+        return input.movedim(1, input.ndim - 1) if self.data_format == "NCHW" else input
 
     def _restored(self, result: Tensor) -> Tensor:
         return parts.channels_first(result) if self.data_format == "NCHW" else result
@@ -108,7 +108,7 @@ class _Aggregation(nn.Module):
 
 class _ChannelsLast(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
-        return image.movedim(1, -1)
+        return image.movedim(1, 3)
 
 
 class DCNv3(_Aggregation):
@@ -164,7 +164,7 @@ class DCNv3(_Aggregation):
     def forward(self, input: Tensor) -> Tensor:
         image = self._channels_last(input, (4,))
         value = self.input_proj(image)
-        features = self._at_centres(self.dw_conv(image.movedim(-1, 1)))
+        features = self._at_centres(self.dw_conv(image.movedim(3, 1)))
         mask = self.mask(features).unflatten(3, (self.group, self._taps)).softmax(4).flatten(3)
         result = self._aggregate(value, self.offset(features), mask)
         return self._restored(self.output_proj(self._gated(result, value, features)))
@@ -221,7 +221,7 @@ class DCNv4(_Aggregation):
         image = _as_image(self._channels_last(input, (3, 4)), shape)
         value = image if self.without_pointwise else self.value_proj(image)
         if self.offset_mask_dw is not None:
-            image = self.offset_mask_dw(image.movedim(-1, 1)).movedim(1, -1)
+            image = self.offset_mask_dw(image.movedim(3, 1)).movedim(1, 3)
         predicted = self.offset_mask(self._at_centres(image))[..., : 3 * self.group * self._taps]
         offset, mask = predicted.unflatten(3, (self.group, -1)).split([2 * self._taps, self._taps], 4)
         result = self._aggregate(value, offset.flatten(3), mask.flatten(3))

@@ -104,6 +104,14 @@ class DeformConv2d(_Convolution):
         self._check_input(input)
         return self._convolve(input, offset, mask)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        from torchvision.ops import DeformConv2d as Original
+
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        arguments = self.in_channels, self.out_channels, *window, self.groups, self.bias is not None
+        plain = {"convention": "torchvision", "data_format": "NCHW", **parts.plain_padding(self.padding)}
+        return parts.for_torchscript(self, lambda: Original(*arguments), **plain)
+
 
 class _Pack(_Convolution):
     """A deformable convolution with ``conv_offset``, a plain one that predicts its offsets."""
@@ -133,10 +141,10 @@ class _Pack(_Convolution):
 
     def _predict(self, x: Tensor) -> Tensor:
         self._check_input(x)
-        x = x.movedim(-1, 1) if self.data_format == "NHWC" else x
+        x = x.movedim(3, 1) if self.data_format == "NHWC" else x
         if self.padding == "same":
             x = _padded_to_same(x, self.kernel_size, self.stride, self.dilation)
-        return self.conv_offset(x).movedim(1, -1) if self.data_format == "NHWC" else self.conv_offset(x)
+        return self.conv_offset(x).movedim(1, 3) if self.data_format == "NHWC" else self.conv_offset(x)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """mmcv's old checkpoints hold the predictor of ``conv2`` as its sibling ``conv2_offset``.

@@ -1,5 +1,6 @@
 """Steps that several layers share. Those that branch on a tensor are single nodes to ``torch.fx``."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def check_channels(input: Tensor, data_format: str, channels: int, ranks: tuple[
 
 @torch.fx.wrap
 def channels_first(result: Tensor) -> Tensor:
-    return internals.owned(result.movedim(-1, 1))
+    return internals.owned(result.movedim(result.ndim - 1, 1))
 
 
 def shortest_padding(sides: str | tuple[int, int, int, int]) -> Any:
@@ -57,3 +58,24 @@ def describe(module: nn.Module, *always: str, **defaults: object) -> str:
     """An ``extra_repr``: the attributes in ``always``, and those that differ from ``defaults``."""
     changed = [name for name, default in defaults.items() if getattr(module, name) != default]
     return ", ".join(f"{name}={getattr(module, name)!r}" for name in (*always, *changed))
+
+
+def plain_padding(padding: Any) -> dict[str, object]:
+    """For :func:`for_torchscript`: the originals take only (h, w)."""
+    return {} if isinstance(padding, tuple) and len(padding) == 2 else {"padding": None}
+
+
+def for_torchscript(layer: nn.Module, original: Callable[[], nn.Module], **defaults: object) -> nn.Module:
+    """The layer that ours replaces, with our parameters: what TorchScript compiles in its place.
+
+    ``defaults`` are the attributes that the original lacks.
+    """
+    if changed := describe(layer, **defaults):
+        raise NotImplementedError(
+            f"TorchScript cannot compile a {type(layer).__name__} with {changed}: trace it"
+        )
+    with torch.device("meta"):
+        twin = original().train(layer.training)
+    for name, parameter in layer.named_parameters(recurse=False):
+        setattr(twin, name, parameter)
+    return twin

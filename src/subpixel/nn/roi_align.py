@@ -55,6 +55,13 @@ class RoIAlign(nn.Module):
             data_format=self.data_format,
         )
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        from torchvision.ops import RoIAlign as Original
+
+        arguments = self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
+        plain = {"mode": "avg", "position_sensitive": False, "box_grad": False, "data_format": "NCHW"}
+        return parts.for_torchscript(self, lambda: Original(*arguments), **plain)
+
     def extra_repr(self) -> str:
         always = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
         return parts.describe(
@@ -117,6 +124,17 @@ class MultiScaleRoIAlign(nn.Module):
             "data_format": self.data_format,
         }
         return _pooled(maps, boxes, octaves, self.canonical_scale, self.canonical_level, options)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        from torchvision.ops import MultiScaleRoIAlign as Original
+
+        arguments = self.featmap_names, self.output_size, self.sampling_ratio
+        canonical = {
+            "canonical_scale": int(self.canonical_scale),
+            "canonical_level": int(self.canonical_level),
+        }
+        plain = {"aligned": False, "box_grad": False, "data_format": "NCHW", **canonical}
+        return parts.for_torchscript(self, lambda: Original(*arguments, **canonical), **plain)
 
     def extra_repr(self) -> str:
         always = ("featmap_names", "output_size", "sampling_ratio")

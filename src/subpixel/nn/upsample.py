@@ -41,6 +41,12 @@ class Upsample(nn.Upsample):
             data_format=self.data_format,
         )
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        arguments = self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        return parts.for_torchscript(
+            self, lambda: nn.Upsample(*arguments), antialias=False, data_format="NCHW"
+        )
+
     def extra_repr(self) -> str:
         return parts.describe(
             self,

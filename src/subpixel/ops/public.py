@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,10 +21,11 @@ Mistake = Callable[[dict[str, Any]], tuple[dict[str, Any], str] | None]
 BINDERS: dict[Callable[..., Array], Callable[..., Any]] = {}
 
 
-def public(*mistakes: Mistake) -> Callable[[Callable[P, Any]], Callable[P, Array]]:
+def public(*mistakes: Mistake, scripted: str = "") -> Callable[[Callable[P, Any]], Callable[P, Array]]:
     """Make an operator of a function that checks its arguments and returns a ``Call``, or else the result.
 
     ``torch.fx`` records the operator as one node. An error names those of ``mistakes`` that explain it.
+    TorchScript, which cannot read the checks, compiles the function named ``scripted`` in its place.
     """
 
     def decorate(bind: Callable[P, Any]) -> Callable[P, Array]:
@@ -43,10 +45,17 @@ def public(*mistakes: Mistake) -> Callable[[Callable[P, Any]], Callable[P, Array
 
         # Profilers and torch.compile's limit on recompiling go by the code object.
         operator.__code__ = operator.__code__.replace(co_name=bind.__name__)  # type: ignore[attr-defined]
+        if scripted:
+            vars(operator)["__prepare_scriptable__"] = lambda: _scriptable(pkgutil.resolve_name(scripted))
         BINDERS[operator] = bind
         return operator
 
     return decorate
+
+
+def _scriptable(function: Any) -> Any:
+    """Under ``patch()``, that is a copy of the original."""
+    return getattr(function, "__prepare_scriptable__", lambda: function)()
 
 
 def _traced(bind: Callable[..., Any], args: Any, kwargs: Any) -> Array:

@@ -56,4 +56,4 @@ class _JaxLoops(Loops):
 
 
 def loops_for(array: Array) -> Loops:
-    return _JaxLoops() if is_jax_array(array) else Loops()
+    return _JaxLoops() if sys.modules.get("jax") and is_jax_array(array) else Loops()

@@ -88,7 +88,7 @@ def owned(view: Tensor) -> Tensor:
 
     Autograd refuses some edits of a view, such as ``detach_()``.
     """
-    return view.clone() if _unsafe_view is None else _unsafe_view(view, view.shape)
+    return view.clone() if _unsafe_view is None or torch.jit.is_tracing() else _unsafe_view(view, view.shape)
 
 
 def caller_locals(package: str, *names: str) -> list[Any]:

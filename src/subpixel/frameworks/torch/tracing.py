@@ -4,6 +4,8 @@ A size that was taken from a shape is a tensor there, and the trace must follow 
 """
 
 import functools
+import linecache
+import typing
 from typing import Any
 
 import torch
@@ -56,7 +58,13 @@ def _scripted(operator: Operator, traced: tuple[int, ...]) -> Any:
             f"{kind}({name})" if element == kind else f"[{element}(value) for value in {name}.unbind()]"
         )
         arguments.append(converted if index in traced else name)
-    source = (
-        f"def call({', '.join(parameters)}):\n return ops.subpixel.{operator.name}({', '.join(arguments)})"
-    )
-    return torch.jit.CompilationUnit(source).call
+    name = "_".join(map(str, (operator.name, *traced)))
+    lines = [f"def {name}({', '.join(parameters)}):\n", f"    return op({', '.join(arguments)})\n"]
+    linecache.cache[f"<{name}>"] = (0, None, lines, name)  # TorchScript reads the source
+    names = vars(typing) | {
+        "__name__": __name__,
+        "op": getattr(torch.ops.subpixel, operator.name),
+        "Tensor": Tensor,
+    }
+    exec(compile("".join(lines), f"<{name}>", "exec"), names)
+    return torch.jit.script(names[name])

@@ -15,7 +15,11 @@ from subpixel.ops.public import kernel_first, other_format, public
 NAMED_PADDINGS = ("valid", "same", "same_upper", "same_lower")
 
 
-@public(other_format, kernel_first((2, 3, 0, 1), ", and flip Flax's along both spatial axes"))
+@public(
+    other_format,
+    kernel_first((2, 3, 0, 1), ", and flip Flax's along both spatial axes"),
+    scripted=f"{__name__}.host:scriptable",
+)
 def conv_transpose2d(
     input: Array,
     weight: Array,

@@ -1,10 +1,13 @@
 """PyTorch's own kernel, for every device but the CPU."""
 
+# mypy: disable-error-code="valid-type"
+
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.jit.annotations import BroadcastingList2
 
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
@@ -21,7 +24,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTra
     stride, dilation = options.stride, options.dilation
     operands = _as(input, dtype), _as(weight, dtype)
     bias = None if bias is None else _as(bias, dtype)
-    follows_a_size = isinstance(top, Tensor) or isinstance(left, Tensor)  # so that either case may come
+    follows_a_size = any(isinstance(side, Tensor) for side in options.padding)  # a trace would fix it here
     if not follows_a_size and 0 <= extra[0] < stride[0] and 0 <= extra[1] < stride[1]:
         result = F.conv_transpose2d(*operands, bias, stride, (top, left), extra, options.groups, dilation)
     else:
@@ -34,3 +37,16 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTra
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A trace would keep even a cast that does nothing, and with it the dtype."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def scriptable(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: BroadcastingList2[int] = 1,
+    padding: BroadcastingList2[int] = 0,
+    output_padding: BroadcastingList2[int] = 0,
+    groups: int = 1,
+    dilation: BroadcastingList2[int] = 1,
+) -> Tensor:
+    return F.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)

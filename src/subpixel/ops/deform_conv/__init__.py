@@ -11,7 +11,7 @@ from subpixel.ops.public import forgotten_padding, kernel_first, other_format, p
 CONVENTIONS = tuple(BORDERS)
 
 
-@public(forgotten_padding, other_format, kernel_first((3, 2, 0, 1)))
+@public(forgotten_padding, other_format, kernel_first((3, 2, 0, 1)), scripted="torchvision.ops:deform_conv2d")
 def deform_conv2d(
     input: Array,
     offset: Array,

@@ -20,6 +20,7 @@ from subpixel.gpu.tiles import rounded
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_each_pass
 
+BLOCK = plans.Tile(512, 1, registers=64)  # of the result
 SAME_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -90,7 +91,14 @@ def _apply(
         result = out if table is tables[-1] else out.new_empty(shape, dtype=out.dtype if copy else between)
         starts, index, weight = next(uploaded), next(uploaded), next(uploaded)
         step = Pass(starts, index, weight, table.n, table.m, math.prod(shape[axis + 1 :]), result.numel())
-        launch(_pass, plans.resize(result.numel()), result, source, step, COPY=copy)
+        launch(
+            _pass,
+            plans.Plan(plans.blocks(result.numel(), BLOCK.pixels), BLOCK),
+            result,
+            source,
+            step,
+            COPY=copy,
+        )
         source = result
 
 

@@ -28,7 +28,7 @@ MODE_NAMES = tuple(MODES)
 sys.modules["subpixel.ops.interpolate"] = sys.modules[__name__]  # where pickles of format 1 look
 
 
-@public()
+@public(scripted=f"{__package__}.scriptable:interpolate")
 def interpolate(
     input: Array,
     size: int | Sequence[int] | None = None,
@@ -130,7 +130,11 @@ def interpolate(
 
 def _by_pytorch(input: Array, nhwc: bool, *arguments: Any) -> Array:
     function = sys.modules["torch"].nn.functional.interpolate
-    return function(input.movedim(-1, 1), *arguments).movedim(1, -1) if nhwc else function(input, *arguments)
+    return (
+        function(input.movedim(input.ndim - 1, 1), *arguments).movedim(1, input.ndim - 1)
+        if nhwc
+        else function(input, *arguments)
+    )
 
 
 def _autocast(input: Array, mode: str) -> Array:

@@ -14,7 +14,7 @@ MODES = ("avg", "max", "onnx_max")
 MAX_SAMPLING_RATIO = 4096
 
 
-@public()
+@public(scripted="torchvision.ops:roi_align")
 def roi_align(
     input: Array,
     boxes: Array | Sequence[Array],

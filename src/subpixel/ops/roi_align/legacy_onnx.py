@@ -15,7 +15,7 @@ def forward(input: Tensor, boxes: Tensor, jet: None, selector: Tensor | None, op
             "subpixel exports roi_align with dynamo=False only for mode='avg' and fixed sizes, without "
             "position_sensitive: pass dynamo=True"
         )
-    pooled = _Node.apply(input, boxes[:, 1:].to(input.dtype), boxes[:, 0].long().clamp(min=0), options)
+    pooled = _Node.apply(input, boxes[:, 1:].to(input.dtype), boxes[:, 0].clamp(min=0).long(), options)
     return pooled.masked_fill(boxes[:, 0, None, None, None] < 0, 0)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subpixel.gpu import buffers, gather, plans, taps
+from subpixel.gpu import buffers, gather, taps
 from subpixel.gpu.launch import launch
 from subpixel.gpu.scatter import Sink, accumulate
-from subpixel.ops.deform_conv.gpu import kernels
+from subpixel.ops.deform_conv.gpu import kernels, plans
 from subpixel.ops.deform_conv.record import BORDERS, DeformConv
 
 

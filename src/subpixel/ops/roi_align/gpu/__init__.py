@@ -13,6 +13,11 @@ from subpixel.gpu.tiles import Corners, Layout, blend, gather, load_tile, store_
 from subpixel.ops.roi_align.gpu.geometry import Pooling, Region, corners_of, neighbours, region_of
 from subpixel.ops.roi_align.record import RoIAlign
 
+# Averages hold more channels a thread, to share the work of placing a sample.
+MAXIMUM_BINS = plans.Tile(16, 32)
+AVERAGE_BINS = plans.Tile(16, 64)
+SPREAD_BINS = plans.Tile(16, 128, threads=256)
+
 
 def forward(
     out: Tensor, input: Tensor, boxes: Tensor, jet: Tensor | None, selector: Tensor | None, options: RoIAlign
@@ -56,8 +61,12 @@ def _runs_last(image: Tensor, options: RoIAlign) -> Tensor:
 
 
 def _plan(pooled: Tensor, options: RoIAlign, backward: bool) -> plans.Plan:
+    """A program for each box, tile of bins and block of channels."""
     boxes, channels, rows, columns = pooled.shape
-    return plans.roi_align(boxes, rows * columns, channels, options.mode, backward)
+    tile = MAXIMUM_BINS if options.mode != "avg" else SPREAD_BINS if backward else AVERAGE_BINS
+    return plans.Plan(
+        boxes * plans.blocks(rows * columns, tile.pixels) * plans.blocks(channels, tile.channels), tile
+    )
 
 
 def _describe(

@@ -1,0 +1,108 @@
+"""Sizes and picks where a library surprises, and warnings for calls that cannot mean what they say."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support.peers import require
+
+import subpixel as sp
+
+PHOTO = np.random.default_rng(0).integers(256, size=(40, 61, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"sizes": (16, 16), "keep_aspect_ratio_policy": "not_larger"},
+        {"sizes": (17, 17), "keep_aspect_ratio_policy": "not_smaller"},
+        {"scales": (0.33, 0.7)},
+    ],
+    ids=str,
+)
+def test_a_library_that_knows_only_sizes_scales_each_axis_by_its_own(target, backend):
+    image = require("PIL.Image")
+    with sp.backend(backend):
+        found = sp.resize(PHOTO, axes=(0, 1), mode="linear", like="pillow", **target)
+        for like in ("jax", "tensorflow", *(["torch", "opencv"] if "sizes" in target else [])):
+            options = {"axes": (0, 1), "mode": "cubic", "like": like}
+            assert np.array_equal(
+                sp.resize(PHOTO, **target, **options), sp.resize(PHOTO, found.shape[:2], **options)
+            )
+    expected = image.fromarray(PHOTO).resize(found.shape[1::-1], image.BILINEAR)
+    assert np.abs(found - np.array(expected, int)).max() <= 1
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2", ">u2", "i2", "i4", "f4", "?"])
+def test_pillows_nearest_picks_for_each_dtype(dtype):
+    image = require("PIL.Image")
+    for n in range(2, 14):
+        for m in range(1, 40):
+            row = (np.arange(n) % (2 if dtype == "?" else 99)).astype(dtype)[None]
+            expected = np.array(image.fromarray(row).resize((m, 1), image.NEAREST))
+            assert np.array_equal(sp.resize(row, (1, m), like="pillow"), expected), (n, m)
+
+
+def test_lengths_from_scales_are_onnx_runtimes():
+    helper, runtime = require("onnx.helper"), require("onnxruntime")
+    x, scales, y = (helper.make_tensor_value_info(name, 1, None) for name in ("x", "scales", "y"))
+    graph = helper.make_graph(
+        [helper.make_node("Resize", ["x", "", "scales"], ["y"])], "lengths", [x, scales], [y]
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+    session, imported = runtime.InferenceSession(model.SerializeToString()), sp.onnx.load(model)
+    for scale in (0.7, 0.53, 0.59, 5 / 3, 1 / 3, 1.05, 2.3, 0.9):
+        symbolic = torch.compile(
+            lambda x, s=scale: sp.resize(x, scales=[s]).shape[0] + x[0], dynamic=True, backend="eager"
+        )
+        for n in (3, 10, 20, 30, 90, 100, 300, 1000, 4700):
+            signal, factor = np.zeros(n, np.float32), np.float32([scale])
+            (expected,) = session.run(None, {"x": signal, "scales": factor})[0].shape
+            assert sp.resize(signal, scales=[scale]).shape == (expected,), (n, scale)
+            assert imported(torch.tensor(signal), torch.tensor(factor)).shape == (expected,)
+            assert scale not in (0.7, 0.53) or symbolic(torch.tensor(signal)) == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        (lambda **k: sp.resize(PHOTO, (8, 9), mode="linear", like="pillow", **k), (40, 8, 9)),
+        (lambda **k: sp.resize(torch.tensor(PHOTO[None]), 8, **k), (1, 40, 8, 8)),
+        (lambda **k: sp.interpolate(PHOTO[None], 8, **k), (1, 40, 8, 8)),
+        (lambda **k: sp.roi_align(PHOTO[None] / 1, np.zeros((1, 5)), 2, **k), (1, 40, 2, 2)),
+    ],
+)
+def test_input_that_looks_channels_last(call, shape):
+    with pytest.warns(UserWarning, match="data_format='NHWC'") as caught:
+        assert call().shape == shape
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert call(data_format="NCHW").shape == shape
+        assert call(data_format="NHWC").shape[-1] == 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_input_draws_no_warning():
+    sp.resize(PHOTO, (8, 9), axes=(0, 1)), sp.resize(PHOTO, (8, 9, 3)), sp.resize(PHOTO.T, (8, 9))
+    sp.resize(np.zeros((1, 256, 7, 4)), 8), sp.interpolate(torch.tensor(PHOTO[None]), 8)  # as PyTorch
+    assert sp.resize(PHOTO[..., 0], (8, 9)).shape == (8, 9)
+
+
+@pytest.mark.parametrize(
+    ("mode", "option"),
+    [
+        ("linear", {"roi": [0, 0, 0.5, 0.5]}),
+        ("linear", {"extrapolation_value": 3.0}),
+        ("linear", {"nearest_mode": "floor"}),
+        ("linear", {"cubic_coeff_a": -0.5}),
+        ("nearest", {"exclude_outside": True}),
+    ],
+    ids=str,
+)
+def test_an_option_without_effect(mode, option):
+    with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
+        found = sp.resize(PHOTO[..., 0], (8, 9), mode=mode, **option)
+    assert np.array_equal(found, sp.resize(PHOTO[..., 0], (8, 9), mode=mode))

@@ -1,0 +1,45 @@
+"""Every kind of derivative, on a PyTorch that seems to lack some private names."""
+
+import importlib
+import pkgutil
+import warnings
+from unittest import mock
+
+import torch
+
+import subpixel
+from support.cases import VARIANTS, functional
+from support.evaluation import assert_close, derivatives, tensors
+
+
+def derivatives_without(names):
+    """In a fresh process. PyTorch itself needs these names, so they are hidden from our look-up alone."""
+    resolve = pkgutil.resolve_name
+
+    def hiding(path):
+        if path in names:
+            raise AttributeError(path)
+        return resolve(path)
+
+    def everything(case):
+        function, arrays = functional(case), tensors(case, requires_grad=True)
+        plain = tuple(array.detach() for array in arrays)
+        with torch.autograd.forward_ad.dual_level():
+            dual = function(*[torch.autograd.forward_ad.make_dual(array, array.sin()) for array in plain])
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        gradient = torch.func.grad(lambda *arrays: function(*arrays).sin().sum())
+        slope = torch.func.jvp(gradient, plain, plain)
+        stacks = [torch.stack([array, array]) for array in plain]
+        return derivatives(function, arrays, 2), tangent, slope, torch.vmap(gradient)(*stacks)
+
+    with mock.patch.object(pkgutil, "resolve_name", hiding), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kernels, passes = importlib.import_module("subpixel.frameworks.kernels"), set()
+        fill = kernels.fill
+        kernels.fill = lambda *call: passes.add(call[1].is_forward) or fill(*call)
+        for name in ("deform_conv2d", "deform_attention", "roi_align-box_grad", "interpolate"):
+            case = VARIANTS[name].to(layout="NHWC")
+            found = everything(case)
+            with subpixel.backend("reference"):
+                assert_close(found, everything(case), 1e-10)
+    return passes, [str(warning.message) for warning in caught if "subpixel" in str(warning.message)]
