@@ -41,7 +41,7 @@ def layers():
 def test_fx_traces_each_layer_alone_and_inside_a_model():
     extraction = require("torchvision.models.feature_extraction")
     for name, (layer, (first, *rest)) in layers().items():
-        parent = Parent(layer.eval(), rest)
+        parent = Parent(layer, rest).eval()
         traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(parent)))
         alone = torch.fx.symbolic_trace(layer)
         extractor = extraction.create_feature_extractor(parent, ["layer"]).eval()
@@ -55,9 +55,7 @@ def test_the_torchscript_exporter_with_a_dynamic_batch(opset):
     for name, (layer, (first, *rest)) in layers().items():
         if name in ("MultiScaleRoIAlign", "Upsample"):  # with the programs; and PyTorch's has no antialiasing
             continue
-        if opset < 16 and name.startswith(("DCNv", "MultiScaleDeform")):  # the originals need GridSample
-            continue
-        parent, saved = Parent(layer.eval(), rest), io.BytesIO()
+        parent, saved = Parent(layer, rest).eval(), io.BytesIO()
         dynamic = {"x": [0]} if not rest else None
         torch.onnx.export(
             parent,

@@ -78,9 +78,9 @@ def convolution(
     image: tuple[int, ...],
     weight: tuple[int, ...],
     size: tuple[int, ...],
-    stride: tuple[int, int],
+    stride: tuple[int, ...],
     padding: tuple[int, ...],
-    dilation: tuple[int, int],
+    dilation: tuple[int, ...],
     corners: int,
     groups: int = 1,
     terms: int = 0,
@@ -96,7 +96,7 @@ def convolution(
     )
     traits = Traits("depthwise" if weight[0] == channels == filters else "matrix", corners)
     problem = Problem(
-        traits, images, channels, height * width, size[0], size[1], stride, taps,
+        traits, images, channels, height * width, size[0], size[1], (stride[0], stride[1]), taps,
         groups, filters, weight[0] // filters, terms, border=border,
     )  # fmt: skip
     return problem, extent(problem)

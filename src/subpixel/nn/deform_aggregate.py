@@ -165,7 +165,7 @@ class DCNv3(_Aggregation):
         image = self._channels_last(input, (4,))
         value = self.input_proj(image)
         features = self._at_centres(self.dw_conv(image.movedim(3, 1)))
-        mask = self.mask(features).unflatten(3, (self.group, self._taps)).softmax(4).flatten(3)
+        mask = parts.split_last(self.mask(features), self.group).softmax(4).flatten(3)
         result = self._aggregate(value, self.offset(features), mask)
         return self._restored(self.output_proj(self._gated(result, value, features)))
 
@@ -223,7 +223,7 @@ class DCNv4(_Aggregation):
         if self.offset_mask_dw is not None:
             image = self.offset_mask_dw(image.movedim(3, 1)).movedim(1, 3)
         predicted = self.offset_mask(self._at_centres(image))[..., : 3 * self.group * self._taps]
-        offset, mask = predicted.unflatten(3, (self.group, -1)).split([2 * self._taps, self._taps], 4)
+        offset, mask = parts.split_last(predicted, self.group).split([2 * self._taps, self._taps], 4)
         result = self._aggregate(value, offset.flatten(3), mask.flatten(3))
         result = self._gated(result, value, result)
         if not self.without_pointwise:

@@ -101,14 +101,15 @@ class MultiScaleDeformableAttention(nn.Module):
         query = _tokens("query", _plus(query, query_pos), self.batch_first, self.embed_dims)
 
         value = _masked(self.value_proj(value), key_padding_mask)
-        samples = (self.num_levels, self.num_points)
-        offsets = self.sampling_offsets(query).unflatten(2, (self.num_heads, *samples, 2))
-        weights = self.attention_weights(query).unflatten(2, (self.num_heads, -1)).softmax(3)
+        offsets = parts.split_last(
+            self.sampling_offsets(query), self.num_heads, self.num_levels, self.num_points
+        )
+        weights = parts.split_last(self.attention_weights(query), self.num_heads).softmax(3)
         attended = deform_attention(
-            value.unflatten(2, (self.num_heads, -1)),
+            parts.split_last(value, self.num_heads),
             spatial_shapes,
             _locations(offsets, reference_points, spatial_shapes),
-            weights.unflatten(3, samples),
+            parts.split_last(weights, self.num_levels),
         )
         result = self.output_proj(attended)
         result = self.dropout(result if self.batch_first else result.transpose(0, 1))

@@ -1,5 +1,6 @@
 """Steps that several layers share. Those that branch on a tensor are single nodes to ``torch.fx``."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,12 @@ def check_channels(input: Tensor, data_format: str, channels: int, ranks: tuple[
 @torch.fx.wrap
 def channels_first(result: Tensor) -> Tensor:
     return internals.owned(result.movedim(result.ndim - 1, 1))
+
+
+@torch.fx.wrap
+def split_last(tensor: Tensor, *leading: int) -> Tensor:
+    """``unflatten(-1, (*leading, -1))``, which the TorchScript exporter would tie to one batch size."""
+    return tensor.reshape(*tensor.shape[:-1], *leading, tensor.shape[-1] // math.prod(leading))
 
 
 def shortest_padding(sides: str | tuple[int, int, int, int]) -> Any:
