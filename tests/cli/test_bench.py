@@ -92,7 +92,7 @@ def test_the_command_writes_tables_json_and_a_chart(tmp_path, monkeypatch, capsy
     assert set(training["seconds"]) == {*forward["seconds"], "gradient penalty"}
     assert set(forward["seconds"]) == {"subpixel", "torchvision", "floor", "float16", "bfloat16"}
     assert 0 < training["memory"]["subpixel"]["NCHW"] < training["memory"]["limit"]["NCHW"]
-    assert len(report["targets"]) == 8
+    assert len(report["targets"]) == 9
     assert all(target["partial"] and target["label"] in printed for target in report["targets"])
     assert require("PIL.Image").open(chart).format == "PNG"
     assert kernel_calls["cpu.deform_conv2d.backward"]

@@ -1,6 +1,5 @@
 """Gradients of every order in PyTorch, and only those that are asked for."""
 
-import importlib
 import itertools
 
 import pytest
@@ -9,6 +8,7 @@ from support.cases import BASIC, VARIANTS, each, functional, make
 from support.evaluation import assert_close, convert, derivatives, incoming, reference, tensors
 
 import subpixel as sp
+from subpixel.catalog import RECORDS
 
 
 def gradient_of(function, arrays):
@@ -66,19 +66,12 @@ def subsets(names):
     return [chosen for n in range(1, len(names) + 1) for chosen in itertools.combinations(names, n)]
 
 
-@pytest.mark.parametrize(
-    ("operator", "module", "destinations"),
-    [
-        ("deform_conv2d", "deform_conv", ("input", "offset", "mask", "weight")),
-        ("deform_aggregate", "deform_aggregate", ("input", "offset", "mask")),
-        ("deform_attention", "deform_attention", ("value", "sampling_locations", "attention_weights")),
-        ("conv_transpose2d", "conv_transpose", ("input", "weight")),
-    ],
-)
-def test_only_wanted_gradients_are_computed(operator, module, destinations, kernels, monkeypatch):
+@pytest.mark.parametrize("operator", [name for name, record in RECORDS.items() if len(record.solved) > 1])
+def test_only_wanted_gradients_are_computed(operator, kernels, monkeypatch):
     if (kernels.name, operator) == ("triton", "conv_transpose2d"):
         pytest.skip("PyTorch's kernel does this")
-    module = importlib.import_module(f"subpixel.{'cpu' if kernels.name == 'cpu' else 'gpu'}.{module}")
+    module = RECORDS[operator].module("cpu" if kernels.name == "cpu" else "gpu")
+    destinations = [RECORDS[operator].operands[index].name for index in RECORDS[operator].solved]
     backward, computed = module.backward, set()
 
     def noting(arrays, *arguments):

@@ -325,9 +325,9 @@ def check_faulty(fault):
     """Check a kernel with a planted fault, to show that such a fault cannot pass."""
     forward = deform_aggregate.forward
 
-    def faulty(out, *arguments):
+    def faulty(out, *arguments, **jet):
         last = out[-1, -1, -1, -1:].copy()
-        forward(out, *arguments)
+        forward(out, *arguments, **jet)
         if fault == "unwritten":
             out[-1, -1, -1, -1:] = last
         else:

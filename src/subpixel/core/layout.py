@@ -12,7 +12,7 @@ def is_channels_last(strides: Sequence[int]) -> bool:
         return False
     # As PyTorch has it, the other axes are in their own order. An expanded one fits anywhere.
     outer = [abs(stride) for stride in (strides[0], *strides[2:]) if stride != 0]
-    return all(outer[index] >= outer[index + 1] for index in range(len(outer) - 1))
+    return False not in [bool(outer[index] >= outer[index + 1]) for index in range(len(outer) - 1)]
 
 
 def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:

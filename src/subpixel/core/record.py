@@ -15,7 +15,7 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     """How the result depends on an operand."""
 
     LINEAR = enum.auto()
@@ -69,7 +69,7 @@ class Operator:
         return _module(self.package, name)
 
     def having(self, *roles: Role) -> tuple[int, ...]:
-        return tuple(index for index, operand in enumerate(self.operands) if operand.role in roles)
+        return _having(self, roles)
 
     @functools.cached_property
     def solved(self) -> tuple[int, ...]:
@@ -139,6 +139,11 @@ def register(operator: Operator) -> Operator:
 
 def shapes_of(arrays: Sequence[Any]) -> list[Shape | None]:
     return [None if array is None else tuple(array.shape) for array in arrays]
+
+
+@functools.cache
+def _having(operator: Operator, roles: tuple[Role, ...]) -> tuple[int, ...]:
+    return tuple(index for index, operand in enumerate(operator.operands) if operand.role in roles)
 
 
 @functools.cache

@@ -10,7 +10,6 @@ import math
 import mmap
 import sys
 import threading
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ KEEP_BYTES = 128 << 20
 
 _LINE = 64
 _HUGE = 2 << 20
+_EVERYTHING: Any = memoryview((ctypes.c_char * (sys.maxsize - _LINE)).from_address(_LINE))  # all addresses
 _HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
@@ -38,17 +38,12 @@ def address(array: np.ndarray) -> int:
 
 
 def borrowed(
-    start: int, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None, owner: Any = None
+    start: int, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None
 ) -> np.ndarray:
-    """An array over memory that ``owner``, or else the caller, keeps alive."""
-    interface: dict[str, Any] = {
-        "data": (start, False),
-        "shape": tuple(shape),
-        "typestr": f"|V{dtype.itemsize}",
-        "version": 3,
-    }
-    interface["strides"] = strides and tuple(strides)
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+    """An array over memory that the caller keeps alive."""
+    if 0 in shape:  # there may be no address
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _EVERYTHING, start - _LINE, strides)
 
 
 class Scratch:

@@ -61,11 +61,18 @@ def prepare(
 
 
 def _append(words: list[int], record: Any) -> None:
-    for field in record:
-        if isinstance(field, tuple):
-            _append(words, field)
-        else:
-            words.append(field)
+    start = len(words)
+    words += record
+    for index in _nested(record.__class__):
+        inner: list[int] = []
+        _append(inner, record[index])
+        words[start + index : start + index + 1] = inner
+
+
+@functools.cache
+def _nested(kind: Any) -> list[int]:
+    """Where a record holds other records, last first."""
+    return [at for at, field in enumerate(kind.__annotations__.values()) if hasattr(field, "_fields")][::-1]
 
 
 @functools.cache

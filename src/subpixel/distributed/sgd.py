@@ -70,8 +70,9 @@ class _AddRows(TorchFunctionMode):
 
 def add_rows(table: Tensor, gradient: Rows, rate: float, out: Tensor) -> None:
     """Add ``rate`` times the gradient to its rows of ``table``, and copy the sums to ``out``."""
-    rows, values, sums = (array(x.contiguous().view(len(x), -1)) for x in (table, gradient.values, out))
-    _kernel()(rows, array(gradient.ids.contiguous()), values, rows.dtype.type(rate), sums)
+    dense = [x.contiguous().view(len(x), -1) for x in (table, gradient.values, out)]
+    (rows, values, sums), ids = map(array, dense), gradient.ids.contiguous()
+    _kernel()(rows, array(ids), values, rows.dtype.type(rate), sums)
     torch.autograd.graph.increment_version(table)
 
 

@@ -14,8 +14,8 @@ def of(name: str, array: Array, others: Iterable[Any] = ()) -> Any:
 
         return torch_adapter
     is_numpy = _is(array, "numpy", "ndarray")
-    if sys.modules.get("jax") and (
-        _is(array, "jax", "Array") or (is_numpy and any(_is(other, "jax", "Array") for other in others))
+    if "jax" in sys.modules and any(
+        _is(each, "jax", "Array") for each in (others if is_numpy else [array]) if each is not None
     ):
         import subpixel.frameworks.jax.adapter as jax_adapter
 
@@ -31,30 +31,24 @@ def of(name: str, array: Array, others: Iterable[Any] = ()) -> Any:
 
 def _is(array: Any, package: str, kind: str) -> bool:
     """A package may be half imported, or blocked by a None in ``sys.modules``."""
-    return package in sys.modules and isinstance(array, getattr(sys.modules[package], kind, ()))
-
-
-def _torch() -> Any:
-    return (
-        sys.modules["torch"] if "torch" in sys.modules and hasattr(sys.modules["torch"], "compiler") else None
-    )
+    return isinstance(array, getattr(sys.modules.get(package), kind, ()))
 
 
 def is_concrete() -> bool:
     """False while PyTorch compiles, when comparing a size with a limit would constrain that size."""
-    torch = _torch()
+    torch = sys.modules.get("torch")
     return torch is None or not torch.compiler.is_compiling()
 
 
 def is_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Shapes then hold tensors, which the trace follows."""
-    torch = _torch()
+    torch = sys.modules.get("torch")
     return torch is not None and torch.jit.is_tracing()
 
 
 def proxy_among(arguments: Any) -> Any:
     """A value that ``torch.fx`` is tracing, from nested lists, tuples and dicts; or None."""
     proxies: list[Any] = []
-    if _torch() is not None and is_concrete():
+    if sys.modules.get("torch") and is_concrete():
         sys.modules["torch"].fx.node.map_aggregate(arguments, proxies.append)
     return next((value for value in proxies if _is(value, "torch.fx", "Proxy")), None)

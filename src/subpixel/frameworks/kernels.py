@@ -7,7 +7,9 @@ kernels never see one.
 from collections.abc import Sequence
 from typing import Any
 
+from subpixel.core import cache
 from subpixel.core.record import Array, Step
+from subpixel.cpu import threads
 
 
 def fill(backend: str, step: Step, results: Sequence[Array | None], point: Sequence[Any]) -> Any:
@@ -25,3 +27,14 @@ def fill(backend: str, step: Step, results: Sequence[Array | None], point: Seque
     if True in step.wanted:
         module.backward([results[1 + index] for index in operator.solved], *arrays, step.options, **jet)
     return None
+
+
+def program_key(step: Step, layouts: Sequence[Any]) -> tuple[Any, ...]:
+    """Forward passes with equal keys differ only in where their arrays are."""
+    return step.operator, step.options, threads.count(), *layouts
+
+
+def keep_program(key: tuple[Any, ...], done: Any, addresses: list[int], result: Any) -> None:
+    """Cache ``(program, result)`` if that program did all the work on the arrays themselves."""
+    if done is not None and done[1] == addresses:
+        cache.put(key, (done[0], result))

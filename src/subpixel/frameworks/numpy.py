@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from subpixel import settings
-from subpixel.core import backends
+from subpixel.core import backends, cache
 from subpixel.core.call import Call
 from subpixel.core.layout import memory_order
 from subpixel.core.record import Step
@@ -65,8 +65,26 @@ def label_runs(corners: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def run(call: Call) -> np.ndarray:
+    """A call like an earlier one replays that call's program."""
     step, operands = Step.forward(call.operator, call.options, settings.choice.backend), call.operands()
-    return call.to_user(_compute(step, (None, *operands))[0])
+    threads.use_own("NumPy")
+    layouts = [
+        array is not None and (array.shape, array.strides, array.dtype, array.flags.aligned)
+        for array in operands
+    ]
+    key, addresses = (
+        kernels.program_key(step, (step.backend, *layouts)),
+        [memory.address(x) for x in operands if x is not None],
+    )
+    if known := cache.get(key):
+        program, description = known
+        out = _empty(*description)
+        program.replay([memory.address(out), *addresses])
+    else:
+        (out, *_), done = _compute(step, (None, *operands))
+        description = out.shape, out.dtype, not out.flags.c_contiguous
+        kernels.keep_program(key, done, [memory.address(out), *addresses], description)
+    return call.to_user(out)
 
 
 def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.ndarray | None]:
@@ -83,7 +101,8 @@ def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.n
     return found
 
 
-def _compute(step: Step, point: Slots) -> list[Any]:
+def _compute(step: Step, point: Slots) -> tuple[list[Any], Any]:
+    """The results, and what the kernel returned."""
     operator, options, operands = step.operator, step.options, point[1:]
     results: list[Any] = [None] * len(point)
     backend = backends.choose(backends.Request(operator, operands, options, "NumPy", "cpu", step.backend))
@@ -100,13 +119,16 @@ def _compute(step: Step, point: Slots) -> list[Any]:
         with np.errstate(all="ignore"):
             plain = [array if array is None else np.asarray(array) for array in operands]
             results[0][...] = operator.module(backend).forward(*plain, options)
-    else:
-        threads.use_own("NumPy")
-        kernels.fill(backend, step, [*map(_for_kernel, results)], [*map(_for_kernel, point)])
-    return results
+        return results, None
+    threads.use_own("NumPy")
+    return results, kernels.fill(backend, step, [*map(_for_kernel, results)], [*map(_for_kernel, point)])
 
 
-_HOST = Host(np, _compute, lambda array, axes: array.sum(axes, dtype=np.float64))  # NumPy adds up naively
+_HOST = Host(
+    np,
+    lambda step, point: _compute(step, point)[0],
+    lambda array, axes: array.sum(axes, dtype=np.float64),  # NumPy adds up naively
+)
 
 
 def _empty(shape: Sequence[int], dtype: np.dtype, channels_last: bool) -> np.ndarray:

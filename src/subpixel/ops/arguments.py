@@ -48,7 +48,11 @@ def float_arrays(
 
 def unmasked(name: str, array: Any) -> None:
     """Refuse a NumPy masked array that hides values, which would be used like any others."""
-    if hasattr(array, "mask") and "numpy.ma" in sys.modules and sys.modules["numpy.ma"].is_masked(array):
+    if (
+        hasattr(type(array), "mask")
+        and "numpy.ma" in sys.modules
+        and sys.modules["numpy.ma"].is_masked(array)
+    ):
         raise TypeError(
             f"{name} is a masked array with hidden values: fill them first, as in {name}.filled(0)"
         )
@@ -106,12 +110,10 @@ def channels_last_doubt(shape: Sequence[int], spatial: int, data_format: str) ->
     """A warning, if ``data_format`` was not given and the last ``spatial`` axes seem to end in channels."""
     if not adapters.is_concrete() or data_format is not UNSTATED or len(shape) <= spatial:
         return None
+    if not isinstance(shape[-1], int) or not 0 < shape[-1] <= 4:
+        return None
     *pixels, last = shape[-1 - spatial :]
-    if (
-        not all(isinstance(n, int) for n in (*pixels, last))
-        or not 0 < last <= 4
-        or min(pixels) < max(5, 2 * last)
-    ):
+    if not all(isinstance(n, int) for n in pixels) or min(pixels) < max(5, 2 * last):
         return None
     return (
         f"input of shape {tuple(shape)} looks channels-last, but its last axis is taken for a spatial one. "
@@ -130,6 +132,8 @@ def _axes(value: Any) -> int:
 
 def integer(name: str, value: Any, low: int = -LIMIT) -> int:
     """``value`` as an int from ``low`` on. A framework's symbolic or traced size stays as it is."""
+    if type(value) is int and value >= low and (not adapters.is_concrete() or value <= LIMIT):
+        return value
     given, value = value, _number(name, value)
     symbolic = type(value).__name__ in ("SymInt", "_DimExpr")
     if isinstance(value, bool) or not (symbolic or isinstance(value, int)):
@@ -141,6 +145,8 @@ def integer(name: str, value: Any, low: int = -LIMIT) -> int:
 
 def real(name: str, value: Any) -> float:
     """``value`` as a finite float. A traced one stays as it is."""
+    if type(value) in (int, float) and -math.inf < value < math.inf:
+        return float(value)
     given, value = value, _number(name, value)
     if isinstance(value, bool) or not (isinstance(value, (float, int, numbers.Real)) or is_symbolic(value)):
         raise TypeError(f"{name} must be a number, got {value!r}")

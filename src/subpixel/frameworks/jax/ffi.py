@@ -134,6 +134,8 @@ def _execute(frame: Any) -> None:
             lined[slot] = _array(buffers.items[index].contents, next(order))
     operands = [result if item is None else item for item, result in zip(point[1:], results[1:], strict=True)]
     step.operator.check(operands, step.options, results[0] if step.is_forward else point[0])
+    for slot in wanted:
+        memory.prefer_huge_pages(memory.address(results[slot]), results[slot].nbytes)
     threads.use_own("JAX")
     with memory.lent_scratch():
         kernels.fill("cpu", step, results, point)
@@ -149,8 +151,7 @@ def _decoded(text: bytes) -> tuple[Any, ...]:
 
 
 def _array(buffer: Any, order: Sequence[int]) -> np.ndarray:
-    dtype, shape = _DTYPES[buffer.dtype], buffer.dims[: buffer.rank]
-    array = np.empty(shape, dtype) if 0 in shape else memory.borrowed(buffer.data, shape, dtype)
+    array = memory.borrowed(buffer.data, buffer.dims[: buffer.rank], _DTYPES[buffer.dtype])
     return array.transpose(_inverse(order))
 
 

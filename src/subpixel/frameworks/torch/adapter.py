@@ -30,7 +30,7 @@ def dtype_name(array: Tensor) -> str:
 
 def is_special(array: Tensor) -> bool:
     """Whether it is a quantised, distributed or other tensor that only PyTorch's own operators know."""
-    return array.is_quantized or array.is_mkldnn or hasattr(array, "device_mesh")
+    return array.is_quantized or array.is_mkldnn or hasattr(type(array), "device_mesh")
 
 
 def device(array: Tensor) -> torch.device:
@@ -38,9 +38,15 @@ def device(array: Tensor) -> torch.device:
 
 
 def values(array: Tensor) -> np.ndarray | None:
-    if not (array.is_cpu and internals.is_plain(array) and array.untyped_storage().nbytes()):
+    if not (
+        isinstance(array, Tensor)
+        and array.is_cpu
+        and internals.is_plain(array)
+        and array.untyped_storage().nbytes()
+    ):
         return None
-    return launch.array(array.resolve_neg())
+    resolved = array.resolve_neg()
+    return launch.array(resolved).copy()
 
 
 def permute(array: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -47,18 +47,16 @@ def eager(step: Step, point: Slots) -> Tensor:
     kinds = [
         t is not None and (t.shape, t.stride(), t.dtype, t.untyped_storage().nbytes() > 0) for t in point
     ]
-    key, pointers = (step.operator, step.options, threads.count(), *kinds), [t.data_ptr() for t in tensors]
-    known = cache.get(key)
-    if known is not None:
-        program, shape, strides, size = known
+    key, pointers = kernels.program_key(step, kinds), [t.data_ptr() for t in tensors]
+    if known := cache.get(key):
+        program, (shape, strides, size) = known
         out = tensors[0].new_empty_strided(shape, strides)
         memory.prefer_huge_pages(start := out.data_ptr(), size)
         program.replay([start, *pointers])
         return out
     results = allocate(step, point)
     out, done = results[0], _fill("cpu", step, results, point)
-    if done is not None and done[1] == [out.data_ptr(), *pointers]:
-        cache.put(key, (done[0], out.shape, out.stride(), out.nbytes))
+    kernels.keep_program(key, done, [out.data_ptr(), *pointers], (out.shape, out.stride(), out.nbytes))
     return out
 
 
@@ -78,14 +76,12 @@ def _fill(backend: str, step: Step, results: Slots, point: Slots) -> Any:
 
 
 def array(tensor: Tensor | None) -> Any:
-    """A NumPy view of the tensor's memory. ``Tensor.numpy`` would forbid resizing that memory for good.
+    """A NumPy view of a tensor that the caller keeps alive.
 
-    A dtype that NumPy lacks is viewed as integers, whose bits can be copied.
+    ``Tensor.numpy`` would forbid resizing its memory for good. A dtype that NumPy lacks becomes integers.
     """
     if tensor is None:
         return None
     dtype = _DTYPES.get(tensor.dtype) or np.dtype(f"i{tensor.itemsize}")
-    if not tensor.numel():
-        return np.empty(tensor.shape, dtype)
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
-    return memory.borrowed(tensor.data_ptr(), tensor.shape, dtype, strides, tensor)
+    return memory.borrowed(tensor.data_ptr(), tensor.shape, dtype, strides)

@@ -112,9 +112,10 @@ def resize(
         coordinates = "asymmetric" if mode == "nearest" and like in ("torch", "opencv") else "half_pixel"
     check.choice("coordinate_transformation_mode", coordinates, COORDINATE_MODES)
     cropping, cubic, nearest = coordinates == "tf_crop_and_resize", mode == "cubic", mode == "nearest"
+    fill = _fill_value(extrapolation_value)
     for option, is_given, is_used, condition in (
         ("roi", roi is not None, cropping, _CROPPING),
-        ("extrapolation_value", _fill_value(extrapolation_value) != 0, cropping, _CROPPING),
+        ("extrapolation_value", fill != 0, cropping, _CROPPING),
         ("nearest_mode", nearest_mode is not None, nearest, "mode='nearest'"),
         ("cubic_coeff_a", cubic_coeff_a is not None, cubic, "mode='cubic'"),
         ("exclude_outside", exclude_outside is True, not nearest, "mode 'linear' or 'cubic'"),
@@ -150,7 +151,7 @@ def resize(
         as_pillow if exclude_outside is None else check.flag("exclude_outside", exclude_outside),
         antialias,
         _roi(roi, len(axes)) if cropping else (),
-        _fill_value(extrapolation_value),
+        fill,
         policy,
         like,
     )

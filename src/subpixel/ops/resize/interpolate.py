@@ -69,7 +69,7 @@ def interpolate(
     if is_tensor and (
         framework.is_special(input)
         or adapters.is_tracing()
-        or any(check.is_symbolic(s) for s in scales_given)
+        or True in [*map(check.is_symbolic, scales_given)]
     ):
         arguments = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
         return _by_pytorch(input, nhwc, *arguments)
@@ -139,8 +139,12 @@ def _by_pytorch(input: Array, nhwc: bool, *arguments: Any) -> Array:
 
 def _autocast(input: Array, mode: str) -> Array:
     """PyTorch's autocast widens area in 3-D on a CPU, and all but area and lanczos on a GPU."""
-    torch, device = sys.modules["torch"], input.device.type
-    if input.dtype not in (torch.float16, torch.bfloat16) or device not in ("cpu", "cuda", "xpu"):
+    torch = sys.modules["torch"]
+    if input.dtype not in (torch.float16, torch.bfloat16) or (device := input.device.type) not in (
+        "cpu",
+        "cuda",
+        "xpu",
+    ):
         return input
     widened = (mode == "area" and input.ndim == 5) if device == "cpu" else mode not in ("area", "lanczos")
     return input.float() if widened and torch.is_autocast_enabled(device) else input
