@@ -89,7 +89,7 @@ def test_the_command_writes_tables_json_and_a_chart(tmp_path, monkeypatch, capsy
     assert "Missing peer: onnxruntime" in printed
     assert f"torch: {torch.__version__.partition('+')[0]}" in printed
     forward, training = report["rows"]
-    assert set(training["seconds"]) == {*forward["seconds"], "gradient penalty"}
+    assert set(training["seconds"]) == {*forward["seconds"], "gradient penalty", "subpixel on JAX"}
     assert set(forward["seconds"]) == {"subpixel", "torchvision", "floor", "float16", "bfloat16"}
     assert 0 < training["memory"]["subpixel"]["NCHW"] < training["memory"]["limit"]["NCHW"]
     assert len(report["targets"]) == 9

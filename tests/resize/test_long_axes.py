@@ -13,7 +13,7 @@ from support.worker import Worker
 
 import subpixel as sp
 from subpixel.core import cache
-from subpixel.ops.resize import COORDINATE_MODES
+from subpixel.ops.resize import COORDINATE_MODES, nearest
 from subpixel.ops.resize.cpu import long_axes
 
 
@@ -21,9 +21,10 @@ from subpixel.ops.resize.cpu import long_axes
 def streams(monkeypatch):
     """Takes every axis for long, and cuts it into many bands. Lists the passes of the kernel."""
     seen, stream = [], long_axes._stream
-    for name, value in (("LONG", 0), ("TOO_LONG", 0), ("_BAND", 5), ("_BLOCK", 7), ("_GROUP", 3)):
+    for name, value in (("LONG", 0), ("TOO_LONG", 0), ("_BAND", 5), ("_GROUP", 3)):
         monkeypatch.setattr(long_axes, name, value)
     monkeypatch.setattr(long_axes, "_stream", lambda *a, **k: seen.append(k["backward"]) or stream(*a, **k))
+    monkeypatch.setattr(nearest, "_BLOCK", 7)
     cache.clear()
     yield seen
     cache.clear()

@@ -186,20 +186,24 @@ def test_an_exported_program_obeys_the_backend_where_it_runs(case, kernel_calls)
     assert_close(result, expected)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-def test_export_with_a_scale_taken_from_a_dynamic_size(mode, strict):
-    def outcome(interpolate):
-        module = Module(lambda x: interpolate(x, scale_factor=16 / x.shape[2], mode=mode))
-        shapes = (({2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO},),)
-        program = torch.export.export(module, (x,), dynamic_shapes=shapes, strict=strict).module()
-        results = [program(x)]
-        with contextlib.suppress(AssertionError, RuntimeError):  # where PyTorch fixes the size
-            results.append(program(other))
-        return results
+@pytest.mark.parametrize("exporter", ["export", "strict", "onnx"])
+@pytest.mark.filterwarnings("ignore")
+def test_export_with_a_scale_taken_from_a_dynamic_size(exporter):
+    modes = [{"mode": mode} for mode in ("nearest", "nearest-exact", "bilinear", "bicubic", "area")]
+    modes += [{"mode": "bilinear", "align_corners": True}, {"recompute_scale_factor": True}]
 
-    x, other = torch.randn(1, 2, 6, 9), torch.randn(1, 2, 8, 5)
-    assert_close(outcome(sp.interpolate), outcome(F.interpolate), 1e-5)
+    def enlarged(x, interpolate=sp.interpolate):
+        return [interpolate(x, scale_factor=16 / x.shape[2], **options) for options in modes]
+
+    arguments = Module(enlarged).eval(), (torch.randn(1, 2, 6, 9),)
+    shapes = (({2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC},),)
+    if exporter == "onnx":
+        program = torch.onnx.export(*arguments, dynamic_shapes=shapes, verbose=False)
+    else:
+        program = torch.export.export(*arguments, dynamic_shapes=shapes, strict=exporter == "strict").module()
+    for size in ((6, 9), (8, 5), (7, 11), (15, 4), (15, 130), (40, 33)):
+        x = torch.randn(1, 2, *size)
+        assert_close(program(x), enlarged(x, F.interpolate), 1e-5, where=str(size))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])

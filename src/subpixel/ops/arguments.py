@@ -148,15 +148,13 @@ def real(name: str, value: Any) -> float:
     if type(value) in (int, float) and -math.inf < value < math.inf:
         return float(value)
     given, value = value, _number(name, value)
-    if isinstance(value, bool) or not (isinstance(value, (float, int, numbers.Real)) or is_symbolic(value)):
+    if isinstance(value, bool) or not (
+        isinstance(value, (float, int, numbers.Real)) or type(value).__name__ in ("SymInt", "SymFloat")
+    ):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not -math.inf < float(value) < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
     return given if _is_traced(given) else float(value)
-
-
-def is_symbolic(value: Any) -> bool:
-    return type(value).__name__ in ("SymInt", "SymFloat")
 
 
 def _number(name: str, value: Any) -> Any:

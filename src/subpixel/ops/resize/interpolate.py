@@ -43,8 +43,8 @@ def interpolate(
     """Resize the spatial axes of a batch, as ``torch.nn.functional.interpolate`` does.
 
     The nearest modes pick the pixels that PyTorch picks on a CPU for contiguous input. The gradient
-    is always the exact transpose of the result. PyTorch's function itself serves quantised tensors,
-    ``torch.jit.trace`` and a symbolic ``scale_factor``.
+    is always the exact transpose of the result. PyTorch's function itself serves quantised tensors
+    and ``torch.jit.trace``.
 
     Args:
         input: (N, C, ...) with one to three spatial axes. Any dtype for the nearest modes; otherwise
@@ -65,13 +65,8 @@ def interpolate(
     framework = adapters.of("input", input)
     nhwc = check.is_nhwc(data_format)
     is_tensor = framework.KIND == "a PyTorch tensor"
-    scales_given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor]
-    if is_tensor and (
-        framework.is_special(input)
-        or adapters.is_tracing()
-        or True in [*map(check.is_symbolic, scales_given)]
-    ):
-        arguments = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    arguments = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    if is_tensor and (framework.is_special(input) or adapters.is_tracing()):
         return _by_pytorch(input, nhwc, *arguments)
     kind, ranks = MODES[check.choice("mode", mode, MODE_NAMES)]
     if input.ndim not in ranks:
@@ -99,6 +94,22 @@ def interpolate(
         check.warn(doubt)
 
     axes = tuple(range(1, input.ndim - 1) if nhwc else range(2, input.ndim))
+    if (
+        is_tensor
+        and size is None
+        and not adapters.is_concrete()
+        and sys.modules["torch"].compiler.is_exporting()
+    ):
+        from subpixel.ops.resize import symbolic
+
+        given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * len(axes)
+        if len(given) == len(axes) and symbolic.is_among(given):
+            if recompute or aligned or kind == "area":  # then only the lengths matter
+                size = [math.floor(input.shape[axis] * given[index]) for index, axis in enumerate(axes)]
+            elif antialias or not input.is_floating_point():
+                return _by_pytorch(input, nhwc, *arguments)
+            else:
+                return symbolic.scaled(input, axes, given, mode)
     sizes: tuple[int, ...] = ()
     scales: tuple[float, ...] = ()
     if size is not None:

@@ -1,6 +1,6 @@
 """Which input pixel each output copies, in exact arithmetic or in another library's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -8,16 +8,24 @@ from subpixel.ops.resize.axes import HALF, Axis, split
 from subpixel.ops.resize.options import PILLOW, TORCH, Resize
 
 TORCH_SMALL = 128  # PyTorch has a separate CPU kernel for images of up to this height plus width
-_BLOCK = 2**15  # outputs computed at once
+_BLOCK = 2**13  # outputs computed at once
 
 
 def nearest_pixels(axis: Axis, shape: Sequence[int], options: Resize) -> np.ndarray:
     """The input index of every output of ``axis``, for a result of ``shape``."""
-    picks, last = np.empty(axis.m, np.int64), -float(axis.step) / 2
+    picks = np.empty(axis.m, np.int64)
+    for outputs, block in pick_blocks(axis, shape, options):
+        picks[outputs] = block
+    return picks
+
+
+def pick_blocks(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[tuple[slice, np.ndarray]]:
+    """The same, a few outputs at a time."""
+    last = -float(axis.step) / 2
     for first in range(0, axis.m, _BLOCK):
         positions = _positions(axis, np.arange(first, min(first + _BLOCK, axis.m)), last, shape, options)
-        picks[first : first + _BLOCK], last = positions.astype(np.int64).clip(0, axis.n - 1), positions[-1]
-    return picks
+        last, picks = positions[-1], positions.astype(np.int64)
+        yield slice(first, first + _BLOCK), picks.clip(0, axis.n - 1, out=picks)
 
 
 def _positions(

@@ -10,14 +10,13 @@ from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.resize.axes import Axis
 from subpixel.ops.resize.cpu.records import Filter, Line, Stream
-from subpixel.ops.resize.nearest import nearest_pixels
+from subpixel.ops.resize.nearest import nearest_pixels, pick_blocks
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import changing_axes, filter_width, pass_order, rounds_each_pass, stretch
 
 LONG, TOO_LONG = 1 << 17, 1 << 20  # taps; up to the second, a table that serves a whole group of lines pays
 _GROUP = 16
 _BAND = 1 << 12  # pixels, on the longer side
-_BLOCK = 1 << 16  # picks applied at once
 
 
 @cached
@@ -42,10 +41,10 @@ def forward(out: np.ndarray, input: np.ndarray, axes: Sequence[Axis], options: R
     for axis in axes:
         target = out if axis is axes[-1] else memory.empty(_with(input.shape, axis.axis, axis.m), between)
         if options.mode == "nearest":
-            picks = nearest_pixels(axis, out.shape, options)
-            source, picked = input.swapaxes(axis.axis, -1), target.swapaxes(axis.axis, -1)
-            for first in range(0, axis.m, _BLOCK):
-                picked[..., first : first + _BLOCK] = source[..., picks[first : first + _BLOCK]]
+            source = np.ascontiguousarray(input)
+            for outputs, picks in pick_blocks(axis, out.shape, options):
+                block = source.take(picks, axis.axis, mode="clip")
+                target.swapaxes(0, axis.axis)[outputs] = block.swapaxes(0, axis.axis)
         else:
             _stream(input, target, axis, options, None, backward=False)
         input = target
