@@ -11,11 +11,12 @@ demo: $(VENV)/demo.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/subpixel bench
 
+# Idle OpenMP threads that spin would take the cores from the other test processes.
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 test-slow: $(VENV)/test.installed
 	$(BIN)/pytest -m slow

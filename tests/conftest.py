@@ -1,4 +1,5 @@
 import collections
+import gc
 import importlib.util
 import os
 import subprocess
@@ -23,6 +24,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each full collection would walk the millions of objects that the peers' imports leave."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -201,9 +201,11 @@ def test_export_with_a_scale_taken_from_a_dynamic_size(exporter):
         program = torch.onnx.export(*arguments, dynamic_shapes=shapes, verbose=False)
     else:
         program = torch.export.export(*arguments, dynamic_shapes=shapes, strict=exporter == "strict").module()
-    for size in ((6, 9), (8, 5), (7, 11), (15, 4), (15, 130), (40, 33)):
+    for size in ((6, 9), (8, 5), (7, 11), (15, 4), (40, 33)):
         x = torch.randn(1, 2, *size)
         assert_close(program(x), enlarged(x, F.interpolate), 1e-5, where=str(size))
+    x = torch.randn(1, 2, 17, 130)  # PyTorch picks the pixels of a larger image by other arithmetic
+    assert_close(program(x)[:2], enlarged(x, F.interpolate)[:2], 0)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
