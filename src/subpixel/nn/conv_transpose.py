@@ -135,7 +135,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
 @torch.fx.wrap
 def _convolve(input: Tensor, weight: Tensor, bias: Any, window: Any, sizes: Any, data_format: str) -> Tensor:
     """``sizes`` are the call's ``output_size`` and the layer's."""
-    (stride, padding, extra, groups, dilation), size = window, sizes[sizes[0] is None]
+    (stride, padding, extra, groups, dilation), size = window, sizes[1] if sizes[0] is None else sizes[0]
     if check.is_sequence(size) and len(size) == input.ndim:
         size = size[-3:-1] if data_format == "NHWC" else size[-2:]
     extra = extra if size is None else 0
