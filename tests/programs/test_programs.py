@@ -86,6 +86,8 @@ def assert_same(actual, expected, program):
 def test_patched(build, program, kernel_calls, request):
     if build is Mmdet:
         request.getfixturevalue("compiled_mmcv")
+    if "deformable_detr-onnx_by_torchscript" in request.node.name:
+        pytest.skip("ONNX Runtime has no kernel for the GridSample that the original exports")
     expected = outcome(program, build)
     assert not kernel_calls
     assert_same(outcome(program, build, patched), expected, program)
