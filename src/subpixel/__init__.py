@@ -16,6 +16,8 @@ from subpixel.ops.deform_conv import deform_conv2d
 from subpixel.ops.resize import resize
 from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align
+from subpixel.ops.sample import sample, splat, warp
+from subpixel.ops.sample.grid import grid_sample
 from subpixel.ops.vjp import vjp
 from subpixel.settings import backend, set_num_threads
 
@@ -34,13 +36,17 @@ __all__ = [
     "deform_aggregate",
     "deform_attention",
     "deform_conv2d",
+    "grid_sample",
     "interpolate",
     "patch",
     "resize",
     "roi_align",
+    "sample",
     "set_num_threads",
+    "splat",
     "unpatch",
     "vjp",
+    "warp",
 ]
 
 # Public too, but not in __all__: they need PyTorch, and `import *` must work without it.

@@ -17,7 +17,13 @@ from subpixel.core.cases import LAYOUTS, BadCall, Case, Samples, Workload
 
 __all__ = ["LAYOUTS", "OPERATORS", "RECORDS", "SAMPLES", "BadCall", "Case", "Samples", "Workload"]
 
-_FOUND = [(each, samples) for each in record.OPERATORS.values() for samples in each.module("samples").SAMPLES]
+_FOLDERS = {each.package: each for each in record.OPERATORS.values()}
+# A function is served by the record of its name, or else by its folder's.
+_FOUND = [
+    (record.OPERATORS.get(samples.name, each), samples)
+    for each in _FOLDERS.values()
+    for samples in each.module("samples").SAMPLES
+]
 
 OPERATORS: dict[str, Samples] = {samples.name: samples for _, samples in _FOUND}
 RECORDS: dict[str, record.Operator] = {samples.name: each for each, samples in _FOUND}

@@ -6,7 +6,7 @@ from subpixel.core.record import Array, Operator
 
 
 class Call(NamedTuple):
-    """The arrays are as the user gave them. Backends take images as (N, C, H, W)."""
+    """The arrays are as the user gave them. Backends take images as (N, C, ...)."""
 
     framework: Any  # the adapter that owns the arrays
     operator: Operator
@@ -28,9 +28,10 @@ class Call(NamedTuple):
     def from_user(self, image: Array) -> Array:
         """View an image of the user's as the backends take it."""
         image = image[None] if self.unbatched else image
-        return self.framework.permute(image, (0, 3, 1, 2)) if self.nhwc else image
+        last = image.ndim - 1
+        return self.framework.permute(image, (0, last, *range(1, last))) if self.nhwc else image
 
     def to_user(self, image: Array) -> Array:
         """The inverse of :meth:`from_user`."""
-        image = self.framework.permute(image, (0, 2, 3, 1)) if self.nhwc else image
+        image = self.framework.permute(image, (0, *range(2, image.ndim), 1)) if self.nhwc else image
         return image.squeeze(0) if self.unbatched else image

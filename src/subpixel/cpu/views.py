@@ -11,7 +11,6 @@ from subpixel.cpu.records import Copy, View
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 ABSENT = View()
 
-_STORED = {"f": "float32", "d": "float64", "e": "float16", "V": "bfloat16", "B": "uint8"}
 _EXACT = 1 << 22  # float32 holds coordinates up to here to half a pixel
 _GRAIN = 1 << 15
 
@@ -38,7 +37,11 @@ def view(array: np.ndarray | None, real: np.dtype, writes: bool = False) -> View
 
 @functools.cache
 def _mover(stored: np.dtype, real: np.dtype, writes: bool) -> int:
-    return native.mover(_STORED[stored.char], real, writes)
+    return native.mover(stored_name(stored), real, writes)
+
+
+def stored_name(dtype: np.dtype) -> str:
+    return "bfloat16" if dtype.kind == "V" else dtype.name
 
 
 def real_mover(real: np.dtype, writes: bool = False) -> int:

@@ -34,6 +34,13 @@ class Loops:
         """``array``, without its derivatives."""
         return array.detach() if hasattr(array, "detach") else array
 
+    def added(self, total: Array, index: Array, rows: Array) -> Array:
+        """``total`` with each of ``rows`` added to the row at its index."""
+        if hasattr(total, "index_add"):
+            return total.index_add(0, index, rows)
+        sys.modules["numpy"].add.at(total, index, rows)
+        return total
+
 
 class _JaxLoops(Loops):
     def in_chunks(self, function: Callable[[Array], Array], rows: Array, size: int) -> Array:
@@ -53,6 +60,9 @@ class _JaxLoops(Loops):
 
     def constant(self, array: Array) -> Array:
         return sys.modules["jax"].lax.stop_gradient(array)
+
+    def added(self, total: Array, index: Array, rows: Array) -> Array:
+        return total.at[index].add(rows)
 
 
 def loops_for(array: Array) -> Loops:

@@ -20,25 +20,28 @@ from subpixel.cpu.kernels.vector import (
     I64,
     Pointer,
     Value,
+    absolute,
     build,
     cases,
+    constant,
     joined,
     loop,
     maximum,
     minimum,
     select,
+    shuffle,
     size_of,
     transposed,
 )
 
 # The array and the tile, each as address and two strides in bytes; then the two lengths.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 8)
-_HELD_AS = {"float32": F32, "float64": F64, "float16": I16, "bfloat16": I16, "uint8": I8}
+HELD_AS = {"float32": F32, "float64": F64, "float16": I16, "bfloat16": I16}
+HELD_AS |= {f"{sign}int{kind.width}": kind for sign in ("", "u") for kind in (I8, I16, I32, I64)}
 _SQUARE = 16  # a transposed square covers whole cache lines on both sides
 
 
-@bridge.inlined
-def move(
+def call_mover(
     view: Any,
     image: Value,
     channel: Value,
@@ -57,6 +60,9 @@ def move(
     build.builder.call(mover, [word.raw for word in (*words, channels, pixels)])
 
 
+move = bridge.inlined(call_mover)
+
+
 class _Side(NamedTuple):
     dtype: str
     address: Value
@@ -65,10 +71,10 @@ class _Side(NamedTuple):
 
     @property
     def size(self) -> int:
-        return size_of(_HELD_AS[self.dtype])
+        return size_of(HELD_AS[self.dtype])
 
     def at(self, row: Any, column: Any) -> Pointer:
-        return (Pointer.at(self.address, I8) + row * self.row + column * self.column).of(_HELD_AS[self.dtype])
+        return (Pointer.at(self.address, I8) + row * self.row + column * self.column).of(HELD_AS[self.dtype])
 
 
 def write_mover(function: Any, stored: str, writes: bool) -> None:
@@ -89,12 +95,15 @@ def write_mover(function: Any, stored: str, writes: bool) -> None:
     for way, size in cases(
         *[(("straight", size), straight & (columns >= size)) for size in (_SQUARE, 8, 4)],
         *[(("crossed", size), crossed & (minimum(rows, columns) >= size)) for size in (_SQUARE, 8, 4)],
+        *[(("zipped", few), crossed & _are_packed(target.row, target, columns, rows, few)) for few in (2, 3)],
+        *[
+            (("unzipped", few), crossed & _are_packed(source.column, source, rows, columns, few))
+            for few in (2, 3)
+        ],
         (("straight", 1), None),
     ):
-        if way == "straight":
-            _copy_rows(target, source, rows, columns, size)
-        else:
-            _transpose(target, source, rows, columns, size)
+        copy = {"straight": _copy_rows, "crossed": _transpose, "zipped": _zip, "unzipped": _unzip}[way]
+        copy(target, source, rows, columns, size)
     build.builder.ret_void()
 
 
@@ -107,8 +116,30 @@ def _steps(length: Value, size: int) -> Iterator[Value]:
 def _copy_rows(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
     for row in loop(0, rows):
         for column in _steps(columns, size):
-            value = _decoded(source.at(row, column).load(size), source.dtype)
+            value = decoded(source.at(row, column).load(size), source.dtype)
             target.at(row, column).store(_encoded(value, target.dtype))
+
+
+def _are_packed(step: Value, side: _Side, short: Value, long: Value, few: int) -> Value:
+    """Whether ``side`` has many runs of ``few`` elements, with no gap between them."""
+    return short.equals(few) & step.equals(few * side.size) & (long >= _SQUARE)
+
+
+def _zip(target: _Side, source: _Side, rows: Value, columns: Value, few: int) -> None:
+    for row in _steps(rows, _SQUARE):
+        parts = [source.at(row, column).load(_SQUARE) for column in range(few)]
+        parts = [_encoded(decoded(part, source.dtype), target.dtype) for part in parts]
+        picks = [lane + _SQUARE * column for lane in range(_SQUARE) for column in range(few)]
+        halves = (joined(parts[:2]), parts[2].widened(2 * _SQUARE)) if few == 3 else parts
+        target.at(row, 0).store(shuffle(halves[0], halves[1], picks))
+
+
+def _unzip(target: _Side, source: _Side, rows: Value, columns: Value, few: int) -> None:
+    for column in _steps(columns, _SQUARE):
+        packed = source.at(0, column).load(few * _SQUARE)
+        for row in range(few):
+            part = shuffle(packed, packed, range(row, few * _SQUARE, few))
+            target.at(row, column).store(_encoded(decoded(part, source.dtype), target.dtype))
 
 
 def _transpose(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
@@ -131,14 +162,15 @@ def _transpose_block(target: _Side, source: _Side, row: Any, column: Any, lanes:
     """Four rows by ``lanes`` columns. Loading in fours leaves only shuffles within 128-bit groups."""
     first, last = (side._replace(address=side.at(row, column).address()) for side in (source, target))
     loaded = [joined([first.at(0, at + i).load(4) for at in range(0, lanes, 4)]) for i in range(4)]
-    for i, value in enumerate(transposed([_decoded(value, source.dtype) for value in loaded])):
+    for i, value in enumerate(transposed([decoded(value, source.dtype) for value in loaded])):
         last.at(i, 0).store(_encoded(value, target.dtype))
 
 
-def _decoded(value: Value, dtype: str) -> Value:
-    if dtype == "uint8":
-        value = value.to(I32, signed=False)
-    elif dtype == "bfloat16":
+def decoded(value: Value, dtype: str) -> Value:
+    if "int" in dtype:
+        signed, narrow = dtype[0] == "i", value.kind.width < 32
+        return (value.to(I32, signed) if narrow else value).to(build.real, signed or narrow)
+    if dtype == "bfloat16":
         value = (value.to(I32, signed=False) << 16).bits_as(F32)
     elif dtype == "float16":
         value = _from_half(value) if build.isa.name == "sse2" else value.bits_as(F16).to(F32)
@@ -146,8 +178,8 @@ def _decoded(value: Value, dtype: str) -> Value:
 
 
 def _encoded(value: Value, dtype: str) -> Value:
-    if dtype == "uint8":
-        return (minimum(maximum(value, 0), 255) + 0.5).to(I32).to(I8)
+    if "int" in dtype:
+        return _whole(value, HELD_AS[dtype], dtype[0] == "i")
     if dtype == "float64":
         return value.to(F64)
     value = value.to(F32)
@@ -159,6 +191,19 @@ def _encoded(value: Value, dtype: str) -> Value:
             return _to_half(value)
         return _opaque(value).to(F16).bits_as(I16)
     return value
+
+
+def _whole(value: Value, kind: Any, signed: bool) -> Value:
+    """Rounded with halves away from zero, and clipped. NaN is 0."""
+    end = 2 ** (kind.width - signed)
+    highest = end - max(end >> 53, 1)  # the largest that float64 holds
+    if signed:
+        value = select(value.is_nan(), 0, value)
+    value = minimum(maximum(value, -end * signed), highest)
+    half = select(value < 0, constant(-0.5, value.kind), 0.5) if signed else 0.5
+    if kind.width == 64:  # a half would take an odd number beyond 2⁵² to the next
+        return select(absolute(value) < 2.0**52, value + half, value).to(kind, signed)
+    return (value + half).to(I32, signed or kind.width < 32).to(kind)
 
 
 def _opaque(value: Value) -> Value:

@@ -74,6 +74,7 @@ class Value:
     __add__ = __radd__ = _binary("add", "fadd")
     __mul__ = __rmul__ = _binary("mul", "fmul")
     __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
+    __truediv__ = _binary("", "fdiv")
     __floordiv__, __mod__ = _binary("udiv"), _binary("urem")  # of what is not negative
     __and__, __or__, __lshift__, __rshift__ = _binary("and_"), _binary("or_"), _binary("shl"), _binary("lshr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(relation) for relation in ("<", "<=", ">", ">="))
@@ -85,6 +86,13 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a run-time value needs `when` or `select`")
 
+    def __getitem__(self, lane: int) -> "Value":
+        return Value(build.builder.extract_element(self.raw, I32(lane)))
+
+    def all(self) -> "Value":
+        """Whether every lane of a comparison holds."""
+        return Value(build.builder.bitcast(self.raw, ir.IntType(self.lanes))).equals(-1)
+
     def is_nan(self) -> "Value":
         return Value(build.builder.fcmp_unordered("uno", self.raw, self.raw))
 
@@ -95,7 +103,7 @@ class Value:
         if self.is_float and kind in _FLOAT_BITS:
             step = "fpext" if size_of(kind) > size_of(self.kind) else "fptrunc"
         elif self.is_float or kind in _FLOAT_BITS:
-            step = "fptosi" if self.is_float else "sitofp"
+            step = ("fptosi" if signed else "fptoui") if self.is_float else "sitofp" if signed else "uitofp"
         else:
             step = "trunc" if kind.width < self.kind.width else "sext" if signed else "zext"
         return Value(getattr(build.builder, step)(self.raw, _typed(kind, self.lanes)))
@@ -161,6 +169,13 @@ def joined(parts: Sequence[Value]) -> Value:
     return shuffle(low, high, range(2 * low.lanes))
 
 
+def lanes_of(scalars: Sequence[Value]) -> Value:
+    result = ir.VectorType(scalars[0].kind, len(scalars))(ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        result = build.builder.insert_element(result, scalar.raw, I32(lane))
+    return Value(result)
+
+
 def folded(value: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine the halves of a vector until ``lanes`` are left."""
     while value.lanes > lanes:
@@ -204,8 +219,24 @@ def fma(a: Value, b: Value, c: Value | None) -> Value:
     if c is None:
         return a * b
     a, b = _alike(a, b)
-    name = f"llvm.fmuladd.{f'v{a.lanes}' if a.lanes > 1 else ''}f{8 * size_of(a.kind)}"
-    return Value(_call(name, a.raw.type, [a.raw, b.raw, c.raw]))
+    return _function("fmuladd", a, b, c.spread(a.lanes))
+
+
+def _function(name: str, a: Value, *others: Value) -> Value:
+    name = f"llvm.{name}.{f'v{a.lanes}' if a.lanes > 1 else ''}f{8 * size_of(a.kind)}"
+    return Value(_call(name, a.raw.type, [value.raw for value in (a, *others)]))
+
+
+def absolute(value: Value) -> Value:
+    return _function("fabs", value)
+
+
+def floor(value: Value) -> Value:
+    if build.isa.name != "sse2":
+        return _function("floor", value)
+    whole = 2.0 ** (52 if value.kind == F64 else 23)  # adding this rounds; SSE2 would call a library
+    near = _function("copysign", (absolute(value) + whole) - whole, value)
+    return select(absolute(value) < whole, select(near > value, near - 1, near), value)
 
 
 class Pointer:

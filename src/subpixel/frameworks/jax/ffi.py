@@ -15,7 +15,7 @@ import numpy as np
 
 from subpixel.core import cache
 from subpixel.core.layout import memory_order
-from subpixel.core.record import OPERATORS, Array, Like, Step
+from subpixel.core.record import OPERATORS, Array, Like, Operand, Step
 from subpixel.cpu import memory, threads
 from subpixel.frameworks import kernels
 from subpixel.rules.hessian import Slots
@@ -34,12 +34,12 @@ def takes(dtype: Any) -> bool:
 
 def call(step: Step, nhwc: bool, point: Slots, results: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
     """The wanted results. With ``nhwc``, images cross channels-last, so that XLA need not copy them."""
-    images = (True, *[operand.image for operand in step.operator.operands])
+    operands = (Operand("result", image=True), *step.operator.operands)
     given = [slot for slot, item in enumerate(point) if item is not None and not isinstance(item, Like)]
     wanted = [slot for slot, want in enumerate(step.wanted) if want]
     arrays = [point[slot] for slot in given]
     orders = [
-        memory_order(array.ndim, nhwc and images[slot] and array.ndim == 4)
+        memory_order(array.ndim, nhwc and operands[slot].image and array.ndim != operands[slot].jet_rank)
         for slot, array in zip((*given, *wanted), (*arrays, *results), strict=True)
     ]
     # These transposes cancel the caller's. Declaring layouts instead would leave XLA copying the results.

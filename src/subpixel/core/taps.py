@@ -1,0 +1,180 @@
+"""The sampler's modes and borders, as data that every backend reads.
+
+On each axis, a position goes through the steps that :class:`Axis` lists. That leaves a first pixel and a
+fraction t, and each of the mode's taps weighs its pixel by a polynomial in t.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+TAPS = {"nearest": 1, "linear": 2, "cubic": 4, "spline2": 3, "spline3": 4, "spline4": 5, "spline5": 6}
+BORDERS = ("constant", "clamp", "mirror", "reflect", "wrap")
+# SciPy's "constant" and "wrap". They act on the position, and the taps of one inside are mirrored.
+CUT, CYCLE = "cut", "cycle"
+FAR = 2.0**40  # any position beyond counts as this one
+SPLINE_MARGIN = 12  # pixels by which SciPy extends a constant or clamped image before its prefilter
+
+_KEYS = ((0, -0.75, 1.5, -0.75), (1, 0, -2.25, 1.25), (0, 0.75, 1.5, -1.25), (0, 0, -0.75, 0.75))
+# The roots inside the unit circle of each B-spline's values at the whole numbers.
+POLES = {
+    "spline2": (8**0.5 - 3,),
+    "spline3": (3**0.5 - 2,),
+    "spline4": (-0.36134122590022018, -0.013725429297339121),
+    "spline5": (-0.43057534709997379, -0.043096288203264654),
+}
+
+
+class Sampler(NamedTuple):
+    """The options of the sampler's operators."""
+
+    verb: str  # "sample", "warp" or "splat"
+    size: Sequence[int]  # of the result of "warp" and "splat"
+    mode: str
+    border: str
+    fill: float
+    like: str  # "", "torch", "torch_aligned", "scipy", or "scipy_raw" for no prefilter
+    numbers: Sequence[float]  # a matrix row by row, if no array gives it: JAX would narrow that to float32
+    origin: Sequence[float]  # added to an output's index before the matrix applies
+    orders: Sequence[int]  # of the derivative that is computed, for each component of a position
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether positions run from −1 to 1, and list the axes backwards."""
+        return self.like.startswith("torch")
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.mode in POLES and self.like != "scipy_raw"
+
+    @property
+    def margin(self) -> int:
+        return SPLINE_MARGIN if self.is_filtered and self.border in ("constant", "clamp") else 0
+
+    @property
+    def outside(self) -> float:
+        """The result at a position that is outside."""
+        return 0.0 if any(self.orders) else self.fill
+
+    @property
+    def drops_nan(self) -> bool:
+        """Whether a NaN position is outside, as in those of SciPy's modes that move positions."""
+        return self.like.startswith("scipy") and self.border not in ("constant", "clamp")
+
+
+class Extension(NamedTuple):
+    """Index i reads pixel j = i mod ``period``, or ``turn`` − j if there is no such pixel.
+
+    Without a period it reads the nearest pixel, or if ``blank`` the fill.
+    """
+
+    period: int = 0
+    turn: int = 0
+    blank: bool = False
+
+
+def extension(border: str, n: int) -> Extension:
+    if border in ("constant", "clamp") or n == 1:
+        return Extension(blank=border == "constant")
+    if border == "wrap":
+        return Extension(n)
+    return Extension(2 * n, 2 * n - 1) if border == "reflect" else Extension(2 * n - 2, 2 * n - 2)
+
+
+def filter_border(border: str) -> str:
+    """How the prefilter extends the image, after its margin."""
+    return {"wrap": "wrap", "reflect": "reflect", "clamp": "reflect"}.get(border, "mirror")
+
+
+class Fold(NamedTuple):
+    """Moves a position that is beyond the outer pixels' centres, as some libraries do.
+
+    With r its distance from ``base`` modulo ``period``, it goes to ``base`` + r; or to ``base`` + ``period``
+    − r once r has reached ``turn_up`` (``turn_down`` for a position below ``base``).
+    """
+
+    period: float = 0  # 0: it stays
+    base: float = 0
+    turn_up: float = 0
+    turn_down: float = 0
+
+
+class Axis(NamedTuple):
+    n: int  # pixels, the margins among them
+    order: int
+    # 1. The position is (value + origin)·scale + shift.
+    origin: float
+    scale: float
+    shift: float
+    # 2. Beyond these it is outside, and so is the whole sample.
+    lowest: float
+    highest: float
+    # 3. It is folded.
+    fold: Fold
+    # 4. It is clamped to these, and has no slope there.
+    floor: float
+    ceiling: float
+    # 5. It is rounded down, or for an odd number of taps to the nearest. The first tap is this far on.
+    first: int
+    extension: Extension
+
+
+def axes(options: Sampler, size: Sequence[int]) -> list[Axis]:
+    orders = options.orders[::-1] if options.is_grid else options.orders
+    return [_axis(options, n, order) for n, order in zip(size, orders, strict=True)]
+
+
+def _axis(options: Sampler, n: int, order: int) -> Axis:
+    taps, border, margin = TAPS[options.mode], options.border, options.margin
+    reach = taps / 2 + margin  # from an outer pixel to where no tap reads the image
+    affine, inside, limits, fold = (0.0, 1.0, 0.0), (-math.inf, math.inf), (-FAR, FAR), Fold()
+    if options.is_grid:
+        affine = (1.0, (n - 1) / 2, 0.0) if options.like == "torch_aligned" else (1.0, n / 2, -0.5)
+    if border == "constant":
+        inside = -reach, n - 1 + reach
+    elif border == CUT:
+        inside = 0, n - 1
+    if border in ("constant", "clamp") or n == 1:
+        limits = -taps - margin, n + taps + margin
+
+    moves = options.is_grid and taps <= 2
+    if n > 1 and border == CYCLE:
+        fold = Fold(n - 1, 0, math.inf, 0)
+    elif n > 1 and (moves or (options.like.startswith("scipy") and taps == 1)):  # it decides ties
+        if border == "reflect":
+            fold = Fold(2 * n, -0.5, n, n)
+        elif border == "mirror":
+            fold = Fold(2 * n - 2, 0, n - 1 if moves else n, n - 1)
+    if moves and border != "constant":
+        limits, border = (0, n - 1), "constant"
+    padded, first = n + 2 * margin, margin - (taps - 1) // 2
+    return Axis(padded, order, *affine, *inside, fold, *limits, first, extension(border, padded))
+
+
+@functools.cache
+def polynomials(mode: str, order: int = 0) -> tuple[tuple[float, ...], ...]:
+    """For each tap, the coefficients of a derivative of its weight, from the constant term up."""
+    taps = TAPS[mode]
+    rows = _KEYS if mode == "cubic" else [_b_spline(taps - 1, tap - (taps - 1) // 2) for tap in range(taps)]
+    return tuple(
+        tuple(float(row[i] * math.perm(i, order)) if i < taps else 0.0 for i in range(order, order + taps))
+        for row in rows
+    )
+
+
+def _b_spline(degree: int, pixel: int) -> list[Fraction]:
+    """The piece that weighs ``pixel`` for a small positive t, from the sum of truncated powers."""
+    total = [Fraction(0)] * (degree + 1)
+    for knot in range(degree + 2):
+        start = Fraction(degree + 1, 2) - knot - pixel
+        for power in range(degree + 1 if start >= 0 else 0):
+            term = math.comb(degree + 1, knot) * math.comb(degree, power) * start ** (degree - power)
+            total[power] += (-1) ** knot * term / math.factorial(degree)
+    return total
+
+
+def horizon(pole: float, itemsize: int) -> int:
+    """The distance from which a pixel's share in a spline's coefficient is below the rounding error."""
+    return math.ceil((-40 if itemsize == 8 else -19) / math.log(-pole))

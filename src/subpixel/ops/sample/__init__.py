@@ -1,0 +1,154 @@
+"""Sampling at any position, its transpose, and warping."""
+
+from collections.abc import Sequence
+
+from subpixel.core.call import Call
+from subpixel.core.record import Array
+from subpixel.core.taps import Sampler
+from subpixel.ops import arguments as check
+from subpixel.ops.public import other_format, public
+from subpixel.ops.sample import checks
+from subpixel.ops.sample.record import SAMPLE, SPLAT, WARP
+
+
+@public(other_format)
+def sample(
+    input: Array,
+    positions: Array,
+    *,
+    mode: str = "linear",
+    border: str = "constant",
+    fill: float = 0.0,
+    data_format: str = "NCHW",
+) -> Array:
+    """Read a signal, an image or a volume at any positions.
+
+    1. ``border`` extends the pixels without end.
+    2. For a spline, a prefilter finds the coefficients of the spline through those pixels.
+    3. On each axis, ``mode`` gives the nearest few pixels a weight. A sample is the sum over their products.
+
+    A NaN position gives NaN. A huge or infinite one gives ``fill`` under the constant border, and a value of
+    the image under the others.
+
+    Args:
+        input: (N, C, ...) with one to three spatial axes. Floats, or integers, whose result is rounded and
+            clipped.
+        positions: (N, ..., rank), in pixels and in the order of the array's axes: (z, y, x). A whole number
+            is a pixel's centre. Either N may be 1, and is then shared.
+        mode: ``"nearest"``, with ties upwards; ``"linear"``; ``"cubic"``, Keys' kernel with a = −0.75; or
+            ``"spline2"`` to ``"spline5"``, interpolating B-splines.
+        border: around ``a b c d``, ``"constant"`` has ``fill``; ``"clamp"`` is ``a a | a b c d | d d``;
+            ``"mirror"`` is ``c b | a b c d | c b``; ``"reflect"`` is ``b a | a b c d | d c``; and ``"wrap"`` is
+            ``c d | a b c d | a b``.
+        fill: the value beyond a constant border.
+        data_format: ``"NCHW"``, or ``"NHWC"`` for channels last at any rank, in input and the result.
+
+    Returns:
+        (N, C, ...) with the middle axes of ``positions``, and the kind, dtype and memory layout of ``input``.
+    """
+    nhwc = check.is_nhwc(data_format)
+    framework, positions = checks.arrays("input", input, "positions", positions)
+    rank = len(checks.spatial("input", input, nhwc))
+    checks.points("positions", positions, rank, "input", input)
+    options = Sampler("sample", (), *checks.kernel(mode, border, fill), "", (), (), (0,) * rank)
+    if doubt := checks.idle_fill(border, fill):
+        check.warn(doubt)
+    return Call(framework, SAMPLE, (input, positions, None), options, nhwc)
+
+
+@public(other_format)
+def splat(
+    values: Array,
+    positions: Array,
+    size: int | Sequence[int],
+    *,
+    mode: str = "linear",
+    border: str = "constant",
+    data_format: str = "NCHW",
+) -> Array:
+    """Add values into an image of zeros, each spread over the pixels that :func:`sample` would read for it.
+
+    This is the exact transpose of :func:`sample` in its input, the prefilter of a spline included. A value
+    at a NaN position is dropped.
+
+    Args:
+        values: (N, C, ...), one for each position and channel.
+        positions: (N, ..., rank), as for :func:`sample`. Either N may be 1.
+        size: the spatial shape of the result, or one length for every axis.
+        mode: as for :func:`sample`.
+        border: as for :func:`sample`. What falls beyond a constant border is lost.
+        data_format: ``"NCHW"`` or ``"NHWC"``, for values and the result.
+
+    Returns:
+        (N, C, *size), with the kind, dtype and memory layout of ``values``.
+    """
+    nhwc = check.is_nhwc(data_format)
+    framework, positions = checks.arrays("values", values, "positions", positions)
+    if positions.ndim < 2 or not 1 <= positions.shape[-1] <= 3:
+        raise ValueError(
+            f"positions has shape {tuple(positions.shape)}, expected (N, ..., 1 to 3 components)"
+        )
+    rank, places = positions.shape[-1], tuple(positions.shape[1:-1])
+    if values.ndim != positions.ndim or tuple(values.shape[1:-1] if nhwc else values.shape[2:]) != places:
+        raise ValueError(
+            f"values has shape {tuple(values.shape)}, expected channels for each of the {places} positions"
+        )
+    lengths = checks.size(size, rank, 1)
+    checks.points("positions", positions, len(lengths), "values", values)
+    options = Sampler("splat", lengths, *checks.kernel(mode, border, 0.0), "", (), (), (0,) * len(lengths))
+    return Call(framework, SPLAT, (values, positions, None), options, nhwc)
+
+
+@public(other_format)
+def warp(
+    input: Array,
+    flow: Array | None = None,
+    *,
+    matrix: Array | None = None,
+    size: int | Sequence[int] | None = None,
+    mode: str = "linear",
+    border: str = "constant",
+    fill: float = 0.0,
+    data_format: str = "NCHW",
+) -> Array:
+    """:func:`sample` at ``index + flow`` or at ``matrix @ [*index, 1]``, for each index of the result.
+
+    No array of positions is built. Indices, flows and matrices are in the order of the array's axes,
+    (z, y, x): optical flow is usually stored as (x, y), and needs its components swapped.
+
+    Args:
+        input: (N, C, ...) with one to three spatial axes.
+        flow: (N, rank, *size), in pixels. Either N may be 1.
+        matrix: (rank, rank + 1), or (rank + 1, rank + 1) for a projective map, whose last row gives the
+            divisor. It may have a batch axis in front, or be nested lists.
+        size: the spatial shape of the result; by default the input's.
+        mode: as for :func:`sample`.
+        border: as for :func:`sample`.
+        fill: as for :func:`sample`.
+        data_format: ``"NCHW"`` or ``"NHWC"``, for input, flow and the result.
+
+    Returns:
+        (N, C, *size), with the kind, dtype and memory layout of ``input``.
+    """
+    nhwc = check.is_nhwc(data_format)
+    if (flow is None) == (matrix is None):
+        raise ValueError(f"give either flow or matrix, got {'neither' if flow is None else 'both'}")
+    is_listed = isinstance(matrix, (list, tuple))
+    name, where = ("flow", flow) if matrix is None else ("matrix", None if is_listed else matrix)
+    framework, where = checks.arrays("input", input, name, where)
+    lengths = checks.spatial("input", input, nhwc)
+    rank, numbers = len(lengths), ()
+    lengths = lengths if size is None else checks.size(size, rank, 0)
+    if flow is not None:
+        flow = checks.flow(framework, where, lengths, nhwc)
+    elif is_listed:
+        matrix, numbers = None, checks.listed_matrix(matrix, rank)
+    else:
+        checks.matrix_shape(tuple(where.shape), rank)
+        matrix = where if where.ndim == 3 else where[None]
+    if not is_listed:
+        checks.batch(name, flow if matrix is None else matrix, "input", input)
+    options = Sampler("warp", lengths, *checks.kernel(mode, border, fill), "", numbers, (), (0,) * rank)
+    if doubt := checks.idle_fill(border, fill):
+        check.warn(doubt)
+    return Call(framework, WARP, (input, flow, matrix), options, nhwc)

@@ -1,0 +1,113 @@
+"""The argument checks of the sampler's functions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from subpixel.core import taps
+from subpixel.core.record import Array
+from subpixel.frameworks import adapters
+from subpixel.ops import arguments as check
+
+_MODES = tuple(taps.TAPS)
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+
+def arrays(name: str, image: Array, where_name: str, where: Array | None) -> tuple[Any, Any]:
+    """The framework, and the positions as floats. Those of an integer image get no gradient."""
+    framework = adapters.of(name, image, (where,))
+    dtype = framework.dtype_name(image)
+    if dtype not in check.FLOATS and dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold floats or integers, got {dtype}")
+    check.unmasked(name, image)
+    if where is None and where_name == "matrix":
+        return framework, None
+    check.companion(framework, where_name, where, name, image)
+    if (given := framework.dtype_name(where)) in _INTEGERS:
+        where = framework.cast(where, "float64" if framework.KIND == "a NumPy array" else "float32")
+    elif given not in check.FLOATS:
+        raise TypeError(f"{where_name} must hold floats or integers, got {given}")
+    return framework, where if dtype in check.FLOATS else framework.stop_gradient(where)
+
+
+def spatial(name: str, image: Array, nhwc: bool) -> tuple[int, ...]:
+    if not 3 <= image.ndim <= 5:
+        axes = "N, one to three spatial axes, C" if nhwc else "N, C, one to three spatial axes"
+        raise ValueError(f"{name} must have 3 to 5 axes ({axes}), got shape {tuple(image.shape)}")
+    lengths = tuple(image.shape[1:-1] if nhwc else image.shape[2:])
+    for n in lengths:
+        if n == 0 or (type(n) is int and adapters.is_concrete() and n > check.LIMIT):
+            raise ValueError(f"{name} must have 1 to {check.LIMIT} pixels on each axis, got {lengths}")
+    return lengths
+
+
+def batch(name: str, array: Array, other_name: str, other: Array) -> None:
+    if array.shape[0] != other.shape[0] and array.shape[0] != 1 and other.shape[0] != 1:
+        raise ValueError(
+            f"{name} has a batch of {array.shape[0]}, expected 1 or the {other.shape[0]} of {other_name}"
+        )
+
+
+def points(name: str, array: Array, rank: int, other_name: str, other: Array) -> None:
+    if array.ndim < 2 or array.shape[-1] != rank:
+        raise ValueError(
+            f"{name} has shape {tuple(array.shape)}, expected (N, ..., {rank}) "
+            f"for {other_name} of shape {tuple(other.shape)}"
+        )
+    batch(name, array, other_name, other)
+
+
+def size(value: Any, rank: int, low: int) -> tuple[int, ...]:
+    lengths = tuple(value) if check.is_sequence(value) else (value,) * rank
+    if len(lengths) != rank:
+        raise ValueError(f"size must be an integer or {rank} of them, got {value!r}")
+    return tuple([check.integer("size", n, low) for n in lengths])
+
+
+def number(name: str, value: Any) -> float:
+    """A float, which may be infinite or NaN."""
+    if type(value) is float:
+        return value
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    return value if isinstance(value, float) and not math.isfinite(value) else check.real(name, value)
+
+
+def kernel(mode: Any, border: Any, fill: Any) -> tuple[str, str, float]:
+    mode, border = check.choice("mode", mode, _MODES), check.choice("border", border, taps.BORDERS)
+    fill = number("fill", fill)
+    if border == "constant" and mode in taps.POLES and not math.isfinite(fill):
+        raise ValueError(f"fill must be finite for a spline, whose prefilter would spread it, got {fill}")
+    return mode, border, fill if border == "constant" else 0.0
+
+
+def idle_fill(border: str, fill: Any) -> str | None:
+    return None if border == "constant" or fill == 0 else f"fill has no effect with border={border!r}"
+
+
+def flow(framework: Any, array: Array, lengths: Sequence[int], nhwc: bool) -> Array:
+    rank, shape = len(lengths), tuple(array.shape[1:])
+    first, last = (rank, *lengths), (*lengths, rank)
+    if shape == (last if nhwc else first):
+        return array
+    if nhwc and shape == first:  # only one order fits
+        return framework.permute(array, (0, *range(2, rank + 2), 1))
+    raise ValueError(
+        f"flow has shape {tuple(array.shape)}, expected a batch of {last if nhwc else first}: "
+        "a component for each axis, at each pixel of the result"
+    )
+
+
+def matrix_shape(shape: tuple[int, ...], rank: int) -> None:
+    if len(shape) not in (2, 3) or shape[-2:] not in ((rank, rank + 1), (rank + 1, rank + 1)):
+        raise ValueError(
+            f"matrix has shape {shape}, expected {(rank, rank + 1)} or {(rank + 1, rank + 1)}, or a batch of those"
+        )
+
+
+def listed_matrix(rows: Any, rank: int) -> tuple[float, ...]:
+    if not all(check.is_sequence(row) and len(row) == rank + 1 for row in rows):
+        raise ValueError(f"matrix must have rows of {rank + 1} numbers, got {rows!r}")
+    matrix_shape((len(rows), rank + 1), rank)
+    if any(getattr(entry, "requires_grad", False) for row in rows for entry in row):
+        raise TypeError("matrix is a list, whose tensors would get no gradient: stack them into one")
+    return tuple([check.real("matrix", entry) for row in rows for entry in row])

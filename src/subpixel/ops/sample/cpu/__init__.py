@@ -1,0 +1,90 @@
+"""The sampler on the CPU. Splatting is sampling with the image and the samples in each other's place."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.core.taps import TAPS, Sampler
+from subpixel.cpu import memory, sampling, threads, views, work
+from subpixel.ops.sample.cpu.plan import Arrays, Problem, program, task_length
+
+
+def forward(out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler) -> work.Done:
+    where = _Where(positions, matrix, options, len(out))
+    if options.verb == "splat":
+        return where.run("scatter", out, _flat(input))
+    return where.run("gather", _readable(input, out, options), _flat(out))
+
+
+def backward(
+    grads: Sequence[Any], grad: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler
+) -> None:
+    where, (d_input, d_positions, d_matrix) = _Where(positions, matrix, options, len(grad)), grads
+    image, rows = (grad, _flat(input)) if options.verb == "splat" else (input, _flat(grad))
+    real = views.real_type((image, rows))
+    if options.verb == "splat" or d_positions is not None or d_matrix is not None:
+        image = _readable(image, rows, options)
+    if d_input is not None and options.verb == "splat":
+        with _for_each_item(_flat(d_input), len(grad), real) as values:
+            where.run("gather", image, values)
+    elif d_input is not None:
+        where.run("scatter", d_input, rows)
+    if d_positions is not None:
+        with _for_each_item(_components(d_positions, options), len(grad), real) as slopes:
+            where.run("dot", image, rows, slopes)
+    if d_matrix is not None:
+        count, (matrices, height, width) = rows.shape[2], d_matrix.shape
+        tasks = -(-count // task_length(len(grad), count, threads.count()))
+        sums = memory.empty((len(grad), tasks, width * width), np.float64)
+        where.run("dot", image, rows, sums)
+        sampling.sum_into(d_matrix, sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1))
+
+
+class _Where:
+    def __init__(self, positions: Any, matrix: Any, options: Sampler, items: int) -> None:
+        self.positions = matrix if positions is None else _components(positions, options)
+        self.problem = options, positions is None, items, threads.count()
+
+    def run(self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None) -> work.Done:
+        arrays = Arrays(image, rows, self.positions, slopes)
+        layouts = tuple(
+            [None if array is None else (array.shape, array.strides, array.dtype) for array in arrays]
+        )
+        ordered = (rows, image, self.positions) if verb == "gather" else arrays
+        return program(Problem(verb, *self.problem), layouts).apply([x for x in ordered if x is not None])
+
+
+def _flat(array: np.ndarray) -> np.ndarray:
+    """A dense array, as every destination is, is never copied."""
+    return array.reshape(*array.shape[:2], -1)
+
+
+def _components(positions: np.ndarray, options: Sampler) -> np.ndarray:
+    if options.verb == "warp":
+        return _flat(positions)
+    return positions.reshape(len(positions), -1, positions.shape[-1]).swapaxes(1, 2)
+
+
+def _readable(image: np.ndarray, rows: np.ndarray, options: Sampler) -> np.ndarray:
+    """The kernels read any strides from 0 up, but quickly only along channels or rows that have no gaps."""
+    if image.flags.c_contiguous or np.moveaxis(image, 1, -1).flags.c_contiguous:
+        return image
+    taps = math.prod(rows.shape) * TAPS[options.mode] ** (image.ndim - 2)
+    is_quick = image.itemsize in (image.strides[-1], image.strides[1] * (image.shape[1] > 1))
+    if not options.is_filtered and min(image.strides) >= 0 and (is_quick or taps < image.size):
+        return image
+    channels_last = image.shape[1] > 1 and abs(image.strides[1]) < abs(image.strides[-1])
+    return np.moveaxis(np.moveaxis(image, 1, -1).copy(), -1, 1) if channels_last else image.copy()
+
+
+@contextlib.contextmanager
+def _for_each_item(target: np.ndarray, items: int, real: np.dtype) -> Iterator[np.ndarray]:
+    """Where several items share a gradient, each gets one of its own first."""
+    if len(target) == items:
+        yield target
+    else:
+        yield (each := memory.empty((items, *target.shape[1:]), real))
+        sampling.sum_into(target, each.reshape(len(target), -1, *target.shape[1:]).swapaxes(0, 1))

@@ -1,0 +1,157 @@
+"""Scatter: add each position's values to its taps, within the slab that the task owns."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from subpixel.cpu.kernels.vector import (
+    F64,
+    I8,
+    I64,
+    Cell,
+    Pointer,
+    Value,
+    build,
+    cases,
+    constant,
+    fma,
+    folded,
+    lanes_of,
+    loop,
+    maximum,
+    minimum,
+    select,
+    spans,
+    when,
+)
+from subpixel.ops.sample.cpu.reading import Block, Place, Values, positions_of, stepped, taps_of
+from subpixel.ops.sample.cpu.records import PLANE
+from subpixel.ops.sample.cpu.table import Slab, Table, axis_counts, axis_numbers, position_kind
+
+
+def span_of(table: Table, count: Value) -> tuple[Value, Value]:
+    """The lowest and the highest of a tile's positions on the first axis, without NaN."""
+    (table.positions + count).store(table.positions[0].spread(table.lanes))
+    low, high = (Cell(constant(end, position_kind(), table.lanes)) for end in (math.inf, -math.inf))
+    for at in loop(0, count, table.lanes):
+        p = (table.positions + at).load(table.lanes)
+        low.value, high.value = minimum(p, low.value), maximum(p, high.value)
+    return folded(low.value, 1, minimum).to(F64), folded(high.value, 1, maximum).to(F64)
+
+
+def reaching(table: Table, slab: Slab, kind: Any) -> Callable[[Value, Value], Value]:
+    """A test of whether positions between two on the first axis may have a tap in the slab."""
+    numbers, counts = axis_numbers(table.geometry, 0, kind), axis_counts(table.geometry, 0)
+    start = select(slab.start > 0, (slab.start - counts.first - table.taps).to(kind), -math.inf)
+    stop = select(slab.stop < counts.n, (slab.stop - counts.first).to(kind), math.inf)
+    repeats = (counts.period > 0) | (numbers.period > 0)  # then one near the border may land anywhere
+    below, above = select(repeats, numbers.plain_from, math.nan), select(repeats, numbers.plain_to, math.nan)
+    return lambda low, high: ((high >= start) & (low <= stop)) | (low <= below) | (high >= above)
+
+
+def pick(table: Table, slab: Slab, count: Value, picks: Pointer) -> Value:
+    """Keep the positions that may reach the slab. ``picks`` says which they were; returns how many."""
+    kept, reaches, lanes = Cell(constant(0)), reaching(table, slab, position_kind()), table.lanes
+    (table.positions + count).store(constant(math.nan, position_kind(), lanes))
+    for at in loop(0, count, lanes):
+        p = (table.positions + at).load(lanes)
+        (table.absent + at).store(select(reaches(p, p), constant(1, table.absent.kind), 0))
+        for lane in range(lanes):
+            (picks + kept.value).store(at + lane)
+            kept.value = kept.value + table.absent[at + lane].to(I64)
+    with when(kept.value < count):
+        for at in loop(0, kept.value):
+            for plane in (table.positions + axis * PLANE for axis in range(table.rank)):
+                (plane + at).store(plane[picks[at]])
+    return kept.value
+
+
+def _spread(table: Table, at: Value, plain: bool, place: Place, weight: Any, row: Any, axis: int = 0) -> None:
+    if axis == table.rank - 1:
+        row(place, weight)
+        return
+    for tap in taps_of(table, axis, 8 if plain else 0):
+        own = table.weight(axis, 0, tap)[at]
+        inner = stepped(table, place, axis, tap, at, 1, plain)
+        _spread(table, at, plain, inner, own if weight is None else weight * own, row, axis + 1)
+
+
+def _add(places: Sequence[tuple[Value, Any, Any]], weight: Value, values: Sequence[Value]) -> None:
+    """A place is an address, and further bytes and reals. All loads come first, as planes often alias."""
+    pixels = [(Pointer.at(address, I8) + offset).of(build.real) + more for address, offset, more in places]
+    lanes = [max(value.lanes, weight.lanes) for value in values]
+    sums = [fma(value, weight, pixel.load(n)) for pixel, value, n in zip(pixels, values, lanes, strict=True)]
+    for pixel, total in zip(pixels, sums, strict=True):
+        pixel.store(total)
+
+
+def _position(
+    table: Table, image: Value, at: Value, plain: bool, values: Sequence[tuple[Any, Value]]
+) -> None:
+    """``values`` are vectors of channels, each with its first channel."""
+
+    def row(place: Place, weight: Value | None) -> None:
+        for tap in range(table.taps):
+            offset, exists = stepped(table, place, table.rank - 1, tap, at, 1, plain)
+            own = table.weight(table.rank - 1, 0, tap)[at]
+            with when(constant(1) > 0 if exists is None else exists):
+                places = [(image, offset, channel) for channel, _ in values]
+                _add(places, own if weight is None else weight * own, [value for _, value in values])
+
+    _spread(table, at, plain, Place(0), None, row)
+
+
+def _each_kind(table: Table, image: Value, count: Value, read: Any, kinds: Sequence[bool]) -> None:
+    for plain in kinds:
+        for at in positions_of(table, plain, count):
+            with when(constant(1) > 0 if plain else table.absent[at].equals(0)):
+                _position(table, image + table.starts[at].to(I64) if plain else image, at, plain, read(at))
+
+
+def to_pixels(table: Table, block: Block, count: Value, values: Values, picks: Pointer) -> None:
+    """For an image whose channels lie together."""
+    for span in spans(block.channels, 4):
+
+        def read(at: Value, span: Any = span) -> list[tuple[Any, Value]]:
+            row = values.start + picks[at] * values.step
+            return [(channel, (row + channel).load(lanes)) for channel, lanes in span]
+
+        _each_kind(table, block.start, count, read, (True, False))
+
+
+def to_planes(table: Table, block: Block, count: Value, values: Values, picks: Pointer) -> None:
+    for first in loop(0, block.channels, 3):
+        left = block.channels - first
+        for together in cases((1, left.equals(1)), (2, left.equals(2)), (3, None)):
+            images = [block.start + (first + index) * block.channel_step for index in range(together)]
+            planes = [values.start + (first + index) * values.step for index in range(together)]
+            # A row of taps is one vector. Neighbours overlap in part, and a load that meets a pending store
+            # in part stalls, so they take their turns far apart.
+            for lane in loop(0, table.lanes):
+                for at in table.vectors(True):
+                    with when(at + lane < count):
+                        _plain_position(
+                            table, images, at + lane, [plane[picks[at + lane]] for plane in planes]
+                        )
+    for channel in loop(0, block.channels):
+        image, plane = block.start + channel * block.channel_step, values.start + channel * values.step
+        _each_kind(table, image, count, lambda at, plane=plane: [(0, plane[picks[at]])], (False,))
+
+
+def _plain_position(table: Table, images: Sequence[Value], at: Value, values: Sequence[Value]) -> None:
+    pieces, first = [], 0
+    while first < table.taps:
+        length = min(1 << (table.taps - first).bit_length() - 1, 4)
+        weights = [table.weight(table.rank - 1, 0, tap)[at] for tap in range(first, first + length)]
+        pieces.append((first, lanes_of(weights) if length > 1 else weights[0]))
+        first += length
+
+    def row(place: Place, weight: Value | None) -> None:
+        for tap, weights in pieces:
+            _add(
+                [(image, place.offset, tap) for image in images],
+                weights if weight is None else weights * weight,
+                values,
+            )
+
+    _spread(table, at, True, Place(table.starts[at].to(I64)), None, row)

@@ -1,0 +1,196 @@
+"""The sampler's kernels. Each walks tiles of positions: it places them, locates their taps and visits those.
+
+One source serves every rank, mode and dtype, which are traits of the compiled variant.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from subpixel.cpu.kernels.bridge import kernel, primitive
+from subpixel.cpu.kernels.move import call_mover
+from subpixel.cpu.kernels.vector import (
+    F64,
+    I8,
+    Cell,
+    Pointer,
+    Value,
+    build,
+    cases,
+    constant,
+    loop,
+    minimum,
+    select,
+    size_of,
+    when,
+)
+from subpixel.ops.sample.cpu import adding, positions, reading
+from subpixel.ops.sample.cpu.reading import Ahead, Block, Values
+from subpixel.ops.sample.cpu.records import PLANE, Source
+from subpixel.ops.sample.cpu.table import Slab, Table, axis_counts
+
+
+def _blocks(length: Value, block: Value) -> Value:
+    return (length + block - 1) // block
+
+
+def _tiles(rows: Any, task: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """A task's tiles: the item, the first position and how many."""
+    length = rows.tile * rows.tiles
+    item, start = task // _blocks(rows.count, length), task % _blocks(rows.count, length) * length
+    for first in loop(start, minimum(start + length, rows.count), rows.tile):
+        yield item, first, minimum(rows.tile, rows.count - first)
+
+
+class _Tile:
+    """Some channels of a tile of ``rows``: in the array itself if it can be, else in a buffer."""
+
+    def __init__(self, table: Table, pixels: Any, rows: Any, *where: Value) -> None:
+        item, channel, channels, first, count = where
+        array, size, by_positions = rows.array, size_of(build.real), pixels.run > 0
+        self._direct = (rows.in_place > 0) & (~by_positions | (count % table.lanes).equals(0))
+        step = select(by_positions, constant(PLANE), rows.block)
+        steps = select(by_positions, step, 1), select(by_positions, constant(1), step)
+        self._move = (array, item // rows.sharing, channel, channels, first, count, table.own.values, *steps)
+        address = (
+            array.address + item // rows.sharing * array.image + channel * array.channel + first * array.pixel
+        )
+        self.address = address
+        self.values = Values(
+            Pointer.at(select(self._direct, address, table.own.values.address()), build.real),
+            select(self._direct, select(by_positions, array.channel, array.pixel) // size, step),
+        )
+
+    def move(self) -> None:
+        with when(~self._direct):
+            call_mover(*self._move)
+
+
+def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
+    positions.place(table, item, first, count)
+    table.locate(count)
+    view = table.geometry.positions
+    step = select(table.geometry.source > Source.FLOW, constant(0), view.pixel)
+    upcoming = view.address + item // table.geometry.sharing * view.image + (first + rows.tile) * step
+    apart = select(view.channel < view.pixel, constant(32), view.channel)
+    following = [upcoming + axis * apart for axis in range(table.rank)]
+    for channel in loop(0, pixels.channels, rows.block):
+        start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
+        block = Block(start, minimum(rows.block, pixels.channels - channel), pixels.channel_step)
+        tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
+        if build.traits.verb == "dot":
+            tile.move()
+        for by_positions in cases((True, pixels.run > 0), (False, None)):
+            if by_positions:
+                ahead = Ahead(tile.address, rows.array.pixel, following, step)
+                reading.across_positions(table, block, pixels.run, tile.values, ahead)
+            else:
+                reading.across_channels(table, block, count, tile.values)
+        if build.traits.verb == "gather":
+            tile.move()
+
+
+@primitive
+def _gather(geometry: Any, pixels: Any, rows: Any, own: Any, task: Value) -> None:
+    table = Table(geometry, own)
+    for where in _tiles(rows, task):
+        _read(table, pixels, rows, *where)
+
+
+@primitive
+def _dot(geometry: Any, pixels: Any, rows: Any, own: Any, slopes: Any, task: Value) -> None:
+    table = Table(geometry, own)
+    lanes, entries = table.lanes, (table.rank + 1) ** 2
+    with when(slopes.array.address.equals(0)):
+        (slopes.sums + task * entries).clear(constant(8 * entries))
+    for item, first, count in _tiles(rows, task):
+        own.dots.clear(constant(table.rank * PLANE * size_of(build.real)))
+        _read(table, pixels, rows, item, first, count)
+        for at in table.vectors(False):
+            absent, instead = (table.absent + at).load(lanes) > 0, (own.instead + at).load(lanes)
+            for dots in (own.dots + axis * PLANE + at for axis in range(table.rank)):
+                dots.store(select(absent, instead, dots.load(lanes)))
+        positions.deliver(table, slopes, item, first, count, slopes.sums + task * entries)
+
+
+def _span(rows: Any, slabs: Any, item: Value, first: Value) -> Pointer:
+    return slabs.spans + 2 * (item * _blocks(rows.count, rows.tile) + first // rows.tile)
+
+
+@primitive
+def _survey(geometry: Any, rows: Any, own: Any, slabs: Any, task: Value) -> None:
+    table = Table(geometry, own)
+    for item, first, count in _tiles(rows, task):
+        positions.place(table, item, first, count)
+        for index, end in enumerate(adding.span_of(table, count)):
+            (_span(rows, slabs, item, first) + index).store(end)
+
+
+@primitive
+def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: Value) -> None:
+    table, size, axis = Table(geometry, own), size_of(build.real), axis_counts(geometry, 0)
+    number, part, image = (
+        task % slabs.count,
+        task // slabs.count % slabs.parts,
+        task // slabs.count // slabs.parts,
+    )
+    slab = Slab(number * axis.n // slabs.count, (number + 1) * axis.n // slabs.count)
+    share = _blocks(pixels.channels, slabs.parts)
+    low, high = part * share, minimum((part + 1) * share, pixels.channels)
+    in_place, by_planes = pixels.address > 0, pixels.run > 0
+    own_start = pixels.address + image * pixels.item_step + low * pixels.channel_step + slab.start * axis.step
+    window = select(in_place, own_start, slabs.window.address())
+    for plane in loop(0, select(by_planes, high - low, 1)):
+        Pointer.at(window + plane * pixels.channel_step, I8).clear((slab.stop - slab.start) * axis.step)
+
+    for at in loop(0, PLANE):
+        (slabs.picks + at).store(at)
+    reaches = adding.reaching(table, slab, F64)
+    for item in loop(image * pixels.sharing, (image + 1) * pixels.sharing):
+        for first in loop(0, rows.count, rows.tile):
+            count, span = minimum(rows.tile, rows.count - first), _span(rows, slabs, item, first)
+            kept, all_kept = Cell(count), Cell(slabs.count.equals(1))
+            with when(slabs.count > 1):
+                kept.value = select(reaches(span[0], span[1]), count, 0)
+                all_kept.value = (span[0] >= slab.start.to(F64) - 1) & (span[1] <= slab.stop.to(F64))
+            with when(kept.value > 0):
+                positions.place(table, item, first, count)
+                with when(~all_kept.value):
+                    kept.value = adding.pick(table, slab, count, slabs.picks + PLANE)
+            picks = slabs.picks + select(all_kept.value, constant(0), PLANE)
+            with when(kept.value > 0):
+                table.locate(kept.value, slab)
+                for channel in loop(low, high, rows.block):
+                    start = window + (channel - low) * pixels.channel_step - slab.start * axis.step
+                    block = Block(start, minimum(rows.block, high - channel), pixels.channel_step)
+                    tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
+                    tile.move()
+                    for add in cases((adding.to_planes, by_planes), (adding.to_pixels, None)):
+                        add(table, block, kept.value, tile.values, picks)
+
+    with when(~in_place):
+        steps = pixels.channel_step // size, table.steps[-1] // size
+        start, length = slab.start * slabs.plane, (slab.stop - slab.start) * slabs.plane
+        for done in loop(0, length, 512):
+            source, count = slabs.window + done * steps[1], minimum(length - done, 512)
+            call_mover(slabs.array, image, low, high - low, start + done, count, source, *steps)
+
+
+@kernel
+def gather(geometry: Any, pixels: Any, rows: Any, own: Any, task: int) -> None:
+    _gather(geometry, pixels, rows, own, task)
+
+
+@kernel
+def dot(geometry: Any, pixels: Any, rows: Any, own: Any, slopes: Any, task: int) -> None:
+    _dot(geometry, pixels, rows, own, slopes, task)
+
+
+@kernel
+def survey(geometry: Any, rows: Any, own: Any, slabs: Any, task: int) -> None:
+    """Note how far each tile reaches, so that a slab can pass over most."""
+    _survey(geometry, rows, own, slabs, task)
+
+
+@kernel
+def scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: int) -> None:
+    _scatter(geometry, pixels, rows, own, slabs, task)

@@ -1,0 +1,266 @@
+"""Plan one of the sampler's three verbs as a program: tables, layouts and each thread's share.
+
+Plans depend on shapes and the thread count alone, which is why results repeat bit for bit.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from subpixel.core import taps
+from subpixel.core.cache import cached
+from subpixel.core.taps import Sampler
+from subpixel.cpu import memory, views, work
+from subpixel.ops.sample.cpu import prefilter
+from subpixel.ops.sample.cpu.records import (
+    PLANE,
+    TILE,
+    Buffers,
+    Counts,
+    Geometry,
+    Numbers,
+    Pixels,
+    Rows,
+    Slabs,
+    Slopes,
+    Source,
+    Traits,
+)
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]
+
+TASK = 8 * TILE  # the most positions of a task that reads
+_MANY = 8  # from this many channels on, vectors across them repay a copy of the image
+_LARGE = 2**29  # bytes of an image, below which offsets and indices fit 32 bits
+_WINDOW_BYTES = 2 << 20
+
+
+class Arrays(NamedTuple):
+    image: Any  # (image, channel, ...)
+    rows: Any  # (item, channel, position)
+    positions: Any  # (item, component, position); a matrix as (item, row, column)
+    slopes: Any = None  # like the positions; for a matrix (item, task, row·column) in float64
+
+
+class Problem(NamedTuple):
+    verb: str
+    options: Sampler
+    is_matrix: bool
+    items: int
+    threads: int
+
+
+@cached
+def program(problem: Problem, layouts: tuple[Layout | None, ...]) -> work.Program:
+    """It takes the arrays that are present, its result first but for dot."""
+    made, order = work.Program(), (1, 0, 2, 3) if problem.verb == "gather" else (0, 1, 2, 3)
+    arrays = {index: made.array(*layout) for index in order if (layout := layouts[index])}
+    made.plan = []
+    planner = _Planner(problem, made, Arrays(*map(arrays.get, range(4))))
+    planner.scatter() if problem.verb == "scatter" else planner.read()
+    return made
+
+
+def task_length(items: int, count: int, threads: int) -> int:
+    return max(min(TASK, items * count // (4 * threads) // TILE * TILE), TILE)
+
+
+class _Planner:
+    def __init__(self, problem: Problem, program: work.Program, arrays: Arrays) -> None:
+        self.problem, self.program, self.options = problem, program, problem.options
+        options, (image, rows, positions, _) = problem.options, arrays
+        self.rank, self.taps = image.ndim - 2, taps.TAPS[options.mode]
+        if positions is None:
+            positions = self.kept(np.reshape(options.numbers, (1, -1, self.rank + 1)))
+        self.arrays, self.axes = arrays._replace(positions=positions), taps.axes(options, image.shape[2:])
+
+        is_scipy, is_whole = options.like.startswith("scipy"), image.dtype.kind in "iu"
+        self.real = (
+            views.FLOAT64 if is_whole and (is_scipy or image.itemsize > 2) else views.real_type((image, rows))
+        )
+        # A float64 matrix is what NumPy makes, and float32 is ample for the 256 levels of a photograph.
+        given = None if problem.is_matrix and image.itemsize == 1 else positions
+        reach = max(*image.shape[2:], *options.size, 0)
+        self.precise = is_scipy or views.FLOAT64 in (self.real, views.real_type([given], reach))
+        self.samples = problem.items * rows.shape[2] * self.taps**self.rank
+        self.workers = views.workers(problem.threads, self.samples * (1 + image.shape[1] // 4))
+        self.own = work.Private()
+
+    def kept(self, table: np.ndarray) -> np.ndarray:
+        self.program.plan.append(table)
+        return table
+
+    def is_dense_work(self, image: np.ndarray) -> bool:
+        """Whether a change of layout pays."""
+        return image.shape[1] >= _MANY and self.samples * image.shape[1] >= image.size
+
+    def read(self) -> None:
+        image, verb = self.arrays.image, self.problem.verb
+        if self.options.is_filtered:
+            image = prefilter.coefficients(self.program, image, self.options, self.real, self.problem.threads)
+        run = _run(image)
+        if run == 1 and image.dtype == self.real and image.flags.c_contiguous and self.is_dense_work(image):
+            copy = prefilter.taken(self.program, image.shape, self.real, channels_last=True)
+            self.program.run(
+                views.copying(_flat(image), memory.address(copy), self.real, self.problem.threads)
+            )
+            image, run = copy, 0
+        overrun = -(-(-self.taps * run * image.itemsize % 4) // (max(run, 1) * image.itemsize))
+        strided = run == 1 and image.strides[-1] != image.itemsize
+        geometry = self.geometry(image.strides[2:], image.shape[-1] if strided else overrun)
+        pixels = Pixels(
+            memory.address(image), *image.strides[:2], self.problem.items // len(image), image.shape[1], run
+        )
+        rows = self.rows(run, image.shape[1], writes=verb == "gather")
+        records: list[Any] = [geometry, pixels, rows, self.buffers(rows, run)]
+        if verb == "dot":
+            slopes, is_matrix = self.arrays.slopes, self.problem.is_matrix
+            array = views.view(None if is_matrix else slopes, self.real, True)
+            records.append(Slopes(array, memory.address(slopes) * is_matrix))
+        self.launch(verb, self.tasks(rows), records, image.dtype, image.strides[2:])
+
+    def scatter(self) -> None:
+        image = result = self.arrays.image
+        if self.options.is_filtered:
+            shape = (*image.shape[:2], *[axis.n for axis in self.axes])
+            image = prefilter.taken(self.program, shape, self.real, not result.flags.c_contiguous)
+        (images, channels, n, *others), size = image.shape, self.real.itemsize
+        planar, plane = image.flags.c_contiguous, math.prod(others)
+        run = int(planar and not self.is_dense_work(image))
+        in_place = image.dtype == self.real and bool(run) == planar
+        parts = 1 if in_place and not planar else -(-channels // (_MANY if run else 32))
+        share = -(-channels // parts)
+        parts = -(-channels // share)
+
+        jobs, workers = images * parts, self.workers
+        wanted = 1 if jobs % workers == 0 or jobs >= 4 * workers else -(-2 * workers // jobs)
+        count = min(max(wanted, 1 if in_place else min(n * plane * share * size // _WINDOW_BYTES, 4)), n)
+        window = -(-n // count) * plane * size  # of one channel
+        steps = [
+            math.prod(image.shape[3 + axis :]) * size * (1 if run else share) for axis in range(self.rank)
+        ]
+        channel_step = size if not run else n * plane * size if in_place else window
+        pixels = Pixels(
+            memory.address(image) * in_place,
+            image.strides[0],
+            channel_step,
+            self.problem.items // images,
+            channels,
+            run,
+        )
+        geometry, rows = self.geometry(steps, 0), self.rows(run, share, writes=False)
+        own = self.buffers(rows, run)
+        slabs = Slabs(
+            array=views.view(_flat(image), self.real, True),
+            window=0,
+            count=count,
+            parts=parts,
+            plane=plane,
+            spans=self.program.take(16 * self.problem.items * -(-rows.count // rows.tile)),
+            picks=self.own.take(16 * PLANE),
+        )
+        if count > 1:
+            self.launch("survey", self.tasks(rows), [geometry, rows, own, slabs], self.real, steps)
+        slabs = slabs._replace(window=self.own.take(0 if in_place else window * share))
+        self.launch("scatter", jobs * count, [geometry, pixels, rows, own, slabs], self.real, steps)
+        if self.options.is_filtered:
+            prefilter.transposed(self.program, image, result, self.options, self.real, self.problem.threads)
+
+    def tasks(self, rows: Rows) -> int:
+        return self.problem.items * -(-rows.count // (rows.tile * rows.tiles))
+
+    def launch(self, name: str, tasks: int, records: Any, stored: np.dtype, steps: Sequence[int]) -> None:
+        large = sum(axis.n * max(step, 1) for axis, step in zip(self.axes, steps, strict=True)) >= _LARGE
+        traits = Traits(
+            self.problem.verb, self.rank, self.taps, views.stored_name(stored), self.precise, large
+        )
+        options = {"workers": self.workers, "private": self.own.size, "traits": traits}
+        self.program.run(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))
+
+    def geometry(self, steps: Sequence[int], overrun: int) -> Geometry:
+        """Plain positions keep ``overrun`` pixels away from the end of the last axis."""
+        options, positions, numbers, counts, polynomials = self.options, self.arrays.positions, [], [], []
+        for index, axis in enumerate(self.axes):
+            end = axis.n - (overrun if index == self.rank - 1 else 0)
+            low, high = (
+                -axis.first - 0.49 * (self.taps % 2),
+                end - axis.first - self.taps + 1 - 0.51 * (self.taps % 2),
+            )
+            unfolded = (0, axis.n - 1) if axis.fold.period else (low, high)
+            plain = (
+                max(low, axis.lowest, axis.floor, unfolded[0]),
+                min(high, axis.highest, axis.ceiling, unfolded[1]),
+            )
+            origin = options.origin[index] if options.origin else axis.origin
+            limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling, *plain
+            numbers.append(Numbers(origin, axis.scale, axis.shift, *limits, options.outside, options.fill))
+            size = options.size[index] if options.size else 1
+            counts.append(Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size))
+            orders = axis.order, axis.order + 1
+            polynomials.append(
+                [np.multiply(taps.polynomials(options.mode, order), axis.scale**order) for order in orders]
+            )
+        if self.problem.is_matrix:
+            source = Source.AFFINE if positions.shape[1] == self.rank else Source.PROJECTIVE
+        else:
+            source = (
+                Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
+            )
+        tables = np.array(numbers, np.float64), np.array(counts, np.int64), np.array(polynomials, self.real)
+        return Geometry(
+            *[memory.address(self.kept(table)) for table in tables],
+            source=source,
+            to_even=options.is_grid,
+            drops_nan=options.drops_nan,
+            positions=views.view(positions, views.FLOAT64 if self.precise else self.real),
+            sharing=self.problem.items // len(positions),
+        )
+
+    def rows(self, run: int, channels: int, writes: bool) -> Rows:
+        array, problem = self.arrays.rows, self.problem
+        block = min(channels, _MANY if run else 64)
+        tile = TILE if self.taps * self.rank <= 8 and block <= 32 else TILE // 2
+        return Rows(
+            array=views.view(array, self.real, writes),
+            sharing=problem.items // len(array),
+            in_place=array.dtype == self.real
+            and array.strides[2 if run else 1] == array.itemsize
+            and min(array.strides) >= 0,
+            count=array.shape[2],
+            tile=tile,
+            tiles=task_length(problem.items, array.shape[2], problem.threads) // tile,
+            block=block,
+        )
+
+    def buffers(self, rows: Rows, run: int) -> Buffers:
+        take, planes, size = self.own.take, self.rank * PLANE, self.real.itemsize
+        return Buffers(
+            matrix=take(8 * (self.rank + 1) ** 2),
+            given=take(8 * planes),
+            positions=take(8 * planes),
+            weights=take(2 * self.taps * planes * size),
+            starts=take(8 * PLANE),
+            offsets=take(8 * self.taps * planes),
+            instead=take(PLANE * size),
+            absent=take(4 * PLANE),
+            lists=take(4 * PLANE),
+            values=take(rows.block * (PLANE if run else rows.tile) * size),
+            dots=take(planes * size),
+        )
+
+
+def _run(image: np.ndarray) -> int:
+    """See ``Pixels.run``."""
+    channels, size = image.shape[1], image.itemsize
+    if channels == 1 or image.strides[1] != size:
+        return 1
+    return channels if channels <= 4 and image.strides[-1] == channels * size else 0
+
+
+def _flat(image: np.ndarray) -> np.ndarray:
+    """A dense image as (image, channel, pixel). It is a stand-in, which a copy would read."""
+    step = image.itemsize * (1 if image.flags.c_contiguous else image.shape[1])
+    shape = (*image.shape[:2], math.prod(image.shape[2:]))
+    return memory.borrowed(memory.address(image), shape, image.dtype, (*image.strides[:2], step))

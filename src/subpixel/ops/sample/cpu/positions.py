@@ -1,0 +1,156 @@
+"""A tile's positions, from points, a grid, a flow or a matrix; and their gradient, back to that."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from subpixel.cpu.kernels.move import call_mover
+from subpixel.cpu.kernels.vector import (
+    F64,
+    Cell,
+    Pointer,
+    Value,
+    build,
+    cases,
+    constant,
+    fma,
+    folded,
+    lanes_of,
+    loop,
+    minimum,
+    select,
+    when,
+)
+from subpixel.ops.sample.cpu.records import PLANE, Source
+from subpixel.ops.sample.cpu.table import Table, axis_counts, axis_numbers, position_kind
+
+_ZERO, _ONE = constant(0), constant(1)
+
+
+def _move_planes(table: Table, view: Any, item: Value, first: Value, count: Value, planes: Pointer) -> None:
+    backwards, rank = table.geometry.source.equals(Source.GRID), table.rank
+    start, step = (
+        select(backwards, constant((rank - 1) * PLANE), 0),
+        select(backwards, constant(-PLANE), PLANE),
+    )
+    call_mover(view, item, _ZERO, constant(rank), first, count, planes + start, step, _ONE)
+
+
+def _counting(table: Table) -> Value:
+    return lanes_of([constant(lane, position_kind()) for lane in range(table.lanes)])
+
+
+def _lines(table: Table, first: Value, count: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
+    """The pieces of the result's rows that a tile covers: start, stop, and the index at the start."""
+    kind, rank = position_kind(), table.rank
+    sizes = [axis_counts(table.geometry, axis).size for axis in range(rank)]
+    origins = [axis_numbers(table.geometry, axis).origin for axis in range(rank)]
+    row, column = first // sizes[-1], first % sizes[-1]
+    for start in loop(0 - column, count, sizes[-1]):
+        rest, begin = row + (start + column) // sizes[-1], select(start < 0, 0, start)
+        index = [begin - start]
+        for size in sizes[-2::-1]:
+            rest, index = rest // size, [rest % size, *index]
+        stop = minimum(start + sizes[-1], count)
+        yield begin, stop, [whole.to(kind) + origin for whole, origin in zip(index, origins, strict=True)]
+
+
+def _indices(table: Table, start: Value, stop: Value, column: Value) -> Iterator[tuple[Value, Value]]:
+    """Vectors of the last index. The last one runs over, into what the next piece writes again."""
+    columns = Cell(_counting(table) + column)
+    for at in loop(start, stop, table.lanes):
+        yield at, columns.value
+        columns.value = columns.value + table.lanes
+
+
+def _matrix_rows(table: Table) -> Iterator[int]:
+    source = table.geometry.source
+    return cases(
+        (table.rank, source.equals(Source.AFFINE)), (table.rank + 1, source.equals(Source.PROJECTIVE))
+    )
+
+
+def _line_starts(table: Table, rows: int, index: list[Value]) -> list[tuple[Value, Value]]:
+    """Each row of the matrix, as its sum without the last index, in SciPy's order, and that one's factor."""
+    found, matrix = [], table.own.matrix.of(position_kind())
+    for row in (matrix + number * (table.rank + 1) for number in range(rows)):
+        total = row[table.rank]
+        for axis in range(table.rank - 1):
+            total = total + index[axis] * row[axis]
+        found.append((total, row[table.rank - 1]))
+    return found
+
+
+def place(table: Table, item: Value, first: Value, count: Value) -> None:
+    """Fill ``table.positions``."""
+    geometry, rank, lanes = table.geometry, table.rank, table.lanes
+    item, source, given = item // geometry.sharing, geometry.source, table.own.given.of(position_kind())
+    with when(source <= Source.FLOW):
+        address = select(source.equals(Source.FLOW), given.address(), table.positions.address())
+        _move_planes(table, geometry.positions, item, first, count, Pointer.at(address, given.kind))
+    with when(source.equals(Source.GRID)):
+        for axis in loop(0, rank):
+            numbers, plane = axis_numbers(geometry, axis), table.positions + axis * PLANE
+            for at in loop(0, count, lanes):
+                (plane + at).store(
+                    ((plane + at).load(lanes) + numbers.origin) * numbers.scale + numbers.shift
+                )
+    with when(source > Source.FLOW):
+        rows, columns = select(source.equals(Source.AFFINE), constant(rank), rank + 1), constant(rank + 1)
+        matrix = table.own.matrix.of(position_kind())
+        call_mover(geometry.positions, item, _ZERO, rows, _ZERO, columns, matrix, columns, _ONE)
+    with when(source >= Source.FLOW):
+        for start, stop, index in _lines(table, first, count):
+            with when(source.equals(Source.FLOW)):
+                for at, column in _indices(table, start, stop, index[-1]):
+                    for axis, whole in enumerate([*index[:-1], column]):
+                        moved = (given + axis * PLANE + at).load(lanes) + whole
+                        (table.positions + axis * PLANE + at).store(moved)
+            for height in _matrix_rows(table):
+                starts = _line_starts(table, height, index)
+                for at, column in _indices(table, start, stop, index[-1]):
+                    p = [total + column * factor for total, factor in starts]
+                    for axis in range(rank):
+                        (table.positions + axis * PLANE + at).store(
+                            p[axis] / p[rank] if height > rank else p[axis]
+                        )
+
+
+def deliver(table: Table, slopes: Any, item: Value, first: Value, count: Value, sums: Pointer) -> None:
+    """Write the slopes of the positions, or add what they give a matrix to ``sums``."""
+    rank, lanes = table.rank, table.lanes
+    for is_matrix in cases((True, table.geometry.source > Source.FLOW), (False, None)):
+        if not is_matrix:
+            _move_planes(table, slopes.array, item, first, count, table.own.dots)
+            continue
+        for start, stop, index in _lines(table, first, count):
+            for height in _matrix_rows(table):
+                total, factor = _line_starts(table, height, index)[-1]
+                cells = [[Cell(constant(0, build.real, lanes)) for _ in range(2)] for _ in range(height)]
+                for at, column in _indices(table, start, stop, index[-1]):
+                    live = _counting(table) < (stop - at).to(position_kind())
+                    dots = [
+                        select(live, (table.own.dots + axis * PLANE + at).load(lanes), 0)
+                        for axis in range(rank)
+                    ]
+                    if height > rank:
+                        dots = _projected(table, at, dots, (total + column * factor).to(build.real))
+                    for dot, (plain, weighted) in zip(dots, cells, strict=True):
+                        plain.value, weighted.value = (
+                            plain.value + dot,
+                            fma(dot, column.to(build.real), weighted.value),
+                        )
+                for row, pair in enumerate(cells):
+                    plain_sum, weighted_sum = (folded(cell.value, 1, Value.__add__).to(F64) for cell in pair)
+                    terms = [*[plain_sum * whole.to(F64) for whole in index[:-1]], weighted_sum, plain_sum]
+                    for entry, term in enumerate(terms, row * (rank + 1)):
+                        (sums + entry).store(sums[entry] + term)
+
+
+def _projected(table: Table, at: Value, dots: list[Value], depth: Value) -> list[Value]:
+    """The slopes for each row's sum. A position without a slope may be infinite."""
+    found, last = [], constant(0, build.real, table.lanes)
+    for axis, dot in enumerate(dots):
+        p = (table.positions + axis * PLANE + at).load(table.lanes).to(build.real)
+        found.append(select(dot.equals(0), 0, dot / depth))
+        last = last - select(dot.equals(0), 0, found[-1] * p)
+    return [*found, last]

@@ -1,0 +1,202 @@
+"""A tile's tap table: from positions to the offsets and weights of their taps.
+
+This is the only place where data decides an address. A vector of positions is *plain* if all its taps are
+pixels and no rule of the border applies: one offset then locates them all. For any other, each tap of each
+axis has an offset of its own, from an index that is clamped last of all.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from subpixel.core.taps import FAR
+from subpixel.cpu.kernels.vector import (
+    F64,
+    I32,
+    I64,
+    Cell,
+    Pointer,
+    Value,
+    absolute,
+    build,
+    cases,
+    constant,
+    floor,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    select,
+    when,
+)
+from subpixel.ops.sample.cpu.records import PLANE, Counts, Numbers
+
+_LISTED = PLANE // 4  # the most vectors of a tile
+
+
+def width() -> int:
+    """The positions in a vector. Each needs an address in a register, so more than eight gain nothing."""
+    return min(max(build.lanes, 4), 8)
+
+
+def position_kind() -> Any:
+    return F64 if build.traits.precise else build.real
+
+
+def offset_kind() -> Any:
+    return I64 if build.traits.large else I32
+
+
+def axis_numbers(geometry: Any, axis: Any, kind: Any = None) -> Any:
+    row = geometry.numbers + axis * len(Numbers._fields)
+    return Numbers._make(row[index].to(kind or position_kind()) for index in range(len(Numbers._fields)))
+
+
+def axis_counts(geometry: Any, axis: Any, kind: Any = I64) -> Any:
+    row = geometry.counts + axis * len(Counts._fields)
+    return Counts._make(row[index].to(kind) for index in range(len(Counts._fields)))
+
+
+class Slab(NamedTuple):
+    """Only the pixels from ``start`` to ``stop`` on the first axis exist."""
+
+    start: Value
+    stop: Value
+
+
+class Table:
+    def __init__(self, geometry: Any, own: Any) -> None:
+        self.geometry, self.own = geometry, own
+        self.rank, self.taps, self.lanes = build.traits.rank, build.traits.taps, width()
+        self.positions = own.positions.of(position_kind())
+        self.starts, self.offsets = own.starts.of(offset_kind()), own.offsets.of(offset_kind())
+        self.absent = own.absent.of(I32)
+        self.terms = 2 if build.traits.verb == "dot" else 1
+        self.steps = [axis_counts(geometry, axis).step for axis in range(self.rank)]
+        self._listed = {plain: Cell(constant(0)) for plain in (True, False)}
+
+    def weight(self, axis: Any, term: int, tap: Any) -> Pointer:
+        """Term 0 is the weight, and term 1 its slope."""
+        return self.own.weights + ((axis * self.terms + term) * self.taps + tap) * PLANE
+
+    def offset(self, axis: Any, tap: Any) -> Pointer:
+        return self.offsets + (axis * self.taps + tap) * PLANE
+
+    def vectors(self, plain: bool) -> Iterator[Value]:
+        """The first position of each vector of this kind."""
+        for index in loop(0, self._listed[plain].value):
+            yield self.own.lists[index + (0 if plain else _LISTED)]
+
+    def locate(self, count: Value, slab: Slab | None = None) -> None:
+        """Fill the table for the first ``count`` positions, and for the copies that round them up."""
+        geometry, kind, lanes = self.geometry, position_kind(), self.lanes
+        numbers = [axis_numbers(geometry, axis) for axis in range(self.rank)]
+        counts = [axis_counts(geometry, axis, offset_kind()) for axis in range(self.rank)]
+        bounds = [(each.plain_from, each.plain_to) for each in numbers]
+        if slab is not None:
+            first, half = counts[0].first.to(I64), 0.5 * (self.taps % 2)
+            low, high = (slab.start - first).to(kind), (slab.stop - first - (self.taps - 1)).to(kind)
+            bounds[0] = maximum(bounds[0][0], low - 0.99 * half), minimum(bounds[0][1], high - 1.01 * half)
+        for axis in range(self.rank):
+            plane = self.positions + axis * PLANE
+            (plane + count).store(plane[count - 1].spread(lanes))
+        outside = constant(0, build.real) if self.terms > 1 else axis_numbers(geometry, 0, build.real).outside
+        for cell in self._listed.values():
+            cell.value = constant(0)
+        for at in loop(0, count, lanes):
+            p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
+            tests = [(value > low) & (value < high) for value, (low, high) in zip(p, bounds, strict=True)]
+            for plain in cases((True, _every(tests).all()), (False, None)):
+                listed = self._listed[plain]
+                (self.own.lists + listed.value + (0 if plain else _LISTED)).store(at)
+                listed.value = listed.value + 1
+                if plain:
+                    start = constant(0, offset_kind(), lanes)
+                    for axis, each in enumerate(counts):
+                        whole, fraction = self._split(p[axis])
+                        start = start + (whole.to(I32).to(offset_kind()) + each.first) * each.step
+                        self._weigh(axis, at, fraction, (None, None))
+                    (self.starts + at).store(start)
+        for at in self.vectors(False):
+            p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
+            inside = _every(
+                [(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, numbers, strict=True)]
+            )
+            known = _every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
+            (self.own.instead + at).store(select(known, outside, math.nan))
+            (self.absent + at).store(select(inside, constant(0, I32), 1))
+            with when(~(~inside).all()):
+                self._locate_near_border(at, slab)
+
+    def _split(self, p: Value) -> tuple[Value, Value]:
+        """The whole number that places the taps, and the fraction beyond it."""
+        whole = floor(p)
+        if self.taps % 2:
+            # Adding a half in float32 would round some positions up that float64 leaves below.
+            up = floor(p + 0.5) if p.kind == F64 else select(p - whole >= 0.5, whole + 1, whole)
+            if self.taps == 1:
+                odd_tie = (up - p).equals(0.5) & (floor(up * 0.5) * 2 < up)
+                up = select(odd_tie & (self.geometry.to_even > 0), up - 1, up)
+            whole = up
+        return whole, (p - whole).to(build.real)
+
+    def _weigh(self, axis: Any, at: Value, fraction: Value, factors: Sequence[Value | None]) -> None:
+        for term in range(self.terms):
+            for tap in range(self.taps):
+                row = self.geometry.polynomials + ((axis * 2 + term) * self.taps + tap) * self.taps
+                powers = range(max(self.taps - 1 - term, 0), -1, -1)
+                weight = row[powers[0]].spread(self.lanes)
+                for power in powers[1:]:
+                    weight = fma(weight, fraction, row[power])
+                factor = factors[term]
+                (self.weight(axis, term, tap) + at).store(weight if factor is None else weight * factor)
+
+    def _locate_near_border(self, at: Value, slab: Slab | None) -> None:
+        lanes, kind = self.lanes, offset_kind()
+        for axis in loop(0, self.rank):
+            numbers, counts = axis_numbers(self.geometry, axis), axis_counts(self.geometry, axis, kind)
+            p = (self.positions + axis * PLANE + at).load(lanes)
+            inside = (p >= numbers.lowest) & (p <= numbers.highest)
+            p, sign = _folded(select(inside, p, 0), numbers, counts.n)
+            sign = select((p > numbers.floor) & (p < numbers.ceiling), sign, 0).to(build.real)
+            whole, fraction = self._split(minimum(maximum(p, numbers.floor), numbers.ceiling))
+            factor = select(counts.order.equals(0), 1, select((counts.order & 1) > 0, sign, sign * sign))
+            self._weigh(axis, at, fraction, (factor, factor * sign))
+
+            index = Cell(whole.to(F64) + counts.first.to(F64))
+            with when(counts.period > 0):
+                index.value = _remainder(index.value, counts.period.to(F64))
+            low, high = constant(0, kind), counts.n
+            if slab is not None:
+                low = select(axis.equals(0), slab.start.to(kind), low)
+                high = select(axis.equals(0), slab.stop.to(kind), high)
+            j = index.value.to(kind)
+            for tap in range(self.taps):
+                turned = select((j >= counts.n) & (counts.period > 0), counts.turn - j, j)
+                pixel = minimum(maximum(turned, 0), counts.n - 1)
+                exists = (pixel.equals(j) | counts.blank.equals(0)) & (pixel >= low) & (pixel < high)
+                (self.offset(axis, tap) + at).store(select(exists, pixel * counts.step, -1))
+                j = select((j + 1).equals(counts.period), 0, j + 1)
+
+
+def _every(tests: Sequence[Value]) -> Value:
+    return tests[0] if len(tests) == 1 else tests[0] & _every(tests[1:])
+
+
+def _remainder(value: Value, period: Value) -> Value:
+    """Exact in float64, for positions up to ``FAR``."""
+    rest = value - floor(value / period) * period
+    return select(rest < 0, rest + period, rest)
+
+
+def _folded(p: Value, numbers: Any, n: Value) -> tuple[Value, Value]:
+    """The position after its fold, and the slope of that."""
+    moved, sign = Cell(p), Cell(constant(1, p.kind, p.lanes))
+    with when(numbers.period > 0):
+        distance = minimum(absolute(p - numbers.base), FAR)
+        rest = _remainder(distance.to(F64), numbers.period.to(F64)).to(p.kind)
+        below, beyond = p < numbers.base, (p < 0) | (p > (n - 1).to(p.kind))
+        back = rest >= select(below, numbers.turn_down, numbers.turn_up)
+        moved.value = select(beyond, select(back, numbers.period - rest, rest) + numbers.base, p)
+        sign.value = select(beyond & ~below.equals(back), -1, sign.value)
+    return moved.value, sign.value

@@ -1,0 +1,43 @@
+"""Positions as arrays, for the reference and for derivatives that the kernels do not fuse."""
+
+from collections.abc import Sequence
+
+from array_api_compat import array_namespace
+
+from subpixel.core.record import Array
+from subpixel.core.taps import Sampler
+from subpixel.reference.arrays import as_float, count, move_axis
+
+
+def components(positions: Array, options: Sampler) -> Array:
+    """Points, a grid or a flow as (N, rank, ...)."""
+    return positions if options.verb == "warp" else move_axis(positions, -1, 1)
+
+
+def indices(options: Sampler, like: Array) -> list[Array]:
+    """The index on each axis of the result, from the origin on. They broadcast with each other."""
+    rank = len(options.size)
+    origin = options.origin or (0.0,) * rank
+    return [
+        as_float(count(options.size[axis], like, rank - 1 - axis), like) + origin[axis]
+        for axis in range(rank)
+    ]
+
+
+def applied(matrix: Array, index: Sequence[Array]) -> Array:
+    """(N, rows, ...): each matrix times [*index, 1], added up in SciPy's order."""
+    xp = array_namespace(matrix)
+    entries = xp.reshape(matrix, (*matrix.shape, *[1] * len(index)))
+    total = entries[:, :, -1]
+    for axis, whole in enumerate(index):
+        total = total + whole * entries[:, :, axis]
+    return total
+
+
+def repeated(array: Array, items: int) -> Array:
+    """Each item as often as it is shared. A single one is left to broadcast."""
+    xp, own = array_namespace(array), array.shape[0]
+    if own in (1, items):
+        return array
+    wide = xp.broadcast_to(array[:, None], (own, items // own, *array.shape[1:]))
+    return xp.reshape(wide, (items, *array.shape[1:]))

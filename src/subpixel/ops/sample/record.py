@@ -1,0 +1,92 @@
+"""The sampler's records. They differ only in what they call their operands."""
+
+import math
+from typing import Any
+
+from subpixel.core import taps
+from subpixel.core.layout import is_channels_last
+from subpixel.core.record import Operand, Operator, Role, Shape, register
+from subpixel.core.taps import Sampler
+from subpixel.ops.sample.rule import SamplerRule
+
+_OPERANDS = "Tensor input, Tensor? positions, Tensor? matrix"
+_OPTIONS = (
+    "str verb, SymInt[] size, str mode, str border, float fill, str like, float[] numbers, float[] origin, "
+    "int[] orders, str backend"
+)
+
+
+def _items(*shapes: Any) -> int:
+    """An array with fewer items shares each between as many neighbours as it takes."""
+    first, other = shapes[0][0], next((shape[0] for shape in shapes[1:] if shape is not None), 1)
+    if first == other or other == 1:
+        return first
+    return other if first == 1 or other == 0 or 0 < first < other else first
+
+
+def _shape(options: Sampler, input: Any, positions: Any, matrix: Any) -> Shape:
+    size = positions[1:-1] if options.verb == "sample" else options.size
+    return _items(input, positions, matrix), input[1], *size
+
+
+def _fits(options: Sampler, input: Any, positions: Any, matrix: Any) -> bool:
+    rank, items = len(options.orders), _items(input, positions, matrix)
+    image = options.size if options.verb == "splat" else input[2:]
+    if options.verb == "warp" and positions is None:
+        shape = (len(options.numbers) / (rank + 1), rank + 1) if matrix is None else matrix[1:]
+        fit = shape in ((rank, rank + 1), (rank + 1, rank + 1))
+    elif options.verb == "warp":
+        fit = matrix is None and positions[1:] == (rank, *options.size)
+    else:
+        fit = matrix is None and positions is not None and len(positions) > 1 and positions[-1] == rank
+        fit = fit and (options.verb == "sample" or input[2:] == positions[1:-1])
+    return (
+        fit
+        and len(image) == rank <= 3
+        and len(options.size) == (0 if options.verb == "sample" else rank)
+        and len(options.origin) in (0, rank)
+        and min(image) > 0
+        and min(options.orders) >= 0
+        and options.border in (*taps.BORDERS, taps.CUT, taps.CYCLE)
+        and all(shape is None or not items or items % shape[0] == 0 for shape in (input, positions, matrix))
+    )
+
+
+def _multiplications(options: Sampler, input: Any, positions: Any, matrix: Any) -> int:
+    """One a tap and channel."""
+    items, channels, *size = _shape(options, input, positions, matrix)
+    count = math.prod(input[2:] if options.verb == "splat" else size)
+    return items * channels * count * taps.TAPS[options.mode] ** len(options.orders)
+
+
+def _record(name: str, input: str, positions: str) -> Operator:
+    return register(
+        Operator(
+            name=name,
+            package=__package__,
+            backends=("reference", "cpu"),
+            operands=(
+                Operand(input, image=True),
+                Operand(positions, Role.POSITION, image=True)
+                if name == "warp"
+                else Operand(positions, Role.POSITION, gradient_layout=lambda shape, strides: False),
+                Operand("matrix", Role.POSITION, gradient_layout=lambda shape, strides: False),
+            ),
+            options=Sampler,
+            schemas=(
+                f"({_OPERANDS}, {_OPTIONS}) -> Tensor",
+                f"(Tensor grad, {_OPERANDS}, {_OPTIONS}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+            ),
+            rule=SamplerRule,
+            shape=_shape,
+            fits=_fits,
+            multiplications=_multiplications,
+            channels_last=lambda options, strides: not options.is_grid and is_channels_last(strides),
+        )
+    )
+
+
+SAMPLE = _record("sample", "input", "positions")
+SPLAT = _record("splat", "values", "positions")
+WARP = _record("warp", "input", "flow")
+GRID_SAMPLE = _record("grid_sample", "input", "grid")

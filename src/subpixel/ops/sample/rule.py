@@ -1,0 +1,84 @@
+"""The derivative along the positions.
+
+The options hold an order of derivative for each component of a position. A step along one component is the
+same operator with that order one higher, and with each sample's values scaled by the length of its step.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+from subpixel.core.record import Array
+from subpixel.rules.hessian import Flags, Rule, Slots, put
+
+INPUT, POSITIONS, MATRIX = 1, 2, 3  # in a point
+
+
+@functools.cache
+def _geometry() -> Any:
+    return importlib.import_module(f"{__package__}.geometry")  # it needs NumPy
+
+
+class SamplerRule(Rule):
+    def _with(self, **changes: Any) -> "SamplerRule":
+        return SamplerRule(self.host, self.step._replace(options=self.step.options._replace(**changes)))
+
+    def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
+        terms: list[Slots] = []
+        if tangents[INPUT] is not None and self.step.options.fill != 0:  # the fill is a constant
+            moved = put(point, INPUT, tangents[INPUT])
+            terms, tangents[INPUT] = [self._with(fill=0.0).gradient(moved, put(wanted, INPUT, False))], None
+        if tangents[POSITIONS] is not None:
+            steps = _geometry().components(self.wide(tangents[POSITIONS]), self.step.options)
+            terms += self._along_steps(point, steps, wanted)
+        if tangents[MATRIX] is not None:
+            terms += self._along_matrix(point, self.wide(tangents[MATRIX]), wanted)
+        return terms
+
+    def _along_steps(self, point: Slots, steps: Array, wanted: Flags) -> list[Slots]:
+        """``steps`` is (N, rank, ...)."""
+        options, terms, repeated = self.step.options, [], _geometry().repeated
+        items = self.operator.result_shape(point[1:], options)[0]
+        slot = INPUT if options.verb == "splat" else 0  # the one with a value for each sample
+        for axis, order in enumerate(options.orders):
+            step = repeated(steps[:, axis : axis + 1], items)
+            scaled = None if point[slot] is None else repeated(self.wide(point[slot]), items) * step
+            term = self._with(orders=put(options.orders, axis, order + 1)).gradient(
+                put(point, slot, scaled), wanted
+            )
+            if term[slot] is not None:
+                term[slot] = self._shared(term[slot] * step, items if slot == 0 else point[slot].shape[0])
+            terms.append(term)
+        return terms  # type: ignore[return-value]
+
+    def _along_matrix(self, point: Slots, step: Array, wanted: Flags) -> list[Slots]:
+        geometry, options, xp = _geometry(), self.step.options, self.xp
+        rank, index = len(options.size), geometry.indices(options, step)
+        moves = geometry.applied(step, index)
+        if step.shape[1] == rank:
+            return self._along_steps(point, moves, wanted)
+        sums = geometry.applied(self.wide(point[MATRIX]), index)
+        depth = xp.where(sums[:, rank:] == 0, 1.0, sums[:, rank:])  # there the position is outside
+        positions, sinking = sums[:, :rank] / depth, moves[:, rank:] / depth
+        steps = moves[:, :rank] / depth - positions * sinking
+        terms = self._along_steps(point, steps, wanted)
+        if wanted[MATRIX]:  # the steps depend on the matrix too
+            samples = (
+                self._with(orders=put(options.orders, a, n + 1)).forward(point)
+                for a, n in enumerate(options.orders)
+            )
+            slopes = xp.stack(
+                [self.host.sum(self.wide(point[0]) * sample, (1,)) for sample in samples], axis=1
+            )
+            slopes = self._shared(slopes, step.shape[0]) / depth
+            last = xp.sum(slopes * (positions * sinking - steps), axis=1, keepdims=True)
+            rows, axes = xp.concat([-slopes * sinking, last], axis=1), tuple(range(2, 2 + rank))
+            columns = [self.host.sum(rows * whole, axes) for whole in (*index, 1.0)]
+            terms.append([None, None, None, xp.stack(columns, axis=2)])
+        return terms
+
+    def _shared(self, array: Array, items: int) -> Array:
+        """Summed over the neighbours that share one of ``items``."""
+        if array.shape[0] == items:
+            return array
+        return self.host.sum(self.xp.reshape(array, (items, array.shape[0] // items, *array.shape[1:])), (1,))
