@@ -44,16 +44,16 @@ def accumulate(
         return run(Sink(unused, unused, unused, False, False))
     shape = (*view.shape[:-1], buffers.padded(view.shape[-1], dtype))
     total = view.zero_() if buffers.is_packed(view, shape, wide) else view.new_zeros(shape, dtype=wide)
-    if torch.are_deterministic_algorithms_enabled():
-        _sum_exactly(total, run)
-    else:
-        run(Sink(total, total, total, True, False))
+    add_into(total, run)
     if total is not view:
         view.copy_(buffers.unpadded(total, view))
 
 
-def _sum_exactly(total: Tensor, run: Callable[[Sink], None]) -> None:
-    scale, fixed = total.new_zeros(total.shape), total.new_zeros(total.shape, dtype=torch.int64)
+def add_into(total: Tensor, run: Callable[[Sink], None]) -> None:
+    """Add what ``run`` scatters to ``total``, which holds dense zeros of float32 or float64."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return run(Sink(total, total, total, True, False))
+    scale, fixed = torch.zeros_like(total), torch.zeros_like(total, dtype=torch.int64)
     run(Sink(total, scale, fixed, True, False))
     torch.div(fixed.to(total.dtype).reciprocal_().mul_(2.0**61), scale, out=scale)
     scale.clamp_(max=torch.finfo(total.dtype).max / 4)
@@ -67,13 +67,15 @@ def _sum_exactly(total: Tensor, run: Callable[[Sink], None]) -> None:
 def scatter(sink: Sink, corners: Corners, channel: tl.tensor, lanes: tl.tensor, value: tl.tensor) -> None:
     """The adjoint of sampling: add ``value``, times each corner's weight, to that corner."""
     for k in tl.static_range(4):
-        address = corners.address[k] + channel
-        live = corners.valid[k] & lanes
-        term = corners.weight[k] * value
-        if sink.fixed.dtype.element_ty == tl.int64:
-            _add_exactly(sink, address, term, live)
-        else:
-            tl.atomic_add(sink.total + address, term, live, sem="relaxed")
+        add(sink, corners.address[k] + channel, corners.weight[k] * value, corners.valid[k] & lanes)
+
+
+@device_function
+def add(sink: Sink, address: tl.tensor, term: tl.tensor, live: tl.tensor) -> None:
+    if sink.fixed.dtype.element_ty == tl.int64:
+        _add_exactly(sink, address, term, live)
+    else:
+        tl.atomic_add(sink.total + address, term, live, sem="relaxed")
 
 
 @device_function
