@@ -15,6 +15,7 @@ BORDERS = ("constant", "clamp", "mirror", "reflect", "wrap")
 # SciPy's "constant" and "wrap". They act on the position, and the taps of one inside are mirrored.
 CUT, CYCLE = "cut", "cycle"
 FAR = 2.0**40  # any position beyond counts as this one
+_EXACT = 1 << 22  # float32 holds positions up to here to half a pixel
 SPLINE_MARGIN = 12  # pixels by which SciPy extends a constant or clamped image before its prefilter
 
 _KEYS = ((0, -0.75, 1.5, -0.75), (1, 0, -2.25, 1.25), (0, 0.75, 1.5, -1.25), (0, 0, -0.75, 0.75))
@@ -62,6 +63,16 @@ class Sampler(NamedTuple):
     def drops_nan(self) -> bool:
         """Whether a NaN position is outside, as in those of SciPy's modes that move positions."""
         return self.like.startswith("scipy") and self.border not in ("constant", "clamp")
+
+    def sums_in_float64(self, itemsize: int, is_whole: bool) -> bool:
+        """For an image whose items have this many bytes, and are integers or not."""
+        return itemsize == 8 or (is_whole and (itemsize > 2 or self.like.startswith("scipy")))
+
+    def places_in_float64(self, size: Sequence[int], itemsize: int, given: int, is_matrix: bool) -> bool:
+        """Whether positions need float64 though the sums do not. ``given`` is their own item size."""
+        # A float64 matrix is what NumPy makes, and float32 is ample for the 256 levels of a photograph.
+        is_wide = given == 8 and not (is_matrix and itemsize == 1)
+        return is_wide or self.like.startswith("scipy") or max(*size, *self.size, 0) > _EXACT
 
 
 class Extension(NamedTuple):
@@ -173,6 +184,11 @@ def _b_spline(degree: int, pixel: int) -> list[Fraction]:
             term = math.comb(degree + 1, knot) * math.comb(degree, power) * start ** (degree - power)
             total[power] += (-1) ** knot * term / math.factorial(degree)
     return total
+
+
+def integer_limits(lowest: int, highest: int, double: bool) -> tuple[float, float]:
+    """The floats to which an integer result is clipped. The upper one is rounded down."""
+    return float(lowest), float(highest + 1 - max((highest + 1) >> (53 if double else 24), 1))
 
 
 def horizon(pole: float, itemsize: int) -> int:

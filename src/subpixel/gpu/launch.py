@@ -45,7 +45,7 @@ def _disguised(value: Any) -> Any:
     offers no way to turn that off. These are neither, so a new shape compiles nothing.
     """
     if isinstance(value, tuple):
-        return type(value)(*map(_disguised, value))
+        return tuple.__new__(type(value), map(_disguised, value))
     return 4 * value + 3 if isinstance(value, int) and not isinstance(value, bool) else value
 
 

@@ -38,8 +38,8 @@ def sample(
         mode: ``"nearest"``, with ties upwards; ``"linear"``; ``"cubic"``, Keys' kernel with a = −0.75; or
             ``"spline2"`` to ``"spline5"``, interpolating B-splines.
         border: around ``a b c d``, ``"constant"`` has ``fill``; ``"clamp"`` is ``a a | a b c d | d d``;
-            ``"mirror"`` is ``c b | a b c d | c b``; ``"reflect"`` is ``b a | a b c d | d c``; and ``"wrap"`` is
-            ``c d | a b c d | a b``.
+            ``"mirror"`` is ``c b | a b c d | c b``; ``"reflect"`` is ``b a | a b c d | d c``; and
+            ``"wrap"`` is ``c d | a b c d | a b``.
         fill: the value beyond a constant border.
         data_format: ``"NCHW"``, or ``"NHWC"`` for channels last at any rank, in input and the result.
 
@@ -137,7 +137,8 @@ def warp(
     name, where = ("flow", flow) if matrix is None else ("matrix", None if is_listed else matrix)
     framework, where = checks.arrays("input", input, name, where)
     lengths = checks.spatial("input", input, nhwc)
-    rank, numbers = len(lengths), ()
+    rank = len(lengths)
+    numbers: tuple[float, ...] = ()
     lengths = lengths if size is None else checks.size(size, rank, 0)
     if flow is not None:
         flow = checks.flow(framework, where, lengths, nhwc)

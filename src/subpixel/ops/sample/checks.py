@@ -100,7 +100,8 @@ def flow(framework: Any, array: Array, lengths: Sequence[int], nhwc: bool) -> Ar
 def matrix_shape(shape: tuple[int, ...], rank: int) -> None:
     if len(shape) not in (2, 3) or shape[-2:] not in ((rank, rank + 1), (rank + 1, rank + 1)):
         raise ValueError(
-            f"matrix has shape {shape}, expected {(rank, rank + 1)} or {(rank + 1, rank + 1)}, or a batch of those"
+            f"matrix has shape {shape}, expected {(rank, rank + 1)} or {(rank + 1, rank + 1)}, "
+            "or a batch of those"
         )
 
 

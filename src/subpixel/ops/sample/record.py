@@ -64,7 +64,7 @@ def _record(name: str, input: str, positions: str) -> Operator:
         Operator(
             name=name,
             package=__package__,
-            backends=("reference", "cpu"),
+            backends=("reference", "cpu", "gpu"),
             operands=(
                 Operand(input, image=True),
                 Operand(positions, Role.POSITION, image=True)

@@ -31,11 +31,11 @@ def forward(input: Array, positions: Array | None, matrix: Array | None, options
         zero = sum(xp.sum(array[:0]) for array in (input, positions, matrix) if array is not None)
         return xp.astype(xp.broadcast_to(zero, shape), dtype)
     is_whole = xp.isdtype(dtype, "integral") if hasattr(dtype, "is_floating_point") else dtype.kind in "iu"
-    if is_whole and (options.like.startswith("scipy") or dtype.itemsize > 2):
+    if is_whole and options.sums_in_float64(dtype.itemsize, True):
         input = xp.astype(input, _widest(input))
     input, positions, matrix = widen(input, positions, matrix)
     result = (_splat if options.verb == "splat" else _sample)(input, positions, matrix, options, shape)
-    return _rounded(result, dtype) if is_whole else xp.astype(result, dtype, copy=False)
+    return rounded(result, dtype) if is_whole else xp.astype(result, dtype, copy=False)
 
 
 def _sample(input: Array, positions: Any, matrix: Any, options: Sampler, shape: tuple[int, ...]) -> Array:
@@ -165,10 +165,10 @@ def _widest(like: Array) -> Any:
     return xp.result_type(float)
 
 
-def _rounded(result: Array, dtype: Any) -> Array:
+def rounded(result: Array, dtype: Any) -> Array:
     """With halves away from zero, and clipped. NaN is 0."""
     xp, limits = array_namespace(result), array_namespace(result).iinfo(dtype)
-    highest = limits.max + 1 - max((limits.max + 1) >> (53 if result.dtype.itemsize == 8 else 24), 1)
-    result = xp.clip(xp.where(xp.isnan(result), 0.0, result), float(limits.min), float(highest))
+    ends = taps.integer_limits(limits.min, limits.max, result.dtype.itemsize == 8)
+    result = xp.clip(xp.where(xp.isnan(result), 0.0, result), *ends)
     whole = xp.trunc(result)
     return xp.astype(whole + xp.trunc(2 * (result - whole)), dtype)

@@ -36,9 +36,9 @@ def _blocks(length: Value, block: Value) -> Value:
 def _tiles(rows: Any, task: Value) -> Iterator[tuple[Value, Value, Value]]:
     """A task's tiles: the item, the first position and how many."""
     length = rows.tile * rows.tiles
-    item, start = task // _blocks(rows.count, length), task % _blocks(rows.count, length) * length
-    for first in loop(start, minimum(start + length, rows.count), rows.tile):
-        yield item, first, minimum(rows.tile, rows.count - first)
+    item, start = task // _blocks(rows.length, length), task % _blocks(rows.length, length) * length
+    for first in loop(start, minimum(start + length, rows.length), rows.tile):
+        yield item, first, minimum(rows.tile, rows.length - first)
 
 
 class _Tile:
@@ -113,7 +113,7 @@ def _dot(geometry: Any, pixels: Any, rows: Any, own: Any, slopes: Any, task: Val
 
 
 def _span(rows: Any, slabs: Any, item: Value, first: Value) -> Pointer:
-    return slabs.spans + 2 * (item * _blocks(rows.count, rows.tile) + first // rows.tile)
+    return slabs.spans + 2 * (item * _blocks(rows.length, rows.tile) + first // rows.tile)
 
 
 @primitive
@@ -129,11 +129,11 @@ def _survey(geometry: Any, rows: Any, own: Any, slabs: Any, task: Value) -> None
 def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: Value) -> None:
     table, size, axis = Table(geometry, own), size_of(build.real), axis_counts(geometry, 0)
     number, part, image = (
-        task % slabs.count,
-        task // slabs.count % slabs.parts,
-        task // slabs.count // slabs.parts,
+        task % slabs.number,
+        task // slabs.number % slabs.parts,
+        task // slabs.number // slabs.parts,
     )
-    slab = Slab(number * axis.n // slabs.count, (number + 1) * axis.n // slabs.count)
+    slab = Slab(number * axis.n // slabs.number, (number + 1) * axis.n // slabs.number)
     share = _blocks(pixels.channels, slabs.parts)
     low, high = part * share, minimum((part + 1) * share, pixels.channels)
     in_place, by_planes = pixels.address > 0, pixels.run > 0
@@ -146,10 +146,10 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
         (slabs.picks + at).store(at)
     reaches = adding.reaching(table, slab, F64)
     for item in loop(image * pixels.sharing, (image + 1) * pixels.sharing):
-        for first in loop(0, rows.count, rows.tile):
-            count, span = minimum(rows.tile, rows.count - first), _span(rows, slabs, item, first)
-            kept, all_kept = Cell(count), Cell(slabs.count.equals(1))
-            with when(slabs.count > 1):
+        for first in loop(0, rows.length, rows.tile):
+            count, span = minimum(rows.tile, rows.length - first), _span(rows, slabs, item, first)
+            kept, all_kept = Cell(count), Cell(slabs.number.equals(1))
+            with when(slabs.number > 1):
                 kept.value = select(reaches(span[0], span[1]), count, 0)
                 all_kept.value = (span[0] >= slab.start.to(F64) - 1) & (span[1] <= slab.stop.to(F64))
             with when(kept.value > 0):

@@ -76,14 +76,11 @@ class _Planner:
             positions = self.kept(np.reshape(options.numbers, (1, -1, self.rank + 1)))
         self.arrays, self.axes = arrays._replace(positions=positions), taps.axes(options, image.shape[2:])
 
-        is_scipy, is_whole = options.like.startswith("scipy"), image.dtype.kind in "iu"
-        self.real = (
-            views.FLOAT64 if is_whole and (is_scipy or image.itemsize > 2) else views.real_type((image, rows))
+        double = options.sums_in_float64(max(image.itemsize, rows.itemsize), image.dtype.kind in "iu")
+        self.real = views.FLOAT64 if double else views.FLOAT32
+        self.precise = double or options.places_in_float64(
+            image.shape[2:], image.itemsize, positions.itemsize, problem.is_matrix
         )
-        # A float64 matrix is what NumPy makes, and float32 is ample for the 256 levels of a photograph.
-        given = None if problem.is_matrix and image.itemsize == 1 else positions
-        reach = max(*image.shape[2:], *options.size, 0)
-        self.precise = is_scipy or views.FLOAT64 in (self.real, views.real_type([given], reach))
         self.samples = problem.items * rows.shape[2] * self.taps**self.rank
         self.workers = views.workers(problem.threads, self.samples * (1 + image.shape[1] // 4))
         self.own = work.Private()
@@ -110,8 +107,9 @@ class _Planner:
         overrun = -(-(-self.taps * run * image.itemsize % 4) // (max(run, 1) * image.itemsize))
         strided = run == 1 and image.strides[-1] != image.itemsize
         geometry = self.geometry(image.strides[2:], image.shape[-1] if strided else overrun)
+        sharing = self.problem.items // len(image)
         pixels = Pixels(
-            memory.address(image), *image.strides[:2], self.problem.items // len(image), image.shape[1], run
+            memory.address(image), image.strides[0], image.strides[1], sharing, image.shape[1], run
         )
         rows = self.rows(run, image.shape[1], writes=verb == "gather")
         records: list[Any] = [geometry, pixels, rows, self.buffers(rows, run)]
@@ -155,10 +153,10 @@ class _Planner:
         slabs = Slabs(
             array=views.view(_flat(image), self.real, True),
             window=0,
-            count=count,
+            number=count,
             parts=parts,
             plane=plane,
-            spans=self.program.take(16 * self.problem.items * -(-rows.count // rows.tile)),
+            spans=self.program.take(16 * self.problem.items * -(-rows.length // rows.tile)),
             picks=self.own.take(16 * PLANE),
         )
         if count > 1:
@@ -169,14 +167,14 @@ class _Planner:
             prefilter.transposed(self.program, image, result, self.options, self.real, self.problem.threads)
 
     def tasks(self, rows: Rows) -> int:
-        return self.problem.items * -(-rows.count // (rows.tile * rows.tiles))
+        return self.problem.items * -(-rows.length // (rows.tile * rows.tiles))
 
     def launch(self, name: str, tasks: int, records: Any, stored: np.dtype, steps: Sequence[int]) -> None:
         large = sum(axis.n * max(step, 1) for axis, step in zip(self.axes, steps, strict=True)) >= _LARGE
         traits = Traits(
             self.problem.verb, self.rank, self.taps, views.stored_name(stored), self.precise, large
         )
-        options = {"workers": self.workers, "private": self.own.size, "traits": traits}
+        options: dict[str, Any] = {"workers": self.workers, "private": self.own.size, "traits": traits}
         self.program.run(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))
 
     def geometry(self, steps: Sequence[int], overrun: int) -> Geometry:
@@ -208,9 +206,10 @@ class _Planner:
             source = (
                 Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
             )
-        tables = np.array(numbers, np.float64), np.array(counts, np.int64), np.array(polynomials, self.real)
         return Geometry(
-            *[memory.address(self.kept(table)) for table in tables],
+            numbers=memory.address(self.kept(np.array(numbers, np.float64))),
+            counts=memory.address(self.kept(np.array(counts, np.int64))),
+            polynomials=memory.address(self.kept(np.array(polynomials, self.real))),
             source=source,
             to_even=options.is_grid,
             drops_nan=options.drops_nan,
@@ -228,7 +227,7 @@ class _Planner:
             in_place=array.dtype == self.real
             and array.strides[2 if run else 1] == array.itemsize
             and min(array.strides) >= 0,
-            count=array.shape[2],
+            length=array.shape[2],
             tile=tile,
             tiles=task_length(problem.items, array.shape[2], problem.threads) // tile,
             block=block,

@@ -88,8 +88,8 @@ def place(table: Table, item: Value, first: Value, count: Value) -> None:
         address = select(source.equals(Source.FLOW), given.address(), table.positions.address())
         _move_planes(table, geometry.positions, item, first, count, Pointer.at(address, given.kind))
     with when(source.equals(Source.GRID)):
-        for axis in loop(0, rank):
-            numbers, plane = axis_numbers(geometry, axis), table.positions + axis * PLANE
+        for each in loop(0, rank):
+            numbers, plane = axis_numbers(geometry, each), table.positions + each * PLANE
             for at in loop(0, count, lanes):
                 (plane + at).store(
                     ((plane + at).load(lanes) + numbers.origin) * numbers.scale + numbers.shift

@@ -39,7 +39,7 @@ _UNROLLED = 16  # the most taps that are written out
 
 
 class Values(NamedTuple):
-    """A tile of results, or of their gradient. Either its channels or its positions are next to each other."""
+    """A tile of results, or of their gradient. Either its channels or its positions lie together."""
 
     start: Pointer
     step: Value

@@ -90,7 +90,7 @@ class Rows(NamedTuple):
     array: View
     sharing: int
     in_place: int  # whether it is laid out as a tile is
-    count: int  # positions of an item
+    length: int  # positions of an item
     tile: int
     tiles: int  # of a task
     block: int  # channels handled at once
@@ -124,7 +124,7 @@ class Slabs(NamedTuple):
 
     array: View  # as (item, channel, pixel)
     window: OwnReals  # where a task adds up, unless that is the array itself
-    count: int
+    number: int
     parts: int
     plane: int  # pixels at one index of the first axis
     spans: Doubles  # [item][tile]: the lowest and the highest position on the first axis

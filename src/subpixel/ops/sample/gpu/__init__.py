@@ -1,0 +1,189 @@
+"""The sampler on a GPU. Splatting is sampling with the image and the samples in each other's place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from subpixel.core import taps
+from subpixel.core.cache import cached
+from subpixel.core.taps import Sampler
+from subpixel.gpu import plans, tables
+from subpixel.gpu.launch import launch
+from subpixel.gpu.scatter import Sink, add_into
+from subpixel.ops.sample.gpu import records
+from subpixel.ops.sample.gpu.kernel import visit
+from subpixel.ops.sample.gpu.records import Axes, Counts, Numbers, Steps, Work
+from subpixel.ops.sample.reference import rounded
+from subpixel.reference import splines
+
+_PLANAR, _WIDE = plans.Tile(128, 1, registers=255), plans.Tile(32, 16, registers=255)
+_MANY = 8  # from this many channels on, threads run across those that lie together
+_PROGRAMS = 2048  # enough to fill any GPU
+
+
+def forward(out: Tensor, input: Tensor, positions: Any, matrix: Any, options: Sampler) -> None:
+    call = _Call(input, out, positions, matrix, options)
+    if options.verb == "splat":
+        call.scatter(out, _flat(input))
+    else:
+        call.run(_flat(out), call.coefficients(input))
+
+
+def backward(
+    grads: Sequence[Any], grad: Tensor, input: Tensor, positions: Any, matrix: Any, options: Sampler
+) -> None:
+    call, (d_input, d_positions, d_matrix) = _Call(input, grad, positions, matrix, options), grads
+    is_splat, rank, slopes = options.verb == "splat", len(options.orders), None
+    image, rows = (grad, _flat(input)) if is_splat else (input, _flat(grad))
+    if d_positions is not None:
+        slopes = call.for_each_item(d_positions := _components(d_positions, options))
+    elif d_matrix is not None:  # a sum for each tile, of as many as the smaller tile would make
+        tiles = plans.blocks(rows.shape[2], _WIDE.pixels)
+        slopes = grad.new_zeros((len(grad), (rank + 1) ** 2, tiles), dtype=call.real)
+    read = call.coefficients(image) if is_splat or slopes is not None else None
+
+    if d_input is not None and not is_splat:
+        call.scatter(d_input, rows, read, slopes)
+    elif slopes is not None:
+        call.run(rows, read, slopes=slopes)
+    if d_input is not None and is_splat:
+        call.run(values := call.for_each_item(d_input := _flat(d_input)), read)
+        _sum_into(d_input, values)
+    if slopes is not None and d_matrix is None:
+        _sum_into(d_positions, slopes)
+    elif slopes is not None:
+        _sum_into(d_matrix, slopes.sum(2).unflatten(1, (rank + 1, -1))[:, : d_matrix.shape[1]])
+
+
+class _Call:
+    def __init__(self, input: Tensor, out: Tensor, positions: Any, matrix: Any, options: Sampler) -> None:
+        self.options, self.items, rank = options, out.shape[0], len(options.orders)
+        self.size = tuple((out if options.verb == "splat" else input).shape[2:])
+        if positions is not None:
+            self.positions = _components(positions, options)
+            self.source = (
+                records.GRID
+                if options.is_grid
+                else records.FLOW
+                if options.verb == "warp"
+                else records.POINTS
+            )
+        else:
+            if matrix is None:
+                listed = np.reshape(options.numbers, (1, -1, rank + 1))
+                (matrix,) = tables.upload((listed.tobytes(), rank), lambda: [listed], out.device)
+            self.positions = matrix
+            self.source = records.AFFINE if matrix.shape[1] == rank else records.PROJECTIVE
+        is_whole = not input.is_floating_point()
+        double = options.sums_in_float64(max(input.itemsize, out.itemsize), is_whole)
+        self.real = torch.float64 if double else torch.float32
+        self.precise = double or options.places_in_float64(
+            self.size, input.itemsize, self.positions.itemsize, positions is None
+        )
+
+    def coefficients(self, image: Tensor) -> Tensor:
+        return splines.coefficients(image.to(self.real), self.options) if self.options.is_filtered else image
+
+    def for_each_item(self, target: Tensor) -> Tensor:
+        """Where several items share a gradient, each gets one of its own first."""
+        is_own = target.shape[0] == self.items
+        return target if is_own else target.new_empty((self.items, *target.shape[1:]), dtype=self.real)
+
+    def scatter(self, target: Tensor, rows: Tensor, image: Any = None, slopes: Any = None) -> None:
+        options = self.options
+        if options.margin:
+            shape = (*target.shape[:2], *[n + 2 * options.margin for n in self.size])
+            total = target.new_zeros(shape, dtype=self.real)
+        else:
+            total = target.zero_() if target.dtype == self.real else torch.zeros_like(target, dtype=self.real)
+        add_into(total, lambda sink: self.run(rows, image, sink, slopes))
+        total = splines.transposed(total, options) if options.is_filtered else total
+        if total is target:
+            return
+        if not target.is_floating_point():
+            total = rounded(total, target.dtype)
+        target.copy_(total)
+
+    def run(self, rows: Tensor, image: Any, sink: Sink | None = None, slopes: Any = None) -> None:
+        """With neither a sink nor slopes, ``rows`` is written."""
+        arrays = rows, image, None if sink is None else sink.total, self.positions, slopes
+        layouts = tuple([None if x is None else (x.shape, x.stride()) for x in arrays])
+        facts = self.items, self.size, self.source, self.real == torch.float64, self.precise
+        plan, traits, described = _plan(self.options, *facts, rows.dtype, layouts)
+        fills = self.options.fill, self.options.outside
+        launch(visit, plan, rows, image, sink, self.positions, slopes, *described, *fills, **traits)
+
+
+@cached
+def _plan(
+    options: Sampler,
+    items: int,
+    size: tuple[int, ...],
+    source: int,
+    double: bool,
+    precise: bool,
+    dtype: torch.dtype,
+    layouts: tuple[Any, ...],
+) -> tuple[plans.Plan, dict[str, Any], tuple[Any, ...]]:
+    rows, image, sink, _, slopes = layouts
+    (_, channels, count), axes = rows[0], taps.axes(options, size)
+    pixels = [layout[1] for layout in (image or sink, sink or image)]
+    wide = channels >= _MANY and pixels[0][1] == pixels[1][1] == 1
+    tile = _WIDE if wide else _PLANAR
+    tiles, blocks = plans.blocks(count, tile.pixels), plans.blocks(channels, tile.channels)
+    share = blocks if slopes else max(plans.blocks(blocks, plans.blocks(_PROGRAMS, items * tiles)), 4)
+    work = Work(count, tiles, channels, plans.blocks(blocks, share), share * tile.channels)
+
+    counts, numbers = [], []
+    for index, axis in enumerate(axes):
+        length, steps = options.size[index] if options.size else 1, [each[2 + index] for each in pixels]
+        counts.append(Counts(axis.n, axis.first, *axis.extension, length, *steps))
+        origin = options.origin[index] if options.origin else axis.origin
+        numbers.append(
+            [origin, axis.scale, axis.shift, axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling]
+        )
+    exact = np.array(numbers, np.float64)
+    rough = exact.astype(np.float32)
+    rests = np.subtract(exact, rough, out=np.zeros_like(exact), where=np.isfinite(exact))
+    floats = [
+        tuple(Numbers(*row) for row in table.tolist()) for table in (rough, rests[: len(axes) * precise])
+    ]
+
+    orders = tuple(axis.order for axis in axes)
+    polynomials = [taps.polynomials(options.mode, order + term) for order in orders for term in (0, 1)]
+    ends = torch.iinfo(torch.int8 if dtype.is_floating_point else dtype)
+    traits = {
+        "RANK": len(axes),
+        "TAPS": taps.TAPS[options.mode],
+        "SOURCE": source,
+        "DOUBLE": double,
+        "PRECISE": precise,
+        "DROPS_NAN": options.drops_nan,
+        "ORDERS": orders,
+        "POLYNOMIALS": tuple(np.ravel(polynomials).tolist()),
+        "LIMITS": taps.integer_limits(ends.min, ends.max, double),
+    }
+    described = [
+        None if each is None else Steps._make((*each[1][:3], items // each[0][0])) for each in layouts
+    ]
+    plan = plans.Plan(items * tiles * work.parts, tile)
+    return plan, traits, (*described, Axes(tuple(counts), *floats), work)
+
+
+def _flat(array: Tensor) -> Tensor:
+    """A dense array, as every destination is, is never copied."""
+    return array.reshape(array.shape[0], array.shape[1], -1)
+
+
+def _components(positions: Tensor, options: Sampler) -> Tensor:
+    if options.verb == "warp":
+        return _flat(positions)
+    return positions.reshape(positions.shape[0], -1, positions.shape[-1]).transpose(1, 2)
+
+
+def _sum_into(target: Tensor, each: Tensor) -> None:
+    if each is not target:
+        target.copy_(each.unflatten(0, (target.shape[0], -1)).sum(1))

@@ -1,0 +1,257 @@
+"""The sampler's one kernel. Which arrays it is given decides whether it gathers, scatters or finds slopes.
+
+A program takes a tile of (positions, channels), and sums over the taps one axis inside another.
+"""
+
+# In a kernel, the fields of a tuple argument are Triton values.
+# mypy: disable-error-code="attr-defined, assignment, arg-type, operator"
+# Triton cannot unpack into a tuple.
+# ruff: noqa: RUF005
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from subpixel.gpu.launch import device_function, kernel, plain
+from subpixel.gpu.scatter import Sink, add
+from subpixel.gpu.tiles import rounded
+from subpixel.ops.sample.gpu.records import Axes, Counts, Steps, Work
+from subpixel.ops.sample.gpu.table import AFFINE, GRID, PROJECTIVE, Taps, indices, locate, numbers_of, place
+
+
+class Place(NamedTuple):
+    """Where the taps chosen so far lead."""
+
+    pixel: Any  # an offset into the image,
+    target: Any  # and one into its gradient
+    exists: Any
+    term: Any  # what is scattered, times their weights
+
+
+@kernel
+def visit(
+    first: tl.int64,
+    rows: tl.tensor,
+    image: tl.tensor,
+    sink: Sink,
+    given: tl.tensor,
+    slopes: tl.tensor,
+    row_steps: Steps,
+    image_steps: Steps,
+    sink_steps: Steps,
+    given_steps: Steps,
+    slope_steps: Steps,
+    axes: Axes,
+    work: Work,
+    fill: tl.float64,
+    outside: tl.float64,
+    RANK: tl.constexpr,
+    TAPS: tl.constexpr,
+    SOURCE: tl.constexpr,
+    DOUBLE: tl.constexpr,  # whether sums are float64,
+    PRECISE: tl.constexpr,  # and whether positions are
+    DROPS_NAN: tl.constexpr,
+    ORDERS: tl.constexpr,
+    POLYNOMIALS: tl.constexpr,  # [axis][weight or slope][tap][power], flat
+    LIMITS: tl.constexpr,  # of an integer result
+    TILE: tl.constexpr,  # several channels only if they lie together in the image
+) -> None:
+    REAL: tl.constexpr = tl.float64 if DOUBLE else tl.float32
+    KIND: tl.constexpr = tl.float64 if PRECISE else tl.float32
+    GATHERS: tl.constexpr = sink is None and slopes is None
+    work, row_steps, given_steps = Work(*plain(work)), Steps(*plain(row_steps)), Steps(*plain(given_steps))
+    program = (first + tl.program_id(0)).to(tl.int32)
+    part, tile, item = (
+        program % work.parts,
+        program // work.parts % work.tiles,
+        program // work.parts // work.tiles,
+    )
+    at = tile.to(work.length.dtype) * TILE[0] + tl.arange(0, TILE[0])[:, None]
+    live = at < work.length
+    p = place(given + _start(item, given_steps), given_steps, axes, at, live, RANK, SOURCE, KIND)
+
+    inside, known, table, strides, dots = live, live, (), (), ()
+    for axis in tl.static_range(RANK):
+        numbers = numbers_of(axes, axis, KIND)
+        within = (p[axis] >= numbers.lowest) & (p[axis] <= numbers.highest)
+        inside, known = inside & within, known & ((p[axis] == p[axis]) | DROPS_NAN)
+        own = Counts(*plain(axes.counts[axis]))
+        safe = tl.where(within, p[axis], 0.0)
+        taps = locate(safe, numbers, own, axis, TAPS, SOURCE, ORDERS[axis], POLYNOMIALS, REAL)
+        table, strides = table + (taps,), strides + ((own.step, own.sink_step),)
+        dots = dots + (tl.full((TILE[0], TILE[1]), 0, REAL),)
+    instead = tl.where(known, tl.full((), outside if GATHERS else 0, REAL), float("nan"))
+
+    for start in range(part * work.share, tl.minimum((part + 1) * work.share, work.channels), TILE[1]):
+        channel = start + tl.arange(0, TILE[1])[None, :].to(tl.int64)
+        lanes = live & (channel < work.channels)
+        row = (
+            rows
+            + _start(item, row_steps)
+            + channel * row_steps.channel
+            + at.to(tl.int64) * row_steps.position
+        )
+        values = tl.full((TILE[0], TILE[1]), 0, REAL) if GATHERS else tl.load(row, lanes, 0).to(REAL)
+        here = Place(
+            _channel(item, channel, image_steps, TILE[1] > 1),
+            _channel(item, channel, sink_steps, TILE[1] > 1),
+            lanes & inside,
+            values,
+        )
+        sums = _over(image, sink, here, table, strides, tl.full((), fill, REAL), 0, RANK, TAPS)
+        if GATHERS:
+            tl.store(row, _stored(tl.where(inside, sums[0], instead), rows.dtype.element_ty, LIMITS), lanes)
+        if slopes is not None:
+            dots = _dotted(dots, sums, values, lanes, RANK)
+
+    if slopes is not None:
+        dots = [
+            tl.where(inside, tl.sum(dot, 1, keep_dims=True), tl.where(live, instead, 0.0)) for dot in dots
+        ]
+        steps = Steps(*plain(slope_steps))
+        slopes += _start(item, steps)
+        if SOURCE >= AFFINE:
+            _store_matrix(
+                slopes + tile.to(tl.int64), steps, dots, p, indices(axes, at, RANK, KIND), RANK, SOURCE
+            )
+        else:
+            for axis in tl.static_range(RANK):
+                plane = slopes + (RANK - 1 - axis if SOURCE == GRID else axis) * steps.channel.to(tl.int64)
+                tl.store(
+                    plane + at.to(tl.int64) * steps.position,
+                    rounded(dots[axis], slopes.dtype.element_ty),
+                    live,
+                )
+
+
+@device_function
+def _start(item: tl.tensor, steps: Steps) -> tl.tensor:
+    return (item // steps.sharing).to(tl.int64) * steps.item
+
+
+@device_function
+def _channel(item: tl.tensor, channel: tl.tensor, steps: Steps, TOGETHER: tl.constexpr) -> tl.tensor:
+    offset = channel
+    if steps is not None:
+        own = Steps(*plain(steps))
+        offset = _start(item, own) + (channel if TOGETHER else channel * own.channel)
+    return offset
+
+
+@device_function
+def _over(
+    image: tl.tensor,
+    sink: Sink,
+    here: Place,
+    table: tl.tuple,
+    strides: tl.tuple,
+    fill: tl.tensor,
+    AXIS: tl.constexpr,
+    RANK: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tuple:
+    """Visit the taps of the axes from ``AXIS`` on. Returns their weighted sum, then its slope on each."""
+    if AXIS == RANK:
+        if sink is not None:
+            add(sink, here.target, here.term, here.exists)
+        value = here.term
+        if image is not None:
+            value = tl.where(here.exists, tl.load(image + here.pixel, here.exists).to(fill.dtype), fill)
+        sums = (value,)
+    else:
+        sums = ()
+        for _ in tl.static_range(RANK - AXIS + 1):
+            sums = sums + (tl.full(here.term.shape, 0, fill.dtype),)
+        if TAPS ** (RANK - AXIS) <= 16:
+            for tap in tl.static_range(TAPS):
+                chosen = Taps(*[field[tap] for field in table[AXIS]])
+                sums = _step(image, sink, here, table, strides, fill, sums, chosen, AXIS, RANK, TAPS)
+        else:
+            for tap in range(TAPS):
+                chosen = Taps(*[_picked(field, tap, TAPS) for field in table[AXIS]])
+                sums = _step(image, sink, here, table, strides, fill, sums, chosen, AXIS, RANK, TAPS)
+    return sums
+
+
+@device_function
+def _step(
+    image: tl.tensor,
+    sink: Sink,
+    here: Place,
+    table: tl.tuple,
+    strides: tl.tuple,
+    fill: tl.tensor,
+    sums: tl.tuple,
+    tap: Taps,
+    AXIS: tl.constexpr,
+    RANK: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tuple:
+    pixel = tap.pixel.to(tl.int64)
+    there = Place(
+        here.pixel + pixel * strides[AXIS][0],
+        here.target + pixel * strides[AXIS][1],
+        here.exists & (tap.pixel >= 0),
+        here.term * tap.weight,
+    )
+    inner = _over(image, sink, there, table, strides, fill, AXIS + 1, RANK, TAPS)
+    found = (tl.fma(inner[0], tap.weight, sums[0]), tl.fma(inner[0], tap.slope, sums[1]))
+    for later in tl.static_range(1, RANK - AXIS):
+        found = found + (tl.fma(inner[later], tap.weight, sums[later + 1]),)
+    return found
+
+
+@device_function
+def _picked(values: tl.tuple, index: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    value = values[0]
+    for other in tl.static_range(1, COUNT):
+        value = tl.where(index == other, values[other], value)
+    return value
+
+
+@device_function
+def _dotted(
+    dots: tl.tuple, sums: tl.tuple, grads: tl.tensor, lanes: tl.tensor, RANK: tl.constexpr
+) -> tl.tuple:
+    found = ()
+    for axis in tl.static_range(RANK):
+        found = found + (tl.fma(tl.where(lanes, sums[axis + 1], 0.0), grads, dots[axis]),)
+    return found
+
+
+@device_function
+def _stored(value: tl.tensor, DTYPE: tl.constexpr, LIMITS: tl.constexpr) -> tl.tensor:
+    """An integer has its halves away from zero, and is clipped. NaN is 0."""
+    if DTYPE.is_int():
+        value = tl.maximum(tl.where(value == value, value, 0.0), tl.full((), LIMITS[0], value.dtype))
+        value = tl.minimum(value, tl.full((), LIMITS[1], value.dtype))
+        whole = tl.floor(tl.abs(value))
+        whole = tl.where(tl.abs(value) - whole >= 0.5, whole + 1, whole)
+        value = tl.where(value < 0, -whole, whole)
+    return rounded(value, DTYPE)
+
+
+@device_function
+def _store_matrix(
+    sums: tl.tensor,
+    steps: Steps,
+    dots: tl.tuple,
+    p: tl.tuple,
+    index: tl.tuple,
+    RANK: tl.constexpr,
+    SOURCE: tl.constexpr,
+) -> None:
+    """What the tile adds to each entry's gradient. A position without a slope may be infinite."""
+    last = tl.full(dots[0].shape, 0, dots[0].dtype)
+    for row in tl.static_range(RANK + (SOURCE == PROJECTIVE)):
+        dot = last
+        if row < RANK:
+            dot = dots[row]
+            if SOURCE == PROJECTIVE:
+                dot = tl.where(dot == 0, 0.0, dot / p[RANK].to(dot.dtype))
+                last -= tl.where(dot == 0, 0.0, dot * p[row].to(dot.dtype))
+        for column in tl.static_range(RANK + 1):
+            term = dot
+            if column < RANK:
+                term = dot * index[column].to(dot.dtype)
+            tl.store(sums + (row * (RANK + 1) + column) * steps.channel.to(tl.int64), tl.sum(term))
