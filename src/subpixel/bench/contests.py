@@ -24,6 +24,7 @@ class Contest(NamedTuple):
     floor: str = ""  # a convolution's; by default a copy of the bytes
     thorough: bool = False  # also time half precision, a gradient penalty and fixed costs, and weigh memory
     by_default: bool = True
+    tolerance: float = 0  # of forward results, if not the usual one
 
 
 def resolve(name: str) -> Any:
@@ -105,6 +106,32 @@ CONTESTS = {
     ),
     "deform_aggregate": Contest(
         "DCNv3/v4 aggregation", _GATHER, "grid_sample", "grid_sample:deform_aggregate"
+    ),
+    "grid_sample": Contest(
+        "grid_sample",
+        {
+            "cpu": (
+                mean(FORWARD, None, 3).on("smooth"),
+                mean(TRAINING, "torch", 3.5).on("smooth"),
+                worst(None, 1.2),
+                ON_JAX,
+            ),
+            "cuda": (mean(FORWARD, "torch", 1), mean(TRAINING, "torch", 1)),
+        },
+        peer="torch",
+        function="torch_peers:grid_sample",
+        runtimes="grid_sample",
+    ),
+    # The engine of `grid_sample`, so it runs only when named.
+    "sample": Contest("Sample", {"cpu": (ON_JAX,)}, "grid_sample", "torch_peers:sample", by_default=False),
+    "splat": Contest("Splat", {"cpu": (ON_JAX,)}, "torch", "torch_peers:splat"),
+    "warp": Contest(
+        "Warp",
+        {"cpu": (worst(FORWARD, 1), ON_JAX.on("float32"))},
+        peer="grid_sample",
+        function="torch_peers:warp",
+        runtimes="warp",
+        tolerance=2e-2,  # bytes round either way, and OpenCV 4 rounds positions to 1/32 of a pixel
     ),
     MODEL: Contest(
         "Deformable ResNet-50",

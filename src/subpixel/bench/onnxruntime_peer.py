@@ -12,7 +12,7 @@ Arrays = dict[str, np.ndarray]
 Node = tuple[str, Arrays, dict[str, Any]]  # the operator, its inputs in order, its attributes
 
 CONSTANTS = ("weight", "bias", "sizes")  # stored in the model, so that the runtime may pack them once
-OPSET, IR_VERSION = 19, 9
+OPSET, IR_VERSION = 20, 9
 
 
 def deform_conv2d(input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int) -> Node:
@@ -56,6 +56,15 @@ def conv_transpose2d(
 
 def resize(input: Any, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Node:
     return interpolate(input, sizes, mode, antialias)
+
+
+def grid_sample(input: Any, grid: Any, mode: str, align_corners: bool) -> Node:
+    attributes = {"mode": mode.removeprefix("bi"), "align_corners": int(align_corners)}
+    return "GridSample", {"input": input, "grid": grid}, attributes
+
+
+def has(function: str, case: Case) -> bool:
+    return function in globals()
 
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:

@@ -78,6 +78,14 @@ class _Graph:
         node = operator(self.fed(input), weight, [stride] * 2, pads_begin=pads, pads_end=pads)
         return self.ops.add(node, bias.reshape(1, -1, 1, 1))
 
+    def grid_sample(self, input: Any, grid: Any, **options: Any) -> Any:
+        return self.ops.grid_sample(self.fed(input), self.fed(grid), {**options, "padding_mode": "zeros"})
+
+
+def has(function: str, case: Case) -> bool:
+    """It samples no volumes."""
+    return hasattr(_Graph, function) and case.arrays["input"].ndim == 4
+
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
     """A call that runs a case of NumPy arrays in a compiled model, without copying arrays in or out."""

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from subpixel.bench import memory, onnxruntime_peer, openvino_peer, steps
+from subpixel.bench import memory, onnxruntime_peer, opencv_peer, openvino_peer, steps
 from subpixel.bench.contests import CONTESTS, resolve
 from subpixel.bench.race import FULL, QUICK, Contestant, race
 from subpixel.bench.results import FLOOR, FORWARD, HALVES, JAX, LAYOUTS, NCHW, OURS, PENALTY, TRAINING, Row
 from subpixel.bench.torch_peers import copying
 from subpixel.catalog import Case
 
-RUNTIMES = {"onnxruntime": onnxruntime_peer.prepare, "openvino": openvino_peer.prepare}
+RUNTIMES = {"onnxruntime": onnxruntime_peer, "openvino": openvino_peer, "opencv": opencv_peer}
 HALF_TOLERANCE = 2e-2
 
 
@@ -31,6 +31,8 @@ def measure(case: Case, phase: str, device: torch.device, absent: Collection[str
         contestants += field.on_jax()
     if thorough:
         contestants += [*field.halves(), *field.penalty()]
+    if phase == FORWARD and (tolerance := field.contest.tolerance):
+        contestants = [dataclasses.replace(entry, tolerance=tolerance) for entry in contestants]
     race(row, contestants, QUICK if quick else FULL, device)
 
     if device.type == "cuda":
@@ -70,16 +72,13 @@ class _Field:
         ]
 
     def runtimes(self, absent: Collection[str]) -> Iterator[Contestant]:
-        """The inference runtimes have no gradients, no other layout, and neither gather-only operator."""
-        if self.phase == FORWARD and self.device.type == "cpu" and self.contest.runtimes:
+        """These have no gradients, and one layout."""
+        if self.phase == FORWARD and self.device.type == "cpu" and (function := self.contest.runtimes):
             case = self.case.to("numpy", "float32")
-            for name, prepare in RUNTIMES.items():
-                if name not in absent:
-                    yield Contestant(
-                        name,
-                        NCHW,
-                        _prepared_by_first_call(functools.partial(prepare, self.contest.runtimes), case),
-                    )
+            for name, runtime in RUNTIMES.items():
+                if name not in absent and runtime.has(function, case):
+                    prepare = functools.partial(runtime.prepare, function)
+                    yield Contestant(name, NCHW, _prepared_by_first_call(prepare, case))
 
     def on_jax(self) -> Iterator[Contestant]:
         """JAX has no layouts in memory, so its channels-last arrays are NHWC."""

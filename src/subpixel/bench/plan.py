@@ -13,7 +13,7 @@ DEFAULT_OPERATORS = tuple(
 )
 CPU_ONLY = (LATENCY, KVSTORE)
 NAMES = (*[name for name in CONTESTS if name in OPERATORS], *OTHERS)
-SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "jax")
+SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "opencv", "jax")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,16 @@ JAX = "subpixel on JAX"
 FLOOR = "floor"
 PENALTY = "gradient penalty"
 HALVES = ("float16", "bfloat16")
-PEERS = ("torchvision", "torch", "grid_sample", "onnxruntime", "openvino", "unpatched", "dense all-reduce")
+PEERS = (
+    "torchvision",
+    "torch",
+    "grid_sample",
+    "onnxruntime",
+    "openvino",
+    "opencv",
+    "unpatched",
+    "dense all-reduce",
+)
 
 NCHW, CHANNELS_LAST = LAYOUTS = ("NCHW", "channels-last")
 FORWARD, TRAINING = PHASES = ("forward", "training")

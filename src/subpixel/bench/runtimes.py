@@ -1,6 +1,7 @@
 """Importing the peers, and describing the machine."""
 
 import contextlib
+import ctypes
 import importlib
 import importlib.metadata
 import os
@@ -18,6 +19,7 @@ PACKAGES = {
     "torchvision": ("torchvision",),
     "onnxruntime": ("onnx", "onnxruntime"),
     "openvino": ("openvino",),
+    "opencv": ("cv2",),
     "jax": ("jax",),
 }
 
@@ -44,6 +46,14 @@ def why_missing(peer: str) -> str | None:
     return None
 
 
+def keep_freed_memory() -> None:
+    """By default glibc unmaps a large block when it is freed, and each call then faults its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def describe(device: torch.device) -> dict[str, str]:
     """The hardware and the versions that the figures depend on."""
     facts = {
@@ -54,7 +64,7 @@ def describe(device: torch.device) -> dict[str, str]:
         facts["GPU"] = torch.cuda.get_device_name(device)
     facts |= {"system": platform.system(), "Python": platform.python_version(), "subpixel": __version__}
     compiler = "triton" if device.type == "cuda" else "numba"
-    for package in (compiler, "torch", *PACKAGES):
+    for package in (compiler, "torch", *PACKAGES, "opencv-python", "opencv-python-headless"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts

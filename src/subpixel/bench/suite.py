@@ -8,7 +8,7 @@ from subpixel.bench import latency, model, operators, runtimes
 from subpixel.bench.contests import KVSTORE, MODEL
 from subpixel.bench.plan import LATENCY, Plan
 from subpixel.bench.race import FULL, QUICK
-from subpixel.bench.results import NCHW, Report, Row
+from subpixel.bench.results import FORWARD, NCHW, Report, Row
 
 
 def run(plan: Plan, progress: Callable[[str], None]) -> Report:
@@ -16,6 +16,7 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
     device = torch.device(plan.device)
     if device.type == "cuda":  # TF32 is not float32
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    runtimes.keep_freed_memory()
     report = Report(device.type, runtimes.describe(device))
     for peer in runtimes.PACKAGES if plan.on_cpu else ("torchvision",):
         if reason := "skipped" if peer in plan.skip else runtimes.why_missing(peer):
@@ -23,7 +24,8 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
 
     for operator, workload in plan.workloads():
         case = workload.build()
-        for phase in plan.phases:
+        is_whole = any(array.dtype.kind != "f" for array in case.arrays.values())
+        for phase in [phase for phase in plan.phases if phase == FORWARD or not is_whole]:
             progress(f"{operator}: {workload.name}, {phase}")
             report.rows.append(operators.measure(case, phase, device, report.missing, plan.quick))
 

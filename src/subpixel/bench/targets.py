@@ -20,6 +20,13 @@ class Target:
     bound: float
     at_most: bool = False
     without: tuple[str, ...] = ()
+    only: str = ""  # text that a row's name must contain
+
+    def covers(self, name: str) -> bool:
+        return name not in self.without and self.only in name
+
+    def on(self, rows: str) -> "Target":
+        return dataclasses.replace(self, label=f"{rows}: {self.label}", only=rows)
 
 
 def over(name: str) -> Ratio:

@@ -33,6 +33,35 @@ def conv_transpose2d(data_format: str, **arguments: Any) -> Tensor:
     return functional.conv_transpose2d(**arguments)
 
 
+def grid_sample(**arguments: Any) -> Tensor:
+    return functional.grid_sample(**arguments)
+
+
+def sample(input: Tensor, positions: Tensor, data_format: str) -> Tensor:
+    (height, width), (y, x) = input.shape[2:], positions.unbind(-1)
+    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1)
+    return functional.grid_sample(input, grid, align_corners=False)
+
+
+def warp(input: Tensor, data_format: str, flow: Any = None, matrix: Any = None) -> Tensor:
+    y, x = (torch.arange(n, dtype=torch.float32, device=input.device) for n in input.shape[2:])
+    index = torch.stack(torch.meshgrid(y, x, indexing="ij"), -1)
+    positions = flow.movedim(1, -1) + index if matrix is None else index @ matrix[..., :2].mT + matrix[..., 2]
+    result = sample(input.float(), positions.reshape(1, *index.shape), data_format)
+    return result if input.is_floating_point() else result.round().to(input.dtype)
+
+
+def splat(values: Tensor, positions: Tensor, size: tuple[int, int], data_format: str) -> Tensor:
+    total, whole = values.new_zeros(*values.shape[:2], size[0] * size[1]), positions.detach().floor()
+    for corner in (0, 0), (0, 1), (1, 0), (1, 1):
+        y, x = (pixel := whole + whole.new_tensor(corner)).long().unbind(-1)
+        inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
+        down, across = (1 - (positions - pixel).abs()).unbind(-1)
+        terms = (values * (down * across * inside)[:, None]).flatten(2)
+        total = total.scatter_add(2, ((y * size[1] + x) * inside).flatten(1)[:, None].expand_as(terms), terms)
+    return total.unflatten(2, size)
+
+
 def plain_convolution(input: Tensor, weight: Tensor, bias: Tensor, padding: int, data_format: str) -> Tensor:
     """The floor of a deformable convolution."""
     return functional.conv2d(input, weight, bias, padding=padding, groups=input.shape[1] // weight.shape[1])

@@ -38,7 +38,7 @@ def verdicts(report: Report) -> Iterator[Verdict]:
 
 
 def _judge(report: Report, subject: str, target: Target) -> Verdict | None:
-    rows = [row for row in report.select(subject, target.phase) if row.name not in target.without]
+    rows = [row for row in report.select(subject, target.phase) if target.covers(row.name)]
     ratios = {
         layout: [
             ratio
@@ -54,7 +54,9 @@ def _judge(report: Report, subject: str, target: Target) -> Verdict | None:
 
     partial = False
     if subject in OPERATORS:
-        expected = (len(OPERATORS[subject].workloads) - len(target.without)) * (1 if target.phase else 2)
+        expected = sum(target.covers(each.name) for each in OPERATORS[subject].workloads) * (
+            1 if target.phase else 2
+        )
         lacks_a_peer = any(name in PEERS for name in report.missing) or any(row.left_out for row in rows)
         partial = len(ratios[LAYOUTS[0]]) < expected or (target.ratio is Row.speedup and lacks_a_peer)
     return Verdict(subject, target.label, figures, target.bound, target.at_most, met, partial)

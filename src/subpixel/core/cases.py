@@ -30,6 +30,7 @@ class Case:
     coordinates: tuple[str, ...] = ()  # the arrays that hold positions
     images: tuple[str, ...] = ()  # those that follow data_format, "output" among them
     default_format: str = "NCHW"
+    has_formats: bool = True  # whether the function takes data_format. If not, NHWC is channels_last
 
     def __repr__(self) -> str:
         return f"{self.operator}-{self.name}"
@@ -77,7 +78,9 @@ class Case:
         """
         coordinate_dtype = coordinate_dtype or ("float64" if dtype == "float64" else "float32")
         options = dict(self.options)
-        if layout is not None and self.images:
+        if not self.has_formats:
+            layout = "channels_last" if layout == "NHWC" else layout
+        elif layout is not None and self.images:
             options["data_format"] = "NHWC" if layout == "NHWC" else "NCHW"
         arrays = {}
         for name, array in self.arrays.items():

@@ -17,7 +17,9 @@ _CASES = {
     sample: partial(Case, sample, coordinates=("positions",), images=("input", "output")),
     splat: partial(Case, splat, coordinates=("positions",), images=("values", "output")),
     warp: partial(Case, warp, coordinates=("flow", "matrix"), images=("input", "flow", "output")),
-    grid_sample: partial(Case, grid_sample, coordinates=("grid",)),
+    grid_sample: partial(
+        Case, grid_sample, coordinates=("grid",), images=("input", "output"), has_formats=False
+    ),
 }
 _PLACES = (2, 3, 4)  # the last ``rank`` of these are the default shape of the positions
 

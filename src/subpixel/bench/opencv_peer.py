@@ -1,0 +1,27 @@
+"""Warping in OpenCV, on the HWC image and the ready maps that it wants."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from subpixel.bench.runtimes import load
+from subpixel.catalog import Case
+
+
+def has(function: str, case: Case) -> bool:
+    return function == "warp"
+
+
+def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+    cv2 = load("cv2")
+    cv2.setNumThreads(threads)
+    image = np.moveaxis(case.arrays["input"][0], 0, -1).copy()
+    if "flow" in case.arrays:
+        y, x = case.arrays["flow"][0] + np.indices(image.shape[:2], np.float32)
+        call = partial(cv2.remap, image, x, y, cv2.INTER_LINEAR)
+    else:
+        matrix = case.arrays["matrix"][0, ::-1][:, [1, 0, 2]].copy()
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        call = partial(cv2.warpAffine, image, matrix, image.shape[1::-1], flags=flags)
+    return lambda: [call().transpose(2, 0, 1)[None]]
