@@ -1,6 +1,5 @@
 import collections
 import gc
-import importlib.util
 import os
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from support.peers import require
 
 from subpixel.core import cache
-from subpixel.core.record import OPERATORS
+from subpixel.frameworks import kernels
 
 # Two peers report their use over the network unless told not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -40,22 +39,15 @@ def _seed():
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """Counts entries into the kernels, under keys such as "cpu.roi_align.backward"."""
-    calls = collections.Counter()
+    calls, fill = collections.Counter(), kernels.fill
 
-    def count(module, direction, key):
-        kernel = getattr(module, direction)
-
-        def counted(*args, **kwargs):
-            calls[key] += 1
-            kernel(*args, **kwargs)  # returning no program keeps later calls from being replayed uncounted
-
-        monkeypatch.setattr(module, direction, counted)
+    def counted(backend, step, results, point):
+        if any(step.wanted):
+            calls[f"{backend}.{step.operator.name}.{'forward' if step.is_forward else 'backward'}"] += 1
+        fill(backend, step, results, point)  # returning no program keeps later calls from being replayed
 
     cache.clear()
-    for package in ("cpu", "gpu") if importlib.util.find_spec("triton") else ("cpu",):
-        for name, operator in OPERATORS.items():
-            for direction in ("forward", "backward") if package in operator.backends else ():
-                count(operator.module(package), direction, f"{package}.{name}.{direction}")
+    monkeypatch.setattr(kernels, "fill", counted)
     return calls
 
 

@@ -25,6 +25,7 @@ SIGNATURES = {
     "deform_attention": "(value, spatial_shapes, sampling_locations, attention_weights)",
     "deform_conv2d": "(input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None, *, "
     "convention='torchvision', data_format='NCHW')",
+    "grid_sample": "(input, grid, mode='bilinear', padding_mode='zeros', align_corners=None)",
     "interpolate": "(input, size=None, scale_factor=None, mode='nearest', align_corners=None, "
     "recompute_scale_factor=None, antialias=False, *, data_format='NCHW')",
     "resize": "(input, sizes=None, scales=None, *, mode='nearest', axes=None, like='onnx', "
@@ -33,7 +34,11 @@ SIGNATURES = {
     "data_format='NCHW')",
     "roi_align": "(input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, *, "
     "mode='avg', position_sensitive=False, boxes_num=None, box_grad=False, data_format='NCHW')",
+    "sample": "(input, positions, *, mode='linear', border='constant', fill=0.0, data_format='NCHW')",
     "set_num_threads": "(n)",
+    "splat": "(values, positions, size, *, mode='linear', border='constant', data_format='NCHW')",
+    "warp": "(input, flow=None, *, matrix=None, size=None, mode='linear', border='constant', fill=0.0, "
+    "data_format='NCHW')",
 }
 
 WITHOUT_FRAMEWORKS = """

@@ -67,11 +67,13 @@ def test_the_rules_import_no_framework():
 def test_at_most_three_other_files_name_an_operator(name):
     folder = RECORDS[name].package
     word = re.compile(rf"\b{name}\b")
+    if name in ("sample", "warp", "grid_sample"):  # prose has these words, so look for their modules
+        word = re.compile(re.escape(folder))
     naming = [
         module
         for module, path in FILES.items()
         if not f"{module}.".startswith(f"{folder}.")
-        and package(module) not in ("bench", "compat", "nn")
+        and package(module) not in ("bench", "compat", "demo", "ndimage", "nn")
         and word.search(path.read_text())
     ]
     assert "subpixel" in naming and len(naming) <= 3, naming

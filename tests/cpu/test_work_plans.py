@@ -11,8 +11,13 @@ from subpixel.cpu import memory, native, work
 from subpixel.cpu.records import Header
 
 THREADS = 16
-MAIN = {"forward", "backward", "merge", "pool", "resample", "pick"}
-ROWS = [pytest.param(row, id=f"{name}-{row.name}") for name, op in OPERATORS.items() for row in op.workloads]
+MAIN = {"forward", "backward", "merge", "pool", "resample", "pick", "gather", "dot", "scatter"}
+ROWS = [
+    pytest.param(row, id=f"{name}-{row.name}")
+    for name, op in OPERATORS.items()
+    for row in op.workloads
+    if not row.name.endswith("r, random") and "bicubic, " not in row.name  # planned as their neighbours are
+]
 
 
 @pytest.fixture
@@ -36,7 +41,11 @@ def launches(monkeypatch):
 def test_sixteen_threads_are_fed_within_the_memory_bound(row, launches):
     case = row.build().to("numpy", "float32")
 
+    is_whole = next(iter(case.arrays.values())).dtype.kind != "f"
+
     def step():
+        if is_whole:
+            return [case.run()]
         output, pullback = sp.vjp(case.function, **case.arrays, **case.options)
         return [output, *pullback(output).values()]
 
@@ -52,7 +61,7 @@ def test_sixteen_threads_are_fed_within_the_memory_bound(row, launches):
     size = produced + sum(array.nbytes for array in case.arrays.values())
     assert peak - produced <= 2 * size + THREADS * 16e6
     heavy = [launch for launch in launches if launch[0] in MAIN]
-    assert len(heavy) >= 2
+    assert len(heavy) >= 2 - is_whole
     if case.operator == "deform_conv2d":
         assert all(workers == THREADS for _, workers, _ in heavy), heavy
     else:  # the smallest of these are not worth waking every thread for

@@ -34,7 +34,9 @@ def test_fenced_memory_starts_as_nan_and_keeps_strides():
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds",
+    [range(wild.FEW), pytest.param(range(wild.FEW, 1000), marks=pytest.mark.slow)],
+    ids=["few", "many"],
 )
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_wild_calls_stay_in_bounds_and_match_the_reference(operator, seeds, worker):

@@ -21,8 +21,8 @@ def test_layout(case, layout, backend):
     assert_close({name: case.to_nchw(name, array) for name, array in actual.items()}, expected)
 
     output = actual["output"]
-    if layout == "channels_last" and case.operator != "roi_align":
-        output = output.swapaxes(1, 2).swapaxes(2, 3)
+    if layout == "channels_last" and not case.operator.startswith(("roi_align", "grid_sample")):
+        output = (torch if torch.is_tensor(output) else np).moveaxis(output, 1, -1)
     assert backend.kind == "jax" or is_contiguous(output)  # JAX shows no layouts
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.cases import OPERATORS, draw, make, without
+from support.cases import OPERATORS, SAMPLERS, draw, make, without
 from support.evaluation import assert_close, assert_identical, incoming, reference
 
 import subpixel as sp
@@ -49,6 +49,11 @@ def mid_size(operator, random):
     elif operator == "roi_align":
         choices |= {"boxes": pick(1, 7, 20), "output_size": pick(1, 7, (3, 9)), "box_grad": pick(False, True)}
         choices |= {"mode": pick("avg", "avg", "max", "onnx_max") if pixels < 500 else "avg"}
+    elif operator in SAMPLERS:
+        choices.pop("size", None)
+        choices["mode"] = "bilinear" if operator == "grid_sample" else pick("linear", "linear", "spline3")
+        choices["to" if operator in ("warp", "splat") else "places"] = pick(9, 40), pick(1, 33, 70)
+        choices["items"] = pick(None, None, 1)
     else:
         choices.pop("size", None)
         target = tuple(max(int(n * pick(0.13, 0.5, 1, 1.3, 2, 3)), 1) for n in size)

@@ -11,6 +11,7 @@ import pytest
 from subpixel import catalog
 
 OPERATORS = tuple(catalog.OPERATORS)
+SAMPLERS = ("sample", "splat", "warp", "grid_sample")
 
 
 def make(operator, *arguments, **choices):

@@ -8,7 +8,7 @@ import numpy as np
 
 import subpixel as sp
 from subpixel.catalog import OPERATORS
-from support.cases import make, sampled, without
+from support.cases import SAMPLERS, make, sampled, without
 from support.evaluation import assert_close, incoming, reference, widen
 
 PAST = 2**31 + 2**24
@@ -45,8 +45,8 @@ def _check(name, array, tail):
         assert not (bits[start : start + 2**24] & 0x7FFF).any(), f"{name} is not 0 near element {start}"
 
 
-def _compare(small, arrays, options, channels_last):
-    """Return the sizes of the large input and result."""
+def _compare(small, arrays, options, channels_last, units=None):
+    """Return the sizes of the large input and result. ``units`` scale gradients to the small call's."""
     expected = reference(small)
     output, pullback = sp.vjp(small.function, **arrays, **{**small.options, **options})
     _check("output", output, widen(expected["output"]))
@@ -55,7 +55,7 @@ def _compare(small, arrays, options, channels_last):
     grad = _ending_in(incoming(expected["output"].shape), shape, channels_last)
     for name in small.differentiable:  # one at a time, to stay within 14 GB
         others = {other: "null" for other in small.differentiable if other != name}
-        _check(name, pullback(grad, req=others)[name], widen(expected[name]))
+        _check(name, pullback(grad, req=others)[name], widen(expected[name]) / (units or {}).get(name, 1))
     return arrays[sampled(small)].size, int(np.prod(shape))
 
 
@@ -95,6 +95,8 @@ def one_image(operator, channels_last):
         extra = {"boxes": np.float32(small.arrays["boxes"] + [0, shift, shift, shift, shift])}
     elif operator == "conv_transpose2d":
         small, options = _small(operator, (8, 8), kernel=1, stride=1), {"padding": (shift, 0, shift, 0)}
+    elif operator in SAMPLERS:
+        return _one_sampled(operator, side, channels_last)
     elif operator == "interpolate":
         small, options = _small(operator, (8, 8), scale_factor=0.125), {}
     else:
@@ -102,6 +104,25 @@ def one_image(operator, channels_last):
         options = {}
     arrays = {name: np.float16(x) for name, x in small.arrays.items()} | extra
     arrays["input"] = _ending_in(small.arrays["input"], (1, CHANNELS, side, side), channels_last)
+    return _compare(small, arrays, options, channels_last)
+
+
+def _one_sampled(operator, side, channels_last):
+    """The image is the result of ``splat``, which has as many values. Positions are float64."""
+    small = _small(operator, (8, 8), **({"to": (8, 8)} if operator in ("warp", "splat") else {}))
+    (image, pixels), (name, where) = small.arrays.items()
+    arrays, options = {image: _ending_in(pixels, (1, CHANNELS, side, side), channels_last)}, {}
+    if operator == "grid_sample":
+        where = np.abs(where)  # clear of the small image's first pixels, which the large one continues
+        arrays[name] = (where + 1) * (8 / side) + 1 - 16 / side
+        small = small.changed(grid=where)
+        return _compare(small, arrays, options, channels_last, {"grid": 8 / side})
+    small = small.changed(**{name: (where := np.abs(where))})
+    if operator == "splat":
+        arrays[name], options = np.full((1, side, side, 2), -9.0, np.float32), {"size": side}
+        arrays[name][:, -8:, -8:] = where + side - 8
+    else:
+        arrays[name] = where + side - 8
     return _compare(small, arrays, options, channels_last)
 
 

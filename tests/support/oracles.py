@@ -32,6 +32,15 @@ def conv_transpose2d(input, weight, bias=None, padding=0, output_padding=0, **op
 interpolate = F.interpolate
 
 
+def grid_sample(input, grid, **options):
+    """PyTorch shares no batch, and takes a signal only as an image of one row."""
+    items = max(len(input), len(grid))
+    input, grid = input.expand(items, *input.shape[1:]), grid.expand(items, *grid.shape[1:])
+    if input.ndim == 3:
+        return F.grid_sample(input[:, :, None], F.pad(grid, (0, 1))[:, None], **options)[:, :, 0]
+    return F.grid_sample(input, grid, **options)
+
+
 def deform_attention(value, spatial_shapes, sampling_locations, attention_weights):
     batch, _, heads, width = value.shape
     levels = value.split([h * w for h, w in spatial_shapes], dim=1)

@@ -47,8 +47,12 @@ def too_large(operator, kind):
             "conv_transpose2d": lambda n: (image, vast(1, 4, 1, 1), None, n // 2),
             "interpolate": lambda n: (vast(2, 4, 3, 3), n, None, "bicubic"),
             "resize": lambda n: (vast(2, 4, 3, 3), (n, n)),
+            "sample": lambda n: (image, vast(1, n, n, 2)),
+            "grid_sample": lambda n: (image, vast(1, n, n, 2)),
+            "warp": lambda n: (vast(1, n, 1), vast(n, 1, 1)),
+            "splat": lambda n: (image, vast(1, 3, 3, 2), n),
         }
-        if n > 2**29 and operator in ("deform_conv2d", "deform_aggregate"):
+        if n > 2**29 and operator in ("deform_conv2d", "deform_aggregate", "sample", "grid_sample"):
             continue  # NumPy cannot describe the offsets
         before = psutil.Process().memory_info().rss
         with pytest.raises(MemoryError if kind == "numpy" else RuntimeError, match=r"alloc|memory|overflow"):

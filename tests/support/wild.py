@@ -9,12 +9,14 @@ import torch
 
 import subpixel as sp
 from subpixel.catalog import Case
+from subpixel.core import taps
 from subpixel.cpu import memory, views
 from subpixel.ops.arguments import LIMIT
 from subpixel.ops.deform_aggregate import cpu as deform_aggregate
 from subpixel.ops.resize import COORDINATE_MODES, LIBRARIES, NEAREST_MODES
 from subpixel.ops.resize.cpu import long_axes
-from support.cases import make, without
+from subpixel.ops.sample.samples import KERNELS
+from support.cases import SAMPLERS, make, without
 from support.evaluation import (
     DTYPES,
     assert_close,
@@ -30,6 +32,7 @@ from support.guards import Fence
 WIDTHS = (1, 1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 65)  # around every vector length
 FAR = (np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**63, 65504, -1e4, 1e-40)
 WIDE = (1e9, -1e9, 2.0**31, -(2.0**31), 2.0**32, 3e11, -3e11)  # past 32 bits, yet a box's samples still count
+FEW = 40  # the seeds of the quick tests
 RESIZERS = ("resize", "interpolate")
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
@@ -179,6 +182,28 @@ def _resize(dice):
     }
 
 
+def _sampler(dice, operator, thorough):
+    """Each rank, mode and dtype is a kernel to compile: unless ``thorough``, few pairs are drawn."""
+    rank, mode = dice.pick(*KERNELS, *[(2, "linear")] * 4)
+    if thorough:
+        rank, mode = dice.ints(1, 3), dice.pick(*taps.TAPS)
+    size, other = ({1: [dice.ints(1, 300)], 2: dice.size(), 3: dice.ints(1, 7, 3)}[rank] for _ in range(2))
+    choices = {"size": size, "channels": dice.pick(*WIDTHS), "items": dice.pick(None, None, None, 1)}
+    if operator == "grid_sample":
+        return choices | {
+            "places": other,
+            "mode": {"nearest": "nearest", "linear": "bilinear"}.get(mode, "bicubic"),
+            "padding_mode": dice.pick("zeros", "border", "reflection"),
+            "align_corners": dice.chance(),
+        }
+    choices |= {"mode": mode, "border": dice.pick(*taps.BORDERS)}
+    if choices["border"] == "constant" and operator != "splat":
+        choices["fill"] = dice.pick(0.0, -3.0)
+    if operator == "warp":
+        choices["by"] = dice.pick("flow", "flow", "affine")
+    return choices | {"places" if operator == "sample" else "to": other}
+
+
 def _with_wild_values(dice, case):
     """The case with coordinates on and far off the pixels, and which kind of poison it holds."""
     poison, arrays = dice.pick("none", "none", "far", "wide", "nan coordinates", "data"), {}
@@ -256,16 +281,19 @@ class Trial:
 
 def draw(operator, seed):
     dice = Dice(seed)
-    batch, choices = dice.pick(0, *[1] * 8, *[2] * 8, 3, 3, 5), globals()[f"_{operator}"](dice)
+    batch, is_sampler, thorough = dice.pick(0, *[1] * 8, *[2] * 8, 3, 3, 5), operator in SAMPLERS, seed >= FEW
+    choices = _sampler(dice, operator, thorough) if is_sampler else globals()[f"_{operator}"](dice)
     case = make(operator, seed, batch or int(0 in choices.get("axes", ())), **choices)
     if operator.endswith("2d"):
         case = without(case, *(name for name in ("mask", "bias") if dice.chance(0.3)))
     case, poison = _with_wild_values(dice, case)
-    if operator not in ("deform_attention", "resize") and dice.chance(0.3):
+    if operator not in ("deform_attention", "resize", "grid_sample") and dice.chance(0.3):
         moved = {name: np.moveaxis(x, 1, -1) for name, x in case.arrays.items() if name in case.images}
         case = case.changed(**moved, data_format="NHWC")
 
     usual, mixed = dice.pick("float32", *DTYPES), dice.chance(0.2)
+    if is_sampler and not thorough and (len(choices["size"]) != 2 or "linear" not in choices["mode"]):
+        usual, mixed = dice.pick("float32", "float64"), False
     dtypes = {name: dice.pick(*DTYPES) if mixed else usual for name in case.arrays}
     expanded = {name: dice.ints(0, x.ndim - 1) for name, x in case.arrays.items() if dice.chance(0.1)}
     expanded.pop("boxes", None)
@@ -341,8 +369,8 @@ def check_faulty(fault):
 def _compare_with_reference(trial, found):
     if trial.poison == "data":  # which outputs a non-finite pixel spoils is the kernel's choice
         return
-    # Box geometry and PyTorch's nearest pixels are defined by float32 arithmetic, unless an array is float64.
-    narrow = trial.case.operator in ("roi_align", *RESIZERS)
+    # Box geometry, nearest pixels and far positions follow float32 arithmetic, unless an array is float64.
+    narrow = trial.case.operator in ("roi_align", *RESIZERS, *SAMPLERS)
     precise = "float32" if narrow and "float64" not in trial.dtypes.values() else "float64"
     if trial.poison == "wide" and trial.case.operator == "roi_align" and precise == "float32":
         return  # float32 cannot tell the samples of such a box apart

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support.cases import BASIC, VARIANTS, each
+from support.cases import BASIC, SAMPLERS, VARIANTS, each
 from support.evaluation import assert_close, evaluate, tensors
 from support.models import KERNELS, EveryOperator, arguments, train, train_reference
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -57,6 +57,13 @@ import torch
 import subpixel.nn
 torch.save(torch.export.load("model.pt2").module()(*torch.load("arguments.pt")), "results.pt")
 """
+SAMPLER = (
+    "Tensor input, Tensor? positions, Tensor? matrix, str verb, SymInt[] size, str mode, str border, "
+    "float fill, str like, float[] numbers, float[] origin, int[] orders, str backend"
+)
+for sampler in SAMPLERS:
+    SCHEMAS[sampler] = f"({SAMPLER}) -> Tensor"
+    SCHEMAS[f"{sampler}_backward"] = f"(Tensor grad, {SAMPLER}, bool[] wanted) -> (Tensor, Tensor, Tensor)"
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cases import BASIC, VARIANTS, each, functional
+from support.cases import BASIC, VARIANTS, each, functional, sampled
 from support.evaluation import assert_close, assert_kernels_ran, tensors
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -70,8 +70,8 @@ def test_results_can_be_edited_in_place(case, layout, backend):
     assert trainable.grad == result.numel()
     case.run().detach_()
 
-    image = case.arrays["input"].requires_grad_()
-    checkpoint(lambda x: case.run(input=x), image, use_reentrant=True).relu_().sum().backward()
+    image = case.arrays[sampled(case)].requires_grad_()
+    checkpoint(lambda x: case.run(**{sampled(case): x}), image, use_reentrant=True).relu_().sum().backward()
     assert_close(image.grad, torch.autograd.grad(case.run().relu().sum(), image)[0])
 
 

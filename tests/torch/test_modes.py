@@ -60,7 +60,8 @@ def test_autocast_takes_features_that_an_earlier_layer_narrowed(case):
     dtypes = {**dict.fromkeys(case.arrays, "float32"), sampled(case): "bfloat16"}
     with torch.autocast("cpu"):  # around the backward pass too, as careless code has it
         actual = evaluate(case, dtype=dtypes)
-    assert dtype_name(actual["output"]) == "bfloat16"
+    # PyTorch's own grid_sample widens.
+    assert dtype_name(actual["output"]) == ("float32" if case.operator == "grid_sample" else "bfloat16")
     assert_close(actual, reference(case, dtype=dtypes), 2**-6)
 
 

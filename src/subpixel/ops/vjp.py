@@ -69,8 +69,8 @@ class _Pullback:
         }
         self._arguments = {
             name: arguments[name]
-            for name, operand in self._operands.items()
-            if arguments[name] is not None
+            for (name, operand) in self._operands.items()
+            if call.arrays[call.operator.operands.index(operand)] is not None
             and operand.role is not Role.CONSTANT
             and (operand.switch is None or arguments[operand.switch])
         }
@@ -94,6 +94,10 @@ class _Pullback:
                 continue
             if self._operands[name].switch:
                 grad = _like_rows(grad, self._arguments[name])
+            elif grad.ndim > self._arguments[name].ndim:  # a matrix without its batch axis
+                grad = grad[0]
+            elif grad.shape != self._arguments[name].shape:  # a flow with its components first
+                grad = grad.transpose(0, -1, *range(1, grad.ndim - 1))
             if name in out:
                 for buffer, part in zip(_parts(out[name]), _parts(grad), strict=True):
                     buffer[...] = buffer + part if requests[name] == "add" else part

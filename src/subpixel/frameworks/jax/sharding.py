@@ -50,6 +50,9 @@ def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Arra
     if mesh is None:
         return compute(*operands)
     axes = item_axes(step, (None, *operands))
+    for slot, array in enumerate(operands, 1):
+        if array is not None and axes[slot] is not None and array.shape[axes[slot]] == 1:
+            axes[slot] = None  # a batch of 1 is shared
     names = _split_over([kind and kind.sharding for kind in types], axes[1:])
     result, *specs = (_spec(axis, names) for axis in axes)
     placed = [

@@ -93,7 +93,7 @@ def _sample(function: Any, name: str, *shape: int, **choices: Any) -> Case:
 
 
 # Each rank and number of taps is a kernel to compile, so draws keep to a few of the pairs.
-_KERNELS = (
+KERNELS = (
     (1, "spline5"),
     (1, "spline2"),
     (2, "nearest"),
@@ -105,7 +105,7 @@ _KERNELS = (
 
 
 def _draw(function: Any, dice: Dice) -> dict[str, Any]:
-    rank, mode = dice.pick(*_KERNELS)
+    rank, mode = dice.pick(*KERNELS)
     choices = {"channels": dice.width(), "size": dice.integers(1, 7, rank), "items": dice.pick(None, None, 1)}
     if function is grid_sample:
         mode = {"nearest": "nearest", "linear": "bilinear"}.get(mode, "bicubic")
