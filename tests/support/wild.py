@@ -379,7 +379,9 @@ def _compare_with_reference(trial, found):
         if trial.kind == "torch" and trial.poison == "none":
             expected |= trial.second_order(dict.fromkeys(trial.dtypes, precise))
     tolerance = max(TOLERANCES[dtype] for dtype in trial.dtypes.values())
-    for name in ["output"] if trial.poison == "nan coordinates" else expected:
+    # An infinity times an index or a scale of 0 is a NaN position too.
+    has_nan = trial.case.operator in SAMPLERS and expected["output"].isnan().any()
+    for name in ["output"] if has_nan or trial.poison == "nan coordinates" else expected:
         rounded = convert(widen(expected[name]), "torch", dtype_name(found[name]))  # it may overflow
         assert_close(found[name], rounded, tolerance, where=name)
 

@@ -135,7 +135,7 @@ def _axis_taps(p: Array, axis: Axis, options: Sampler) -> _Taps:
         rest = xp.where(distance < taps.FAR, distance, taps.FAR) % fold.period
         back = xp.where(below, rest >= fold.turn_down, rest >= fold.turn_up)
         p = xp.where(beyond, xp.where(back, fold.period - rest, rest) + fold.base, p)
-        sign = xp.where(beyond & (below != back), -sign, sign)
+        sign = xp.where(distance < taps.FAR, xp.where(beyond & (below != back), -sign, sign), 0.0)
     sign = xp.where((p > axis.floor) & (p < axis.ceiling), sign, 0.0)
     p = xp.where(p <= axis.floor, float(axis.floor), xp.where(p >= axis.ceiling, float(axis.ceiling), p))
 

@@ -199,4 +199,5 @@ def _folded(p: Value, numbers: Any, n: Value) -> tuple[Value, Value]:
         back = rest >= select(below, numbers.turn_down, numbers.turn_up)
         moved.value = select(beyond, select(back, numbers.period - rest, rest) + numbers.base, p)
         sign.value = select(beyond & ~below.equals(back), -1, sign.value)
+        sign.value = select(distance < FAR, sign.value, 0)
     return moved.value, sign.value

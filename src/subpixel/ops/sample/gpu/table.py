@@ -114,11 +114,12 @@ def locate(
     """Follows the steps of ``core.taps.Axis`` from the third on. ``p`` is not NaN."""
     sign = tl.full(p.shape, 1, REAL)
     if numbers.period > 0:
-        rest = _remainder(tl.minimum(tl.abs(p - numbers.base), FAR), numbers.period).to(p.dtype)
+        distance = tl.minimum(tl.abs(p - numbers.base), FAR)
+        rest = _remainder(distance, numbers.period).to(p.dtype)
         below, beyond = p < numbers.base, (p < 0) | (p > (counts.n - 1).to(p.dtype))
         back = rest >= tl.where(below, numbers.turn_down, numbers.turn_up)
         p = tl.where(beyond, tl.where(back, numbers.period - rest, rest) + numbers.base, p)
-        sign = tl.where(beyond & (below != back), -sign, sign)
+        sign = tl.where(distance < FAR, tl.where(beyond & (below != back), -sign, sign), 0.0)
     unit = tl.where((p > numbers.floor) & (p < numbers.ceiling), sign, 0.0) * numbers.scale.to(REAL)
     p = tl.minimum(tl.maximum(p, numbers.floor), numbers.ceiling)
 
