@@ -13,6 +13,7 @@ from support.peers import require
 
 import subpixel as sp
 from subpixel.core.taps import BORDERS, TAPS
+from subpixel.ops.sample import cpu
 from subpixel.ops.sample.samples import KERNELS
 
 SCIPY = dict(zip(BORDERS, ("grid-constant", "nearest", "mirror", "reflect", "grid-wrap"), strict=True))
@@ -122,6 +123,19 @@ def test_warp_is_sample_at_the_positions_that_it_describes(size, by, kernels):
     for items in (2, 1):
         case = make("warp", size=size, to=[n + 2 for n in size], by=by, items=items, fill=0.5)
         assert_close(kernels.evaluate(case), reference(case, function=by_definition))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 7, 11])
+@pytest.mark.parametrize("spread", [0, 30], ids=["smooth", "scattered"])
+def test_how_the_positions_lie_chooses_the_plan_and_changes_no_value(spread, channels, monkeypatch):
+    plans, plan = set(), cpu.program
+    monkeypatch.setattr(cpu, "_LOOKED_AT", 0)
+    monkeypatch.setattr(cpu, "program", lambda task, arrays: plans.add(task.neighbours) or plan(task, arrays))
+    case = make("warp", channels=channels, size=(37, 53), border="mirror")
+    noise = np.random.default_rng(0).integers(-spread, spread + 1, case.arrays["flow"].shape)
+    case = case.changed(flow=case.arrays["flow"] % 1 + noise)
+    assert_close(evaluate(case, "numpy"), reference(case))
+    assert plans == {spread == 0}
 
 
 def test_every_form_of_a_matrix_and_a_flow():

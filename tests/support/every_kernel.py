@@ -49,6 +49,9 @@ def calls():
         for image in (normal(1, 3, 21, 37), normal(5, 9, 6, 7), normal(1, 9, 7, 23).transpose(0, 3, 1, 2)):
             for scale in (2.5, 0.6):
                 yield sp.interpolate, {"input": image}, {"scale_factor": scale, "mode": mode}
+    for image in (normal(1, 5, 19, 23), *[normal(1, 19, 23, n).transpose(0, 3, 1, 2) for n in (3, 37)]):
+        for mode in ("linear", "spline3"):
+            yield sp.warp, {"input": image, "flow": offsets(1, 2, 19, 23)}, {"mode": mode}
 
 
 def incoming(shape, dtype):

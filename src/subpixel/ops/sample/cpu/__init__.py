@@ -11,6 +11,8 @@ from subpixel.core.taps import TAPS, Sampler
 from subpixel.cpu import memory, sampling, threads, views, work
 from subpixel.ops.sample.cpu.plan import Arrays, Problem, program, task_length
 
+_LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie
+
 
 def forward(out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler) -> work.Done:
     where = _Where(positions, matrix, options, len(out))
@@ -46,7 +48,7 @@ def backward(
 class _Where:
     def __init__(self, positions: Any, matrix: Any, options: Sampler, items: int) -> None:
         self.positions = matrix if positions is None else _components(positions, options)
-        self.problem = options, positions is None, items, threads.count()
+        self.options, self.is_matrix, self.items = options, positions is None, items
 
     def run(self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None) -> work.Done:
         arrays = Arrays(image, rows, self.positions, slopes)
@@ -54,7 +56,22 @@ class _Where:
             [None if array is None else (array.shape, array.strides, array.dtype) for array in arrays]
         )
         ordered = (rows, image, self.positions) if verb == "gather" else arrays
-        return program(Problem(verb, *self.problem), layouts).apply([x for x in ordered if x is not None])
+        problem = Problem(
+            verb, self.options, self.is_matrix, self.items, threads.count(), self._are_neighbours(image, rows)
+        )
+        done = program(problem, layouts).apply([x for x in ordered if x is not None])
+        return done if problem.is_matrix or problem.neighbours is None else None  # other values, other plan
+
+    def _are_neighbours(self, image: np.ndarray, rows: np.ndarray) -> bool | None:
+        """Whether a few positions lie close to their successors. None, if it would not pay to look."""
+        if self.is_matrix:
+            return True
+        if rows.size < _LOOKED_AT or rows.shape[2] < 64 or self.positions.dtype.kind != "f":
+            return None
+        picks = np.arange(1, 32) * (rows.shape[2] - 2) // 33
+        with np.errstate(all="ignore"):
+            steps = np.abs(self.positions[0][:, picks + 1] - self.positions[0][:, picks]).max(0)
+        return int(np.count_nonzero(steps < (8 / image.shape[-1] if self.options.is_grid else 4))) > 20
 
 
 def _flat(array: np.ndarray) -> np.ndarray:

@@ -24,9 +24,11 @@ from subpixel.cpu.kernels.vector import (
     spans,
     when,
 )
-from subpixel.ops.sample.cpu.reading import Block, Place, Values, positions_of, stepped, taps_of
-from subpixel.ops.sample.cpu.records import PLANE
+from subpixel.ops.sample.cpu.reading import Ahead, Block, Place, Values, positions_of, stepped, taps_of
+from subpixel.ops.sample.cpu.records import PLANE, TILE
 from subpixel.ops.sample.cpu.table import Slab, Table, axis_counts, axis_numbers, position_kind
+
+_BATCH = 4  # vectors of positions between two rounds of prefetching
 
 
 def span_of(table: Table, count: Value) -> tuple[Value, Value]:
@@ -119,7 +121,7 @@ def to_pixels(table: Table, block: Block, count: Value, values: Values, picks: P
         _each_kind(table, block.start, count, read, (True, False))
 
 
-def to_planes(table: Table, block: Block, count: Value, values: Values, picks: Pointer) -> None:
+def to_planes(table: Table, block: Block, count: Value, values: Values, picks: Pointer, ahead: Ahead) -> None:
     for first in loop(0, block.channels, 3):
         left = block.channels - first
         for together in cases((1, left.equals(1)), (2, left.equals(2)), (3, None)):
@@ -128,17 +130,35 @@ def to_planes(table: Table, block: Block, count: Value, values: Values, picks: P
             # A row of taps is one vector. Neighbours overlap in part, and a load that meets a pending store
             # in part stalls, so they take their turns far apart.
             for lane in loop(0, table.lanes):
-                for at in table.vectors(True):
-                    with when(at + lane < count):
+                for firsts in table.batches(_BATCH if table.taps**table.rank <= 8 else 1):
+                    _fetch_ahead(table, firsts[0], lane, images, planes, ahead)
+                    for at in (each + lane for each in firsts):
                         _plain_position(
-                            table, images, at + lane, [plane[picks[at + lane]] for plane in planes]
+                            table,
+                            images,
+                            at,
+                            table.starts[at].to(I64),
+                            [plane[picks[at]] for plane in planes],
                         )
     for channel in loop(0, block.channels):
         image, plane = block.start + channel * block.channel_step, values.start + channel * values.step
         _each_kind(table, image, count, lambda at, plane=plane: [(0, plane[picks[at]])], (False,))
 
 
-def _plain_position(table: Table, images: Sequence[Value], at: Value, values: Sequence[Value]) -> None:
+def _fetch_ahead(
+    table: Table, first: Value, lane: Value, images: Sequence[Value], planes: Sequence[Pointer], ahead: Ahead
+) -> None:
+    """Only a tile's first round would miss the cache, so each round fetches a part of what comes next."""
+    part = (first // table.lanes + lane * (TILE // table.lanes)) & (TILE - 1)
+    ahead.fetch(part, 1)
+    for image, plane in zip(images, planes, strict=True):
+        (plane + part + TILE).prefetch()
+        (Pointer.at(image + table.geometry.below, I8) + table.starts[part].to(I64)).prefetch()
+
+
+def _plain_position(
+    table: Table, images: Sequence[Value], at: Value, start: Value, values: Sequence[Value]
+) -> None:
     pieces, first = [], 0
     while first < table.taps:
         length = min(1 << (table.taps - first).bit_length() - 1, 4)
@@ -154,4 +174,4 @@ def _plain_position(table: Table, images: Sequence[Value], at: Value, values: Se
                 values,
             )
 
-    _spread(table, at, True, Place(table.starts[at].to(I64)), None, row)
+    _spread(table, at, True, Place(start), None, row)

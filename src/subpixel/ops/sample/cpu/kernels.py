@@ -65,14 +65,17 @@ class _Tile:
             call_mover(*self._move)
 
 
-def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
-    positions.place(table, item, first, count)
-    table.locate(count)
+def _ahead(table: Table, rows: Any, item: Value, first: Value, values: Value) -> Ahead:
     view = table.geometry.positions
     step = select(table.geometry.source > Source.FLOW, constant(0), view.pixel)
     upcoming = view.address + item // table.geometry.sharing * view.image + (first + rows.tile) * step
     apart = select(view.channel < view.pixel, constant(32), view.channel)
-    following = [upcoming + axis * apart for axis in range(table.rank)]
+    return Ahead(values, rows.array.pixel, [upcoming + axis * apart for axis in range(table.rank)], step)
+
+
+def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
+    positions.place(table, item, first, count)
+    table.locate(count)
     for channel in loop(0, pixels.channels, rows.block):
         start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
         block = Block(start, minimum(rows.block, pixels.channels - channel), pixels.channel_step)
@@ -81,7 +84,7 @@ def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count
             tile.move()
         for by_positions in cases((True, pixels.run > 0), (False, None)):
             if by_positions:
-                ahead = Ahead(tile.address, rows.array.pixel, following, step)
+                ahead = _ahead(table, rows, item, first, tile.address)
                 reading.across_positions(table, block, pixels.run, tile.values, ahead)
             else:
                 reading.across_channels(table, block, count, tile.values)
@@ -164,8 +167,12 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
                     block = Block(start, minimum(rows.block, high - channel), pixels.channel_step)
                     tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
                     tile.move()
-                    for add in cases((adding.to_planes, by_planes), (adding.to_pixels, None)):
-                        add(table, block, kept.value, tile.values, picks)
+                    ahead = _ahead(table, rows, item, first, tile.address + rows.tile * rows.array.pixel)
+                    for is_planar in cases((True, by_planes), (False, None)):
+                        if is_planar:
+                            adding.to_planes(table, block, kept.value, tile.values, picks, ahead)
+                        else:
+                            adding.to_pixels(table, block, kept.value, tile.values, picks)
 
     with when(~in_place):
         steps = pixels.channel_step // size, table.steps[-1] // size

@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     is_matrix: bool
     items: int
     threads: int
+    neighbours: bool | None  # whether successive positions lie close together, if that is known
 
 
 @cached
@@ -91,7 +92,11 @@ class _Planner:
 
     def is_dense_work(self, image: np.ndarray) -> bool:
         """Whether a change of layout pays."""
-        return image.shape[1] >= _MANY and self.samples * image.shape[1] >= image.size
+        is_few = self.taps**self.rank <= 4 and self.problem.verb != "scatter"
+        if self.problem.neighbours and is_few:
+            return False
+        fewest = 2 if self.problem.neighbours is False and self.problem.verb != "scatter" else _MANY
+        return image.shape[1] >= fewest and self.samples * image.shape[1] >= image.size
 
     def read(self) -> None:
         image, verb = self.arrays.image, self.problem.verb
@@ -103,7 +108,7 @@ class _Planner:
             self.program.run(
                 views.copying(_flat(image), memory.address(copy), self.real, self.problem.threads)
             )
-            image, run = copy, 0
+            image, run = copy, _run(copy)
         overrun = -(-(-self.taps * run * image.itemsize % 4) // (max(run, 1) * image.itemsize))
         strided = run == 1 and image.strides[-1] != image.itemsize
         geometry = self.geometry(image.strides[2:], image.shape[-1] if strided else overrun)
@@ -206,6 +211,7 @@ class _Planner:
             source = (
                 Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
             )
+        below = sum(steps[:-2]) * (self.taps - 1) + steps[-2:][0] * (self.taps + 1)
         return Geometry(
             numbers=memory.address(self.kept(np.array(numbers, np.float64))),
             counts=memory.address(self.kept(np.array(counts, np.int64))),
@@ -215,6 +221,7 @@ class _Planner:
             drops_nan=options.drops_nan,
             positions=views.view(positions, views.FLOAT64 if self.precise else self.real),
             sharing=self.problem.items // len(positions),
+            below=below * (self.problem.neighbours is not False),
         )
 
     def rows(self, run: int, channels: int, writes: bool) -> Rows:

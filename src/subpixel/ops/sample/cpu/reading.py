@@ -32,7 +32,7 @@ from subpixel.cpu.kernels.vector import (
     spans,
     transposed,
 )
-from subpixel.ops.sample.cpu.records import PLANE
+from subpixel.ops.sample.cpu.records import PLANE, TILE
 from subpixel.ops.sample.cpu.table import Table, axis_numbers
 
 _UNROLLED = 16  # the most taps that are written out
@@ -140,17 +140,24 @@ def _pixels(address: Value, offset: Any = 0) -> Pointer:
 
 def across_positions(table: Table, block: Block, run: Value, values: Values, ahead: Ahead) -> None:
     size = size_of(HELD_AS[build.traits.stored])
-    for channels in cases(*[(count, run.equals(count)) for count in (1, 2, 3, 4)]):
-        for channel in loop(0, block.channels, channels):
-            planes = [values.start + (channel + index) * values.step for index in range(channels)]
-            image = block.start + channel * block.channel_step
+    # Planes share the addresses of a vector of positions. More than three would crowd the same cache sets.
+    several = (3, 2) if table.taps**table.rank <= 4 else ()
+    for channel in loop(0, block.channels, select(run > 1, run, max(several, default=1))):
+        for apart, together in cases(
+            *[((1, count), run.equals(count)) for count in (2, 3, 4)],
+            *[((count, 1), block.channels - channel >= count) for count in several],
+            ((1, 1), None),
+        ):
+            planes = [values.start + (channel + index) * values.step for index in range(apart * together)]
+            images = [block.start + (channel + index) * block.channel_step for index in range(apart)]
             for at in table.vectors(True):
-                ahead.fetch(at, channels * size * table.lanes)
-                # The result's next rows will most likely need the image's next row.
-                below = sum(table.steps[:-2]) * (table.taps - 1) + table.steps[-2:][0] * (table.taps + 1)
-                for lane in range(0, table.lanes * (table.rank > 1), 4 if channels * size > 4 else 8):
-                    _pixels(image + below, table.starts[at + lane].to(I64)).prefetch()
-                _plain_vector(table, image, at, planes)
+                ahead.fetch(at, together * size * table.lanes)
+                for lane in range(0, table.lanes * (table.rank > 1), 4 if together * size > 4 else 8):
+                    for image in images:
+                        _pixels(image + table.geometry.below, table.starts[at + lane].to(I64)).prefetch()
+                for plane in planes[1:apart]:
+                    (plane + at + TILE // 2).prefetch()
+                _plain_vector(table, images, at, planes)
     for at in table.vectors(False):
         absent, instead = (
             (table.absent + at).load(table.lanes) > 0,
@@ -170,13 +177,15 @@ def across_positions(table: Table, block: Block, run: Value, values: Values, ahe
                     _add_slopes(table, at, found[1:])
 
 
-def _plain_vector(table: Table, image: Value, at: Value, planes: Sequence[Pointer]) -> None:
+def _plain_vector(table: Table, images: Sequence[Value], at: Value, planes: Sequence[Pointer]) -> None:
     lanes, channels, is_dot = table.lanes, len(planes), build.traits.verb == "dot"
     starts = [table.starts[at + lane].to(I64) for lane in range(lanes)]
     grads = [(plane + at).load(lanes) for plane in planes] if is_dot else []
 
     def row(place: Place) -> list[list[Value]]:
-        found = _runs([_pixels(image + place.offset, start) for start in starts], table.taps * channels)
+        rows = [[_pixels(image + place.offset, start) for start in starts] for image in images]
+        runs = [_runs(each, table.taps * channels // len(images)) for each in rows]
+        found = [value for values in zip(*runs, strict=True) for value in values]
         return [_dotted(found[first : first + channels], grads) for first in range(0, len(found), channels)]
 
     widths, most = [lanes] * (1 if is_dot else channels), _UNROLLED if channels == 1 else 4

@@ -70,6 +70,7 @@ class Geometry(NamedTuple):
     drops_nan: int
     positions: View  # as (item, component, position); a matrix as (item, row, column)
     sharing: int  # consecutive items that have the same positions
+    below: int  # from a first tap to pixels that the result's next rows will most likely need
 
 
 class Pixels(NamedTuple):

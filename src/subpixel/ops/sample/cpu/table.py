@@ -87,6 +87,14 @@ class Table:
         for index in loop(0, self._listed[plain].value):
             yield self.own.lists[index + (0 if plain else _LISTED)]
 
+    def batches(self, size: int) -> Iterator[list[Value]]:
+        """The plain vectors, ``size`` at a time and then the rest singly."""
+        listed = self._listed[True].value
+        for index in loop(0, listed - (size - 1), size):
+            yield [self.own.lists[index + more] for more in range(size)]
+        for index in loop(listed - listed % size, listed) if size > 1 else ():
+            yield [self.own.lists[index]]
+
     def locate(self, count: Value, slab: Slab | None = None) -> None:
         """Fill the table for the first ``count`` positions, and for the copies that round them up."""
         geometry, kind, lanes = self.geometry, position_kind(), self.lanes
@@ -106,7 +114,8 @@ class Table:
         for at in loop(0, count, lanes):
             p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
             tests = [(value > low) & (value < high) for value, (low, high) in zip(p, bounds, strict=True)]
-            for plain in cases((True, _every(tests).all()), (False, None)):
+            is_plain = _every(tests).all() if slab is None else _every(tests).all() & (at + lanes <= count)
+            for plain in cases((True, is_plain), (False, None)):
                 listed = self._listed[plain]
                 (self.own.lists + listed.value + (0 if plain else _LISTED)).store(at)
                 listed.value = listed.value + 1
