@@ -17,6 +17,7 @@ KERNELS = PRODUCTS | {
     "roi_align.forward",
     "roi_align.backward",
     "resize.pass",
+    "sample.visit",
 }
 
 
@@ -69,7 +70,7 @@ def test_tf32_only_where_pytorch_allows_it(compiled):
 def test_atomics_are_never_in_half_precision(compiled):
     for dtype in ("float16", "bfloat16"):
         for report in having(compiled, dtype=dtype):
-            scatters = report["kernel"].endswith(".backward")
+            scatters = report["has_sink"]
             expected = ["f32", "i32", "i64"] if report["deterministic"] else ["f32"] if scatters else []
             assert report["atomics"] == expected, report
 

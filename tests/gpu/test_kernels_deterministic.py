@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from support.gpu import DEVICE, assert_close, derivatives, deterministic
-from support.gpu_cases import attention, convolution, pooling
+from support.gpu_cases import attention, convolution, pooling, warping
 
 import subpixel as sp
 from subpixel.gpu import plans
@@ -15,6 +15,7 @@ OVERLAPPING = [(0, 0.1 * i, 0.2 * i, 2.3, 2.9) for i in range(4)]
 CASES = {
     "convolution": functools.partial(convolution, kernel=(1, 3), size=(3, 6)),
     "attention": functools.partial(attention, queries=70),
+    "sampler": functools.partial(warping, border="wrap"),
     "average": functools.partial(pooling, OVERLAPPING, sampling_ratio=1),
     "maximum": functools.partial(pooling, OVERLAPPING, sampling_ratio=1, mode="max"),
 }

@@ -13,6 +13,7 @@ from support.gpu_cases import convolution
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import subpixel as sp
+from subpixel.core.taps import Sampler
 from subpixel.gpu import launch, plans
 from subpixel.ops.deform_aggregate import gpu as deform_aggregate
 from subpixel.ops.deform_aggregate.record import DeformAggregate
@@ -24,6 +25,7 @@ from subpixel.ops.resize import gpu as resize
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.roi_align import gpu as roi_align
 from subpixel.ops.roi_align.record import RoIAlign
+from subpixel.ops.sample import gpu as sample
 
 CONV = DeformConv((1, 1), (1, 1, 1, 1), (1, 1), "torchvision")
 
@@ -73,13 +75,28 @@ def train_resize(n, c, h, w):
     resize.backward([meta(n, c, h, w)], meta(n, c, h + 1, w - 1), linear(h + 1, w - 1))
 
 
+def train_warp(n, c, h, w):
+    options = Sampler("warp", (h, w), "linear", "constant", 0.0, "", (), (), (0, 0))
+    image, flow = meta(n, c, h, w), meta(n, 2, h, w)
+    sample.forward(meta(n, c, h, w), image, flow, None, options)
+    sample.backward([meta(n, c, h, w), meta(n, 2, h, w), None], image, image, flow, None, options)
+
+
 def train_depthwise(n, c, h, w):
     train_convolution(n, c, h, w, groups=c)
 
 
 EVERY = pytest.mark.parametrize(
     "step",
-    [train_convolution, train_depthwise, train_aggregation, train_attention, train_roi_align, train_resize],
+    [
+        train_convolution,
+        train_depthwise,
+        train_aggregation,
+        train_attention,
+        train_roi_align,
+        train_resize,
+        train_warp,
+    ],
 )
 
 
@@ -156,7 +173,7 @@ def test_kernels_start_on_the_device_of_their_tensors(monkeypatch):
     assert events == ["cuda:3", "launch", "restored"]
 
 
-@pytest.mark.parametrize("operator", ["convolution", "aggregation", "roi_align", "resize"])
+@pytest.mark.parametrize("operator", ["convolution", "aggregation", "roi_align", "resize", "warp"])
 def test_addresses_pass_32_bits(operator, monkeypatch):
     """Only the last of the images is written, and only its programs run, so little memory is touched."""
     images, shape = 2**24 + 1, (8, 4, 4)
@@ -177,6 +194,11 @@ def test_addresses_pass_32_bits(operator, monkeypatch):
                 out, input, *taps, DeformAggregate((1, 1), (1, 1), (0,) * 4, (1, 1), 1.0, False)
             )
             expected = sp.deform_aggregate(last, offset, mask, 1, data_format="NCHW")
+        elif operator == "warp":
+            sample.forward(
+                out, input, taps[0], None, Sampler("warp", (4, 4), "linear", "wrap", 0.0, "", (), (), (0, 0))
+            )
+            expected = sp.warp(last, offset, border="wrap")
         elif operator == "roi_align":
             boxes, out = torch.tensor([[images - 1, 0.5, 0.2, 3, 3]], device=DEVICE), out[-1:]
             roi_align.forward(

@@ -50,3 +50,15 @@ def pooling(boxes=((0, 0.3, 1.2, 4.1, 4.4), (1, -2.6, 2.1, 2.2, 6.3)), channels=
         return sp.roi_align(input, boxes, size, **options)
 
     return call, [randn(2, channels, 5, 6), torch.tensor(boxes, dtype=torch.float64)]
+
+
+def warping(channels=3, size=(9, 17), by="flow", **options):
+    def call(input, where):
+        return sp.warp(input, **{by: where}, **options)
+
+    where = (
+        2 * randn(2, len(size), *size)
+        if by == "flow"
+        else torch.eye(len(size) + 1) + randn(len(size) + 1) / 99
+    )
+    return call, [randn(2, channels, *size), where]

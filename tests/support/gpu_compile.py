@@ -17,8 +17,9 @@ from triton.runtime.jit import JITFunction
 
 import subpixel as sp
 from subpixel.gpu import launch
+from subpixel.gpu.scatter import Sink
 from support.gpu import FLOATS, deterministic, randn
-from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling
+from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling, warping
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -49,6 +50,7 @@ class Driver:
             self.reports[compiled.hash] = {
                 "kernel": f"{function.fn.__module__.split('.')[2]}.{function.fn.__name__.lstrip('_')}",
                 "target": self.target,
+                "has_sink": any(isinstance(argument, Sink) for argument in args),
                 "shared": compiled.metadata.shared,
                 "products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|v_mfma)\S*", code))),
                 "atomics": sorted(
@@ -89,6 +91,7 @@ FAMILIES = {
     "average": pooling,
     "maximum": lambda: pooling(mode="max"),
     "resize": resizing,
+    "sampler": warping,
 }
 
 
@@ -99,7 +102,7 @@ def main(target):
     os.environ["SUBPIXEL_TRITON_HOST_TENSORS"] = "1"
 
     for family, make in FAMILIES.items():
-        kinds = [(dtype, False) for dtype in FLOATS]
+        kinds = [(dtype, False) for dtype in (FLOATS[1::2] if family == "sampler" else FLOATS)]
         kinds += {
             "narrow": [(torch.float32, True)],
             "wide": [(torch.float32, True)],
@@ -115,10 +118,21 @@ def main(target):
     for call, tensors in [
         convolution(16, 16, 2, 4, (3, 3), (16, 1), 2, padding=1, convention="mxnet"),
         depthwise(),
+        warping(1, (16, 1), border="wrap"),
         aggregation(32, 2, (17, 16)),
         pooling(channels=16, size=1, sampling_ratio=1, position_sensitive=True, box_grad=True),
     ]:
         driver.run(target, call, [tensor.float() for tensor in tensors], family="other shapes")
+
+    # Each of the sampler's ranks and modes is a variant. The targets share three between them.
+    (call, (image, where)), dtype = [
+        (warping(16, (5,), mode="nearest"), torch.uint8),
+        (warping(16, by="matrix", mode="cubic"), torch.float16),
+        (warping(1, (3, 4, 5), mode="spline5"), torch.float64),
+    ][list(TARGETS).index(target)]
+    driver.run(
+        target, call, [image.movedim(1, -1).to(dtype).contiguous().movedim(-1, 1), where], family="modes"
+    )
 
     # Past 2²⁹ a size reaches the kernels as a 64-bit integer. The targets share these between them.
     disguise = launch._disguised
