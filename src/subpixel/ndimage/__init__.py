@@ -1,0 +1,164 @@
+"""``scipy.ndimage``'s interpolation, for NumPy arrays, PyTorch tensors and JAX arrays.
+
+The functions have SciPy's signatures, defaults and values, and share these arguments:
+
+- ``input``: floats, integers, booleans or complex numbers. Up to three of its axes may be resampled.
+- ``output``: the result's dtype, by default the input's; or an array to fill. Integers are rounded and clipped.
+- ``order``: of the spline, from 0 to 5.
+- ``mode``: ``"constant"``, ``"grid-constant"``, ``"nearest"``, ``"mirror"``, ``"reflect"``, ``"grid-mirror"``,
+  ``"wrap"`` or ``"grid-wrap"``.
+- ``cval``: the value outside, in the two constant modes.
+- ``prefilter``: whether to find the spline through the pixels, or else to take them as its coefficients.
+
+On tensors and JAX arrays they are differentiable in the input, and in coordinates, matrices, offsets, angles and
+shifts that are given as such arrays.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from subpixel.core.record import Array
+from subpixel.frameworks import adapters
+from subpixel.ndimage import rotation
+from subpixel.ndimage.resampling import Resampling
+from subpixel.ops import arguments as check
+
+__all__ = ["affine_transform", "map_coordinates", "rotate", "shift", "zoom"]
+
+
+def map_coordinates(
+    input: Array,
+    coordinates: Any,
+    output: Any = None,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+) -> Array:
+    """Read ``input`` at ``coordinates``, which is (input.ndim, ...) or a sequence of one array an axis."""
+    job = Resampling(input, output, order, mode, cval, prefilter, coordinates)
+    return job.at_points(job.arrays.coordinates(coordinates))
+
+
+def affine_transform(
+    input: Array,
+    matrix: Any,
+    offset: Any = 0.0,
+    output_shape: Sequence[int] | None = None,
+    output: Any = None,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+) -> Array:
+    """Read ``input`` at ``matrix @ index + offset``, for each index of the result.
+
+    ``matrix`` is (input.ndim, the result's ndim), or a vector for its diagonal. With input.ndim + 1 columns it
+    holds the offset too, and may have a last row of (0, ..., 0, 1).
+    """
+    job = Resampling(input, output, order, mode, cval, prefilter, (matrix, offset))
+    arrays, rank = job.arrays, len(job.shape)
+    if output_shape is None:
+        output_shape = job.shape if job.buffer is None else job.buffer.shape
+    if not check.is_sequence(output_shape) or len(output_shape) == 0:
+        raise ValueError(f"output_shape must be a sequence of one or more lengths, got {output_shape!r}")
+    shape = tuple([int(check.integer("output_shape", n, 0)) for n in output_shape])
+    if not check.is_sequence(matrix) or len(matrix) == 0:
+        raise ValueError(f"matrix must be a vector or a matrix, got {matrix!r}")
+    if not check.is_sequence(matrix[0]):
+        if len(shape) != rank:
+            raise ValueError(f"output_shape must have {rank} lengths for a diagonal matrix, got {shape}")
+        scales, offsets = arrays.numbers("matrix", matrix, rank), arrays.numbers("offset", offset, rank)
+        if not all(isinstance(number, float) for number in (*scales, *offsets)) or 0 in scales:
+            return job.by_axis(scales, offsets, shape)
+        # SciPy rounds as in (index + offset / scale) · scale, which decides ties and what is inside.
+        return job.by_axis(scales, [0.0] * rank, shape, [offsets[i] / scales[i] for i in range(rank)])
+
+    columns = len(matrix[0])
+    if not all(check.is_sequence(row) and len(row) == columns for row in matrix):
+        raise ValueError(f"matrix must have rows of one length, got {matrix!r}")
+    rows = [arrays.numbers("matrix", row, columns) for row in matrix]
+    if columns == rank + 1 and len(rows) in (rank, rank + 1):
+        last = arrays.known(rows[rank]) if len(rows) > rank else None
+        if last not in (None, [0] * rank + [1]):
+            raise ValueError(f"matrix must have the last row {[0] * rank + [1]}, got {last}")
+        rows, columns = rows[:rank], rank
+    else:
+        offsets = arrays.numbers("offset", offset, rank)
+        rows = [[*row, offsets[i]] for i, row in enumerate(rows)] if len(rows) == rank else []
+    if not rows or columns != len(shape):
+        raise ValueError(
+            f"matrix has shape {(len(matrix), len(matrix[0]))}, which does not take the {len(shape)} axes of "
+            f"the result to the {rank} of input"
+        )
+    return job.by_matrix(rows, shape)
+
+
+def shift(
+    input: Array,
+    shift: Any,
+    output: Any = None,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+) -> Array:
+    """Move ``input`` by ``shift`` pixels: one number, or one for each axis."""
+    job = Resampling(input, output, order, mode, cval, prefilter, shift)
+    offsets = [-step for step in job.arrays.numbers("shift", shift, len(job.shape))]
+    return job.by_axis([1.0] * len(offsets), offsets, job.shape)
+
+
+def zoom(
+    input: Array,
+    zoom: Any,
+    output: Any = None,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+    *,
+    grid_mode: bool = False,
+) -> Array:
+    """Resize ``input`` to ``round(length · zoom)``, with one factor or one for each axis.
+
+    The centres of the outer pixels stay in place, or with ``grid_mode`` their outer edges.
+    """
+    job = Resampling(input, output, order, mode, cval, prefilter, ())
+    rank, factors = len(job.shape), job.arrays.factors("zoom", zoom, len(job.shape))
+    shape = tuple([check.integer("zoom × length", round(job.shape[i] * factors[i]), 0) for i in range(rank)])
+    if prefilter and all(factor == 1 for factor in factors):
+        return job.copied()
+    if grid_mode and mode in ("constant", "wrap") and adapters.is_concrete():
+        advice = f"It is recommended to use mode = grid-{mode} instead of {mode} when grid_mode is True."
+        warnings.warn(advice, stacklevel=2)  # in SciPy's words, which filters may match
+    less, half = (0, 0.5) if grid_mode else (1, 0.0)
+    scales = [(job.shape[i] - less) / (shape[i] - less) if shape[i] > less else 1.0 for i in range(rank)]
+    return job.by_axis(scales, [-half] * rank, shape, [half] * rank)
+
+
+def rotate(
+    input: Array,
+    angle: Any,
+    axes: Sequence[int] = (1, 0),
+    reshape: bool = True,
+    output: Any = None,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+) -> Array:
+    """Turn ``input`` about its centre by ``angle`` degrees, in the plane of two ``axes``.
+
+    With ``reshape``, the result is just large enough to hold all of it.
+    """
+    job = Resampling(input, output, order, mode, cval, prefilter, angle)
+    plane, angle = rotation.plane(axes, len(job.shape)), job.arrays.number("angle", angle)
+    size = turned = [job.shape[axis] for axis in plane]
+    if isinstance(angle, float):
+        check.real("angle", angle)
+    if reshape:
+        turned = rotation.bounds(job.arrays.factors("angle, with reshape=True,", angle, 1)[0], size)
+    rows = rotation.matrix(angle, size, turned, job.arrays.framework)
+    return job.in_axes(plane, rows, turned)

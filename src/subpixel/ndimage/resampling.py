@@ -1,0 +1,215 @@
+"""One call of a SciPy function, as calls of the sampler."""
+
+import math
+import numbers
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.core import taps
+from subpixel.core.call import Call
+from subpixel.core.record import Array
+from subpixel.core.taps import Sampler
+from subpixel.ndimage.arrays import INTEGERS, PARTS, REALS, Arrays, Number
+from subpixel.ops import arguments as check
+from subpixel.ops.sample import checks, reference
+from subpixel.ops.sample.record import SAMPLE, WARP
+
+_ORDERS = ("nearest", "linear", "spline2", "spline3", "spline4", "spline5")
+_BORDERS = {
+    "constant": taps.CUT,
+    "grid-constant": "constant",
+    "nearest": "clamp",
+    "mirror": "mirror",
+    "reflect": "reflect",
+    "grid-mirror": "reflect",
+    "wrap": taps.CYCLE,
+    "grid-wrap": "wrap",
+}
+_MODES = tuple(_BORDERS)
+_IN_FLOAT32 = ("float32", "float16", "bfloat16", "complex64")
+
+Rows = Sequence[Sequence[Number]]  # a matrix, with the offset as its last column
+
+
+class Resampling:
+    """The arguments that all the functions have, checked. ``others`` have a say in the framework."""
+
+    def __init__(
+        self, input: Any, output: Any, order: Any, mode: Any, cval: Any, prefilter: Any, others: Any
+    ) -> None:
+        self.arrays = arrays = Arrays(input, others)
+        self.shape = tuple([operator.index(n) for n in arrays.input.shape])
+        if not self.shape:
+            raise ValueError("input must have at least one axis")
+        order = check.integer("order", order)
+        if not 0 <= order <= 5:
+            raise ValueError(f"order must be from 0 to 5, got {order}")
+        self.mode, self.border = _ORDERS[order], _BORDERS[check.choice("mode", mode, _MODES)]
+        self.blurs = order > 1 and not prefilter
+        self.fills = _fills(cval, arrays.dtype in PARTS)
+        self.buffer = output if hasattr(output, "shape") and not isinstance(output, (type, np.dtype)) else None
+        self.dtype = self._dtype(output)
+
+    def _dtype(self, output: Any) -> str:
+        arrays = self.arrays
+        if output is None:
+            return arrays.dtype
+        if self.buffer is not None:
+            if arrays.library == "jax.numpy":
+                raise TypeError("output must be a dtype, for JAX arrays cannot be filled")
+            check.companion(arrays.framework, "output", output, "input", arrays.input)
+            dtype = arrays.framework.dtype_name(output)
+        elif isinstance(output, getattr(sys.modules.get("torch"), "dtype", ())):
+            dtype = str(output).removeprefix("torch.")
+        else:
+            try:
+                dtype = np.dtype(output).name
+            except TypeError as error:
+                raise TypeError(f"output must be a dtype or an array, got {output!r}") from error
+        if dtype not in REALS and dtype not in PARTS:
+            raise TypeError(f"output must hold numbers of up to 64 bits, got {dtype}")
+        if arrays.dtype in PARTS and dtype not in PARTS:
+            if self.buffer is not None or isinstance(output, str):
+                raise TypeError(f"output must be complex like input, got {dtype}")
+            warnings.warn("promoting specified output dtype to complex", stacklevel=4)
+            return np.promote_types(dtype, np.complex64).name
+        return dtype
+
+    def copied(self) -> Array:
+        arrays = self.arrays
+        self._fits(self.shape)
+        copy = arrays.input.clone() if arrays.library == "torch" else arrays.input.copy()
+        return self._delivered(copy)
+
+    def at_points(self, coordinates: Array) -> Array:
+        """``coordinates`` is (axis, ...)."""
+        framework, shape, rank = self.arrays.framework, tuple(coordinates.shape[1:]), len(self.shape)
+        if rank > 3:
+            raise ValueError(f"input must have at most 3 axes to be read at coordinates, got {self.shape}")
+        points = framework.permute(coordinates.reshape(1, rank, math.prod(shape)), (0, 2, 1))
+
+        def compute(image: Array, fill: float) -> Array:
+            image = image[None, None]
+            where = checks.arrays("input", image, "coordinates", points)[1]
+            checks.spatial("input", image, False)
+            options = self._options("sample", (), fill, rank)
+            return framework.run(Call(framework, SAMPLE, (image, where, None), options)).reshape(shape)
+
+        return self._run(compute, shape)
+
+    def by_axis(
+        self, scales: Sequence[Number], offsets: Sequence[Number], shape: Sequence[int], origin: Any = ()
+    ) -> Array:
+        """Read at (index + origin) · scale + offset on each axis."""
+        axes = range(len(shape))
+        rows = [[*[scales[i] if j == i else 0.0 for j in axes], offsets[i]] for i in axes]
+        return self.by_matrix(rows, shape, origin)
+
+    def by_matrix(self, rows: Rows, shape: Sequence[int], origin: Sequence[float] = ()) -> Array:
+        rank, fewer = len(self.shape), len(self.shape) - len(shape)
+        if fewer < 0:
+            return self.at_points(self._positions(rows, shape))
+        rows, size = [[*[0.0] * fewer, *row] for row in rows], [*[1] * fewer, *shape]
+        axes = [i for i in range(rank) if not self._stays(i, rows, size, origin)] or [rank - 1]
+        if len(axes) > 3:
+            raise ValueError(
+                f"input of shape {self.shape} would be resampled along the axes {axes}, and at most 3 can be. "
+                "An axis is left alone if plain numbers map it to itself, with prefilter=True or order below 2"
+            )
+        rows = [[rows[i][j] for j in (*axes, rank)] for i in axes]
+        return self.in_axes(axes, rows, [size[i] for i in axes], [origin[i] for i in axes if origin], fewer)
+
+    def _stays(self, axis: int, rows: Rows, size: Sequence[int], origin: Sequence[float]) -> bool:
+        """Whether the axis is mapped to itself, and so can count among the channels."""
+        line = [*rows[axis][:-1], *[row[axis] for row in rows], rows[axis][-1]]
+        if self.blurs or size[axis] != self.shape[axis] or not all(isinstance(x, float) for x in line):
+            return False
+        unit = [float(i == axis) for i in range(len(rows))]
+        return line == [*unit, *unit, -origin[axis] if origin else 0.0]
+
+    def _positions(self, rows: Rows, shape: Sequence[int]) -> Array:
+        """For a result with more axes than the input, which the sampler's matrices cannot give."""
+        indices = [self.arrays.floats("index", index) for index in np.indices(shape, sparse=True)]
+        return self.arrays.xp.stack(
+            [sum([index * row[i] for i, index in enumerate(indices)], row[-1]) for row in rows]
+        )
+
+    def in_axes(
+        self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float] = (), fewer: int = 0
+    ) -> Array:
+        """Resample ``axes`` to ``size``. The result lacks the first ``fewer`` axes, which have length 1."""
+        arrays, framework, rank = self.arrays, self.arrays.framework, len(self.shape)
+        shape = [size[axes.index(i)] if i in axes else self.shape[i] for i in range(rank)]
+        before = [i for i in range(axes[-1]) if i not in axes]
+        order = [*before, *axes, *range(axes[-1] + 1, rank)]
+        outer, inner = math.prod([shape[i] for i in before]), math.prod(shape[axes[-1] + 1 :])
+        lengths, nhwc = [self.shape[i] for i in axes], inner > 1
+        entries = [entry for row in rows for entry in row]
+        is_listed = all(isinstance(entry, float) for entry in entries)
+        matrix = None if is_listed else arrays.floats("matrix", entries).reshape(1, len(axes), len(axes) + 1)
+
+        def compute(image: Array, fill: float) -> Array:
+            image = framework.permute(image, order)
+            image = image.reshape((outer, *lengths, inner) if nhwc else (inner, outer, *lengths))
+            where = checks.arrays("input", image, "matrix", matrix)[1]
+            checks.spatial("input", image, nhwc)
+            options = self._options("warp", size, fill, len(axes), entries if is_listed else (), origin)
+            result = framework.run(Call(framework, WARP, (image, None, where), options, nhwc))
+            result = result.reshape([shape[i] for i in order])
+            return framework.permute(result, [order.index(i) for i in range(rank)]).reshape(shape[fewer:])
+
+        return self._run(compute, tuple(shape[fewer:]))
+
+    def _options(
+        self, verb: str, size: Sequence[int], fill: float, rank: int, entries: Any = (), origin: Any = ()
+    ) -> Sampler:
+        fill, like = fill if self.border in ("constant", taps.CUT) else 0.0, "scipy_raw" if self.blurs else "scipy"
+        return Sampler(
+            verb, tuple(size), self.mode, self.border, fill, like, tuple(entries), tuple(origin), (0,) * rank
+        )
+
+    def _fits(self, shape: tuple[int, ...]) -> None:
+        if self.buffer is not None:
+            check.shape("output", self.buffer, shape, "the shape of the result")
+
+    def _run(self, compute: Callable[[Array, float], Array], shape: tuple[int, ...]) -> Array:
+        """``compute`` takes a real image and its fill, and keeps the dtype."""
+        arrays, given, wanted = self.arrays, self.arrays.dtype, self.dtype
+        self._fits(shape)
+        if 0 in self.shape and 0 in shape:
+            return self._delivered(arrays.input.reshape(shape))
+        if given == wanted and given not in ("bool", *PARTS):
+            return self._delivered(compute(arrays.input, self.fills[0]))
+        is_narrow = given in (*_IN_FLOAT32, "bool", "int8", "uint8", "int16", "uint16") and wanted in _IN_FLOAT32
+        real = "float32" if is_narrow else arrays.widest
+        parts = (arrays.input.real, arrays.input.imag) if given in PARTS else (arrays.input,)
+        results = [compute(arrays.cast(part, real), self.fills[i]) for i, part in enumerate(parts)]
+        if given in PARTS:
+            return self._delivered(arrays.complex(*results))
+        if wanted == "bool":  # SciPy truncates, and loses a 1 whose weights add up to just under that
+            return self._delivered(abs(results[0]) >= 1 - (1e-9 if real == "float64" else 1e-5))
+        if wanted in INTEGERS:
+            return self._delivered(reference._rounded(results[0], getattr(arrays.xp, wanted)))
+        return self._delivered(results[0])
+
+    def _delivered(self, result: Array) -> Array:
+        if self.buffer is None:
+            return self.arrays.contiguous(self.arrays.cast(result, self.dtype))
+        self.buffer[...] = result
+        return self.buffer
+
+
+def _fills(cval: Any, is_complex: bool) -> list[float]:
+    """For the real part and the imaginary one."""
+    if getattr(cval, "requires_grad", False):
+        raise TypeError("cval gets no gradient: give a number")
+    value = cval.item() if getattr(cval, "ndim", None) == 0 else cval
+    if not isinstance(value, (float, int, numbers.Complex if is_complex else numbers.Real)):
+        raise TypeError(f"cval must be a {'' if is_complex else 'real '}number, got {cval!r}")
+    parts = (value.real, value.imag) if is_complex else (value,)
+    return [float(part) if part == part else math.nan for part in parts]

@@ -1,0 +1,55 @@
+"""The geometry of ``rotate``. Its rounding is SciPy's, for at 30° and 45° many positions are ties."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from subpixel.frameworks import adapters
+from subpixel.ndimage.arrays import Number
+from subpixel.ops import arguments as check
+
+# The terms of the two series after the first, last first.
+_SERIES = [((-1) ** k / math.factorial(2 * k), (-1) ** k / math.factorial(2 * k + 1)) for k in range(9, 0, -1)]
+
+
+def plane(axes: Any, rank: int) -> list[int]:
+    if rank < 2:
+        raise ValueError(f"input must have at least 2 axes, got {rank}")
+    given = [check.real("axes", axis) for axis in axes] if check.is_sequence(axes) else []
+    found = sorted([int(axis) % rank for axis in given if axis == int(axis) and -rank <= axis < rank])
+    if len(given) != 2 or len(found) != 2 or found[0] == found[1]:
+        raise ValueError(f"axes must be two different ones of the {rank} axes of input, got {axes!r}")
+    return found
+
+
+def bounds(angle: float, size: Sequence[int]) -> list[int]:
+    """The size of the box around a turned image."""
+    cos, sin = (abs(side) for side in _cos_sin(angle, angle))
+    return [int(cos * size[0] + sin * size[1] + 0.5), int(sin * size[0] + cos * size[1] + 0.5)]
+
+
+def matrix(angle: Number, size: Sequence[int], turned: Sequence[int], framework: Any) -> list[list[Number]]:
+    """It takes the centre of ``turned`` to that of ``size``."""
+    is_number = isinstance(angle, float)
+    cos, sin = _cos_sin(angle, angle if is_number else framework.stop_gradient(angle))
+    rows, centre = [[cos, sin], [-sin, cos]], [(n - 1) / 2 for n in turned]
+    if is_number and adapters.is_concrete():
+        moved = np.matmul(rows, centre).tolist()  # it may fuse its products
+    else:
+        moved = [row[0] * centre[0] + row[1] * centre[1] for row in rows]
+    return [[*rows[i], (size[i] - 1) / 2 - moved[i]] for i in (0, 1)]
+
+
+def _cos_sin(angle: Number, fixed: Number) -> tuple[Number, Number]:
+    """Of degrees, and exact at right angles. ``fixed`` is the angle without its gradient."""
+    sign = 1.0 - 2.0 * (fixed < 0)
+    quarters = (fixed * sign // 45 + 1) // 2
+    rest = (angle * sign - 90 * quarters) * (math.pi / 180)
+    square, cos, sin = rest * rest, 0.0, 0.0
+    for even, odd in _SERIES:
+        cos, sin = even + square * cos, odd + square * sin
+    cos, sin = 1 + square * cos, rest + rest * (square * sin)
+    right, up, left, down = (1.0 * (quarters % 4 == k) for k in range(4))
+    return cos * (right - left) - sin * (up - down), (sin * (right - left) + cos * (up - down)) * sign
