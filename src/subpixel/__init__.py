@@ -1,6 +1,6 @@
 """Fast, differentiable sampling operators for vision.
 
-The public API is ``__all__`` here and in ``nn``, ``onnx``, ``testing``, ``sparse`` and ``distributed``,
+The public API is ``__all__`` here and in ``ndimage``, ``nn``, ``onnx``, ``testing``, ``sparse`` and ``distributed``,
 which load on first use. All else is internal.
 """
 
@@ -23,6 +23,7 @@ from subpixel.settings import backend, set_num_threads
 
 if TYPE_CHECKING:
     from subpixel import distributed as distributed
+    from subpixel import ndimage as ndimage
     from subpixel import nn as nn
     from subpixel import onnx as onnx
     from subpixel import sparse as sparse
@@ -49,8 +50,8 @@ __all__ = [
     "warp",
 ]
 
-# Public too, but not in __all__: they need PyTorch, and `import *` must work without it.
-_SUBMODULES = ("distributed", "nn", "onnx", "sparse", "testing")
+# Public too, but not in __all__: most need PyTorch, and `import *` must work without it.
+_SUBMODULES = ("distributed", "ndimage", "nn", "onnx", "sparse", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:
