@@ -12,7 +12,7 @@ from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, views, work
 from subpixel.ops.sample.cpu.records import Lines
 
-_TILE_BYTES = 32 << 10
+_TILE_BYTES = 128 << 10
 _MOST_BYTES = 4 << 20
 
 
