@@ -94,6 +94,11 @@ def _readable(image: np.ndarray, rows: np.ndarray, options: Sampler) -> np.ndarr
     if not options.is_filtered and min(image.strides) >= 0 and (is_quick or taps < image.size):
         return image
     channels_last = image.shape[1] > 1 and abs(image.strides[1]) < abs(image.strides[-1])
+    if image.ndim == 5 and image.flags.f_contiguous and not channels_last and image[..., 0, :].size > 4096:
+        dense = memory.empty(image.shape, image.dtype)
+        for row in range(image.shape[3]):  # packed first, a plane is transposed within the cache
+            dense[..., row, :] = image[..., row, :].copy("K")
+        return dense
     return np.moveaxis(np.moveaxis(image, 1, -1).copy(), -1, 1) if channels_last else image.copy()
 
 
