@@ -127,7 +127,8 @@ def zoom(
     """
     job = Resampling(input, output, order, mode, cval, prefilter, ())
     rank, factors = len(job.shape), job.arrays.factors("zoom", zoom, len(job.shape))
-    shape = tuple([check.integer("zoom × length", round(job.shape[i] * factors[i]), 0) for i in range(rank)])
+    lengths = [check.real("zoom × length", job.shape[i] * factors[i]) for i in range(rank)]
+    shape = tuple([check.integer("zoom × length", round(n), 0) for n in lengths])
     if prefilter and all(factor == 1 for factor in factors):
         return job.copied()
     if grid_mode and mode in ("constant", "wrap") and adapters.is_concrete():

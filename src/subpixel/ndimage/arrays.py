@@ -57,7 +57,9 @@ class Arrays:
         if isinstance(value, (list, tuple)) and any(_is_foreign(leaf) for leaf in _leaves(value)):
             parts = [self.floats(name, part) for part in value]
             if any(part.shape != parts[0].shape for part in parts):
-                raise ValueError(f"{name} must have parts of one shape, got {[tuple(x.shape) for x in parts]}")
+                raise ValueError(
+                    f"{name} must have parts of one shape, got {[tuple(x.shape) for x in parts]}"
+                )
             return self.xp.stack(parts)
         if isinstance(value, float) and self.library == "torch":
             return self.input.new_full((), value, dtype=getattr(self.xp, self.widest))

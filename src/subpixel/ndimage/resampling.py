@@ -52,7 +52,9 @@ class Resampling:
         self.mode, self.border = _ORDERS[order], _BORDERS[check.choice("mode", mode, _MODES)]
         self.blurs = order > 1 and not prefilter
         self.fills = _fills(cval, arrays.dtype in PARTS)
-        self.buffer = output if hasattr(output, "shape") and not isinstance(output, (type, np.dtype)) else None
+        self.buffer = (
+            output if hasattr(output, "shape") and not isinstance(output, (type, np.dtype)) else None
+        )
         self.dtype = self._dtype(output)
 
     def _dtype(self, output: Any) -> str:
@@ -83,7 +85,7 @@ class Resampling:
     def copied(self) -> Array:
         arrays = self.arrays
         self._fits(self.shape)
-        copy = arrays.input.clone() if arrays.library == "torch" else arrays.input.copy()
+        copy = arrays.input.clone() if arrays.library == "torch" else arrays.input.astype(arrays.dtype)
         return self._delivered(copy)
 
     def at_points(self, coordinates: Array) -> Array:
@@ -168,7 +170,10 @@ class Resampling:
     def _options(
         self, verb: str, size: Sequence[int], fill: float, rank: int, entries: Any = (), origin: Any = ()
     ) -> Sampler:
-        fill, like = fill if self.border in ("constant", taps.CUT) else 0.0, "scipy_raw" if self.blurs else "scipy"
+        fill, like = (
+            fill if self.border in ("constant", taps.CUT) else 0.0,
+            "scipy_raw" if self.blurs else "scipy",
+        )
         return Sampler(
             verb, tuple(size), self.mode, self.border, fill, like, tuple(entries), tuple(origin), (0,) * rank
         )
@@ -185,7 +190,9 @@ class Resampling:
             return self._delivered(arrays.input.reshape(shape))
         if given == wanted and given not in ("bool", *PARTS):
             return self._delivered(compute(arrays.input, self.fills[0]))
-        is_narrow = given in (*_IN_FLOAT32, "bool", "int8", "uint8", "int16", "uint16") and wanted in _IN_FLOAT32
+        is_narrow = (
+            given in (*_IN_FLOAT32, "bool", "int8", "uint8", "int16", "uint16") and wanted in _IN_FLOAT32
+        )
         real = "float32" if is_narrow else arrays.widest
         parts = (arrays.input.real, arrays.input.imag) if given in PARTS else (arrays.input,)
         results = [compute(arrays.cast(part, real), self.fills[i]) for i, part in enumerate(parts)]

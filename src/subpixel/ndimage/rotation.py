@@ -11,7 +11,9 @@ from subpixel.ndimage.arrays import Number
 from subpixel.ops import arguments as check
 
 # The terms of the two series after the first, last first.
-_SERIES = [((-1) ** k / math.factorial(2 * k), (-1) ** k / math.factorial(2 * k + 1)) for k in range(9, 0, -1)]
+_SERIES = [
+    ((-1) ** k / math.factorial(2 * k), (-1) ** k / math.factorial(2 * k + 1)) for k in range(9, 0, -1)
+]
 
 
 def plane(axes: Any, rank: int) -> list[int]:
