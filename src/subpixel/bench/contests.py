@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from subpixel.bench.results import FORWARD, HALVES, PENALTY, TRAINING, Row
 from subpixel.bench.targets import ON_JAX, Target, ceiling, mean, memory_over, over, to_floor, worst
 
-MODEL, KVSTORE = "model", "kvstore"
+MODEL, KVSTORE, NDIMAGE = "model", "kvstore", "ndimage"
 _GROUPED_ROWS = ("ResNeXt C4", "Depthwise")
 
 
@@ -133,6 +133,7 @@ CONTESTS = {
         runtimes="warp",
         tolerance=2e-2,  # bytes round either way, and OpenCV 4 rounds positions to 1/32 of a pixel
     ),
+    NDIMAGE: Contest("ndimage", {"cpu": (mean(FORWARD, "scipy", 20), worst(FORWARD, 8))}),
     MODEL: Contest(
         "Deformable ResNet-50",
         {"cpu": (Target("training step, patched over unpatched", None, Row.speedup, min, 5),)},

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from subpixel.bench.contests import CONTESTS, KVSTORE, MODEL
+from subpixel.bench.contests import CONTESTS, KVSTORE, MODEL, NDIMAGE
 from subpixel.bench.results import PHASES
 from subpixel.catalog import OPERATORS, Workload
 
 LATENCY = "latency"
-OTHERS = (LATENCY, MODEL, KVSTORE)
+OTHERS = (NDIMAGE, LATENCY, MODEL, KVSTORE)
 DEFAULT_OPERATORS = tuple(
     name for name, contest in CONTESTS.items() if name in OPERATORS and contest.by_default
 )
-CPU_ONLY = (LATENCY, KVSTORE)
+CPU_ONLY = (NDIMAGE, LATENCY, KVSTORE)
 NAMES = (*[name for name in CONTESTS if name in OPERATORS], *OTHERS)
 SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "opencv", "jax")
 

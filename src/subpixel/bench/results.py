@@ -16,6 +16,7 @@ PEERS = (
     "onnxruntime",
     "openvino",
     "opencv",
+    "scipy",
     "unpatched",
     "dense all-reduce",
 )

@@ -21,6 +21,7 @@ PACKAGES = {
     "openvino": ("openvino",),
     "opencv": ("cv2",),
     "jax": ("jax",),
+    "scipy": ("scipy.ndimage",),
 }
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from subpixel.bench import latency, model, operators, runtimes
-from subpixel.bench.contests import KVSTORE, MODEL
+from subpixel.bench import latency, model, ndimage, operators, runtimes
+from subpixel.bench.contests import KVSTORE, MODEL, NDIMAGE
 from subpixel.bench.plan import LATENCY, Plan
 from subpixel.bench.race import FULL, QUICK
 from subpixel.bench.results import FORWARD, NCHW, Report, Row
@@ -34,6 +34,8 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
         progress(name)
         if name == LATENCY:
             report.latency = latency.tiny_call(pace) | latency.first_calls()
+        elif name == NDIMAGE and "scipy" not in report.missing:
+            report.rows += ndimage.measure(pace)
         elif name == MODEL and "torchvision" not in report.missing:
             report.rows.append(model.measure(pace, device))
         elif name == KVSTORE:
