@@ -15,7 +15,7 @@ from subpixel.onnx import backend
 from subpixel.onnx.converters import CONVERTERS
 
 COUNTED = "1.24.0"  # the release of onnx whose tests are counted here
-COUNTS = {"Upsample": 1, "Resize": 39, "RoiAlign": 3, "DeformConv": 4, "ConvTranspose": 11}
+COUNTS = {"Upsample": 1, "Resize": 39, "RoiAlign": 3, "DeformConv": 4, "ConvTranspose": 11, "GridSample": 18}
 OURS = set(COUNTS)
 TYPES_TORCH_LACKS = re.compile(r"STRING|U?INT[24]|FLOAT[46]\w+")
 # Function bodies, spelled out node by node, whose results need more precision than their type has.
@@ -79,7 +79,7 @@ def test_all_other_node_tests_with_types_that_pytorch_has_pass(cases):
     chosen = [case for case in cases if has_torch_types(case) and not operators(case) <= OURS]
     chosen = [case for case in chosen if not BEYOND_PRECISION.fullmatch(case.name)]
     assert len(chosen) > 1000
-    assert_count(chosen, 943 + 492)
+    assert_count(chosen, 925 + 492)
     assert failures(chosen) == {}
 
 

@@ -4,6 +4,7 @@ from subpixel.onnx.converters import (
     casts,
     detection,
     elementwise,
+    grids,
     indexing,
     layers,
     reductions,
@@ -13,6 +14,6 @@ from subpixel.onnx.converters import (
 )
 from subpixel.onnx.converters.table import CONVERTERS
 
-FAMILIES = (casts, detection, elementwise, indexing, layers, reductions, sampling, shapes, windows)
+FAMILIES = (casts, detection, elementwise, grids, indexing, layers, reductions, sampling, shapes, windows)
 
 __all__ = ["CONVERTERS"]

@@ -1,43 +1,11 @@
-"""Sampling grids and box suppression."""
+"""Box suppression."""
 
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from subpixel.onnx.converters.table import Fixed, Ints, converts, scalar
-from subpixel.onnx.converters.widening import by_parts, in_float32, real
-
-_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
-
-
-@converts("GridSample")
-def grid_sample(
-    x: Tensor,
-    grid: Tensor,
-    *,
-    align_corners: int,
-    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"],
-    padding_mode: Literal["zeros", "border", "reflection"],
-) -> Tensor:
-    mode_name = _GRID_MODES.get(mode, mode)
-    if x.ndim not in (4, 5) or (x.ndim == 5 and mode_name == "bicubic"):
-        raise NotImplementedError(f"GridSample with mode={mode!r} over {x.ndim - 2} axes is not supported")
-
-    def sample(part: Tensor) -> Tensor:
-        values = real(part)
-        dtype = torch.promote_types(values.dtype, grid.dtype)
-        result = F.grid_sample(values.to(dtype), grid.to(dtype), mode_name, padding_mode, bool(align_corners))
-        return result.to(part.dtype)
-
-    return by_parts(sample, x)
-
-
-@converts("AffineGrid")
-@in_float32
-def affine_grid(theta: Tensor, size: Ints, *, align_corners: int) -> Tensor:
-    return F.affine_grid(theta, size, bool(align_corners))
 
 
 @converts("NonMaxSuppression")
