@@ -1,7 +1,7 @@
 """Fast, differentiable sampling operators for vision.
 
-The public API is ``__all__`` here and in ``ndimage``, ``nn``, ``onnx``, ``testing``, ``sparse`` and ``distributed``,
-which load on first use. All else is internal.
+The public API is ``__all__`` here and in ``ndimage``, ``nn``, ``onnx``, ``testing``, ``sparse`` and
+``distributed``, which load on first use. All else is internal.
 """
 
 import importlib
