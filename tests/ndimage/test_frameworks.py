@@ -1,4 +1,4 @@
-"""`subpixel.ndimage` on tensors and JAX arrays: SciPy's values, and gradients against its finite differences."""
+"""`subpixel.ndimage` on tensors and JAX arrays: SciPy's values, and its finite differences."""
 
 import numpy as np
 import pytest
@@ -90,7 +90,8 @@ def test_vmap_and_compile():
     each = torch.stack([call(image, angle.item()) for image, angle in zip(images, angles, strict=True)])
     torch.testing.assert_close(torch.vmap(call)(images, angles), each)
     compiled = torch.compile(call, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(images[0], angles[0]), each[0])
+    for index, angle in enumerate([angles[0], 95.0, -40.0]):  # a number that changes becomes symbolic
+        torch.testing.assert_close(compiled(images[index], angle), each[index])
 
 
 def test_a_float32_jax_array_has_float64_positions():

@@ -142,9 +142,9 @@ def test_a_reflected_spline_goes_through_the_pixels_of_a_short_axis(mode):
 def test_a_nan_coordinate(mode):
     for backend in ("cpu", "reference"):
         with sp.backend(backend):
-            result = sp.ndimage.map_coordinates(IMAGE, [[math.nan, 2], [1, 3]], mode=mode, cval=0)
+            result = sp.ndimage.map_coordinates(IMAGE, [[math.nan, 2], [1, 3]], mode=mode, cval=7)
         np.testing.assert_allclose(
-            result, [math.nan if mode in ("nearest", "grid-constant") else 0, IMAGE[2, 3]]
+            result, [math.nan if mode in ("nearest", "grid-constant") else 7, IMAGE[2, 3]]
         )
 
 
@@ -264,6 +264,7 @@ def test_grid_mode_warns_of_the_older_modes(mode):
         ("affine_transform", (IMAGE, [[1, 0], [1]]), {}, "matrix must have rows"),
         ("affine_transform", (IMAGE, np.ones((3, 3))), {}, "matrix must have the last row"),
         ("affine_transform", (IMAGE, np.eye(2), 0, (3, -1)), {}, "output_shape"),
+        ("affine_transform", (IMAGE, np.ones((2, 4)), 0, (10**4,) * 4), {}, "output_shape"),
         ("affine_transform", (IMAGE, [1, 2], 0, (3,)), {}, "output_shape"),
     ],
 )

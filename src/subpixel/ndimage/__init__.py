@@ -3,15 +3,15 @@
 The functions have SciPy's signatures, defaults and values, and share these arguments:
 
 - ``input``: floats, integers, booleans or complex numbers. Up to three of its axes may be resampled.
-- ``output``: the result's dtype, by default the input's; or an array to fill. Integers are rounded and clipped.
+- ``output``: the result's dtype, by default the input's, or an array to fill. Integers round and clip.
 - ``order``: of the spline, from 0 to 5.
-- ``mode``: ``"constant"``, ``"grid-constant"``, ``"nearest"``, ``"mirror"``, ``"reflect"``, ``"grid-mirror"``,
-  ``"wrap"`` or ``"grid-wrap"``.
+- ``mode``: ``"constant"``, ``"grid-constant"``, ``"nearest"``, ``"mirror"``, ``"reflect"``,
+  ``"grid-mirror"``, ``"wrap"`` or ``"grid-wrap"``.
 - ``cval``: the value outside, in the two constant modes.
 - ``prefilter``: whether to find the spline through the pixels, or else to take them as its coefficients.
 
-On tensors and JAX arrays they are differentiable in the input, and in coordinates, matrices, offsets, angles and
-shifts that are given as such arrays.
+On tensors and JAX arrays they are differentiable in the input, and in coordinates, matrices, offsets, angles
+and shifts that are given as such arrays.
 """
 
 import warnings
@@ -54,8 +54,8 @@ def affine_transform(
 ) -> Array:
     """Read ``input`` at ``matrix @ index + offset``, for each index of the result.
 
-    ``matrix`` is (input.ndim, the result's ndim), or a vector for its diagonal. With input.ndim + 1 columns it
-    holds the offset too, and may have a last row of (0, ..., 0, 1).
+    ``matrix`` is (input.ndim, the result's ndim), or a vector for its diagonal. With input.ndim + 1 columns
+    it holds the offset too, and may have a last row of (0, ..., 0, 1).
     """
     job = Resampling(input, output, order, mode, cval, prefilter, (matrix, offset))
     arrays, rank = job.arrays, len(job.shape)

@@ -91,7 +91,7 @@ class Arrays:
             return self.cast(self.floats(name, value), self.widest)
         if not isinstance(value, (float, int, numbers.Real)):
             value = self.floats(name, value)
-        return float(value) if value == value else math.nan  # this NaN equals itself in a cache's key
+        return plain(value)
 
     def numbers(self, name: str, value: Any, count: int) -> list[Number]:
         return [self.number(name, item) for item in _each(name, value, count)]
@@ -111,8 +111,17 @@ class Arrays:
                 except (TypeError, RuntimeError) as error:
                     raise TypeError(f"{name} decides the result's shape, so it cannot be traced") from error
             number = check.real(name, item)
-            found.append(item if isinstance(item, np.floating) else number)
+            found.append(item if isinstance(item, np.floating) else plain(number))
         return found
+
+
+def plain(value: Any) -> float:
+    """A float that an operator's options can hold, which a symbolic one of ``torch.compile`` is not."""
+    if not adapters.is_concrete():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        value = guard_scalar(float(value))
+    return float(value) if value == value else math.nan  # this NaN equals itself in a cache's key
 
 
 def _each(name: str, value: Any, count: int) -> list[Any]:
@@ -125,9 +134,9 @@ def _each(name: str, value: Any, count: int) -> list[Any]:
 
 def _is_foreign(value: Any) -> bool:
     """Whether it is a tensor or a JAX array."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())) or isinstance(
-        value, getattr(sys.modules.get("jax"), "Array", ())
-    )
+    if "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
+        return True
+    return "jax" in sys.modules and isinstance(value, getattr(sys.modules["jax"], "Array", ()))
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from subpixel.core import taps
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
-from subpixel.ndimage.arrays import INTEGERS, PARTS, REALS, Arrays, Number
+from subpixel.ndimage.arrays import INTEGERS, PARTS, REALS, Arrays, Number, plain
 from subpixel.ops import arguments as check
 from subpixel.ops.sample import checks, reference
 from subpixel.ops.sample.record import SAMPLE, WARP
@@ -120,8 +120,9 @@ class Resampling:
         axes = [i for i in range(rank) if not self._stays(i, rows, size, origin)] or [rank - 1]
         if len(axes) > 3:
             raise ValueError(
-                f"input of shape {self.shape} would be resampled along the axes {axes}, and at most 3 can be. "
-                "An axis is left alone if plain numbers map it to itself, with prefilter=True or order below 2"
+                f"input of shape {self.shape} would be resampled along the axes {axes}, and at most 3 can "
+                "be. An axis is left alone if plain numbers map it to itself, with prefilter=True or an "
+                "order below 2"
             )
         rows = [[rows[i][j] for j in (*axes, rank)] for i in axes]
         return self.in_axes(axes, rows, [size[i] for i in axes], [origin[i] for i in axes if origin], fewer)
@@ -136,6 +137,7 @@ class Resampling:
 
     def _positions(self, rows: Rows, shape: Sequence[int]) -> Array:
         """For a result with more axes than the input, which the sampler's matrices cannot give."""
+        check.integer("the product of output_shape", math.prod(shape), 0)
         indices = [self.arrays.floats("index", index) for index in np.indices(shape, sparse=True)]
         return self.arrays.xp.stack(
             [sum([index * row[i] for i, index in enumerate(indices)], row[-1]) for row in rows]
@@ -170,10 +172,7 @@ class Resampling:
     def _options(
         self, verb: str, size: Sequence[int], fill: float, rank: int, entries: Any = (), origin: Any = ()
     ) -> Sampler:
-        fill, like = (
-            fill if self.border in ("constant", taps.CUT) else 0.0,
-            "scipy_raw" if self.blurs else "scipy",
-        )
+        like = "scipy_raw" if self.blurs else "scipy"
         return Sampler(
             verb, tuple(size), self.mode, self.border, fill, like, tuple(entries), tuple(origin), (0,) * rank
         )
@@ -201,7 +200,7 @@ class Resampling:
         if wanted == "bool":  # SciPy truncates, and loses a 1 whose weights add up to just under that
             return self._delivered(abs(results[0]) >= 1 - (1e-9 if real == "float64" else 1e-5))
         if wanted in INTEGERS:
-            return self._delivered(reference._rounded(results[0], getattr(arrays.xp, wanted)))
+            return self._delivered(reference.rounded(results[0], getattr(arrays.xp, wanted)))
         return self._delivered(results[0])
 
     def _delivered(self, result: Array) -> Array:
@@ -213,10 +212,12 @@ class Resampling:
 
 def _fills(cval: Any, is_complex: bool) -> list[float]:
     """For the real part and the imaginary one."""
-    if getattr(cval, "requires_grad", False):
-        raise TypeError("cval gets no gradient: give a number")
-    value = cval.item() if getattr(cval, "ndim", None) == 0 else cval
+    value = cval
+    if not isinstance(cval, (float, int)) and getattr(cval, "ndim", None) == 0:
+        if getattr(cval, "requires_grad", False):
+            raise TypeError("cval gets no gradient: give a number")
+        value = cval.item()
     if not isinstance(value, (float, int, numbers.Complex if is_complex else numbers.Real)):
         raise TypeError(f"cval must be a {'' if is_complex else 'real '}number, got {cval!r}")
     parts = (value.real, value.imag) if is_complex else (value,)
-    return [float(part) if part == part else math.nan for part in parts]
+    return [plain(part) for part in parts]
