@@ -39,7 +39,7 @@ def _read(x: Tensor, grid: Tensor, options: tuple[str, str, bool]) -> Tensor:
 
 @in_float32
 def _by_slices(x: Tensor, grid: Tensor, options: tuple[str, str, bool]) -> Tensor:
-    """Past three axes, the first joins the channels. Reading an identity matrix along it gives its weights."""
+    """Past three axes, the first joins the channels. Reading an identity matrix gives its weights."""
     points = grid.flatten(1, -2)
     inner = points[..., :-1][(slice(None), *[None] * (x.ndim - 4))]
     slices = _read(x.flatten(1, 2), inner, options).flatten(2).unflatten(1, x.shape[1:3])

@@ -8,6 +8,7 @@ import numpy as np
 
 from subpixel.core import taps
 from subpixel.core.taps import Sampler
+from subpixel.ops.sample import reference
 
 Value = Any  # a tensor in the graph under construction
 
@@ -60,7 +61,7 @@ def write(
     """``size`` is that of ``options``, as a vector in the graph."""
     check(options, input.dtype, g.opset)
     where = positions or matrix
-    is_wide = input.dtype in ("float64", "int32", "uint32", "int64", "uint64")
+    is_wide = options.sums_in_float64(_itemsize(input.dtype), "int" in input.dtype)
     real = "float64" if is_wide else "float32"
     if options.is_grid and where is not None:
         real = input.dtype if input.dtype == where.dtype == "float16" else real
@@ -71,8 +72,9 @@ def write(
 
     # The kernels' type for positions. A listed matrix is worth float64 only where it decides ties.
     given = where.dtype if where else "float64" if options.mode == "nearest" else real
-    is_small = positions is None and input.dtype in ("int8", "uint8")
-    kind = "float64" if is_wide or (given == "float64" and not is_small) else "float32"
+    sizes = _itemsize(input.dtype), _itemsize(given)
+    is_precise = options._replace(size=()).places_in_float64([0], *sizes, positions is None)
+    kind = "float64" if is_wide or is_precise else "float32"
     if options.verb == "warp":
         points = _warped(g, positions, matrix, size, options, kind)
     else:
@@ -81,6 +83,10 @@ def write(
     result = _sampled(g, input, where, points, options, real, kind)
     result = g("Reshape", result, g("Concat", _lengths(g, result, 0, 2), size, axis=0), allowzero=1)
     return result if real == input.dtype else g.cast(result, input.dtype)
+
+
+def _itemsize(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
 def _as(g: Graph, array: Input, dtype: str) -> Value:
@@ -136,7 +142,7 @@ def _sampled(
         whole = g("Floor", p)
         p = g("Add", whole, g.cast(g("GreaterOrEqual", g("Sub", p, whole), half), kind))
 
-    fill = _whole(options.fill, input.dtype) if is_whole else options.fill
+    fill = float(reference.rounded(np.array(options.fill), input.dtype)) if is_whole else options.fill
     is_padded = fill != 0 or border == "wrap" or (border, options.mode) == ("clamp", "cubic")
     margin, padding = 2 * is_padded, "border" if is_padded else _PADDING_MODES[border]
     if border == "mirror":  # a single pixel is doubled
@@ -169,13 +175,6 @@ def _sampled(
     )
 
 
-def _whole(fill: float, dtype: str) -> float:
-    """As an integer image stores it: halves away from zero, and clipped. NaN is 0."""
-    limits = np.iinfo(dtype)
-    near = min(max(fill, limits.min), limits.max + 1 - max((limits.max + 1) >> 53, 1)) if fill == fill else 0
-    return float(math.trunc(near) + math.trunc(2 * (near - math.trunc(near))))
-
-
 def _may_be_one(length: int | str | None) -> bool:
     return length == 1 or not isinstance(length, int)
 
@@ -193,6 +192,8 @@ def _grid_sample(
     """The node itself, which shares no batch, and which runtimes have only for two and three axes."""
     rank, items, others = len(options.orders), input.shape[0], where.shape[0] if where else 1
     differ = items != others or items is None
+    if differ and not (_may_be_one(items) or _may_be_one(others)):
+        raise NotImplementedError("subpixel cannot export the sampler under vmap to ONNX: use its batch axis")
     if differ and _may_be_one(items) and others != 1:
         image = g("Expand", image, g("Concat", _lengths(g, grid, 0, 1), g.constant([1] * (rank + 1)), axis=0))
     if differ and _may_be_one(others) and items != 1:

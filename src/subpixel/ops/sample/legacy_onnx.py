@@ -19,7 +19,7 @@ def forward(input: Tensor, positions: Tensor | None, matrix: Tensor | None, opti
             "make fill a number, and matrix one tensor"
         )
     size, arrays = adapter.integers(list(options.size)), (input, positions, matrix)
-    # A trace does not say which lengths are dynamic. Only an example's batch above 1 is known not to be shared.
+    # A trace does not say which lengths are dynamic. An example's batch above 1 counts as not shared.
     facts = [None if x is None else (adapter.dtype_name(x), _shape(x, x is matrix)) for x in arrays]
     fixed = options._replace(size=tuple(map(int, options.size)))
     return _Node.apply(input, positions, matrix, size, _Facts(facts, fixed))
