@@ -1,4 +1,4 @@
-"""The prefilter's kernel: for each pole z, a sweep y[i] = (1 − z)·x[i] + z·y[i − 1] up a line and one down it."""
+"""The prefilter's kernel: for each pole z, sweep y[i] = (1 − z)·x[i] + z·y[i − 1] up a line and down it."""
 
 from typing import Any
 
