@@ -117,7 +117,7 @@ def _compute(step: Step, point: Slots) -> tuple[list[Any], Any]:
                 )
     if backend == "reference":
         with np.errstate(all="ignore"):
-            plain = [array if array is None else np.asarray(array) for array in operands]
+            plain = [x if x is None else np.asarray(x, x.dtype.newbyteorder("=")) for x in operands]
             results[0][...] = operator.module(backend).forward(*plain, options)
         return results, None
     threads.use_own("NumPy")
