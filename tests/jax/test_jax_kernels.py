@@ -180,11 +180,12 @@ batches, fill = [], kernels.fill
 kernels.fill = lambda backend, step, results, point: (
     batches.append(len(point[step.is_forward])), fill(backend, step, results, point))
 report = {}
-for operator in ("deform_conv2d", "deform_attention", "interpolate", "roi_align"):
-    case = OPERATORS[operator].make(batch=4).to("jax", "float32")
+for operator in ("deform_conv2d", "deform_attention", "interpolate", "roi_align", "warp"):
+    shared = {"by": "affine", "items": 1} if operator == "warp" else {}
+    case = OPERATORS[operator].make(batch=4, **shared).to("jax", "float32")
     names = case.differentiable
     arrays = [case.arrays[name] for name in names]
-    specs = tuple(P() if name in ("weight", "bias") else P("data") for name in names)
+    specs = tuple(P() if name in ("weight", "bias", "matrix") else P("data") for name in names)
 
     def step(function):
         return jax.jit(jax.value_and_grad(lambda *x: jnp.sin(function(*x)).sum(), range(len(names))))
@@ -214,7 +215,7 @@ for _ in range(20):
 
 def test_each_device_runs_the_kernels_on_its_own_images(python):
     report = json.loads(python("-c", SHARDED, JAX_NUM_CPU_DEVICES="4").stdout)
-    assert len(report) == 11
+    assert len(report) == 14
     for name, batches in report.items():  # a box may name any image, so those are gathered
         assert batches == ([3, 4] if name.startswith("roi_align") else [2]), name
 

@@ -49,10 +49,7 @@ def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Arra
     mesh = next((kind.sharding.mesh for kind in types if kind and kind.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return compute(*operands)
-    axes = item_axes(step, (None, *operands))
-    for slot, array in enumerate(operands, 1):
-        if array is not None and axes[slot] is not None and array.shape[axes[slot]] == 1:
-            axes[slot] = None  # a batch of 1 is shared
+    axes = _split_axes(step, (None, *operands))
     names = _split_over([kind and kind.sharding for kind in types], axes[1:])
     result, *specs = (_spec(axis, names) for axis in axes)
     placed = [
@@ -67,7 +64,7 @@ def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Arra
 
 def partitioned(kernel: Callable[[Slots], list[Array]], step: Step, point: Slots, module: Any) -> list[Array]:
     """``kernel(point)``, in a form that the compiler can split if it is the one that shards the arrays."""
-    axes = item_axes(step, point)
+    axes = _split_axes(step, point)
     if len(getattr(module.axis_context, "device_assignment", None) or ()) < 2 or axes[0] is None:
         return kernel(point)
     slots = [slot for slot, item in enumerate(point) if item is not None and not isinstance(item, Like)]
@@ -105,13 +102,21 @@ def partitioned(kernel: Callable[[Slots], list[Array]], step: Step, point: Slots
     shapes = [result.shape for result in jax.eval_shape(local, *arrays)]
     everything = zip((*slots, *wanted), (*[array.shape for array in arrays], *shapes), strict=True)
     lengths = {shape[axis] for slot, shape in everything if (axis := axes[slot]) is not None}
-    if len(lengths) > 1 or 0 in lengths:
+    if len(lengths) > 1 or lengths & {0, 1}:
         return kernel(point)
     inputs = ", ".join(factors(slot, point[slot].ndim) for slot in slots)
     outputs = ", ".join(factors(slot, len(shape)) for slot, shape in zip(wanted, shapes, strict=True))
     split = custom_partitioning(local)
     split.def_partition(partition, sharding_rule=f"{inputs} -> {outputs}")
     return split(*arrays)
+
+
+def _split_axes(step: Step, point: Slots) -> list[int | None]:
+    """Each slot's axis of items. An operand with just one shares it."""
+    return [
+        None if slot and item is not None and axis is not None and item.shape[axis] == 1 else axis
+        for slot, (item, axis) in enumerate(zip(point, item_axes(step, point), strict=True))
+    ]
 
 
 def _split_over(shardings: Sequence[Any], axes: Sequence[int | None]) -> Any:

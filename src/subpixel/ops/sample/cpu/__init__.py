@@ -14,7 +14,9 @@ from subpixel.ops.sample.cpu.plan import Arrays, Problem, program, task_length
 _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie
 
 
-def forward(out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler) -> work.Done:
+def forward(
+    out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler
+) -> work.Done | None:
     where = _Where(positions, matrix, options, len(out))
     if options.verb == "splat":
         return where.run("scatter", out, _flat(input))
@@ -50,7 +52,7 @@ class _Where:
         self.positions = matrix if positions is None else _components(positions, options)
         self.options, self.is_matrix, self.items = options, positions is None, items
 
-    def run(self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None) -> work.Done:
+    def run(self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None) -> work.Done | None:
         arrays = Arrays(image, rows, self.positions, slopes)
         layouts = tuple(
             [None if array is None else (array.shape, array.strides, array.dtype) for array in arrays]

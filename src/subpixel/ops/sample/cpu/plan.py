@@ -196,6 +196,8 @@ class _Planner:
                 max(low, axis.lowest, axis.floor, unfolded[0]),
                 min(high, axis.highest, axis.ceiling, unfolded[1]),
             )
+            if self.problem.verb != "dot" and not axis.order:  # only a slope differs at the lower end itself
+                plain = math.nextafter(plain[0], -math.inf), plain[1]
             origin = options.origin[index] if options.origin else axis.origin
             limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling, *plain
             numbers.append(Numbers(origin, axis.scale, axis.shift, *limits, options.outside, options.fill))

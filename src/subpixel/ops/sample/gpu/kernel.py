@@ -4,7 +4,7 @@ A program takes a tile of (positions, channels), and sums over the taps one axis
 """
 
 # In a kernel, the fields of a tuple argument are Triton values.
-# mypy: disable-error-code="attr-defined, assignment, arg-type, operator"
+# mypy: disable-error-code="attr-defined, assignment, arg-type, operator, var-annotated"
 # Triton cannot unpack into a tuple.
 # ruff: noqa: RUF005
 
