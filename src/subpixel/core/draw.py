@@ -25,18 +25,19 @@ def off_grid(rng: np.random.Generator, shape: tuple[int, ...], spread: float) ->
     return (np.floor(2 * spread * rng.standard_normal(shape)) + rng.uniform(0.1, 0.9, shape)) / 2
 
 
-def pair(value: Any) -> tuple[int, ...]:
-    return tuple(np.broadcast_to(value, 2).tolist())
+def pair(value: Any, rank: int = 2) -> tuple[int, ...]:
+    return tuple(np.broadcast_to(value, rank).tolist())
 
 
-def sides(padding: Any) -> tuple[int, ...]:
-    """An int, a pair or four sides as (top, bottom, left, right)."""
-    return tuple(np.repeat(padding, 4 // np.size(padding)).tolist())
+def sides(padding: Any, rank: int = 2) -> tuple[int, ...]:
+    """An int, one an axis or all sides, as the latter: (top, bottom, left, right)."""
+    return tuple(np.repeat(padding, 2 * rank // np.size(padding)).tolist())
 
 
 def window_size(image: np.ndarray, kernel: Any, options: dict[str, Any]) -> np.ndarray:
-    padded = image.shape[2:] + np.reshape(sides(options["padding"]), (2, 2)).sum(1)
-    span = np.multiply(options.get("dilation", 1), np.subtract(pair(kernel), 1)) + 1
+    rank = image.ndim - 2
+    padded = image.shape[2:] + np.reshape(sides(options["padding"], rank), (rank, 2)).sum(1)
+    span = np.multiply(options.get("dilation", 1), np.subtract(pair(kernel, rank), 1)) + 1
     return (padded - span) // options.get("stride", 1) + 1
 
 
@@ -64,9 +65,9 @@ class Dice(NamedTuple):
     def window(self, kernel: list[int]) -> dict[str, Any]:
         """A stride, a dilation and a padding, and the size of an image with room for ``kernel``."""
         window = {
-            "stride": self.integers(1, 3),
-            "dilation": self.integers(1, 2),
-            "padding": self.integers(0, 2, 4),
+            "stride": self.integers(1, 3, len(kernel)),
+            "dilation": self.integers(1, 2, len(kernel)),
+            "padding": self.integers(0, 2, 2 * len(kernel)),
         }
         spans = zip(kernel, window["dilation"], strict=True)
         return {"size": [self.integer(1, 7) + (k - 1) * d for k, d in spans], **window}

@@ -10,6 +10,8 @@ def is_channels_last(strides: Sequence[int]) -> bool:
     channel, row, column = abs(strides[1]), abs(strides[2]), abs(strides[-1])
     if not (channel < column or (channel == column and channel < row)):
         return False
+    if len(strides) == 3 and strides[0] == strides[1]:  # NumPy copies a single signal in Fortran order
+        return True
     # As PyTorch has it, the other axes are in their own order. An expanded one fits anywhere.
     outer = [abs(stride) for stride in (strides[0], *strides[2:]) if stride != 0]
     return False not in [bool(outer[index] >= outer[index + 1]) for index in range(len(outer) - 1)]

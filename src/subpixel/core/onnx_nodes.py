@@ -82,14 +82,21 @@ def restore(result: Value, dtype: Any, like: Value) -> Value:
 def tap_positions(
     taps: Sequence[Sequence[float]], steps: Sequence[int], size: Sequence[Size], dtype: Any
 ) -> Value:
-    """(K, 2, Ho, Wo): the (y, x) of each tap at each output pixel, given those at pixel (0, 0)."""
-    rows = op.Mul(reshape(arange(size[0], dtype), size[0], 1), constant([[[steps[0]]], [[0]]], dtype))
-    columns = op.Mul(arange(size[1], dtype), constant([[[0]], [[steps[1]]]], dtype))
-    return op.Add(constant(np.reshape(taps, (-1, 2, 1, 1)), dtype), op.Add(rows, columns))
+    """(K, rank, *size): the position of each tap at each output pixel, given those at the first pixel."""
+    rank = len(size)
+    positions = constant(np.reshape(taps, (-1, rank, *[1] * rank)), dtype)
+    for axis, step in enumerate(np.diag(steps)):
+        indices = reshape(arange(size[axis], dtype), size[axis], *[1] * (rank - 1 - axis))
+        positions = op.Add(positions, op.Mul(indices, constant(step.reshape(rank, *[1] * rank), dtype)))
+    return positions
+
+
+def as_grid(locations: Value, dtype: Any) -> Value:
+    """GridSample's grid, where 0 and 1 were the outer edges. Beyond −1 and 2, even one pixel gives 0."""
+    near = op.Clip(locations, constant(-1, dtype), constant(2, dtype))
+    return op.Sub(op.Add(near, near), constant(1, dtype))
 
 
 def grid_sample(images: Value, locations: Value, dtype: Any) -> Value:
-    """Sample at (x, y), where 0 and 1 are the outer edges. Beyond −1 and 2, even one pixel gives 0."""
-    one = constant(1, dtype)
-    near = op.Clip(locations, constant(-1, dtype), constant(2, dtype))
-    return op.GridSample(images, op.Sub(op.Add(near, near), one), align_corners=0, padding_mode="zeros")
+    """Sample at (x, y), where 0 and 1 are the outer edges."""
+    return op.GridSample(images, as_grid(locations, dtype), align_corners=0, padding_mode="zeros")

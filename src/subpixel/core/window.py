@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def conv_size(size: Sequence[int], kernel: Sequence[int], options: Any) -> tuple[int, int]:
-    """Height and width of a convolution's result."""
-    (top, bottom, left, right), stride, dilation = options.padding, options.stride, options.dilation
-    return (
-        (size[0] + top + bottom - dilation[0] * (kernel[0] - 1) - 1) // stride[0] + 1,
-        (size[1] + left + right - dilation[1] * (kernel[1] - 1) - 1) // stride[1] + 1,
-    )
+def conv_size(size: Sequence[int], kernel: Sequence[int], options: Any) -> tuple[int, ...]:
+    """The spatial size of a convolution's result."""
+    sides, stride, dilation = options.padding, options.stride, options.dilation
+    result: tuple[int, ...] = ()
+    for axis, n in enumerate(size):
+        span = dilation[axis] * (kernel[axis] - 1) + 1
+        result += ((n + sides[2 * axis] + sides[2 * axis + 1] - span) // stride[axis] + 1,)
+    return result
 
 
 def same_padding(n: int, span: int, stride: int) -> tuple[int, int]:
@@ -22,12 +23,13 @@ def same_padding(n: int, span: int, stride: int) -> tuple[int, int]:
 
 def offsets_fit(options: Any, input: Any, offset: Any, mask: Any, kernel: Any, taps: int) -> bool:
     """Whether these shapes have an offset and a mask, or a jet, for each tap of each output pixel."""
-    batch, channels, height, width = input
-    groups, size = offset[1] // (2 * taps), conv_size((height, width), kernel, options)
+    (batch, channels), rank = input[:2], len(kernel)
+    groups, size = offset[1] // (rank * taps), conv_size(input[2:], kernel, options)
     plain = (batch, groups * taps, *size)
     return (
-        offset == (batch, 2 * groups * taps, *size)
-        and mask in (None, plain, (4, *plain))
+        len(size) == len(options.stride) == len(options.dilation) == len(options.padding) / 2 == rank
+        and offset == (batch, rank * groups * taps, *size)
+        and mask in (None, plain, (2**rank, *plain))
         and channels % groups == 0
         and min(*options.stride, *options.dilation) > 0
     )

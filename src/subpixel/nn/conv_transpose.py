@@ -157,7 +157,7 @@ def _inferred_kernel(
     source: tuple[int, int] | None,
     target: tuple[int, int] | None,
     stride: tuple[int, int],
-    padding: str | tuple[int, int, int, int],
+    padding: str | tuple[int, ...],
     dilation: tuple[int, int],
 ) -> tuple[int, ...]:
     if source is None or target is None:

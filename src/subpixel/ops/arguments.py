@@ -20,6 +20,15 @@ UNSTATED = "".join(["NC", "HW"])
 IntOrPair = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
 
+# How messages name things, by the number of spatial axes.
+_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+_PER_AXIS = {1: "a sequence of one", 2: "a pair (height, width)", 3: "a triple (depth, height, width)"}
+_PADDINGS = {
+    1: "(left, right) or ((left, right),)",
+    2: "(h, w), (top, bottom, left, right) or ((top, bottom), (left, right))",
+    3: "(d, h, w), (front, back, top, bottom, left, right) or ((front, back), (top, bottom), (left, right))",
+}
+
 
 class OutOfBounds(ValueError):
     """A call for which other libraries read beyond an array, so that ``patch`` never hands it back."""
@@ -88,16 +97,18 @@ def is_nhwc(data_format: str) -> bool:
     return choice("data_format", data_format, ("NCHW", "NHWC")) == "NHWC"
 
 
-def image(name: str, array: Array, nhwc: bool) -> tuple[int, int, int, int]:
-    """Check that ``array`` is a batch of images, and return its N, C, H and W."""
-    rank(name, array, 4, "N, H, W, C" if nhwc else "N, C, H, W")
-    batch, second, third, last = array.shape
-    return (batch, last, second, third) if nhwc else (batch, second, third, last)
+def image(name: str, array: Array, nhwc: bool, spatial: int = 2) -> tuple[int, ...]:
+    """Check that ``array`` is a batch of images, and return its N, C and spatial lengths."""
+    if array.ndim != spatial + 2:
+        rank(name, array, spatial + 2, f"N, {_AXES[spatial]}, C" if nhwc else f"N, C, {_AXES[spatial]}")
+    lengths = tuple(array.shape)
+    return (lengths[0], lengths[-1], *lengths[1:-1]) if nhwc else lengths
 
 
-def has_pixels(height: int, width: int) -> None:
-    if height == 0 or width == 0:
-        raise ValueError(f"input must be at least one pixel high and wide, got {(height, width)}")
+def has_pixels(*size: int) -> None:
+    for length in size:
+        if length == 0:
+            raise ValueError(f"input must have at least one pixel on each spatial axis, got {size}")
 
 
 def warn(message: str) -> None:
@@ -174,59 +185,61 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def per_axis(name: str, value: Any, spatial: int, low: int = 1) -> tuple[int, ...]:
+    """An int or one for each spatial axis, as the latter."""
+    if type(value) is int or not is_sequence(value):
+        return (integer(name, value, low),) * spatial
+    if len(value) not in (1, spatial):
+        raise ValueError(f"{name} must be an integer or {_PER_AXIS[spatial]}, got {value!r}")
+    return tuple([integer(name, value[axis % len(value)], low) for axis in range(spatial)])
+
+
 def pair(name: str, value: Any, low: int = 1) -> tuple[int, int]:
     """An int or (height, width), as a pair."""
-    if type(value) is int or not is_sequence(value):
-        value = integer(name, value, low)
-        return value, value
-    if len(value) not in (1, 2):
-        raise ValueError(f"{name} must be an integer or a pair (height, width), got {value!r}")
-    return integer(name, value[0], low), integer(name, value[-1], low)
+    height, width = per_axis(name, value, 2, low)
+    return height, width
 
 
-def padding(value: Any) -> tuple[int, int, int, int]:
-    """Any numeric form of padding, as (top, bottom, left, right)."""
+def padding(value: Any, spatial: int = 2) -> tuple[int, ...]:
+    """Any numeric form of padding, as the low and high side of each axis: (top, bottom, left, right)."""
     if type(value) is int:
-        return (integer("padding", value, 0),) * 4
+        return (integer("padding", value, 0),) * (2 * spatial)
     sides = list(value) if is_sequence(value) else [value]
-    if len(sides) == 2 and all(is_sequence(axis) and len(axis) == 2 for axis in sides):
-        sides = [*sides[0], *sides[1]]
-    elif len(sides) in (1, 2):
-        sides = [sides[0], sides[0], sides[-1], sides[-1]]
-    if len(sides) != 4 or any(isinstance(side, str) or is_sequence(side) for side in sides):
-        raise ValueError(
-            "padding must be an integer, (h, w), (top, bottom, left, right) or "
-            f"((top, bottom), (left, right)), got {value!r}"
-        )
-    top, bottom, left, right = (integer("padding", side, 0) for side in sides)
-    return top, bottom, left, right
+    if len(sides) == spatial and all(is_sequence(axis) and len(axis) == 2 for axis in sides):
+        sides = [side for axis in sides for side in axis]
+    elif len(sides) in (1, spatial):
+        sides = [sides[index // 2 % len(sides)] for index in range(2 * spatial)]
+    if len(sides) != 2 * spatial or any(isinstance(side, str) or is_sequence(side) for side in sides):
+        raise ValueError(f"padding must be an integer, {_PADDINGS[spatial]}, got {value!r}")
+    return tuple([integer("padding", side, 0) for side in sides])
 
 
-def padding_form(value: Any) -> str | tuple[int, int, int, int]:
-    """A convolution's padding as its four sides, or as ``"same"``, which depends on the sizes."""
+def padding_form(value: Any, spatial: int = 2) -> str | tuple[int, ...]:
+    """A convolution's padding as its sides, or as ``"same"``, which depends on the sizes."""
     if not isinstance(value, str):
-        return padding(value)
-    return (0, 0, 0, 0) if choice("padding", value.lower(), ("same", "valid")) == "valid" else "same"
+        return padding(value, spatial)
+    return padding(0, spatial) if choice("padding", value.lower(), ("same", "valid")) == "valid" else "same"
 
 
 def window_padding(
     value: Any, size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> tuple[int, int, int, int]:
-    """The four sides of a convolution's padding."""
-    form = padding_form(value)
+) -> tuple[int, ...]:
+    """The sides of a convolution's padding."""
+    form = padding_form(value, len(kernel))
     if not isinstance(form, str):
         return form
-    rows, columns = (same_padding(size[i], dilation[i] * (kernel[i] - 1) + 1, stride[i]) for i in (0, 1))
-    return *rows, *columns
+    axes = [same_padding(size[i], dilation[i] * (kernel[i] - 1) + 1, stride[i]) for i in range(len(kernel))]
+    return tuple([side for axis in axes for side in axis])
 
 
 def window_fits(size: Sequence[int], kernel: Sequence[int], result: Sequence[int], options: Any) -> None:
     """Check that a convolution's window fits its padded input at least once."""
-    if result[0] < 1 or result[1] < 1:
-        raise ValueError(
-            f"input of size {tuple(size)} with padding {options.padding} is smaller than the kernel "
-            f"{tuple(kernel)} at dilation {options.dilation}"
-        )
+    for length in result:
+        if length < 1:
+            raise ValueError(
+                f"input of size {tuple(size)} with padding {options.padding} is smaller than the kernel "
+                f"{tuple(kernel)} at dilation {options.dilation}"
+            )
 
 
 def integer_array(framework: Any, name: str, value: Any) -> Array:

@@ -103,10 +103,11 @@ def kernel_first(order: tuple[int, ...], remedy: str = "") -> Mistake:
 
     def mistake(arguments: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
         weight = arguments["weight"]
-        if getattr(weight, "ndim", None) != 4:
+        if getattr(weight, "ndim", None) != len(order):
             return None
+        axes = "DHWIO"[-len(order) :]
         advice = (
-            f"The weight looks like a Flax or Keras kernel in HWIO order: transpose it by {order}{remedy}"
+            f"The weight looks like a Flax or Keras kernel in {axes} order: transpose it by {order}{remedy}"
         )
         return {"weight": adapters.of("weight", weight).permute(weight, order)}, advice
 

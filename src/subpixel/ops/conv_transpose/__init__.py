@@ -118,7 +118,7 @@ def _only_for_pytorch(framework: Any, input: Array, *parameters: Array | None) -
     )
 
 
-def padding_form(padding: Any, nhwc: bool) -> str | tuple[int, int, int, int]:
+def padding_form(padding: Any, nhwc: bool) -> str | tuple[int, ...]:
     """``padding`` as a lower-case name that depends on the sizes, or as its four sides."""
     if isinstance(padding, str):
         name = check.choice("padding", padding.lower(), NAMED_PADDINGS)
