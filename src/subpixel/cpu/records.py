@@ -67,24 +67,26 @@ class Traits(NamedTuple):
     """Chooses a compiled variant."""
 
     mixing: str  # what follows the sampling: "matrix", "depthwise" or a plain "sum" over the taps
-    corners: int  # 4 for bilinear samples, 1 for taps on whole pixels
+    corners: int  # 2, 4 or 8 for linear samples along 1, 2 or 3 axes; 1 for taps on an image's whole pixels
     sliced: bool = False  # the planner decides: see Sampling.slice
+
+    @property
+    def rank(self) -> int:
+        return self.corners.bit_length() - 1 or 2
 
 
 class Geometry(NamedTuple):
     """What is to be sampled. A *group* is an offset group; a *filter* is a weight group."""
 
     pixels: int  # of one output image
-    width: int
-    stride_y: int
-    stride_x: int
+    axes: Ints  # [axis]: length of the result, stride
     taps: int
     groups: int
-    terms: int  # of the mask: 0, 1, or 4 for a jet
-    y_plane: int  # whether y is the second of a position's two numbers
+    terms: int  # of the mask: 0, 1, or as many as corners for a jet
+    x_first: int  # whether a position's numbers are in the reverse order of the axes
     edge: int  # whether the last pixel of an axis extends to the border
-    tap_reals: Reals  # [tap]: y, x, scale of y, scale of x, lowest coordinate that is inside
-    tap_ints: Ints  # [tap]: height, width and first pixel of the map that it samples
+    tap_reals: Reals  # [tap]: each axis's start, each axis's scale, lowest coordinate that is inside
+    tap_ints: Ints  # [tap]: each axis's length and the first pixel of the map that it samples
     filters: int
     outputs: int  # of one filter
 
@@ -110,8 +112,8 @@ class Tiling(NamedTuple):
 class Buffers(NamedTuple):
     """Each worker's private memory."""
 
-    origins: OwnReals  # [y or x][pixel]
-    planes: OwnReals  # [group][tap][2][pixel], then [term][group][tap][pixel]
+    origins: OwnReals  # [axis][pixel]
+    planes: OwnReals  # [group][tap][axis][pixel], then [term][group][tap][pixel]
     sources: OwnInts  # the tap table: addresses of the corners in the image,
     targets: OwnInts  # their addresses in the image's gradient,
     shares: OwnReals  # and their weights

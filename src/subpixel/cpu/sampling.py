@@ -28,12 +28,12 @@ class Arrays(NamedTuple):
     weight: Any = None
 
 
-def flattened(*arrays: np.ndarray | None) -> Arrays:
-    return Arrays(*[None if array is None else views.flat(array) for array in arrays])
+def flattened(*arrays: np.ndarray | None, rank: int = 2) -> Arrays:
+    return Arrays(*[None if array is None else views.flat(array, rank) for array in arrays])
 
 
 def mask_terms(mask: np.ndarray | None, jet: bool) -> int:
-    return 0 if mask is None else 4 if jet else 1
+    return 0 if mask is None else len(mask) if jet else 1
 
 
 def forward(
@@ -69,7 +69,10 @@ def backward(
     count, size = threads.count(), real.itemsize
     wants_image, wants_weight = grads.image is not None, grads.weight is not None
     wants_dots = grads.positions is not None or grads.mask is not None
-    planned, shared = plan(problem, real, count, True), share(problem, real, count, wants_image, wants_weight)
+    # Scratch memory may be twice the arrays' size, and most of a volume's is in its positions and mask.
+    spare = 2 * sum([array.nbytes for array in (*arrays[1:3], *grads[1:3]) if array is not None])
+    planned = plan(problem, real, count, True)
+    shared = share(problem, real, count, wants_image, wants_weight, spare)
     split, workers = shared.record, planned.workers
     with memory.scratch() as scratch:
         steps = _Steps(problem, real, planned, scratch.take, work.run)
@@ -116,7 +119,7 @@ def backward(
             )
         if copies > 1:
             _sum_copies(grads.positions, positions, False)
-            _sum_copies(grads.mask, mask, problem.terms == 4)
+            _sum_copies(grads.mask, mask, problem.terms > 1)
         if wants_weight:
             steps.unpack(grads.weight, gradients.weights, split.teams)
 

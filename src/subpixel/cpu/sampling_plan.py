@@ -4,6 +4,7 @@ Plans depend on shapes and the thread count alone, which is why results repeat b
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,23 +16,22 @@ from subpixel.cpu import isa, memory, views
 from subpixel.cpu.records import Buffers, Geometry, Sampling, Split, Tiling, Traits
 from subpixel.cpu.work import Private
 
-_COLUMNS = 576  # of a block: the depth of a tile product
+# By rank. A sample in a volume has so many corners that wider runs and 32-bit tables always pay.
+_COLUMNS = {1: 576, 2: 576, 3: 864}  # of a block: the depth of a tile product
+_SLICES = {1: 4, 2: 4, 3: 1}  # the fewest that are worth a copy
 _LONGEST = 2**31 - 8
-_SLICE, _SLICES = 32, 4
+_SLICE = 32
 _TILE = 96
 _TILE_BYTES = 320 << 10  # what a tile's buffers should fit in
 _THREAD_BYTES = 12 << 20  # what each thread may add to the memory in use
 
 
 class Tap(NamedTuple):
-    """Output pixel (0, 0) samples at ``y + scale_y·offset`` of a map that starts at pixel ``first``."""
+    """The first output pixel samples at ``start + scale·offset`` of a map that starts at pixel ``first``."""
 
-    y: float
-    x: float
-    scale_y: float
-    scale_x: float
-    height: int
-    width: int
+    start: tuple[float, ...]
+    scale: tuple[float, ...]
+    size: tuple[int, ...]
     first: int = 0
 
 
@@ -40,9 +40,8 @@ class Problem(NamedTuple):
     images: int
     channels: int
     image_pixels: int
-    height: int  # of the result
-    width: int
-    stride: tuple[int, int]
+    size: tuple[int, ...]  # of the result
+    stride: tuple[int, ...]
     taps: tuple[Tap, ...]
     groups: int = 1
     filters: int = 1
@@ -66,11 +65,11 @@ class Plan(NamedTuple):
 
 def extent(problem: Problem) -> float:
     """How far coordinates reach at zero offset. The kernels hold them in 32 bits."""
-    longest = max(max(tap.height, tap.width) for tap in problem.taps)
+    longest = max(max(tap.size) for tap in problem.taps)
     if longest > _LONGEST:
-        raise ValueError(f"input may be at most {_LONGEST} pixels high and wide, got {longest}")
-    steps = max(problem.height * problem.stride[0], problem.width * problem.stride[1])
-    return max(longest, steps, *[max(abs(tap.y), abs(tap.x)) for tap in problem.taps])
+        raise ValueError(f"input may be at most {_LONGEST} pixels long on each axis, got {longest}")
+    steps = max(length * stride for length, stride in zip(problem.size, problem.stride, strict=True))
+    return max(longest, steps, *[abs(start) for tap in problem.taps for start in tap.start])
 
 
 @cached
@@ -87,16 +86,15 @@ def convolution(
     border: Border = EDGE,
 ) -> tuple[Problem, float]:
     """The engine's problem for these shapes, and how far its coordinates reach."""
-    images, channels, height, width = image
-    filters = channels // weight[1]
-    taps = tuple(
-        Tap(i * dilation[0] - padding[0], j * dilation[1] - padding[2], 1, 1, height, width)
-        for i in range(weight[2])
-        for j in range(weight[3])
-    )
+    (images, channels), filters = image[:2], image[1] // weight[1]
+    starts = [
+        [i * step - low for i in range(count)]
+        for count, step, low in zip(weight[2:], dilation, padding[::2], strict=True)
+    ]
+    taps = tuple(Tap(start, (1,) * len(size), image[2:]) for start in itertools.product(*starts))
     traits = Traits("depthwise" if weight[0] == channels == filters else "matrix", corners)
     problem = Problem(
-        traits, images, channels, height * width, size[0], size[1], (stride[0], stride[1]), taps,
+        traits, images, channels, math.prod(image[2:]), size, stride, taps,
         groups, filters, weight[0] // filters, terms, border=border,
     )  # fmt: skip
     return problem, extent(problem)
@@ -123,7 +121,7 @@ def _blocks(problem: Problem) -> list[tuple[int, int]]:
     if problem.traits.mixing != "matrix":
         unit, most = channels // problem.groups, 128
     else:
-        unit, most = channels // problem.filters, max(_COLUMNS // taps // 16 * 16, 16)
+        unit, most = channels // problem.filters, max(_COLUMNS[problem.traits.rank] // taps // 16 * 16, 16)
         unit *= max(most // unit, 1)
     return [
         cut for first in range(0, channels, unit) for cut in _slices(first, min(first + unit, channels), most)
@@ -141,15 +139,16 @@ def _slice(problem: Problem, runs: Sequence[tuple[int, ...]]) -> int:
 
     A narrow run reads a small part of each pixel, and so uses a small part of the cache's sets.
     """
-    width, samples = runs[0][2], problem.height * problem.width * len(problem.taps)
-    regular = all(run[2] == width for run in runs) and 4 <= width <= _SLICE and len(runs) >= _SLICES
+    width, samples = runs[0][2], math.prod(problem.size) * len(problem.taps)
+    regular = all(run[2] == width for run in runs) and 4 <= width <= _SLICE
+    regular = regular and len(runs) >= _SLICES[problem.traits.rank]
     regular = regular and (problem.image_pixels + 1) * width * 8 < 2**31  # offsets are 32-bit
-    return width if regular and problem.traits.corners == 4 and samples >= 8 * problem.image_pixels else 0
+    return width if regular and problem.traits.corners > 1 and samples >= 8 * problem.image_pixels else 0
 
 
 def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
     """Equal tiles that fit the cache, and enough of them to go round the threads evenly."""
-    pixels, rows = problem.height * problem.width, isa.current().block_rows
+    pixels, rows = math.prod(problem.size), isa.current().block_rows
     heavy = problem.traits.mixing == "matrix" and problem.outputs >= 128  # weights stream once a tile
     most = _TILE if heavy or pixel_bytes * _TILE <= _TILE_BYTES else _TILE // 2
     most = max(min(most, _THREAD_BYTES // 4 // pixel_bytes), rows)
@@ -189,8 +188,8 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
     if problem.traits.mixing == "depthwise":
         packed = taps * output_step
 
-    corners, pixels = problem.traits.corners, problem.height * problem.width
-    planes = (2 + problem.terms) * problem.groups * taps if corners == 4 else 0
+    corners, pixels = problem.traits.corners, math.prod(problem.size)
+    planes = (problem.traits.rank + problem.terms) * problem.groups * taps if corners > 1 else 0
     column_step = _unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
     work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // lanes
     workers = views.workers(threads, work)
@@ -201,21 +200,20 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
     border = problem.border
     lowest = border.low if border.includes_low else np.nextafter(real.type(border.low), real.type(np.inf))
     tables = (
-        np.array([(*tap[:4], lowest) for tap in problem.taps], real),
-        np.array([tap[4:] for tap in problem.taps], np.int64),
+        np.array([(*tap.start, *tap.scale, lowest) for tap in problem.taps], real),
+        np.array([(*tap.size, tap.first) for tap in problem.taps], np.int64),
+        np.array([*zip(problem.size, problem.stride, strict=True)], np.int64),
         *[np.array(rows, np.int64) for rows in (blocks, runs, products)],
     )
-    tap_reals, tap_ints, block_table, run_table, product_table = map(memory.address, tables)
+    tap_reals, tap_ints, axes, block_table, run_table, product_table = map(memory.address, tables)
     width, own = _slice(problem, runs), Private()
     geometry = Geometry(
         pixels=pixels,
-        width=problem.width,
-        stride_y=problem.stride[0],
-        stride_x=problem.stride[1],
+        axes=axes,
         taps=taps,
         groups=problem.groups,
         terms=problem.terms,
-        y_plane=int(problem.x_first),
+        x_first=int(problem.x_first),
         edge=int(border.clamps),
         tap_reals=tap_reals,
         tap_ints=tap_ints,
@@ -238,7 +236,7 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         output_step=output_step,
     )
     buffers = Buffers(
-        origins=own.take(2 * plane_step * size),
+        origins=own.take(problem.traits.rank * plane_step * size),
         planes=own.take(planes * plane_step * size),
         sources=own.take(table * 8),
         targets=own.take(backward * (not width) * table * 8),
@@ -264,20 +262,23 @@ class Share(NamedTuple):
 
 
 @cached
-def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: bool) -> Share:
+def share(
+    problem: Problem, real: np.dtype, threads: int, image: bool, weights: bool, spare: int = 0
+) -> Share:
     """Split a backward pass into bands of pixels and parts of the channels.
 
     Each band needs its own window of the image's gradient, and each team its own sum of the weights'
     gradient; parts need neither, but repeat the work on positions. The cheapest split that fits wins.
+    It may take ``spare`` more bytes than the images and the threads allow.
     """
     whole = plan(problem, real, threads, True)
     record, workers, images = whole.record, whole.workers, problem.images
     matrix = problem.traits.mixing == "matrix"
     image_size, weight_size = image * problem.image_pixels * problem.channels, weights * whole.packed_size
-    room = workers * _THREAD_BYTES // real.itemsize + images * (
+    room = (workers * _THREAD_BYTES + spare) // real.itemsize + images * (
         image_size + record.problem.pixels * record.problem.outputs
     )
-    shared_planes = (problem.groups == 1) * (2 + problem.terms) * record.problem.taps
+    shared_planes = (problem.groups == 1) * (problem.traits.rank + problem.terms) * record.problem.taps
 
     def cost(bands: int, parts: list[tuple[int, int, int]], teams: int) -> float:
         """The time that the slowest thread takes, roughly in cycles."""
@@ -292,7 +293,7 @@ def share(problem: Problem, real: np.dtype, threads: int, image: bool, weights: 
             + 12 * shared_planes
         )
         busiest = -(-images * bands // teams) * -(-record.tiling.tiles // bands) * record.tiling.tile * pixel
-        halos = (bands > 1) * images * image_size * (1 + bands * min(16 / problem.height, 1))
+        halos = (bands > 1) * images * image_size * (1 + bands * min(16 / problem.size[0], 1))
         return busiest + copies + (teams * weight_size + halos / 2) / workers
 
     options = []

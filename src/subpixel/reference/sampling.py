@@ -1,6 +1,7 @@
-"""Bilinear sampling, under each border rule."""
+"""Sampling that is linear on each of any number of axes, under each border rule."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from array_api_compat import array_namespace
@@ -13,19 +14,19 @@ class Maps(NamedTuple):
     """Maps stored one after another, and the one that each sample reads."""
 
     pixels: Array  # (pixels + 1, channels); the last is zero
-    start: Array  # the first pixel of the map; these three broadcast with the positions
-    height: Array | int
-    width: Array | int
+    start: Array  # the first pixel of the map; it and the lengths broadcast with the positions
+    size: Sequence[Array | int]
 
 
 def group_maps(input: Array, groups: int, trailing: int) -> Maps:
     """A map for each image and group of channels, for positions of shape (N, groups, *trailing)."""
     xp = array_namespace(input)
-    batch, channels, height, width = input.shape
-    grouped = xp.reshape(input, (batch * groups, channels // groups, height * width))
-    pixels = xp.reshape(xp.matrix_transpose(grouped), (batch * groups * height * width, channels // groups))
+    batch, channels, *size = input.shape
+    area = math.prod(size)
+    grouped = xp.reshape(input, (batch * groups, channels // groups, area))
+    pixels = xp.reshape(xp.matrix_transpose(grouped), (batch * groups * area, channels // groups))
     start = count(batch, input, trailing + 1) * groups + count(groups, input, trailing)
-    return Maps(append_zero(pixels, 0), start * (height * width), height, width)
+    return Maps(append_zero(pixels, 0), start * area, size)
 
 
 def locate(p: Array, n: Array | int, border: Border) -> tuple[Array, Array, Array]:
@@ -44,24 +45,33 @@ def locate(p: Array, n: Array | int, border: Border) -> tuple[Array, Array, Arra
     return inside, as_index(low), p - low
 
 
-def corners(maps: Maps, y: Array, x: Array, border: Border) -> list[Array]:
-    """Weight times pixel for the four corners of each sample, row by row, with channels last."""
-    xp = array_namespace(y)
-    y_inside, top, down = locate(y, maps.height, border)
-    x_inside, left, across = locate(x, maps.width, border)
-    zero = maps.pixels.shape[0] - 1
+def corners(maps: Maps, position: Sequence[Array], border: Border) -> list[Array]:
+    """Weight times pixel for the corners of each sample, in row-major order, with channels last."""
+    xp, zero = array_namespace(position[0]), maps.pixels.shape[0] - 1
+    found: list[tuple[Array, Array, Array]] = []  # each corner's place in its map, weight and existence
+    for p, n in zip(position, maps.size, strict=True):
+        inside, low, beyond = locate(p, n, border)
+        sides = [
+            (i, share, inside & (i >= 0) & (i < n)) for i, share in ((low, 1 - beyond), (low + 1, beyond))
+        ]
+        found = [
+            (place * n + i, weight * share, exists & there)
+            for place, weight, exists in found
+            for i, share, there in sides
+        ] or sides
     terms = []
-    for row, y_weight in (top, 1 - down), (top + 1, down):
-        for column, x_weight in (left, 1 - across), (left + 1, across):
-            index = maps.start + row * maps.width + column
-            exists = (row >= 0) & (row < maps.height) & (column >= 0) & (column < maps.width)
-            index = xp.where(y_inside & x_inside & exists & (index >= 0) & (index < zero), index, zero)
-            terms.append((y_weight * x_weight)[..., None] * take(maps.pixels, index, 0))
+    for place, weight, exists in found:
+        index = maps.start + place
+        index = xp.where(exists & (index >= 0) & (index < zero), index, zero)
+        terms.append(weight[..., None] * take(maps.pixels, index, 0))
     return terms
 
 
-def sample(maps: Maps, y: Array, x: Array, border: Border) -> Array:
-    """The samples at (y, x), with channels last: 0 out of range, and NaN at a NaN position."""
-    xp = array_namespace(y)
-    a, b, c, d = corners(maps, y, x, border)
-    return xp.where((xp.isnan(y) | xp.isnan(x))[..., None], math.nan, a + b + c + d)
+def sample(maps: Maps, position: Sequence[Array], border: Border) -> Array:
+    """The samples at one coordinate an axis, with channels last: 0 out of range, NaN at a NaN position."""
+    xp = array_namespace(position[0])
+    unknown = xp.isnan(position[0])
+    for p in position[1:]:
+        unknown = unknown | xp.isnan(p)
+    first, *others = corners(maps, position, border)
+    return xp.where(unknown[..., None], math.nan, sum(others, first))

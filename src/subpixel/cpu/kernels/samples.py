@@ -40,7 +40,12 @@ def has_weights() -> Value:
 
 @inlined
 def has_positions() -> Value:
-    return constant(build.traits.corners == 4)
+    return constant(build.traits.corners > 1)
+
+
+@inlined
+def rank() -> Value:
+    return constant(build.traits.rank)
 
 
 def _run(plan: Any, row: Pointer) -> list[Any]:
@@ -54,32 +59,23 @@ class _Sample:
     """One tap of one pixel."""
 
     def __init__(self, plan: Any, run: list[Value], pixel: Value, tap: Value, first: Value) -> None:
-        corners, lanes = build.traits.corners, build.lanes
-        at = first + tap * (corners * lanes)
-        self.corners, self.targets = (
-            [
-                Pointer.at(start + table[at + k * lanes].to(I64, signed=False), build.real)
-                for k in range(corners)
-            ]
-            for table, start in zip(tables(plan), run[5:], strict=True)
-        )
-        self.shares = [plan.own.shares[at + k * lanes] for k in range(corners)] if corners > 1 else []
+        corners = build.traits.corners
+        self.plan, self.starts, self.at = plan, run[5:], first + tap * (corners * build.lanes)
         self.weight = tap * plan.tiling.output_step + run[1]  # index among depthwise weights
-        self.dots = plan.own.dots + (tap * plan.tiling.plane_step + pixel) * 4
+        self.dots = plan.own.dots + (tap * plan.tiling.plane_step + pixel) * corners
         if build.traits.mixing == "matrix":
             self.place = plan.own.columns + pixel * plan.tiling.column_step + run[3] + tap * run[4]
         else:
             self.place = plan.own.rows + pixel * plan.tiling.output_step + run[1]
 
-    def read(self, at: Any, lanes: int) -> list[Value]:
-        return [(corner + at).load(lanes) for corner in self.corners]
+    def corner(self, k: int, target: bool = False) -> Pointer:
+        """A corner's channels in the image, or in its gradient."""
+        offset = tables(self.plan)[target][self.at + k * build.lanes]
+        return Pointer.at(self.starts[target] + offset.to(I64, signed=False), build.real)
 
-    def blend(self, pixels: list[Value]) -> Value:
-        total = None if self.shares else pixels[0]
-        for share, pixel in zip(self.shares, pixels, strict=False):
-            total = fma(pixel, share, total)
-        assert total is not None
-        return total
+    def share(self, k: int) -> Value:
+        corners = build.traits.corners
+        return self.plan.own.shares[self.at + k * build.lanes] if corners > 1 else constant(1, build.real)
 
     def gradient(self, weights: Pointer, at: Any, lanes: int) -> Value:
         value = (self.place + at).load(lanes)
@@ -97,11 +93,6 @@ def _each_sample(plan: Any, row: Pointer, pixels: Value) -> Iterator[tuple[_Samp
                 yield _Sample(plan, run, pixel, tap, first), count
 
 
-def _vectors(count: Any) -> Iterator[tuple[Any, int]]:
-    for span in spans(count, 2):
-        yield from span
-
-
 @primitive
 def gather_sum(plan: Any, row: Pointer, pixels: Value, weights: Pointer, add: Value) -> None:
     """Sum each pixel's samples into ``plan.own.rows``."""
@@ -115,7 +106,9 @@ def gather_sum(plan: Any, row: Pointer, pixels: Value, weights: Pointer, add: Va
             for tap in loop(0, plan.problem.taps):
                 sample = _Sample(plan, run, pixel, tap, first)
                 for cell, (at, lanes) in zip(sums, span, strict=True):
-                    value = sample.blend(sample.read(at, lanes))
+                    value: Any = None
+                    for k in range(build.traits.corners):
+                        value = fma((sample.corner(k) + at).load(lanes), sample.share(k), value)
                     if build.traits.mixing == "depthwise":
                         cell.value = fma(value, (weights + sample.weight + at).load(lanes), cell.value)
                     else:
@@ -127,36 +120,43 @@ def gather_sum(plan: Any, row: Pointer, pixels: Value, weights: Pointer, add: Va
 
 def _visit(plan: Any, row: Pointer, pixels: Value, weights: Pointer, *steps: str) -> None:
     """Any of "gather", "scatter" and "dot", in one walk over the table."""
-    mixing = build.traits.mixing
-    gather, dot = "gather" in steps and mixing != "sum", "dot" in steps and build.traits.corners == 4
+    mixing, corners = build.traits.mixing, build.traits.corners
+    gather, dot = "gather" in steps and mixing != "sum", "dot" in steps and corners > 1
     for sample, count in _each_sample(plan, row, pixels):
         width = max(min(count, build.lanes) if isinstance(count, int) else build.lanes, 4)
-        sums = [Cell(constant(0, build.real, width)) for _ in range(4 * dot)]
-        if build.traits.sliced and mixing == "matrix":  # the next slice is read at about the same pixels
-            for used, places in ((gather or dot, sample.corners), ("scatter" in steps, sample.targets)):
-                for ahead in places[::3] if used else []:
-                    (ahead + plan.tiling.slice * plan.tiling.channel_step).prefetch()
-        for at, lanes in _vectors(count):
-            corners, value = (
-                sample.read(at, lanes),
-                sample.gradient(weights, at, lanes),
-            )  # unused loads vanish
-            for cell, corner in zip(sums, corners, strict=False):
-                cell.value = fma(value.widened(width), corner.widened(width), cell.value)
-            if gather and mixing == "matrix":
-                (sample.place + at).store(sample.blend(corners))
-            elif gather:
-                place = plan.own.columns + sample.weight + at
-                place.store(fma(sample.blend(corners), (sample.place + at).load(lanes), place.load(lanes)))
-            for k, target in enumerate(sample.targets if "scatter" in steps else []):
-                old = (target + at).load(lanes)
-                (target + at).store(fma(value, sample.shares[k], old) if sample.shares else old + value)
-        if dot:
-            sample.dots.store(sample.dots.load(4) + _totals([cell.value for cell in sums]))
+        sums = [Cell(constant(0, build.real, width)) for _ in range(corners * dot)]
+        # The next slice is read at about the same pixels. Those of a volume are too many to keep.
+        if build.traits.sliced and mixing == "matrix" and corners < 8:
+            for used, adds in ((gather or dot, False), ("scatter" in steps, True)):
+                for k in range(0, corners * used, 3):
+                    (sample.corner(k, adds) + plan.tiling.slice * plan.tiling.channel_step).prefetch()
+        for span in spans(count, 4):
+            values = [sample.gradient(weights, at, lanes) for at, lanes in span]  # unused loads vanish
+            blends: list[Any] = [None] * len(span)
+            for k in range(corners):  # one at a time: there are too few registers for all
+                source, share = sample.corner(k), sample.share(k)
+                for i, (at, lanes) in enumerate(span):
+                    pixel = (source + at).load(lanes)
+                    blends[i] = fma(pixel, share, blends[i])
+                    if dot:
+                        sums[k].value = fma(values[i].widened(width), pixel.widened(width), sums[k].value)
+            for k in range(corners * ("scatter" in steps)):
+                target, share = sample.corner(k, True), sample.share(k)
+                for value, (at, lanes) in zip(values, span, strict=True):
+                    (target + at).store(fma(value, share, (target + at).load(lanes)))
+            for blend, (at, lanes) in zip(blends, span, strict=True):
+                if gather and mixing == "matrix":
+                    (sample.place + at).store(blend)
+                elif gather:
+                    place = plan.own.columns + sample.weight + at
+                    place.store(fma(blend, (sample.place + at).load(lanes), place.load(lanes)))
+        for first in range(0, len(sums), 4):
+            dots, totals = sample.dots + first, _totals([cell.value for cell in sums[first : first + 4]])
+            dots.store(dots.load(totals.lanes) + totals)
 
 
 def _totals(vectors: list[Value]) -> Value:
-    """The sums of four vectors, as four lanes."""
+    """The sums of two or four vectors, a lane for each."""
 
     def pair(a: Value, b: Value, first: tuple[int, ...], second: tuple[int, ...]) -> Value:
         starts = range(0, a.lanes, 4)
@@ -165,8 +165,9 @@ def _totals(vectors: list[Value]) -> Value:
         )
         return shuffle(a, b, one) + shuffle(a, b, other)
 
-    low, high = (pair(vectors[i], vectors[i + 1], (0, 4, 1, 5), (2, 6, 3, 7)) for i in (0, 2))
-    return folded(pair(low, high, (0, 1, 4, 5), (2, 3, 6, 7)), 4, Value.__add__)
+    twos = [pair(vectors[i], vectors[i + 1], (0, 4, 1, 5), (2, 6, 3, 7)) for i in range(0, len(vectors), 2)]
+    mixed = pair(twos[0], twos[1], (0, 1, 4, 5), (2, 3, 6, 7)) if len(twos) > 1 else twos[0]
+    return folded(mixed, len(vectors), Value.__add__)
 
 
 @primitive

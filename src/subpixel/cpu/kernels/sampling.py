@@ -17,6 +17,7 @@ from subpixel.cpu.kernels.samples import (
     has_matrix,
     has_positions,
     has_weights,
+    rank,
     scatter,
 )
 from subpixel.cpu.kernels.taps import Image, differentiate, locate, locate_both
@@ -26,13 +27,16 @@ from subpixel.cpu.records import View
 
 @kernel
 def _set_origins(p: Any, first: int, count: int) -> None:
-    row, column = first // p.problem.width, first % p.problem.width
-    for pixel in range(p.tiling.plane_step):
-        p.own.origins[pixel] = row * p.problem.stride_y if pixel < count else -math.inf
-        p.own.origins[p.tiling.plane_step + pixel] = column * p.problem.stride_x
-        column += 1
-        if column == p.problem.width:
-            row, column = row + 1, 0
+    inner = p.problem.pixels  # from one index of the axis to the next
+    for axis in range(rank()):
+        length, stride = p.problem.axes[2 * axis], p.problem.axes[2 * axis + 1]
+        inner //= length
+        index, left = first // inner % length, inner - first % inner
+        for pixel in range(p.tiling.plane_step):
+            p.own.origins[axis * p.tiling.plane_step + pixel] = index * stride if pixel < count else -math.inf
+            left -= 1
+            if left == 0:
+                index, left = index + 1 if index + 1 < length else 0, inner
 
 
 @kernel
@@ -50,10 +54,11 @@ def _move_planes(
     """Read the positions and mask of the groups from ``low`` to ``high``, or write their gradients."""
     plane, planes, step = low * p.problem.taps, (high - low) * p.problem.taps, p.tiling.plane_step
     if positions.address:
-        move(positions, image, 2 * plane, 2 * planes, first, count, p.own.planes + 2 * plane * step, step, 1)
+        tile = p.own.planes + rank() * plane * step
+        move(positions, image, rank() * plane, rank() * planes, first, count, tile, step, 1)
     for term in range(p.problem.terms if mask.address else 0):
         view = View(mask.address + term * term_stride, mask.mover, mask.image, mask.channel, mask.pixel)
-        tile = p.own.planes + ((2 + term) * p.problem.groups * p.problem.taps + plane) * step
+        tile = p.own.planes + ((rank() + term) * p.problem.groups * p.problem.taps + plane) * step
         move(view, image, plane, planes, first, count, tile, step, 1)
 
 
@@ -172,7 +177,7 @@ def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
             if slides:  # without offsets, no later tile reaches above this one's first tap
                 reached = (
                     min(
-                        first // p.problem.width * p.problem.stride_y + int(p.problem.tap_reals[0]),
+                        first // p.problem.axes[2] * p.problem.axes[1] + int(p.problem.tap_reals[0]),
                         p.problem.tap_ints[0],
                     )
                     * p.problem.tap_ints[1]

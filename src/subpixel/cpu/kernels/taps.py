@@ -3,13 +3,18 @@
 This is the only place where data decides an address. A corner outside the map, or of a sample whose
 position is not a number, gets the address of a spare pixel. The table is laid out as
 [vector of pixels][tap][corner][lane].
+
+Corners are in row-major order, so each axis is a bit of a corner's number. The same bits number the terms
+of a jet here: a term is differentiated along the axes whose bits are set.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from subpixel.cpu.kernels.bridge import primitive
 from subpixel.cpu.kernels.vector import (
+    F64,
     I1,
     I32,
     I64,
@@ -58,100 +63,119 @@ class _Axis(NamedTuple):
     fraction: Value
 
 
+def _bits() -> list[int]:
+    """Each axis's bit."""
+    return [1 << shift for shift in reversed(range(build.traits.rank))]
+
+
 class _Tap:
     """One tap of one group, for a tile."""
 
     def __init__(self, plan: Any, group: Value, tap: Value) -> None:
-        self.plan, plane = plan, group * plan.problem.taps + tap
-        self.start_y, self.start_x, self.scale_y, self.scale_x, self.lowest = (
-            plan.problem.tap_reals[5 * tap + i] for i in range(5)
-        )
-        self.height, self.width, self.first = (plan.problem.tap_ints[3 * tap + i] for i in range(3))
-        self.y = plan.own.planes + (2 * plane + plan.problem.y_plane) * plan.tiling.plane_step
-        self.x = plan.own.planes + (2 * plane + 1 - plan.problem.y_plane) * plan.tiling.plane_step
-        count = plan.problem.groups * plan.problem.taps
-        terms = (
-            0,
-            1 + plan.problem.y_plane,
-            2 - plan.problem.y_plane,
-            3,
-        )  # value, slope in y, slope in x, mixed
-        self.mask = [
-            plan.own.planes + ((2 + term) * count + plane) * plan.tiling.plane_step for term in terms
+        problem, rank = plan.problem, build.traits.rank
+        self.plan, plane, count = plan, group * problem.taps + tap, problem.groups * problem.taps
+        *reals, self.lowest = (problem.tap_reals[(2 * rank + 1) * tap + i] for i in range(2 * rank + 1))
+        self.starts, self.scales = reals[:rank], reals[rank:]
+        *self.lengths, self.first = (problem.tap_ints[(rank + 1) * tap + i] for i in range(rank + 1))
+
+        def stored(start: Value, x_first: int, x_last: int, step: Any = 1) -> Pointer:
+            index = select(problem.x_first > 0, constant(x_first), x_last)
+            return plan.own.planes + (start + index * step) * plan.tiling.plane_step
+
+        self.offsets = [stored(rank * plane, rank - 1 - axis, axis) for axis in range(rank)]
+        self.mask = [  # a stored jet has its bits in the order of a position's numbers
+            stored(rank * count + plane, term, int(f"{term:0{rank}b}"[::-1], 2), count)
+            for term in range(1 << rank)
         ]
 
-    def axes(self, pixel: Value) -> tuple[_Axis, _Axis]:
-        origins, lanes = self.plan.own.origins + pixel, build.lanes
-        y = origins.load(lanes) + self.start_y
-        x = (origins + self.plan.tiling.plane_step).load(lanes) + self.start_x
-        if build.traits.corners == 4:
-            y = y + (self.y + pixel).load(lanes) * self.scale_y
-            x = x + (self.x + pixel).load(lanes) * self.scale_x
-        return self._axis(y, self.height), self._axis(x, self.width)
-
-    def _axis(self, position: Value, length: Value) -> _Axis:
-        inside = (position >= self.lowest) & (position < length.to(build.real))
-        safe = select(inside, position, 0)
-        low = safe.to(I32)
-        low = low + (low.to(build.real) > safe).to(I32)  # true is −1: round down, not towards zero
-        return _Axis(inside, low, select(position.is_nan(), position, safe - low.to(build.real)))
+    def axes(self, pixel: Value) -> list[_Axis]:
+        # Signals are long enough for float32 to lose most of an offset's fraction.
+        kind, found = F64 if build.traits.rank == 1 else build.real, []
+        for axis, length in enumerate(self.lengths):
+            origins = self.plan.own.origins + axis * self.plan.tiling.plane_step
+            position = ((origins + pixel).load(build.lanes) + self.starts[axis]).to(kind)
+            if build.traits.corners > 1:
+                moves = (self.offsets[axis] + pixel).load(build.lanes) * self.scales[axis]
+                position = position + moves.to(kind)
+            inside = (position >= self.lowest.to(kind)) & (position < length.to(kind))
+            safe = select(inside, position, 0)
+            low = safe.to(I32)
+            low = low + (low.to(kind) > safe).to(I32)  # true is −1: round down, not towards zero
+            fraction = select(position.is_nan(), position, safe - low.to(kind))
+            found.append(_Axis(inside, low, fraction.to(build.real)))
+        return found
 
     def jet(self, pixel: Value) -> list[Value]:
         return [(plane + pixel).load(build.lanes) for plane in self.mask]
 
+    def scaled(self, jet: list[Value]) -> list[Value]:
+        """Each term times the scales of its axes."""
+        return [
+            value * math.prod([scale for scale, bit in zip(self.scales, _bits(), strict=True) if term & bit])
+            for term, value in enumerate(jet)
+        ]
+
 
 def _terms(plan: Any) -> Iterator[int]:
-    return cases((1, plan.problem.terms.equals(1)), (4, plan.problem.terms.equals(4)), (0, None))
+    return cases(
+        *[(count, plan.problem.terms.equals(count)) for count in (1, build.traits.corners)], (0, None)
+    )
 
 
-def _shares(tap: _Tap, pixel: Value, y: _Axis, x: _Axis) -> list[Value]:
-    left, right = 1 - x.fraction, x.fraction
-    top, bottom = 1 - y.fraction, y.fraction
-    cells = [Cell(left) for _ in range(4)]
+def _pairs(bit: int) -> list[tuple[int, int]]:
+    """The corners, or the terms, that differ in this bit alone."""
+    return [(index, index | bit) for index in range(build.traits.corners) if not index & bit]
+
+
+def _shares(tap: _Tap, pixel: Value, axes: list[_Axis]) -> list[Value]:
+    cells = [Cell(axes[0].fraction) for _ in range(build.traits.corners)]
     for terms in _terms(tap.plan):
-        if terms == 4:
-            value, along_y, along_x, mixed = tap.jet(pixel)
-            along_y, along_x = along_y * tap.scale_y, along_x * tap.scale_x
-            mixed = mixed * (tap.scale_y * tap.scale_x)
-            rows = [
-                (value * top - along_y, along_x * top - mixed),
-                (value * bottom + along_y, along_x * bottom + mixed),
-            ]
-            shares = [
-                share for level, slope in rows for share in (level * left - slope, level * right + slope)
-            ]
+        if terms > 1:
+            shares = tap.scaled(tap.jet(pixel))
+            for axis, bit in zip(axes, _bits(), strict=True):
+                for low, high in _pairs(bit):
+                    level, slope = shares[low], shares[high]
+                    shares[low] = level * (1 - axis.fraction) - slope
+                    shares[high] = level * axis.fraction + slope
         else:
-            mask = (tap.mask[0] + pixel).load(build.lanes) if terms else 1
-            shares = [row * mask * column for row in (top, bottom) for column in (left, right)]
+            shares = [(tap.mask[0] + pixel).load(build.lanes) if terms else constant(1, build.real)]
+            for axis in axes:
+                shares = [share * side for share in shares for side in (1 - axis.fraction, axis.fraction)]
         for cell, share in zip(cells, shares, strict=True):
             cell.value = share
     return [cell.value for cell in cells]
 
 
-def _store_addresses(table: Pointer, image: Image, tap: _Tap, y: _Axis, x: _Axis) -> None:
-    kind, inside = table.kind, y.inside & x.inside
-    image = Image(*[field.to(kind) for field in image])
-    stride, width = image.stride, tap.width.to(I32).to(kind)
-    first = (y.low.to(kind) * width + x.low.to(kind)) * stride + (image.start + tap.first.to(kind) * stride)
+def _store_addresses(table: Pointer, image: Image, tap: _Tap, axes: list[_Axis]) -> None:
+    kind = table.kind
+    start, stride, spare = (field.to(kind) for field in image)
+    lengths = [length.to(I32).to(kind) for length in tap.lengths]
+    inside, index = axes[0].inside, axes[0].low.to(kind)
+    for axis, length in zip(axes[1:], lengths[1:], strict=True):
+        inside, index = inside & axis.inside, index * length + axis.low.to(kind)
+    first = index * stride + (start + tap.first.to(kind) * stride)
     if build.traits.corners == 1:
-        table.store(select(inside, first, image.spare))
+        table.store(select(inside, first, spare))
         return
     for edge in cases((True, tap.plan.problem.edge > 0), (False, None)):
-        below, beside = y.low < (tap.height - 1).to(I32), x.low < (tap.width - 1).to(I32)
-        if edge:
-            rows, columns = [inside, inside], [inside, inside]
-            down, across = select(below, width * stride, 0), select(beside, stride, 0)
-        else:
-            rows, columns = [inside & (y.low >= 0), inside & below], [x.low >= 0, beside]
-            down, across = width * stride, stride
-        for corner, address in enumerate((first, first + across, first + down, first + down + across)):
-            present = rows[corner // 2] & columns[corner % 2]
-            (table + corner * build.lanes).store(select(present, address, image.spare))
+        corners = [(inside, first)]
+        for number, axis in enumerate(axes):
+            step = math.prod(lengths[number + 1 :], start=stride)
+            has_low, has_high = axis.low >= 0, axis.low < (tap.lengths[number] - 1).to(I32)
+            if edge:
+                step, has_low, has_high = select(has_high, step, 0), inside, inside
+            corners = [
+                side
+                for present, address in corners
+                for side in ((present & has_low, address), (present & has_high, address + step))
+            ]
+        for corner, (present, address) in enumerate(corners):
+            (table + corner * build.lanes).store(select(present, address, spare))
 
 
-def _store_shares(tap: _Tap, at: Value, pixel: Value, y: _Axis, x: _Axis) -> None:
-    if build.traits.corners == 4:
-        for corner, share in enumerate(_shares(tap, pixel, y, x)):
+def _store_shares(tap: _Tap, at: Value, pixel: Value, axes: list[_Axis]) -> None:
+    if build.traits.corners > 1:
+        for corner, share in enumerate(_shares(tap, pixel, axes)):
             (tap.plan.own.shares + at + corner * build.lanes).store(share)
 
 
@@ -180,10 +204,10 @@ def locate(plan: Any, group: Value, pixels: Value, source: Image) -> None:
     for index in loop(0, plan.problem.taps):
         tap = _Tap(plan, group, index)
         for pixel in loop(0, pixels, build.lanes):
-            y, x = tap.axes(pixel)
+            axes = tap.axes(pixel)
             at = entry(plan, pixel, index)
-            _store_addresses(table + at, source, tap, y, x)
-            _store_shares(tap, at, pixel, y, x)
+            _store_addresses(table + at, source, tap, axes)
+            _store_shares(tap, at, pixel, axes)
 
 
 @primitive
@@ -194,59 +218,61 @@ def locate_both(plan: Any, group: Value, pixels: Value, source: Image, target: I
         tap = _Tap(plan, group, index)
         top, bottom = Cell(constant(2**31 - 1, I32, build.lanes)), Cell(constant(-2, I32, build.lanes))
         for pixel in loop(0, pixels, build.lanes):
-            y, x = tap.axes(pixel)
+            axes = tap.axes(pixel)
             at = entry(plan, pixel, index)
             for table, image, needed in addressed:
                 with when(needed):
-                    _store_addresses(table + at, image, tap, y, x)
-            _store_shares(tap, at, pixel, y, x)
-            top.value = select(y.inside, minimum(top.value, y.low), top.value)
-            bottom.value = select(y.inside, maximum(bottom.value, y.low), bottom.value)
+                    _store_addresses(table + at, image, tap, axes)
+            _store_shares(tap, at, pixel, axes)
+            outer = axes[0]
+            top.value = select(outer.inside, minimum(top.value, outer.low), top.value)
+            bottom.value = select(outer.inside, maximum(bottom.value, outer.low), bottom.value)
         first, last = folded(top.value, 1, minimum).to(I64), folded(bottom.value, 1, maximum).to(I64)
         with when(first <= last):
-            end = minimum(last + (2 if build.traits.corners == 4 else 1), tap.height)
-            plan.own.span.store(minimum(plan.own.span[0], tap.first + maximum(first, 0) * tap.width))
-            (plan.own.span + 1).store(maximum(plan.own.span[1], tap.first + end * tap.width))
+            end = minimum(last + (2 if build.traits.corners > 1 else 1), tap.lengths[0])
+            row = math.prod(tap.lengths[1:])
+            plan.own.span.store(minimum(plan.own.span[0], tap.first + maximum(first, 0) * row))
+            (plan.own.span + 1).store(maximum(plan.own.span[1], tap.first + end * row))
 
 
 @primitive
 def differentiate(plan: Any, group: Value, pixels: Value) -> None:
     """Replace a group's positions and mask by their gradients, using up the corners' dot products."""
+    if build.traits.corners == 1:
+        return
     for terms in _terms(plan):
         for index in loop(0, plan.problem.taps):
             tap = _Tap(plan, group, index)
             for pixel in loop(0, pixels, build.lanes):
-                y, x = tap.axes(pixel)
-                d00, d01, d10, d11 = _take_dots(plan.own.dots + (index * plan.tiling.plane_step + pixel) * 4)
-                left, top = 1 - x.fraction, 1 - y.fraction
-                upper, lower = fma(d01, x.fraction, d00 * left), fma(d11, x.fraction, d10 * left)
-                found = [
-                    fma(lower, y.fraction, upper * top),
-                    (lower - upper) * tap.scale_y,
-                    fma(d11 - d10, y.fraction, (d01 - d00) * top) * tap.scale_x,
-                    ((d11 - d10) - (d01 - d00)) * (tap.scale_y * tap.scale_x),
-                ]
-                along_y, along_x = found[1:3]
-                if terms:
-                    jet = tap.jet(pixel)
-                    along_y, along_x = along_y * jet[0], along_x * jet[0]
-                if terms == 4:
-                    along_y, along_x = fma(jet[2], found[3], along_y), fma(jet[1], found[3], along_x)
-                for plane, value in zip(
-                    [tap.y, tap.x, *tap.mask[:terms]], [along_y, along_x, *found], strict=False
-                ):
+                axes = tap.axes(pixel)
+                at = (index * plan.tiling.plane_step + pixel) * build.traits.corners
+                found = _take_dots(plan.own.dots + at)
+                for axis, bit in reversed([*zip(axes, _bits(), strict=True)]):
+                    for low, high in _pairs(bit):
+                        rise = found[high] - found[low]
+                        found[low] = fma(found[high], axis.fraction, found[low] * (1 - axis.fraction))
+                        found[high] = rise
+                found, jet = tap.scaled(found), tap.jet(pixel)[:terms]
+                for plane, bit in zip(tap.offsets, _bits(), strict=True):
+                    slope = found[bit] * jet[0] if terms else found[bit]
+                    for low, high in _pairs(bit)[1:terms]:
+                        slope = fma(jet[low], found[high], slope)
+                    (plane + pixel).store(slope)
+                for plane, value in zip(tap.mask[:terms], found, strict=False):
                     (plane + pixel).store(value)
 
 
 def _take_dots(dots: Pointer) -> list[Value]:
-    """A vector for each corner, from four numbers a pixel; zeros are left behind."""
-    lanes = build.lanes
-    if lanes < 4:
-        both = dots.load(4 * lanes)
-        corners = [shuffle(both, both, range(corner, 4 * lanes, 4)) for corner in range(4)]
+    """A vector for each corner, from a number for each pixel and corner; zeros are left behind."""
+    lanes, count = build.lanes, build.traits.corners
+    if min(lanes, count) < 4:
+        every = dots.load(count * lanes)
+        corners = [shuffle(every, every, range(corner, count * lanes, count)) for corner in range(count)]
     else:
-        corners = transposed(
-            [joined([(dots + 4 * (at + i)).load(4) for at in range(0, lanes, 4)]) for i in range(4)]
-        )
-    dots.store(constant(0, build.real, 4 * lanes))
+        corners = []
+        for four in (dots + first for first in range(0, count, 4)):
+            corners += transposed(
+                [joined([(four + count * (at + i)).load(4) for at in range(0, lanes, 4)]) for i in range(4)]
+            )
+    dots.store(constant(0, build.real, count * lanes))
     return corners

@@ -50,10 +50,10 @@ def _aggregation(
     image: tuple[int, ...], offset: tuple[int, ...], terms: int, options: DeformAggregate
 ) -> tuple[Problem, float]:
     (images, channels, height, width), scale = image, options.offset_scale
-    taps = tuple(Tap(y, x, scale, scale, height, width) for y, x in tap_places(options))
+    taps = tuple(Tap(start, (scale, scale), (height, width)) for start in tap_places(options))
     problem = Problem(
-        Traits("sum", 4), images, channels, height * width, offset[2], offset[3],
-        (options.stride[0], options.stride[1]), taps, groups=offset[1] // (2 * len(taps)),
+        Traits("sum", 4), images, channels, height * width, offset[2:],
+        tuple(options.stride), taps, groups=offset[1] // (2 * len(taps)),
         filters=channels, terms=terms, x_first=True,
     )  # fmt: skip
     return problem, extent(problem)

@@ -19,7 +19,7 @@ def forward(input: Array, offset: Array, mask: Array, options: DeformAggregate) 
     rows = as_float(count(height, input, 1) * options.stride[0], input) + taps[:, 0, None, None]
     columns = as_float(count(width, input) * options.stride[1], input) + taps[:, 1, None, None]
     y, x = rows + offset[..., 1, :, :], columns + offset[..., 0, :, :]
-    samples = sample(group_maps(input, groups, 3), y, x, OPEN)
+    samples = sample(group_maps(input, groups, 3), (y, x), OPEN)
 
     result = xp.sum(samples * xp.reshape(mask, (*y.shape, 1)), axis=2)
     result = xp.reshape(move_axis(result, -1, 2), (batch, input.shape[1], height, width))

@@ -57,11 +57,11 @@ def _problem(
     check_levels(levels, length)  # a traced call could not read them
     taps, first = [], 0
     for h, w in levels:
-        taps += [Tap(-0.5, -0.5, h, w, h, w, first)] * locations.shape[4]
+        taps += [Tap((-0.5, -0.5), (h, w), (h, w), first)] * locations.shape[4]
         first += h * w
     arrays = _arrays(value, locations, weights)
     problem = Problem(
-        Traits("sum", 4), images, heads * width, length, 1, locations.shape[1], (0, 0), tuple(taps),
+        Traits("sum", 4), images, heads * width, length, (1, locations.shape[1]), (0, 0), tuple(taps),
         groups=heads, filters=heads * width, terms=sampling.mask_terms(weights, jet), x_first=True,
         border=CLOSED.for_kernels(slopes),
     )  # fmt: skip

@@ -15,11 +15,11 @@ class DeformAttention(NamedTuple):
 class _Rule(Bilinear):
     """The two components of a location are on its last axis."""
 
-    def components(self, positions: Array) -> tuple[Array, Array]:
-        return positions[..., 0], positions[..., 1]
+    def components(self, positions: Array) -> list[Array]:
+        return [positions[..., 0], positions[..., 1]]
 
-    def joined(self, u: Array, v: Array) -> Array:
-        return self.xp.stack([u, v], axis=-1)
+    def joined(self, parts: Sequence[Array]) -> Array:
+        return self.xp.stack(parts, axis=-1)
 
 
 def check_levels(shapes: Sequence[Sequence[int]], length: int) -> None:

@@ -18,9 +18,9 @@ def forward(value: Array, locations: Array, weights: Array, shapes: Array, optio
     pixels = xp.reshape(xp.permute_dims(value, (0, 2, 1, 3)), (batch * heads * length, channels))
     head_start = (count(batch, value, 4) * heads + count(heads, value, 2)) * length
     level_start = xp.cumulative_sum(height * width, axis=0) - height * width
-    maps = Maps(append_zero(pixels, 0), head_start + level_start, height, width)
+    maps = Maps(append_zero(pixels, 0), head_start + level_start, (height, width))
     y = locations[..., 1] * as_float(height, value) - 0.5
     x = locations[..., 0] * as_float(width, value) - 0.5
 
-    result = xp.sum(sample(maps, y, x, CLOSED) * weights[..., None], axis=(3, 4))
+    result = xp.sum(sample(maps, (y, x), CLOSED) * weights[..., None], axis=(3, 4))
     return xp.astype(xp.reshape(result, (batch, locations.shape[1], heads * channels)), dtype, copy=False)
