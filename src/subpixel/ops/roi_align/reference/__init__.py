@@ -64,14 +64,14 @@ class _Samples:
         """The map that each bin reads, for an ``image`` of shape (boxes, 1, 1, any)."""
         high, wide, height, width = self.input.shape[2:]
         part = (image * high + count(high, image, 2)) * wide + count(wide, image, 1)
-        return Maps(pixels, part * (height * width), height, width)
+        return Maps(pixels, part * (height * width), (height, width))
 
     def __call__(self, image: Array, rows: Grid, columns: Grid) -> Array:
         ratio = self.options.sampling_ratio
         number = count(ratio * ratio, image)
         y = rows.position(as_float(number // ratio, self.input))[:, :, None]
         x = columns.position(as_float(number % ratio, self.input))[:, None]
-        return self.xp.sum(sample(self.maps(self.pixels, image), y, x, MARGIN), axis=3) / (ratio * ratio)
+        return self.xp.sum(sample(self.maps(self.pixels, image), (y, x), MARGIN), axis=3) / (ratio * ratio)
 
 
 class _Maximum(_Samples):
@@ -96,7 +96,7 @@ class _Maximum(_Samples):
             columns = Grid(*(field[:, None] for field in columns))
             i = xp.minimum(top[:, :, None] + as_float(number // wide, top), bottom[:, :, None])
             j = xp.minimum(left[:, None] + as_float(number % wide, top), right[:, None])
-            terms = corners(maps, rows.position(i), columns.position(j), MARGIN)
+            terms = corners(maps, (rows.position(i), columns.position(j)), MARGIN)
             return xp.stack(terms if kinds == 4 else [terms[0] + terms[1] + terms[2] + terms[3]], axis=-2)
 
         shape = (image.shape[0], *self.options.output_size, channels)
