@@ -13,7 +13,7 @@ from subpixel.onnx.converters.widening import blend, in_float32
 from subpixel.onnx.converters.windows import AutoPad, Window, at_most, kernel_of
 from subpixel.onnx.sizes import is_known
 from subpixel.ops.conv_transpose import conv_transpose2d
-from subpixel.ops.deform_conv import deform_conv2d
+from subpixel.ops.deform_conv import FUNCTIONS as DEFORM_CONVS
 from subpixel.ops.resize import resize
 from subpixel.ops.roi_align import roi_align
 
@@ -131,7 +131,7 @@ def _sides(window: Window) -> list[tuple[int, int]]:
     return list(zip(window.begins, window.ends, strict=True))
 
 
-@converts("DeformConv", objection=at_most(2))
+@converts("DeformConv", objection=at_most(3))
 def deform_conv(
     x: Tensor,
     weight: Tensor,
@@ -147,19 +147,14 @@ def deform_conv(
     strides: Ints | None = None,
 ) -> Tensor:
     window, rank = Window.of(kernel_of(weight, kernel_shape), strides, dilations, pads), weight.ndim - 2
-    if rank not in (1, 2):
+    if rank not in DEFORM_CONVS:
         raise NotImplementedError(f"DeformConv over {rank} spatial axes is not supported")
     if x.shape[1] != group * weight.shape[1] or offset.shape[1] != offset_group * rank * weight[0, 0].numel():
         raise ValueError(
             f"group={group} and offset_group={offset_group} contradict the shapes of input "
             f"{tuple(x.shape)}, weight {tuple(weight.shape)} and offset {tuple(offset.shape)}"
         )
-    if rank == 1:
-        window, x, weight = _one_row_high(window), x[:, :, None], weight[:, :, None]
-        offset = torch.stack([torch.zeros_like(offset), offset], 2).flatten(1, 2)[:, :, None]
-        mask = None if mask is None else mask[:, :, None]
-    result = deform_conv2d(x, offset, weight, bias, window.strides, _sides(window), window.dilations, mask)
-    return result[:, :, 0] if rank == 1 else result
+    return DEFORM_CONVS[rank](x, offset, weight, bias, window.strides, _sides(window), window.dilations, mask)
 
 
 @converts("ConvTranspose", objection=at_most(3))

@@ -1,14 +1,19 @@
-"""Deformable convolution, v1 and v2."""
+"""Deformable convolution, v1 and v2, along one, two or three axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.core.window import conv_size
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair, Padding
-from subpixel.ops.deform_conv.record import BORDERS, OPERATOR, DeformConv
+from subpixel.ops.deform_conv.record import BORDERS, RECORDS, DeformConv
 from subpixel.ops.public import forgotten_padding, kernel_first, other_format, public
 
 CONVENTIONS = tuple(BORDERS)
+_WEIGHTS = {1: "O, C/groups, k", 2: "O, C/groups, kh, kw", 3: "O, C/groups, kd, kh, kw"}
 
 
 @public(forgotten_padding, other_format, kernel_first((3, 2, 0, 1)), scripted="torchvision.ops:deform_conv2d")
@@ -54,51 +59,137 @@ def deform_conv2d(
     Returns:
         (N, O, Ho, Wo), with the kind, dtype and memory layout of ``input``.
     """
+    return _call(2, input, offset, weight, bias, stride, padding, dilation, mask, convention, data_format)
+
+
+@public(forgotten_padding, other_format, kernel_first((2, 1, 0)))
+def deform_conv1d(
+    input: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: Padding | str = 0,
+    dilation: int | Sequence[int] = 1,
+    mask: Array | None = None,
+    *,
+    convention: str = "torchvision",
+    data_format: str = "NCHW",
+) -> Array:
+    """:func:`deform_conv2d` along one axis, with D offset groups and G weight groups.
+
+    Tap i of output o reads the input linearly at ``o·stride − left + i·dilation + offset[n, d·k + i, o]``.
+
+    Args:
+        input: (N, C, L).
+        offset: (N, D·k, Lo), in input pixels.
+        weight: (O, C/G, k), in either data format.
+        bias: (O,).
+        stride: an int or (int,).
+        padding: an int, (int,), (left, right), ``"valid"`` or ``"same"``.
+        dilation: an int or (int,).
+        mask: (N, D·k, Lo), used as given.
+        convention: the border rule, as in :func:`deform_conv2d`.
+        data_format: ``"NCHW"``, or ``"NHWC"`` for channels last in input, offset, mask and the result.
+
+    Returns:
+        (N, O, Lo), with the kind, dtype and memory layout of ``input``.
+    """
+    return _call(1, input, offset, weight, bias, stride, padding, dilation, mask, convention, data_format)
+
+
+@public(forgotten_padding, other_format, kernel_first((4, 3, 0, 1, 2)))
+def deform_conv3d(
+    input: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: Padding | str = 0,
+    dilation: int | Sequence[int] = 1,
+    mask: Array | None = None,
+    *,
+    convention: str = "torchvision",
+    data_format: str = "NCHW",
+) -> Array:
+    """:func:`deform_conv2d` along three axes, with D offset groups and G weight groups.
+
+    The K = kd·kh·kw taps are in row-major order. For offset group d, tap t moves by channels
+    ``3·(d·K + t)`` and the next two of ``offset``, which are (dz, dy, dx), and reads the input trilinearly.
+
+    Args:
+        input: (N, C, Z, H, W).
+        offset: (N, 3·D·K, Zo, Ho, Wo), in input pixels.
+        weight: (O, C/G, kd, kh, kw), in either data format.
+        bias: (O,).
+        stride: an int or (d, h, w).
+        padding: an int, (d, h, w), (front, back, top, bottom, left, right), those as three pairs,
+            ``"valid"`` or ``"same"``.
+        dilation: an int or (d, h, w).
+        mask: (N, D·K, Zo, Ho, Wo), used as given.
+        convention: the border rule on each axis, as in :func:`deform_conv2d`.
+        data_format: ``"NCHW"``, or ``"NHWC"`` for channels last in input, offset, mask and the result.
+
+    Returns:
+        (N, O, Zo, Ho, Wo), with the kind, dtype and memory layout of ``input``.
+    """
+    return _call(3, input, offset, weight, bias, stride, padding, dilation, mask, convention, data_format)
+
+
+FUNCTIONS = {1: deform_conv1d, 2: deform_conv2d, 3: deform_conv3d}
+
+
+def _call(
+    rank: int, input: Array, offset: Array, weight: Array, bias: Array | None, stride: Any, padding: Any,
+    dilation: Any, mask: Array | None, convention: str, data_format: str,
+) -> Call:  # fmt: skip
     framework = check.float_arrays(
         {"input": input, "offset": offset, "weight": weight}, {"bias": bias, "mask": mask}
     )
     nhwc = check.is_nhwc(data_format)
-    batch, channels, height, width = check.image("input", input, nhwc)
-    check.has_pixels(height, width)
-    _check_weight(weight, channels)
+    batch, channels, *lengths = check.image("input", input, nhwc, rank)
+    check.has_pixels(*lengths)
+    _check_weight(weight, channels, rank)
     if bias is not None:
         check.shape("bias", bias, (weight.shape[0],), "one value an output channel")
 
-    kernel = weight.shape[2], weight.shape[3]
-    stride, dilation = check.pair("stride", stride), check.pair("dilation", dilation)
-    sides = check.window_padding(padding, (height, width), kernel, stride, dilation)
+    kernel = tuple(weight.shape)[2:]
+    stride, dilation = check.per_axis("stride", stride, rank), check.per_axis("dilation", dilation, rank)
+    sides = check.window_padding(padding, lengths, kernel, stride, dilation)
     options = DeformConv(stride, sides, dilation, check.choice("convention", convention, CONVENTIONS))
-    size = conv_size((height, width), kernel, options)
-    check.window_fits((height, width), kernel, size, options)
+    size = conv_size(lengths, kernel, options)
+    check.window_fits(lengths, kernel, size, options)
 
     def per_pixel(count: int) -> tuple[int, ...]:
         return (batch, *size, count) if nhwc else (batch, count, *size)
 
-    taps = kernel[0] * kernel[1]
-    groups = max(check.image("offset", offset, nhwc)[1] // (2 * taps), 1)
-    check.shape("offset", offset, per_pixel(2 * groups * taps), "2·kh·kw channels an offset group")
+    taps = math.prod(kernel)
+    groups = max(check.image("offset", offset, nhwc, rank)[1] // (rank * taps), 1)
+    check.shape(
+        "offset", offset, per_pixel(rank * groups * taps), "a channel for each offset group, tap and axis"
+    )
     if channels % groups != 0:
         raise ValueError(
             f"offset of shape {tuple(offset.shape)} has {groups} offset groups, "
             f"expected a divisor of the {channels} channels of input"
         )
     if mask is not None:
-        check.shape("mask", mask, per_pixel(groups * taps), "kh·kw channels an offset group")
-    return Call(framework, OPERATOR, (input, offset, mask, weight, bias), options, nhwc)
+        check.shape("mask", mask, per_pixel(groups * taps), "a channel for each offset group and tap")
+    return Call(framework, RECORDS[rank], (input, offset, mask, weight, bias), options, nhwc)
 
 
-def _check_weight(weight: Array, channels: int) -> None:
-    check.rank("weight", weight, 4, "O, C/groups, kh, kw")
-    if weight.shape[0] * weight.shape[1] * weight.shape[2] * weight.shape[3] == 0:
-        raise ValueError(f"weight must not be empty, got shape {tuple(weight.shape)}")
-    if channels == 0 or channels % weight.shape[1] != 0:
+def _check_weight(weight: Array, channels: int, rank: int) -> None:
+    check.rank("weight", weight, rank + 2, _WEIGHTS[rank])
+    shape = tuple(weight.shape)
+    if math.prod(shape) == 0:
+        raise ValueError(f"weight must not be empty, got shape {shape}")
+    if channels == 0 or channels % shape[1] != 0:
         raise ValueError(
-            f"input has {channels} channels, expected groups × {weight.shape[1]} "
-            f"for weight of shape {tuple(weight.shape)}"
+            f"input has {channels} channels, expected groups × {shape[1]} for weight of shape {shape}"
         )
-    groups = channels // weight.shape[1]
-    if weight.shape[0] % groups != 0:
+    groups = channels // shape[1]
+    if shape[0] % groups != 0:
         raise ValueError(
-            f"weight of shape {tuple(weight.shape)} has {weight.shape[0]} output channels, "
+            f"weight of shape {shape} has {shape[0]} output channels, "
             f"expected a multiple of its {groups} groups"
         )

@@ -1,5 +1,6 @@
 """Deformable convolution on the sampling engine."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,11 +23,12 @@ def forward(
     options: DeformConv,
     jet: bool = False,
 ) -> work.Done:
-    input = _repeated(input, _multiplier(input, weight))
-    arrays = sampling.flattened(input, offset, mask, weight)
+    input, rank = _repeated(input, _multiplier(input, weight)), input.ndim - 2
+    arrays = sampling.flattened(input, offset, mask, weight, rank=rank)
     terms = sampling.mask_terms(mask, jet)
     problem, reach = _problem(input, offset, weight, terms, options, slopes=jet)
-    return sampling.forward(problem, views.real_type((*arrays, bias), reach), views.flat(out), arrays, bias)
+    real = views.real_type((*arrays, bias), reach)
+    return sampling.forward(problem, real, views.flat(out, rank), arrays, bias)
 
 
 def backward(
@@ -40,15 +42,15 @@ def backward(
     jet: bool = False,
 ) -> None:
     multiplier, d_input = _multiplier(input, weight), grads[0]
-    input = _repeated(input, multiplier)
-    arrays = sampling.flattened(input, offset, mask, weight)
+    input, rank = _repeated(input, multiplier), input.ndim - 2
+    arrays = sampling.flattened(input, offset, mask, weight, rank=rank)
     problem, reach = _problem(input, offset, weight, sampling.mask_terms(mask, jet), options, slopes=True)
-    real, destinations = views.real_type(arrays, reach), sampling.flattened(*grads)
+    real, destinations = views.real_type(arrays, reach), sampling.flattened(*grads, rank=rank)
     if multiplier == 1 or d_input is None:
-        sampling.backward(problem, real, destinations, views.flat(grad), arrays)
+        sampling.backward(problem, real, destinations, views.flat(grad, rank), arrays)
         return
     repeated = memory.empty(arrays.image.shape, real)
-    sampling.backward(problem, real, destinations._replace(image=repeated), views.flat(grad), arrays)
+    sampling.backward(problem, real, destinations._replace(image=repeated), views.flat(grad, rank), arrays)
     sampling.sum_into(
         destinations.image,
         repeated.reshape(len(input), -1, multiplier, repeated.shape[2]).transpose(2, 0, 1, 3),
@@ -70,5 +72,6 @@ def _problem(
 ) -> tuple[Problem, float]:
     border = BORDERS[options.convention].for_kernels(slopes)
     window = tuple(options.stride), tuple(options.padding), tuple(options.dilation)
-    groups = offset.shape[1] // (2 * weight.shape[2] * weight.shape[3])
-    return convolution(input.shape, weight.shape, offset.shape[2:], *window, 4, groups, terms, border)
+    rank = input.ndim - 2
+    groups = offset.shape[1] // (rank * math.prod(weight.shape[2:]))
+    return convolution(input.shape, weight.shape, offset.shape[2:], *window, 2**rank, groups, terms, border)

@@ -1,5 +1,6 @@
-"""The record of deformable convolution."""
+"""The records of deformable convolution, one for each number of spatial axes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ BORDERS = {"torchvision": borders.CLOSED, "mmcv": borders.OPEN, "mxnet": borders
 
 class DeformConv(NamedTuple):
     stride: Sequence[int]
-    padding: Sequence[int]  # top, bottom, left, right
+    padding: Sequence[int]  # the low and the high side of each axis
     dilation: Sequence[int]
     convention: str
 
@@ -23,13 +24,14 @@ def _shape(options: DeformConv, input: Any, offset: Any, mask: Any, weight: Any,
     return input[0], weight[0], *offset[2:]
 
 
-def _fits(options: DeformConv, input: Any, offset: Any, mask: Any, weight: Any, bias: Any) -> bool:
-    outputs, channels, rows, columns = weight
+def _fits(rank: int, options: DeformConv, input: Any, offset: Any, mask: Any, weight: Any, bias: Any) -> bool:
+    outputs, channels, *kernel = weight
     return (
-        input[1] % channels == 0
+        len(kernel) == rank
+        and input[1] % channels == 0
         and outputs % (input[1] // channels) == 0
         and bias in (None, (outputs,))
-        and offsets_fit(options, input, offset, mask, weight[2:], rows * columns)
+        and offsets_fit(options, input, offset, mask, kernel, math.prod(kernel))
     )
 
 
@@ -38,29 +40,33 @@ def _multiplications(options: DeformConv, input: Any, offset: Any, mask: Any, we
     return math.prod((input[0], *offset[2:], *weight))
 
 
-OPERATOR = register(
-    Operator(
-        name="deform_conv2d",
-        package=__package__,
-        backends=("reference", "cpu", "gpu", "onnx"),
-        operands=(
-            Operand("input", image=True, autocast=True),
-            Operand("offset", Role.POSITION, image=True),
-            Operand("mask", image=True, jet_rank=5),
-            Operand("weight", shared=True, autocast=True),
-            Operand("bias", Role.BIAS, shared=True, autocast=True),
-        ),
-        options=DeformConv,
-        schemas=(
-            "(Tensor input, Tensor offset, Tensor? mask, Tensor weight, Tensor? bias, SymInt[] stride, "
-            "SymInt[] padding, SymInt[] dilation, str convention, str backend) -> Tensor",
-            "(Tensor grad, Tensor input, Tensor offset, Tensor? mask, Tensor weight, SymInt[] stride, "
-            "SymInt[] padding, SymInt[] dilation, str convention, str backend, bool[] wanted) "
-            "-> (Tensor, Tensor, Tensor, Tensor)",
-        ),
-        rule=Bilinear,
-        shape=_shape,
-        fits=_fits,
-        multiplications=_multiplications,
+def _record(rank: int) -> Operator:
+    return register(
+        Operator(
+            name=f"deform_conv{rank}d",
+            package=__package__,
+            backends=("reference", "cpu", "gpu", "onnx"),
+            operands=(
+                Operand("input", image=True, autocast=True),
+                Operand("offset", Role.POSITION, image=True),
+                Operand("mask", image=True, jet_rank=rank + 3),
+                Operand("weight", shared=True, autocast=True),
+                Operand("bias", Role.BIAS, shared=True, autocast=True),
+            ),
+            options=DeformConv,
+            schemas=(
+                "(Tensor input, Tensor offset, Tensor? mask, Tensor weight, Tensor? bias, SymInt[] stride, "
+                "SymInt[] padding, SymInt[] dilation, str convention, str backend) -> Tensor",
+                "(Tensor grad, Tensor input, Tensor offset, Tensor? mask, Tensor weight, SymInt[] stride, "
+                "SymInt[] padding, SymInt[] dilation, str convention, str backend, bool[] wanted) "
+                "-> (Tensor, Tensor, Tensor, Tensor)",
+            ),
+            rule=Bilinear,
+            shape=_shape,
+            fits=functools.partial(_fits, rank),
+            multiplications=_multiplications,
+        )
     )
-)
+
+
+RECORDS = {rank: _record(rank) for rank in (2, 1, 3)}

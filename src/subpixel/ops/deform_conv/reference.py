@@ -1,5 +1,7 @@
 """Deformable convolution: sample every tap, then one matrix product a weight group."""
 
+import math
+
 from array_api_compat import array_namespace
 
 from subpixel.ops.deform_conv.record import BORDERS, DeformConv
@@ -12,20 +14,21 @@ def forward(
 ) -> Array:
     xp, dtype = array_namespace(input), input.dtype
     input, offset, mask, weight, bias = widen(input, offset, mask, weight, bias)
-    batch, _, height, width = offset.shape
-    outputs, inputs, kh, kw = weight.shape
-    groups, offset_groups = input.shape[1] // inputs, offset.shape[1] // (2 * kh * kw)
-    (sy, sx), (top, _, left, _), (dy, dx) = options.stride, options.padding, options.dilation
+    (batch, _, *size), (outputs, inputs, *kernel) = offset.shape, weight.shape
+    rank, taps = len(size), math.prod(kernel)
+    groups, offset_groups = input.shape[1] // inputs, offset.shape[1] // (rank * taps)
 
-    offset = xp.reshape(offset, (batch, offset_groups, kh, kw, 2, height, width))
-    rows = count(height, input, 1) * sy - top + count(kh, input, 3) * dy
-    columns = count(width, input) * sx - left + count(kw, input, 2) * dx
-    y, x = as_float(rows, input) + offset[..., 0, :, :], as_float(columns, input) + offset[..., 1, :, :]
-    samples = sample(group_maps(input, offset_groups, 4), y, x, BORDERS[options.convention])
+    offset = move_axis(xp.reshape(offset, (batch, offset_groups, *kernel, rank, *size)), 2 + rank, 0)
+    position = []
+    for axis in range(rank):
+        origins = count(size[axis], input, rank - 1 - axis) * options.stride[axis] - options.padding[2 * axis]
+        places = origins + count(kernel[axis], input, 2 * rank - 1 - axis) * options.dilation[axis]
+        position.append(as_float(places, input) + offset[axis, ...])
+    samples = sample(group_maps(input, offset_groups, 2 * rank), position, BORDERS[options.convention])
     if mask is not None:
-        samples = samples * xp.reshape(mask, (*y.shape, 1))
+        samples = samples * xp.reshape(mask, (*position[0].shape, 1))
 
-    samples = xp.reshape(move_axis(samples, -1, 2), (batch, groups, inputs * kh * kw, height * width))
-    result = xp.reshape(weight, (groups, outputs // groups, inputs * kh * kw)) @ samples
-    result = xp.reshape(result, (batch, outputs, height, width))
-    return xp.astype(result if bias is None else result + bias[:, None, None], dtype, copy=False)
+    samples = xp.reshape(move_axis(samples, -1, 2), (batch, groups, inputs * taps, math.prod(size)))
+    result = xp.reshape(weight, (groups, outputs // groups, inputs * taps)) @ samples
+    result = result if bias is None else result + xp.reshape(bias, (groups, outputs // groups, 1))
+    return xp.astype(xp.reshape(result, (batch, outputs, *size)), dtype, copy=False)

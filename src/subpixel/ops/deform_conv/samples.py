@@ -1,5 +1,6 @@
-"""Calls of ``deform_conv2d``."""
+"""Calls of deformable convolution, at each rank."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -7,25 +8,28 @@ import numpy as np
 
 from subpixel.core.cases import Built, Case, Samples, Workload, refused
 from subpixel.core.draw import Dice, between_pixels, generator, normal, off_grid, pair, window_size
-from subpixel.ops.deform_conv import deform_conv2d
+from subpixel.ops.deform_conv import FUNCTIONS
 
-_case = partial(Case, deform_conv2d, coordinates=("offset",), images=("input", "offset", "mask", "output"))
+
+def _case(name: str, arrays: dict[str, Any], options: dict[str, Any]) -> Case:
+    function = FUNCTIONS[arrays["input"].ndim - 2]
+    return Case(function, name, arrays, options, ("offset",), ("input", "offset", "mask", "output"))
 
 
 def _sample(
     name: str,
-    input: tuple[int, int, int, int],
-    weight: tuple[int, int, int, int],
-    size: tuple[int, int],
+    input: tuple[int, ...],
+    weight: tuple[int, ...],
+    size: tuple[int, ...],
     offset_groups: int = 1,
     modulated: bool = True,
     **options: Any,
 ) -> Case:
     rng = generator(name)
-    taps = offset_groups * weight[2] * weight[3]
+    taps = offset_groups * math.prod(weight[2:])
     arrays = {
         "input": normal(rng, *input),
-        "offset": between_pixels(rng, (input[0], 2 * taps, *size), -2, 2),
+        "offset": between_pixels(rng, (input[0], len(size) * taps, *size), -2, 2),
         "weight": normal(rng, *weight),
     }
     if modulated:
@@ -37,18 +41,20 @@ def _workload(
     name: str,
     batch: int,
     channels: tuple[int, int],
-    size: tuple[int, int],
+    size: tuple[int, ...],
     kernel: int = 3,
     offset_groups: int = 1,
     groups: int = 1,
 ) -> Workload:
     def build() -> Case:
-        rng = generator(name)
-        taps, fan_in = offset_groups * kernel**2, channels[0] // groups
+        rng, rank = generator(name), len(size)
+        taps, fan_in = offset_groups * kernel**rank, channels[0] // groups
         arrays = {
             "input": normal(rng, batch, channels[0], *size),
-            "offset": normal(rng, batch, 2 * taps, *size, scale=2),
-            "weight": normal(rng, channels[1], fan_in, kernel, kernel, scale=fan_in**-0.5 / kernel),
+            "offset": normal(rng, batch, rank * taps, *size, scale=2),
+            "weight": normal(
+                rng, channels[1], fan_in, *[kernel] * rank, scale=(fan_in * kernel**rank) ** -0.5
+            ),
             "bias": normal(rng, channels[1]),
             "mask": rng.random((batch, taps, *size), dtype=np.float32),
         }
@@ -57,29 +63,45 @@ def _workload(
     return Workload(name, build)
 
 
+def _at_rank(image: np.ndarray, rank: int) -> np.ndarray:
+    """An image's pixels in one row, or with each row folded into a plane."""
+    if image.ndim == rank + 2:
+        return image
+    *outer, height, width = image.shape
+    rows = max(n for n in range(1, math.isqrt(width) + 1) if width % n == 0)
+    return image.reshape(*outer, *([height * width] if rank == 1 else [height, rows, width // rows]))
+
+
 def _build(
+    rank: int,
     rng: np.random.Generator,
     image: np.ndarray,
     outputs: int = 3,
-    kernel: Any = (3, 2),
+    kernel: Any = None,
     groups: int = 1,
     offset_groups: int = 1,
     **options: Any,
 ) -> Built:
-    options = {"padding": 1, **options}
-    size, taps = window_size(image, kernel, options), offset_groups * int(np.prod(pair(kernel)))
-    weight = rng.standard_normal((outputs * groups, image.shape[1] // groups, *pair(kernel)))
+    image, options = _at_rank(image, rank), {"padding": 1, **options}
+    kernel = pair((3, 2, 1)[:rank] if kernel is None else kernel, rank)
+    size, taps = window_size(image, kernel, options), offset_groups * math.prod(kernel)
+    weight = rng.standard_normal((outputs * groups, image.shape[1] // groups, *kernel))
     return {
         "input": image,
-        "offset": off_grid(rng, (len(image), 2 * taps, *size), 1.5),
+        "offset": off_grid(rng, (len(image), rank * taps, *size), 1.5),
         "mask": rng.uniform(-0.5, 1.5, (len(image), taps, *size)),
         "weight": weight / np.sqrt(weight[0].size),
         "bias": rng.standard_normal(len(weight)),
     }, options
 
 
-def _draw(dice: Dice) -> dict[str, Any]:
-    kernel, (groups, offset_groups) = dice.integers(1, 3), dice.integers(1, 3)
+def _draw(rank: int, dice: Dice) -> dict[str, Any]:
+    most = 2 if rank == 3 else 3
+    kernel, (groups, offset_groups) = dice.integers(1, most, rank), dice.integers(1, most)
+    window = dice.window(kernel)
+    if rank == 3:  # about as many outputs as an image has
+        window["size"] = [min(n, 4) for n in window["size"]]
+        window["padding"] = [side % 2 for side in window["padding"]]
     return {
         "channels": int(np.lcm(groups, offset_groups)) * dice.width(),
         "kernel": kernel,
@@ -87,7 +109,7 @@ def _draw(dice: Dice) -> dict[str, Any]:
         "offset_groups": offset_groups,
         "outputs": dice.pick(1, 2, 5, 17),
         "without": dice.some("mask", "bias"),
-        **dice.window(kernel),
+        **window,
     }
 
 
@@ -144,8 +166,8 @@ _SAMPLES = Samples(
         _workload("BiRefNet", 1, (64, 256), (64, 64), kernel=7),
         _workload("Depthwise", 2, (96, 96), (56, 56), groups=96),
     ),
-    build=_build,
-    draw=_draw,
+    build=partial(_build, 2),
+    draw=partial(_draw, 2),
     variants={
         "v1": {
             "batch": 1,
@@ -160,4 +182,47 @@ _SAMPLES = Samples(
     wide={"kernel": 1, "padding": 0, "groups": 8, "outputs": 8},
 )
 
-SAMPLES = (_SAMPLES,)
+
+def _other_rank(first: Case, *others: Case, workload: Workload) -> Samples:
+    """``first`` has a kernel of 3 and a padding of 1."""
+    rank, shapes = first.arrays["input"].ndim - 2, {name: x.shape for name, x in first.arrays.items()}
+    (batch, taps, *size), weight = shapes["mask"], shapes["weight"]
+    return _SAMPLES._replace(
+        samples=(first, *others),
+        bad_calls=(
+            refused(first, "image", input=np.zeros((batch, weight[1], 4, 4))),
+            refused(first, "integer_input", TypeError, input=np.zeros(shapes["input"], np.int32)),
+            refused(first, "weight_of_an_image", weight=np.zeros((*weight[:2], 3, 3))),
+            refused(first, "too_few_offsets", offset=np.zeros((batch, rank * taps - 1, *size))),
+            refused(first.changed(stride=2), "offset_at_input_size", offset=np.zeros(shapes["offset"])),
+            refused(first, "short_mask", mask=np.zeros((batch, taps - 1, *size))),
+            refused(first, "short_bias", bias=np.zeros(1)),
+            refused(first, "stride_of_two", stride=(1, 1)),
+            refused(first, "four_sides", padding=(1, 1, 1, 1)),
+            refused(first, "window_too_large", dilation=9),
+            refused(first, "unknown_convention", convention="caffe"),
+        ),
+        workloads=(workload,),
+        build=partial(_build, rank),
+        draw=partial(_draw, rank),
+        variants={"v1": _SAMPLES.variants["v1"] | {"stride": (2, 1, 1)[:rank]}},
+    )
+
+
+_SIGNALS = _other_rank(
+    _sample("v2", (2, 3, 7), (4, 3, 3), (7,), padding=1),
+    _sample("v1", (1, 6, 9), (4, 3, 2), (4,), 3, False, stride=2, padding=(1, 0), dilation=2),
+    _sample("depthwise", (2, 5, 4), (5, 1, 3), (4,), padding=1, convention="mxnet"),
+    workload=_workload("32×128×500, kernel 5", 32, (128, 128), (500,), kernel=5),
+)
+_VOLUMES = _other_rank(
+    _sample("v2", (1, 2, 2, 3, 3), (3, 2, 3, 3, 3), (2, 3, 3), padding=1),
+    _sample(
+        "v1", (2, 6, 4, 3, 4), (4, 3, 2, 1, 2), (2, 3, 3), 3, False,
+        stride=(2, 1, 1), padding=(1, 0, 0, 0, 0, 1), dilation=(1, 1, 2),
+    ),
+    _sample("depthwise", (1, 3, 3, 3, 4), (3, 1, 2, 2, 2), (2, 2, 3), convention="mxnet"),
+    workload=_workload("1×32×32×32×32", 1, (32, 32), (32, 32, 32)),
+)  # fmt: skip
+
+SAMPLES = (_SAMPLES, _SIGNALS, _VOLUMES)

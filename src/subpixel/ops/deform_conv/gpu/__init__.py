@@ -1,4 +1,4 @@
-"""Deformable convolution."""
+"""Deformable convolution: fused kernels for images, and columns for signals and volumes."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from subpixel.gpu import buffers, gather, taps
 from subpixel.gpu.launch import launch
 from subpixel.gpu.scatter import Sink, accumulate
-from subpixel.ops.deform_conv.gpu import kernels, plans
+from subpixel.ops.deform_conv.gpu import columns, kernels, plans
 from subpixel.ops.deform_conv.record import BORDERS, DeformConv
 
 
@@ -23,6 +23,8 @@ def forward(
     options: DeformConv,
     jet: bool = False,
 ) -> None:
+    if input.ndim != 4:
+        return columns.forward(out, input, offset, mask, weight, bias, options, jet)
     dtype = buffers.operand_dtype([input, weight], [offset, mask, bias])
     sizes, described = _describe(input, offset, mask, weight, options, dtype, jet, slopes=jet)
     image = buffers.runs_last(input, sizes.run)
@@ -55,6 +57,8 @@ def backward(
     options: DeformConv,
     jet: bool = False,
 ) -> None:
+    if input.ndim != 4:
+        return columns.backward(gradients, grad, input, offset, mask, weight, options, jet)
     d_input, d_offset, d_mask, d_weight = gradients
     dtype = buffers.operand_dtype([grad, input, weight], [offset, mask])
     sizes, described = _describe(input, offset, mask, weight, options, dtype, jet, slopes=True)
@@ -110,10 +114,10 @@ def _describe(
     jet: bool,
     slopes: bool,
 ) -> tuple[plans.ConvSizes, taps.Taps]:
-    rows, columns = weight.shape[2:]
+    height, width = weight.shape[2:]
     border = BORDERS[options.convention].for_kernels(slopes)
-    window = taps.sliding_window(input, offset, rows * columns, options)
-    window = window._replace(minor=columns, x_first=False, closed=border.includes_low, clamped=border.clamps)
+    window = taps.sliding_window(input, offset, height * width, options)
+    window = window._replace(minor=width, x_first=False, closed=border.includes_low, clamped=border.clamps)
     (images, channels), (outputs, group_channels) = input.shape[:2], weight.shape[:2]
     depthwise = group_channels == 1 and outputs == channels
     run = channels // window.groups if depthwise else math.gcd(group_channels, channels // window.groups)
