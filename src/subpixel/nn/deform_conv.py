@@ -1,4 +1,4 @@
-"""Deformable convolution layers: torchvision's, and mmcv's that predict their own offsets."""
+"""Deformable convolution layers: torchvision's, and mmcv's that predict their own offsets, at any rank."""
 
 import math
 from collections.abc import Mapping
@@ -12,11 +12,13 @@ from subpixel.frameworks.torch import internals
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair, Padding
-from subpixel.ops.deform_conv import CONVENTIONS, deform_conv2d
+from subpixel.ops.deform_conv import CONVENTIONS, FUNCTIONS
 
 
 class _Convolution(nn.Module):
     """The weight, the bias and the window, without a rule for where the offsets come from."""
+
+    _rank = 2
 
     def __init__(
         self,
@@ -36,22 +38,36 @@ class _Convolution(nn.Module):
         super().__init__()
         self.groups = parts.divisor("groups", groups, in_channels=in_channels, out_channels=out_channels)
         self.in_channels, self.out_channels = int(in_channels), int(out_channels)
-        self.kernel_size = check.pair("kernel_size", kernel_size)
-        self.stride = check.pair("stride", stride)
-        self.padding = parts.shortest_padding(check.padding_form(padding))
-        self.dilation = check.pair("dilation", dilation)
+        self.kernel_size = check.per_axis("kernel_size", kernel_size, self._rank)
+        self.stride = check.per_axis("stride", stride, self._rank)
+        self.padding = parts.shortest_padding(check.padding_form(padding, self._rank))
+        self.dilation = check.per_axis("dilation", dilation, self._rank)
         self.convention = check.choice("convention", convention, CONVENTIONS)
         self.data_format = parts.data_format(data_format)
         shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None
 
+    def _offset_groups(self, deform_groups: int, deformable_groups: int | None) -> int:
+        if deformable_groups is not None:
+            if deform_groups != 1:
+                raise ValueError("give either deform_groups or its old name deformable_groups, not both")
+            deform_groups = deformable_groups
+        return parts.divisor("deform_groups", deform_groups, in_channels=self.in_channels)
+
+    def _reset_modulated(self) -> None:
+        """As mmcv initialises a modulated convolution."""
+        bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
     def _check_input(self, input: Tensor) -> None:
         # The function would take any multiple of the channels as more groups.
-        parts.check_channels(input, self.data_format, self.in_channels)
+        parts.check_channels(input, self.data_format, self.in_channels, (self._rank + 2,))
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        return deform_conv2d(
+        return FUNCTIONS[self._rank](
             input,
             offset,
             self.weight,
@@ -66,12 +82,14 @@ class _Convolution(nn.Module):
 
     def extra_repr(self) -> str:
         always = ("in_channels", "out_channels", "kernel_size", "stride", "convention")
-        text = parts.describe(self, *always, padding=(0, 0), dilation=(1, 1), groups=1, data_format="NCHW")
+        text = parts.describe(
+            self, *always, padding=(0,) * self._rank, dilation=(1,) * self._rank, groups=1, data_format="NCHW"
+        )
         return f"{text}, bias={self.bias is not None}"
 
 
-class DeformConv2d(_Convolution):
-    """:func:`subpixel.deform_conv2d` with its weight and bias: torchvision's ``DeformConv2d``."""
+class _Plain(_Convolution):
+    """A deformable convolution that is given its offsets."""
 
     def __init__(
         self,
@@ -104,6 +122,10 @@ class DeformConv2d(_Convolution):
         self._check_input(input)
         return self._convolve(input, offset, mask)
 
+
+class DeformConv2d(_Plain):
+    """:func:`subpixel.deform_conv2d` with its weight and bias: torchvision's ``DeformConv2d``."""
+
     def __prepare_scriptable__(self) -> nn.Module:
         from torchvision.ops import DeformConv2d as Original
 
@@ -119,16 +141,12 @@ class _Pack(_Convolution):
     _version = 2  # mmcv's mark for checkpoints that have the key ``conv_offset``
 
     def _add_predictor(self, per_tap: int, deform_groups: int, deformable_groups: int | None) -> None:
-        if deformable_groups is not None:
-            if deform_groups != 1:
-                raise ValueError("give either deform_groups or its old name deformable_groups, not both")
-            deform_groups = deformable_groups
-        if self.padding != "same" and len(self.padding) != 2:
+        self.deform_groups = self._offset_groups(deform_groups, deformable_groups)
+        if self.padding != "same" and len(self.padding) != self._rank:
             raise ValueError(f"padding must be the same on opposite sides, got {self.padding}")
-        self.deform_groups = parts.divisor("deform_groups", deform_groups, in_channels=self.in_channels)
         channels = per_tap * self.deform_groups * math.prod(self.kernel_size)
         padding = 0 if self.padding == "same" else self.padding
-        self.conv_offset = nn.Conv2d(
+        self.conv_offset = getattr(nn, f"Conv{self._rank}d")(
             self.in_channels,
             channels,
             self.kernel_size,
@@ -141,10 +159,11 @@ class _Pack(_Convolution):
 
     def _predict(self, x: Tensor) -> Tensor:
         self._check_input(x)
-        x = x.movedim(3, 1) if self.data_format == "NHWC" else x
+        x = x.movedim(self._rank + 1, 1) if self.data_format == "NHWC" else x
         if self.padding == "same":
             x = _padded_to_same(x, self.kernel_size, self.stride, self.dilation)
-        return self.conv_offset(x).movedim(1, 3) if self.data_format == "NHWC" else self.conv_offset(x)
+        found = self.conv_offset(x)
+        return found.movedim(1, self._rank + 1) if self.data_format == "NHWC" else found
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """mmcv's old checkpoints hold the predictor of ``conv2`` as its sibling ``conv2_offset``.
@@ -164,16 +183,13 @@ class _Pack(_Convolution):
 
 
 @torch.fx.wrap
-def _padded_to_same(x: Tensor, *window: tuple[int, int]) -> Tensor:
-    top, bottom, left, right = check.window_padding("same", x.shape[2:], *window)
-    return F.pad(x, (left, right, top, bottom))
+def _padded_to_same(x: Tensor, *window: tuple[int, ...]) -> Tensor:
+    sides = check.window_padding("same", x.shape[2:], *window)
+    return F.pad(x, [side for first in range(len(sides) - 2, -1, -2) for side in sides[first : first + 2]])
 
 
-class DeformConv2dPack(_Pack):
-    """Deformable convolution v1 that predicts its offsets: mmcv's layer of this name (``DCN``).
-
-    A fresh layer is a plain convolution. ``im2col_step`` has no effect: any batch size works.
-    """
+class _OffsetPack(_Pack):
+    """Version 1: it predicts offsets."""
 
     def __init__(
         self,
@@ -198,7 +214,7 @@ class DeformConv2dPack(_Pack):
         super().__init__(
             in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
         )
-        self._add_predictor(2, deform_groups, deformable_groups)
+        self._add_predictor(self._rank, deform_groups, deformable_groups)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -211,12 +227,8 @@ class DeformConv2dPack(_Pack):
         return self._convolve(x, self._predict(x), None)
 
 
-class ModulatedDeformConv2dPack(_Pack):
-    """Deformable convolution v2 that predicts offsets and mask: mmcv's layer of this name (``DCNv2``).
-
-    The first two thirds of the prediction are the offsets, and the sigmoid of the rest is the mask.
-    A fresh layer is therefore half a plain convolution.
-    """
+class _ModulatedPack(_Pack):
+    """Version 2: it predicts offsets, and then the logits of a mask."""
 
     def __init__(
         self,
@@ -240,20 +252,69 @@ class ModulatedDeformConv2dPack(_Pack):
         super().__init__(
             in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
         )
-        self._add_predictor(3, deform_groups, deformable_groups)
+        self._add_predictor(self._rank + 1, deform_groups, deformable_groups)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
-        nn.init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+        self._reset_modulated()
         parts.init_zero(self.conv_offset)
 
     def forward(self, x: Tensor) -> Tensor:
-        taps = self.conv_offset.out_channels // 3
-        offset, logits = self._predict(x).split([2 * taps, taps], self.data_format.index("C"))
+        taps = self.conv_offset.out_channels // (self._rank + 1)
+        axis = 1 if self.data_format == "NCHW" else self._rank + 1
+        offset, logits = self._predict(x).split([self._rank * taps, taps], axis)
         return self._convolve(x, offset, logits.sigmoid())
+
+
+class DeformConv2dPack(_OffsetPack):
+    """Deformable convolution v1 that predicts its offsets: mmcv's layer of this name (``DCN``).
+
+    A fresh layer is a plain convolution. ``im2col_step`` has no effect: any batch size works.
+    """
+
+
+class ModulatedDeformConv2dPack(_ModulatedPack):
+    """Deformable convolution v2 that predicts offsets and mask: mmcv's layer of this name (``DCNv2``).
+
+    The first two thirds of the prediction are the offsets, and the sigmoid of the rest is the mask.
+    A fresh layer is therefore half a plain convolution.
+    """
+
+
+class DeformConv1d(_Plain):
+    """:func:`subpixel.deform_conv1d` with its weight and bias."""
+
+    _rank = 1
+
+
+class DeformConv1dPack(_OffsetPack):
+    """:class:`DeformConv2dPack` for signals."""
+
+    _rank = 1
+
+
+class ModulatedDeformConv1dPack(_ModulatedPack):
+    """:class:`ModulatedDeformConv2dPack` for signals. The last half of the prediction is for the mask."""
+
+    _rank = 1
+
+
+class DeformConv3d(_Plain):
+    """:func:`subpixel.deform_conv3d` with its weight and bias."""
+
+    _rank = 3
+
+
+class DeformConv3dPack(_OffsetPack):
+    """:class:`DeformConv2dPack` for volumes."""
+
+    _rank = 3
+
+
+class ModulatedDeformConv3dPack(_ModulatedPack):
+    """:class:`ModulatedDeformConv2dPack` for volumes. The last quarter of the prediction is for the mask."""
+
+    _rank = 3
 
 
 def rename_old_keys(parent: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -26,12 +26,14 @@ def divisor(name: str, value: int, **totals: int) -> int:
 
 
 @torch.fx.wrap
-def check_channels(input: Tensor, data_format: str, channels: int, ranks: tuple[int, ...] = (4,)) -> None:
+def check_channels(
+    input: Tensor, data_format: str, channels: int, ranks: tuple[int, ...] = (4,), name: str = "input"
+) -> None:
     if input.ndim not in ranks or (
         not torch.jit.is_tracing() and input.shape[1 if data_format == "NCHW" else -1] != channels
     ):
         raise ValueError(
-            f"input has shape {tuple(input.shape)}, expected {data_format} with {channels} channels"
+            f"{name} has shape {tuple(input.shape)}, expected {data_format} with {channels} channels"
         )
 
 
@@ -46,12 +48,12 @@ def split_last(tensor: Tensor, *leading: int) -> Tensor:
     return tensor.reshape(*tensor.shape[:-1], *leading, tensor.shape[-1] // math.prod(leading))
 
 
-def shortest_padding(sides: str | tuple[int, int, int, int]) -> Any:
-    """(h, w) where the sides are symmetric, as code written for PyTorch's layers expects."""
+def shortest_padding(sides: str | tuple[int, ...]) -> Any:
+    """One number an axis where the sides are symmetric, as code written for PyTorch's layers expects."""
     return sides[::2] if not isinstance(sides, str) and sides[::2] == sides[1::2] else sides
 
 
-def init_zero(layer: nn.Linear | nn.Conv2d) -> None:
+def init_zero(layer: nn.Module) -> None:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
 
