@@ -40,6 +40,7 @@ SIGNATURES = {
     "warp": "(input, flow=None, *, matrix=None, size=None, mode='linear', border='constant', fill=0.0, "
     "data_format='NCHW')",
 }
+SIGNATURES["deform_conv1d"] = SIGNATURES["deform_conv3d"] = SIGNATURES["deform_conv2d"]
 
 WITHOUT_FRAMEWORKS = """
 import sys

@@ -12,7 +12,7 @@ from subpixel.compat import patch, unpatch
 from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
-from subpixel.ops.deform_conv import deform_conv2d
+from subpixel.ops.deform_conv import deform_conv1d, deform_conv2d, deform_conv3d
 from subpixel.ops.resize import resize
 from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align
@@ -36,7 +36,9 @@ __all__ = [
     "conv_transpose2d",
     "deform_aggregate",
     "deform_attention",
+    "deform_conv1d",
     "deform_conv2d",
+    "deform_conv3d",
     "grid_sample",
     "interpolate",
     "patch",

@@ -62,7 +62,7 @@ def test_sixteen_threads_are_fed_within_the_memory_bound(row, launches):
     assert peak - produced <= 2 * size + THREADS * 16e6
     heavy = [launch for launch in launches if launch[0] in MAIN]
     assert len(heavy) >= 2 - is_whole
-    if case.operator == "deform_conv2d":
+    if case.operator.startswith("deform_conv"):
         assert all(workers == THREADS for _, workers, _ in heavy), heavy
     else:  # the smallest of these are not worth waking every thread for
         assert all(workers >= THREADS // 2 for _, workers, _ in heavy), heavy

@@ -116,6 +116,39 @@ CASES = {
         lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"), lambda: (image(2, 3, 4, 6),), "resize", {}
     ),
 }
+
+
+def convolutions(rank):
+    operator, kernel, size, taps = f"deform_conv{rank}d", (2,) * rank, (3,) * rank, 2**rank
+
+    def predictor(channels):
+        return {"conv_offset.weight": (channels, 4, *kernel), "conv_offset.bias": (channels,)}
+
+    def case(name, state, *more):
+        return name, Case(
+            lambda: getattr(nn, name)(4, 6, 2),
+            lambda: (image(2, 4, *size), *[image(2, channels, *kernel) for channels in more]),
+            operator,
+            {"weight": (6, 4, *kernel)} | state,
+        )
+
+    yield case(f"DeformConv{rank}d", {"bias": (6,)}, rank * taps, taps)
+    yield case(f"DeformConv{rank}dPack", predictor(rank * taps))
+    yield case(f"ModulatedDeformConv{rank}dPack", {"bias": (6,)} | predictor((rank + 1) * taps))
+
+
+CASES["SecondOrderDeformableAlignment"] = Case(
+    lambda: nn.SecondOrderDeformableAlignment(4, 2, 3, padding=1, deform_groups=2),
+    lambda: tuple(image(2, channels, 4, 5) for channels in (4, 6, 2, 2)),
+    "deform_conv2d",
+    {"weight": (2, 4, 3, 3), "bias": (2,)}
+    | {
+        f"conv_offset.{index}.{name}": shape
+        for index, inputs, outputs in ((0, 10, 2), (2, 2, 2), (4, 2, 2), (6, 2, 54))
+        for name, shape in (("weight", (outputs, inputs, 3, 3)), ("bias", (outputs,)))
+    },
+)
+CASES = dict(sorted([*CASES.items(), *convolutions(1), *convolutions(3)]))
 every_module = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 

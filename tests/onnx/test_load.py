@@ -193,11 +193,11 @@ def test_everything_unsupported_is_in_one_error():
         make_node("Cast", ["j"], ["y"], to=TensorProto.STRING),
     ]
     with pytest.raises(NotImplementedError) as raised:
-        sp.onnx.load(make_model(nodes, {"x": X}, scales=normal(4), cube=normal(1, 1, 2, 2, 2)))
+        sp.onnx.load(make_model(nodes, {"x": X}, scales=normal(4), cube=normal(1, 1, 2, 2, 2, 2)))
     assert str(raised.value).split("\n  - ")[1:] == [
         "Cast with to=STRING",
         "Concat with no attribute axis",
-        "DeformConv with 3 spatial axes",
+        "DeformConv with 4 spatial axes",
         "Flatten with attribute axis of type STRING",
         "Relu with attribute slope",
         "Resize with antialias with mode='nearest'",

@@ -9,6 +9,7 @@ import subpixel as sp
 
 every_operator = pytest.mark.parametrize("operator", OPERATORS)
 FEW_TAPS = {"deform_conv2d": {"kernel": (1, 2)}, "deform_aggregate": {"kernel_size": (2, 1)}}
+FEW_TAPS["deform_conv3d"] = {"kernel": (1, 1, 2), "padding": 0}
 
 
 @every_operator

@@ -34,6 +34,9 @@ def mid_size(operator, random):
             "outputs": outputs,
             "kernel": pick(1, 3, (2, 3)),
         }
+    elif operator in ("deform_conv1d", "deform_conv3d"):
+        choices |= {"groups": groups, "offset_groups": others, "outputs": outputs, "kernel": pick(1, 2)}
+        choices["dilation"] = 1
     elif operator == "conv_transpose2d":
         choices |= {"groups": groups, "outputs": outputs, "kernel": pick(1, 2, 3, 4, (2, 5))}
     elif operator == "deform_aggregate":

@@ -22,8 +22,8 @@ def _small(operator, size, **choices):
 
 
 def _zeros(shape, channels_last):
-    if channels_last and len(shape) == 4:
-        return np.zeros((shape[0], *shape[2:], shape[1]), np.float16).transpose(0, 3, 1, 2)
+    if channels_last and (len(shape) == 4 or shape[1] == CHANNELS):
+        return np.moveaxis(np.zeros((shape[0], *shape[2:], shape[1]), np.float16), -1, 1)
     return np.zeros(shape, np.float16)
 
 
@@ -87,6 +87,8 @@ def one_image(operator, channels_last):
             for name, x in small.arrays.items()
             if name in ("offset", "mask")
         }
+    elif operator in ("deform_conv1d", "deform_conv3d"):
+        return _one_convolved(operator, (side**2,) if "1d" in operator else (324,) * 3, channels_last)
     elif operator == "deform_attention":
         return _one_pyramid(side)
     elif operator == "roi_align":
@@ -105,6 +107,17 @@ def one_image(operator, channels_last):
     arrays = {name: np.float16(x) for name, x in small.arrays.items()} | extra
     arrays["input"] = _ending_in(small.arrays["input"], (1, CHANNELS, side, side), channels_last)
     return _compare(small, arrays, options, channels_last)
+
+
+def _one_convolved(operator, size, channels_last):
+    small = _small(operator, (8,) * len(size), stride=8, padding=0, kernel=3)
+    small = small.changed(offset=small.arrays["offset"].clip(-2, 2) + 3)
+    sizes = {"input": size, "offset": (2,) * len(size), "mask": (2,) * len(size)}
+    arrays = {
+        name: _ending_in(x, (*x.shape[:2], *sizes.get(name, x.shape[2:])), channels_last)
+        for name, x in small.arrays.items()
+    }
+    return _compare(small, arrays, {"stride": size[0] - 8}, channels_last)
 
 
 def _one_sampled(operator, side, channels_last):

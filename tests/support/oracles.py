@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 
 from subpixel.core.draw import pair, sides
+from support.convolutions import by_grid_sample
 from support.peers import require
 
 
 def deform_conv2d(input, padding=0, **arguments):
     top, bottom, left, right = sides(padding)
     return require("torchvision").ops.deform_conv2d(F.pad(input, (left, right, top, bottom)), **arguments)
+
+
+deform_conv1d = deform_conv3d = by_grid_sample
 
 
 def roi_align(input, boxes, position_sensitive=False, **options):

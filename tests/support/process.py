@@ -36,6 +36,8 @@ def too_large(operator, kind):
     for n in (2**24 + 1, 2**30 - 1):
         calls = {
             "deform_conv2d": lambda n: (image, vast(1, 2, n, n), vast(1, 1, 1, 1), None, 1, (n - 3) // 2),
+            "deform_conv1d": lambda n: (vast(1, 1, n), vast(1, 1, n), vast(n, 1, 1)),
+            "deform_conv3d": lambda n: (vast(1, 1, 1, 1, n), vast(1, 3, 1, 1, n), vast(n, 1, 1, 1, 1)),
             "deform_aggregate": lambda n: (vast(1, n, n, 1), vast(1, n, n, 2), vast(1, n, n, 1), 1),
             "deform_attention": lambda n: (
                 vast(1, 1, 1, n),

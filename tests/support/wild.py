@@ -72,8 +72,20 @@ def _window(dice, size, kernel):
     return {"stride": stride, "dilation": dilation, "padding": padding}
 
 
+def _deform_conv1d(dice):
+    return _convolution(dice, [dice.pick(dice.ints(1, 9), dice.ints(1, 300))], dice.ints(1, 9, 1))
+
+
 def _deform_conv2d(dice):
-    size, kernel, groups, offset_groups = dice.size(), dice.ints(1, 4, 2), dice.ints(1, 3), dice.ints(1, 3)
+    return _convolution(dice, dice.size(), dice.ints(1, 4, 2))
+
+
+def _deform_conv3d(dice):
+    return _convolution(dice, dice.ints(1, dice.pick(2, 6), 3), dice.ints(1, dice.pick(2, 3), 3))
+
+
+def _convolution(dice, size, kernel):
+    groups, offset_groups = dice.ints(1, 3), dice.ints(1, 3)
     channels, outputs = int(np.lcm(groups, offset_groups)) * dice.pick(*WIDTHS[:11]), dice.pick(*WIDTHS)
     if dice.chance(0.2):
         groups, outputs = channels, dice.pick(1, 1, 2)
@@ -284,7 +296,7 @@ def draw(operator, seed):
     batch, is_sampler, thorough = dice.pick(0, *[1] * 8, *[2] * 8, 3, 3, 5), operator in SAMPLERS, seed >= FEW
     choices = _sampler(dice, operator, thorough) if is_sampler else globals()[f"_{operator}"](dice)
     case = make(operator, seed, batch or int(0 in choices.get("axes", ())), **choices)
-    if operator.endswith("2d"):
+    if "conv" in operator:
         case = without(case, *(name for name in ("mask", "bias") if dice.chance(0.3)))
     case, poison = _with_wild_values(dice, case)
     if operator not in ("deform_attention", "resize", "grid_sample") and dice.chance(0.3):

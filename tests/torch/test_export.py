@@ -61,6 +61,8 @@ SAMPLER = (
     "Tensor input, Tensor? positions, Tensor? matrix, str verb, SymInt[] size, str mode, str border, "
     "float fill, str like, float[] numbers, float[] origin, int[] orders, str backend"
 )
+for name in ("deform_conv1d", "deform_conv3d", "deform_conv1d_backward", "deform_conv3d_backward"):
+    SCHEMAS[name] = SCHEMAS[name.replace("1d", "2d").replace("3d", "2d")]
 for sampler in SAMPLERS:
     SCHEMAS[sampler] = f"({SAMPLER}) -> Tensor"
     SCHEMAS[f"{sampler}_backward"] = f"(Tensor grad, {SAMPLER}, bool[] wanted) -> (Tensor, Tensor, Tensor)"

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import subpixel as sp
 
-CONVOLUTIONS = ("deform_conv2d", "conv_transpose2d")
+CONVOLUTIONS = ("deform_conv1d", "deform_conv2d", "deform_conv3d", "conv_transpose2d")
 
 
 def wrapped(case, context):
