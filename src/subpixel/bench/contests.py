@@ -78,6 +78,20 @@ CONTESTS = {
         floor="torch_peers:plain_convolution",
         thorough=True,
     ),
+    "deform_conv1d": Contest(
+        "Deformable convolution, 1-D",
+        {"cpu": (ON_JAX,)},
+        peer="grid_sample",
+        function="grid_sample:deform_conv",
+        floor="torch_peers:plain_convolution",
+    ),
+    "deform_conv3d": Contest(
+        "Deformable convolution, 3-D",
+        {"cpu": (ceiling("training time over conv3d's", TRAINING, to_floor, 2), ON_JAX)},
+        peer="grid_sample",
+        function="grid_sample:deform_conv",
+        floor="torch_peers:plain_convolution",
+    ),
     "roi_align": Contest(
         "RoI Align",
         {

@@ -1,4 +1,4 @@
-"""Deformable attention and aggregation as users write them when no extension is built."""
+"""The deformable operators as users write them when no extension is built."""
 
 from collections.abc import Sequence
 
@@ -46,3 +46,24 @@ def deform_aggregate(
     samples = grid_sample(input.reshape(maps, -1, height, width), grid, align_corners=False)
     result = (samples * mask.reshape(maps, 1, taps, -1)).sum(2).view(batch, channels, *size)
     return result.permute(0, 2, 3, 1).contiguous() if data_format == "NHWC" else result
+
+
+def deform_conv(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, mask: Tensor, padding: int, data_format: str
+) -> Tensor:
+    """For a signal or a volume, at stride 1 and without groups: sample the columns, then multiply."""
+    (batch, channels, *lengths), size, rank = input.shape, mask.shape[2:], input.ndim - 2
+
+    def indices(shape: Sequence[int]) -> Tensor:
+        steps = [torch.arange(count, dtype=offset.dtype, device=offset.device) for count in shape]
+        return torch.stack(torch.meshgrid(*steps, indexing="ij"), -1).view(-1, rank)
+
+    centres = indices(weight.shape[2:])[:, None] + indices(size) - padding + 0.5
+    positions = offset.reshape(batch, len(centres), rank, -1).transpose(2, 3) + centres
+    grid = (positions * offset.new_tensor([2 / length for length in lengths]) - 1).flip(3)
+    if rank == 1:
+        samples = grid_sample(input[:, :, None], torch.nn.functional.pad(grid, (0, 1)), align_corners=False)
+    else:
+        samples = grid_sample(input, grid[:, None], align_corners=False)[:, :, 0]
+    columns = (samples * mask.flatten(2)[:, None]).reshape(batch, channels * len(centres), -1)
+    return (weight.flatten(1) @ columns + bias[:, None]).unflatten(2, size)

@@ -23,7 +23,7 @@ def prepared(case: Case, layout: str, device: torch.device, *dtypes: str) -> Cas
     case = case.to("torch", "float32", device=device, layout="NCHW" if layout == NCHW else last)
     arrays = dict(case.arrays)
     if layout != NCHW and "weight" in arrays:
-        arrays["weight"] = arrays["weight"].contiguous(memory_format=torch.channels_last)
+        arrays["weight"] = arrays["weight"].movedim(1, -1).contiguous().movedim(-1, 1)
     for dtype in dtypes:
         arrays = {name: array.to(getattr(torch, dtype)) for name, array in arrays.items()}
     return dataclasses.replace(case, arrays=arrays)

@@ -64,7 +64,8 @@ def splat(values: Tensor, positions: Tensor, size: tuple[int, int], data_format:
 
 def plain_convolution(input: Tensor, weight: Tensor, bias: Tensor, padding: int, data_format: str) -> Tensor:
     """The floor of a deformable convolution."""
-    return functional.conv2d(input, weight, bias, padding=padding, groups=input.shape[1] // weight.shape[1])
+    convolve = getattr(functional, f"conv{input.ndim - 2}d")
+    return convolve(input, weight, bias, padding=padding, groups=input.shape[1] // weight.shape[1])
 
 
 def copying(size: int, device: torch.device) -> Callable[[], list[Tensor]]:
