@@ -10,15 +10,15 @@ from subpixel.frameworks.torch import adapter
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
-from subpixel.ops.roi_align import MODES, roi_align
+from subpixel.ops.roi_align import checks, roi_align, roi_align3d
 
 
-class RoIAlign(nn.Module):
-    """:func:`subpixel.roi_align` with fixed options: torchvision's ``RoIAlign``."""
+class _RoIAlign(nn.Module):
+    _rank: int
 
     def __init__(
         self,
-        output_size: IntOrPair,
+        output_size: int | Sequence[int],
         spatial_scale: float = 1.0,
         sampling_ratio: int = -1,
         aligned: bool = False,
@@ -29,11 +29,11 @@ class RoIAlign(nn.Module):
         data_format: str = "NCHW",
     ) -> None:
         super().__init__()
-        self.output_size = check.pair("output_size", output_size)
+        self.output_size = checks.bins(output_size, self._rank)
         self.spatial_scale = check.real("spatial_scale", spatial_scale)
         self.sampling_ratio = check.integer("sampling_ratio", sampling_ratio)
         self.aligned = check.flag("aligned", aligned)
-        self.mode = check.choice("mode", mode, MODES)
+        self.mode = check.choice("mode", mode, checks.MODES)
         self.position_sensitive = check.flag("position_sensitive", position_sensitive)
         self.box_grad = check.flag("box_grad", box_grad)
         self.data_format = parts.data_format(data_format)
@@ -41,7 +41,7 @@ class RoIAlign(nn.Module):
     def forward(
         self, input: Tensor, rois: Tensor | Sequence[Tensor], boxes_num: Tensor | Sequence[int] | None = None
     ) -> Tensor:
-        return roi_align(
+        return (roi_align if self._rank == 2 else roi_align3d)(
             input,
             rois,
             self.output_size,
@@ -55,6 +55,18 @@ class RoIAlign(nn.Module):
             data_format=self.data_format,
         )
 
+    def extra_repr(self) -> str:
+        always = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
+        return parts.describe(
+            self, *always, mode="avg", position_sensitive=False, box_grad=False, data_format="NCHW"
+        )
+
+
+class RoIAlign(_RoIAlign):
+    """:func:`subpixel.roi_align` with fixed options: torchvision's ``RoIAlign``."""
+
+    _rank = 2
+
     def __prepare_scriptable__(self) -> nn.Module:
         from torchvision.ops import RoIAlign as Original
 
@@ -62,11 +74,11 @@ class RoIAlign(nn.Module):
         plain = {"mode": "avg", "position_sensitive": False, "box_grad": False, "data_format": "NCHW"}
         return parts.for_torchscript(self, lambda: Original(*arguments), **plain)
 
-    def extra_repr(self) -> str:
-        always = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
-        return parts.describe(
-            self, *always, mode="avg", position_sensitive=False, box_grad=False, data_format="NCHW"
-        )
+
+class RoIAlign3d(_RoIAlign):
+    """:func:`subpixel.roi_align3d` with fixed options."""
+
+    _rank = 3
 
 
 class MultiScaleRoIAlign(nn.Module):

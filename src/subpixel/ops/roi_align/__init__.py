@@ -1,17 +1,14 @@
-"""RoI Align."""
+"""RoI Align, of images and of volumes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
 from subpixel.ops.public import public
-from subpixel.ops.roi_align.record import OPERATOR, RoIAlign
-
-MODES = ("avg", "max", "onnx_max")
-MAX_SAMPLING_RATIO = 4096
+from subpixel.ops.roi_align import checks
+from subpixel.ops.roi_align.record import IMAGES, VOLUMES
 
 
 @public(scripted="torchvision.ops:roi_align")
@@ -60,77 +57,59 @@ def roi_align(
         A contiguous (K, C, PH, PW) array of the kind and dtype of ``input``; C is divided by
         PH·PW if ``position_sensitive``.
     """
-    framework = check.float_arrays(
-        {"input": input}, others=[boxes_num, *(boxes if isinstance(boxes, (list, tuple)) else [boxes])]
-    )
-    nhwc = check.is_nhwc(data_format)
-    images, channels, height, width = check.image("input", input, nhwc)
-    if framework.KIND != "a PyTorch tensor" and (
-        doubt := check.channels_last_doubt(input.shape, 2, data_format)
-    ):
+    framework, nhwc = checks.features(input, boxes, boxes_num, data_format, 2)
+    if doubt := checks.layout_doubt(framework, input, data_format):
         check.warn(doubt)
-    options = RoIAlign(
-        check.pair("output_size", output_size),
-        check.real("spatial_scale", spatial_scale),
-        max(check.integer("sampling_ratio", sampling_ratio), 0),
-        check.flag("aligned", aligned),
-        check.choice("mode", mode, MODES),
-        check.flag("position_sensitive", position_sensitive),
-        nhwc,
+    options = checks.options(
+        input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
     )
-    if options.sampling_ratio > MAX_SAMPLING_RATIO:
-        raise ValueError(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {sampling_ratio}")
-    check.has_pixels(height, width)
-    bins = options.output_size[0] * options.output_size[1]
-    if options.position_sensitive and channels % bins != 0:
-        raise ValueError(
-            f"input has {channels} channels; position_sensitive with output_size "
-            f"{options.output_size} expects a multiple of {bins}"
-        )
-
-    rows = _box_rows(framework, input, boxes, boxes_num)
-    if not check.flag("box_grad", box_grad):
-        rows = framework.stop_gradient(rows)
-    _check_indices(framework.values(rows), images)
-    selector = None if mode == "avg" else framework.stop_gradient(input)
-    return Call(framework, OPERATOR, (input, rows, None, selector), options, nhwc)
+    return Call(
+        framework, IMAGES, checks.operands(framework, input, boxes, boxes_num, box_grad, mode), options, nhwc
+    )
 
 
-def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array:
-    """Any form of boxes as (K, 5), in at least float32."""
+@public()
+def roi_align3d(
+    input: Array,
+    boxes: Array | Sequence[Array],
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    *,
+    mode: str = "avg",
+    position_sensitive: bool = False,
+    boxes_num: Array | Sequence[int] | None = None,
+    box_grad: bool = False,
+    data_format: str = check.UNSTATED,
+) -> Array:
+    """:func:`roi_align` for volumes. Each of z, y and x follows its rule, and samples are trilinear.
 
-    def rows(name: str, array: Array, columns: int, meaning: str) -> Array:
-        check.companion(framework, name, array, "input", input)
-        if array.ndim != 2 or array.shape[1] != columns:
-            raise ValueError(f"{name} has shape {tuple(array.shape)}, expected (K, {columns}): {meaning}")
-        dtype = framework.dtype_name(array)
-        if dtype not in check.FLOATS and not dtype.startswith(("int", "uint")):
-            raise TypeError(f"{name} must hold floats or integers, got {dtype}")
-        return array if dtype in ("float32", "float64") else framework.cast(array, "float32")
+    Args:
+        input: (N, C, D, H, W).
+        boxes: (K, 7) rows of (volume index, x1, y1, z1, x2, y2, z2); or a list with an (L, 6) array for
+            each volume; or (K, 6), sorted by volume, with ``boxes_num``.
+        output_size: an int or (PD, PH, PW).
+        spatial_scale: voxels per box unit, on every axis.
+        sampling_ratio: samples per bin and axis; 0 or less is adaptive.
+        aligned: whether box coordinates put voxel centres at half-integers.
+        mode: as for :func:`roi_align`; a sample has eight corners.
+        position_sensitive: output channel c of bin (pd, ph, pw) reads channel
+            ``((c·PD + pd)·PH + ph)·PW + pw``.
+        boxes_num: the number of boxes of each volume.
+        box_grad: whether the boxes get a gradient.
+        data_format: ``"NCHW"``, or ``"NHWC"`` for channels last, in input and the result.
 
-    if isinstance(boxes, (list, tuple)):
-        if boxes_num is not None:
-            raise ValueError("boxes_num goes with one (K, 4) array of boxes, not with a list")
-        if type(input.shape[0]).__name__ != "_DimExpr" and len(boxes) > input.shape[0]:
-            raise ValueError(f"boxes lists {len(boxes)} images, but input has {input.shape[0]}")
-        parts = [rows(f"boxes[{n}]", part, 4, "x1, y1, x2, y2") for n, part in enumerate(boxes)]
-        return framework.label_parts(parts, input)
-    if boxes_num is None:
-        return rows("boxes", boxes, 5, "image index, x1, y1, x2, y2; four columns need boxes_num")
-    corners = rows("boxes", boxes, 4, "x1, y1, x2, y2, since boxes_num is given")
-    counts = check.integer_array(framework, "boxes_num", boxes_num)
-    check.shape("boxes_num", counts, (input.shape[0],), "one count an image")
-    known = framework.values(counts)
-    if known is not None and ((known < 0).any() or known.sum() != corners.shape[0]):
-        raise ValueError(
-            f"boxes_num must be counts that add up to the {corners.shape[0]} boxes, got {known.tolist()}"
-        )
-    return framework.label_runs(corners, counts)
-
-
-def _check_indices(rows: Any, images: int) -> None:
-    if rows is not None and isinstance(images, int) and not (valid := rows[:, 0] < images).all():
-        box = int(valid.argmin())
-        raise check.OutOfBounds(
-            f"boxes: box {box} has image index {rows[box, 0]:g}, expected one below {images}"
-        )
+    Returns:
+        A contiguous (K, C, PD, PH, PW) array of the kind and dtype of ``input``; C is divided by
+        PD·PH·PW if ``position_sensitive``.
+    """
+    framework, nhwc = checks.features(input, boxes, boxes_num, data_format, 3)
+    if doubt := checks.layout_doubt(framework, input, data_format):
+        check.warn(doubt)
+    options = checks.options(
+        input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
+    )
+    return Call(
+        framework, VOLUMES, checks.operands(framework, input, boxes, boxes_num, box_grad, mode), options, nhwc
+    )

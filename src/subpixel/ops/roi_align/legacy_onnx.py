@@ -9,6 +9,8 @@ from subpixel.ops.roi_align.record import RoIAlign
 
 
 def forward(input: Tensor, boxes: Tensor, jet: None, selector: Tensor | None, options: RoIAlign) -> Tensor:
+    if input.ndim == 5:
+        raise NotImplementedError("subpixel does not export roi_align3d with dynamo=False: pass dynamo=True")
     sizes = (*options.output_size, options.spatial_scale, options.sampling_ratio)
     if options.mode != "avg" or options.position_sensitive or any(isinstance(size, Tensor) for size in sizes):
         raise NotImplementedError(

@@ -1,9 +1,9 @@
 """The derivative along the boxes.
 
 On each axis the samples' weights are piecewise linear in the box's two corners. A *jet* of shape
-(K, 2, 3) makes the kernels use, for y and for x, a combination of those weights and their two
-slopes. So a step of the boxes is one more call an axis, and a slope dotted with the incoming
-gradient is a forward call and a sum.
+(K, rank, 3) makes the kernels use, for each axis in the array's order, a combination of those weights
+and their two slopes. So a step of the boxes is one more call an axis, and a slope dotted with the
+incoming gradient is a forward call and a sum.
 """
 
 from collections.abc import Callable
@@ -13,10 +13,15 @@ from subpixel.core.record import Array
 from subpixel.rules.hessian import Flags, Rule, Slots, put, total
 
 INPUT, BOXES, JET = 1, 2, 3  # in a point
-_CORNERS = ((2, 4), (1, 3))  # the columns of the boxes, for y and for x
 
 
 class BoxRule(Rule):
+    @property
+    def corners(self) -> list[tuple[int, int]]:
+        """Each axis's two columns of the boxes, which list x first."""
+        rank = len(self.step.options.output_size)
+        return [(rank - axis, 2 * rank - axis) for axis in range(rank)]
+
     def gradient(self, point: Slots, wanted: Flags) -> list[Any]:
         found, xp = super().gradient(point, wanted), self.xp
         if not (wanted[BOXES] or wanted[JET]):
@@ -29,14 +34,18 @@ class BoxRule(Rule):
         def dot(axis: int, term: int) -> Array:
             unit = xp.stack([zero + (term == other) for other in range(3)], axis=1)
             slope = self.forward(put(put(point, INPUT, image), JET, self._replaced(jet, axis, unit)))
-            return xp.astype(self.host.sum(slope * self.wide(point[0]), (1, 2, 3)), jet.dtype)
+            return xp.astype(
+                self.host.sum(slope * self.wide(point[0]), tuple(range(1, slope.ndim))), jet.dtype
+            )
 
-        (y1, y2), (x1, x2) = ((dot(axis, 1), dot(axis, 2)) for axis in (0, 1))
+        axes = range(len(self.corners))
+        slopes = [(dot(axis, 1), dot(axis, 2)) for axis in axes]
         if wanted[BOXES]:
-            y, x = jet[:, 0, 0], jet[:, 1, 0]
-            found[BOXES] = xp.stack([zero, x * x1, y * y1, x * x2, y * y2], axis=1)
+            columns = [jet[:, axis, 0] * slopes[axis][side] for side in (0, 1) for axis in reversed(axes)]
+            found[BOXES] = xp.stack([zero, *columns], axis=1)
         if wanted[JET]:
-            found[JET] = xp.reshape(xp.stack([dot(0, 0), y1, y2, dot(1, 0), x1, x2], axis=1), jet.shape)
+            terms = [term for axis in axes for term in (dot(axis, 0), *slopes[axis])]
+            found[JET] = xp.reshape(xp.stack(terms, axis=1), jet.shape)
         return found
 
     def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
@@ -45,7 +54,7 @@ class BoxRule(Rule):
         if step is None and jet_step is None:
             return []
         jet = self._jet(point)
-        for axis, (low, high) in enumerate(_CORNERS):
+        for axis, (low, high) in enumerate(self.corners):
             moved = None if jet_step is None else jet_step[:, axis]
             if step is not None:
                 slopes = self.xp.stack([self.xp.zeros_like(step[:, 0]), step[:, low], step[:, high]], axis=1)
@@ -59,20 +68,24 @@ class BoxRule(Rule):
             return function(point)
 
         def along(axis: int, boxes: Array) -> Array:
-            if axis == 2:
+            if axis == len(self.corners):
                 return function(put(put(point, BOXES, boxes), JET, None))
-            slopes = dict(zip(_CORNERS[axis], (jet[:, axis, 1], jet[:, axis, 2]), strict=True))
-            step = xp.stack([slopes.get(column, xp.zeros_like(jet[:, 0, 0])) for column in range(5)], axis=1)
+            slopes = dict(zip(self.corners[axis], (jet[:, axis, 1], jet[:, axis, 2]), strict=True))
+            zero = xp.zeros_like(jet[:, 0, 0])
+            step = xp.stack([slopes.get(column, zero) for column in range(boxes.shape[1])], axis=1)
             value, slope = jvp(lambda moved: along(axis + 1, moved), (boxes,), (step,))
-            return xp.astype(jet[:, axis, 0, None, None, None] * value + slope, value.dtype)
+            factor = jet[(slice(None), axis, 0, *[None] * (value.ndim - 1))]
+            return xp.astype(factor * value + slope, value.dtype)
 
         return along(0, point[BOXES])
 
     def _jet(self, point: Slots) -> Array:
         if point[JET] is not None:
             return point[JET]
-        zero = self.xp.zeros_like(point[BOXES][:, :2])
+        zero = self.xp.zeros_like(point[BOXES][:, : len(self.corners)])
         return self.xp.stack([zero + 1, zero, zero], axis=2)
 
     def _replaced(self, jet: Array, axis: int, terms: Array) -> Array:
-        return self.xp.stack([jet[:, 0], terms] if axis else [terms, jet[:, 1]], axis=1)
+        return self.xp.stack(
+            [terms if other == axis else jet[:, other] for other in range(jet.shape[1])], axis=1
+        )

@@ -1,16 +1,18 @@
-"""Calls of ``roi_align``."""
+"""Calls of ``roi_align`` and ``roi_align3d``."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from subpixel.core.cases import Built, Case, Samples, Workload, refused
 from subpixel.core.draw import Dice, generator, normal
-from subpixel.ops.roi_align import roi_align
+from subpixel.ops.roi_align import roi_align, roi_align3d
 
-_case = partial(Case, roi_align, coordinates=("boxes",), images=("input", "output"))
+
+def _case(name: str, arrays: dict[str, np.ndarray], options: dict[str, Any]) -> Case:
+    function = roi_align if arrays["input"].ndim == 4 else roi_align3d
+    return Case(function, name, arrays, options, coordinates=("boxes",), images=("input", "output"))
 
 
 def _side(rng: np.random.Generator, n: int, bins: int, options: dict[str, Any]) -> np.ndarray:
@@ -26,47 +28,55 @@ def _side(rng: np.random.Generator, n: int, bins: int, options: dict[str, Any]) 
             return corners / options.get("spatial_scale", 1.0)
 
 
-def _sample(name: str, channels: int, output_size: tuple[int, int], **options: Any) -> Case:
+def _sample(name: str, channels: int, output_size: tuple[int, ...], **options: Any) -> Case:
     rng = generator(name)
-    height, width, rows = 6, 7, []
+    size, rows = (6, 7) if len(output_size) == 2 else (3, 4, 5), []
     for image in (0, 0, 1) if "boxes_num" in options else (1, 0, 1):
-        x1, x2 = _side(rng, width, output_size[1], options)
-        y1, y2 = _side(rng, height, output_size[0], options)
+        sides = [_side(rng, n, bins, options) for n, bins in zip(size[::-1], output_size[::-1], strict=True)]
         # A small step in the index, as finite differences take, must not change the image.
-        rows.append([image + 0.25 * options.get("box_grad", False), x1, y1, x2, y2])
+        rows.append([image + 0.25 * options.get("box_grad", False), *np.ravel(sides, "F")])
     boxes = np.array(rows)[:, 1:].copy() if "boxes_num" in options else np.array(rows)
-    arrays = {"input": normal(rng, 2, channels, height, width), "boxes": boxes}
+    arrays = {"input": normal(rng, 2, channels, *size), "boxes": boxes}
     return _case(name, arrays, {"output_size": output_size, **options})
 
 
-def _workload(name: str, count: int, bins: int, sampling_ratio: int) -> Workload:
+def _workload(name: str, count: int, bins: int, sampling_ratio: int, rank: int = 2) -> Workload:
+    """A level of a detector's pyramid: for photographs at stride 8, or for scans at stride 4."""
+    shape, stride, lengths = (
+        ((2, 256, 100, 152), 8, (32, 290)) if rank == 2 else ((2, 64, 32, 48, 48), 4, (12, 80))
+    )
+
     def build() -> Case:
         rng = generator(name)
-        sides = rng.uniform(32, 290, (count, 2))
-        corner = rng.random((count, 2)) * (8 * np.array([152, 100]) - sides)
+        sides = rng.uniform(*lengths, (count, rank))
+        corner = rng.random((count, rank)) * (stride * np.array(shape[:1:-1]) - sides)
         boxes = np.column_stack([np.arange(count) * 2 // count, corner, corner + sides])
-        arrays = {"input": normal(rng, 2, 256, 100, 152), "boxes": boxes.astype(np.float32)}
-        options = {"output_size": (bins, bins), "spatial_scale": 0.125, "sampling_ratio": sampling_ratio}
+        arrays = {"input": normal(rng, *shape), "boxes": boxes.astype(np.float32)}
+        options = {
+            "output_size": (bins,) * rank,
+            "spatial_scale": 1 / stride,
+            "sampling_ratio": sampling_ratio,
+        }
         return _case(name, arrays, {**options, "aligned": True})
 
     return Workload(name, build)
 
 
 def _build(rng: np.random.Generator, image: np.ndarray, boxes: int = 3, **options: Any) -> Built:
-    options = {"output_size": (2, 3), "spatial_scale": 0.5, **options}
+    options = {"output_size": (2, 3) if image.ndim == 4 else (2, 2, 3), "spatial_scale": 0.5, **options}
     count, extent = boxes if len(image) else 0, np.array(image.shape[:1:-1]) / options["spatial_scale"]
-    low = rng.uniform(-0.3, 0.7, (count, 2)) * extent
-    high = low + rng.uniform(0.05, 1, (count, 2)) * extent
+    low = rng.uniform(-0.3, 0.7, (count, len(extent))) * extent
+    high = low + rng.uniform(0.05, 1, low.shape) * extent
     # Indices are truncated, so the half keeps them in place under finite differences.
     index = rng.integers(max(len(image), 1), size=count) + 0.5 * options.get("box_grad", False)
     return {"input": image, "boxes": np.column_stack([index, low, high])}, options
 
 
-def _draw(dice: Dice) -> dict[str, Any]:
+def _draw(dice: Dice, rank: int = 2) -> dict[str, Any]:
     return {
         "channels": dice.width(),
-        "size": dice.integers(1, 12),
-        "output_size": dice.integers(1, 3),
+        "size": dice.integers(1, 12 if rank == 2 else 6, rank),
+        "output_size": dice.integers(1, 3, rank),
         "boxes": dice.integer(1, 5),
         "sampling_ratio": dice.pick(-1, 0, 1, 2, 3),
         "aligned": dice.pick(False, True),
@@ -116,4 +126,34 @@ _SAMPLES = Samples(
     wide={"boxes": 1, "output_size": 64, "sampling_ratio": 1},
 )
 
-SAMPLES = (_SAMPLES,)
+_SOLID = _sample("aligned", 3, (2, 1, 2), spatial_scale=0.5, sampling_ratio=2, aligned=True)
+
+_VOLUMES = Samples(
+    samples=(
+        _SOLID,
+        _sample("adaptive", 2, (2, 2, 1), boxes_num=(2, 1), box_grad=True),
+        _sample("max", 2, (1, 2, 1), sampling_ratio=2, mode="max", box_grad=True),
+    ),
+    bad_calls=(
+        refused(_SOLID, "input_of_rank_4", input=np.zeros((2, 3, 4, 5))),
+        refused(_SOLID, "no_depth", input=np.zeros((2, 3, 0, 4, 5))),
+        refused(_SOLID, "five_columns", boxes=np.zeros((3, 5))),
+        refused(_SOLID, "index_past_the_batch", boxes=np.array([[2.0, 0, 0, 0, 4, 4, 4]])),
+        refused(_SOLID, "output_size_of_two", output_size=(2, 2)),
+        refused(_SOLID, "bins_do_not_divide", position_sensitive=True),
+    ),
+    workloads=(
+        _workload("256 boxes to 7×7×7", 256, 7, 2, rank=3),
+        _workload("32 boxes to 14×14×14", 32, 14, 2, rank=3),
+    ),
+    build=_build,
+    draw=lambda dice: _draw(dice, 3),
+    variants={
+        "box_grad": {"box_grad": True, "aligned": True},
+        "max": {"box_grad": True, "mode": "max", "sampling_ratio": 2},
+    },
+    model={"boxes": 64, "output_size": 7, "sampling_ratio": 2},
+    wide={"boxes": 1, "output_size": 16, "sampling_ratio": 1},
+)
+
+SAMPLES = (_SAMPLES, _VOLUMES)

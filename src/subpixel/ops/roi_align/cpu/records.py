@@ -15,6 +15,8 @@ class Mode(enum.IntEnum):
 class Boxes(NamedTuple):
     """Where the samples lie."""
 
+    rank: int
+    bins_z: int  # an image is a volume with one plane and one layer of bins
     bins_y: int
     bins_x: int
     ratio: int
@@ -28,18 +30,28 @@ class Boxes(NamedTuple):
 
 class Tasks(NamedTuple):
     order: Ints  # the boxes, by image
-    jobs: Ints  # [job]: image, first and last in `order`, whether to read the whole image
+    jobs: Ints  # [job]: image, first and last in `order`, whether to read a band whole, its first plane
     block: int  # channels of one task
+    band: int  # planes of one task,
+    halo: int  # and those after them that it may read
 
 
 class Buffers(NamedTuple):
     """Each worker's private memory."""
 
     capacity: int  # of a tap list
+    starts: OwnInts  # the lists of x, then y, then z
     lists: OwnInts
     list_weights: OwnReals
-    tile: OwnReals
-    values: OwnReals
+    unit: OwnInts  # a list of one tap
+    one: OwnReals
+    due: OwnInts  # [layer]: whether this task works on it
+    marks: OwnInts  # [x]
+    runs: OwnInts  # [run]: first x, length
+    line: OwnReals  # [x][channel]
+    tile: OwnReals  # one layer of bins
+    places: OwnInts  # of one sample's corners,
+    shares: OwnReals  # and their weights
     best: OwnReals
     winners: OwnInts
     slab: OwnReals
@@ -52,9 +64,11 @@ class Pooling(NamedTuple):
     image: View  # the input, or its gradient
     in_place: int  # whether it is channels-last reals, which need no slab
     selector: View
+    selects_itself: int  # whether the largest of the selector is the result, and the image is not read
     pooled: View  # the result, or its gradient, as (box, channel, bin)
     sensitive: int
     channels: int
+    depth: int
     height: int
     width: int
     boxes: Boxes

@@ -2,6 +2,8 @@
 
 A *jet* (c0, c1, c2) for each box and axis replaces a pixel's weight w by ``c0·w + c1·∂w/∂low + c2·∂w/∂high``,
 where low and high are the box's corners. Derivatives of every order are sums of such calls.
+
+A volume is sampled as two planes, each of which is an image with a weight.
 """
 
 # In a kernel, the fields of a tuple argument are Triton values.
@@ -23,10 +25,12 @@ class Pooling(NamedTuple):
     jet: Tensor
     has_jet: bool
     images: int
+    depth: int  # 1 for an image, like its layers of bins
     height: int
     width: int
     channels: int  # of the result
     vectors: int  # that hold those channels in the packed image
+    layers: int
     rows: int
     columns: int
     ratio: int
@@ -59,9 +63,10 @@ class Region(NamedTuple):
     channel: Any
     live: Any
     lanes: Any  # the channels that exist in the packed image
+    z: Axis  # an image has none, and holds y here
     y: Axis
     x: Axis
-    base: Any  # the address of each bin's channel 0 at pixel (0, 0)
+    base: Any  # the address of each bin's channel 0 at the first pixel
     pitch: Any
     broken: Any  # the result is NaN
 
@@ -77,10 +82,17 @@ class Neighbours(NamedTuple):
 
 @device_function
 def region_of(
-    program: tl.tensor, pooling: Pooling, scale: tl.tensor, VECTOR: tl.constexpr, TILE: tl.constexpr
+    program: tl.tensor,
+    pooling: Pooling,
+    scale: tl.tensor,
+    VECTOR: tl.constexpr,
+    TILE: tl.constexpr,
+    RANK: tl.constexpr,
 ) -> Region:
     pooling = Pooling(*plain(pooling))
     bins = pooling.rows.to(tl.int64) * pooling.columns
+    if RANK == 3:
+        bins *= pooling.layers
     blocks, tiles = (pooling.channels + (TILE[1] - 1)) // TILE[1], (bins + (TILE[0] - 1)) // TILE[0]
     bin = program % tiles * TILE[0] + tl.arange(0, TILE[0])[None, :, None]
     # Threads lie along a row of 32 channels. Further rows, on an axis of their own, go to the same threads.
@@ -88,22 +100,32 @@ def region_of(
     channel = program // tiles % blocks * TILE[1] + lane
     box = program // tiles // blocks
 
-    index, x1, y1, x2, y2 = [tl.load(pooling.boxes + box * 5 + k) for k in (0, 1, 2, 3, 4)]
+    corner = pooling.boxes + box * (2 * RANK + 1)
+    index, x1, y1, x2, y2 = [tl.load(corner + k) for k in (0, 1, 2, RANK + 1, RANK + 2)]
     unknown = (x1 != x1) | (y1 != y1) | (x2 != x2) | (y2 != y2) | ~(index.to(tl.float64) < pooling.images)
+    if RANK == 3:
+        z1, z2 = tl.load(corner + 3), tl.load(corner + 6)
+        unknown |= (z1 != z1) | (z2 != z2)
     broken, sampled = unknown & ~(index < 0), ~unknown & (index >= 0)
     image = tl.where(sampled, index, 0.0).to(tl.int64)
     factor, used = tl.full((), scale, index.dtype), bin < bins
     y2, x2 = tl.where(sampled, y2, float("nan")), tl.where(sampled, x2, float("nan"))  # no samples
-    jet = pooling.jet + box * 6
-    y = _axis(pooling, y1, y2, factor, jet, bin // pooling.columns, used, pooling.rows, pooling.height)
+    jet, row = pooling.jet + box * (3 * RANK), bin // pooling.columns
+    if RANK == 3:
+        z2 = tl.where(sampled, z2, float("nan"))
+        z = _axis(pooling, z1, z2, factor, jet, row // pooling.rows, used, pooling.layers, pooling.depth)
+        jet, row, image = jet + 3, row % pooling.rows, image * pooling.depth
+    y = _axis(pooling, y1, y2, factor, jet, row, used, pooling.rows, pooling.height)
     x = _axis(pooling, x1, x2, factor, jet + 3, bin % pooling.columns, used, pooling.columns, pooling.width)
+    if RANK == 2:
+        z = y
 
     length = pooling.vectors.to(tl.int64) * VECTOR
     spread = pooling.position_sensitive.to(tl.int64)  # each bin then has a run of channels to itself
     pitch = (1 + spread * (bins - 1)) * length
     base = image * pooling.height * pooling.width * pitch + spread * bin * length
     live = (bin < bins) & (channel < pooling.channels)
-    return Region(box, bin, channel, live, channel < length, y, x, base, pitch, broken)
+    return Region(box, bin, channel, live, channel < length, z, y, x, base, pitch, broken)
 
 
 @device_function
@@ -125,13 +147,20 @@ def neighbours(axis: Axis, step: tl.tensor, JET: tl.constexpr) -> Neighbours:
 
 
 @device_function
-def corners_of(region: Region, y: Neighbours, x: Neighbours) -> Corners:
-    upper = region.base + (y.low.to(tl.int64) * region.x.size + x.low) * region.pitch
+def corners_of(
+    region: Region, z: Neighbours, y: Neighbours, x: Neighbours, SIDE: tl.constexpr, RANK: tl.constexpr
+) -> Corners:
+    """A sample's four corners; in a volume, those in the plane on one side of it."""
+    row, valid, weight = y.low.to(tl.int64), y.valid, y.weight
+    if RANK == 3:
+        row += (z.low.to(tl.int64) + SIDE) * region.y.size
+        valid, weight = [z.valid[SIDE] & each for each in valid], [z.weight[SIDE] * each for each in weight]
+    upper = region.base + (row * region.x.size + x.low) * region.pitch
     lower = upper + region.x.size * region.pitch
     return Corners(
         (upper, upper + region.pitch, lower, lower + region.pitch),
-        [y.valid[k // 2] & x.valid[k % 2] for k in (0, 1, 2, 3)],
-        [y.weight[k // 2] * x.weight[k % 2] for k in (0, 1, 2, 3)],
+        [valid[k // 2] & x.valid[k % 2] for k in (0, 1, 2, 3)],
+        [weight[k // 2] * x.weight[k % 2] for k in (0, 1, 2, 3)],
     )
 
 

@@ -1,6 +1,8 @@
 """RoI Align, with static shapes and with work that the map bounds, whatever the boxes."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 from array_api_compat import array_namespace, device
@@ -10,7 +12,7 @@ from subpixel.ops.roi_align.record import RoIAlign
 from subpixel.ops.roi_align.reference.grid import NEAR_A_PIXEL, Grid, grid, pixel_weights, window
 from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, move_axis, widen
 from subpixel.reference.loops import Loops, loops_for
-from subpixel.reference.sampling import Maps, corners, sample
+from subpixel.reference.sampling import Maps, corners, locate
 
 CHUNK = 2**24  # elements of the largest temporary array
 SEARCH_BLOCK = 2**18  # values that one step of the search for a maximum compares
@@ -20,11 +22,10 @@ FEW_SAMPLES = 8  # up to this sampling_ratio, reading every sample is cheaper th
 def forward(input: Array, boxes: Array, jet: None, selector: Array | None, options: RoIAlign) -> Array:
     xp, dtype, loops = array_namespace(input), input.dtype, loops_for(input)
     input, boxes, selector = widen(input, boxes, selector)
-    batch, channels, height, width = input.shape
-    bins = tuple(options.output_size)
-    # A bin reads its own part of the channels, or there is one part: (N, C, parts, parts, H, W).
-    parts = bins if options.position_sensitive else (1, 1)
-    input = xp.reshape(input, (batch, channels // (parts[0] * parts[1]), *parts, height, width))
+    (batch, channels, *size), bins = input.shape, tuple(options.output_size)
+    # A bin reads its own part of the channels, or there is one part: (N, C, *parts, *size).
+    rank, parts = len(bins), bins if options.position_sensitive else (1,) * len(bins)
+    input = xp.reshape(input, (batch, channels // math.prod(parts), *parts, *size))
 
     pool: _Samples | _Matrices
     if options.mode != "avg" and boxes.shape[0] > 0 and channels > 0:
@@ -35,43 +36,76 @@ def forward(input: Array, boxes: Array, jet: None, selector: Array | None, optio
         pool = _Matrices(input, options)
 
     def pool_boxes(boxes: Array) -> Array:
-        index = boxes[:, :1, None, None]
-        rows = grid(boxes[:, 2], boxes[:, 4], bins[0], options)
-        columns = grid(boxes[:, 1], boxes[:, 3], bins[1], options)
+        each = (slice(None), *[None] * (rank + 1))
+        index = boxes[:, 0][each]
+        grids = [
+            grid(boxes[:, rank - axis], boxes[:, 2 * rank - axis], bins[axis], options)
+            for axis in range(rank)
+        ]
         found = (index >= 0) & (index < batch)
-        result = pool(as_index(xp.where(found, index, 0.0)), rows, columns)
-        result = xp.where((rows.usable & columns.usable)[..., None], result, 0.0)
-        spoiled = ~found | xp.any(xp.isnan(boxes), axis=1)[:, None, None, None]
+        result = pool(as_index(xp.where(found, index, 0.0)), grids)
+        usable = functools.reduce(operator.and_, [axis.usable for axis in grids])
+        result = xp.where(usable[:, 0, 0][each], result, 0.0)
+        spoiled = ~found | xp.any(xp.isnan(boxes), axis=1)[each]
         return xp.where(index < 0, 0.0, xp.where(spoiled, math.nan, result))
 
     result = loops.in_chunks(pool_boxes, boxes, max(CHUNK // max(pool.elements_per_box, 1), 1))
     return xp.astype(move_axis(result, -1, 1), dtype, copy=False)
 
 
+def _along(array: Array, axis: int, rank: int) -> Array:
+    """(boxes, bins, n) with an axis for the bins of each dimension."""
+    return array[(slice(None), *[None] * axis, slice(None), *[None] * (rank - 1 - axis))]
+
+
+def _digits(number: Array, bases: list[Any]) -> list[Array]:
+    """A sample's number on each axis. The first has no upper limit."""
+    digits: list[Array] = []
+    for base in bases[:0:-1]:
+        number, digits = number // base, [number % base, *digits]
+    return [number, *digits]
+
+
 class _Samples:
-    """The mean of a few samples a bin. Each way of pooling returns (boxes, PH, PW, C)."""
+    """The mean of a few samples a bin. Each way of pooling returns (boxes, *bins, C)."""
 
     def __init__(self, input: Array, options: RoIAlign, loops: Loops) -> None:
         xp = self.xp = array_namespace(input)
-        self.input, self.options, self.loops = input, options, loops
-        batch, channels, high, wide, height, width = input.shape
-        pixels = xp.reshape(move_axis(input, 1, -1), (batch * high * wide * height * width, channels))
-        self.pixels = append_zero(pixels, 0)
-        samples = options.sampling_ratio**2 if options.mode == "avg" else 8
-        self.elements_per_box = 4 * samples * channels * options.output_size[0] * options.output_size[1]
+        rank = self.rank = len(options.output_size)
+        self.input, self.options, self.loops, self.size = input, options, loops, input.shape[-rank:]
+        batch, channels, *rest = input.shape
+        self.pixels = append_zero(xp.reshape(move_axis(input, 1, -1), (batch * math.prod(rest), channels)), 0)
+        samples = options.sampling_ratio**rank if options.mode == "avg" else 8
+        self.elements_per_box = 2**rank * samples * channels * math.prod(options.output_size)
 
-    def maps(self, pixels: Array, image: Array) -> Maps:
-        """The map that each bin reads, for an ``image`` of shape (boxes, 1, 1, any)."""
-        high, wide, height, width = self.input.shape[2:]
-        part = (image * high + count(high, image, 2)) * wide + count(wide, image, 1)
-        return Maps(pixels, part * (height * width), height, width)
+    def corners(self, pixels: Array, image: Array, grids: list[Grid], numbers: list[Array]) -> list[Array]:
+        """Weight times pixel for each corner of the samples, given an ``image`` of (boxes, 1, ..., any)."""
+        xp, rank, (height, width) = self.xp, self.rank, self.size[-2:]
+        for axis, parts in enumerate(self.input.shape[2:-rank]):
+            image = image * parts + count(parts, image, rank - axis)
+        *z, y, x = (
+            Grid(*(_along(field, axis, rank) for field in grids[axis])).position(numbers[axis])
+            for axis in range(rank)
+        )
+        if not z:
+            return corners(Maps(pixels, image * (height * width), height, width), y, x, MARGIN)
+        inside, front, beyond = locate(z[0], self.size[0], MARGIN)
+        terms = []
+        for plane, weight in (front, 1 - beyond), (front + 1, beyond):
+            start = (image * self.size[0] + plane) * (height * width)
+            start = xp.where(inside & (plane < self.size[0]), start, -height * width)  # no such map
+            terms += [
+                weight[..., None] * term for term in corners(Maps(pixels, start, height, width), y, x, MARGIN)
+            ]
+        return terms
 
-    def __call__(self, image: Array, rows: Grid, columns: Grid) -> Array:
-        ratio = self.options.sampling_ratio
-        number = count(ratio * ratio, image)
-        y = rows.position(as_float(number // ratio, self.input))[:, :, None]
-        x = columns.position(as_float(number % ratio, self.input))[:, None]
-        return self.xp.sum(sample(self.maps(self.pixels, image), y, x, MARGIN), axis=3) / (ratio * ratio)
+    def __call__(self, image: Array, grids: list[Grid]) -> Array:
+        ratio, rank = self.options.sampling_ratio, self.rank
+        numbers = [
+            as_float(digit, self.input) for digit in _digits(count(ratio**rank, image), [ratio] * rank)
+        ]
+        first, *others = self.corners(self.pixels, image, grids, numbers)
+        return self.xp.sum(sum(others, first), axis=-2) / ratio**rank
 
 
 class _Maximum(_Samples):
@@ -81,79 +115,93 @@ class _Maximum(_Samples):
         super().__init__(selector, options, loops)
         self.input = input
 
-    def __call__(self, image: Array, rows: Grid, columns: Grid) -> Array:
-        xp, loops = self.xp, self.loops
-        channels, (height, width) = self.input.shape[1], self.input.shape[-2:]
-        kinds = 4 if self.options.mode == "onnx_max" else 1
-        fixed = [Grid(*(loops.constant(field) for field in axis)) for axis in (rows, columns)]
-        top, bottom, most_rows = window(fixed[0], height, self.options)
-        left, right, most_columns = window(fixed[1], width, self.options)
-        high, wide = as_index(xp.max(bottom - top)) + 1, as_index(xp.max(right - left)) + 1
+    def __call__(self, image: Array, grids: list[Grid]) -> Array:
+        xp, loops, rank, channels = self.xp, self.loops, self.rank, self.input.shape[1]
+        kinds = 2**rank if self.options.mode == "onnx_max" else 1
+        fixed = [Grid(*(loops.constant(field) for field in axis)) for axis in grids]
+        windows = [window(axis, n, self.options) for axis, n in zip(fixed, self.size, strict=True)]
+        counts = [as_index(xp.max(last - first)) + 1 for first, last, _ in windows]
+        most = math.prod([bound for _, _, bound in windows])
 
-        def candidates(maps: Maps, number: Array, rows: Grid, columns: Grid) -> Array:
-            """Values of shape (boxes, PH, PW, samples, kinds, C). A bin repeats its last sample."""
-            rows = Grid(*(field[:, :, None] for field in rows))
-            columns = Grid(*(field[:, None] for field in columns))
-            i = xp.minimum(top[:, :, None] + as_float(number // wide, top), bottom[:, :, None])
-            j = xp.minimum(left[:, None] + as_float(number % wide, top), right[:, None])
-            terms = corners(maps, rows.position(i), columns.position(j), MARGIN)
-            return xp.stack(terms if kinds == 4 else [terms[0] + terms[1] + terms[2] + terms[3]], axis=-2)
+        def candidates(pixels: Array, image: Array, number: Array, grids: list[Grid]) -> Array:
+            """Values of shape (boxes, *bins, samples, kinds, C). A bin repeats its last sample."""
+            numbers = [
+                xp.minimum(_along(first, axis, rank) + as_float(digit, first), _along(last, axis, rank))
+                for axis, ((first, last, _), digit) in enumerate(
+                    zip(windows, _digits(number, counts), strict=True)
+                )
+            ]
+            terms = self.corners(pixels, image, grids, numbers)
+            return xp.stack(terms if kinds > 1 else [sum(terms[1:], terms[0])], axis=-2)
 
         shape = (image.shape[0], *self.options.output_size, channels)
-        block = max(min(SEARCH_BLOCK // math.prod(shape), most_rows * most_columns), 1)
-        maps = self.maps(loops.constant(self.pixels), image)
+        block = max(min(SEARCH_BLOCK // math.prod(shape), most), 1)
+        pixels = loops.constant(self.pixels)
 
         def search(step: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
             best, winner = state
-            values = candidates(maps, step * block + count(block, image), *fixed)
-            values = xp.reshape(values, (*shape[:3], block * kinds, channels))
-            value = xp.max(values, axis=3)
+            values = candidates(pixels, image, step * block + count(block, image), fixed)
+            values = xp.reshape(values, (*shape[:-1], block * kinds, channels))
+            value = xp.max(values, axis=rank + 1)
             better = (value > best) | (xp.isnan(value) & ~xp.isnan(best))
-            first = step * block * kinds + xp.argmax(values, axis=3)
+            first = step * block * kinds + xp.argmax(values, axis=rank + 1)
             return xp.where(better, value, best), xp.where(better, first, winner)
 
-        lowest = xp.full(shape, -math.inf, dtype=top.dtype, device=device(top))
-        steps, bound = (high * wide + block - 1) // block, (most_rows * most_columns + block - 1) // block
+        lowest = xp.full(shape, -math.inf, dtype=self.input.dtype, device=device(image))
+        steps, bound = (math.prod(counts) + block - 1) // block, (most + block - 1) // block
         _, winner = loops.repeat(steps, bound, search, (lowest, as_index(xp.zeros_like(lowest))))
 
         # Each channel has its own winner, so now each is a map of its own.
         elements = append_zero(xp.reshape(self.input, (-1, 1)), 0)
-        maps = self.maps(elements, image * channels + count(channels, image))
-        values = candidates(maps, winner // kinds, rows, columns)[..., 0]
+        values = candidates(elements, image * channels + count(channels, image), winner // kinds, grids)[
+            ..., 0
+        ]
         return xp.sum(xp.where((winner % kinds)[..., None] == count(kinds, image), values, 0.0), axis=-1)
 
 
 class _Matrices:
-    """The mean of any number of samples, as a matrix of pixel weights on each side of the map."""
+    """The mean of any number of samples, as a matrix of pixel weights on each axis of the map."""
 
     def __init__(self, input: Array, options: RoIAlign) -> None:
         xp = self.xp = array_namespace(input)
-        self.shape, self.options = input.shape, options
-        batch, channels, high, wide, height, width = input.shape
-        input = xp.permute_dims(input, (2, 0, 4, 3, 1, 5))
-        input = xp.reshape(input, (high, batch * height, wide * channels * width))
+        rank, (batch, channels, *rest) = len(options.output_size), input.shape
+        self.options, self.batch, self.channels = options, batch, channels
+        parts, size = self.parts, self.size = rest[:rank], rest[rank:]
+        # The first axis is pooled from the left, with the batch. The others follow from the right.
+        input = xp.permute_dims(
+            input, (2, 0, rank + 2, *range(3, rank + 2), 1, *range(2 * rank + 1, rank + 2, -1))
+        )
+        input = xp.reshape(input, (parts[0], batch * size[0], math.prod([*parts[1:], channels, *size[1:]])))
         # A product would carry a non-finite pixel to every bin, so those are pooled apart.
         self.finite = xp.where(xp.isfinite(input), input, 0.0)
         self.non_finite = as_float(~xp.isfinite(input), input)
-        weights = 8 * (options.sampling_ratio or NEAR_A_PIXEL) * max(height, width)
-        rows = input.shape[1] if isinstance(batch, int) else height  # a symbolic batch counts as 1
+        weights = 8 * (options.sampling_ratio or NEAR_A_PIXEL) * max(size)
+        rows = input.shape[1] if isinstance(batch, int) else size[0]  # a symbolic batch counts as 1
         self.elements_per_box = max(options.output_size) * max(rows, input.shape[2], weights)
 
-    def __call__(self, image: Array, rows: Grid, columns: Grid) -> Array:
-        xp = self.xp
-        batch, channels, high, wide, height, width = self.shape
-        boxes, (ph, pw) = image.shape[0], self.options.output_size
-        down = pixel_weights(rows, height, self.options)[:, :, None]
-        down = xp.where(image == count(batch, image, 1), down, 0.0)
-        down = xp.reshape(move_axis(down, 1, 0), (high, ph // high * boxes, batch * height))
-        across = xp.reshape(pixel_weights(columns, width, self.options), (boxes, wide, pw // wide, width))
+    def __call__(self, image: Array, grids: list[Grid]) -> Array:
+        xp, parts, size, bins, boxes = (
+            self.xp,
+            self.parts,
+            self.size,
+            self.options.output_size,
+            image.shape[0],
+        )
+        down, *across = (pixel_weights(axis, n, self.options) for axis, n in zip(grids, size, strict=True))
+        chosen = xp.reshape(image, (boxes, 1, 1, 1)) == count(self.batch, image, 1)
+        down = move_axis(xp.where(chosen, down[:, :, None], 0.0), 1, 0)
+        down = xp.reshape(down, (parts[0], bins[0] // parts[0] * boxes, self.batch * size[0]))
 
-        def pool(down: Array, pixels: Array, across: Array) -> Array:
-            pooled = xp.reshape(down @ pixels, (ph, boxes, wide, channels, width)) @ xp.matrix_transpose(
-                across
-            )
-            return xp.reshape(xp.permute_dims(pooled, (1, 0, 2, 4, 3)), (boxes, ph, pw, channels))
+        def pool(pixels: Array, down: Array, *across: Array) -> Array:
+            pooled = down @ pixels
+            for axis, weights in enumerate(across, 1):
+                part, n = parts[axis], size[axis]
+                rest = math.prod([*parts[axis + 1 :], self.channels, *size[axis + 1 :]])
+                pooled = xp.reshape(pooled, (math.prod(bins[:axis]), boxes, part, rest, n))
+                weights = xp.reshape(weights, (boxes, part, bins[axis] // part, n))
+                pooled = xp.permute_dims(pooled @ xp.matrix_transpose(weights), (0, 2, 4, 1, 3))
+            return move_axis(xp.reshape(pooled, (*bins, boxes, self.channels)), -2, 0)
 
-        touched = pool(as_float(down > 0, down), self.non_finite, as_float(across > 0, down)) > 0
-        result = pool(down, self.finite, across)
+        touched = pool(self.non_finite, *(as_float(weights > 0, down) for weights in (down, *across))) > 0
+        result = pool(self.finite, down, *across)
         return result + xp.where(touched, math.nan, xp.zeros_like(result))

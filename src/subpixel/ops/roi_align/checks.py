@@ -1,0 +1,121 @@
+"""The argument checks of RoI Align, at either rank."""
+
+import math
+from typing import Any
+
+from subpixel.core.record import Array
+from subpixel.ops import arguments as check
+from subpixel.ops.roi_align.record import RoIAlign
+
+MODES = ("avg", "max", "onnx_max")
+MAX_SAMPLING_RATIO = 4096
+
+
+def features(input: Array, boxes: Any, boxes_num: Any, data_format: str, rank: int) -> tuple[Any, bool]:
+    """The framework, and whether channels are last."""
+    framework = check.float_arrays(
+        {"input": input}, others=[boxes_num, *(boxes if isinstance(boxes, (list, tuple)) else [boxes])]
+    )
+    nhwc, axes = check.is_nhwc(data_format), "H, W" if rank == 2 else "D, H, W"
+    check.rank("input", input, rank + 2, f"N, {axes}, C" if nhwc else f"N, C, {axes}")
+    return framework, nhwc
+
+
+def layout_doubt(framework: Any, input: Array, data_format: str) -> str | None:
+    if framework.KIND == "a PyTorch tensor":
+        return None
+    return check.channels_last_doubt(input.shape, input.ndim - 2, data_format)
+
+
+def bins(value: Any, rank: int) -> tuple[int, ...]:
+    if rank == 2:
+        return check.pair("output_size", value)
+    sizes = value if check.is_sequence(value) else [value]
+    if len(sizes) not in (1, 3):
+        raise ValueError(f"output_size must be an integer or (depth, height, width), got {value!r}")
+    return tuple([check.integer("output_size", sizes[axis % len(sizes)], 1) for axis in range(3)])
+
+
+def options(
+    input: Array,
+    output_size: Any,
+    scale: Any,
+    ratio: Any,
+    aligned: Any,
+    mode: Any,
+    sensitive: Any,
+    nhwc: bool,
+) -> RoIAlign:
+    channels, size = (input.shape[-1], input.shape[1:-1]) if nhwc else (input.shape[1], input.shape[2:])
+    checked = RoIAlign(
+        bins(output_size, len(size)),
+        check.real("spatial_scale", scale),
+        max(check.integer("sampling_ratio", ratio), 0),
+        check.flag("aligned", aligned),
+        check.choice("mode", mode, MODES),
+        check.flag("position_sensitive", sensitive),
+        nhwc,
+    )
+    if checked.sampling_ratio > MAX_SAMPLING_RATIO:
+        raise ValueError(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {ratio}")
+    check.has_pixels(size[-2], size[-1])
+    if size[0] == 0:
+        raise ValueError(f"input must be at least one pixel deep, got {tuple(size)}")
+    if checked.position_sensitive and channels % math.prod(checked.output_size) != 0:
+        raise ValueError(
+            f"input has {channels} channels; position_sensitive with output_size "
+            f"{checked.output_size} expects a multiple of {math.prod(checked.output_size)}"
+        )
+    return checked
+
+
+def operands(
+    framework: Any, input: Array, boxes: Any, boxes_num: Any, box_grad: Any, mode: str
+) -> tuple[Array | None, ...]:
+    rows = _box_rows(framework, input, boxes, boxes_num)
+    if not check.flag("box_grad", box_grad):
+        rows = framework.stop_gradient(rows)
+    _check_indices(framework.values(rows), input.shape[0])
+    return input, rows, None, None if mode == "avg" else framework.stop_gradient(input)
+
+
+def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array:
+    """Any form of boxes as rows of an index and two corners, in at least float32."""
+    width, names = (4, "x1, y1, x2, y2") if input.ndim == 4 else (6, "x1, y1, z1, x2, y2, z2")
+
+    def rows(name: str, array: Array, columns: int, meaning: str) -> Array:
+        check.companion(framework, name, array, "input", input)
+        if array.ndim != 2 or array.shape[1] != columns:
+            raise ValueError(f"{name} has shape {tuple(array.shape)}, expected (K, {columns}): {meaning}")
+        dtype = framework.dtype_name(array)
+        if dtype not in check.FLOATS and not dtype.startswith(("int", "uint")):
+            raise TypeError(f"{name} must hold floats or integers, got {dtype}")
+        return array if dtype in ("float32", "float64") else framework.cast(array, "float32")
+
+    if isinstance(boxes, (list, tuple)):
+        if boxes_num is not None:
+            raise ValueError(f"boxes_num goes with one (K, {width}) array of boxes, not with a list")
+        if type(input.shape[0]).__name__ != "_DimExpr" and len(boxes) > input.shape[0]:
+            raise ValueError(f"boxes lists {len(boxes)} images, but input has {input.shape[0]}")
+        parts = [rows(f"boxes[{n}]", part, width, names) for n, part in enumerate(boxes)]
+        labelled = framework.label_parts(parts, input)
+        return labelled if parts else labelled.reshape(0, width + 1)
+    if boxes_num is None:
+        return rows("boxes", boxes, width + 1, f"image index, {names}; {width} columns need boxes_num")
+    corners = rows("boxes", boxes, width, f"{names}, since boxes_num is given")
+    counts = check.integer_array(framework, "boxes_num", boxes_num)
+    check.shape("boxes_num", counts, (input.shape[0],), "one count an image")
+    known = framework.values(counts)
+    if known is not None and ((known < 0).any() or known.sum() != corners.shape[0]):
+        raise ValueError(
+            f"boxes_num must be counts that add up to the {corners.shape[0]} boxes, got {known.tolist()}"
+        )
+    return framework.label_runs(corners, counts)
+
+
+def _check_indices(rows: Any, images: int) -> None:
+    if rows is not None and isinstance(images, int) and not (valid := rows[:, 0] < images).all():
+        box = int(valid.argmin())
+        raise check.OutOfBounds(
+            f"boxes: box {box} has image index {rows[box, 0]:g}, expected one below {images}"
+        )
