@@ -15,7 +15,7 @@ from subpixel.ops.deform_attention import deform_attention
 from subpixel.ops.deform_conv import deform_conv2d
 from subpixel.ops.resize import resize
 from subpixel.ops.resize.interpolate import interpolate
-from subpixel.ops.roi_align import roi_align
+from subpixel.ops.roi_align import roi_align, roi_align3d
 from subpixel.ops.sample import sample, splat, warp
 from subpixel.ops.sample.grid import grid_sample
 from subpixel.ops.vjp import vjp
@@ -42,6 +42,7 @@ __all__ = [
     "patch",
     "resize",
     "roi_align",
+    "roi_align3d",
     "sample",
     "set_num_threads",
     "splat",

@@ -9,7 +9,7 @@ from subpixel.nn.conv_transpose import ConvTranspose2d
 from subpixel.nn.deform_aggregate import DCNv3, DCNv4
 from subpixel.nn.deform_attention import MultiScaleDeformableAttention
 from subpixel.nn.deform_conv import DeformConv2d, DeformConv2dPack, ModulatedDeformConv2dPack
-from subpixel.nn.roi_align import MultiScaleRoIAlign, RoIAlign
+from subpixel.nn.roi_align import MultiScaleRoIAlign, RoIAlign, RoIAlign3d
 from subpixel.nn.upsample import Upsample
 
 __all__ = [
@@ -22,5 +22,6 @@ __all__ = [
     "MultiScaleDeformableAttention",
     "MultiScaleRoIAlign",
     "RoIAlign",
+    "RoIAlign3d",
     "Upsample",
 ]
