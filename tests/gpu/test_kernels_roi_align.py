@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gpu import DEVICE, FLOATS, assert_matches, channels_last, derivatives, randn, scattered
-from support.gpu_cases import pooling
+from support.gpu_cases import pooling, volume_pooling
 
 import subpixel as sp
 from subpixel.ops.roi_align import gpu as roi_align
@@ -104,3 +104,15 @@ def test_an_image_index_that_the_host_never_checked_gives_nan(index):
     roi_align.forward(out, input, boxes, None, None, options)
     roi_align.backward([d_input], torch.ones_like(out), boxes, None, None, options)
     assert out.isnan().all() and (d_input == 0).all()
+
+
+@pytest.mark.parametrize("mode", ["avg", "max", pytest.param("onnx_max", marks=pytest.mark.slow)])
+def test_a_volume_with_box_gradients(mode, kernel_calls):
+    assert_matches(*volume_pooling(mode=mode, box_grad=True, spatial_scale=0.8, sampling_ratio=1))
+    assert kernel_calls["gpu.roi_align3d.forward"] and kernel_calls["gpu.roi_align3d.backward"]
+
+
+def test_a_volume_with_many_bins_in_half_precision_and_any_layout():
+    call, (input, boxes) = volume_pooling(channels=8, size=(3, 2, 3), sampling_ratio=1)
+    for volume in input.half().contiguous(memory_format=torch.channels_last_3d), scattered(input.bfloat16()):
+        assert_matches(call, [volume, boxes.float()], wanted=[0])

@@ -27,7 +27,7 @@ def backend(request):
 
 def compare(features, boxes, tolerance=2e-5, **options):
     """Check the result and the gradient against PyTorch's, and return the result."""
-    function = functools.partial(sp.roi_align, **options)
+    function = functools.partial(sp.roi_align if features.ndim == 4 else sp.roi_align3d, **options)
     tensor = torch.tensor(features, requires_grad=True)
     expected = function(tensor, torch.tensor(boxes, dtype=torch.float32))
     grad = incoming(expected.shape).astype(np.float32)
@@ -156,3 +156,14 @@ def test_512_adaptive_boxes_train_within_2_gb():
     finished = subprocess.run([sys.executable, "-c", TRAIN], capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     assert int(finished.stdout) * 1024 < 2e9
+
+
+@pytest.mark.parametrize("mode", ["avg", pytest.param("max", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("quick_compiler")
+def test_adaptive_sampling_of_a_volume(mode):
+    boxes = [
+        [0, 0.3, 0.1, 1.2, 8.2, 9.6, 37.1],
+        [1, -30.2, -20.7, -9.4, 40.1, 30.4, 1e9],
+        [-1, 0, 0, 0, 9, 9, 9],
+    ]
+    compare(FEATURES.reshape(2, 3, 40, 10, 9), boxes, output_size=(3, 1, 2), aligned=True, mode=mode)

@@ -84,3 +84,15 @@ def test_multi_scale_channels_last_nan_and_box_gradients():
 def test_bad_arguments(names, boxes, shapes, message):
     with pytest.raises(ValueError, match=message):
         nn.MultiScaleRoIAlign(names, 2, 2)(pyramid(), boxes, shapes)
+
+
+def test_volumes_of_equal_planes_pool_as_torchvisions_images():
+    x, corners = pyramid()["1"], boxes_of_all_sizes(6)
+    boxes = torch.cat([corners[:, :2], torch.full((6, 1), 3), corners[:, 2:], torch.full((6, 1), 30)], 1)
+    layer, volume = nn.RoIAlign3d((4, 3, 2), 0.125, 2, True), x[:, :, None].expand(-1, -1, 5, -1, -1)
+    expected = require("torchvision").ops.roi_align(x, list(corners.split(4)), (3, 2), 0.125, 2, True)
+    expected = with_gradients(expected[:, :, None].expand(-1, -1, 4, -1, -1), [x])
+    assert_close(with_gradients(layer(volume, boxes.split(4)), [x]), expected)
+    assert_close(layer(volume, boxes, boxes_num=[4, 2]), expected[0])
+    with pytest.raises(ValueError, match="output_size"):
+        nn.RoIAlign3d((3, 2))

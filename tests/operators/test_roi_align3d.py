@@ -100,7 +100,7 @@ def test_a_separable_volume_is_two_of_torchvisions_calls(seed, kernel_calls):
     assert kernel_calls["cpu.roi_align3d.forward"] == kernel_calls["cpu.roi_align3d.backward"] == 1
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["avg", "max", pytest.param("onnx_max", marks=pytest.mark.slow)])
 def test_derivatives_are_finite_differences(mode):
     boxes = [[1.5, 0.32, 1.23, -0.41, 2.63, 4.42, 3.17], [0.5, 0.21, 0.13, 1.27, 1.93, 2.35, 1.71]]
     arrays = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (normal(2, 1, *SIZE), boxes)]
@@ -163,6 +163,9 @@ def test_a_box_that_is_void_along_z_gets_nothing(row, value, mode, backend):
     assert not widen(result["input"]).any()
 
 
+@pytest.mark.parametrize(
+    "backend", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+)
 @pytest.mark.parametrize("mode", ["avg", "max"])
 def test_a_vast_box_costs_no_more_than_the_volume(mode, backend):
     """Its 2^90 samples lie one a voxel, and eight are on the volume."""

@@ -63,13 +63,21 @@ def _workload(name: str, count: int, bins: int, sampling_ratio: int, rank: int =
 
 
 def _build(rng: np.random.Generator, image: np.ndarray, boxes: int = 3, **options: Any) -> Built:
-    options = {"output_size": (2, 3) if image.ndim == 4 else (2, 2, 3), "spatial_scale": 0.5, **options}
+    options = {"output_size": (2, 3), "spatial_scale": 0.5, **options}
     count, extent = boxes if len(image) else 0, np.array(image.shape[:1:-1]) / options["spatial_scale"]
     low = rng.uniform(-0.3, 0.7, (count, len(extent))) * extent
     high = low + rng.uniform(0.05, 1, low.shape) * extent
     # Indices are truncated, so the half keeps them in place under finite differences.
     index = rng.integers(max(len(image), 1), size=count) + 0.5 * options.get("box_grad", False)
     return {"input": image, "boxes": np.column_stack([index, low, high])}, options
+
+
+def _build_volume(rng: np.random.Generator, image: np.ndarray, **choices: Any) -> Built:
+    """An image's rows are folded into planes."""
+    if image.ndim == 4:
+        rows = math.gcd(image.shape[3], 8)
+        image = image.reshape(*image.shape[:3], rows, image.shape[3] // rows)
+    return _build(rng, image, **{"output_size": (2, 1, 3), **choices})
 
 
 def _draw(dice: Dice, rank: int = 2) -> dict[str, Any]:
@@ -146,11 +154,11 @@ _VOLUMES = Samples(
         _workload("256 boxes to 7×7×7", 256, 7, 2, rank=3),
         _workload("32 boxes to 14×14×14", 32, 14, 2, rank=3),
     ),
-    build=_build,
+    build=_build_volume,
     draw=lambda dice: _draw(dice, 3),
     variants={
-        "box_grad": {"box_grad": True, "aligned": True},
-        "max": {"box_grad": True, "mode": "max", "sampling_ratio": 2},
+        "box_grad": {"box_grad": True, "aligned": True, "boxes": 1, "sampling_ratio": 1},
+        "max": {"mode": "max", "boxes": 1, "sampling_ratio": 2},
     },
     model={"boxes": 64, "output_size": 7, "sampling_ratio": 2},
     wide={"boxes": 1, "output_size": 16, "sampling_ratio": 1},

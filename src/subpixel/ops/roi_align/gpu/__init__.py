@@ -18,6 +18,7 @@ from subpixel.ops.roi_align.record import RoIAlign, parts
 MAXIMUM_BINS = plans.Tile(16, 32)
 AVERAGE_BINS = plans.Tile(16, 64)
 SPREAD_BINS = plans.Tile(16, 128, threads=256)
+VOLUME_REGISTERS = 168  # with fewer, the third axis spills
 
 
 def forward(
@@ -76,6 +77,8 @@ def _plan(pooled: Tensor, options: RoIAlign, backward: bool) -> plans.Plan:
     """A program for each box, tile of bins and block of channels."""
     boxes, channels, *bins = pooled.shape
     tile = MAXIMUM_BINS if options.mode != "avg" else SPREAD_BINS if backward else AVERAGE_BINS
+    if len(bins) == 3 and tile is not SPREAD_BINS:
+        tile = tile._replace(registers=VOLUME_REGISTERS)
     return plans.Plan(
         boxes * plans.blocks(math.prod(bins), tile.pixels) * plans.blocks(channels, tile.channels), tile
     )
