@@ -9,6 +9,7 @@ from subpixel.cli import main
 Image = require("PIL.Image")
 data = require("skimage.data")
 images = require("subpixel.demo.images")
+registration = require("subpixel.demo.registration")
 training = require("subpixel.demo.training")
 
 
@@ -37,6 +38,37 @@ def test_a_step_is_the_same_with_torchvision():
     assert [ours.step() for _ in range(3)] == pytest.approx([theirs.step(peer) for _ in range(3)], rel=5e-3)
 
 
+def test_registration_finds_a_known_turn_and_a_known_bulge():
+    """SciPy makes the fixed image, by reading the moving one along a known flow."""
+    moving, index = data.astronaut()[:384:4, ::4] / np.float32(255), np.indices((96, 128))
+    y, x = index - np.array([48, 64])[:, None, None]
+    turn = np.stack([0.06 * x + 2, -0.06 * y - 4])
+    bulge = np.array([2, 3])[:, None, None] * np.exp(-(y**2 + x**2) / 400)
+    read = require("scipy.ndimage").map_coordinates
+    fixed = np.stack(
+        [read(moving[..., c], index + turn + bulge, order=1, mode="nearest") for c in range(3)], 2
+    )
+    affine, final = registration.register(images.Pair(fixed, moving))
+    assert np.median(np.hypot(*(affine.flow - turn))) < 0.5
+    assert np.hypot(*(final.flow - turn - bulge))[33:63, 49:79].mean() < 0.5
+
+
+@pytest.mark.parametrize("job", ["network", "registration"])
+def test_a_job_by_name_runs_alone(job, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(images, "MAX_PIXELS", 1600)
+    assert main(["demo", "--job", job, "--steps", "1"]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["demo.png"]
+    printed = capsys.readouterr().out
+    assert ("Aligning" in printed, "Registering" in printed) == (job == "network", job == "registration")
+
+
+def test_a_second_picture_that_cannot_be_written_is_refused_first(tmp_path, capsys):
+    (tmp_path / "out-registration.png").mkdir()
+    assert main(["demo", "--output", str(tmp_path / "out.png")]) == 2
+    assert "is a folder" in capsys.readouterr().err
+
+
 def test_the_stereo_pair_from_start_to_end(tmp_path, capsys, monkeypatch, kernel_calls):
     monkeypatch.setattr(images, "MAX_PIXELS", 6000)
     assert main(["demo", "--steps", "80", "--output", str(tmp_path / "demo.png")]) == 0
@@ -49,6 +81,14 @@ def test_the_stereo_pair_from_start_to_end(tmp_path, capsys, monkeypatch, kernel
     assert "80/80" in printed.err
     assert np.asarray(Image.open(tmp_path / "demo.png")).std() > 20
     assert kernel_calls["cpu.deform_conv2d.backward"] >= 80
+
+    scores = re.search(
+        r"match: ([\d.]+) pixels before, ([\d.]+) with a matrix, ([\d.]+) with a flow", printed.out
+    )
+    before, affine, final = map(float, scores.groups())
+    assert final < affine / 2 < before / 4
+    assert np.asarray(Image.open(tmp_path / "demo-registration.png")).std() > 20
+    assert kernel_calls["cpu.warp.backward"] >= registration.STEPS
 
 
 def test_two_images_of_different_sizes_and_modes(tmp_path, capsys):

@@ -1,1 +1,1 @@
-"""The demo: a small deformable network learns to align one photograph to another."""
+"""The demo aligns one photograph to another: with a small deformable network, and by descent on a warp."""

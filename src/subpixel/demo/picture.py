@@ -1,4 +1,4 @@
-"""The picture that the demo writes."""
+"""The pictures that the demo writes."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from subpixel.demo.images import Pair
+from subpixel.demo.registration import Stage
 from subpixel.demo.training import Alignment
 
 # The pixels whose sampling points are drawn, as fractions of (height, width).
@@ -26,16 +27,41 @@ def draw(pair: Pair, alignment: Alignment, losses: list[float], path: Path) -> N
     _show(points, 0.6 * pair.source.clip(0, 1), "Learned sampling points (●) of six pixels (+)")
     _sampling_points(points, alignment.offsets[SHOWN_LEVEL], pair.source.shape[:2])
 
-    length = np.hypot(*alignment.flow)
-    _show(shift, length, "Learned shift in pixels")
-    shift.images[0].set(cmap="magma", clim=np.percentile(length, (1, 99)))
-    figure.colorbar(shift.images[0], cax=shift.inset_axes((1.02, 0, 0.03, 1)))
+    _shift(figure, shift, alignment.flow, "Learned shift in pixels")
 
     loss.plot(np.arange(1, len(losses) + 1), losses, color="#d1495b")
     loss.set(title="Loss at each step", ylim=(0, None), box_aspect=0.95 * aspect)
     loss.spines[["top", "right"]].set_visible(False)
     loss.grid(axis="y", alpha=0.3)
     figure.savefig(path)
+
+
+def draw_registration(pair: Pair, result: Stage, path: Path) -> None:
+    aspect = np.clip(pair.target.shape[0] / pair.target.shape[1], 0.5, 1.5)
+    figure = Figure(figsize=(13, 8.1 * aspect + 0.7), layout="constrained")
+    (fixed, moving, warped), (before, after, flow) = figure.subplots(2, 3)
+
+    _show(fixed, pair.target.clip(0, 1), "Fixed")
+    _show(moving, pair.source.clip(0, 1), "Moving")
+    _show(warped, result.image.clip(0, 1), "Moving, warped")
+    for axes, image, when in (before, pair.source, "before"), (after, result.image, "after"):
+        difference = 255 * np.abs(image - pair.target).mean(axis=2)
+        _show(axes, difference, f"Difference {when}: mean {difference.mean():.1f} of 255")
+        axes.images[0].set(cmap="gray", clim=(0, 128))
+
+    _shift(figure, flow, result.flow, "Flow in pixels")
+    step = min(max(pair.target.shape[:2]) // 12, *pair.target.shape[:2])
+    some = np.s_[:, step // 2 :: step, step // 2 :: step]
+    (y, x), (dy, dx) = np.indices(pair.target.shape[:2])[some], result.flow[some]
+    flow.quiver(x, y, dx, dy, color="white", angles="xy", scale_units="xy", scale=1, width=0.004)
+    figure.savefig(path)
+
+
+def _shift(figure: Figure, axes: Axes, flow: np.ndarray, title: str) -> None:
+    length = np.hypot(*flow)
+    _show(axes, length, title)
+    axes.images[0].set(cmap="magma", clim=np.percentile(length, (1, 99)))
+    figure.colorbar(axes.images[0], cax=axes.inset_axes((1.02, 0, 0.03, 1)))
 
 
 def _show(axes: Axes, image: np.ndarray, title: str) -> None:
