@@ -21,6 +21,7 @@ RUNTIMES = ["onnxruntime", "openvino"]
 PEERS = {
     "deform_conv2d": ["torchvision", *RUNTIMES],
     "roi_align": ["torchvision", *RUNTIMES],
+    "roi_align3d": ["grid_sample"],
     "resize": ["torch", *RUNTIMES],
     "interpolate": ["torch", *RUNTIMES],
     "conv_transpose2d": ["torch", *RUNTIMES],
@@ -35,7 +36,7 @@ def cut_down(workload):
     corner = np.s_[:, :9, :11] if case.data_format == "NHWC" else np.s_[..., :9, :11]
     cuts = dict.fromkeys(case.images, corner)
     options = dict(case.options)
-    if case.operator == "roi_align":
+    if case.operator.startswith("roi_align"):
         cuts = {"input": np.s_[:, :8], "boxes": np.s_[::40]}
     elif case.operator == "deform_attention":
         cuts = dict.fromkeys(("sampling_locations", "attention_weights"), np.s_[:, :20])
@@ -57,6 +58,7 @@ def _one_round(monkeypatch):
     [
         *(("deform_conv2d", index) for index in (5, 8)),
         *(("roi_align", index) for index in (0, 2)),
+        ("roi_align3d", 0),
         *(("resize", index) for index in (0, 1, 2, 4)),
         ("interpolate", 1),
         *(("conv_transpose2d", index) for index in (1, 2)),

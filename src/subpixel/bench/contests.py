@@ -89,6 +89,12 @@ CONTESTS = {
         channels_last=False,
         runtimes="roi_align",
     ),
+    "roi_align3d": Contest(
+        "RoI Align of volumes",
+        {"cpu": (mean(FORWARD, "grid_sample", 10), mean(TRAINING, "grid_sample", 10), ON_JAX)},
+        peer="grid_sample",
+        function="grid_sample:roi_align3d",
+    ),
     "resize": Contest("Resize", _RESIZE, "torch", "torch_peers:resize", runtimes="resize"),
     # The same workloads on the same engine as `resize`, so it runs only when named.
     "interpolate": Contest(

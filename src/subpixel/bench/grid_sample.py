@@ -1,10 +1,10 @@
-"""Deformable attention and aggregation as users write them when no extension is built."""
+"""Operators as users write them when no extension is built."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample
+from torch.nn.functional import avg_pool3d, grid_sample
 
 
 def deform_attention(
@@ -46,3 +46,29 @@ def deform_aggregate(
     samples = grid_sample(input.reshape(maps, -1, height, width), grid, align_corners=False)
     result = (samples * mask.reshape(maps, 1, taps, -1)).sum(2).view(batch, channels, *size)
     return result.permute(0, 2, 3, 1).contiguous() if data_format == "NHWC" else result
+
+
+def roi_align3d(
+    input: Tensor,
+    boxes: Tensor,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+    data_format: str,
+) -> Tensor:
+    """For aligned boxes on the volume, sorted by index. A volume's boxes share one grid, so it is not copied."""
+    corners = (boxes[:, 1:] * spatial_scale).view(-1, 2, 3) * (2 / boxes.new_tensor(input.shape[:1:-1])) - 1
+    lines = []
+    for axis, bins in enumerate(reversed(output_size)):
+        steps = (torch.arange(bins * sampling_ratio).to(boxes) + 0.5) / (bins * sampling_ratio)
+        lines.append(torch.lerp(corners[:, 0, axis, None], corners[:, 1, axis, None], steps))
+    x, y, z = lines[0][:, None, None], lines[1][:, None, :, None], lines[2][:, :, None, None]
+    grids = torch.stack(torch.broadcast_tensors(x, y, z), -1)
+    counts = boxes[:, 0].long().bincount(minlength=len(input)).tolist()
+    pooled = [
+        avg_pool3d(grid_sample(volume, grid.flatten(0, 1)[None], "bilinear", "border", False), sampling_ratio)
+        for volume, grid in zip(input.split(1), grids.split(counts), strict=True)
+        if len(grid)
+    ]
+    return torch.cat([part[0].unflatten(1, (-1, output_size[0])).transpose(0, 1) for part in pooled])
