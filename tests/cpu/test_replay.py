@@ -43,7 +43,7 @@ def test_repeated_calls_equal_first_calls(sample, planned):
     planned.clear()
     results = [case.run(**arrays) for case, arrays in zip(variants, others, strict=True)]
     # These plan by the values of boxes or levels, or take more than one program.
-    by_values = sample.operator in ("roi_align", "deform_attention", "conv_transpose2d")
+    by_values = sample.operator in ("roi_align", "roi_align3d", "deform_attention", "conv_transpose2d")
     replayed = not by_values and sample.name not in ("crop", "trilinear")
     assert (len(planned) < len(variants)) == replayed
     for case, arrays, result in zip(variants, others, results, strict=True):

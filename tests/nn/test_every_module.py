@@ -112,6 +112,12 @@ CASES = {
         "roi_align",
         {},
     ),
+    "RoIAlign3d": Case(
+        lambda: nn.RoIAlign3d((2, 1, 3), 0.5, -1, True),
+        lambda: (image(2, 3, 4, 5, 6), torch.tensor([[1.0, 1, 2, 0, 11, 9, 7]])),
+        "roi_align3d",
+        {},
+    ),
     "Upsample": Case(
         lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"), lambda: (image(2, 3, 4, 6),), "resize", {}
     ),

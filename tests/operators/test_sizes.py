@@ -15,13 +15,14 @@ FEW_TAPS = {"deform_conv2d": {"kernel": (1, 2)}, "deform_aggregate": {"kernel_si
 @pytest.mark.parametrize("batch", [33, 80])
 def test_a_batch_equals_its_samples(operator, batch, backend):
     case = make(operator, batch=batch, channels=1, size=(2, 3), **FEW_TAPS.get(operator, {}))
-    if operator == "roi_align":
-        case = case.changed(boxes=np.column_stack([np.arange(batch), np.tile([0.3, 0.4, 5, 3], (batch, 1))]))
+    if "boxes" in case.arrays:
+        corners = [0.3, 0.4, 5, 3] if operator == "roi_align" else [0.3, 0.4, 0.2, 5, 1.5, 3]
+        case = case.changed(boxes=np.column_stack([np.arange(batch), np.tile(corners, (batch, 1))]))
     whole = backend.evaluate(case)
     assert_close(whole, reference(case))
     for n in (0, 32, batch - 1):
         own = {name: a[n : n + 1].copy() for name, a in case.arrays.items() if name not in ("weight", "bias")}
-        if operator == "roi_align":
+        if "boxes" in own:
             own["boxes"][:, 0] = 0
         single = reference(case.changed(**own), grad=incoming(whole["output"].shape)[n : n + 1])
         for name in {"output", *own} & set(whole):

@@ -54,6 +54,9 @@ def mid_size(operator, random):
         choices["mode"] = "bilinear" if operator == "grid_sample" else pick("linear", "linear", "spline3")
         choices["to" if operator in ("warp", "splat") else "places"] = pick(9, 40), pick(1, 33, 70)
         choices["items"] = pick(None, None, 1)
+    elif operator == "roi_align3d":
+        choices |= {"boxes": pick(1, 7), "output_size": pick(1, 3, (5, 1, 2)), "box_grad": pick(False, True)}
+        choices |= {"mode": pick("avg", "avg", "max", "onnx_max") if pixels < 500 else "avg"}
     else:
         choices.pop("size", None)
         target = tuple(max(int(n * pick(0.13, 0.5, 1, 1.3, 2, 3)), 1) for n in size)
@@ -81,7 +84,7 @@ def test_any_mix_of_layouts_threads_and_requests(operator, seed, threads):
         return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if last else array
 
     # In float32 a box's sample could cross a pixel's edge, or lose a near tie.
-    narrow = operator != "roi_align" or not (case.options["box_grad"] or case.options["mode"] != "avg")
+    narrow = "boxes" not in case.arrays or not (case.options["box_grad"] or case.options["mode"] != "avg")
     for count in (1, 2, 5, 16):
         threads(count)
         dtype = "float32" if narrow and random.random() < 0.7 else "float64"

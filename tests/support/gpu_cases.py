@@ -45,6 +45,13 @@ def depthwise(**options):
     return convolution(outputs=3, groups=3, **options)
 
 
+def volume_pooling(boxes=((1, -1.6, 0.7, 0.4, 2.2, 3.3, 2.6),), channels=3, size=(2, 1, 2), **options):
+    def call(input, boxes):
+        return sp.roi_align3d(input, boxes, size, **options)
+
+    return call, [randn(2, channels, 3, 4, 5), torch.tensor(boxes, dtype=torch.float64)]
+
+
 def pooling(boxes=((0, 0.3, 1.2, 4.1, 4.4), (1, -2.6, 2.1, 2.2, 6.3)), channels=3, size=(2, 3), **options):
     def call(input, boxes):
         return sp.roi_align(input, boxes, size, **options)

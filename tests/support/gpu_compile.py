@@ -19,7 +19,7 @@ import subpixel as sp
 from subpixel.gpu import launch
 from subpixel.gpu.scatter import Sink
 from support.gpu import FLOATS, deterministic, randn
-from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling, warping
+from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling, volume_pooling, warping
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -113,6 +113,10 @@ def main(target):
             for exact in (False, True):
                 labels = {"family": family, "dtype": str(dtype)[6:], "tf32": tf32, "deterministic": exact}
                 driver.run(target, call, [tensor.to(dtype) for tensor in tensors], **labels)
+
+    call, tensors = volume_pooling(mode="max" if target == "sm_80" else "avg")
+    labels = {"family": "volume", "dtype": "float32", "tf32": False, "deterministic": False}
+    driver.run(target, call, [tensor.float() for tensor in tensors], **labels)
 
     # Other shapes, options and layouts must find their kernels among those above.
     for call, tensors in [

@@ -22,8 +22,8 @@ def _small(operator, size, **choices):
 
 
 def _zeros(shape, channels_last):
-    if channels_last and len(shape) == 4:
-        return np.zeros((shape[0], *shape[2:], shape[1]), np.float16).transpose(0, 3, 1, 2)
+    if channels_last and len(shape) >= 4:
+        return np.moveaxis(np.zeros((shape[0], *shape[2:], shape[1]), np.float16), -1, 1)
     return np.zeros(shape, np.float16)
 
 
@@ -66,7 +66,7 @@ def many_images(operator, channels_last):
         name: np.float16(x) if name == "weight" else _ending_in(x, (batch, *x.shape[1:]), channels_last)
         for name, x in small.arrays.items()
     }
-    if operator == "roi_align":
+    if "boxes" in arrays:
         arrays["boxes"] = np.float32(
             np.column_stack([np.arange(batch), small.arrays["boxes"][[0] * batch, 1:]])
         )
@@ -93,6 +93,12 @@ def one_image(operator, channels_last):
         small, options = _small(operator, (8, 8), spatial_scale=1, output_size=2), {}
         small = small.changed(boxes=np.array([[0, 1.5, 2.25, 8, 7.75]]))
         extra = {"boxes": np.float32(small.arrays["boxes"] + [0, shift, shift, shift, shift])}
+    elif operator == "roi_align3d":
+        small, side = _small(operator, (4, 4, 4), spatial_scale=1, output_size=2), 324
+        small = small.changed(boxes=np.array([[0, 1.5, 0.25, 0.5, 4, 3.75, 3.5]]))
+        input = _ending_in(small.arrays["input"], (1, CHANNELS, side, side, side), channels_last)
+        boxes = np.float32(small.arrays["boxes"] + [0, *[side - 4] * 6])
+        return _compare(small, {"input": input, "boxes": boxes}, {}, channels_last)
     elif operator == "conv_transpose2d":
         small, options = _small(operator, (8, 8), kernel=1, stride=1), {"padding": (shift, 0, shift, 0)}
     elif operator in SAMPLERS:

@@ -44,6 +44,7 @@ def too_large(operator, kind):
                 vast(1, n, 1, 1, 1),
             ),
             "roi_align": lambda n: (image, vast(8, 5), n),
+            "roi_align3d": lambda n: (image[None], vast(8, 7), (1, n, n)),
             "conv_transpose2d": lambda n: (image, vast(1, 4, 1, 1), None, n // 2),
             "interpolate": lambda n: (vast(2, 4, 3, 3), n, None, "bicubic"),
             "resize": lambda n: (vast(2, 4, 3, 3), (n, n)),

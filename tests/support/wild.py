@@ -122,6 +122,14 @@ def _roi_align(dice):
     }
 
 
+def _roi_align3d(dice):
+    choices, bins = _roi_align(dice), dice.pick(dice.ints(1, 3, 3), [7, 1, 2], [1, 1, 9])
+    if choices["position_sensitive"]:
+        choices["channels"] = dice.ints(1, 2) * int(np.prod(bins))
+    size = dice.pick(dice.ints(1, 3, 3), dice.ints(1, 8, 3), [37, 1, 2], [2, 1, 40])
+    return choices | {"size": size, "output_size": bins, "sampling_ratio": dice.pick(-1, 0, 1, 2, 3)}
+
+
 def _conv_transpose2d(dice):
     size, kernel, groups = dice.size(), dice.ints(1, 5, 2), dice.pick(1, 1, 2, 3)
     channels, outputs = groups * dice.pick(*WIDTHS), dice.pick(*WIDTHS[:-1])
@@ -370,9 +378,9 @@ def _compare_with_reference(trial, found):
     if trial.poison == "data":  # which outputs a non-finite pixel spoils is the kernel's choice
         return
     # Box geometry, nearest pixels and far positions follow float32 arithmetic, unless an array is float64.
-    narrow = trial.case.operator in ("roi_align", *RESIZERS, *SAMPLERS)
+    narrow = trial.case.operator in ("roi_align", "roi_align3d", *RESIZERS, *SAMPLERS)
     precise = "float32" if narrow and "float64" not in trial.dtypes.values() else "float64"
-    if trial.poison == "wide" and trial.case.operator == "roi_align" and precise == "float32":
+    if trial.poison == "wide" and "boxes" in trial.case.arrays and precise == "float32":
         return  # float32 cannot tell the samples of such a box apart
     with sp.backend("reference"):
         expected = evaluate(trial.case, "torch", precise)

@@ -48,6 +48,8 @@ SCHEMAS = {
     "deform_aggregate_backward": f"(Tensor grad, {AGGREGATE}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
     "roi_align": f"(Tensor input, {ROI}) -> Tensor",
     "roi_align_backward": f"(Tensor grad, {ROI}, {INPUT}) -> Tensor",
+    "roi_align3d": f"(Tensor input, {ROI}) -> Tensor",
+    "roi_align3d_backward": f"(Tensor grad, {ROI}, {INPUT}) -> Tensor",
     "resize": f"(Tensor input, {RESIZE}) -> Tensor",
     "resize_backward": f"(Tensor grad, {RESIZE}, {INPUT}) -> Tensor",
 }
