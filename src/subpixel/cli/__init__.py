@@ -13,7 +13,7 @@ from subpixel import __version__
 from subpixel.cli.arguments import CommandError
 
 COMMANDS = {
-    "demo": "train a small deformable network to align two photographs",
+    "demo": "align two photographs, with a small deformable network and with warp",
     "bench": "time the operators against other libraries",
     "check": "test the operators' values and gradients on this machine",
     "run": "run a Python script with torchvision and mmcv patched",
