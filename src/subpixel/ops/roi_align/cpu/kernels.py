@@ -221,11 +221,12 @@ def _by_lines(
 
 
 def _sum(terms: Any, slab: Pointer, span: Any) -> list[Value]:
+    """Not fused, so that near ties fall as in the other backends."""
     sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
     for k in loop(terms.first, terms.last):
         pixel, weight = slab + terms.places[k], terms.weights[k]
         for cell, (at, lanes) in zip(sums, span, strict=True):
-            cell.value = fma((pixel + at).load(lanes), weight, cell.value)
+            cell.value += weight * (pixel + at).load(lanes)
     return [cell.value for cell in sums]
 
 

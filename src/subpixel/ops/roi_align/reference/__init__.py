@@ -10,9 +10,9 @@ from array_api_compat import array_namespace, device
 from subpixel.core.borders import MARGIN
 from subpixel.ops.roi_align.record import RoIAlign
 from subpixel.ops.roi_align.reference.grid import NEAR_A_PIXEL, Grid, grid, pixel_weights, window
-from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, move_axis, widen
+from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, move_axis, take, widen
 from subpixel.reference.loops import Loops, loops_for
-from subpixel.reference.sampling import Maps, corners, locate
+from subpixel.reference.sampling import locate
 
 CHUNK = 2**24  # elements of the largest temporary array
 SEARCH_BLOCK = 2**18  # values that one step of the search for a maximum compares
@@ -80,24 +80,25 @@ class _Samples:
 
     def corners(self, pixels: Array, image: Array, grids: list[Grid], numbers: list[Array]) -> list[Array]:
         """Weight times pixel for each corner of the samples, given an ``image`` of (boxes, 1, ..., any)."""
-        xp, rank, (height, width) = self.xp, self.rank, self.size[-2:]
+        xp, rank = self.xp, self.rank
         for axis, parts in enumerate(self.input.shape[2:-rank]):
             image = image * parts + count(parts, image, rank - axis)
-        *z, y, x = (
-            Grid(*(_along(field, axis, rank) for field in grids[axis])).position(numbers[axis])
-            for axis in range(rank)
-        )
-        if not z:
-            return corners(Maps(pixels, image * (height * width), height, width), y, x, MARGIN)
-        inside, front, beyond = locate(z[0], self.size[0], MARGIN)
-        terms = []
-        for plane, weight in (front, 1 - beyond), (front + 1, beyond):
-            start = (image * self.size[0] + plane) * (height * width)
-            start = xp.where(inside & (plane < self.size[0]), start, -height * width)  # no such map
-            terms += [
-                weight[..., None] * term for term in corners(Maps(pixels, start, height, width), y, x, MARGIN)
+        found: list[tuple[Array, Any, Any]] = [
+            (image, 1.0, True)
+        ]  # each corner's index, weight and existence
+        for axis, n in enumerate(self.size):
+            position = Grid(*(_along(field, axis, rank) for field in grids[axis])).position(numbers[axis])
+            inside, low, beyond = locate(position, n, MARGIN)
+            found = [
+                (index * n + pixel, share * weight, inside & (pixel < n) & exists)
+                for index, weight, exists in found
+                for pixel, share in ((low, 1 - beyond), (low + 1, beyond))
             ]
-        return terms
+        zero = pixels.shape[0] - 1
+        return [
+            weight[..., None] * take(pixels, xp.where(exists & (index >= 0) & (index < zero), index, zero), 0)
+            for index, weight, exists in found
+        ]
 
     def __call__(self, image: Array, grids: list[Grid]) -> Array:
         ratio, rank = self.options.sampling_ratio, self.rank
