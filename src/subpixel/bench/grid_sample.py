@@ -57,7 +57,7 @@ def roi_align3d(
     aligned: bool,
     data_format: str,
 ) -> Tensor:
-    """For aligned boxes on the volume, sorted by index. A volume's boxes share one grid, so it is not copied."""
+    """For aligned boxes on the volume, sorted by index. Those of one volume share a grid."""
     corners = (boxes[:, 1:] * spatial_scale).view(-1, 2, 3) * (2 / boxes.new_tensor(input.shape[:1:-1])) - 1
     lines = []
     for axis, bins in enumerate(reversed(output_size)):
