@@ -114,9 +114,9 @@ def test_the_clock_waits_for_an_accelerator_on_both_sides(monkeypatch):
 @pytest.mark.parametrize(
     ("plan", "workloads", "others"),
     [
-        (Plan(), 24, ["latency", "model", "kvstore"]),
-        (Plan(quick=True), 24, []),
-        (Plan(device="cuda:1"), 24, ["model"]),
+        (Plan(), 48, ["ndimage", "latency", "model", "kvstore"]),
+        (Plan(quick=True), 48, []),
+        (Plan(device="cuda:1"), 48, ["model"]),
         (Plan(names=("deform_conv2d",)), 9, ["latency"]),
         (Plan(rows=("resnet", "EDVR")), 4, []),
         (Plan(names=("model", "roi_align", "roi_align"), quick=True), 3, ["model"]),

@@ -14,6 +14,7 @@ from support.onnx_graphs import in_onnxruntime, run_onnxruntime
 from torch.export import Dim
 
 import subpixel as sp
+from subpixel.core.record import OPERATORS
 
 IMAGE = dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
 
@@ -291,7 +292,7 @@ def test_a_program_exported_earlier_needs_only_the_table(tmp_path):
         torch.export.export(Calls(calls), (deform_inputs(),), dynamic_shapes=shapes), tmp_path / "a.pt2"
     )
     table = sp.onnx.translation_table()
-    assert len(table) == 6
+    assert len(table) == len(OPERATORS)
     program = torch.export.load(tmp_path / "a.pt2")
     model = torch.onnx.export(program, custom_translation_table=table, verbose=False).model_proto
     assert_same_values(model, calls, deform_inputs(3, 5, 7))

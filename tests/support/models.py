@@ -12,6 +12,9 @@ KERNELS = {f"cpu.{operator}.{direction}" for operator in OPERATORS for direction
 class EveryOperator(torch.nn.Module):
     def forward(self, image, offset, mask, weight, bias, boxes, value, locations, attention, shapes):
         last = [array.permute(0, 2, 3, 1) for array in (image, offset, mask)]
+        volume, points = image[:, :, None], 2 + last[1][..., :2]
+        moves = torch.cat([offset[:, :9], offset], 1)[:, :, None]
+        corners = torch.cat([boxes[:, :3], 0.1 * boxes[:, 1:2], boxes[:, 3:], 1 + boxes[:, 3:4].abs()], 1)
         return (
             sp.deform_conv2d(image, offset, weight, bias, padding=1, mask=mask),
             sp.deform_conv2d(*last[:2], weight, padding=(1, 1), convention="mxnet", data_format="NHWC"),
@@ -26,6 +29,14 @@ class EveryOperator(torch.nn.Module):
                 image, weight, None, 2, 1, output_size=(2 * image.shape[2], 2 * image.shape[3])
             ),
             sp.deform_attention(value, shapes, locations, attention),
+            sp.deform_conv1d(image[:, :, 0], offset[:, :3, 0], weight[:, :, 0], padding="same"),
+            sp.deform_conv3d(volume, moves, weight[:, :, None], bias, padding=(0, 1, 1)),
+            sp.roi_align3d(volume, corners, 2, 0.5, 1),
+            sp.sample(image, points, mode="spline3", border="mirror"),
+            sp.splat(image, points, (image.shape[2] + 1, 4)),
+            sp.warp(last[0], last[1][..., :2], border="clamp", data_format="NHWC"),
+            sp.warp(image, matrix=weight[0, 0, :2], size=(3, image.shape[3]), fill=1.0),
+            sp.grid_sample(image, points / 4, align_corners=True),
         )
 
 

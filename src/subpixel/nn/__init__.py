@@ -20,7 +20,7 @@ from subpixel.nn.deform_conv import (
     ModulatedDeformConv2dPack,
     ModulatedDeformConv3dPack,
 )
-from subpixel.nn.roi_align import MultiScaleRoIAlign, RoIAlign
+from subpixel.nn.roi_align import MultiScaleRoIAlign, RoIAlign, RoIAlign3d
 from subpixel.nn.upsample import Upsample
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "MultiScaleDeformableAttention",
     "MultiScaleRoIAlign",
     "RoIAlign",
+    "RoIAlign3d",
     "SecondOrderDeformableAlignment",
     "Upsample",
 ]

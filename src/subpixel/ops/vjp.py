@@ -69,8 +69,9 @@ class _Pullback:
         }
         self._arguments = {
             name: arguments[name]
-            for (name, operand) in self._operands.items()
-            if call.arrays[call.operator.operands.index(operand)] is not None
+            for name, operand in self._operands.items()
+            if arguments[name] is not None
+            and call.arrays[call.operator.operands.index(operand)] is not None
             and operand.role is not Role.CONSTANT
             and (operand.switch is None or arguments[operand.switch])
         }
