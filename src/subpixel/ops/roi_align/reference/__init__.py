@@ -10,9 +10,9 @@ from array_api_compat import array_namespace, device
 from subpixel.core.borders import MARGIN
 from subpixel.ops.roi_align.record import RoIAlign
 from subpixel.ops.roi_align.reference.grid import NEAR_A_PIXEL, Grid, grid, pixel_weights, window
-from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, move_axis, take, widen
+from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, move_axis, widen
 from subpixel.reference.loops import Loops, loops_for
-from subpixel.reference.sampling import Maps, corners, locate
+from subpixel.reference.sampling import Maps, corners
 
 CHUNK = 2**24  # elements of the largest temporary array
 SEARCH_BLOCK = 2**18  # values that one step of the search for a maximum compares
