@@ -22,10 +22,13 @@ from subpixel.cpu.kernels.vector import (
     fma,
     folded,
     loop,
+    minimum,
     shuffle,
     size_of,
     spans,
 )
+
+_STRIP = 4  # columns
 
 
 @inlined
@@ -84,10 +87,18 @@ class _Sample:
         )
 
 
+def _in_strips(plan: Any, pixels: Value) -> Iterator[Value]:
+    """Down the tile's rows, a few columns at a time: what whole rows of a volume reach outgrows the cache."""
+    width = minimum(plan.problem.axes[4], pixels)
+    for left in loop(0, width, _STRIP):
+        for row in loop(0, pixels, width):
+            yield from loop(row + left, minimum(row + minimum(left + _STRIP, width), pixels))
+
+
 def _each_sample(plan: Any, row: Pointer, pixels: Value) -> Iterator[tuple[_Sample, Any]]:
     run = _run(plan, row)
     for count in common_counts(run[2], *((8, 16, 32) if build.traits.sliced else (16, 32, 64))):
-        for pixel in loop(0, pixels):
+        for pixel in _in_strips(plan, pixels) if build.traits.rank == 3 else loop(0, pixels):
             first = entry(plan, pixel, 0)
             for tap in loop(0, plan.problem.taps):
                 yield _Sample(plan, run, pixel, tap, first), count
