@@ -152,7 +152,7 @@ def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
     heavy = problem.traits.mixing == "matrix" and problem.outputs >= 128  # weights stream once a tile
     most = _TILE if heavy or pixel_bytes * _TILE <= _TILE_BYTES else _TILE // 2
     if problem.traits.rank == 3:  # its corners crowd out the buffers anyway, and more rows share more of them
-        most = 2 * _TILE
+        most = 3 * _TILE // 2
     most = max(min(most, _THREAD_BYTES // 4 // pixel_bytes), rows)
     tiles = -(-pixels // most)
     if problem.images * tiles >= 8 * threads:
