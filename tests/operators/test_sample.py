@@ -13,6 +13,7 @@ from support.peers import require
 
 import subpixel as sp
 from subpixel.core.taps import BORDERS, TAPS
+from subpixel.cpu import native
 from subpixel.ops.sample import cpu
 from subpixel.ops.sample.samples import KERNELS
 
@@ -202,6 +203,16 @@ def test_integers_are_rounded_and_clipped(dtype, torch_backend):
         found = sp.sample(torch.from_numpy(image), torch.from_numpy(points), mode="cubic", fill=9).numpy()
     assert found.dtype == dtype and exact.max() > limits.max
     assert np.abs(found - exact.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).max() <= 0.51
+
+
+def test_planes_of_bytes_are_interleaved_first_and_give_the_same_bytes(threads):
+    threads(3)
+    rng = np.random.default_rng(0)
+    image, flow = rng.integers(256, size=(2, 3, 263, 251), dtype="u1"), rng.normal(0, 2, (1, 2, 263, 251))
+    found = sp.warp(image, flow := np.float32(np.round(4 * flow) / 4))
+    assert any(key[0].endswith(":interleave") for key in native._loaded)
+    with sp.backend("reference"):
+        np.testing.assert_array_equal(found, sp.warp(image, flow))
 
 
 @each({name: make(name, batch=1, channels=1, size=(2, 3000)) for name in ("sample", "warp")})

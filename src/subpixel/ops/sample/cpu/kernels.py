@@ -17,9 +17,11 @@ from subpixel.cpu.kernels.vector import (
     build,
     cases,
     constant,
+    joined,
     loop,
     minimum,
     select,
+    shuffle,
     size_of,
     when,
 )
@@ -180,6 +182,23 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
         for done in loop(0, length, 512):
             source, count = slabs.window + done * steps[1], minimum(length - done, 512)
             call_mover(slabs.array, image, low, high - low, start + done, count, source, *steps)
+
+
+@primitive
+def _interleave(job: Any, task: Value) -> None:
+    image, first = task // _blocks(job.pixels, job.share), task % _blocks(job.pixels, job.share) * job.share
+    planes, pixels = (Pointer.at(start, I8) + image * 3 * job.pixels for start in (job.source, job.target))
+    for start in loop(first, minimum(first + job.share, job.pixels), 16):
+        at = minimum(start, job.pixels - 16)
+        red, green, blue = ((planes + plane * job.pixels + at).load(16) for plane in range(3))
+        picks = [lane + 16 * plane for lane in range(16) for plane in range(3)]
+        (pixels + 3 * at).store(shuffle(joined([red, green]), blue.widened(32), picks))
+
+
+@kernel
+def interleave(job: Any, task: int) -> None:
+    """Three planes of bytes to channels-last, where a row of taps is one load instead of three."""
+    _interleave(job, task)
 
 
 @kernel

@@ -20,6 +20,7 @@ from subpixel.ops.sample.cpu.records import (
     Buffers,
     Counts,
     Geometry,
+    Interleaving,
     Numbers,
     Pixels,
     Rows,
@@ -33,6 +34,7 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]
 
 TASK = 8 * TILE  # the most positions of a task that reads
 _MANY = 8  # from this many channels on, vectors across them repay a copy of the image
+_COPIED = 2**16  # pixels that a task interleaves, and the fewest bytes of a photograph that repay it
 _LARGE = 2**29  # bytes of an image, below which offsets and indices fit 32 bits
 _WINDOW_BYTES = 2 << 20
 
@@ -109,6 +111,9 @@ class _Planner:
                 views.copying(_flat(image), memory.address(copy), self.real, self.problem.threads)
             )
             image, run = copy, _run(copy)
+        elif image.itemsize == 1 and image.shape[1] == 3 and image.flags.c_contiguous:
+            image = self.interleaved(image) if self.samples >= image.size >= _COPIED * len(image) else image
+            run = _run(image)
         overrun = -(-(-self.taps * run * image.itemsize % 4) // (max(run, 1) * image.itemsize))
         strided = run == 1 and image.strides[-1] != image.itemsize
         geometry = self.geometry(image.strides[2:], image.shape[-1] if strided else overrun)
@@ -123,6 +128,13 @@ class _Planner:
             array = views.view(None if is_matrix else slopes, self.real, True)
             records.append(Slopes(array, memory.address(slopes) * is_matrix))
         self.launch(verb, self.tasks(rows), records, image.dtype, image.strides[2:])
+
+    def interleaved(self, image: np.ndarray) -> np.ndarray:
+        copy = prefilter.taken(self.program, image.shape, image.dtype, channels_last=True)
+        job = Interleaving(memory.address(image), memory.address(copy), math.prod(image.shape[2:]), _COPIED)
+        name, tasks = f"{__package__}.kernels:interleave", len(image) * -(-job.pixels // job.share)
+        self.program.run(work.prepare(name, views.FLOAT32, tasks, (job,), workers=self.workers))
+        return copy
 
     def scatter(self) -> None:
         image = result = self.arrays.image

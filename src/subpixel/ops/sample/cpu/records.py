@@ -132,6 +132,13 @@ class Slabs(NamedTuple):
     picks: OwnInts
 
 
+class Interleaving(NamedTuple):
+    source: Address
+    target: Address
+    pixels: int  # of an image, and at least 16
+    share: int  # of a task
+
+
 class Lines(NamedTuple):
     """One axis of the prefilter. Arrays are (item, line, pixel)."""
 
