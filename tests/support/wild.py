@@ -337,8 +337,7 @@ def check(operator, seed):
             if operator in RESIZERS:
                 _check_integers(trial)
         except Exception as error:
-            error.add_note(str(trial))
-            raise
+            raise AssertionError(f"{error!r} in {trial}") from error
     return entries
 
 

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from subpixel.frameworks.torch.releases import group_store
 from subpixel.sparse.rows import Rows, summed
 
 # A number, whether the rank refuses, a hash of the whole text, and as much of the text as fits.
@@ -54,7 +55,7 @@ class Channel:
         """
         siblings = _connections.setdefault(group, [])
         siblings.append(self._backends)
-        meeting = dist.PrefixStore(f"subpixel/{len(siblings)}", group.get_group_store())
+        meeting = dist.PrefixStore(f"subpixel/{len(siblings)}", group_store(group))
         membership: tuple[Any, ...] = (self.rank, self.size, self._timeout)
         with _patient_threads():
             self._backends["cpu"] = dist.ProcessGroupGloo(dist.PrefixStore("cpu", meeting), *membership)

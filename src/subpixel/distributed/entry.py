@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class Entry:
             return f"{text}, no optimizer"
         return f"{text}, {type(self.optimizer).__name__} by {'rows' if self._steps_by_rows() else 'tensor'}"
 
-    def optimized_by(self, make: MakeOptimizer | None) -> Self:
+    def optimized_by(self, make: MakeOptimizer | None) -> "Entry":
         """A copy with a new optimizer. Integers have no gradients, and take none."""
         if make is None or not self.dtype.is_floating_point:
             return self
@@ -118,7 +118,7 @@ class Entry:
         }
 
     @classmethod
-    def from_saved(cls, name: str, saved: Any, current: Self | None, make: MakeOptimizer | None) -> Self:
+    def from_saved(cls, name: str, saved: Any, current: "Entry | None", make: MakeOptimizer | None) -> "Entry":
         """The entry that ``saved``, from `state_dict`, describes; ``current`` lends its device."""
         fields = ("value", "dtype", "rounds", "optimizer", "optimizer_state")
         if not isinstance(saved, dict) or set(saved) != set(fields) or saved["dtype"] not in checks.DTYPES:
@@ -138,7 +138,7 @@ class Entry:
             entry.optimizer.load_state_dict(copy.deepcopy(optimizer_state))
         return entry
 
-    def become(self, other: Self) -> Self:
+    def become(self, other: "Entry") -> "Entry":
         """Take on the state of ``other``, but keep this optimizer object: a scheduler may hold it."""
         if self.optimizer is None or other.optimizer is None:
             return other

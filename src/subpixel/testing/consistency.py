@@ -14,6 +14,7 @@ from torch import Tensor
 
 from subpixel import settings
 from subpixel.ops.arguments import choice
+from subpixel.frameworks.torch import releases
 from subpixel.testing.comparison import (
     ROUNDINGS,
     Tolerance,
@@ -209,7 +210,7 @@ def _arranged(x: Tensor, layout: str) -> Tensor:
 
 def _machine(subject: Subject) -> list[torch.device]:
     devices = [torch.device("cpu"), subject.device]
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = releases.accelerator()
     if accelerator is not None and accelerator.type != subject.device.type:
         devices.append(accelerator)
     return list(dict.fromkeys(devices))

@@ -10,12 +10,12 @@ from torch import Tensor
 from subpixel import settings
 from subpixel.core.call import Call
 from subpixel.core.record import Operator, Step
-from subpixel.frameworks.torch import composite, flops, internals, launch, operators, tracing
+from subpixel.frameworks.torch import composite, flops, internals, launch, operators, releases, tracing
 
 KIND = "a PyTorch tensor"
 _NAMES = {dtype: str(dtype)[6:] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
-ones_like = torch.ones_like
+ones_like, is_exporting = torch.ones_like, releases.is_exporting
 
 
 def accepts(array: Any) -> bool:
@@ -98,7 +98,7 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
         ]
     backend, binding = settings.choice.backend, operators.BINDINGS[operator.name][0]
     if torch.compiler.is_compiling():
-        return binding.op(*operands, *options, "auto" if torch.compiler.is_exporting() else backend)
+        return binding.op(*operands, *options, "auto" if is_exporting() else backend)
     step, point = Step.forward(operator, options, backend), (None, *operands)
     if backend in ("auto", "cpu") and internals.is_eager(operands):
         return binding.direct(step, point)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from subpixel.core.record import Like, Role, Step
-from subpixel.frameworks.torch import internals, schema
+from subpixel.frameworks.torch import internals, releases, schema
 from subpixel.frameworks.torch.private import find
 from subpixel.rules.hessian import Host, Slots
 
@@ -30,7 +30,7 @@ COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, _below_autog
 def serves(point: Slots) -> bool:
     """Whether the rules can give every derivative that is being taken."""
     tensors = [item for item in point if isinstance(item, Tensor)]
-    return COMPLETE or not any(internals.is_wrapped(t) or unpack_dual(t).tangent is not None for t in tensors)
+    return COMPLETE or not any(releases.is_wrapped(t) or unpack_dual(t).tangent is not None for t in tensors)
 
 
 class Recorder:

@@ -26,7 +26,7 @@ def register(packet: Any, operator: Operator, forward: bool) -> None:
 def running_counters() -> list[Any]:
     if _MODULE not in sys.modules:
         return []
-    counters = [getattr(mode, "counter", None) for mode in internals.dispatch_modes()]
+    counters = [getattr(mode, "counter", mode) for mode in internals.dispatch_modes()]  # once its own mode
     return [counter for counter in counters if isinstance(counter, sys.modules[_MODULE].FlopCounterMode)]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from subpixel.frameworks.torch.private import find
+from subpixel.frameworks.torch.releases import is_wrapped, key_bits
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -18,24 +19,15 @@ _mode_at = find("torch._C._get_dispatch_stack_at")
 _has_function_mode = find("torch._C._is_torch_function_mode_enabled")
 _is_profiling = find("torch._C._autograd._profiler_enabled")
 _keys = find("torch._C._dispatch_keys")
-_bits = find("torch.DispatchKeySet.raw_repr")
 _dual_level = find("torch.autograd.forward_ad._current_level")
 _will_execute = find("torch._C._will_engine_execute_node")
 _unsafe_view = find("torch.ops.aten._unsafe_view.default")
 
-HAS_SHORTCUT = None not in (
-    _transform,
-    _mode_count,
-    _has_function_mode,
-    _is_profiling,
-    _keys,
-    _bits,
-    _dual_level,
-)
+HAS_SHORTCUT = None not in (_transform, _mode_count, _has_function_mode, _is_profiling, _keys, _dual_level)
 if HAS_SHORTCUT:
     _Key = torch.DispatchKey
     _INFERENCE = torch.DispatchKeySet(_Key.CPU).add(_Key.AutocastCPU)
-    _CPU_KEYS = {_bits(_INFERENCE), _bits(_INFERENCE.add(_Key.AutogradCPU).add(_Key.ADInplaceOrView))}
+    _CPU_KEYS = {key_bits(_INFERENCE), key_bits(_INFERENCE.add(_Key.AutogradCPU).add(_Key.ADInplaceOrView))}
 
 
 def is_eager(tensors: Sequence[Any]) -> bool:
@@ -47,7 +39,7 @@ def is_eager(tensors: Sequence[Any]) -> bool:
         return False
     for tensor in tensors:
         if isinstance(tensor, Tensor) and (
-            type(tensor) not in _PLAIN or _bits(_keys(tensor)) not in _CPU_KEYS
+            type(tensor) not in _PLAIN or key_bits(_keys(tensor)) not in _CPU_KEYS
         ):
             return False
     return (
@@ -62,11 +54,6 @@ def is_plain(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) not in _PLAIN:
         return False
     return not (is_wrapped(tensor) or (_transform and _transform()) or dispatch_modes())
-
-
-def is_wrapped(tensor: Tensor) -> bool:
-    """Whether a transform of ``torch.func`` is following the tensor."""
-    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
 
 
 def dispatch_modes() -> list[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from subpixel import settings
 from subpixel.core import backends
 from subpixel.core.record import OPERATORS, Operator, Role, Step
-from subpixel.frameworks.torch import composite, derivatives, flops, internals, launch, schema
+from subpixel.frameworks.torch import composite, derivatives, flops, internals, launch, releases, schema
 from subpixel.rules import batching
 from subpixel.rules.hessian import Host, Slots, put
 
@@ -19,7 +19,7 @@ PINNED = "default"  # as a backend: "auto", whatever `subpixel.backend` says whe
 _ON_CPU = ("auto", PINNED, "cpu")
 
 _LIBRARY = torch.library.Library("subpixel", "DEF")
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_TAGS = (torch.Tag.pt2_compliant_tag, releases.KEEPS_STRIDES)
 
 
 def run(step: Step, point: Slots) -> list[Any]:
@@ -52,7 +52,7 @@ class Binding:
         _LIBRARY.impl(op, self._kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(op, self._autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(op, self._fake, lib=_LIBRARY)
-        torch.library.register_vmap(op, self._vmap, lib=_LIBRARY)
+        releases.register_vmap(op, self._vmap, lib=_LIBRARY)
         flops.register(getattr(torch.ops.subpixel, name), operator, forward)
 
     def direct(self, step: Step, point: Slots) -> Any:
@@ -72,7 +72,7 @@ class Binding:
         """The step with its backend settled, so that its derivatives use the same; and who computes."""
         step, point = schema.unpack(self.operator, self.forward, arguments)
         forced = step.backend
-        if forced == "auto" and not torch.compiler.is_exporting():  # a saved program obeys where it runs
+        if forced == "auto" and not releases.is_exporting():  # a saved program obeys where it runs
             forced = PINNED if settings.choice.backend == "auto" else settings.choice.backend
         device, operands = arguments[0].device.type, point[1:] if self.forward else None
         backend = backends.choose(

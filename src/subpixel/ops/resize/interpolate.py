@@ -98,7 +98,7 @@ def interpolate(
         is_tensor
         and size is None
         and not adapters.is_concrete()
-        and sys.modules["torch"].compiler.is_exporting()
+        and framework.is_exporting()
     ):
         from subpixel.ops.resize import symbolic
 
