@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support.peers import require
+from support.peers import older, require
 
 from subpixel.core import cache
 from subpixel.frameworks import kernels
@@ -63,7 +63,8 @@ def quick_compiler():
 
 @pytest.fixture
 def jax_in_float64():
-    with require("jax").enable_x64(True):
+    jax = require("jax")
+    with (jax.experimental if older("jax", "0.8") else jax).enable_x64(True):
         yield
 
 

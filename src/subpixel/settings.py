@@ -4,6 +4,7 @@ import contextlib
 import functools
 import numbers
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ IMPORTED_BY = os.getpid()
 
 
 class _Choice(threading.local):
+    __slots__ = ()  # older releases of torch.compile then look for the attribute, and not in the class
+
     def __init__(self) -> None:
         self.backend = "auto"
 
@@ -48,7 +51,13 @@ def _forced(name: str) -> Iterator[None]:
 @functools.cache
 def _jax_context() -> Any:
     """Makes the choice part of the key under which ``jax.jit`` keeps a trace."""
-    return sys.modules["jax"].make_user_context("auto")
+    if hasattr(sys.modules["jax"], "make_user_context"):
+        return sys.modules["jax"].make_user_context("auto")
+    try:  # in older releases, labels on the operations are part of that key
+        label = pkgutil.resolve_name("jax.experimental.xla_metadata:set_xla_metadata")
+    except ImportError:  # a JAX whose arrays we refuse
+        return contextlib.nullcontext
+    return lambda name: label(subpixel_backend=name)
 
 
 def set_num_threads(n: int | None) -> None:

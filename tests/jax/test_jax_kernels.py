@@ -198,7 +198,7 @@ for operator in ("deform_conv2d", "deform_attention", "interpolate", "roi_align"
         if kind == "manual":
             function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=P("data"))
         batches.clear()
-        with jax.set_mesh(mesh):
+        with (jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh)(mesh):
             placed = [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in zip(arrays, specs)]
             found = jax.block_until_ready(step(function)(*placed))
         for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):

@@ -1,9 +1,12 @@
 """Optional packages that tests compare against."""
 
 import importlib
+import importlib.metadata
 import os
+from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 
 def require(name):
@@ -11,3 +14,22 @@ def require(name):
     if os.environ.get("CI"):
         return importlib.import_module(name)
     return pytest.importorskip(name)
+
+
+def pins(file):
+    lines = (Path(__file__).parents[1] / file).read_text().splitlines()
+    return dict(line.split("==") for line in lines if line and not line.startswith("#"))
+
+
+def older(package, release):
+    """Whether the installed release is before this one. That of `make test` never is."""
+    assert Version(release) <= Version(pins("constraints.txt")[package])
+    try:
+        return Version(importlib.metadata.version(package)).release < Version(release).release
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def needs(package, release):
+    """A mark that skips a test on the older stacks."""
+    return pytest.mark.skipif(older(package, release), reason=f"needs {package} {release} or later")

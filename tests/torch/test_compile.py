@@ -8,6 +8,7 @@ import torch
 from support.cases import BASIC, functional
 from support.evaluation import assert_close, tensors
 from support.models import KERNELS, EveryOperator, arguments, train, train_reference
+from support.peers import older
 
 import subpixel as sp
 from subpixel import catalog
@@ -17,7 +18,7 @@ from subpixel import catalog
 def _fresh_compiler():
     """A cached graph would hide a change to the operators' derivative rules."""
     torch.compiler.reset()
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    with torch._functorch.config.patch({} if older("torch", "2.5") else {"enable_autograd_cache": False}):
         yield
 
 
@@ -26,7 +27,7 @@ def test_inductor_trains_on_the_kernels_at_any_size_with_one_graph(kernel_calls)
     for call, sizes in enumerate([(6, (7, 11), 8), (2, (5, 6), 3), (3, (12, 7), 9)]):
         arrays = arguments(*sizes, requires_grad=True)
         kernel_calls.clear()
-        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+        with torch._dynamo.config.patch(error_on_recompile=call > 0):
             actual = train(model, arrays)
         assert set(kernel_calls) == KERNELS
         assert_close(actual, train_reference(arrays), where=str(sizes))

@@ -57,11 +57,7 @@ def float_arrays(
 
 def unmasked(name: str, array: Any) -> None:
     """Refuse a NumPy masked array that hides values, which would be used like any others."""
-    if (
-        hasattr(type(array), "mask")
-        and "numpy.ma" in sys.modules
-        and sys.modules["numpy.ma"].is_masked(array)
-    ):
+    if hasattr(array, "mask") and "numpy.ma" in sys.modules and sys.modules["numpy.ma"].is_masked(array):
         raise TypeError(
             f"{name} is a masked array with hidden values: fill them first, as in {name}.filled(0)"
         )
@@ -146,7 +142,7 @@ def integer(name: str, value: Any, low: int = -LIMIT) -> int:
     if type(value) is int and value >= low and (not adapters.is_concrete() or value <= LIMIT):
         return value
     given, value = value, _number(name, value)
-    symbolic = type(value).__name__ in ("SymInt", "_DimExpr")
+    symbolic = not isinstance(value, int) and type(value).__name__ in ("SymInt", "_DimExpr")
     if isinstance(value, bool) or not (symbolic or isinstance(value, int)):
         raise TypeError(f"{name} must hold integers, got {value!r}")
     if value < low or (not symbolic and adapters.is_concrete() and value > LIMIT):

@@ -1,6 +1,7 @@
 """Build one self-contained LLVM module, with a function ``entry``, for a kernel and its primitives."""
 
 import pkgutil
+import re
 from typing import Any, get_args
 
 import llvmlite.binding as llvm
@@ -25,7 +26,7 @@ def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa
     float_type = types.float64 if real == "d" else types.float32
     signature = (*[bridge.numba_type(record, float_type) for record in records], types.int64)
     kernel.compile(signature)
-    module = _parsed(kernel.inspect_llvm(signature), machine)
+    module = _parsed(_with_short_labels(kernel.inspect_llvm(signature)), machine)
 
     source = ir.Module()
     _write_entry(source, kernel.overloads[signature].fndesc.llvm_func_name, signature, records)
@@ -95,6 +96,16 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
         builder.cbranch(unfinished.raw, waiting, over)
         builder.position_at_end(over)
     builder.ret_void()
+
+
+def _with_short_labels(text: str) -> str:
+    """LLVM 15 cuts local names at 1,024 characters as it reads them, which merges inlined functions' blocks."""
+    numbers: dict[str, int] = {}
+    return re.sub(
+        r"(?m)(?:^|(?<=%))[\w.]{1000,}",
+        lambda name: f"long.{numbers.setdefault(name[0], len(numbers))}",
+        text,
+    )
 
 
 def _parsed(source: Any, machine: Any) -> Any:

@@ -10,6 +10,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 from subpixel.core.record import Array, Like, Step
+from subpixel.frameworks.jax import releases
 from subpixel.rules.batching import item_axes
 from subpixel.rules.hessian import Slots
 
@@ -28,19 +29,14 @@ def like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:
 
 def equally_varying(arrays: Slots) -> list[Any]:
     """Under ``shard_map``, a shared weight must be marked as varying, so that its gradient is summed."""
-    axes = {index: _varying(array) for index, array in enumerate(arrays) if array is not None}
+    axes = {index: releases.varying(array) for index, array in enumerate(arrays) if array is not None}
     every = frozenset().union(*axes.values())
     return [
-        jax.lax.pcast(array, tuple(sorted(every - axes[index])), to="varying")
+        releases.vary(array, tuple(sorted(every - axes[index])))
         if array is not None and every - axes[index]
         else array
         for index, array in enumerate(arrays)
     ]
-
-
-def _varying(array: Array) -> frozenset[str]:
-    kind = jax.typeof(array)
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma  # before JAX 0.10
 
 
 def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Array:
@@ -53,7 +49,7 @@ def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Arra
     names = _split_over([kind and kind.sharding for kind in types], axes[1:])
     result, *specs = (_spec(axis, names) for axis in axes)
     placed = [
-        None if array is None else jax.sharding.reshard(array, NamedSharding(mesh, spec))
+        None if array is None else releases.reshard(array, NamedSharding(mesh, spec))
         for array, spec in zip(operands, specs, strict=True)
     ]
     manual = frozenset(mesh.explicit_axes)

@@ -86,8 +86,9 @@ def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array
     if isinstance(boxes, (list, tuple)):
         if boxes_num is not None:
             raise ValueError(f"boxes_num goes with one (K, {width}) array of boxes, not with a list")
-        if type(input.shape[0]).__name__ != "_DimExpr" and len(boxes) > input.shape[0]:
-            raise ValueError(f"boxes lists {len(boxes)} images, but input has {input.shape[0]}")
+        count = input.shape[0]
+        if (isinstance(count, int) or type(count).__name__ != "_DimExpr") and len(boxes) > count:
+            raise ValueError(f"boxes lists {len(boxes)} images, but input has {count}")
         parts = [rows(f"boxes[{n}]", part, width, names) for n, part in enumerate(boxes)]
         labelled = framework.label_parts(parts, input)
         return labelled if parts else labelled.reshape(0, width + 1)
