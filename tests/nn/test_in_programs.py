@@ -38,6 +38,10 @@ def layers():
         sp.nn.SecondOrderDeformableAlignment(2, 1, 3, padding=1, deform_groups=2),
         tuple(torch.randn(2, channels, 4, 5) for channels in (2, 3, 2, 2)),
     )
+    found["RoIAlign3d"] = (
+        sp.nn.RoIAlign3d(2, 1.0, 2),
+        (torch.randn(2, 2, 3, 4, 5), torch.tensor([[1, 0.5, 0.5, 0.2, 3, 3, 2]])),
+    )
     assert {type(part).__name__ for layer, _ in found.values() for part in layer.modules()} >= set(
         sp.nn.__all__
     )
@@ -62,7 +66,8 @@ def test_fx_traces_each_layer_alone_and_inside_a_model():
 def test_the_torchscript_exporter_with_a_dynamic_batch(opset):
     runtime = require("onnxruntime")
     for name, (layer, (first, *rest)) in layers().items():
-        if name in ("MultiScaleRoIAlign", "Upsample"):  # with the programs; and PyTorch's has no antialiasing
+        # With the programs; PyTorch's has no antialiasing; and only the other exporter takes volumes.
+        if name in ("MultiScaleRoIAlign", "Upsample", "RoIAlign3d"):
             continue
         parent, saved = Parent(layer, rest).eval(), io.BytesIO()
         dynamic = {"x": [0]} if not rest else None

@@ -88,6 +88,8 @@ def test_any_mix_of_layouts_threads_and_requests(operator, seed, threads):
 
     # In float32 a box's sample could cross a pixel's edge, or lose a near tie.
     narrow = "boxes" not in case.arrays or not (case.options["box_grad"] or case.options["mode"] != "avg")
+    # PyTorch's nearest pixel depends on the dtype.
+    narrow &= not (operator == "interpolate" and "nearest" in case.options["mode"])
     for count in (1, 2, 5, 16):
         threads(count)
         dtype = "float32" if narrow and random.random() < 0.7 else "float64"

@@ -88,7 +88,7 @@ def test_an_unusable_device_is_one_line(capsys, device):
 def test_an_unknown_operator_lists_the_known(capsys):
     with pytest.raises(SystemExit):
         main(["check", "conv"])
-    assert "deform_conv2d, resize" in capsys.readouterr().err
+    assert "deform_conv2d, deform_conv1d" in capsys.readouterr().err
 
 
 def test_the_catalog_holds_every_public_operator():
