@@ -11,6 +11,7 @@ from support.peers import older, require
 
 from subpixel.core import cache
 from subpixel.frameworks import kernels
+from subpixel.gpu import tape
 
 # Two peers report their use over the network unless told not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -48,6 +49,7 @@ def kernel_calls(monkeypatch):
 
     cache.clear()
     monkeypatch.setattr(kernels, "fill", counted)
+    monkeypatch.setattr(tape, "comes_again", lambda key: False)
     return calls
 
 

@@ -5,8 +5,15 @@ import pytest
 import torch
 from support.interpreter import speed_up
 
+from subpixel.core import cache
+
 if not importlib.util.find_spec("triton") and not os.environ.get("CI"):
     collect_ignore_glob = ["test_kernels_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_tapes():
+    cache.clear()
 
 
 @pytest.fixture
@@ -21,5 +28,9 @@ def poisoned(monkeypatch):
 
         return poisoned
 
-    for owner, name in (torch.Tensor, "new_empty"), (torch, "empty_like"), (torch, "empty_permuted"):
+    for owner, name in (
+        (torch.Tensor, "new_empty"),
+        (torch.Tensor, "new_empty_strided"),
+        (torch, "empty_permuted"),
+    ):
         monkeypatch.setattr(owner, name, poison(getattr(owner, name)))

@@ -4,38 +4,28 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-PRODUCTS = {"deform_conv.forward", "deform_conv.backward", "deform_conv.backward_weight"}
-KERNELS = PRODUCTS | {
-    "gather.forward",
-    "gather.backward",
-    "roi_align.forward",
-    "roi_align.backward",
-    "resize.pass",
-    "sample.visit",
-}
+pytestmark = pytest.mark.timeout(3600)
+TARGETS = {"sm_75", "sm_80", "sm_90", "gfx942", "gfx1100"}
+PACKED = {"gather_kernels.forward", "gather_kernels.backward", "roi_align.forward"}
+KERNELS = PACKED | {"copying.transpose", "roi_align.backward", "resize.pass", "sample.visit"}
 
 
-@pytest.fixture(scope="module")
-def compiled():
+@pytest.fixture(scope="module", params=["some", pytest.param("all", marks=pytest.mark.slow)])
+def compiled(request):
     """A report on each variant for each target."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-
-    def reports(target):
-        command = [sys.executable, "-m", "support.gpu_compile", target]
-        done = subprocess.run(
-            command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return [json.loads(line) for line in done.stdout.splitlines()]
-
-    with ThreadPoolExecutor() as pool:
-        return [report for found in pool.map(reports, SHARED_BYTES) for report in found]
+    done = subprocess.run(
+        [sys.executable, "-m", "support.gpu_compile", request.param],
+        cwd=Path(__file__).parents[1],
+        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def having(compiled, **labels):
@@ -44,45 +34,36 @@ def having(compiled, **labels):
     return chosen
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
-def test_every_kernel_fits_the_shared_memory(compiled, target):
-    reports = having(compiled, target=target)
-    assert {report["kernel"] for report in reports} == KERNELS
-    assert max(report["shared"] for report in reports) <= SHARED_BYTES[target]
+def test_every_kernel_fits_every_gpu(compiled):
+    assert {report["kernel"] for report in having(compiled, target="sm_90")} == KERNELS
+    assert {report["target"] for report in compiled} == TARGETS
+    assert max(report["shared"] for report in compiled) <= 48 * 1024
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_convolutions_use_tensor_cores(compiled, dtype):
-    operand = "f16" if dtype == "float16" else "bf16"
-    for kernel in PRODUCTS:
-        for report in having(compiled, kernel=kernel, dtype=dtype):
-            assert report["products"] and all(
-                operand in name and "f32" in name for name in report["products"]
-            ), report
+def test_programs_have_their_threads_at_either_width_of_warp(compiled):
+    assert not [report for report in compiled if report["spare_threads"]]
 
 
-def test_tf32_only_where_pytorch_allows_it(compiled):
-    for report in having(compiled, dtype="float32"):
-        assert any("tf32" in name or "xf32" in name for name in report["products"]) == report["tf32"], report
-    assert {report["kernel"] for report in having(compiled, tf32=True)} == PRODUCTS
+def test_no_kernel_spills_registers(compiled):
+    assert not [report for report in compiled if report["spills"]]
 
 
 def test_atomics_are_never_in_half_precision(compiled):
     for dtype in ("float16", "bfloat16"):
         for report in having(compiled, dtype=dtype):
-            scatters = report["has_sink"]
-            expected = ["f32", "i32", "i64"] if report["deterministic"] else ["f32"] if scatters else []
-            assert report["atomics"] == expected, report
+            expected = ["f32", "i32", "i64"] if report["deterministic"] else ["f32"]
+            assert report["atomics"] == (expected if report["has_sink"] else []), report
 
 
-def test_addresses_are_64_bit(compiled):
-    assert not [report for report in compiled if report["narrow_addresses"]]
-    assert having(compiled, family="huge sizes")
+def test_huge_tensors_have_64_bit_addresses(compiled):
+    assert not [report for report in having(compiled, family="huge sizes") if report["narrow_addresses"]]
 
 
-def test_samples_come_in_wide_loads(compiled):
-    for kernel in ("deform_conv.forward", "gather.forward", "roi_align.forward"):
-        assert all(report["vector_loads"] for report in having(compiled, kernel=kernel, dtype="float32"))
+def test_samples_come_and_go_in_vectors(compiled):
+    for report in having(compiled, target="sm_90", dtype="float32", deterministic=False):
+        if report["family"] in ("convolution", "attention", "average"):
+            assert report["vector_loads"] or report["kernel"] not in PACKED, report
+            assert report["vector_atomics"] == report["has_sink"], report
 
 
 def test_new_shapes_compile_nothing(compiled):

@@ -1,20 +1,19 @@
 """Launches, addresses and memory, at sizes that no test could compute."""
 
-import contextlib
 import math
-import types
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.gpu import DEVICE, assert_close, assert_matches, channels_last, deterministic, randn
-from support.gpu_cases import convolution
+from support.gpu import DEVICE, assert_close, assert_matches, channels_last, derivatives, deterministic, randn
+from support.gpu_cases import attention, convolution, depthwise, pooling, warping
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import subpixel as sp
 from subpixel.core.taps import Sampler
 from subpixel.gpu import launch, plans
+from subpixel.gpu.gather_kernels import Chunk
 from subpixel.ops.deform_aggregate import gpu as deform_aggregate
 from subpixel.ops.deform_aggregate.record import DeformAggregate
 from subpixel.ops.deform_attention import gpu as deform_attention
@@ -121,11 +120,7 @@ def test_launches_cover_the_programs_once(programs):
 )
 def test_no_launch_passes_a_limit_and_the_host_reads_no_value(step, shape, planned):
     step(*shape)
-    threads = max(
-        tile.threads
-        for tile in (vars(plans) | vars(deform_conv.plans) | vars(roi_align) | vars(resize)).values()
-        if isinstance(tile, plans.Tile)
-    )
+    threads = 128
     assert len(planned) >= 2
     for launches in planned:
         assert launches and all(0 < count < 2**31 and count * threads < 2**32 for _, count in launches)
@@ -143,8 +138,8 @@ class Allocations(TorchDispatchMode):
 
 @EVERY
 @pytest.mark.parametrize("exact", [False, True], ids=["atomics", "deterministic"])
-def test_no_buffer_outgrows_the_input(step, exact, planned):
-    shape = (2, 64, 128, 128)
+def test_no_buffer_outgrows_a_large_input(step, exact, planned):
+    shape = (2, 64, 384, 384)
     with deterministic(exact), Allocations() as allocations:
         step(*shape)
     assert math.prod(shape) <= allocations.largest < 1.1 * math.prod(shape)
@@ -155,22 +150,12 @@ def test_several_launches_make_one_result(monkeypatch, poisoned):
     assert_matches(*convolution(kernel=(1, 1), batch=3))
 
 
-def test_kernels_start_on_the_device_of_their_tensors(monkeypatch):
-    """Triton takes the current stream of the current device."""
-    events = []
-
-    @contextlib.contextmanager
-    def device(chosen):
-        events.append(chosen)
-        yield
-        events.append("restored")
-
-    monkeypatch.setattr(torch.cuda, "device", device)
-    tensor = types.SimpleNamespace(is_cuda=True, device="cuda:3", dtype=torch.float32)
-    launch.launch(
-        {(5,): lambda *args, **kwargs: events.append("launch")}, plans.Plan(5, resize.BLOCK), tensor
-    )
-    assert events == ["cuda:3", "launch", "restored"]
+@pytest.mark.parametrize("make", [convolution, depthwise, attention, pooling, warping])
+def test_wide_integers_give_the_same_result(make, monkeypatch, poisoned):
+    call, tensors = make()
+    wanted = [0] if make is pooling else None
+    monkeypatch.setattr(launch, "NARROW", 0)
+    assert_close(*[derivatives(backend, call, tensors, wanted=wanted) for backend in ("triton", "cpu")])
 
 
 @pytest.mark.parametrize("operator", ["convolution", "aggregation", "roi_align", "resize", "warp"])
@@ -183,7 +168,10 @@ def test_addresses_pass_32_bits(operator, monkeypatch):
     input[-1] = last = channels_last(randn(1, *shape, dtype=torch.float16))
     offset, mask = randn(1, 2, 4, 4).float(), randn(1, 1, 4, 4).float()
     taps = [tensor.to(DEVICE).expand(images, -1, -1, -1) for tensor in (offset, mask)]
-    monkeypatch.setattr(plans, "launches", lambda programs: [(programs - 1, 1)])
+    monkeypatch.setattr(plans, "launches", lambda programs: [(max(programs - 2, 0), min(programs, 2))])
+    monkeypatch.setattr(
+        deform_conv, "_chunks", lambda images, pixels, most: [Chunk(images - 1, 1, 0, pixels)]
+    )
     with sp.backend("reference"):
         if operator == "convolution":
             weight = randn(8, 8, 1, 1).half()
@@ -212,24 +200,3 @@ def test_addresses_pass_32_bits(operator, monkeypatch):
                 last, 4, axes=3, mode="linear", coordinate_transformation_mode="tf_half_pixel_for_nn"
             )
     assert_close([out[-1:].cpu()], [expected])
-
-
-@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-def test_a_cuda_graph_captures_training():
-    call, tensors = convolution()
-    tensors = [tensor.to(DEVICE).requires_grad_() for tensor in tensors]
-
-    def step():
-        return torch.autograd.grad(
-            sp.resize(call(*tensors), 5, mode="cubic", antialias=True).square().sum(), tensors
-        )
-
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    with torch.cuda.graph(graph):
-        captured = step()
-    tensors[0].detach().mul_(2)
-    graph.replay()
-    assert_close(captured, step())

@@ -28,11 +28,11 @@ def scattered(tensor):
 
 def derivatives(backend, function, tensors, order=1, wanted=None):
     """The result, its gradients for a seeded incoming gradient, and so on up to ``order``; on the CPU."""
-    device = DEVICE if backend == "triton" else "cpu"
+    device = DEVICE if backend in ("triton", None) else "cpu"
     tensors = [_moved(tensor, device) for tensor in tensors]
     leaves = [t.requires_grad_() for i, t in enumerate(tensors) if order and (wanted is None or i in wanted)]
     generator = torch.Generator().manual_seed(1)
-    with sp.backend(backend):
+    with sp.backend(backend) if backend else contextlib.nullcontext():
         results = latest = [function(*tensors)]
     for step in range(order):
         latest = [value for value in latest if value.requires_grad]

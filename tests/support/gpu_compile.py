@@ -1,6 +1,6 @@
 """Compile the Triton kernels for GPUs that are not there, and print a line of JSON about each.
 
-Its argument names the target. It needs a process of its own, because Triton chooses between
+Its argument is "some" or "all". It needs a process of its own, because Triton chooses between
 compiling and interpreting at import.
 The variants are not listed by hand: they are whatever real calls launch.
 """
@@ -8,7 +8,10 @@ The variants are not listed by hand: they are whatever real calls launch.
 import json
 import os
 import re
+import subprocess
 import sys
+import tempfile
+import types
 
 import torch
 import triton
@@ -16,15 +19,19 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import subpixel as sp
+from subpixel.core import cache
 from subpixel.gpu import launch
 from subpixel.gpu.scatter import Sink
+from support import convolutions
 from support.gpu import FLOATS, deterministic, randn
 from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling, volume_pooling, warping
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
+    "gfx1100": GPUTarget("hip", "gfx1100", 32),
 }
 
 
@@ -32,7 +39,7 @@ class Driver:
     """A device for each target, on which kernels are compiled but not started."""
 
     def __init__(self):
-        self.target, self.reports, self.labels = None, {}, {}
+        self.target, self.labels, self.seen = None, {}, set()
 
     def get_current_device(self):
         return self.target
@@ -43,35 +50,46 @@ class Driver:
     def get_current_target(self):
         return TARGETS[self.target]
 
-    def compile(self, function, *args, grid, warmup, **kwargs):
-        compiled = RUN(function, *args, grid=grid, warmup=True, **kwargs)
-        if compiled.hash not in self.reports:
-            code = compiled.asm["ptx" if "ptx" in compiled.asm else "amdgcn"]
-            self.reports[compiled.hash] = {
-                "kernel": f"{function.fn.__module__.split('.')[2]}.{function.fn.__name__.lstrip('_')}",
-                "target": self.target,
-                "has_sink": any(isinstance(argument, Sink) for argument in args),
-                "shared": compiled.metadata.shared,
-                "products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|v_mfma)\S*", code))),
-                "atomics": sorted(
-                    set(re.findall(r"tt\.atomic_rmw.*-> tensor<[\dx]+x(\w+)>", compiled.asm["ttir"]))
-                ),
-                "narrow_addresses": len(
-                    re.findall(r"tt\.addptr.*, tensor<[\dx]+xi32>", compiled.asm["ttir"])
-                ),
-                "vector_loads": bool(re.search(r"ld\.global\.v[24]|load_dwordx[24]", code)),
-                **self.labels,
-            }
+    def compile(self, function, *args, **kwargs):
+        compiled = WARMUP(function, *args, **kwargs)
+        code, source = compiled.asm["ptx" if "ptx" in compiled.asm else "amdgcn"], compiled.asm["ttir"]
+        report = {
+            "kernel": f"{function.fn.__module__.split('.')[2]}.{function.fn.__name__.lstrip('_')}",
+            "target": self.target,
+            "has_sink": any(isinstance(argument, Sink) for argument in args),
+            "shared": compiled.metadata.shared,
+            "spare_threads": compiled.metadata.num_warps * TARGETS[self.target].warp_size
+            - kwargs["TILE"].threads,
+            "spills": spills(compiled),
+            "atomics": sorted(set(re.findall(r"tt\.atomic_rmw.*-> tensor<[\dx]+x(\w+)>", source))),
+            "vector_atomics": "add.v4.f32" in code,
+            "narrow_addresses": len(re.findall(r"tt\.addptr.*, tensor<[\dx]+xi32>", source)),
+            "vector_loads": bool(re.search(r"ld\.global\.v[24]|load_dwordx[24]|load_b(64|128)", code)),
+        }
+        print(json.dumps(report | self.labels))
+        return types.SimpleNamespace(run=lambda *_: None, function=0, packed_metadata=None)
 
-    def run(self, target, call, tensors, **labels):
-        self.target, self.labels = target, labels
-        torch.version.hip = "7" if target == "gfx942" else None
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if labels.get("tf32") else "ieee"
-        tensors = [tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
-        with sp.backend("triton"), deterministic(labels.get("deterministic", False)):
-            out = call(*tensors)
-            if out.requires_grad:
-                out.backward(out.detach())
+    def run(self, target, call, tensors, dtype=None, exact=False, order=1, **labels):
+        self.target, self.labels = target, {"dtype": str(dtype)[6:], "deterministic": exact, **labels}
+        cache.clear()
+        tensors = [tensor.to(dtype or tensor.dtype, copy=True) for tensor in tensors]
+        leaves = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+        with sp.backend("triton"), deterministic(exact):
+            results = [call(*tensors)]
+            for _ in range(order if leaves else 0):
+                total = sum(result.square().sum() for result in results if result is not None)
+                results = torch.autograd.grad(total, leaves, create_graph=True, allow_unused=True)
+
+
+def spills(compiled):
+    """In bytes."""
+    if "ptx" not in compiled.asm:
+        return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", compiled.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", file.name]
+        return 4 * subprocess.run(command, capture_output=True, text=True, check=True).stdout.count(" STL")
 
 
 def resizing():
@@ -85,70 +103,60 @@ def resizing():
 
 
 FAMILIES = {
-    "narrow": convolution,
-    "wide": lambda: convolution(channels=32, outputs=128),
-    "gather": attention,
-    "average": pooling,
-    "maximum": lambda: pooling(mode="max"),
+    "convolution": lambda: convolution(channels=32),
+    "attention": lambda: attention(channels=32),
+    "average": lambda: pooling(channels=128),
     "resize": resizing,
     "sampler": warping,
+    "depthwise": depthwise,
+    "aggregation": aggregation,
+    "maximum": lambda: pooling(mode="max"),
+    "volume": volume_pooling,
+    "signal": lambda: convolutions.convolution((3,), (2,)),
+    "volume convolution": lambda: convolutions.convolution((3,) * 3, (2,) * 3, 32),
 }
 
 
-def main(target):
-    driver = Driver()
+def main(extent):
+    driver, every = Driver(), extent == "all"
     triton.runtime.driver.set_active(driver)
-    JITFunction.run = lambda function, *args, **kwargs: driver.compile(function, *args, **kwargs)
+    JITFunction.warmup = lambda function, *args, **kwargs: driver.compile(function, *args, **kwargs)
     os.environ["SUBPIXEL_TRITON_HOST_TENSORS"] = "1"
 
-    for family, make in FAMILIES.items():
-        kinds = [(dtype, False) for dtype in (FLOATS[1::2] if family == "sampler" else FLOATS)]
-        kinds += {
-            "narrow": [(torch.float32, True)],
-            "wide": [(torch.float32, True)],
-            "resize": [(torch.uint8, False)],
-        }.get(family, [])
-        for dtype, tf32 in kinds:
-            call, tensors = make()
-            for exact in (False, True):
-                labels = {"family": family, "dtype": str(dtype)[6:], "tf32": tf32, "deterministic": exact}
-                driver.run(target, call, [tensor.to(dtype) for tensor in tensors], **labels)
-
-    call, tensors = volume_pooling(mode="max" if target == "sm_80" else "avg")
-    labels = {"family": "volume", "dtype": "float32", "tf32": False, "deterministic": False}
-    driver.run(target, call, [tensor.float() for tensor in tensors], **labels)
+    # With "some", the targets and the other dtypes take turns.
+    for number, (family, make) in enumerate(FAMILIES.items()):
+        turns = [("sm_90", torch.float32, False)] * (number < 5)
+        turns += [([*TARGETS][number % len(TARGETS)], FLOATS[(number + 2) % 4], number % 3 == 1)]
+        everything = [(t, dtype, False) for t in TARGETS for dtype in FLOATS]
+        everything += [(t, FLOATS[index % 4], True) for index, t in enumerate(TARGETS)]
+        for target, dtype, exact in everything if every else turns:
+            driver.run(target, *make(), dtype, exact, family=family)
+    driver.run("sm_90", *resizing(), torch.uint8, family="resize")
+    driver.run("sm_80", *attention(), torch.float32, order=2, family="jets")
 
     # Other shapes, options and layouts must find their kernels among those above.
     for call, tensors in [
-        convolution(16, 16, 2, 4, (3, 3), (16, 1), 2, padding=1, convention="mxnet"),
-        depthwise(),
+        convolution(128, 16, 2, 4, (3, 3), (16, 1), 2, padding=1, convention="mxnet"),
         warping(1, (16, 1), border="wrap"),
-        aggregation(32, 2, (17, 16)),
-        pooling(channels=16, size=1, sampling_ratio=1, position_sensitive=True, box_grad=True),
+        attention(48, 2, 16, 16),
+        pooling(channels=256, size=1, sampling_ratio=1, position_sensitive=True),
     ]:
-        driver.run(target, call, [tensor.float() for tensor in tensors], family="other shapes")
+        driver.run("sm_90", call, tensors, torch.float32, family="other shapes")
 
-    # Each of the sampler's ranks and modes is a variant. The targets share three between them.
-    (call, (image, where)), dtype = [
-        (warping(16, (5,), mode="nearest"), torch.uint8),
-        (warping(16, by="matrix", mode="cubic"), torch.float16),
-        (warping(1, (3, 4, 5), mode="spline5"), torch.float64),
-    ][list(TARGETS).index(target)]
-    driver.run(
-        target, call, [image.movedim(1, -1).to(dtype).contiguous().movedim(-1, 1), where], family="modes"
-    )
+    # Each of the sampler's ranks and modes is a variant.
+    for target, (call, (image, where)), dtype in [
+        ("sm_80", warping(16, (5,), mode="nearest"), torch.uint8),
+        ("sm_90", warping(16, by="matrix", mode="cubic"), torch.float16),
+        ("gfx942", warping(1, (3, 4, 5), mode="spline5"), torch.float64),
+    ][: 3 if every else 2]:
+        last = image.movedim(1, -1).to(dtype).contiguous().movedim(-1, 1)
+        driver.run(target, call, [last, where], family="modes")
 
-    # Past 2²⁹ a size reaches the kernels as a 64-bit integer. The targets share these between them.
-    disguise = launch._disguised
-    launch._disguised = lambda value: disguise(value) + 2**40 if type(value) is int else disguise(value)
-    for make in list(FAMILIES.values())[list(TARGETS).index(target) :: len(TARGETS)]:
-        call, tensors = make()
-        driver.run(target, call, [tensor.float() for tensor in tensors], family="huge sizes")
-
-    for report in driver.reports.values():
-        print(json.dumps(report))
+    launch.NARROW = 0
+    for make in [*FAMILIES.values()][: None if every else 5]:
+        driver.run("sm_80", *make(), torch.float32, family="huge sizes")
 
 
-RUN = JITFunction.run
+WARMUP = JITFunction.warmup
 if __name__ == "__main__":
     main(sys.argv[1])

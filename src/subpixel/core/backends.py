@@ -1,9 +1,5 @@
 """The choice of a backend. Each is asked in turn, and takes the call or says why not."""
 
-import functools
-import importlib
-import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +13,9 @@ class Request(NamedTuple):
     framework: str  # "NumPy", "PyTorch" or "JAX"
     device: str  # its type, such as "cpu" or "cuda"
     forced: str  # the user's choice, or "auto"
+    without_gpu: Callable[[bool], str | None] | None = (
+        None  # given whether they were forced, why not the GPU kernels
+    )
 
 
 def choose(request: Request) -> str:
@@ -42,28 +41,9 @@ def _host(request: Request) -> str | None:
 
 
 def _gpu(request: Request) -> str | None:
-    if request.framework != "PyTorch":
+    if request.without_gpu is None:
         return f"takes PyTorch tensors, not {request.framework} arrays"
-    if request.device == "meta":
-        return None
-    unsuited = f"cannot take tensors on device {request.device}: it needs a GPU"
-    if request.device not in ("cpu", "cuda"):
-        return unsuited
-    try:
-        triton = importlib.import_module("triton")
-    except ImportError:
-        if request.forced != "triton":
-            warn_once("Triton is not installed, so subpixel runs its slower reference on the GPU")
-        return "needs the triton package"
-    on_host = triton.knobs.runtime.interpret or os.environ.get("SUBPIXEL_TRITON_HOST_TENSORS") == "1"
-    return (
-        None if request.device == "cuda" or on_host else f"{unsuited}, or TRITON_INTERPRET=1 for CPU tensors"
-    )
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    return request.without_gpu(request.forced == "triton")
 
 
 _DECLINES: dict[str, Callable[[Request], str | None]] = {

@@ -7,13 +7,15 @@ channel counts is packed as it stands; any other is copied once.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from subpixel.gpu import tape
+from subpixel.gpu.copying import copy
 from subpixel.gpu.plans import VECTOR_BYTES, blocks
-from subpixel.gpu.tiles import Layout
 
 
 def operand_dtype(operands: list[Tensor | None], others: list[Tensor | None]) -> torch.dtype:
@@ -38,45 +40,51 @@ def padded(length: int, dtype: torch.dtype) -> int:
 
 
 def runs_last(image: Tensor, run: int) -> Tensor:
-    """An (N, C, H, W) image viewed as (N, H, W, C / run, run)."""
-    return image.permute(0, 2, 3, 1).unflatten(3, (-1, run))
+    """An (N, C, ...) image viewed as (N, ..., C / run, run)."""
+    return image.movedim(1, -1).unflatten(-1, (-1, run))
 
 
-def is_packed(view: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
-    aligned = view.data_ptr() % VECTOR_BYTES == 0
-    return view.shape == shape and view.dtype == dtype and view.is_contiguous() and aligned
-
-
-def pack(view: Tensor, dtype: torch.dtype, axes: int = 1) -> Tensor:
-    """``view`` in ``dtype``, contiguous, and with its last ``axes`` padded with zeros to whole vectors."""
-    shape = (*view.shape[:-axes], *(padded(length, dtype) for length in view.shape[-axes:]))
-    if is_packed(view, shape, dtype):
-        return view
-    packed = view.new_empty(shape, dtype=dtype) if shape == view.shape else view.new_zeros(shape, dtype=dtype)
-    unpadded(packed, view).copy_(view)
+def pack(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype | None = None) -> Tensor:
+    """``view``, contiguous, with its last axis padded with zeros to whole vectors of ``dtype``."""
+    packed = _room(view, dtype, kept_as or dtype)
+    if packed.shape != view.shape:
+        tape.do(Tensor.zero_, packed)
+    if packed is not view:
+        copy(_unpadded(packed, view), view)
     return packed
 
 
-def unpadded(packed: Tensor, like: Tensor) -> Tensor:
-    return packed if packed.shape == like.shape else packed[tuple(map(slice, like.shape))]
-
-
-def layout_of(images: Tensor) -> Layout:
-    """The layout of a dense (N, C, H, W) tensor."""
-    return Layout(images.shape[1], images.shape[2] * images.shape[3], images.is_contiguous())
-
-
-def dense(images: Tensor, dtype: torch.dtype) -> Tensor:
-    """An (N, C, H, W) tensor in ``dtype``, and contiguous unless it is channels-last."""
-    images = images.to(dtype)
-    return images if images.is_contiguous(memory_format=torch.channels_last) else images.contiguous()
-
-
 @contextlib.contextmanager
-def written_as(destination: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    """A tensor of ``dtype`` to fill in place of the dense ``destination``."""
-    if destination.dtype == dtype:
-        yield destination
-    else:
-        yield (scratch := torch.empty_like(destination, dtype=dtype))
-        destination.copy_(scratch)
+def filled(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype | None = None) -> Iterator[Tensor]:
+    """An uninitialised tensor like that of `pack`, to fill in place of ``view``."""
+    yield (packed := _room(view, dtype, kept_as or dtype))
+    if packed is not view:
+        copy(view, _unpadded(packed, view))
+
+
+def _room(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype) -> Tensor:
+    *rest, length = view.shape
+    is_whole = length % vector(dtype) == 0 and view.data_ptr() % VECTOR_BYTES == 0
+    if is_whole and view.dtype == kept_as and view.is_contiguous():
+        return view
+    return tape.scratch(view, (*rest, padded(length, dtype)), kept_as)
+
+
+def _unpadded(packed: Tensor, like: Tensor) -> Tensor:
+    return packed if packed.shape == like.shape else packed[..., : like.shape[-1]]
+
+
+def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if tensor.is_contiguous() and dtype in (None, tensor.dtype):
+        return tensor
+    result = tape.scratch(tensor, tensor.shape, dtype or tensor.dtype)
+    copy(result, tensor)
+    return result
+
+
+def flat(tensor: Tensor, first: int, last: int = -1) -> Tensor:
+    """``tensor.flatten(first, last)``. A dense tensor's spatial axes are never copied."""
+    shape, strides = tensor.shape, tensor.stride()
+    axes = [axis for axis in range(tensor.ndim)[first : last + 1 or None] if shape[axis] > 1]
+    joined = all(strides[a] == strides[b] * shape[b] for a, b in itertools.pairwise(axes))
+    return (tensor if joined else contiguous(tensor)).flatten(first, last)

@@ -1,71 +1,29 @@
-"""Weighted sums of samples, with no matrix product: aggregation, attention and depthwise convolution."""
+"""Launching the kernels of the deformable operators. Images are viewed as (N, ..., runs, run)."""
 
-# In a kernel, the fields of a tuple argument are Triton values.
-# mypy: disable-error-code="attr-defined"
-
-from typing import NamedTuple
+from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu import buffers, plans
-from subpixel.gpu.launch import device_function, kernel, launch, plain
-from subpixel.gpu.sampling import (
-    Plane,
-    add_dots,
-    locate,
-    no_dots,
-    plain_slopes,
-    plain_taps,
-    store_slopes,
-    tile_rows,
-    whole_image,
-)
-from subpixel.gpu.scatter import Sink, accumulate, scatter
-from subpixel.gpu.taps import Slopes, Taps
-from subpixel.gpu.tiles import Layout, blend, gather, store_tile
+from subpixel.gpu import buffers, device, gather_kernels, tape
+from subpixel.gpu.gather_kernels import Chunk, Work
+from subpixel.gpu.launch import launch
+from subpixel.gpu.plans import BUSY_THREADS, Plan, Tile, blocks
+from subpixel.gpu.scatter import Sink, accumulate, unit_of
+from subpixel.gpu.taps import Sampling, Slopes
 
-
-class Source(NamedTuple):
-    """What is sampled."""
-
-    image: Tensor  # packed, with one run of channels a group
-    run: int
-    vectors: int  # of a run
-    shapes: Tensor  # the (height, width) of each level of a pyramid
-    levels: int
-    pyramid: bool
-
-
-class Extra(NamedTuple):
-    """A tensor that only depthwise convolution has."""
-
-    data: Tensor
-    present: bool
+THREADS = 128
+LANES, ADDING_LANES = 8, 4  # the most threads that share a row; and of those that add vectors
 
 
 def forward(
-    out: Tensor,
-    image: Tensor,
-    taps: Taps,
-    dtype: torch.dtype,
-    *,
-    scale: float = 1.0,
-    shapes: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    out: Tensor, image: Tensor, sampling: Sampling, dtype: torch.dtype, weight: Any = None, bias: Any = None
 ) -> None:
-    """Fill the (N, C, H, W) ``out`` from ``image``, viewed as (N, ..., groups, run).
-
-    ``scale`` multiplies offsets, unless there are the ``shapes`` of a pyramid. ``weight`` is viewed
-    as (taps, ..., groups, run).
-    """
-    plan = plans.gather_forward(image.shape[0], taps.window.pixels, *image.shape[-2:])
-    source, weights = _source(image, dtype, shapes), _weights(weight, taps, dtype)
-    biases = _extra(None if bias is None else bias.to(buffers.sum_dtype(dtype)).contiguous(), taps)
-    with buffers.written_as(out, dtype) as result:
-        launch(_forward, plan, result, buffers.layout_of(result), source, weights, biases, taps, scale)
+    """Sum each row's samples. Runs are groups; ``weight`` is (taps..., groups, run), and ``bias`` alike."""
+    image, weight = buffers.pack(image, dtype), None if weight is None else buffers.pack(weight, dtype)
+    bias = None if bias is None else buffers.pack(bias, dtype, buffers.sum_dtype(dtype))
+    with buffers.filled(out, dtype) as result:
+        _Pass(image, sampling).launch(gather_kernels.forward, result, weight, bias)
 
 
 def backward(
@@ -73,156 +31,97 @@ def backward(
     slopes: Slopes,
     grad: Tensor,
     image: Tensor,
-    taps: Taps,
+    sampling: Sampling,
     dtype: torch.dtype,
-    *,
-    scale: float = 1.0,
-    shapes: Tensor | None = None,
-    weight: Tensor | None = None,
-    d_weight: Tensor | None = None,
+    weight: Any = None,
+    d_weight: Any = None,
 ) -> None:
-    """Fill the gradients, which are viewed as `forward` views their arguments; ``grad`` as the image."""
-    groups = image.shape[-2]
-    plan = plans.gather_backward(image.shape[0], taps.window.pixels, groups)
-    source, weights, grad = (
-        _source(image, dtype, shapes),
-        _weights(weight, taps, dtype),
-        buffers.pack(grad, dtype),
-    )
-    partial = None
-    if d_weight is not None:  # one for each tile of pixels, summed below in a fixed order
-        partial = weights.data.new_empty((plan.programs // groups, *weights.data.shape))
+    """Fill the gradients, which are viewed as `forward` views their arguments."""
+    grad, image = buffers.pack(grad, dtype), buffers.pack(image, dtype)
+    weight = None if weight is None else buffers.pack(weight, dtype)
 
     def run(sink: Sink) -> None:
-        launch(_backward, plan, grad, source, weights, sink, slopes, _extra(partial, taps), taps, scale)
+        work = _Pass(image, sampling, sink=sink, weighted=weight is not None)
+        if d_weight is None or sink.second_pass:
+            return work.spread(grad, weight, None, sink, slopes, weighs=False)
+        # A sum for each tile of pixels, added up in a fixed order.
+        partial = tape.scratch(
+            grad, (work.tiles // sampling.taps.window.groups, *weight.shape), sink.total.dtype
+        )
+        work.spread(grad, weight, partial, sink, slopes, weighs=True)
+        with buffers.filled(d_weight, dtype, partial.dtype) as total:
+            tape.do(_add_up, total, partial)
 
-    accumulate(d_image, dtype, grad.device, run)
-    if d_weight is not None and partial is not None:
-        d_weight.copy_(buffers.unpadded(partial.sum(0), d_weight))
-
-
-def _source(image: Tensor, dtype: torch.dtype, shapes: Tensor | None) -> Source:
-    run = image.shape[-1]
-    levels = image.new_empty((1, 2), dtype=torch.int64) if shapes is None else shapes
-    vectors = plans.blocks(run, buffers.vector(dtype))
-    return Source(buffers.pack(image, dtype), run, vectors, levels, len(levels), shapes is not None)
-
-
-def _weights(weight: Tensor | None, taps: Taps, dtype: torch.dtype) -> Extra:
-    return _extra(None if weight is None else buffers.pack(weight, dtype).to(buffers.sum_dtype(dtype)), taps)
+    accumulate(d_image, grad, run)
 
 
-def _extra(tensor: Tensor | None, taps: Taps) -> Extra:
-    return Extra(taps.offset.data, False) if tensor is None else Extra(tensor, True)
+def _add_up(total: Tensor, partial: Tensor) -> None:
+    torch.sum(partial, 0, out=total)
 
 
-@kernel
-def _forward(
-    first: tl.int64,
-    out: tl.tensor,
-    layout: Layout,
-    source: Source,
-    weight: Extra,
-    bias: Extra,
-    taps: Taps,
-    scale: tl.float64,
-    TILE: tl.constexpr,
-) -> None:
-    source, taps = Source(*plain(source)), plain_taps(taps)
-    window = taps.window
-    length = source.vectors * (128 // source.image.dtype.element_ty.primitive_bitwidth)
-    pitch = window.groups.to(tl.int64) * length
-    program = first + tl.program_id(0).to(tl.int64)
-    blocks = (source.run + (TILE[1] - 1)) // TILE[1]
-    lane = program % blocks * TILE[1] + tl.arange(0, TILE[1])[None, :]
-    group = program // blocks % window.groups
-    channel, lanes = group * length + lane, lane < length
-    rows = tile_rows(taps, program // blocks // window.groups, TILE[0])
-
-    total = tl.full((TILE[0], TILE[1]), 0, weight.data.dtype.element_ty)
-    whole, end, points = whole_image(taps, scale), tl.full((), 0, tl.int64), window.taps // source.levels
-    for level in range(source.levels):
-        plane, end = _level(source, whole, level, end)
-        for point in range(points):
-            tap = tl.cast(level * points + point, tl.int64)
-            corners = locate(taps, plane, rows, group, tap, pitch).corners
-            factor = tl.load(weight.data + tap * pitch + channel, lanes & weight.present, 1.0)
-            total = tl.fma(blend(corners, gather(source.image, corners, channel, lanes)), factor, total)
-
-    channel, lanes = group * source.run + lane, lane < source.run
-    total += tl.load(bias.data + channel, lanes & bias.present, 0.0)
-    store_tile(out, layout, rows.image, rows.pixel, channel, total, rows.live & lanes)
+def build(columns: Tensor, image: Tensor, sampling: Sampling, chunk: Chunk) -> None:
+    """Fill the (weight groups, pixels, width) ``columns`` from a packed image."""
+    _Pass(image, sampling, chunk, len(columns)).launch(gather_kernels.forward, columns, None, None)
 
 
-@kernel
-def _backward(
-    first: tl.int64,
-    grad: tl.tensor,
-    source: Source,
-    weight: Extra,
+def consume(
+    columns: Tensor,
+    image: Tensor,
+    sampling: Sampling,
+    chunk: Chunk,
     sink: Sink,
     slopes: Slopes,
-    partial: Extra,
-    taps: Taps,
-    scale: tl.float64,
-    TILE: tl.constexpr,
+    rebuild: bool,
 ) -> None:
-    source, taps, slopes = Source(*plain(source)), plain_taps(taps), plain_slopes(slopes)
-    window = taps.window
-    length = source.vectors * (128 // source.image.dtype.element_ty.primitive_bitwidth)
-    pitch = window.groups.to(tl.int64) * length
-    program = first + tl.program_id(0).to(tl.int64)
-    group, tile = program % window.groups, program // window.groups
-    rows = tile_rows(taps, tile, TILE[0])
-    grad_rows = grad + (rows.image * window.pixels + rows.pixel) * pitch
-    reads_image = (slopes.offset.present | slopes.mask.present | partial.present) & ~sink.second_pass
-
-    whole, end, points = whole_image(taps, scale), tl.full((), 0, tl.int64), window.taps // source.levels
-    for level in range(source.levels):
-        plane, end = _level(source, whole, level, end)
-        for point in range(points):
-            tap = tl.cast(level * points + point, tl.int64)
-            sample = locate(taps, plane, rows, group, tap, pitch)
-            dots = no_dots(sample)
-            for start in range(0, length, TILE[1]):
-                lane = start + tl.arange(0, TILE[1])[None, :]
-                channel, lanes = group * length + lane, lane < length
-                grads = tl.load(grad_rows + channel, rows.live & lanes, 0.0).to(sample.value.dtype)
-                d_samples = grads * tl.load(weight.data + tap * pitch + channel, lanes & weight.present, 1.0)
-                if reads_image:
-                    values = gather(source.image, sample.corners, channel, lanes)
-                    dots = add_dots(dots, values, d_samples)
-                    if partial.present:
-                        d_weight = tl.sum(blend(sample.corners, values) * grads, 0, keep_dims=True)
-                        tl.store(partial.data + (tile * window.taps + tap) * pitch + channel, d_weight, lanes)
-                if sink.wanted:
-                    scatter(sink, sample.corners, channel, lanes, d_samples)
-            if reads_image:
-                store_slopes(slopes, window, sample, dots, rows, group, tap)
+    """Use the gradient that ``columns`` holds. With ``rebuild``, leave the columns themselves there."""
+    _Pass(image, sampling, chunk, len(columns), sink).spread(columns, None, None, sink, slopes, rebuild)
 
 
-@device_function
-def _level(source: Source, whole: Plane, level: tl.tensor, start: tl.tensor) -> tl.tuple:
-    """The level of the pyramid that begins at ``start``, and where it ends; or else the ``whole`` image.
+class _Pass:
+    """The programs of one launch: over all pixels, or over a ``chunk`` of columns in weight ``groups``.
 
-    The host may never have seen the shapes. If they do not fill the image exactly, the scale is
-    NaN: the samples are then NaN, and touch no memory.
+    A backward program is one warp, whose threads pool their slopes without waiting for others. With
+    weights it is larger, so that there are few partial sums.
     """
-    height = tl.load(source.shapes + 2 * level, source.pyramid, 1)
-    width = tl.load(source.shapes + 2 * level + 1, source.pyramid, 1)
-    room = whole.height.to(tl.int64) * whole.width - start
-    fits = (height > 0) & (width > 0) & (height <= room // tl.maximum(width, 1))
-    fits &= (level < source.levels - 1) | (height * width == room)
-    height, width = tl.where(fits, height, 0), tl.where(fits, width, 0)
-    plane = whole
-    if source.pyramid:
-        unit = tl.where(fits, 1.0, float("nan")).to(whole.shift.dtype)
-        plane = Plane(
-            start,
-            height.to(whole.height.dtype),
-            width.to(whole.width.dtype),
-            unit * height,
-            unit * width,
-            whole.shift - 0.5,
+
+    def __init__(
+        self,
+        image: Tensor,
+        sampling: Sampling,
+        chunk: Chunk | None = None,
+        groups: int = 1,
+        sink: Sink | None = None,
+        weighted: bool = False,
+    ) -> None:
+        window, has_columns = sampling.taps.window, chunk is not None
+        chunk = chunk or Chunk(0, image.shape[0], 0, window.pixels)
+        unit = buffers.vector(image.dtype) if sink is None else unit_of(sink)
+        units = image.shape[-2] * image.shape[-1] // (window.groups * unit)
+        lanes = min(1 << (units - 1).bit_length(), LANES if sink is None or unit == 1 else ADDING_LANES)
+        threads = THREADS if sink is None or weighted else device.target().warp_size
+        tile, pixels = Tile(threads // lanes, lanes * unit, threads), chunk.images * chunk.pixels
+
+        self.tiles = (
+            blocks(pixels, tile.rows) * window.groups
+            if weighted
+            else blocks(pixels * window.groups, tile.rows)
         )
-    return plane, start + height * width
+        share = blocks(window.taps, blocks(BUSY_THREADS, self.tiles * threads))
+        parts = blocks(units, lanes) if sink is None and not has_columns else blocks(window.taps, share)
+        levels = 1 if sampling.shapes is None else sampling.shapes.shape[0]
+        work = Work(units, units * window.groups // groups, parts, share, levels)
+        self.plan, self.sources = Plan(self.tiles * parts, tile), (image, sampling.shapes)
+        self.described = sampling.taps, chunk, work, sampling.scale
+        self.constants = {"UNIT": unit, "TERMS": sampling.terms, "COLUMNS": has_columns}
+
+    def launch(self, kernel: Any, rows: Tensor, *arguments: Any, **constants: Any) -> None:
+        launch(
+            kernel, self.plan, rows, *self.sources, *arguments, *self.described, **self.constants, **constants
+        )
+
+    def spread(
+        self, grad: Tensor, weight: Any, partial: Any, sink: Sink, slopes: Slopes, weighs: bool
+    ) -> None:
+        sloped = (slopes.offset.present or slopes.mask.present) and not sink.second_pass
+        wanted = {"SCATTERS": sink.wanted, "SLOPED": sloped, "WEIGHS": weighs}
+        self.launch(gather_kernels.backward, grad, weight, partial, sink, slopes, **wanted)

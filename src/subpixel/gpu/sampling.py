@@ -1,201 +1,252 @@
-"""Device functions that turn offsets and masks into bilinear samples, and gradients back into both.
+"""Device functions that turn offsets and masks into linear samples of any rank, and gradients back into both.
 
-A mask may be a jet (c0, c1, c2, c3), which makes the sample ``c0·B + c1·∂B/∂u + c2·∂B/∂v + c3·∂²B/∂u∂v``
-for the bilinear sample B and the stored offsets (u, v). That only changes the four corner weights,
-so the same kernels give derivatives of every order.
+A mask may be a jet (see ``subpixel.rules.bilinear``). That only changes the corners' weights, so the same
+code gives derivatives of every order. Bit a of a corner's number says that it is the higher one along
+axis a; of a jet's term, that it is differentiated along that axis.
 """
 
-# In a kernel, the fields of a tuple argument are Triton values.
-# mypy: disable-error-code="attr-defined"
+# In a kernel, the fields of a tuple argument are Triton values, and tuples grow.
+# mypy: disable-error-code="attr-defined, assignment, misc, var-annotated"
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from subpixel.gpu.launch import device_function, plain
+from subpixel.gpu.launch import device_function
 from subpixel.gpu.taps import Field, Slopes, Taps, Window
-from subpixel.gpu.tiles import Corners
+from subpixel.gpu.tiles import Corners, rounded
 
 
 class Rows(NamedTuple):
-    """The output pixels of a tile, as columns of shape (pixels, 1)."""
+    """A tile's rows, each of which is one group of one output pixel."""
 
+    live: Any
     image: Any
     pixel: Any
-    live: Any
-    y: Any
-    x: Any
+    group: Any
 
 
 class Plane(NamedTuple):
-    """The map that is sampled: the whole image, or one level of a pyramid."""
+    """The map that is sampled: the whole image, or one level of a pyramid. Tuples go by axis."""
 
-    start: Any  # its first position in the image
-    height: Any
-    width: Any
-    scale_y: Any
-    scale_x: Any
-    shift: Any
+    start: Any  # the address of each row's first pixel
+    lengths: Any
+    steps: Any  # in elements
+    scales: Any
+    origins: Any  # the position of each row
 
 
-class Axis(NamedTuple):
+class Place(NamedTuple):
+    """Where the samples lie along one axis."""
+
     low: Any
     fraction: Any
     slope: Any  # of the fraction, by the stored offset
+    has_low: Any
+    has_high: Any
     inside: Any
+    unknown: Any
 
 
-class Sample(NamedTuple):
-    corners: Corners
-    y: Axis
-    x: Axis
-    value: Any  # the jet's factors of the sample and of its slopes
-    by_y: Any
-    by_x: Any
+class Samples(NamedTuple):
+    corners: Corners  # of shape (rows, 1)
+    valid: Any
+    places: Any
+    jet: Any  # the mask's terms
     blank: Any  # NaN for a NaN offset, otherwise 0
 
 
 @device_function
-def plain_taps(taps: Taps) -> Taps:
-    return Taps(Field(*plain(taps.offset)), Field(*plain(taps.mask)), Window(*plain(taps.window)))
+def whole_image(taps: Taps, rows: Rows, pitch: tl.tensor, scale: tl.tensor, REAL: tl.constexpr) -> Plane:
+    """Of a packed image with ``pitch`` elements a pixel."""
+    # Signals are long enough for float32 to lose most of an offset's fraction.
+    KIND: tl.constexpr = tl.float64 if len(taps.axes) == 1 else REAL
+    return Plane(
+        rows.image * taps.window.area * pitch,
+        [axis.length for axis in taps.axes],
+        [axis.step * pitch for axis in taps.axes],
+        [tl.full((), scale, KIND) for axis in taps.axes],
+        [
+            ((rows.pixel // axis.every % axis.outputs).to(tl.int64) * axis.stride + axis.origin).to(KIND)
+            for axis in taps.axes
+        ],
+    )
 
 
 @device_function
-def plain_slopes(slopes: Slopes) -> Slopes:
-    return Slopes(Field(*plain(slopes.offset)), Field(*plain(slopes.mask)))
+def level_of(
+    taps: Taps,
+    rows: Rows,
+    pitch: tl.tensor,
+    shape: tl.tensor,
+    start: tl.tensor,
+    last: tl.tensor,
+    REAL: tl.constexpr,
+) -> tl.tuple:
+    """The level of a pyramid that begins at pixel ``start``, and where it ends.
 
-
-@device_function
-def whole_image(taps: Taps, scale: tl.tensor) -> Plane:
-    dtype: tl.constexpr = taps.offset.data.dtype.element_ty
-    factor = tl.full((), scale, dtype)
-    start, shift = tl.full((), 0, tl.int64), tl.full((), 0, dtype)
-    return Plane(start, taps.window.height, taps.window.width, factor, factor, shift)
-
-
-@device_function
-def tile_rows(taps: Taps, tile: tl.tensor, PIXELS: tl.constexpr) -> Rows:
-    """Tile number ``tile`` of the batch. A tile never spans two images."""
-    window = taps.window
-    dtype: tl.constexpr = taps.offset.data.dtype.element_ty
-    tiles = (window.pixels + (PIXELS - 1)) // PIXELS
-    pixel = tile % tiles * PIXELS + tl.arange(0, PIXELS)[:, None]
-    narrow = pixel.to(window.pixels.dtype)  # 32-bit division is far cheaper
-    y = (narrow // window.row).to(tl.int64) * window.stride_y + window.origin_y
-    x = (narrow % window.row).to(tl.int64) * window.stride_x + window.origin_x
-    return Rows(tile // tiles, pixel, pixel < window.pixels, y.to(dtype), x.to(dtype))
+    The host may never have seen the shapes. If they do not fill the image exactly, the scale is
+    NaN: the samples are then NaN, and touch no memory.
+    """
+    height, width, room = tl.load(shape), tl.load(shape + 1), taps.window.area - start
+    fits = (height > 0) & (width > 0) & (height.to(tl.float32) * width.to(tl.float32) < 2.0**62)
+    fits &= tl.where(last, height * width == room, height * width <= room)
+    height, width = tl.where(fits, height, 0).to(start.dtype), tl.where(fits, width, 0).to(start.dtype)
+    unit, origin = tl.where(fits, 1.0, float("nan")).to(REAL), tl.full((), -0.5, REAL)
+    first = (rows.image * taps.window.area + start) * pitch
+    plane = Plane(
+        first, (width, height), (pitch, width * pitch), (unit * width, unit * height), (origin, origin)
+    )
+    return plane, start + height * width
 
 
 @device_function
 def locate(
-    taps: Taps, plane: Plane, rows: Rows, group: tl.tensor, tap: tl.tensor, pitch: tl.tensor
-) -> Sample:
-    """One tap of each row, in a packed image with ``pitch`` elements a pixel."""
-    offset, mask, window = taps
-    dtype: tl.constexpr = offset.data.dtype.element_ty
-    place = (tap + (tap >= window.skipped).to(tl.int32)).to(tl.int32)
-    major, minor = (place // window.minor).to(tl.int64), (place % window.minor).to(tl.int64)
-    grid_y = (tl.where(window.x_first, minor, major) * window.dilation_y - window.centre_y).to(dtype)
-    grid_x = (tl.where(window.x_first, major, minor) * window.dilation_x - window.centre_x).to(dtype)
+    taps: Taps,
+    plane: Plane,
+    rows: Rows,
+    tap: tl.tensor,
+    SLIDES: tl.constexpr,
+    TERMS: tl.constexpr,
+    REAL: tl.constexpr,
+) -> Samples:
+    """One tap of each row."""
+    RANK: tl.constexpr = len(taps.axes)
+    places = ()
+    rest = tap + (tap >= taps.window.skipped).to(tl.int32)
+    for a in tl.static_range(RANK - 1, -1, -1):
+        position, scale, axis = plane.origins[a], plane.scales[a], taps.axes[a]
+        if SLIDES:
+            index = rest
+            if a > 0:
+                rest = index // axis.taps
+                index -= rest * axis.taps
+            position += scale * (index.to(tl.int64) * axis.dilation - axis.centre).to(scale.dtype)
+        position += scale * tl.load(_at(taps.offset, rows, tap, a), rows.live, 0.0).to(scale.dtype)
+        places = (_place(position, plane.lengths[a], scale, taps.window, SLIDES, REAL),) + places  # noqa: RUF005
 
-    y_slot = window.x_first.to(tl.int64)
-    offsets = _address(offset, rows, group, tap)
-    dy = tl.load(offsets + y_slot * offset.lead, rows.live, 0.0)
-    dx = tl.load(offsets + (1 - y_slot) * offset.lead, rows.live, 0.0)
-    at_y = rows.y + (plane.shift + plane.scale_y * grid_y) + plane.scale_y * dy
-    at_x = rows.x + (plane.shift + plane.scale_x * grid_x) + plane.scale_x * dx
-    y = _axis(at_y, plane.height, plane.scale_y, window)
-    x = _axis(at_x, plane.width, plane.scale_x, window)
-    inside = rows.live & y.inside & x.inside
+    first, inside, unknown = plane.start, rows.live, places[0].unknown
+    for a in tl.static_range(RANK):
+        first += places[a].low * plane.steps[a]
+        inside, unknown = inside & places[a].inside, unknown | places[a].unknown
+    address, valid = [first], [inside]
+    for a in tl.static_range(RANK - 1, -1, -1):
+        address, valid = _both_sides(address, valid, plane.steps[a], places[a])
 
     # An outside sample has weights of 0; a NaN one has NaN weights, and reads nothing either.
-    blank = tl.where(rows.live & ((at_y != at_y) | (at_x != at_x)), float("nan"), 0.0).to(dtype)
-    masks = _address(mask, rows, group, tap)
-    value = tl.where(inside, tl.load(masks, rows.live & mask.present, 1.0), blank)
-    by_y = tl.load(masks + (1 + y_slot) * mask.lead, inside & mask.jet, 0.0)
-    by_x = tl.load(masks + (2 - y_slot) * mask.lead, inside & mask.jet, 0.0)
-    by_both = tl.load(masks + mask.lead.to(tl.int64) * 3, inside & mask.jet, 0.0)
+    blank = tl.where(unknown & rows.live, float("nan"), 0.0).to(REAL)
+    jet = ()
+    for term in tl.static_range(TERMS):
+        value = tl.load(_at(taps.mask, rows, tap, term), rows.live & taps.mask.present, 1.0)
+        jet += (tl.where(inside, value.to(REAL), blank),)
+    corners = Corners(_upright(address), _upright(valid), _upright(_weights(jet, places, TERMS)))
+    return Samples(corners, valid, places, jet, blank)
 
-    down, across, twist = by_y * y.slope, by_x * x.slope, by_both * (y.slope * x.slope)
-    top, bottom = value * (1 - y.fraction) - down, value * y.fraction + down
-    top_tilt, bottom_tilt = across * (1 - y.fraction) - twist, across * y.fraction + twist
-    weight = (
-        top * (1 - x.fraction) - top_tilt,
-        top * x.fraction + top_tilt,
-        bottom * (1 - x.fraction) - bottom_tilt,
-        bottom * x.fraction + bottom_tilt,
+
+@device_function
+def no_dots(samples: Samples, TILE: tl.constexpr) -> tl.tuple:
+    return [tl.full((TILE[0], TILE[1]), 0, weight.dtype) for weight in samples.corners.weight]
+
+
+@device_function
+def add_dots(dots: tl.tuple, pixels: tl.tuple, grad: tl.tensor) -> tl.tuple:
+    """``dots`` plus each corner's pixels times the gradient of the sample, channel by channel."""
+    sums = ()
+    for k in tl.static_range(len(dots)):
+        sums += (tl.fma(pixels[k], grad, dots[k]),)
+    return sums
+
+
+@device_function
+def store_slopes(slopes: Slopes, rows: Rows, tap: tl.tensor, samples: Samples, dots: tl.tuple) -> None:
+    """The transpose of `_weights` turns the corners' dot products into the gradient of a jet."""
+    RANK: tl.constexpr = len(samples.places)
+    found = ()
+    for k in tl.static_range(1 << RANK):
+        found += (tl.where(samples.valid[k], tl.sum(dots[k], 1), samples.blank),)
+    for a in tl.static_range(RANK):
+        place = samples.places[a]
+        levels = ()
+        rises = ()
+        for k in tl.static_range(0, 1 << RANK, 2):
+            levels += (tl.fma(found[k], 1 - place.fraction, found[k + 1] * place.fraction),)
+            rises += ((found[k + 1] - found[k]) * place.slope,)
+        found = levels + rises
+    for a in tl.static_range(RANK):
+        slope = samples.jet[0] * found[1 << a]
+        for term in tl.static_range(1, len(samples.jet)):
+            if term & (1 << a) == 0:
+                slope += samples.jet[term] * found[term + (1 << a)]
+        _store(slopes.offset, rows, tap, a, slope)
+    for term in tl.static_range(len(samples.jet)):
+        _store(slopes.mask, rows, tap, term, found[term])
+
+
+@device_function
+def _upright(values: tl.tuple) -> tl.tuple:
+    """Only at the end: Triton would load an array of that shape once for each channel that a thread holds."""
+    return [value[:, None] for value in values]
+
+
+@device_function
+def _store(field: Field, rows: Rows, tap: tl.tensor, LEAD: tl.constexpr, value: tl.tensor) -> None:
+    tl.store(
+        _at(field, rows, tap, LEAD), rounded(value, field.data.dtype.element_ty), rows.live & field.present
     )
-    above, below = inside & (y.low >= 0) & (y.low < plane.height), inside & (y.low + 1 < plane.height)
-    left, right = (x.low >= 0) & (x.low < plane.width), x.low + 1 < plane.width
-    valid = (above & left, above & right, below & left, below & right)
-    position = (
-        rows.image * window.height * window.width + plane.start + y.low.to(tl.int64) * plane.width + x.low
-    )
-    upper, lower = position * pitch, (position + plane.width) * pitch
-    corners = Corners((upper, upper + pitch, lower, lower + pitch), valid, weight)
-    return Sample(corners, y, x, value, by_y, by_x, blank)
 
 
 @device_function
-def no_dots(sample: Sample) -> tl.tuple:
-    zero = tl.full(sample.value.shape, 0, sample.value.dtype)
-    return zero, zero, zero, zero
+def _at(field: Field, rows: Rows, tap: tl.tensor, LEAD: tl.constexpr) -> tl.tensor:
+    start = rows.image * field.image + rows.group * field.group + rows.pixel * field.pixel
+    return field.data + (start + LEAD * field.lead + tap * field.tap)
 
 
 @device_function
-def add_dots(dots: tl.tuple, values: tl.tuple, grad: tl.tensor) -> tl.tuple:
-    """``dots`` plus each corner's pixels dotted with the gradient of the sample."""
-    return [dots[k] + tl.sum(values[k] * grad, 1, keep_dims=True) for k in (0, 1, 2, 3)]
-
-
-@device_function
-def store_slopes(
-    slopes: Slopes,
+def _place(
+    position: tl.tensor,
+    length: tl.tensor,
+    scale: tl.tensor,
     window: Window,
-    sample: Sample,
-    dots: tl.tuple,
-    rows: Rows,
-    group: tl.tensor,
-    tap: tl.tensor,
-) -> None:
-    """Write the gradients of one tap's offset and mask, from its ``dots`` over all the group's channels."""
-    y, x = sample.y, sample.x
-    top_left, top_right, bottom_left, bottom_right = [
-        tl.where(sample.corners.valid[k], dots[k], sample.blank) for k in (0, 1, 2, 3)
-    ]
-    top = top_left * (1 - x.fraction) + top_right * x.fraction
-    bottom = bottom_left * (1 - x.fraction) + bottom_right * x.fraction
-    top_rise, bottom_rise = top_right - top_left, bottom_right - bottom_left
-    value = top * (1 - y.fraction) + bottom * y.fraction
-    by_y = (bottom - top) * y.slope
-    by_x = (top_rise * (1 - y.fraction) + bottom_rise * y.fraction) * x.slope
-    by_both = (bottom_rise - top_rise) * (y.slope * x.slope)
-
-    offset, mask = slopes
-    y_slot = window.x_first.to(tl.int64)
-    offsets, wanted = _address(offset, rows, group, tap), rows.live & offset.present
-    tl.store(offsets + y_slot * offset.lead, sample.value * by_y + sample.by_x * by_both, wanted)
-    tl.store(offsets + (1 - y_slot) * offset.lead, sample.value * by_x + sample.by_y * by_both, wanted)
-    masks = _address(mask, rows, group, tap)
-    tl.store(masks, value, rows.live & mask.present)
-    if mask.jet:
-        tl.store(masks + (1 + y_slot) * mask.lead, by_y, rows.live)
-        tl.store(masks + (2 - y_slot) * mask.lead, by_x, rows.live)
-        tl.store(masks + mask.lead.to(tl.int64) * 3, by_both, rows.live)
-
-
-@device_function
-def _address(field: Field, rows: Rows, group: tl.tensor, tap: tl.tensor) -> tl.tensor:
-    start = rows.image * field.image + group * field.group + tl.cast(tap, tl.int64) * field.tap
-    return field.data + start + rows.pixel * field.pixel
-
-
-@device_function
-def _axis(position: tl.tensor, size: tl.tensor, scale: tl.tensor, window: Window) -> Axis:
+    MAY_CLAMP: tl.constexpr,
+    REAL: tl.constexpr,
+) -> Place:
     border = tl.where(window.clamped, 0.0, -1.0)
-    inside = ((position > border) | (window.closed & (position == border))) & (position < size)
-    position = tl.where(inside, position, 0.0)
-    floor = tl.floor(position)
-    low = floor.to(size.dtype)
-    held = window.clamped & (low >= size - 1)
-    return Axis(low, tl.where(held, 0.0, position - floor), tl.where(held, 0.0, scale), inside)
+    inside = ((position > border) | (window.closed & (position == border))) & (position < length)
+    safe = tl.where(inside, position, 0.0)
+    floor = tl.floor(safe)
+    low = floor.to(length.dtype)
+    fraction, slope, has_high = (safe - floor).to(REAL), scale.to(REAL), low < length - 1
+    if MAY_CLAMP:
+        held = window.clamped & ~has_high
+        fraction, slope = tl.where(held, 0.0, fraction), tl.where(held, 0.0, slope)
+    return Place(low, fraction, slope, (low >= 0) & (low < length), has_high, inside, position != position)
+
+
+@device_function
+def _both_sides(address: tl.tuple, valid: tl.tuple, step: tl.tensor, place: Place) -> tl.tuple:
+    """The corners along some axes, with one more axis in front of those."""
+    addresses = ()
+    valids = ()
+    for k in tl.static_range(len(address)):
+        addresses += (address[k], address[k] + step)
+        valids += (valid[k] & place.has_low, valid[k] & place.has_high)
+    return addresses, valids
+
+
+@device_function
+def _weights(jet: tl.tuple, places: tl.tuple, TERMS: tl.constexpr) -> tl.tuple:
+    """Axis by axis, each term becomes its share at either corner, and those along that axis are used up."""
+    for a in tl.static_range(len(places)):
+        lows = ()
+        highs = ()
+        if TERMS == 1:
+            for k in tl.static_range(1 << a):
+                lows += (jet[k] * (1 - places[a].fraction),)
+                highs += (jet[k] * places[a].fraction,)
+        else:
+            for k in tl.static_range(0, TERMS, 2):
+                rise = jet[k + 1] * places[a].slope
+                lows += (jet[k] * (1 - places[a].fraction) - rise,)
+                highs += (jet[k] * places[a].fraction + rise,)
+        jet = lows + highs  # the axis's bit goes last, so the next axis's is first
+    return jet

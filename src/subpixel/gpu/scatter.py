@@ -16,7 +16,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu import buffers
+from subpixel.gpu import buffers, device, tape
 from subpixel.gpu.launch import device_function
 from subpixel.gpu.tiles import Corners
 
@@ -34,39 +34,53 @@ class Sink(NamedTuple):
     second_pass: bool
 
 
-def accumulate(
-    view: Tensor | None, dtype: torch.dtype, device: torch.device, run: Callable[[Sink], None]
-) -> None:
-    """Fill ``view`` with what ``run`` scatters, at the addresses of that view packed as ``dtype``."""
-    wide = buffers.sum_dtype(dtype)
+def accumulate(view: Tensor | None, like: Tensor, run: Callable[[Sink], None]) -> None:
+    """Fill ``view`` with what ``run`` scatters, at the addresses of that view packed as ``like`` is."""
+    wide = buffers.sum_dtype(like.dtype)
     if view is None:
-        unused = torch.empty(1, dtype=wide, device=device)
+        unused = tape.scratch(like, (1,), wide)
         return run(Sink(unused, unused, unused, False, False))
-    shape = (*view.shape[:-1], buffers.padded(view.shape[-1], dtype))
-    total = view.zero_() if buffers.is_packed(view, shape, wide) else view.new_zeros(shape, dtype=wide)
-    add_into(total, run)
-    if total is not view:
-        view.copy_(buffers.unpadded(total, view))
+    with buffers.filled(view, like.dtype, wide) as total:
+        sum_into(total, run)
 
 
-def add_into(total: Tensor, run: Callable[[Sink], None]) -> None:
-    """Add what ``run`` scatters to ``total``, which holds dense zeros of float32 or float64."""
+def sum_into(total: Tensor, run: Callable[[Sink], None]) -> None:
+    """Fill the dense ``total``, of float32 or float64, with the sum of what ``run`` scatters."""
+    tape.do(Tensor.zero_, total)
     if not torch.are_deterministic_algorithms_enabled():
         return run(Sink(total, total, total, True, False))
-    scale, fixed = torch.zeros_like(total), torch.zeros_like(total, dtype=torch.int64)
+    scale, fixed = (
+        tape.scratch(total, total.shape, each, total.stride()) for each in (total.dtype, torch.int64)
+    )
+    tape.do(Tensor.zero_, scale)
+    tape.do(Tensor.zero_, fixed)
     run(Sink(total, scale, fixed, True, False))
-    torch.div(fixed.to(total.dtype).reciprocal_().mul_(2.0**61), scale, out=scale)
-    scale.clamp_(max=torch.finfo(total.dtype).max / 4)
-    integer, exponent = EXPONENT[total.dtype]
+    tape.do(_choose_units, scale, fixed)
+    run(Sink(total, scale, fixed, True, True))
+    tape.do(Tensor.addcdiv_, total, fixed, scale)
+
+
+def unit_of(sink: Sink) -> int:
+    """The neighbouring channels that a thread should hold, to add them at once.
+
+    Without vector atomics that is one, so that a warp's additions fall into few sectors.
+    """
+    is_vector = sink.fixed.dtype == torch.float32 and device.has_vector_atomics()
+    return buffers.vector(torch.float32) if is_vector else 1
+
+
+def _choose_units(scale: Tensor, fixed: Tensor) -> None:
+    torch.div(fixed.to(scale.dtype).reciprocal_().mul_(2.0**61), scale, out=scale)
+    scale.clamp_(max=torch.finfo(scale.dtype).max / 4)
+    integer, exponent = EXPONENT[scale.dtype]
     scale.view(integer).bitwise_and_(exponent)
-    run(Sink(total, scale, fixed.zero_(), True, True))
-    total.addcdiv_(fixed.to(total.dtype), scale)
+    fixed.zero_()
 
 
 @device_function
 def scatter(sink: Sink, corners: Corners, channel: tl.tensor, lanes: tl.tensor, value: tl.tensor) -> None:
     """The adjoint of sampling: add ``value``, times each corner's weight, to that corner."""
-    for k in tl.static_range(4):
+    for k in tl.static_range(len(corners.address)):
         add(sink, corners.address[k] + channel, corners.weight[k] * value, corners.valid[k] & lanes)
 
 

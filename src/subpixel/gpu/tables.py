@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from subpixel.core import cache
+from subpixel.gpu import buffers, tape
 from subpixel.gpu.plans import VECTOR_BYTES, blocks
 
 
@@ -19,22 +20,46 @@ class _Staged(NamedTuple):
 _captured: dict[int, Tensor] = {}  # a CUDA graph reads these at every replay, so they are never freed
 
 
-def upload(key: Hashable, build: Callable[[], list[np.ndarray]], device: torch.device) -> list[Tensor]:
-    """The arrays of ``build()`` on ``device``, by one copy on its current stream.
+class _Sender:
+    def __init__(self, pinned: Tensor) -> None:
+        self.holdings = (pinned,)
+
+    def __call__(self, destination: Tensor) -> None:
+        (pinned,) = self.holdings
+        if destination.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured[id(pinned)] = pinned
+        destination.copy_(pinned, non_blocking=True)
+
+
+def upload(key: Hashable, build: Callable[[], list[np.ndarray]], like: Tensor) -> list[Tensor]:
+    """The arrays of ``build()`` on the device of ``like``, by one copy on its current stream.
 
     What is cached under ``key`` is the pinned source of that copy. A cached copy on the device would
-    need guarding against use from other streams.
+    need guarding against use from other streams, and must not lie in a CUDA graph's pool.
     """
-    pinned = device.type == "cuda"
-    staged = cache.get((upload, key, pinned))
-    if staged is None:
-        staged = cache.put((upload, key, pinned), _stage(build(), pinned))
-    if pinned:
-        with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                _captured[id(staged.data)] = staged.data
-    data = staged.data.to(device, non_blocking=True)
-    return [data[place].view(like.dtype).view(like.shape) for place, like in staged.parts]
+    staged = _staged(key, build, like.is_cuda)
+    data = tape.scratch(like, staged.data.shape, torch.uint8)
+    tape.do(_Sender(staged.data), data)
+    return [data[place].view(part.dtype).view(part.shape) for place, part in staged.parts]
+
+
+def beside(like: Tensor, integers: Tensor) -> Tensor:
+    """A few integers, as contiguous int64 on the device of ``like``. The host reads only its own."""
+    if integers.device == like.device:
+        return buffers.contiguous(integers, torch.int64)
+    result = tape.scratch(like, integers.shape, torch.int64)
+    tape.do(send_integers if integers.is_cpu else Tensor.copy_, result, integers)
+    return result
+
+
+def send_integers(result: Tensor, integers: Tensor) -> None:
+    key = integers.shape, *integers.flatten().tolist()
+    staged = _staged(key, lambda: [np.array(key[1:], np.int64).reshape(key[0])], result.is_cuda)
+    _Sender(staged.parts[0][1])(result)
+
+
+def _staged(key: Hashable, build: Callable[[], list[np.ndarray]], pinned: bool) -> _Staged:
+    return cache.get((upload, key, pinned)) or cache.put((upload, key, pinned), _stage(build(), pinned))
 
 
 def _stage(arrays: list[np.ndarray], pinned: bool) -> _Staged:

@@ -1,24 +1,22 @@
 """The taps of the deformable operators, as the host describes them to a kernel.
 
-Convolution, aggregation and attention differ only in these numbers. On each axis, tap i of output
-pixel o lies at ``o·stride + origin + scale·(i·dilation − centre + offset)``.
+Convolution, aggregation and attention differ only in these numbers. On each axis, tap i of output o lies
+at ``o·stride + origin + scale·(i·dilation − centre + offset)``. Axes are listed in the order of an
+offset's components, and taps are numbered with the last of them fastest.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from subpixel.core.borders import Border
 from subpixel.gpu import buffers
-
-# Views offsets or masks, given the length of the leading axis, as (lead, N, groups, taps, pixels).
-Arrange = Callable[[Tensor, int], Tensor]
 
 
 class Field(NamedTuple):
-    """Offsets or masks, and their strides. The leading axis holds components, or the terms of a jet."""
+    """Offsets, masks or their gradient, with strides. ``lead`` is that of components, or a jet's terms."""
 
     data: Tensor
     lead: int
@@ -27,37 +25,35 @@ class Field(NamedTuple):
     tap: int
     pixel: int
     present: bool
-    jet: bool
+
+
+class Axis(NamedTuple):
+    length: int
+    step: int  # in the image, in pixels
+    outputs: int = 1
+    every: int = 1  # the output pixels from one of those to the next
+    taps: int = 1
+    stride: int = 0
+    origin: int = 0
+    dilation: int = 0
+    centre: int = 0
 
 
 class Window(NamedTuple):
-    """Where the taps lie at zero offset, and the rule at the border."""
-
-    height: int
-    width: int
-    pixels: int  # of one output image
-    row: int  # the width of the output
+    area: int  # of an image,
+    pixels: int  # and of an output image
     groups: int
     taps: int
-    stride_y: int = 0
-    stride_x: int = 0
-    origin_y: int = 0
-    origin_x: int = 0
-    dilation_y: int = 0
-    dilation_x: int = 0
-    centre_y: int = 0
-    centre_x: int = 0
-    minor: int = 1  # the taps along the axis that is numbered first
-    skipped: int = 0  # the place in the grid that has no tap, or one past them all
-    x_first: bool = True  # offsets are (x, y), and taps are numbered column by column
-    closed: bool = False  # these two are from a core.borders.Border: its includes_low,
-    clamped: bool = False  # and its clamps
+    skipped: int  # the place in the grid that has no tap, or one past them all
+    closed: bool  # these two are from a core.borders.Border: its includes_low,
+    clamped: bool  # and its clamps
 
 
 class Taps(NamedTuple):
     offset: Field
     mask: Field
     window: Window
+    axes: tuple[Axis, ...]
 
 
 class Slopes(NamedTuple):
@@ -67,56 +63,59 @@ class Slopes(NamedTuple):
     mask: Field
 
 
-def sliding_window(image: Tensor, offset: Tensor, taps: int, options: Any) -> Window:
-    """The window over an (N, C, H, W) image, for options with a stride, a padding and a dilation."""
-    (stride_y, stride_x), (top, _, left, _), (dy, dx) = options.stride, options.padding, options.dilation
-    _, channels, height, width = offset.shape
-    return Window(
-        image.shape[2], image.shape[3], height * width, width, channels // (2 * taps), taps,
-        stride_y, stride_x, -top, -left, dy, dx, skipped=taps,
-    )  # fmt: skip
+# From offsets or masks, and whether they are offsets: the field.
+Arrange = Callable[[Tensor, bool], Field]
 
 
-def from_channels(window: Window) -> Arrange:
-    """How to arrange the (N, C, Ho, Wo) offsets and masks of a sliding window."""
+class Sampling(NamedTuple):
+    """All that the kernels need to know of an operator's call, but for the image."""
 
-    def arrange(tensor: Tensor, lead: int) -> Tensor:
-        if lead == 2:
-            return tensor.flatten(2).unflatten(1, (window.groups, window.taps, 2)).movedim(3, 0)
-        return (tensor if lead == 4 else tensor[None]).flatten(3).unflatten(2, (window.groups, window.taps))
+    taps: Taps
+    arrange: Arrange
+    terms: int  # of the mask: more than 1 for a jet
+    scale: float = 1.0
+    shapes: Tensor | None = None  # the (height, width) of each level of a pyramid, which then set the scale
 
-    return arrange
+    def slopes(self, d_offset: Tensor | None, d_mask: Tensor | None) -> Slopes:
+        return Slopes(
+            _absent(self.taps.offset) if d_offset is None else self.arrange(d_offset, True),
+            _absent(self.taps.mask) if d_mask is None else self.arrange(d_mask, False),
+        )
 
 
 def describe(
-    offset: Tensor, mask: Tensor | None, window: Window, arrange: Arrange, dtype: torch.dtype, jet: bool
-) -> Taps:
-    """The taps for an image of ``dtype``."""
-    wide = buffers.sum_dtype(dtype)
-    offsets = _field(arrange(offset.to(wide), 2))
-    if mask is None:
-        return Taps(offsets, _absent(offsets), window)
-    return Taps(offsets, _field(arrange(mask.to(wide), 4 if jet else 1), jet), window)
+    offset: Tensor, mask: Tensor | None, window: Window, axes: Sequence[Axis], arrange: Arrange, jet: bool
+) -> Sampling:
+    offsets = arrange(offset, True)
+    masks = _absent(offsets) if mask is None else arrange(mask, False)
+    return Sampling(Taps(offsets, masks, window, tuple(axes)), arrange, 2 ** len(axes) if jet else 1)
 
 
-@contextlib.contextmanager
-def slopes(d_offset: Tensor | None, d_mask: Tensor | None, taps: Taps, arrange: Arrange) -> Iterator[Slopes]:
-    """The fields that a kernel fills in place of these dense gradients."""
-    with contextlib.ExitStack() as stack:
+def sliding(
+    image: Tensor, offset: Tensor, kernel: Sequence[int], count: int, options: Any, border: Border
+) -> tuple[Window, list[Axis], Arrange]:
+    """``count`` taps over an (N, C, ...) image, for options with a stride, a padding and a dilation."""
+    size, outputs, rank = image.shape[2:], offset.shape[2:], image.ndim - 2
+    axes = [
+        Axis(
+            size[a], math.prod(size[a + 1 :]), outputs[a], math.prod(outputs[a + 1 :]),
+            kernel[a], options.stride[a], -options.padding[2 * a], options.dilation[a],
+        )
+        for a in range(rank)
+    ]  # fmt: skip
 
-        def field(destination: Tensor | None, lead: int, jet: bool = False) -> Field:
-            if destination is None:
-                return _absent(taps.offset)
-            written = stack.enter_context(buffers.written_as(destination, taps.offset.data.dtype))
-            return _field(arrange(written, lead), jet)
+    def arrange(tensor: Tensor, is_offset: bool) -> Field:
+        view = buffers.flat(tensor, tensor.ndim - rank)
+        term, item, channel, pixel = (0, *view.stride())[-4:]
+        lead, tap = (channel, rank * channel) if is_offset else (term, channel)
+        return Field(view, lead, item, count * tap, tap, pixel, True)
 
-        yield Slopes(field(d_offset, 2), field(d_mask, 4 if taps.mask.jet else 1, taps.mask.jet))
-
-
-def _field(view: Tensor, jet: bool = False) -> Field:
-    lead, image, group, tap, pixel = view.stride()
-    return Field(view, lead, image, group, tap, pixel, True, jet)
+    groups = offset.shape[1] // (rank * count)
+    window = Window(
+        math.prod(size), math.prod(outputs), groups, count, count, border.includes_low, border.clamps
+    )
+    return window, axes, arrange
 
 
 def _absent(like: Field) -> Field:
-    return like._replace(present=False, jet=False)
+    return like._replace(present=False)

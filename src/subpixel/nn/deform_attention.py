@@ -166,4 +166,4 @@ def _locations(offsets: Tensor, reference: Tensor | None, shapes: Any) -> Tensor
         return reference[..., :2] + offsets * (0.5 / points) * reference[..., 2:]
     sizes = check.integer_array(adapter, "spatial_shapes", shapes)
     check.shape("spatial_shapes", sizes, (levels, 2), "height and width of each level")
-    return reference + offsets / sizes.to(offsets.device).flip(1)[:, None]
+    return reference + offsets / adapter.beside(offsets, sizes).flip(1)[:, None]

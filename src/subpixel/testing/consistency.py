@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor
 
 from subpixel import settings
+from subpixel.frameworks.torch import releases, triton_support
 from subpixel.ops.arguments import choice
-from subpixel.frameworks.torch import releases
 from subpixel.testing.comparison import (
     ROUNDINGS,
     Tolerance,
@@ -119,7 +118,7 @@ def check_consistency(
 
 def own_backend(device: torch.device) -> str:
     """The backend that subpixel has for a device."""
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
+    if device.type == "cuda" and triton_support.why_not(device, forced=False) is None:
         return "triton"
     return "cpu" if device.type == "cpu" else "reference"
 

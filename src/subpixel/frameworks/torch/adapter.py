@@ -67,6 +67,19 @@ def integers(items: Any) -> Tensor:
     return items.cpu() if isinstance(items, Tensor) else torch.tensor(items, dtype=torch.int64, device="cpu")
 
 
+def beside(like: Tensor, integers: Tensor) -> Tensor:
+    """A few integers on the device of ``like``, without waiting for a GPU."""
+    if not (like.is_cuda and integers.is_cpu and internals.is_plain(integers)):
+        return integers.to(like.device)
+    if not torch.cuda.is_current_stream_capturing():
+        return integers.clone().pin_memory().to(like.device, non_blocking=True)
+    # A CUDA graph would read the host's memory again at each replay, but it keeps a kernel's arguments.
+    result = like.new_empty(integers.shape, dtype=integers.dtype)
+    for element, value in zip(result.view(-1), integers.flatten().tolist(), strict=True):
+        element.fill_(value)
+    return result
+
+
 def label_parts(parts: Sequence[Tensor], like: Tensor) -> Tensor:
     """One (L, 4) tensor an image, as (K, 5) rows that start with the image's index."""
     if not parts:
@@ -77,7 +90,7 @@ def label_parts(parts: Sequence[Tensor], like: Tensor) -> Tensor:
 
 def label_runs(corners: Tensor, counts: Tensor) -> Tensor:
     """(K, 4) boxes and the count of each image, as (K, 5). Boxes beyond the counts get index N."""
-    ends = counts.to(corners.device).cumsum(0)
+    ends = beside(corners, counts).cumsum(0)
     images = (torch.arange(corners.shape[0], device=corners.device)[:, None] >= ends).sum(1, keepdim=True)
     return torch.cat([images.to(corners.dtype), corners], 1)
 
@@ -100,7 +113,7 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
     if torch.compiler.is_compiling():
         return binding.op(*operands, *options, "auto" if is_exporting() else backend)
     step, point = Step.forward(operator, options, backend), (None, *operands)
-    if backend in ("auto", "cpu") and internals.is_eager(operands):
+    if backend != "reference" and internals.is_eager(operands, operands[0].is_cuda):
         return binding.direct(step, point)
     if torch.jit.is_tracing():
         return tracing.run(step, point)

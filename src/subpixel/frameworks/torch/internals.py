@@ -1,5 +1,6 @@
 """Questions that PyTorch answers only through private names, each with a public answer to fall back on."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from subpixel.frameworks.torch.releases import is_wrapped, key_bits
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
+_key = functools.partial(getattr, torch.DispatchKey)
 _transform = find("torch._C._functorch.peek_interpreter_stack")
 _mode_count = find("torch._C._len_torch_dispatch_stack")
 _mode_at = find("torch._C._get_dispatch_stack_at")
@@ -25,21 +27,25 @@ _unsafe_view = find("torch.ops.aten._unsafe_view.default")
 
 HAS_SHORTCUT = None not in (_transform, _mode_count, _has_function_mode, _is_profiling, _keys, _dual_level)
 if HAS_SHORTCUT:
-    _Key = torch.DispatchKey
-    _INFERENCE = torch.DispatchKeySet(_Key.CPU).add(_Key.AutocastCPU)
-    _CPU_KEYS = {key_bits(_INFERENCE), key_bits(_INFERENCE.add(_Key.AutogradCPU).add(_Key.ADInplaceOrView))}
+    _CPU_KEYS, _CUDA_KEYS = (
+        {key_bits(keys), key_bits(keys.add(_key(f"Autograd{kind}")).add(_key("ADInplaceOrView")))}
+        for kind in ("CPU", "CUDA")
+        for keys in [torch.DispatchKeySet(_key(kind)).add(_key(f"Autocast{kind}"))]
+    )
+    _EITHER_KEYS = _CPU_KEYS | _CUDA_KEYS
 
 
-def is_eager(tensors: Sequence[Any]) -> bool:
-    """Whether these are ordinary CPU tensors, and nothing watches or transforms the call.
+def is_eager(tensors: Sequence[Any], on_gpu: bool = False) -> bool:
+    """Whether these are ordinary CPU tensors, or CUDA ones too, and nothing watches or transforms the call.
 
     Then the dispatcher, which costs more than a small kernel, would do nothing but call ours.
     """
     if not HAS_SHORTCUT or torch.compiler.is_compiling():
         return False
+    plain = _EITHER_KEYS if on_gpu else _CPU_KEYS
     for tensor in tensors:
         if isinstance(tensor, Tensor) and (
-            type(tensor) not in _PLAIN or key_bits(_keys(tensor)) not in _CPU_KEYS
+            type(tensor) not in _PLAIN or key_bits(_keys(tensor)) not in plain
         ):
             return False
     return (

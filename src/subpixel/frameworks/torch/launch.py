@@ -1,5 +1,6 @@
 """Allocate a step's results and have the CPU or GPU kernels fill them."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,23 @@ def allocate(step: Step, point: Slots) -> list[Any]:
 
 
 def run(backend: str, step: Step, point: Slots) -> list[Any]:
-    results = allocate(step, point)
+    if backend == "gpu":
+        return _replay().run(step, point, _allocate_checked, _fill)
+    results = _allocate_checked(step, point)
     _fill(backend, step, results, point)
     return results
+
+
+@functools.cache
+def _replay() -> Any:
+    import subpixel.frameworks.torch.replay as replay  # it imports Triton
+
+    return replay
+
+
+def _allocate_checked(step: Step, point: Slots) -> list[Any]:
+    step.operator.check(point[1:], step.options, point[0])
+    return allocate(step, point)
 
 
 def eager(step: Step, point: Slots) -> Tensor:
@@ -62,10 +77,17 @@ def eager(step: Step, point: Slots) -> Tensor:
 
 def _fill(backend: str, step: Step, results: Slots, point: Slots) -> Any:
     tensors = [item if isinstance(item, Tensor) else None for item in point]
+    device = point[step.is_forward].device
     for slot, tensor in enumerate(tensors):
-        if tensor is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
-            name = step.operator.operands[slot - 1].name if slot else "the incoming gradient"
+        if tensor is None or not tensor.numel():
+            continue
+        name = step.operator.operands[slot - 1].name if slot else "the incoming gradient"
+        if not tensor.untyped_storage().nbytes():
             raise RuntimeError(f"{name} has no memory: its storage was freed, as FSDP does between uses")
+        if tensor.device != device and tensor.is_floating_point():
+            raise ValueError(f"{name} is on device {tensor.device}, expected {device}")
+        if tensor.device != device and backend == "cpu":  # sizes, which may lie anywhere
+            tensors[slot] = tensor.cpu()
     if backend == "gpu":
         return kernels.fill(backend, step, results, [t if t is None else t.detach() for t in tensors])
     threads.use_host(torch.get_num_threads(), _LIBRARY)

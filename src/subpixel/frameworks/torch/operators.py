@@ -1,5 +1,6 @@
 """Register ``torch.ops.subpixel``: for each record, a forward and a backward operator."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,16 @@ from torch import Tensor
 from subpixel import settings
 from subpixel.core import backends
 from subpixel.core.record import OPERATORS, Operator, Role, Step
-from subpixel.frameworks.torch import composite, derivatives, flops, internals, launch, releases, schema
+from subpixel.frameworks.torch import (
+    composite,
+    derivatives,
+    flops,
+    internals,
+    launch,
+    releases,
+    schema,
+    triton_support,
+)
 from subpixel.rules import batching
 from subpixel.rules.hessian import Host, Slots, put
 
@@ -23,12 +33,12 @@ _TAGS = (torch.Tag.pt2_compliant_tag, releases.KEEPS_STRIDES)
 
 
 def run(step: Step, point: Slots) -> list[Any]:
-    """Any step, differentiably. One on plain CPU tensors skips the dispatcher."""
+    """Any step, differentiably. One on plain tensors skips the dispatcher."""
     operator = step.operator
     if not step.is_forward and isinstance(point[1], Tensor) and operator.having(Role.SOURCE):
         point = put(point, 1, derivatives.like(step, point[1]))
     binding = BINDINGS[operator.name][not step.is_forward]
-    if step.backend in _ON_CPU and internals.is_eager(point):
+    if step.backend != "reference" and internals.is_eager(point, point[step.is_forward].is_cuda):
         return schema.unpack_results(step, binding.direct(step, point))
     return schema.unpack_results(step, binding.op(*schema.pack(step, point)))
 
@@ -56,16 +66,21 @@ class Binding:
         flops.register(getattr(torch.ops.subpixel, name), operator, forward)
 
     def direct(self, step: Step, point: Slots) -> Any:
-        """What the operator returns, for plain CPU tensors."""
+        """What the operator returns, for plain tensors."""
+        first = point[self.forward]
+        backend = "cpu" if first.is_cpu and step.backend in _ON_CPU else _choose(step, point, first.device)
+        if backend not in ("cpu", "gpu"):
+            return schema.pack_results(step, composite.run(backend, HOST, step, point), first)
 
         def compute() -> Any:
-            if self.forward:
+            if self.forward and backend == "cpu":
                 return launch.eager(step, point)
-            self.operator.check(point[1:], step.options, point[0])
-            return schema.pack_results(step, launch.run("cpu", step, point), point[0])
+            results = launch.run(backend, step, point)
+            return results[0] if self.forward else schema.pack_results(step, results, first)
 
         if torch.is_grad_enabled() and True in [t.requires_grad for t in point if isinstance(t, Tensor)]:
-            return self._recorder.eager(step._replace(backend="cpu"), point, compute)
+            settled = step._replace(backend="cpu" if backend == "cpu" else "triton")
+            return self._recorder.eager(settled, point, compute)
         return compute()
 
     def _unpack(self, arguments: Sequence[Any]) -> tuple[Step, list[Any], str]:
@@ -74,11 +89,8 @@ class Binding:
         forced = step.backend
         if forced == "auto" and not releases.is_exporting():  # a saved program obeys where it runs
             forced = PINNED if settings.choice.backend == "auto" else settings.choice.backend
-        device, operands = arguments[0].device.type, point[1:] if self.forward else None
-        backend = backends.choose(
-            backends.Request(self.operator, operands, step.options, "PyTorch", device, forced)
-        )
-        return step._replace(backend=forced), point, backend
+        step = step._replace(backend=forced)
+        return step, point, _choose(step, point, arguments[0].device)
 
     def _fake(self, *arguments: Any) -> Any:
         if _is_onnx_export():
@@ -90,9 +102,9 @@ class Binding:
 
     def _kernel(self, *arguments: Any) -> Any:
         step, point, backend = self._unpack(arguments)
-        self.operator.check(point[1:], step.options, point[0])
         if backend in ("cpu", "gpu"):
             return schema.pack_results(step, launch.run(backend, step, point), arguments[0])
+        self.operator.check(point[1:], step.options, point[0])
         return schema.pack_results(step, composite.run(backend, HOST, step, point), arguments[0])
 
     def _autograd(self, keyset: Any, *arguments: Any) -> Any:
@@ -118,6 +130,24 @@ class Binding:
         )
         places = tuple(axes[slot] for slot in schema.result_slots(step))
         return schema.pack_results(step, results, arguments[0]), places if len(places) > 1 else places[0]
+
+
+def _choose(step: Step, point: Slots, device: torch.device) -> str:
+    if step.is_forward and "host" in step.operator.backends and step.backend != "triton":
+        return _ask(step.operator, device, step.backend, point[1:], step.options)
+    return by_device(step.operator, device, step.backend)
+
+
+def _ask(
+    operator: Operator, device: torch.device, forced: str, operands: Any = None, options: Any = None
+) -> str:
+    why_not = functools.partial(triton_support.why_not, device)
+    return backends.choose(
+        backends.Request(operator, operands, options, "PyTorch", device.type, forced, why_not)
+    )
+
+
+by_device = functools.cache(_ask)  # only PyTorch's own kernels ask about the operands
 
 
 def _looped(host: Host, step: Step, point: Slots, dims: Slots, size: int) -> tuple[list[Any], list[Any]]:

@@ -1,8 +1,8 @@
 """Deformable aggregation."""
 
-import torch
 from torch import Tensor
 
+from subpixel.core.borders import OPEN
 from subpixel.gpu import buffers, gather, taps
 from subpixel.ops.deform_aggregate.record import DeformAggregate
 
@@ -11,8 +11,8 @@ def forward(
     out: Tensor, input: Tensor, offset: Tensor, mask: Tensor, options: DeformAggregate, jet: bool = False
 ) -> None:
     dtype = buffers.operand_dtype([input], [offset, mask])
-    described, run = _describe(input, offset, mask, options, dtype, jet)
-    gather.forward(out, buffers.runs_last(input, run), described, dtype, scale=options.offset_scale)
+    sampling, run = _describe(input, offset, mask, options, jet)
+    gather.forward(buffers.runs_last(out, run), buffers.runs_last(input, run), sampling, dtype)
 
 
 def backward(
@@ -26,26 +26,21 @@ def backward(
 ) -> None:
     d_input, d_offset, d_mask = gradients
     dtype = buffers.operand_dtype([grad, input], [offset, mask])
-    described, run = _describe(input, offset, mask, options, dtype, jet)
+    sampling, run = _describe(input, offset, mask, options, jet)
     d_image = None if d_input is None else buffers.runs_last(d_input, run)
     grad, image = buffers.runs_last(grad, run), buffers.runs_last(input, run)
-    with taps.slopes(d_offset, d_mask, described, taps.from_channels(described.window)) as slopes:
-        gather.backward(d_image, slopes, grad, image, described, dtype, scale=options.offset_scale)
+    gather.backward(d_image, sampling.slopes(d_offset, d_mask), grad, image, sampling, dtype)
 
 
 def _describe(
-    input: Tensor, offset: Tensor, mask: Tensor, options: DeformAggregate, dtype: torch.dtype, jet: bool
-) -> tuple[taps.Taps, int]:
-    """The taps, and the channels of a group."""
-    (rows, columns), window = options.kernel_size, taps.sliding_window(input, offset, options.taps, options)
-    cy, cx = window.dilation_y * (rows - 1) // 2, window.dilation_x * (columns - 1) // 2
-    window = window._replace(
-        origin_y=window.origin_y + cy,
-        origin_x=window.origin_x + cx,
-        centre_y=cy,
-        centre_x=cx,
-        minor=rows,
-        skipped=columns // 2 * rows + rows // 2 if options.remove_center else options.taps,
-    )
-    described = taps.describe(offset, mask, window, taps.from_channels(window), dtype, jet)
-    return described, input.shape[1] // window.groups
+    input: Tensor, offset: Tensor, mask: Tensor, options: DeformAggregate, jet: bool
+) -> tuple[taps.Sampling, int]:
+    """The sampling, and the channels of a group. Offsets are (x, y), and taps go column by column."""
+    rows, columns = options.kernel_size
+    window, axes, arrange = taps.sliding(input, offset, options.kernel_size, options.taps, options, OPEN)
+    if options.remove_center:
+        window = window._replace(skipped=columns // 2 * rows + rows // 2)
+    centres = [axis.dilation * (axis.taps - 1) // 2 for axis in axes]
+    axes = [axis._replace(origin=axis.origin + at, centre=at) for axis, at in zip(axes, centres, strict=True)]
+    sampling = taps.describe(offset, mask, window, axes[::-1], arrange, jet)
+    return sampling._replace(scale=float(options.offset_scale)), input.shape[1] // window.groups

@@ -1,12 +1,9 @@
 """Multi-scale deformable attention: an aggregation whose pixels are queries and whose groups are heads."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from subpixel.core.borders import CLOSED
-from subpixel.gpu import buffers, gather, taps
-from subpixel.gpu.tables import upload
+from subpixel.gpu import buffers, gather, tables, taps
 from subpixel.ops.deform_attention.record import DeformAttention
 
 
@@ -20,9 +17,8 @@ def forward(
     jet: bool = False,
 ) -> None:
     dtype = buffers.operand_dtype([value], [locations, weights])
-    described = _describe(value, locations, weights, dtype, jet, slopes=jet)
-    image = out.transpose(1, 2)[:, :, None]
-    gather.forward(image, value, described, dtype, shapes=_beside(value, shapes))
+    sampling = _describe(value, locations, weights, shapes, jet, slopes=jet)
+    gather.forward(out.unflatten(2, value.shape[2:]), value, sampling, dtype)
 
 
 def backward(
@@ -37,29 +33,22 @@ def backward(
 ) -> None:
     d_value, d_locations, d_weights = gradients
     dtype = buffers.operand_dtype([grad, value], [locations, weights])
-    described = _describe(value, locations, weights, dtype, jet, slopes=True)
-    grad = grad.unflatten(2, value.shape[2:])
-    with taps.slopes(d_locations, d_weights, described, _arrange) as slopes:
-        gather.backward(d_value, slopes, grad, value, described, dtype, shapes=_beside(value, shapes))
+    sampling = _describe(value, locations, weights, shapes, jet, slopes=True)
+    slopes = sampling.slopes(d_locations, d_weights)
+    gather.backward(d_value, slopes, grad.unflatten(2, value.shape[2:]), value, sampling, dtype)
 
 
 def _describe(
-    value: Tensor, locations: Tensor, weights: Tensor, dtype: torch.dtype, jet: bool, slopes: bool
-) -> taps.Taps:
+    value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor, jet: bool, slopes: bool
+) -> taps.Sampling:
     _, queries, heads, levels, points, _ = locations.shape
-    closed = CLOSED.for_kernels(slopes).includes_low
-    window = taps.Window(value.shape[1], 1, queries, queries, heads, levels * points, closed=closed)
-    return taps.describe(locations, weights, window, _arrange, dtype, jet)
+    closed, count = CLOSED.for_kernels(slopes).includes_low, levels * points
+    window = taps.Window(value.shape[1], queries, heads, count, count, closed, False)
+    sampling = taps.describe(locations, weights, window, [taps.Axis(0, 0)] * 2, _arrange, jet)
+    return sampling._replace(shapes=tables.beside(value, shapes))
 
 
-def _arrange(tensor: Tensor, lead: int) -> Tensor:
-    led = tensor.movedim(-1, 0) if lead == 2 else tensor if lead == 4 else tensor[None]
-    return led.flatten(4).movedim(2, 4)
-
-
-def _beside(value: Tensor, shapes: Tensor) -> Tensor:
-    """The shapes on the device of ``value``. The host never reads shapes that are already there."""
-    if shapes.device.type != "cpu":
-        return shapes.to(value.device, torch.int64).contiguous()
-    levels = tuple(map(tuple, shapes.tolist()))
-    return upload(levels, lambda: [np.array(levels, np.int64)], value.device)[0]
+def _arrange(tensor: Tensor, is_offset: bool) -> taps.Field:
+    view = buffers.flat(tensor, -2 - is_offset, -1 - is_offset)
+    lead, item, query, head, tap = (0, *(view.movedim(-1, 0) if is_offset else view).stride())[-5:]
+    return taps.Field(view, lead, item, head, tap, query, True)

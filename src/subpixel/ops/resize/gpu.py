@@ -1,49 +1,65 @@
 """Resizing: one pass an axis, in which each output sums its own taps. The backward pass does the same
 with the transposed tables, so it needs no atomics."""
 
-# In a kernel, the fields of a tuple argument are Triton values.
-# mypy: disable-error-code="attr-defined"
+# In a kernel, the fields of a tuple argument are Triton values, and tuples grow.
+# mypy: disable-error-code="attr-defined, assignment, misc, var-annotated"
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu import buffers, plans
-from subpixel.gpu.launch import kernel, launch, plain
+from subpixel.gpu import buffers, copying, plans, tape
+from subpixel.gpu.launch import NARROW, kernel, launch
 from subpixel.gpu.tables import upload
 from subpixel.gpu.tiles import rounded
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_each_pass
 
-BLOCK = plans.Tile(512, 1, registers=64)  # of the result
+BLOCK = plans.Tile(128, 4)  # a thread has four results, whose taps are the same
 SAME_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Pass(NamedTuple):
-    """A table in compressed rows, to apply to the middle axis of (outer, n, inner)."""
+class Table(NamedTuple):
+    """Tap t of output o, if it has that many, is entry ``starts[o] + t·pitch``."""
 
     starts: Tensor
-    columns: Tensor
+    counts: Tensor
+    index: Tensor
     weight: Tensor
+    pitch: int
+
+
+class Pass(NamedTuple):
+    """A pass along the middle axis of (outer, n, inner). One of the others is cut into a thread's parts."""
+
     n: int
     m: int
+    outer: int
     inner: int
-    elements: int  # of the result
+    outer_part: int
+    inner_part: int
+    cuts_outer: bool
 
 
 def forward(out: Tensor, input: Tensor, options: Resize) -> None:
     tables = axis_taps(tuple(input.shape), options)
     if options.mode == "nearest":
-        _apply(_bits(out), _bits(input.resolve_conj().resolve_neg()), _cheapest(tables), out.dtype, copy=True)
+        _apply(
+            _bits(out),
+            _bits(input.resolve_conj().resolve_neg()),
+            _cheapest(tables, out),
+            out.dtype,
+            copy=True,
+        )
     elif input.dtype == torch.uint8 and rounds_each_pass(options):
         _apply(out, input, pass_order(tables, options), torch.uint8)
     else:
-        _apply(out, input, _cheapest(tables), buffers.sum_dtype(input.dtype))
+        _apply(out, input, _cheapest(tables, out), buffers.sum_dtype(input.dtype))
     for table in tables:
         if table.outside is not None:
             _extrapolate(out, table, table.outside, options.extrapolation_value)
@@ -51,15 +67,19 @@ def forward(out: Tensor, input: Tensor, options: Resize) -> None:
 
 def backward(gradients: Sequence[Tensor], grad: Tensor, options: Resize) -> None:
     (d_input,) = gradients
-    tables = _cheapest([table.transposed for table in axis_taps(tuple(d_input.shape), options)])
+    tables = _cheapest([table.transposed for table in axis_taps(tuple(d_input.shape), options)], d_input)
     if grad.is_complex():
         d_input, grad = torch.view_as_real(d_input), torch.view_as_real(grad.resolve_conj())
     _apply(d_input, grad, tables, buffers.sum_dtype(grad.dtype))
 
 
-def _cheapest(tables: Sequence[AxisTaps]) -> list[AxisTaps]:
-    """The order that keeps what lies between the passes smallest."""
-    return sorted(tables, key=lambda table: table.m / table.n)
+def _cheapest(tables: Sequence[AxisTaps], out: Tensor) -> list[AxisTaps]:
+    """The order that keeps what lies between the passes small, and smallest for the innermost axis.
+
+    There, neighbouring threads do not read neighbouring pixels.
+    """
+    innermost = min(tables, key=lambda table: out.stride(table.axis), default=None)
+    return sorted(tables, key=lambda table: (table.m / table.n) ** (0.5 if table is innermost else 1))
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -73,37 +93,51 @@ def _apply(
 ) -> None:
     """Fill the dense ``out``, in its order in memory. With ``copy``, each row has one tap of 1 at most."""
     if not tables:
-        out.copy_(source)
-        return
+        return copying.copy(out, source)
     order = sorted(range(out.ndim), key=lambda axis: -out.stride()[axis])
-    out, source = out.permute(order), source.permute(order).contiguous()
+    out, source = out.permute(order), buffers.contiguous(source.permute(order))
     weights = np.float64 if out.dtype == torch.float64 else np.float32
-
-    def arrays() -> list[np.ndarray]:
-        return [
-            array for table in tables for array in (table.starts, table.index, table.weight.astype(weights))
-        ]
-
-    uploaded = iter(upload((*tables, weights), arrays, out.device))
-    for table in tables:
+    uploaded = upload(
+        (*tables, weights), lambda: [x for table in tables for x in _arrays(table, weights)], out
+    )
+    for number, table in enumerate(tables):
         axis = order.index(table.axis)
         shape = (*source.shape[:axis], table.m, *source.shape[axis + 1 :])
-        result = out if table is tables[-1] else out.new_empty(shape, dtype=out.dtype if copy else between)
-        starts, index, weight = next(uploaded), next(uploaded), next(uploaded)
-        step = Pass(starts, index, weight, table.n, table.m, math.prod(shape[axis + 1 :]), result.numel())
+        result = out if table is tables[-1] else tape.scratch(out, shape, out.dtype if copy else between)
+        outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        cuts_outer = inner < BLOCK.rows * BLOCK.channels and outer > 1
+        parts = [
+            plans.blocks(n, BLOCK.channels if cut else 1)
+            for n, cut in ((outer, cuts_outer), (inner, not cuts_outer))
+        ]
+        plan = plans.Plan(plans.blocks(table.m * math.prod(parts), BLOCK.rows), BLOCK)
+        starts, counts, index, weight = uploaded[4 * number : 4 * number + 4]
+        taps = Table(starts, counts, index, weight, table.m if index.ndim == 2 else 1)
         launch(
             _pass,
-            plans.Plan(plans.blocks(result.numel(), BLOCK.pixels), BLOCK),
+            plan,
             result,
             source,
-            step,
+            taps,
+            Pass(table.n, table.m, outer, inner, *parts, cuts_outer),
             COPY=copy,
         )
         source = result
 
 
+def _arrays(table: AxisTaps, weights: Any) -> list[np.ndarray]:
+    """Tap by tap, so that neighbouring outputs read neighbouring entries; row by row if those are uneven."""
+    counts, starts, index, weight = np.diff(table.starts), table.starts[:-1], table.index, table.weight
+    width = int(counts.max())
+    if 0 < width * table.m <= 4 * len(index):
+        entries = np.minimum(starts + np.arange(width)[:, None], len(index) - 1)
+        starts, index, weight = np.arange(table.m), index[entries], weight[entries]
+    integers = np.int32 if max(table.n, index.size) < NARROW else np.int64
+    return [*[array.astype(integers) for array in (starts, counts, index)], weight.astype(weights)]
+
+
 def _extrapolate(out: Tensor, table: AxisTaps, outside: np.ndarray, value: float) -> None:
-    (mask,) = upload((table, "outside"), lambda: [outside], out.device)
+    (mask,) = upload((table, "outside"), lambda: [outside], out)
     if out.is_floating_point() or out.is_complex() or out.dtype == torch.bool:
         fill = torch.tensor(value, dtype=torch.float64, device="cpu").to(out.dtype)
     else:
@@ -112,31 +146,46 @@ def _extrapolate(out: Tensor, table: AxisTaps, outside: np.ndarray, value: float
         fill = torch.tensor(min(max(whole, limits.min), limits.max), dtype=out.dtype, device="cpu")
     if not out.is_complex():  # `masked_fill_` lacks some dtypes
         out, fill = _bits(out), _bits(fill)
-    out.movedim(table.axis, -1).masked_fill_(mask, fill.item())
+    tape.do(Tensor.masked_fill_, out.movedim(table.axis, -1), mask, fill.item())
 
 
 @kernel
 def _pass(
-    first: tl.int64, out: tl.tensor, source: tl.tensor, step: Pass, TILE: tl.constexpr, COPY: tl.constexpr
+    first: tl.tensor,
+    out: tl.tensor,
+    source: tl.tensor,
+    table: Table,
+    step: Pass,
+    TILE: tl.constexpr,
+    COPY: tl.constexpr,
 ) -> None:
-    step = Pass(*plain(step))
-    element = (first + tl.program_id(0).to(tl.int64)) * TILE[0] + tl.arange(0, TILE[0])
-    live = element < step.elements
-    line = element // step.inner
-    outer = line // step.m
-    row = line - outer * step.m
-    source += outer * step.n * step.inner + (element - line * step.inner)
-    start = tl.load(step.starts + row, live, 0)
-    count = (tl.load(step.starts + (row + 1), live, 0) - start).to(tl.int32)
-    if COPY:
-        result = tl.load(source + tl.load(step.columns + start, count > 0, 0) * step.inner, count > 0, 0)
-    else:
-        total = tl.full((TILE[0],), 0, step.weight.dtype.element_ty)
-        for tap in range(tl.max(count)):
-            used = tap < count
-            value = tl.load(source + tl.load(step.columns + (start + tap), used, 0) * step.inner, used, 0)
-            total = tl.fma(tl.load(step.weight + (start + tap), used, 0.0), value.to(total.dtype), total)
-        if out.dtype.element_ty == tl.uint8:
+    element = (first + tl.program_id(0)) * TILE[0] + tl.arange(0, TILE[0])
+    line = element // step.inner_part
+    outer, inner = line // step.m, element - line * step.inner_part
+    row, live = line - outer * step.m, outer < step.outer_part
+    down, along = tl.where(step.cuts_outer, step.outer_part, 0), tl.where(step.cuts_outer, 0, step.inner_part)
+    lives = ()
+    totals = ()
+    for k in tl.static_range(TILE[1]):
+        lives += (live & (outer + k * down < step.outer) & (inner + k * along < step.inner),)
+        totals += (
+            tl.full((TILE[0],), 0, source.dtype.element_ty if COPY else table.weight.dtype.element_ty),
+        )
+
+    start, count = tl.load(table.starts + row, live, 0), tl.load(table.counts + row, live, 0)
+    for tap in range(1 if COPY else tl.max(count)):
+        used, entry = tap < count, start + tap * table.pitch
+        place = (outer * step.n + tl.load(table.index + entry, used, 0)) * step.inner + inner
+        weight = tl.load(table.weight + entry, used, 0.0)
+        sums = ()
+        for k in tl.static_range(TILE[1]):
+            value = tl.load(source + (place + k * (down * step.n * step.inner + along)), used & lives[k], 0)
+            sums += (value if COPY else tl.fma(weight, value.to(weight.dtype), totals[k]),)
+        totals = sums
+
+    for k in tl.static_range(TILE[1]):
+        total = totals[k]
+        if not COPY and out.dtype.element_ty == tl.uint8:
             total = tl.minimum(tl.maximum(tl.floor(total + 0.5), 0.0), 255.0)
-        result = rounded(total, out.dtype.element_ty)
-    tl.store(out + element, result, live)
+        target = out + (line * step.inner + inner + k * (down * step.m * step.inner + along))
+        tl.store(target, rounded(total, out.dtype.element_ty), lives[k])

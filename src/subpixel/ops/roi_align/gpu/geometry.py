@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu.launch import device_function, plain
+from subpixel.gpu.launch import device_function
 from subpixel.gpu.tiles import Corners
 
 MAX_SAMPLES = tl.constexpr(2**40)  # in one bin, on one axis; a box with more is empty
@@ -29,7 +29,7 @@ class Pooling(NamedTuple):
     height: int
     width: int
     channels: int  # of the result
-    vectors: int  # that hold those channels in the packed image
+    units: int  # that hold those channels in the packed image. A thread takes a unit at a time
     layers: int
     rows: int
     columns: int
@@ -85,18 +85,18 @@ def region_of(
     program: tl.tensor,
     pooling: Pooling,
     scale: tl.tensor,
-    VECTOR: tl.constexpr,
     TILE: tl.constexpr,
+    UNIT: tl.constexpr,
     RANK: tl.constexpr,
 ) -> Region:
-    pooling = Pooling(*plain(pooling))
-    bins = pooling.rows.to(tl.int64) * pooling.columns
+    bins = pooling.rows * pooling.columns
     if RANK == 3:
         bins *= pooling.layers
     blocks, tiles = (pooling.channels + (TILE[1] - 1)) // TILE[1], (bins + (TILE[0] - 1)) // TILE[0]
     bin = program % tiles * TILE[0] + tl.arange(0, TILE[0])[None, :, None]
-    # Threads lie along a row of 32 channels. Further rows, on an axis of their own, go to the same threads.
-    lane = tl.arange(0, TILE[1] // 32)[:, None, None] * 32 + tl.arange(0, 32)[None, None, :]
+    # Threads lie along a line of channels. Further lines, on an axis of their own, go to the same threads.
+    LINE: tl.constexpr = TILE[2] // TILE[0] * UNIT if TILE[2] // TILE[0] * UNIT < TILE[1] else TILE[1]
+    lane = tl.arange(0, TILE[1] // LINE)[:, None, None] * LINE + tl.arange(0, LINE)[None, None, :]
     channel = program // tiles % blocks * TILE[1] + lane
     box = program // tiles // blocks
 
@@ -107,7 +107,7 @@ def region_of(
         z1, z2 = tl.load(corner + 3), tl.load(corner + 6)
         unknown |= (z1 != z1) | (z2 != z2)
     broken, sampled = unknown & ~(index < 0), ~unknown & (index >= 0)
-    image = tl.where(sampled, index, 0.0).to(tl.int64)
+    image = tl.where(sampled, index, 0.0).to(program.dtype)
     factor, used = tl.full((), scale, index.dtype), bin < bins
     y2, x2 = tl.where(sampled, y2, float("nan")), tl.where(sampled, x2, float("nan"))  # no samples
     jet, row = pooling.jet + box * (3 * RANK), bin // pooling.columns
@@ -120,8 +120,8 @@ def region_of(
     if RANK == 2:
         z = y
 
-    length = pooling.vectors.to(tl.int64) * VECTOR
-    spread = pooling.position_sensitive.to(tl.int64)  # each bin then has a run of channels to itself
+    length = pooling.units * UNIT
+    spread = pooling.position_sensitive.to(program.dtype)  # each bin then has a run of channels to itself
     pitch = (1 + spread * (bins - 1)) * length
     base = image * pooling.height * pooling.width * pitch + spread * bin * length
     live = (bin < bins) & (channel < pooling.channels)
@@ -147,13 +147,26 @@ def neighbours(axis: Axis, step: tl.tensor, JET: tl.constexpr) -> Neighbours:
 
 
 @device_function
+def merged(one: Neighbours, other: Neighbours) -> tl.tuple:
+    """Two samples that follow each other, with the pixels that they share left to the second."""
+    is_same = one.valid[0] & other.valid[0] & (other.low == one.low)
+    is_next = one.valid[1] & other.valid[0] & (other.low == one.low + 1)
+    low = other.weight[0] + tl.where(is_same, one.weight[0], tl.where(is_next, one.weight[1], 0.0))
+    high = other.weight[1] + tl.where(is_same, one.weight[1], 0.0)
+    kept = one.valid[0] & ~is_same, one.valid[1] & ~(is_same | is_next)
+    return Neighbours(one.low, kept, one.weight, one.exists), Neighbours(
+        other.low, other.valid, (low, high), other.exists
+    )
+
+
+@device_function
 def corners_of(
     region: Region, z: Neighbours, y: Neighbours, x: Neighbours, SIDE: tl.constexpr, RANK: tl.constexpr
 ) -> Corners:
     """A sample's four corners; in a volume, those in the plane on one side of it."""
-    row, valid, weight = y.low.to(tl.int64), y.valid, y.weight
+    row, valid, weight = y.low, y.valid, y.weight
     if RANK == 3:
-        row += (z.low.to(tl.int64) + SIDE) * region.y.size
+        row += (z.low + SIDE) * region.y.size
         valid, weight = [z.valid[SIDE] & each for each in valid], [z.weight[SIDE] * each for each in weight]
     upper = region.base + (row * region.x.size + x.low) * region.pitch
     lower = upper + region.x.size * region.pitch

@@ -10,16 +10,16 @@ from torch import Tensor
 from subpixel.core import taps
 from subpixel.core.cache import cached
 from subpixel.core.taps import Sampler
-from subpixel.gpu import plans, tables
+from subpixel.gpu import buffers, plans, tables, tape
 from subpixel.gpu.launch import launch
-from subpixel.gpu.scatter import Sink, add_into
+from subpixel.gpu.scatter import Sink, sum_into
 from subpixel.ops.sample.gpu import records
 from subpixel.ops.sample.gpu.kernel import visit
 from subpixel.ops.sample.gpu.records import Axes, Counts, Numbers, Steps, Work
 from subpixel.ops.sample.reference import rounded
 from subpixel.reference import splines
 
-_PLANAR, _WIDE = plans.Tile(128, 1, registers=255), plans.Tile(32, 16, registers=255)
+_PLANAR, _WIDE = plans.Tile(128, 1), plans.Tile(32, 16)
 _MANY = 8  # from this many channels on, threads run across those that lie together
 _PROGRAMS = 2048  # enough to fill any GPU
 
@@ -41,8 +41,9 @@ def backward(
     if d_positions is not None:
         slopes = call.for_each_item(d_positions := _components(d_positions, options))
     elif d_matrix is not None:  # a sum for each tile, of as many as the smaller tile would make
-        tiles = plans.blocks(rows.shape[2], _WIDE.pixels)
-        slopes = grad.new_zeros((len(grad), (rank + 1) ** 2, tiles), dtype=call.real)
+        tiles = plans.blocks(rows.shape[2], _WIDE.rows)
+        slopes = tape.scratch(grad, (len(grad), (rank + 1) ** 2, tiles), call.real)
+        tape.do(Tensor.zero_, slopes)
     read = call.coefficients(image) if is_splat or slopes is not None else None
 
     if d_input is not None and not is_splat:
@@ -51,11 +52,11 @@ def backward(
         call.run(rows, read, slopes=slopes)
     if d_input is not None and is_splat:
         call.run(values := call.for_each_item(d_input := _flat(d_input)), read)
-        _sum_into(d_input, values)
+        _add_up(d_input, values)
     if slopes is not None and d_matrix is None:
-        _sum_into(d_positions, slopes)
+        _add_up(d_positions, slopes)
     elif slopes is not None:
-        _sum_into(d_matrix, slopes.sum(2).unflatten(1, (rank + 1, -1))[:, : d_matrix.shape[1]])
+        tape.do(_add_up_tiles, d_matrix, slopes.unflatten(1, (rank + 1, -1))[:, : d_matrix.shape[1]])
 
 
 class _Call:
@@ -74,7 +75,7 @@ class _Call:
         else:
             if matrix is None:
                 listed = np.reshape(options.numbers, (1, -1, rank + 1))
-                (matrix,) = tables.upload((listed.tobytes(), rank), lambda: [listed], out.device)
+                (matrix,) = tables.upload((listed.tobytes(), rank), lambda: [listed], out)
             self.positions = matrix
             self.source = records.AFFINE if matrix.shape[1] == rank else records.PROJECTIVE
         is_whole = not input.is_floating_point()
@@ -85,27 +86,25 @@ class _Call:
         )
 
     def coefficients(self, image: Tensor) -> Tensor:
+        """A spline's are made off the tape, so such a call is never replayed."""
         return splines.coefficients(image.to(self.real), self.options) if self.options.is_filtered else image
 
     def for_each_item(self, target: Tensor) -> Tensor:
         """Where several items share a gradient, each gets one of its own first."""
         is_own = target.shape[0] == self.items
-        return target if is_own else target.new_empty((self.items, *target.shape[1:]), dtype=self.real)
+        return target if is_own else tape.scratch(target, (self.items, *target.shape[1:]), self.real)
 
     def scatter(self, target: Tensor, rows: Tensor, image: Any = None, slopes: Any = None) -> None:
         options = self.options
         if options.margin:
             shape = (*target.shape[:2], *[n + 2 * options.margin for n in self.size])
-            total = target.new_zeros(shape, dtype=self.real)
+            total = tape.scratch(target, shape, self.real)
         else:
-            total = target.zero_() if target.dtype == self.real else torch.zeros_like(target, dtype=self.real)
-        add_into(total, lambda sink: self.run(rows, image, sink, slopes))
-        total = splines.transposed(total, options) if options.is_filtered else total
-        if total is target:
-            return
-        if not target.is_floating_point():
-            total = rounded(total, target.dtype)
-        target.copy_(total)
+            is_real = target.dtype == self.real
+            total = target if is_real else tape.scratch(target, target.shape, self.real, target.stride())
+        sum_into(total, lambda sink: self.run(rows, image, sink, slopes))
+        if total is not target or options.is_filtered:
+            tape.do(_finish, target, total, options)
 
     def run(self, rows: Tensor, image: Any, sink: Sink | None = None, slopes: Any = None) -> None:
         """With neither a sink nor slopes, ``rows`` is written."""
@@ -113,7 +112,7 @@ class _Call:
         layouts = tuple([None if x is None else (x.shape, x.stride()) for x in arrays])
         facts = self.items, self.size, self.source, self.real == torch.float64, self.precise
         plan, traits, described = _plan(self.options, *facts, rows.dtype, layouts)
-        fills = self.options.fill, self.options.outside
+        fills = float(self.options.fill), float(self.options.outside)
         launch(visit, plan, rows, image, sink, self.positions, slopes, *described, *fills, **traits)
 
 
@@ -133,7 +132,7 @@ def _plan(
     pixels = [layout[1] for layout in (image or sink, sink or image)]
     wide = channels >= _MANY and pixels[0][1] == pixels[1][1] == 1
     tile = _WIDE if wide else _PLANAR
-    tiles, blocks = plans.blocks(count, tile.pixels), plans.blocks(channels, tile.channels)
+    tiles, blocks = plans.blocks(count, tile.rows), plans.blocks(channels, tile.channels)
     share = blocks if slopes else max(plans.blocks(blocks, plans.blocks(_PROGRAMS, items * tiles)), 4)
     work = Work(count, tiles, channels, plans.blocks(blocks, share), share * tile.channels)
 
@@ -173,17 +172,26 @@ def _plan(
     return plan, traits, (*described, Axes(tuple(counts), *floats), work)
 
 
+def _finish(target: Tensor, total: Tensor, options: Sampler) -> None:
+    total = splines.transposed(total, options) if options.is_filtered else total
+    target.copy_(total if target.is_floating_point() else rounded(total, target.dtype))
+
+
 def _flat(array: Tensor) -> Tensor:
     """A dense array, as every destination is, is never copied."""
-    return array.reshape(array.shape[0], array.shape[1], -1)
+    return array[..., None] if array.ndim == 2 else buffers.flat(array, 2)
 
 
 def _components(positions: Tensor, options: Sampler) -> Tensor:
     if options.verb == "warp":
         return _flat(positions)
-    return positions.reshape(positions.shape[0], -1, positions.shape[-1]).transpose(1, 2)
+    return (positions[:, None] if positions.ndim == 2 else buffers.flat(positions, 1, -2)).transpose(1, 2)
 
 
-def _sum_into(target: Tensor, each: Tensor) -> None:
+def _add_up(target: Tensor, each: Tensor) -> None:
     if each is not target:
-        target.copy_(each.unflatten(0, (target.shape[0], -1)).sum(1))
+        tape.do(_add_up_tiles, target, each[..., None])
+
+
+def _add_up_tiles(target: Tensor, each: Tensor) -> None:
+    target.copy_(each.unflatten(0, (target.shape[0], -1)).sum((1, -1)))

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from subpixel.gpu.launch import device_function, kernel, plain
+from subpixel.gpu.launch import device_function, kernel
 from subpixel.gpu.scatter import Sink, add
 from subpixel.gpu.tiles import rounded
-from subpixel.ops.sample.gpu.records import Axes, Counts, Steps, Work
+from subpixel.ops.sample.gpu.records import Axes, Steps, Work
 from subpixel.ops.sample.gpu.table import AFFINE, GRID, PROJECTIVE, Taps, indices, locate, numbers_of, place
 
 
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 @kernel
 def visit(
-    first: tl.int64,
+    first: tl.tensor,
     rows: tl.tensor,
     image: tl.tensor,
     sink: Sink,
@@ -45,6 +45,7 @@ def visit(
     work: Work,
     fill: tl.float64,
     outside: tl.float64,
+    TILE: tl.constexpr,  # several channels only if they lie together in the image
     RANK: tl.constexpr,
     TAPS: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -54,19 +55,17 @@ def visit(
     ORDERS: tl.constexpr,
     POLYNOMIALS: tl.constexpr,  # [axis][weight or slope][tap][power], flat
     LIMITS: tl.constexpr,  # of an integer result
-    TILE: tl.constexpr,  # several channels only if they lie together in the image
 ) -> None:
     REAL: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     KIND: tl.constexpr = tl.float64 if PRECISE else tl.float32
     GATHERS: tl.constexpr = sink is None and slopes is None
-    work, row_steps, given_steps = Work(*plain(work)), Steps(*plain(row_steps)), Steps(*plain(given_steps))
-    program = (first + tl.program_id(0)).to(tl.int32)
+    program = first + tl.program_id(0)
     part, tile, item = (
         program % work.parts,
         program // work.parts % work.tiles,
         program // work.parts // work.tiles,
     )
-    at = tile.to(work.length.dtype) * TILE[0] + tl.arange(0, TILE[0])[:, None]
+    at = tile * TILE[0] + tl.arange(0, TILE[0])[:, None]
     live = at < work.length
     p = place(given + _start(item, given_steps), given_steps, axes, at, live, RANK, SOURCE, KIND)
 
@@ -75,7 +74,7 @@ def visit(
         numbers = numbers_of(axes, axis, KIND)
         within = (p[axis] >= numbers.lowest) & (p[axis] <= numbers.highest)
         inside, known = inside & within, known & ((p[axis] == p[axis]) | DROPS_NAN)
-        own = Counts(*plain(axes.counts[axis]))
+        own = axes.counts[axis]
         safe = tl.where(within, p[axis], 0.0)
         taps = locate(safe, numbers, own, axis, TAPS, SOURCE, ORDERS[axis], POLYNOMIALS, REAL)
         table, strides = table + (taps,), strides + ((own.step, own.sink_step),)
@@ -83,14 +82,9 @@ def visit(
     instead = tl.where(known, tl.full((), outside if GATHERS else 0, REAL), float("nan"))
 
     for start in range(part * work.share, tl.minimum((part + 1) * work.share, work.channels), TILE[1]):
-        channel = start + tl.arange(0, TILE[1])[None, :].to(tl.int64)
+        channel = start + tl.arange(0, TILE[1])[None, :]
         lanes = live & (channel < work.channels)
-        row = (
-            rows
-            + _start(item, row_steps)
-            + channel * row_steps.channel
-            + at.to(tl.int64) * row_steps.position
-        )
+        row = rows + _start(item, row_steps) + channel * row_steps.channel + at * row_steps.position
         values = tl.full((TILE[0], TILE[1]), 0, REAL) if GATHERS else tl.load(row, lanes, 0).to(REAL)
         here = Place(
             _channel(item, channel, image_steps, TILE[1] > 1),
@@ -108,17 +102,15 @@ def visit(
         dots = [
             tl.where(inside, tl.sum(dot, 1, keep_dims=True), tl.where(live, instead, 0.0)) for dot in dots
         ]
-        steps = Steps(*plain(slope_steps))
+        steps = slope_steps
         slopes += _start(item, steps)
         if SOURCE >= AFFINE:
-            _store_matrix(
-                slopes + tile.to(tl.int64), steps, dots, p, indices(axes, at, RANK, KIND), RANK, SOURCE
-            )
+            _store_matrix(slopes + tile, steps, dots, p, indices(axes, at, RANK, KIND), RANK, SOURCE)
         else:
             for axis in tl.static_range(RANK):
-                plane = slopes + (RANK - 1 - axis if SOURCE == GRID else axis) * steps.channel.to(tl.int64)
+                plane = slopes + (RANK - 1 - axis if SOURCE == GRID else axis) * steps.channel
                 tl.store(
-                    plane + at.to(tl.int64) * steps.position,
+                    plane + at * steps.position,
                     rounded(dots[axis], slopes.dtype.element_ty),
                     live,
                 )
@@ -126,15 +118,14 @@ def visit(
 
 @device_function
 def _start(item: tl.tensor, steps: Steps) -> tl.tensor:
-    return (item // steps.sharing).to(tl.int64) * steps.item
+    return (item // steps.sharing) * steps.item
 
 
 @device_function
 def _channel(item: tl.tensor, channel: tl.tensor, steps: Steps, TOGETHER: tl.constexpr) -> tl.tensor:
     offset = channel
     if steps is not None:
-        own = Steps(*plain(steps))
-        offset = _start(item, own) + (channel if TOGETHER else channel * own.channel)
+        offset = _start(item, steps) + (channel if TOGETHER else channel * steps.channel)
     return offset
 
 
@@ -187,10 +178,9 @@ def _step(
     RANK: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tuple:
-    pixel = tap.pixel.to(tl.int64)
     there = Place(
-        here.pixel + pixel * strides[AXIS][0],
-        here.target + pixel * strides[AXIS][1],
+        here.pixel + tap.pixel * strides[AXIS][0],
+        here.target + tap.pixel * strides[AXIS][1],
         here.exists & (tap.pixel >= 0),
         here.term * tap.weight,
     )
@@ -254,4 +244,4 @@ def _store_matrix(
             term = dot
             if column < RANK:
                 term = dot * index[column].to(dot.dtype)
-            tl.store(sums + (row * (RANK + 1) + column) * steps.channel.to(tl.int64), tl.sum(term))
+            tl.store(sums + (row * (RANK + 1) + column) * steps.channel, tl.sum(term))

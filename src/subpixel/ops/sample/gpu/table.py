@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from subpixel.core import taps
-from subpixel.gpu.launch import device_function, plain
+from subpixel.gpu.launch import device_function
 from subpixel.ops.sample.gpu import records
 from subpixel.ops.sample.gpu.records import Axes, Counts, Numbers, Steps
 
@@ -47,7 +47,7 @@ def indices(axes: Axes, at: tl.tensor, RANK: tl.constexpr, KIND: tl.constexpr) -
     for axis in tl.static_range(RANK - 1, -1, -1):
         whole = at
         if axis > 0:
-            size = Counts(*plain(axes.counts[axis])).size
+            size = axes.counts[axis].size
             at = at // size
             whole -= at * size
         found = (whole.to(KIND) + numbers_of(axes, axis, KIND).origin,) + found
@@ -70,13 +70,13 @@ def place(
     if SOURCE >= FLOW:
         index = indices(axes, at, RANK, KIND)
     if SOURCE == PROJECTIVE:
-        depth = _row_sum(given + RANK * steps.channel.to(tl.int64), steps, index, RANK, KIND)
+        depth = _row_sum(given + RANK * steps.channel, steps, index, RANK, KIND)
     for axis in tl.static_range(RANK):
-        row = given + (RANK - 1 - axis if SOURCE == GRID else axis) * steps.channel.to(tl.int64)
+        row = given + (RANK - 1 - axis if SOURCE == GRID else axis) * steps.channel
         if SOURCE >= AFFINE:
             p = _row_sum(row, steps, index, RANK, KIND)
         else:
-            p = tl.load(row + at.to(tl.int64) * steps.position, live, 0.0).to(KIND)
+            p = tl.load(row + at * steps.position, live, 0.0).to(KIND)
         if SOURCE == GRID:
             numbers = numbers_of(axes, axis, KIND)
             p = (p + numbers.origin) * numbers.scale + numbers.shift
@@ -93,9 +93,9 @@ def _row_sum(
     row: tl.tensor, steps: Steps, index: tl.tuple, RANK: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
     """Added up in SciPy's order."""
-    total = tl.load(row + RANK * steps.position.to(tl.int64)).to(KIND)
+    total = tl.load(row + RANK * steps.position).to(KIND)
     for axis in tl.static_range(RANK):
-        total = total + index[axis] * tl.load(row + axis * steps.position.to(tl.int64)).to(KIND)
+        total = total + index[axis] * tl.load(row + axis * steps.position).to(KIND)
     return total
 
 

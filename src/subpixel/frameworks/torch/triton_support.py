@@ -1,0 +1,56 @@
+"""Whether the Triton kernels can run on a device. Importing this does not import Triton."""
+
+import contextlib
+import functools
+import importlib
+import os
+import warnings
+
+import torch
+
+OLDEST_TRITON = (3, 4)  # PyTorch 2.8 brings it
+OLDEST_GPU = 70  # before it, NVIDIA's atomics take no memory order
+
+
+def why_not(device: torch.device, forced: bool) -> str | None:
+    """What stands in their way, if anything. If that is the installation, it draws one warning."""
+    kind = device.type
+    if kind == "meta":
+        return None
+    if kind not in ("cpu", "cuda"):
+        return f"cannot take tensors on device {kind}: it needs a GPU"
+    if (fault := _fault(device)) and not forced:
+        _warn_once(f"subpixel runs its slower reference on the GPU, since its own backend {fault}")
+    return fault
+
+
+@functools.cache
+def _fault(device: torch.device) -> str | None:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError:
+        return "needs the triton package"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
+        return "needs Triton {}.{} or later, as PyTorch 2.8 brings; found {}".format(
+            *OLDEST_TRITON, triton.__version__
+        )
+    if triton.knobs.runtime.interpret:
+        return None
+    if device.type == "cpu" and os.environ.get("SUBPIXEL_TRITON_HOST_TENSORS") != "1":
+        return "cannot take tensors on device cpu: it needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
+    import subpixel.gpu.device as gpu
+
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            target = gpu.target()  # Triton builds its driver now, with the C compiler and Python.h
+    except Exception as error:  # each step of that build has an error of its own
+        cause = " ".join(str(error).split())[:300]
+        return f"cannot start Triton, which needs a C compiler and Python.h ({cause})"
+    if target.backend == "cuda" and target.arch < OLDEST_GPU:
+        return f"needs a GPU of compute capability {OLDEST_GPU / 10} or later, found {target.arch / 10}"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

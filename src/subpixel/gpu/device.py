@@ -1,0 +1,33 @@
+"""What Triton says of the current GPU."""
+
+import functools
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+_IMAGINED = GPUTarget("cuda", 90, 32)
+
+
+def index() -> Any:
+    return None if INTERPRETED else driver.active.get_current_device()
+
+
+def stream(device: Any) -> int:
+    return 0 if INTERPRETED else driver.active.get_current_stream(device)
+
+
+def target() -> Any:
+    """Its ``backend``, ``arch`` and ``warp_size``."""
+    return _IMAGINED if INTERPRETED else _target(index())
+
+
+def has_vector_atomics() -> bool:
+    return target().backend == "cuda" and target().arch >= 90
+
+
+@functools.cache
+def _target(device: Any) -> Any:
+    return driver.active.get_current_target()
