@@ -76,7 +76,7 @@ class Driver:
         leaves = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
         with sp.backend("triton"), deterministic(exact):
             results = [call(*tensors)]
-            for _ in range(order if leaves else 0):
+            for _ in range(order if results[0].requires_grad else 0):
                 total = sum(result.square().sum() for result in results if result is not None)
                 results = torch.autograd.grad(total, leaves, create_graph=True, allow_unused=True)
 

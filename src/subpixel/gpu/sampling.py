@@ -124,6 +124,7 @@ def locate(
             position += scale * (index.to(tl.int64) * axis.dilation - axis.centre).to(scale.dtype)
         position += scale * tl.load(_at(taps.offset, rows, tap, a), rows.live, 0.0).to(scale.dtype)
         places = (_place(position, plane.lengths[a], scale, taps.window, SLIDES, REAL),) + places  # noqa: RUF005
+    places = [Place(*place) for place in places]  # in Triton 3.6, joining tuples drops their members' names
 
     first, inside, unknown = plane.start, rows.live, places[0].unknown
     for a in tl.static_range(RANK):

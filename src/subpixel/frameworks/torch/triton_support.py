@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-OLDEST_TRITON = (3, 4)  # PyTorch 2.8 brings it
+OLDEST_TRITON = (3, 5)  # the first with comprehensions in kernels
 OLDEST_GPU = 70  # before it, NVIDIA's atomics take no memory order
 
 
@@ -31,7 +31,7 @@ def _fault(device: torch.device) -> str | None:
     except ImportError:
         return "needs the triton package"
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
-        return "needs Triton {}.{} or later, as PyTorch 2.8 brings; found {}".format(
+        return "needs Triton {}.{} or later, as PyTorch 2.9 brings; found {}".format(
             *OLDEST_TRITON, triton.__version__
         )
     if triton.knobs.runtime.interpret:

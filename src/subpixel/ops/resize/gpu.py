@@ -159,6 +159,7 @@ def _pass(
     TILE: tl.constexpr,
     COPY: tl.constexpr,
 ) -> None:
+    PARTS: tl.constexpr = TILE[1]
     element = (first + tl.program_id(0)) * TILE[0] + tl.arange(0, TILE[0])
     line = element // step.inner_part
     outer, inner = line // step.m, element - line * step.inner_part
@@ -166,7 +167,7 @@ def _pass(
     down, along = tl.where(step.cuts_outer, step.outer_part, 0), tl.where(step.cuts_outer, 0, step.inner_part)
     lives = ()
     totals = ()
-    for k in tl.static_range(TILE[1]):
+    for k in tl.static_range(PARTS):
         lives += (live & (outer + k * down < step.outer) & (inner + k * along < step.inner),)
         totals += (
             tl.full((TILE[0],), 0, source.dtype.element_ty if COPY else table.weight.dtype.element_ty),
@@ -178,12 +179,12 @@ def _pass(
         place = (outer * step.n + tl.load(table.index + entry, used, 0)) * step.inner + inner
         weight = tl.load(table.weight + entry, used, 0.0)
         sums = ()
-        for k in tl.static_range(TILE[1]):
+        for k in tl.static_range(PARTS):
             value = tl.load(source + (place + k * (down * step.n * step.inner + along)), used & lives[k], 0)
             sums += (value if COPY else tl.fma(weight, value.to(weight.dtype), totals[k]),)
         totals = sums
 
-    for k in tl.static_range(TILE[1]):
+    for k in tl.static_range(PARTS):
         total = totals[k]
         if not COPY and out.dtype.element_ty == tl.uint8:
             total = tl.minimum(tl.maximum(tl.floor(total + 0.5), 0.0), 255.0)

@@ -11,6 +11,7 @@ A volume is sampled as two planes, each of which is an image with a weight.
 
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from subpixel.gpu.launch import device_function
 from subpixel.gpu.tiles import Corners
 
 MAX_SAMPLES = tl.constexpr(2**40)  # in one bin, on one axis; a box with more is empty
+# After the contiguous axis, Triton deals threads out from the last axis; before 3.7, from the first.
+FILLS_OUTWARDS = tl.constexpr(not triton.__version__.startswith(("3.5.", "3.6.")))
 
 
 class Pooling(NamedTuple):
@@ -93,11 +96,14 @@ def region_of(
     if RANK == 3:
         bins *= pooling.layers
     blocks, tiles = (pooling.channels + (TILE[1] - 1)) // TILE[1], (bins + (TILE[0] - 1)) // TILE[0]
-    bin = program % tiles * TILE[0] + tl.arange(0, TILE[0])[None, :, None]
     # Threads lie along a line of channels. Further lines, on an axis of their own, go to the same threads.
     LINE: tl.constexpr = TILE[2] // TILE[0] * UNIT if TILE[2] // TILE[0] * UNIT < TILE[1] else TILE[1]
-    lane = tl.arange(0, TILE[1] // LINE)[:, None, None] * LINE + tl.arange(0, LINE)[None, None, :]
-    channel = program // tiles % blocks * TILE[1] + lane
+    if FILLS_OUTWARDS:
+        bin, line = tl.arange(0, TILE[0])[None, :, None], tl.arange(0, TILE[1] // LINE)[:, None, None]
+    else:
+        bin, line = tl.arange(0, TILE[0])[:, None, None], tl.arange(0, TILE[1] // LINE)[None, :, None]
+    bin += program % tiles * TILE[0]
+    channel = program // tiles % blocks * TILE[1] + line * LINE + tl.arange(0, LINE)[None, None, :]
     box = program // tiles // blocks
 
     corner = pooling.boxes + box * (2 * RANK + 1)
