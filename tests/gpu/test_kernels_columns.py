@@ -5,6 +5,7 @@ import torch
 from support.convolutions import convolution
 from support.gpu import DEVICE, FLOATS, assert_matches, derivatives, deterministic, scattered
 
+from subpixel.core import cache
 from subpixel.gpu import gather, plans
 from subpixel.ops.deform_conv import gpu
 from subpixel.ops.deform_conv.record import DeformConv
@@ -37,6 +38,7 @@ def test_deterministic_mode_ignores_the_order_of_programs(monkeypatch):
     tensors = [tensor.float() for tensor in tensors]
     with deterministic():
         expected = assert_matches(call, tensors)
+        cache.clear()
         monkeypatch.setattr(plans, "launches", lambda count: [(first, 1) for first in reversed(range(count))])
         assert all(map(torch.equal, derivatives("triton", call, tensors), expected))
 

@@ -8,6 +8,7 @@ from support.gpu import DEVICE, assert_close, derivatives, deterministic
 from support.gpu_cases import attention, convolution, pooling, warping
 
 import subpixel as sp
+from subpixel.core import cache
 from subpixel.gpu import plans
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -23,6 +24,7 @@ CASES = {
 
 def run_backwards(monkeypatch):
     """The interpreter runs programs in order. A GPU may not, so launch them singly, last first."""
+    cache.clear()
     monkeypatch.setattr(
         plans, "launches", lambda programs: [(first, 1) for first in reversed(range(programs))]
     )
