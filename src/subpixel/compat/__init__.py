@@ -22,17 +22,20 @@ WATCHED = re.compile(
 )
 
 
-def patch(*, cuda: bool = False) -> None:
+def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: bool = False) -> None:
     """Make torchvision, mmcv and transformers call subpixel, until :func:`unpatch`.
 
     It covers the libraries that are loaded and those imported later, and imports none itself. With
     ``mmcv-lite``, or a compiled part that fails to load, call it before importing ``mmcv.ops`` or
-    ``torchvision``. A second call changes only ``cuda``.
+    ``torchvision``. The latest call sets the options.
 
     Args:
         cuda: also take over CUDA tensors for which the original has a working kernel.
+        functional: also take over ``grid_sample`` and ``interpolate`` of ``torch.nn.functional``.
+        replace_extensions: also stand in for a repository's compiled module that works.
     """
-    edits.state.cuda = check.flag("cuda", cuda)
+    options = {"cuda": cuda, "functional": functional, "replace_extensions": replace_extensions}
+    vars(edits.state).update({name: check.flag(name, value) for name, value in options.items()})
     if edits.state.active:
         return
     edits.state.active = True

@@ -13,6 +13,8 @@ from typing import Any
 class State:
     active: bool = False
     cuda: bool = False
+    functional: bool = False
+    replace_extensions: bool = False
 
 
 state = State()
