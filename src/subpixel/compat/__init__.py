@@ -9,7 +9,7 @@ import re
 import sys
 from types import ModuleType
 
-from subpixel.compat import edits
+from subpixel.compat import edits, extensions
 from subpixel.compat.imports import AfterImport
 from subpixel.compat.libraries import LIBRARIES
 from subpixel.ops import arguments as check
@@ -41,6 +41,7 @@ def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: b
     edits.state.active = True
     try:
         _forget_failed_import("torchvision")
+        extensions.install()
         hook = AfterImport(WATCHED, _edit)
         sys.meta_path.insert(0, hook)
         edits.on_undo(hook.remove)
