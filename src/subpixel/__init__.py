@@ -8,7 +8,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from subpixel.compat import patch, unpatch
+from subpixel.compat import patch, patch_report, unpatch
 from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
@@ -42,6 +42,7 @@ __all__ = [
     "grid_sample",
     "interpolate",
     "patch",
+    "patch_report",
     "resize",
     "roi_align",
     "roi_align3d",

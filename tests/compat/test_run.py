@@ -34,7 +34,7 @@ def test_children_and_their_children_are_patched_before_the_script_loads(python,
     (tmp_path / "train.py").write_text(f"""
 import multiprocessing
 from subpixel.compat.edits import state
-AT_IMPORT = state.active, state.cuda
+AT_IMPORT = state.active, state.cuda, state.functional, state.replace_extensions
 
 def descend(depth):
     print(*AT_IMPORT, flush=True)
@@ -46,7 +46,10 @@ def descend(depth):
 if __name__ == "__main__":
     descend(2)
 """)
-    assert python(*RUN, "--cuda", "train.py").stdout.split() == ["True"] * 6
+    assert (
+        python(*RUN, "--cuda", "--functional", "--replace-extensions", "train.py").stdout.split()
+        == ["True"] * 12
+    )
 
 
 def test_under_torchrun_with_spawned_workers(python, tmp_path):

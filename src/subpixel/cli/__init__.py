@@ -16,7 +16,7 @@ COMMANDS = {
     "demo": "align two photographs, with a small deformable network and with warp",
     "bench": "time the operators against other libraries",
     "check": "test the operators' values and gradients on this machine",
-    "run": "run a Python script with torchvision and mmcv patched",
+    "run": "run a Python script on subpixel's operators, without editing it",
 }
 
 # The extra that each command needs. `run` has none: what a user's script lacks is its own error.

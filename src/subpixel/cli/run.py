@@ -1,7 +1,9 @@
 """``subpixel run``: patch, then run a script or a module as ``python`` would."""
 
 import argparse
+import atexit
 import builtins
+import contextlib
 import importlib.util
 import multiprocessing
 import multiprocessing.spawn
@@ -12,13 +14,26 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from subpixel.compat import patch
+from subpixel.compat import patch, patch_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--cuda] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.epilog = "Under torchrun: torchrun --nproc-per-node 2 -m subpixel run SCRIPT [ARGS ...]"
     parser.add_argument("--cuda", action="store_true", help="also replace CUDA kernels that work")
+    parser.add_argument(
+        "--functional", action="store_true", help="also replace F.grid_sample and F.interpolate"
+    )
+    parser.add_argument(
+        "--replace-extensions",
+        action="store_true",
+        help="also replace a repository's compiled module that works",
+    )
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="end with what was replaced, its calls and time, and what was not",
+    )
     parser.add_argument(
         "-m", dest="module", metavar="MODULE", nargs=argparse.REMAINDER, help="a module and its arguments"
     )
@@ -39,7 +54,10 @@ def main(args: argparse.Namespace) -> int:
         return _refuse(
             f"{'MODULE must be a name' if by_name else 'SCRIPT must be a Python file'}, but {problem}"
         )
-    patch_with_children(args.cuda)  # before a module's packages are imported
+    options = {name: getattr(args, name) for name in ("cuda", "functional", "replace_extensions")}
+    patch_with_children(options)  # before a module's packages are imported
+    if args.report:  # the first handler runs last: after a traceback, the script's threads and its handlers
+        atexit.register(_report, os.getpid())
     sys.argv = ["-m", *command[1:]] if by_name else list(command)
     path = os.path.abspath(command[0])
     archive = None if by_name else pkgutil.get_importer(path)  # a folder or a zip file
@@ -82,22 +100,32 @@ def _find(name: str) -> ModuleSpec | None:
     )
 
 
+def _report(process: int) -> None:
+    """The script may have forked, or closed or replaced its streams."""
+    if os.getpid() == process and sys.__stderr__ is not None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+        with contextlib.suppress(OSError, ValueError):  # one write, so that ranks do not mix their lines
+            sys.__stderr__.write(f"\n{patch_report()}\n")
+
+
 def _refuse(problem: str) -> int:
+    atexit.unregister(_report)
     print(f"subpixel run: {problem}", file=sys.stderr)
     return 2
 
 
-def patch_with_children(cuda: bool) -> None:
+def patch_with_children(options: dict[str, bool]) -> None:
     """Patch this process, and those that ``multiprocessing`` starts afresh, such as DataLoader workers.
 
     Such a child unpickles its preparation data before it imports the script again, so an entry there
     patches it in time. A fork server must then not import the script ahead of its children.
     """
-    patch(cuda=cuda)
+    patch(**options)
     prepare = multiprocessing.spawn.get_preparation_data
 
     def prepare_patched(name: str) -> dict[str, Any]:
-        return {**prepare(name), "subpixel": _PatchWhenUnpickled(cuda)}
+        return {**prepare(name), "subpixel": _PatchWhenUnpickled(options)}
 
     multiprocessing.spawn.get_preparation_data = prepare_patched
     if "forkserver" in multiprocessing.get_all_start_methods():
@@ -107,8 +135,8 @@ def patch_with_children(cuda: bool) -> None:
 
 
 class _PatchWhenUnpickled:
-    def __init__(self, cuda: bool) -> None:
-        self.cuda = cuda
+    def __init__(self, options: dict[str, bool]) -> None:
+        self.options = options
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return patch_with_children, (self.cuda,)
+        return patch_with_children, (self.options,)

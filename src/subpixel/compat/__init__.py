@@ -4,14 +4,19 @@
 libraries that they edit does.
 """
 
+import contextlib
+import dataclasses
 import importlib
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
-from subpixel.compat import edits, extensions
+from subpixel.compat import edits, extensions, tally
 from subpixel.compat.imports import AfterImport
 from subpixel.compat.libraries import LIBRARIES
+from subpixel.compat.report import Left, Report
 from subpixel.ops import arguments as check
 
 WATCHED = re.compile(
@@ -20,6 +25,7 @@ WATCHED = re.compile(
         + [rf"{name}\.{target.module}" for name, library in LIBRARIES.items() for target in library.targets]
     )
 )
+_functional = contextlib.ExitStack()  # undoes that option alone
 
 
 def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: bool = False) -> None:
@@ -35,19 +41,19 @@ def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: b
         replace_extensions: also stand in for a repository's compiled module that works.
     """
     options = {"cuda": cuda, "functional": functional, "replace_extensions": replace_extensions}
-    vars(edits.state).update({name: check.flag(name, value) for name, value in options.items()})
-    if edits.state.active:
-        return
-    edits.state.active = True
+    before = dataclasses.replace(edits.state)
+    vars(edits.state).update({name: check.flag(name, value) for name, value in options.items()}, active=True)
     try:
-        _forget_failed_import("torchvision")
+        if not before.active:
+            tally.start()
+            _forget_failed_import("torchvision")
+            edits.on_undo(_functional.close)
+            _watch(WATCHED, _edit, edits.on_undo)
         extensions.install()
-        hook = AfterImport(WATCHED, _edit)
-        sys.meta_path.insert(0, hook)
-        edits.on_undo(hook.remove)
-        for name in sorted(filter(WATCHED.fullmatch, list(sys.modules))):
-            if (module := sys.modules.get(name)) is not None:
-                _edit(module)
+        if not edits.state.functional:
+            _functional.close()
+        elif not (before.active and before.functional):
+            _watch(re.compile("torch"), _take_functional, _functional.callback)
     except BaseException:
         unpatch()
         raise
@@ -57,6 +63,37 @@ def unpatch() -> None:
     """Undo :func:`patch`. Without one it does nothing."""
     edits.state.active = False
     edits.undo_all()
+    tally.stop()
+
+
+def patch_report() -> Report:
+    """What :func:`patch` has done in this process. Print it, or read its fields.
+
+    It covers the time from the patch until now, or until :func:`unpatch`.
+
+    Returns:
+        A dataclass of ``seconds``; ``replaced``, with the calls and times of each replacement; and ``left``,
+        with what stayed with the original and why.
+    """
+    report = tally.report()
+    if report.seconds and not edits.state.functional and "torch" in sys.modules:
+        why = "no --functional or patch(functional=True)"
+        report.left += [Left(f"torch.nn.functional.{name}", why) for name in ("grid_sample", "interpolate")]
+    return report
+
+
+def _watch(names: re.Pattern[str], edit: Callable[[ModuleType], None], on_undo: Callable[..., Any]) -> None:
+    """Edit the modules with these names: those that are loaded, and the others once they are."""
+    hook = AfterImport(names, edit)
+    sys.meta_path.insert(0, hook)
+    on_undo(hook.remove)
+    for name in sorted(filter(names.fullmatch, list(sys.modules))):
+        if (module := sys.modules.get(name)) is not None:
+            edit(module)
+
+
+def _take_functional(torch: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.functional").take_over(_functional)
 
 
 def _edit(module: ModuleType) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
+from subpixel.compat import tally
+
 
 @dataclasses.dataclass
 class State:
@@ -82,6 +84,11 @@ def redirect(function: FunctionType, route: Callable[[FunctionType], Callable[..
     set_attribute(function, "__prepare_scriptable__", lambda: copy)  # what TorchScript compiles
 
 
+def full_name(function: Any) -> str:
+    named = getattr(function, "__self__", function)  # every Function's ``apply`` has the same name
+    return f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', type(named).__name__)}"
+
+
 def is_redirected(function: Any) -> bool:
     """One module may have taken the function from another."""
     if getattr(getattr(function, "__code__", None), "co_filename", None) == _REDIRECTED:
@@ -89,7 +96,7 @@ def is_redirected(function: Any) -> bool:
     return hasattr(function, "__wrapped__") and is_redirected(function.__wrapped__)
 
 
-def same_parameters(function: Any, replacement: Callable[..., Any]) -> bool:
+def same_parameters(function: Any, replacement: Callable[..., Any], name: str = "") -> bool:
     """Whether ``replacement`` was written for this version of ``function``. Warns if not."""
 
     def names(callable_: Any) -> Sequence[str]:
@@ -100,8 +107,9 @@ def same_parameters(function: Any, replacement: Callable[..., Any]) -> bool:
 
     if names(function) == names(replacement):
         return True
+    tally.left(name or full_name(function), "its signature is not the one that subpixel knows")
     warnings.warn(
-        f"subpixel.patch() leaves {function.__module__}.{function.__qualname__} alone: "
+        f"subpixel.patch() leaves {full_name(function)} alone: "
         f"it takes {names(function)}, expected {names(replacement)}",
         stacklevel=2,
     )

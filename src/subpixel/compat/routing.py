@@ -7,7 +7,7 @@ recorded or measured, and gets back whatever our checks refuse.
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 import subpixel.frameworks.torch.operators  # noqa: F401  # not in the middle of someone's trace
-from subpixel.compat import edits
+from subpixel.compat import edits, tally
 from subpixel.compat.libraries import Library
 from subpixel.frameworks.torch import flops
 from subpixel.frameworks.torch.adapter import is_special
 from subpixel.ops.arguments import OutOfBounds
+
+REFUSED = "subpixel refused the arguments: "
 
 
 class Original(NamedTuple):
@@ -39,12 +41,14 @@ def edit(module: ModuleType, library: Library, replacements: Any) -> None:
         if found is None or not re.fullmatch(target.module, module.__name__.partition(".")[2]):
             continue
         ours, original = getattr(replacements, target.ours), replacements.abilities(module, target.name)
+        label = f"{module.__name__.rpartition('.')[0] or module.__name__}.{target.name}"
+        routed = functools.partial(route, ours=ours, original=original, name=label)
         if target.only_if_broken and original.works:
-            continue
-        if isinstance(found, type):
-            _redirect_apply(module, found, route(found.apply, ours, original))  # type: ignore[attr-defined]
-        elif not edits.is_redirected(found) and edits.same_parameters(found, ours):
-            edits.redirect(inspect.unwrap(found), functools.partial(route, ours=ours, original=original))
+            tally.left(label, "its compiled kernel works")
+        elif isinstance(found, type):
+            _redirect_apply(module, found, routed(found.apply))  # type: ignore[attr-defined]
+        elif not edits.is_redirected(found) and edits.same_parameters(found, ours, label):
+            edits.redirect(inspect.unwrap(found), routed)
 
 
 def _redirect_apply(module: ModuleType, function: Any, routed: Callable[..., Any]) -> None:
@@ -59,45 +63,57 @@ def _redirect_apply(module: ModuleType, function: Any, routed: Callable[..., Any
     edits.set_attribute(function, "apply", staticmethod(routed))
 
 
-def route(theirs: Callable[..., Any], ours: Callable[..., Any], original: Original) -> Callable[..., Any]:
+def route(
+    theirs: Callable[..., Any], ours: Callable[..., Any], original: Original, name: str = ""
+) -> Callable[..., Any]:
     """A function that picks by its first tensor. ``ours`` may decline by returning None.
 
-    It goes back to ``theirs`` after ``unpatch()``, wherever a reference to it has been kept.
+    The report has it under ``name``. It goes back to ``theirs`` after ``unpatch()``, wherever a reference to
+    it has been kept.
     """
+    name = name or edits.full_name(theirs)
+    ours = tally.counted(name, ours, may_decline=True)
 
     def routed(*args: Any, **kwargs: Any) -> Any:
         tensors = [
             value for value in (*args, *kwargs.values()) if isinstance(value, (Tensor, torch.fx.Proxy))
         ]
-        if not (tensors and _takes_over(tensors, original)):
+        if not (tensors and edits.state.active):
             return theirs(*args, **kwargs)
+        if why := why_not(tensors, original):
+            return leave(why, args, kwargs)
         try:
             result = ours(*args, **kwargs)
         except (TypeError, ValueError) as refusal:
             if not original.works or isinstance(refusal, OutOfBounds):
                 raise
             try:
-                return theirs(*args, **kwargs)
+                return leave(REFUSED + ("" if torch.compiler.is_compiling() else str(refusal)), args, kwargs)
             except Exception as error:  # it is a bad call, and our message names the argument
                 raise refusal from error
-        return theirs(*args, **kwargs) if result is None else result
+        return leave("subpixel lacks this form of it", args, kwargs) if result is None else result
+
+    def leave(why: str, args: Any, kwargs: Any) -> Any:
+        tally.left(name, why, 0 if torch.compiler.is_compiling() else 1)
+        return theirs(*args, **kwargs)
 
     routed.__doc__, routed.__wrapped__ = theirs.__doc__, theirs  # type: ignore[attr-defined]
     return routed
 
 
-def _takes_over(tensors: list[Any], original: Original) -> bool:
-    if not edits.state.active:
-        return False
+def why_not(tensors: Sequence[Any], original: Original) -> str | None:
+    """Why the original keeps a call, or None if subpixel takes it."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
-        return not original.works
+        return "being traced by torch.fx" if original.works else None
     if is_special(tensors[0]):
-        return False
+        return "a quantised, MKL-DNN or distributed tensor"
     device = tensors[0].device.type
     if not original.works or device in original.lacks:
-        return True
+        return None
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
-        return False
+        return "being traced or exported"
     if not torch.compiler.is_compiling() and flops.running_counters():
-        return False
-    return device == "cpu" or (device == "cuda" and edits.state.cuda)
+        return "FLOPs are being counted"
+    if device == "cuda":
+        return None if edits.state.cuda else "CUDA tensors, without --cuda or patch(cuda=True)"
+    return None if device == "cpu" else f"subpixel has no kernels for {device} tensors"
