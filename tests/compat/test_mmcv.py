@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from support.detection import detection_samples
 from support.modules import assert_same_gradients, gradients_of, randomise, with_gradients
 from support.peers import require
 from torch.testing import assert_close
@@ -105,8 +106,8 @@ def test_attention(mmcv_ops, kernel_calls):
 
 
 def test_other_operators_raise_by_name(mmcv_ops):
-    with pytest.raises(NotImplementedError, match="box_iou_rotated"):
-        mmcv_ops.box_iou_rotated(torch.ones(1, 5), torch.ones(1, 5))
+    with pytest.raises(NotImplementedError, match="box_iou_quadri"):
+        mmcv_ops.box_iou_quadri(torch.ones(1, 8), torch.ones(1, 8))
     assert mmcv_ops.get_compiler_version() == "n/a"
 
 
@@ -119,20 +120,6 @@ def test_unpatch_and_patch_again(mmcv_ops):
             function(*arguments)
     subpixel.patch()
     assert kept(*arguments).item() == mmcv_ops.roi_align(*arguments).item() == 1
-
-
-def detection_samples(size):
-    from mmdet.structures import DetDataSample
-    from mmdet.structures.mask import BitmapMasks
-    from mmengine.structures import InstanceData
-
-    sample = DetDataSample(metainfo={"img_shape": size, "ori_shape": size, "scale_factor": (1.0, 1.0)})
-    sample.gt_instances = InstanceData(
-        bboxes=torch.tensor([[8.0, 10, 50, 60], [2, 3, 125, 95]]),
-        labels=torch.tensor([1, 7]),
-        masks=BitmapMasks((torch.rand(2, *size) > 0.5).byte().numpy(), *size),
-    )
-    return {"inputs": [torch.randint(256, (3, *size), dtype=torch.uint8)], "data_samples": [sample]}
 
 
 @pytest.mark.filterwarnings("ignore")

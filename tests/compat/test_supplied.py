@@ -31,6 +31,18 @@ def test_nms(mmcv_ops, count, offset):
     assert index.tolist() == expected.tolist() and kept.shape == (len(expected), 5)
 
 
+def test_nms_match(mmcv_ops):
+    boxes, scores = random_boxes(100)
+    kept, overlaps = ops.nms(boxes, scores, 0.3).tolist(), ops.box_iou(boxes, boxes)
+    expected = {best: [] for best in kept}
+    for box in scores.argsort(descending=True).tolist():
+        expected[next(best for best in kept if overlaps[best, box] >= 0.3)].append(box)
+    groups = mmcv_ops.nms_match(torch.cat([boxes, scores[:, None]], 1), 0.3)
+    assert [group.tolist() for group in groups] == list(expected.values())
+    halves = torch.tensor([[0, 0, 2, 1, 0.1], [0, 0, 2, 2, 0.9]]).numpy()
+    assert [group.tolist() for group in mmcv_ops.nms_match(halves, 0.5)] == [[1, 0]]
+
+
 def test_batched_nms(mmcv_ops):
     (boxes, scores), classes = random_boxes(100), torch.randint(3, (100,))
     _, index = mmcv_ops.batched_nms(boxes, scores, classes, {"type": "nms", "iou_threshold": 0.4})

@@ -1,4 +1,4 @@
-"""mmcv's RoI pooling and focal loss in plain PyTorch: detectors need them beside our operators."""
+"""mmcv's RoI pooling, focal loss and masked convolution in plain PyTorch, which detectors also need."""
 
 import torch
 import torch.nn.functional as F
@@ -84,3 +84,33 @@ def sigmoid_focal_loss(
     if reduction != "none":
         loss = loss.sum() / (rows if reduction == "mean" else 1)
     return loss.to(input.dtype)
+
+
+def masked_im2col(
+    im: Tensor,
+    mask_h_idx: Tensor,
+    mask_w_idx: Tensor,
+    col: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    pad_h: int,
+    pad_w: int,
+) -> None:
+    """Fill ``col``, (C·kh·kw, count), with the windows of one image for the given output pixels."""
+    shape = (im.shape[1] * kernel_h * kernel_w, len(mask_h_idx))
+    if col.shape != shape:
+        raise ValueError(f"weight must have the {im.shape[1]} channels of features, in one group")
+    padded = F.pad(im[0], (pad_w, kernel_w, pad_h, kernel_h))
+    rows = torch.arange(kernel_h, device=im.device)[:, None, None] + mask_h_idx
+    columns = torch.arange(kernel_w, device=im.device)[:, None] + mask_w_idx
+    pixels = (rows * padded.shape[2] + columns).flatten()
+    torch.gather(padded.flatten(1), 1, pixels.expand(len(padded), -1), out=col.view(len(padded), -1))
+
+
+def masked_col2im(
+    col: Tensor, mask_h_idx: Tensor, mask_w_idx: Tensor, im: Tensor, height: int, width: int, channels: int
+) -> None:
+    """Put the (channels, count) results at their pixels of ``im``."""
+    if ((mask_h_idx >= height) | (mask_w_idx >= width)).any():
+        raise ValueError(f"mask is set outside the {height}×{width} result: the padding is too small for it")
+    im[0][:, mask_h_idx, mask_w_idx] = col.to(im.dtype)

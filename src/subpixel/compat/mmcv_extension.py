@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from subpixel.compat import edits, suppression
+from subpixel.compat import detection, edits, mmcv_norm, rotated, suppression, tally
 from subpixel.compat.routing import Original
 
 NAME = "mmcv._ext"
@@ -57,8 +57,8 @@ def provide(mmcv: ModuleType) -> None:
         sys.modules[NAME] = STAND_IN
         edits.on_undo(lambda: sys.modules.pop(NAME, None))
         edits.set_attribute(mmcv, "_ext", STAND_IN)
-        edits.set_attribute(STAND_IN, "nms", _nms)
-        edits.set_attribute(STAND_IN, "softnms", suppression.soft_nms)
+        for name, function in FUNCTIONS.items():
+            edits.set_attribute(STAND_IN, name, tally.counted(f"{NAME}.{name}", function))
 
 
 def abilities(extension: Any) -> Original:
@@ -76,3 +76,36 @@ def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Te
     dtype = torch.promote_types(torch.promote_types(boxes.dtype, scores.dtype), torch.float32)
     boxes = boxes.to(dtype)
     return nms(boxes + boxes.new_tensor([0, 0, offset, offset]), scores.to(dtype), iou_threshold)
+
+
+def _box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    ious.copy_(rotated.box_iou_rotated(boxes1, boxes2, ("iou", "iof")[mode_flag], aligned).view_as(ious))
+
+
+def _nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    order: Tensor,
+    dets_sorted: Tensor,
+    labels: Tensor,
+    iou_threshold: float,
+    multi_label: bool,
+) -> Tensor:
+    """Labels come as a last column. mmcv's CPU and CUDA kernels skip it, so classes suppress one another."""
+    return rotated.nms_rotated(dets[:, :5] if multi_label else dets, scores, iou_threshold)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "nms": _nms,
+    "softnms": suppression.soft_nms,
+    "nms_match": suppression.nms_match,
+    "nms_rotated": _nms_rotated,
+    "box_iou_rotated": _box_iou_rotated,
+    "masked_im2col_forward": detection.masked_im2col,
+    "masked_col2im_forward": detection.masked_col2im,
+    "sync_bn_forward_mean": mmcv_norm.forward_mean,
+    "sync_bn_forward_var": mmcv_norm.forward_var,
+    "sync_bn_forward_output": mmcv_norm.forward_output,
+    "sync_bn_backward_param": mmcv_norm.backward_param,
+    "sync_bn_backward_data": mmcv_norm.backward_data,
+}

@@ -1,5 +1,7 @@
 """Non-maximum suppression, hard and soft, for libraries whose compiled part is missing."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,14 +13,27 @@ NAIVE, LINEAR, GAUSSIAN = range(3)  # mmcv's numbers for the soft methods
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int = 0) -> Tensor:
     """Indices of the boxes that no better kept box overlaps by more than the threshold, best first."""
+    kept = [best for best, _ in _groups(boxes, scores, offset, lambda overlap: overlap > iou_threshold)]
+    return torch.tensor(kept, dtype=torch.long, device=boxes.device)
+
+
+def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
+    """For (x1, y1, x2, y2, score) rows, each kept box with those that it drops, all best first."""
+    check.rank("dets", dets, 2, "K, 5")
+    groups = _groups(dets[:, :4], dets[:, 4], 0, lambda overlap: overlap >= iou_threshold)
+    return [[best, *dropped.tolist()] for best, dropped in groups]
+
+
+def _groups(
+    boxes: Tensor, scores: Tensor, offset: int, drops: Callable[[np.ndarray], np.ndarray]
+) -> Iterator[tuple[int, np.ndarray]]:
     corners, score = _arrays(boxes, scores)
     left = np.argsort(-score, kind="stable")
-    kept = []
     while left.size:
         best, left = left[0], left[1:]
-        kept.append(best)
-        left = left[~(_overlaps(corners[:, best], corners[:, left], offset) > iou_threshold)]
-    return torch.from_numpy(np.array(kept, np.int64)).to(boxes.device)
+        dropped = drops(_overlaps(corners[:, best], corners[:, left], offset))
+        yield int(best), left[dropped]
+        left = left[~dropped]
 
 
 def soft_nms(
