@@ -74,6 +74,7 @@ def modulated_deform_conv_backward(
     grad_output: Tensor, *numbers: Any,
 ) -> None:  # fmt: skip
     call, (with_bias,) = _settings(numbers, "with_bias")
+    check.float_arrays({"input": input, "mask": mask, "bias": bias})
     grads = passes.backward(call, grad_output, input, offset, weight, mask, *[bias] * bool(with_bias))
     buffers = {"grad_input": grad_input, "grad_offset": grad_offset, "grad_weight": grad_weight}
     _write(buffers | {"grad_mask": grad_mask} | ({"grad_bias": grad_bias} if with_bias else {}), grads)

@@ -8,6 +8,7 @@ from subpixel.compat.extensions import passes
 from subpixel.compat.extensions.convolution import binder
 from subpixel.compat.extensions.finder import StandIn
 from subpixel.compat.extensions.psroi import Pooling, Settings
+from subpixel.ops import arguments as check
 
 __all__ = [
     "dcn_v2_backward",
@@ -33,6 +34,7 @@ def dcn_v2_backward(
     dilation_w: int, deformable_group: int,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of input, offset, mask, weight and bias."""
+    check.float_arrays({"input": input, "mask": mask, "bias": bias})
     call = binder(
         (kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w), 1, deformable_group
     )

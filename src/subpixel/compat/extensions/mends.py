@@ -31,7 +31,7 @@ def old_torchvision(ops: Any) -> None:
 
 def grounding_dino(module: ModuleType) -> None:
     """It calls ``_C`` only for CUDA tensors."""
-    with contextlib.suppress(ImportError):  # a copy in another package
+    if module.__name__.startswith("groundingdino."):  # and not a copy in another package
         _bind(module, "_C", "groundingdino._C")
     _route(module, "multi_scale_deformable_attn_pytorch", attention.attend)
 

@@ -17,9 +17,13 @@ from subpixel.frameworks.torch.operators import HOST
 from subpixel.ops import arguments as check
 
 
+class Mismatch(ValueError, RuntimeError):
+    """subpixel raises the first for arguments that do not fit together, and compiled modules the second."""
+
+
 def forward(bind: Callable[..., Call], *tensors: Any) -> Tensor:
     """Contiguous and of the first tensor's dtype: compiled modules know nothing of autocast."""
-    call = bind(*tensors)
+    call = _checked(bind, tensors)
     with without_autocast(tensors[0]):
         return call.framework.run(call).contiguous()
 
@@ -32,7 +36,7 @@ def backward(
     wanted = range(len(tensors)) if wanted is None else wanted
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [_leaf(tensor, index in wanted) for index, tensor in enumerate(tensors)]
-        call = bind(*leaves)
+        call = _checked(bind, leaves)
         operands: Sequence[Any] = call.operands()
     shape = call.operator.result_shape(operands, call.options)
     check.shape("grad_output", grad, (shape[0], *shape[2:], shape[1]) if call.nhwc else shape, "the result's")
@@ -51,6 +55,13 @@ def backward(
         materialize_grads=True,
     )
     return [gradient.detach().contiguous() for gradient in found]
+
+
+def _checked(bind: Callable[..., Call], tensors: Sequence[Any]) -> Call:
+    try:
+        return bind(*tensors)
+    except ValueError as error:
+        raise Mismatch(*error.args) from None
 
 
 def _leaf(tensor: Any, wanted: bool) -> Any:

@@ -50,7 +50,7 @@ class Pooling:
         samples = max(len(input) * self.row, 1) * self.classes * (bins * settings.sample_per_part) ** 2
         if samples > MOST_SAMPLES:
             raise ValueError(
-                f"rois, pooled_size and sample_per_part ask for {samples} samples; the limit is {MOST_SAMPLES}"
+                f"rois, pooled_size and sample_per_part ask for {samples} samples, over {MOST_SAMPLES}"
             )
 
     def forward(self) -> Tensor:
@@ -96,7 +96,10 @@ class Pooling:
             at = cell * (side / bins) + start + move * side + steps * (side / bins / len(steps))
             counted = ~((at < -0.5) | (at > length - 0.5))
             at = at.clamp(0, length - 1)
-            axes.append(((torch.where(at == at.floor(), at.detach(), at) + 0.5) / length, counted))
+            # Scaling to a location rounds, which must not take a sample to its neighbours' slope.
+            part, margin = at.detach().frac(), 2 * length * torch.finfo(at.dtype).eps
+            at = torch.where(part == 0, at.detach(), at + (part.clamp(margin, 1 - margin) - part))
+            axes.append(((at + 0.5) / length, counted))
         return axes
 
     def _bind(self, input: Tensor, offset: Tensor) -> Call:
