@@ -10,7 +10,8 @@ import pytest
 import torch
 from support.peers import require
 
-from subpixel.bench import latency, memory, model, operators, runtimes
+from subpixel.bench import detectors, latency, memory, model, operators, runtimes
+from subpixel.bench.plan import DETECTORS
 from subpixel.bench.race import Pace
 from subpixel.catalog import OPERATORS
 from subpixel.cli import main
@@ -61,7 +62,7 @@ def _one_round(monkeypatch):
         ("roi_align3d", 0),
         *(("resize", index) for index in (0, 1, 2, 4)),
         ("interpolate", 1),
-        *(("conv_transpose2d", index) for index in (1, 2)),
+        *(("conv_transpose2d", index) for index in (1, 2, 5)),
         ("deform_attention", 0),
         ("deform_aggregate", 1),
     ],
@@ -121,6 +122,34 @@ def test_the_patched_model_runs_our_kernels_and_agrees(kernel_calls):
     assert kernel_calls["cpu.deform_conv2d.backward"] == 13 * 2 * 2  # layers, layouts, steps
 
 
+def test_a_small_detector_is_compared_and_timed(monkeypatch, kernel_calls):
+    library = require("transformers")
+    stages = library.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4]
+    )
+    sizes = {"d_model": 64, "num_queries": 8, "encoder_layers": 1, "decoder_layers": 2}
+    config = library.DeformableDetrConfig(backbone_config=stages, **sizes)
+    monkeypatch.setattr(detectors, "build", lambda title: library.DeformableDetrForObjectDetection(config))
+    for phase in ("forward", "training"):
+        row = detectors.measure(DETECTORS[0]._replace(size=(64, 96)), phase, ONCE, CPU)
+        assert (row.left_out, set(row.seconds)) == ({}, {"subpixel", "unpatched"})
+    assert kernel_calls == {"cpu.deform_attention.forward": 12, "cpu.deform_attention.backward": 6}
+
+
+@pytest.mark.slow
+def test_the_whole_detectors_agree(tmp_path):
+    require("transformers")
+    assert main(["bench", "--rows", "DETR", "--quick", "--json", str(tmp_path / "figures.json")]) == 0
+    rows = json.loads((tmp_path / "figures.json").read_text())["rows"]
+    assert [set(row["seconds"]) for row in rows] == [{"subpixel", "unpatched"}] * 4
+
+
+def test_without_transformers_its_rows_say_so(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["bench", "model", "--rows", "RT-DETR", "--skip", "openvino", "onnxruntime", "jax"]) == 0
+    assert "- RT-DETR, 1×3×640×640: unpatched needs transformers" in capsys.readouterr().out
+
+
 def test_a_tiny_call_is_timed_for_tensors_and_arrays(kernel_calls):
     assert [label.rpartition(" ")[2] for label in latency.tiny_call(ONCE)] == ["PyTorch", "NumPy"]
     assert kernel_calls["cpu.deform_conv2d.forward"] == 4
@@ -137,6 +166,7 @@ def test_first_calls_compile_in_one_process_and_load_in_the_next():
     [
         (["conv3d"], "unknown operator 'conv3d'"),
         (["roi_align", "--rows", "EDVR"], "no row contains 'EDVR'"),
+        (["model", "--rows", "YOLO"], "Deformable DETR, 1×3×512×640; RT-DETR"),
         (["--skip", "forward", "training"], "no phase"),
         (["--device", "abacus"], "cannot use 'abacus'"),
         (["--device", "cuda:99"], "cannot use 'cuda:99'"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from subpixel.bench import race as method
-from subpixel.bench.plan import Plan
+from subpixel.bench.plan import RESNET, Plan
 from subpixel.bench.race import Contestant, Pace, difference, race
 from subpixel.bench.results import Report, Row
 from subpixel.bench.tables import markdown
@@ -95,9 +95,10 @@ def test_targets_use_geometric_means_and_must_hold_in_each_layout():
 
 
 def test_gpu_targets_include_peak_memory():
-    seconds, memory = ({"subpixel": ours, "torchvision": {"NCHW": 10}} for ours in (both(4, 5), both(4, 6)))
+    seconds, memory = ({"subpixel": ours, "torchvision": {"NCHW": 10}} for ours in (both(2, 4), both(4, 6)))
     time, peak = verdicts(Report("cuda", {}, [Row("deform_conv2d", "EDVR", "training", seconds, memory)]))
-    assert (time.figures, time.met) == (pytest.approx(both(2.5, 2)), True)
+    assert (time.figures, time.met) == (pytest.approx(both(5, 2.5)), False)
+    assert time.bound == 3
     assert (peak.figures, peak.met) == (pytest.approx(both(0.4, 0.6)), False)
 
 
@@ -114,13 +115,41 @@ def test_the_clock_waits_for_an_accelerator_on_both_sides(monkeypatch):
 @pytest.mark.parametrize(
     ("plan", "workloads", "others"),
     [
-        (Plan(), 48, ["ndimage", "latency", "model", "kvstore"]),
-        (Plan(quick=True), 48, []),
-        (Plan(device="cuda:1"), 48, ["model"]),
+        (Plan(), 51, ["ndimage", "latency", "model", "kvstore"]),
+        (Plan(quick=True), 51, []),
+        (Plan(device="cuda:1"), 51, ["model"]),
         (Plan(names=("deform_conv2d",)), 9, ["latency"]),
         (Plan(rows=("resnet", "EDVR")), 4, []),
         (Plan(names=("model", "roi_align", "roi_align"), quick=True), 3, ["model"]),
+        (Plan(rows=("detr",)), 0, ["model"]),
+        (Plan(names=("model", "roi_align"), rows=("boxes to",)), 2, []),
     ],
 )
 def test_what_a_plan_covers(plan, workloads, others):
     assert (len(plan.workloads()), plan.others()) == (workloads, others)
+
+
+def test_which_models_a_plan_covers():
+    def covered(**options):
+        return [f"{model.name[:3]} {model.size[1]} {phase}" for model, phase in Plan(**options).models()]
+
+    assert len(covered()) == len(covered(names=("model",))) == 5
+    assert covered(skip=("training",)) == ["Def 640 forward", "RT- 640 forward"]
+    assert covered(rows=("resnet", "rt-detr"), quick=True) == ["RT- 320 forward", "RT- 320 training"]
+    assert covered(names=("model",), rows=("resnet",)) == ["Res 384 training"]
+
+
+def test_each_model_is_judged_and_drawn_on_its_own():
+    from subpixel.bench import chart
+
+    rows = [
+        Row("model", name, "training", {"subpixel": {"NCHW": 1}, "unpatched": {"NCHW": theirs}})
+        for name, theirs in ((RESNET.name, 8), ("RT-DETR, 1×3×640×640", 1))
+    ]
+    (verdict,) = verdicts(Report("cpu", {}, rows))
+    assert (verdict.figures, verdict.met) == ({"NCHW": 8}, True)
+    bars = chart._bars(Report("cpu", {}, rows), "training")
+    assert {title: round(bar["NCHW"]) for title, bar in bars.items()} == {
+        "Deformable ResNet-50": 8,
+        "RT-DETR": 1,
+    }

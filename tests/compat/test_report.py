@@ -56,7 +56,13 @@ def test_calls_of_a_library_and_why_it_kept_others(kernel_calls):
     assert row("torchvision.ops.deform_conv2d").calls == 0
     assert list(reasons(POOL).values()) == [1, 1, 1]
     assert reasons("torchvision.ops.nms") == {"its compiled kernel works": 0}
-    for words in ("3 calls ran on subpixel", "output_size", "for meta tensors", "being traced", "--functional"):
+    for words in (
+        "3 calls ran on subpixel",
+        "output_size",
+        "for meta tensors",
+        "being traced",
+        "--functional",
+    ):
         assert words in str(report)
     assert json.loads(json.dumps(dataclasses.asdict(report)))["replaced"][0]["name"] == POOL
     with patched():

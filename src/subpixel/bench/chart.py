@@ -5,10 +5,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from subpixel.bench.contests import CONTESTS
-from subpixel.bench.results import CHANNELS_LAST, FORWARD, NCHW, TRAINING, Report, mean_speedup
+from subpixel.bench.contests import CONTESTS, MODEL
+from subpixel.bench.plan import RESNET
+from subpixel.bench.results import CHANNELS_LAST, FORWARD, NCHW, TRAINING, Report, Row, mean_speedup
 
-SUBJECTS = {name: contest.title for name, contest in CONTESTS.items() if contest.title}
 TITLES = {TRAINING: "Training, against torchvision or PyTorch", FORWARD: "Forward, against the fastest peer"}
 COLOURS = {NCHW: "#7fb2dd", CHANNELS_LAST: "#1d5c96"}
 BAR, GREY = 0.38, "#555555"
@@ -21,13 +21,13 @@ def draw(report: Report, path: Path) -> bool:
     panels = {phase: bars for phase in TITLES if (bars := _bars(report, phase))}
     if not panels:
         return False
-    subjects = [subject for subject in SUBJECTS if any(subject in bars for bars in panels.values())]
+    subjects = [subject for subject in _subjects(report) if any(subject in bars for bars in panels.values())]
     figure = Figure(figsize=(10, 1.4 + 0.45 * len(subjects)), layout="constrained")
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (phase, bars) in zip(grid, panels.items(), strict=True):
         _panel(axes, subjects, bars)
         axes.set_title(TITLES[phase], loc="left", fontsize=11)
-    grid[0].set_yticks(range(len(subjects)), [SUBJECTS[subject] for subject in subjects], fontsize=11)
+    grid[0].set_yticks(range(len(subjects)), subjects, fontsize=11)
     grid[0].set_ylim(len(subjects) - 0.5, -0.5)
     grid[-1].legend(loc="lower right", frameon=False)
 
@@ -40,11 +40,20 @@ def draw(report: Report, path: Path) -> bool:
     return True
 
 
+def _subjects(report: Report) -> dict[str, list[Row]]:
+    """The rows of each operator and of each model, by its title."""
+    subjects = {contest.title: report.select(name) for name, contest in CONTESTS.items() if contest.title}
+    for row in report.select(MODEL):
+        title = "Deformable ResNet-50" if row.name.startswith(RESNET.title) else row.name.partition(",")[0]
+        subjects.setdefault(title, []).append(row)
+    return subjects
+
+
 def _bars(report: Report, phase: str) -> Bars:
     bars: Bars = {}
-    for subject in SUBJECTS:
+    for subject, rows in _subjects(report).items():
         for layout in COLOURS:
-            if ratio := mean_speedup(report.select(subject, phase), layout):
+            if ratio := mean_speedup([row for row in rows if row.phase == phase], layout):
                 bars.setdefault(subject, {})[layout] = ratio
     return bars
 

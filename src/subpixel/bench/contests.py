@@ -60,7 +60,7 @@ CONTESTS = {
                 ON_JAX,
             ),
             "cuda": (
-                mean(TRAINING, "torchvision", 2),
+                mean(TRAINING, "torchvision", 3),
                 Target(
                     "peak memory in training over torchvision's, mean",
                     TRAINING,
@@ -96,7 +96,7 @@ CONTESTS = {
         "RoI Align",
         {
             "cpu": (mean(FORWARD, None, 5), mean(TRAINING, "torchvision", 15), ON_JAX),
-            "cuda": (mean(FORWARD, "torchvision", 1.5), mean(TRAINING, "torchvision", 1.5)),
+            "cuda": (mean(FORWARD, "torchvision", 2), mean(TRAINING, "torchvision", 2)),
         },
         peer="torchvision",
         function="torch_peers:roi_align",
@@ -155,8 +155,8 @@ CONTESTS = {
     ),
     NDIMAGE: Contest("ndimage", {"cpu": (mean(FORWARD, "scipy", 20), worst(FORWARD, 8))}),
     MODEL: Contest(
-        "Deformable ResNet-50",
-        {"cpu": (Target("training step, patched over unpatched", None, Row.speedup, min, 5),)},
+        "",  # each model has a bar of its own
+        {"cpu": (Target("training step, patched over unpatched", None, Row.speedup, min, 5).on("ResNet"),)},
     ),
     KVSTORE: Contest(
         "", {"cpu": (Target("sparse push over a dense all-reduce", None, Row.speedup, min, 10),)}

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from subpixel import patch, unpatch
-from subpixel.bench.plan import MODEL
+from subpixel.bench.plan import MODEL, RESNET
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import CHANNELS_LAST, NCHW, OURS, TRAINING, Row
 from subpixel.bench.runtimes import load
@@ -44,22 +45,27 @@ def _resnet() -> nn.Module:
     return model
 
 
-def _training_step(model: nn.Module, image: Tensor) -> Step:
+def training_step(model: nn.Module, predict: Callable[[], tuple[Tensor, Tensor]]) -> Step:
+    """``predict`` gives the model's result and its loss."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
-    label = torch.zeros(1, dtype=torch.int64, device=image.device)
 
     def step() -> list[Tensor]:
         optimizer.zero_grad()
-        logits = model(image)
-        nn.functional.cross_entropy(logits, label).backward()
+        result, loss = predict()
+        loss.backward()
         optimizer.step()
-        return [logits, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
+        return [result, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
 
     return step
 
 
-def _summarised(results: Sequence[Tensor]) -> list[Tensor]:
-    """The logits, and the length of each parameter's gradient."""
+def _classifying(model: nn.Module, image: Tensor) -> Step:
+    label = torch.zeros(1, dtype=torch.int64, device=image.device)
+    return training_step(model, lambda: (logits := model(image), nn.functional.cross_entropy(logits, label)))
+
+
+def summarised(results: Sequence[Tensor]) -> list[Tensor]:
+    """The result, and the length of each parameter's gradient."""
     return [results[0], torch.stack([gradient.norm() for gradient in results[1:]])]
 
 
@@ -72,7 +78,10 @@ def _patched() -> Iterator[None]:
         unpatch()
 
 
-def measure(pace: Pace, device: torch.device, side: int = 384) -> Row:
+CONTEXTS: dict[str, Callable[[], Any]] = {"unpatched": contextlib.nullcontext, OURS: _patched}
+
+
+def measure(pace: Pace, device: torch.device, side: int = RESNET.size[0]) -> Row:
     """Time the same model and image patched and unpatched, in both layouts."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -81,14 +90,14 @@ def measure(pace: Pace, device: torch.device, side: int = 384) -> Row:
         Contestant(
             name,
             layout,
-            _training_step(copy.deepcopy(model).to(memory_format=form), image.to(memory_format=form)),  # type: ignore[call-overload]
+            _classifying(copy.deepcopy(model).to(memory_format=form), image.to(memory_format=form)),  # type: ignore[call-overload]
             tolerance=TOLERANCE,
-            arrange=_summarised,
+            arrange=summarised,
             context=context,
         )
-        for name, context in (("unpatched", contextlib.nullcontext), (OURS, _patched))
+        for name, context in CONTEXTS.items()
         for layout, form in FORMATS.items()
     ]
-    row = Row(MODEL, f"ResNet-50, deformable C3 to C5, 1×3×{side}×{side}", TRAINING)
+    row = Row(MODEL, RESNET._replace(size=(side, side)).name, TRAINING)
     race(row, contestants, pace, device)
     return row

@@ -48,10 +48,10 @@ def interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) -
 
 
 def conv_transpose2d(
-    input: Any, weight: Any, bias: Any, stride: int, padding: int = 0, groups: int = 1
+    input: Any, weight: Any, stride: int, padding: int = 0, groups: int = 1, **bias: Any
 ) -> Node:
     attributes = {"strides": [stride] * 2, "pads": [padding] * 4, "group": groups}
-    return "ConvTranspose", {"input": input, "weight": weight, "bias": bias}, attributes
+    return "ConvTranspose", {"input": input, "weight": weight, **bias}, attributes
 
 
 def resize(input: Any, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Node:

@@ -69,14 +69,14 @@ class _Graph:
         )
 
     def conv_transpose2d(
-        self, input: Any, weight: Any, bias: Any, stride: int, padding: int = 0, groups: int = 1
+        self, input: Any, weight: Any, stride: int, bias: Any = None, padding: int = 0, groups: int = 1
     ) -> Any:
         operator = self.ops.convolution_backprop_data
         if groups > 1:
             operator, weight = self.ops.group_convolution_backprop_data, np.stack(np.split(weight, groups))
         pads = [padding] * 2
         node = operator(self.fed(input), weight, [stride] * 2, pads_begin=pads, pads_end=pads)
-        return self.ops.add(node, bias.reshape(1, -1, 1, 1))
+        return node if bias is None else self.ops.add(node, bias.reshape(1, -1, 1, 1))
 
     def grid_sample(self, input: Any, grid: Any, **options: Any) -> Any:
         return self.ops.grid_sample(self.fed(input), self.fed(grid), {**options, "padding_mode": "zeros"})

@@ -1,9 +1,10 @@
 """What a run is asked to measure. Importing this needs no framework."""
 
 import dataclasses
+from typing import NamedTuple
 
 from subpixel.bench.contests import CONTESTS, KVSTORE, MODEL, NDIMAGE
-from subpixel.bench.results import PHASES
+from subpixel.bench.results import PHASES, TRAINING
 from subpixel.catalog import OPERATORS, Workload
 
 LATENCY = "latency"
@@ -13,7 +14,22 @@ DEFAULT_OPERATORS = tuple(
 )
 CPU_ONLY = (NDIMAGE, LATENCY, KVSTORE)
 NAMES = (*[name for name in CONTESTS if name in OPERATORS], *OTHERS)
-SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "opencv", "jax")
+SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "opencv", "jax", "transformers")
+
+
+class Model(NamedTuple):
+    title: str
+    package: str
+    size: tuple[int, int]
+    phases: tuple[str, ...] = PHASES
+
+    @property
+    def name(self) -> str:
+        return f"{self.title}, 1×3×{self.size[0]}×{self.size[1]}"
+
+
+RESNET = Model("ResNet-50, deformable C3 to C5", "torchvision", (384, 384), (TRAINING,))
+DETECTORS = Model("Deformable DETR", "transformers", (512, 640)), Model("RT-DETR", "transformers", (640, 640))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +56,36 @@ class Plan:
             for name in dict.fromkeys(self.names or DEFAULT_OPERATORS)
             if name in OPERATORS
             for workload in OPERATORS[name].workloads
-            if not self.rows or any(text.lower() in workload.name.lower() for text in self.rows)
+            if self._asks_for(workload.name)
         ]
+
+    def models(self) -> list[tuple[Model, str]]:
+        """Each with a phase. Unless ``model`` is named, only text that no operator's row has picks them."""
+        plan = self
+        if MODEL not in self.names:
+            rows = tuple(
+                text for text in self.rows if not dataclasses.replace(self, rows=(text,)).workloads()
+            )
+            if self.names or (not rows and (self.quick or self.rows)):
+                return []
+            plan = dataclasses.replace(self, rows=rows)
+        shrink = 2 if self.quick else 1
+        detectors = [m._replace(size=(m.size[0] // shrink, m.size[1] // shrink)) for m in DETECTORS]
+        return [
+            (model, phase)
+            for model in (RESNET, *detectors)
+            for phase in self.phases
+            if phase in model.phases and plan._asks_for(model.name)
+        ]
+
+    def row_names(self) -> list[str]:
+        names = [workload.name for _, workload in self.workloads()] + [
+            model.name for model, _ in self.models()
+        ]
+        return list(dict.fromkeys(names))
+
+    def _asks_for(self, name: str) -> bool:
+        return not self.rows or any(text.lower() in name.lower() for text in self.rows)
 
     def others(self) -> list[str]:
         """Those named, and in a run that is neither quick nor cut to some rows, those implied."""
@@ -50,4 +94,5 @@ class Plan:
             wanted = wanted or set(OTHERS)
             if any(CONTESTS[name].thorough for name in wanted & set(CONTESTS)):
                 wanted.add(LATENCY)
+        wanted = wanted | {MODEL} if self.models() else wanted - {MODEL}
         return [name for name in OTHERS if name in wanted and (self.on_cpu or name not in CPU_ONLY)]

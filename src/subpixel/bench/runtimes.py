@@ -22,6 +22,7 @@ PACKAGES = {
     "opencv": ("cv2",),
     "jax": ("jax",),
     "scipy": ("scipy.ndimage",),
+    "transformers": ("transformers", "scipy.optimize"),  # its detectors' losses need SciPy
 }
 
 

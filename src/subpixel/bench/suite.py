@@ -1,13 +1,13 @@
 """Carrying out a plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 
-from subpixel.bench import latency, model, ndimage, operators, runtimes
+from subpixel.bench import detectors, latency, model, ndimage, operators, runtimes
 from subpixel.bench.contests import KVSTORE, MODEL, NDIMAGE
-from subpixel.bench.plan import LATENCY, Plan
-from subpixel.bench.race import FULL, QUICK
+from subpixel.bench.plan import LATENCY, RESNET, Plan
+from subpixel.bench.race import FULL, QUICK, Pace
 from subpixel.bench.results import FORWARD, NCHW, Report, Row
 
 
@@ -18,7 +18,10 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     runtimes.keep_freed_memory()
     report = Report(device.type, runtimes.describe(device))
-    for peer in runtimes.PACKAGES if plan.on_cpu else ("torchvision",):
+    needed = {"torchvision", *(subject.package for subject, _ in plan.models())}
+    for peer in runtimes.PACKAGES:
+        if peer not in needed and (peer == "transformers" or not plan.on_cpu):
+            continue
         if reason := "skipped" if peer in plan.skip else runtimes.why_missing(peer):
             report.missing[peer] = reason
 
@@ -36,11 +39,26 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
             report.latency = latency.tiny_call(pace) | latency.first_calls()
         elif name == NDIMAGE and "scipy" not in report.missing:
             report.rows += ndimage.measure(pace)
-        elif name == MODEL and "torchvision" not in report.missing:
-            report.rows.append(model.measure(pace, device))
+        elif name == MODEL:
+            report.rows += _models(plan, pace, device, report.missing, progress)
         elif name == KVSTORE:
             report.rows.append(_kvstore())
     return report
+
+
+def _models(
+    plan: Plan, pace: Pace, device: torch.device, missing: Collection[str], progress: Callable[[str], None]
+) -> Iterator[Row]:
+    for subject, phase in plan.models():
+        if subject.package in missing:
+            yield Row(MODEL, subject.name, phase, left_out={"unpatched": f"needs {subject.package}"})
+        else:
+            progress(f"{MODEL}: {subject.name}, {phase}")
+            yield (
+                model.measure(pace, device)
+                if subject == RESNET
+                else detectors.measure(subject, phase, pace, device)
+            )
 
 
 def _kvstore() -> Row:

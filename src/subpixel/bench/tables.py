@@ -27,9 +27,7 @@ def _operator_blocks(operator: str, rows: list[Row]) -> Iterator[str]:
     for phase in dict.fromkeys(row.phase for row in rows):
         some = [row for row in rows if row.phase == phase]
         yield f"### {operator}, {phase}"
-        yield _row_table(some, _time_columns())
-        if extras := _row_table(some, _extra_columns(), needs_figures=True):
-            yield extras
+        yield from filter(None, (_row_table(some, _time_columns()), _row_table(some, _extra_columns())))
         if notes := [f"- {row.name}: {who} {why}" for row in some for who, why in row.left_out.items()]:
             yield "Not timed:\n\n" + "\n".join(notes)
 
@@ -63,12 +61,12 @@ def _extra_columns() -> dict[str, Column]:
     }
 
 
-def _row_table(rows: list[Row], columns: dict[str, Column], needs_figures: bool = False) -> str:
+def _row_table(rows: list[Row], columns: dict[str, Column]) -> str:
     """One line a row, without the columns that would be empty."""
     filled = {
         title: cells for title, column in columns.items() if any(cells := [column(row) for row in rows])
     }
-    if needs_figures and not filled:
+    if not filled:
         return ""
     return _table(("Row", *filled), list(zip([row.name for row in rows], *filled.values(), strict=True)))
 

@@ -1,5 +1,6 @@
 """Each operator as PyTorch users call it today, and the floors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -43,9 +44,15 @@ def sample(input: Tensor, positions: Tensor, data_format: str) -> Tensor:
     return functional.grid_sample(input, grid, align_corners=False)
 
 
+@functools.lru_cache(1)
+def _pixels(size: tuple[int, ...], device: torch.device) -> Tensor:
+    """A layer keeps this between calls."""
+    y, x = (torch.arange(n, dtype=torch.float32, device=device) for n in size)
+    return torch.stack(torch.meshgrid(y, x, indexing="ij"), -1)
+
+
 def warp(input: Tensor, data_format: str, flow: Any = None, matrix: Any = None) -> Tensor:
-    y, x = (torch.arange(n, dtype=torch.float32, device=input.device) for n in input.shape[2:])
-    index = torch.stack(torch.meshgrid(y, x, indexing="ij"), -1)
+    index = _pixels(input.shape[2:], input.device)
     positions = flow.movedim(1, -1) + index if matrix is None else index @ matrix[..., :2].mT + matrix[..., 2]
     result = sample(input.float(), positions.reshape(1, *index.shape), data_format)
     return result if input.is_floating_point() else result.round().to(input.dtype)
@@ -58,7 +65,7 @@ def splat(values: Tensor, positions: Tensor, size: tuple[int, int], data_format:
         inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
         down, across = (1 - (positions - pixel).abs()).unbind(-1)
         terms = (values * (down * across * inside)[:, None]).flatten(2)
-        total = total.scatter_add(2, ((y * size[1] + x) * inside).flatten(1)[:, None].expand_as(terms), terms)
+        total.scatter_add_(2, ((y * size[1] + x) * inside).flatten(1)[:, None].expand_as(terms), terms)
     return total.unflatten(2, size)
 
 

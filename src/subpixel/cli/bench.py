@@ -15,8 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="OPERATOR", help=f"any of {', '.join(NAMES)} (default: all)")
     add("--rows", nargs="+", default=[], metavar="TEXT", help="only rows whose name contains one of these")
-    add("--skip", nargs="+", default=[], choices=SKIPPABLE, help="phases or peers to leave out")
-    add("--quick", action="store_true", help="few samples, and only the float32 tables")
+    add("--skip", nargs="+", default=[], choices=SKIPPABLE, help="phases, peers or packages to leave out")
+    add(
+        "--quick",
+        action="store_true",
+        help="few samples, only the float32 tables, smaller images for detectors",
+    )
     add("--device", default="cpu", help="a PyTorch device (default: cpu)")
     add("--json", type=output_file, metavar="FILE", help="also write every figure as JSON")
     add("--chart", type=output_picture, metavar="FILE", help="also draw the mean ratios")
@@ -50,8 +54,8 @@ def _check(plan: Plan) -> None:
     if not plan.phases:
         raise CommandError("--skip leaves no phase to time")
     for text in plan.rows:
-        if not dataclasses.replace(plan, rows=(text,)).workloads():
-            rows = "; ".join(workload.name for _, workload in dataclasses.replace(plan, rows=()).workloads())
+        if not dataclasses.replace(plan, rows=(text,)).row_names():
+            rows = "; ".join(dataclasses.replace(plan, rows=()).row_names())
             raise CommandError(f"--rows: no row contains {text!r}; the rows are: {rows or 'none'}")
 
 

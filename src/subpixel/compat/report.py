@@ -69,8 +69,8 @@ class Report:
         if any(row.compiled for row in self.replaced):
             return f"in {run}, it was called only from compiled graphs."
         if self.replaced:
-            return f"no call ran on subpixel in {run}, so the patch changed nothing."
-        return f"nothing was replaced in {run}, so the patch changed nothing."
+            return f"no call ran on subpixel in {run}."
+        return f"nothing was replaced, and no call ran on subpixel in {run}."
 
 
 def _calls(count: int) -> str:

@@ -76,10 +76,14 @@ _SAMPLES = Samples(
         refused(_DOUBLE, "all_cropped", padding=4),
         refused(_DOUBLE, "unknown_padding", padding="full"),
     ),
-    workloads=(
-        _workload("256→128, kernel 2", (256, 128, 2, 2)),
-        _workload("128→64, kernel 4", (128, 64, 4, 4), padding=1),
-        _workload("depthwise 64, kernel 4", (64, 1, 4, 4), padding=1, groups=64),
+    workloads=tuple(
+        _workload(name + suffix, weight, bias=not suffix, **options)
+        for suffix in ("", ", no bias")  # a bias sends PyTorch's depthwise case down a far slower path
+        for name, weight, options in (
+            ("256→128, kernel 2", (256, 128, 2, 2), {}),
+            ("128→64, kernel 4", (128, 64, 4, 4), {"padding": 1}),
+            ("depthwise 64, kernel 4", (64, 1, 4, 4), {"padding": 1, "groups": 64}),
+        )
     ),
     build=_build,
     draw=_draw,
