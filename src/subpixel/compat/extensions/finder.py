@@ -48,7 +48,7 @@ class Finder(Hook):
         # ``import`` files a module under its spec's name. So a common name stays free for other importers.
         filed = f"{name} for subpixel" if extension.signs and "." not in name else name
         loader: Any = _Loader(name, extension, real)
-        spec = ModuleSpec(filed, loader, origin=real and real.origin)
+        spec = ModuleSpec(filed, loader, origin=getattr(real, "origin", None))
         if real is not None and not extension.signs:  # a folder of that name keeps its modules
             spec.submodule_search_locations = real.submodule_search_locations
         return spec
