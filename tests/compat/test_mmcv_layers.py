@@ -70,10 +70,9 @@ def test_deform_roi_pool(mmcv_ops, kernel_calls, ratio):
 
 def test_moving_bins_of_whole_pixels_adds_no_samples(mmcv_ops):
     x, rois = torch.randn(1, 2, 20, 20), torch.tensor([[0.0, 1, 2, 15, 9]]).repeat(30, 1)
-    offset = (torch.randn(30, 2, 7, 7) * 0.3).double()
-    exact = (offset * 1024).round() / 1024  # the oracle's boxes then keep their sizes
-    expected = pooled_bin_by_bin(x.double(), rois.double(), exact, (7, 7), 1.0, 0, 0.125)
-    actual = mmcv_ops.deform_roi_pool(x, rois, (exact * 1.25).float(), 7, 1.0, 0, 0.1)
+    offset, options = torch.randn(30, 2, 7, 7), ((7, 7), 1.0, 0, 0.125)  # float64 moves these exactly
+    expected = pooled_bin_by_bin(x.double(), rois.double(), offset.double(), *options)
+    actual = mmcv_ops.deform_roi_pool(x, rois, offset, *options)
     assert_close(actual, expected.float(), rtol=0, atol=1e-4)
 
 

@@ -5,7 +5,7 @@ points down. The defaults are mmcv's; detectron2's angles are all counter-clockw
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from subpixel.ops.deform_attention import deform_attention
 from subpixel.ops.roi_align import checks
 
 # How many are held at once.
-SAMPLES = 2**21
+SAMPLES = 2**20
 PAIRS = 2**22  # whose upright bounds are compared
 CLIPPED = 2**15  # pairs whose intersection is measured
 RIVALS = 256  # best boxes that NMS settles among themselves
@@ -71,7 +71,7 @@ def roi_align_rotated(
 
 
 def _bins(
-    centre: Tensor, sides: Tensor, angle: Tensor, shape: tuple[int, ...], ratio: int, size: tuple[int, int]
+    centre: Tensor, sides: Tensor, angle: Tensor, shape: Sequence[int], ratio: int, size: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
     """A row for each bin, and its number of samples down and across. Every pair is (y, x).
 
