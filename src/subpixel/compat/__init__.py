@@ -1,4 +1,4 @@
-"""Run existing torchvision, mmcv and transformers code on subpixel.
+"""Run existing code on subpixel: torchvision, mmcv, transformers and research repositories.
 
 ``import subpixel`` loads this package, so the modules that need PyTorch load only when one of the
 libraries that they edit does.
@@ -31,9 +31,9 @@ _functional = contextlib.ExitStack()  # undoes that option alone
 def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: bool = False) -> None:
     """Make torchvision, mmcv and transformers call subpixel, until :func:`unpatch`.
 
-    It covers the libraries that are loaded and those imported later, and imports none itself. With
-    ``mmcv-lite``, or a compiled part that fails to load, call it before importing ``mmcv.ops`` or
-    ``torchvision``. The latest call sets the options.
+    It covers the libraries that are loaded and those imported later, and imports none itself. It also stands
+    in for a compiled module that is absent or fails to load, theirs or a research repository's: call it
+    before importing the code that needs one. The latest call sets the options.
 
     Args:
         cuda: also take over CUDA tensors for which the original has a working kernel.
