@@ -16,7 +16,7 @@ from support.peers import require
 from torch.testing import assert_close
 
 import subpixel
-from subpixel.compat.extensions.finder import StandIn
+from subpixel.compat.extensions.finder import Finder, StandIn
 
 BINARY = importlib.machinery.EXTENSION_SUFFIXES[0]
 MSDA = "MultiScaleDeformableAttention"
@@ -55,14 +55,12 @@ def write(tmp_path, monkeypatch):
         importlib.invalidate_caches()
         return name
 
-    hooks = list(sys.meta_path)
     yield write_module
     subpixel.unpatch()
-    assert sys.meta_path == hooks
     written = {path.name.partition(".")[0] for path in tmp_path.iterdir()}
     for name in [name for name in sys.modules if name.partition(".")[0] in written]:
         del sys.modules[name]
-    assert not [module for module in sys.modules.values() if type(module) is StandIn]
+    assert not [each for each in (*sys.modules.values(), *sys.meta_path) if type(each) in (StandIn, Finder)]
 
 
 def one_sample():
@@ -190,9 +188,11 @@ def test_a_working_ext(write):
     assert load(write("dcn_v2", DCN_V2)).convolve() == "theirs"
 
 
-@pytest.mark.parametrize("pkg_resources", ["absent", "later", "earlier"])
-def test_dcnv3_has_a_version(write, pkg_resources):
-    if pkg_resources != "absent":
+@pytest.mark.parametrize("pkg_resources", ["as installed", "later", "earlier"])
+def test_dcnv3_has_a_version(monkeypatch, write, pkg_resources):
+    """Recent setuptools has no ``pkg_resources``."""
+    if pkg_resources != "as installed":
+        monkeypatch.delitem(sys.modules, "pkg_resources", raising=False)
         text = """
             from types import SimpleNamespace as Distribution
             working_set = []
