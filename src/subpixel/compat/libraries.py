@@ -41,6 +41,12 @@ LIBRARIES = {
             Target(r"ops\.multi_scale_deform_attn", "multi_scale_deformable_attn_pytorch", "attend"),
             Target(r"ops\.roi_pool", "RoIPoolFunction", "roi_pool", only_if_broken=True),
             Target(r"ops\.focal_loss", "SigmoidFocalLossFunction", "sigmoid_focal_loss", only_if_broken=True),
+            Target(r"ops\.carafe", "CARAFEFunction", "carafe", only_if_broken=True),
+            Target(r"ops\.carafe", "CARAFENaiveFunction", "carafe", only_if_broken=True),
+            Target(r"ops\.deform_roi_pool", "DeformRoIPoolFunction", "deform_roi_pool", only_if_broken=True),
+            Target(
+                r"ops\.roi_align_rotated", "RoIAlignRotatedFunction", "roi_align_rotated", only_if_broken=True
+            ),
         ),
     ),
     "transformers": Library(

@@ -6,19 +6,15 @@ multiple of ``im2col_step``. Replacing its ``apply``, not the compiled kernel be
 
 import itertools
 import math
-import re
-import sys
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from subpixel.compat import edits, mmcv_extension, routing
+from subpixel.compat import mmcv_extension
 from subpixel.compat.attention import attend
 from subpixel.compat.detection import roi_pool, sigmoid_focal_loss
-from subpixel.compat.imports import AfterImport
-from subpixel.compat.libraries import Library, Target
 from subpixel.compat.mmcv_sampling import carafe, deform_roi_pool
 from subpixel.compat.rotated import roi_align_rotated
 from subpixel.compat.routing import Original
@@ -35,26 +31,7 @@ from subpixel.ops.deform_conv.record import DeformConv
 
 __all__ = ["attend", "carafe", "deform_roi_pool", "roi_align_rotated", "roi_pool", "sigmoid_focal_loss"]
 
-# Replaced only beside the stand-in.
-SUPPLIED = (
-    Target(r"ops\.carafe", "CARAFEFunction", "carafe"),
-    Target(r"ops\.carafe", "CARAFENaiveFunction", "carafe"),
-    Target(r"ops\.deform_roi_pool", "DeformRoIPoolFunction", "deform_roi_pool"),
-    Target(r"ops\.roi_align_rotated", "RoIAlignRotatedFunction", "roi_align_rotated"),
-)
-
-
-def prepare(mmcv: ModuleType) -> None:
-    mmcv_extension.provide(mmcv)
-    if sys.modules.get(mmcv_extension.NAME) is mmcv_extension.STAND_IN:
-        hook = AfterImport(
-            re.compile("|".join(rf"mmcv\.{target.module}" for target in SUPPLIED)),
-            lambda module: routing.edit(module, Library(None, SUPPLIED), sys.modules[__name__]),
-        )
-        sys.meta_path.insert(0, hook)
-        edits.on_undo(hook.remove)
-        for name in filter(hook.names.fullmatch, list(sys.modules)):
-            hook.callback(sys.modules[name])
+prepare = mmcv_extension.provide
 
 
 def abilities(module: ModuleType, name: str) -> Original:

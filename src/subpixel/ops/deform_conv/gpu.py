@@ -81,7 +81,7 @@ def backward(
     space, wide = call.space(image), buffers.sum_dtype(dtype)
 
     def run(sink: Sink) -> None:
-        builds = total is not None and not sink.second_pass
+        builds = d_weight is not None and not sink.second_pass
         for chunk in call.chunks:
             rows, columns = _rows(source, chunk), space[:, : chunk.images * chunk.pixels]
             if spreads:
@@ -97,6 +97,7 @@ def backward(
                     columns,
                 )
 
+    total: Any
     with contextlib.nullcontext() if d_weight is None else buffers.filled(d_weight, dtype, wide) as total:
         accumulate(d_image, image, run)
 

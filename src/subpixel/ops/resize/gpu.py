@@ -119,7 +119,7 @@ def _apply(
             result,
             source,
             taps,
-            Pass(table.n, table.m, outer, inner, *parts, cuts_outer),
+            Pass(table.n, table.m, outer, inner, parts[0], parts[1], cuts_outer),
             COPY=copy,
         )
         source = result

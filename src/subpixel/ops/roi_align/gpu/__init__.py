@@ -77,16 +77,21 @@ def _run(
 ) -> None:
     """A program for each box, tile of bins and block of channels."""
     (count, channels, *bins), (images, _, *size) = pooled.shape, image.shape
+    (depth, height, width), (layers, rows, columns) = [1, *size][-3:], [1, *bins][-3:]
     boxes = buffers.contiguous(boxes, buffers.sum_dtype(pooled.dtype))
     pooling = Pooling(
         boxes,
         boxes if jet is None else buffers.contiguous(jet, boxes.dtype),
         jet is not None,
         images,
-        *[1, *size][-3:],
+        depth,
+        height,
+        width,
         channels,
         buffers.padded(channels, pooled.dtype) // unit,
-        *[1, *bins][-3:],
+        layers,
+        rows,
+        columns,
         options.sampling_ratio,
         bool(options.aligned),
         bool(options.position_sensitive),
