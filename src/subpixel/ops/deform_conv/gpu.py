@@ -40,10 +40,8 @@ def forward(
         return gather.forward(
             call.runs(out), call.runs(input), call.sampling, dtype, call.by_tap(weight), biases
         )
-    image, matrix = (
-        buffers.pack(call.runs(input), dtype),
-        call.matrix(buffers.pack(call.by_tap(weight), dtype)),
-    )
+    image = buffers.pack(call.runs(input), dtype)
+    matrix = call.matrix(buffers.pack(call.by_tap(weight), dtype))
     biases = None if bias is None else buffers.contiguous(bias, dtype).view(call.groups, 1, -1)
     space, result = call.space(image), call.by_pixel(out)
     target = result if call.has_rows(result) else tape.scratch(out, result.shape, dtype)
@@ -90,12 +88,8 @@ def backward(
             else:
                 gather.build(columns, image, sampling, chunk)
             if builds:
-                tape.do(
-                    _product if chunk is call.chunks[0] else _add_product,
-                    call.matrix(total),
-                    rows.mT,
-                    columns,
-                )
+                step = _product if chunk is call.chunks[0] else _add_product
+                tape.do(step, call.matrix(total), rows.mT, columns)
 
     total: Any
     with contextlib.nullcontext() if d_weight is None else buffers.filled(d_weight, dtype, wide) as total:
@@ -180,15 +174,19 @@ def _product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = Non
         torch.baddbmm(bias, left, right, out=out)
     elif out.dtype == left.dtype:
         torch.bmm(left, right, out=out)
-    elif out.is_cuda and torch.version.hip is None and (left.dtype == torch.float16 or _is_ampere(out)):
+    elif _has_wide_products(left):
         torch.bmm(left, right, out.dtype, out=out)
     else:
         torch.bmm(left.to(out.dtype), right.to(out.dtype), out=out)
 
 
-def _is_ampere(tensor: Tensor) -> bool:
-    """Or later. Before it, PyTorch has no float32 result for bfloat16 operands."""
-    return torch.cuda.get_device_capability(tensor.device) >= (8, 0)
+def _has_wide_products(halves: Tensor) -> bool:
+    """Whether PyTorch gives float32 results for such operands."""
+    if not halves.is_cuda or torch.version.hip is not None:
+        return False
+    if halves.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(halves.device) >= (8, 0)
 
 
 def _add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
