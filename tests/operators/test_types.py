@@ -14,7 +14,7 @@ def check(case, dtypes, backend):
     dtypes = {**dtypes, "output": dtypes[sampled(case)]}
     assert {name: dtype_name(array) for name, array in actual.items()} == {n: dtypes[n] for n in expected}
     noise = 1e-11 if dtypes["output"] == "float64" else 1e-5
-    if backend.name == "triton" and case.operator.endswith("2d"):  # matrix products take narrow operands
+    if backend.name == "triton" and "conv" in case.operator:  # matrix products take narrow operands
         noise = max(noise, float(ml_dtypes.finfo(dtypes["output"]).eps))
     for name in expected:
         assert_close(actual[name], expected[name], noise, float(ml_dtypes.finfo(dtypes[name]).eps), name)
