@@ -13,6 +13,8 @@ from onnx.backend.test.runner import Runner
 
 from subpixel.onnx import backend
 from subpixel.onnx.converters import CONVERTERS
+from subpixel.onnx.order import nested
+from subpixel.onnx.reading import unwrapped
 
 COUNTED = "1.24.0"  # the release of onnx whose tests are counted here
 COUNTS = {"Upsample": 1, "Resize": 39, "RoiAlign": 3, "DeformConv": 4, "ConvTranspose": 11, "GridSample": 18}
@@ -27,18 +29,36 @@ MANUAL = Path(__file__).parents[2] / "docs" / "onnx.md"
 
 
 def operators(case):
-    return {node.domain + node.op_type for node in case.model.graph.node}
+    return {node.domain + node.op_type for node in nested(case.model.graph.node)}
 
 
 def has_torch_types(case):
     graph = case.model.graph
-    values = [value.type for value in (*graph.input, *graph.output)]
+    values = [unwrapped(value.type)[1] for value in (*graph.input, *graph.output)]
     names = [onnx.TensorProto.DataType.Name(value.tensor_type.elem_type) for value in values]
     return all(v.HasField("tensor_type") for v in values) and not any(map(TYPES_TORCH_LACKS.fullmatch, names))
 
 
+def array(value):
+    if isinstance(value, list):
+        return arrays(value)
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
 def arrays(values):
-    return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
+    return [array(value) for value in values]
+
+
+def assert_similar(expected, results, rtol, atol):
+    """ONNX's own comparison, which by itself does not look into sequences and optionals."""
+    for wanted, result in zip(expected, results, strict=True):
+        assert type(result) is type(wanted)
+        if isinstance(wanted, list):
+            assert_similar(wanted, result, rtol, atol)
+        elif wanted is not None:
+            Runner.assert_similar_outputs([wanted], [result], rtol, atol)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +82,7 @@ def failures(cases):
         try:
             for inputs, expected in case.data_sets:
                 results = backend.run_model(case.model, arrays(inputs))
-                Runner.assert_similar_outputs(arrays(expected), results, case.rtol, case.atol)
+                assert_similar(arrays(expected), results, case.rtol, case.atol)
         except Exception as error:
             failed[case.name] = f"{type(error).__name__}: {error}"[:400]
     return failed

@@ -117,6 +117,9 @@ CALLS = {
     "Where": [{"condition": [1, 0, 0, 1], "X": ROWS, "Y": ROWS}],
     # Their types are fixed, or an attribute's. ONNX's node tests cover them.
     "Constant ConstantOfShape NonMaxSuppression": [],
+    # They take subgraphs, sequences or optionals, and only move values. test_control_flow.py covers them too.
+    "If Loop Scan Optional OptionalGetElement OptionalHasElement ConcatFromSequence SplitToSequence SequenceAt "
+    "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap": [],
 }
 CALLS = {operator: calls for operators, calls in CALLS.items() for operator in operators.split()}
 

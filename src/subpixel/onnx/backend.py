@@ -1,5 +1,7 @@
 """The standard ONNX backend interface, on NumPy arrays. Pass this module to ``onnx.backend.test``."""
 
+import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,13 +34,23 @@ class PreparedModel(BackendRep):
                 raise ValueError(f"inputs must have the keys {names}, got {tuple(inputs)}")
             inputs = [inputs[name] for name in names]
         arrays = [inputs] if isinstance(inputs, (np.ndarray, np.generic, torch.Tensor)) else inputs
+        holders = itertools.chain(map(self._module._holders.get, names), itertools.repeat(()))
         with torch.no_grad():
-            results = self._module(*(_tensor(array).to(self._device) for array in arrays))
-        return self._results(*map(to_numpy, results if isinstance(results, tuple) else (results,)))
+            results = self._module(*itertools.starmap(self._value, zip(arrays, holders, strict=False)))
+        return self._results(*map(_arrays, results if isinstance(results, tuple) else (results,)))
+
+    def _value(self, array: Any, holders: Sequence[str] = ()) -> Any:
+        if array is None and "optional" in holders:
+            return None
+        if "sequence" in holders and isinstance(array, (list, tuple)):
+            return [self._value(element) for element in array]
+        return (array if isinstance(array, torch.Tensor) else from_numpy(np.asarray(array))).to(self._device)
 
 
-def _tensor(array: Any) -> torch.Tensor:
-    return array if isinstance(array, torch.Tensor) else from_numpy(np.asarray(array))
+def _arrays(value: Any) -> Any:
+    if isinstance(value, list):
+        return [to_numpy(element) for element in value]
+    return None if value is None else to_numpy(value)
 
 
 def supports_device(device: str) -> bool:
@@ -73,10 +85,17 @@ def run_node(
     node: onnx.NodeProto, inputs: Inputs, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
 ) -> tuple[Any, ...]:
     """Run one node, at the keyword ``opset_version`` or else the newest opset."""
-
-    def untyped(names: Sequence[str]) -> list[onnx.ValueInfoProto]:
-        return [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
-
-    graph = onnx.helper.make_graph([node], "node", untyped(node.input), untyped(node.output))
     opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+    taken, given = (
+        [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (node.input, node.output)
+    )
+    if re.search("Sequence|Optional", node.op_type):  # elsewhere, a list is an array's numbers
+        values = [inputs.get(entry.name) for entry in taken] if isinstance(inputs, Mapping) else inputs
+        for entry, value in zip(taken, values, strict=False):
+            if value is None:
+                entry.type.optional_type.SetInParent()
+            elif isinstance(value, list) and all(isinstance(x, (np.ndarray, torch.Tensor)) for x in value):
+                entry.type.sequence_type.SetInParent()
+    graph = onnx.helper.make_graph([node], "node", taken, given)
     return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), inputs, device)

@@ -6,13 +6,13 @@ first gets its defaults, and a copy of the function that is made for the attribu
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import onnx
 import onnx.inliner
-from onnx import FunctionProto, ModelProto, NodeProto, defs
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, defs
 
-from subpixel.onnx.order import in_order
+from subpixel.onnx.order import given_to, in_order, nested, subgraphs
 
 STANDARD = ("", "ai.onnx")
 Key = tuple[str, str, str]  # domain, name and overload
@@ -49,8 +49,7 @@ def inlined(original: ModelProto) -> ModelProto:
     def overload(key: Key, given: frozenset[str], callers: tuple[Key, ...]) -> str:
         if (key, given) not in overloads:
             function = copy.deepcopy(functions[key])
-            del function.node[:]
-            function.node.extend(in_order(functions[key].node, function.input))
+            _sort(function, function.input)
             _adopt_opsets(function, model)
             prepare(function.node, given, (*callers, key))
             function.overload = overloads[key, given] = str(len(overloads))
@@ -61,10 +60,19 @@ def inlined(original: ModelProto) -> ModelProto:
     return onnx.inliner.inline_local_functions(model)
 
 
+def _sort(owner: FunctionProto | GraphProto, given: Collection[str]) -> None:
+    ordered = copy.deepcopy(in_order(owner.node, given))
+    del owner.node[:]
+    owner.node.extend(ordered)
+    for node in owner.node:
+        for graph in subgraphs(node):
+            _sort(graph, given_to(graph))
+
+
 def _adopt_opsets(function: FunctionProto, model: ModelProto) -> None:
     """Give a function the model's opset, if its operators mean the same in both."""
     own, outer = opset_of(function), opset_of(model)
-    operators = {node.op_type for node in function.node if node.domain in STANDARD}
+    operators = {node.op_type for node in nested(function.node) if node.domain in STANDARD}
     if own and outer and all(_since(name, own) == _since(name, outer) for name in operators):
         for entry in function.opset_import:
             if entry.domain in STANDARD:

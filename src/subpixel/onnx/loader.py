@@ -8,14 +8,16 @@ import onnx
 import torch
 from torch import Tensor
 
+from subpixel.onnx.checking import check
 from subpixel.onnx.converters.table import CONVERTERS, Role
 from subpixel.onnx.module import OnnxModule
 from subpixel.onnx.names import FreeNames
-from subpixel.onnx.nodes import Node, check
-from subpixel.onnx.order import in_order, needed
-from subpixel.onnx.reading import read_tensor
-from subpixel.onnx.sizes import Sizes
+from subpixel.onnx.nodes import Node
+from subpixel.onnx.order import inputs_of
+from subpixel.onnx.reading import read_tensor, unwrapped
+from subpixel.onnx.sizes import as_tensor
 from subpixel.onnx.sources import Source, read_model
+from subpixel.onnx.subgraphs import linked, walk
 from subpixel.onnx.weights import differentiable, of_layers
 
 _CPU = torch.device("cpu")
@@ -31,14 +33,15 @@ def load(
     """Load an ONNX model as a PyTorch module that runs at any size, trains and pickles.
 
     The module starts in eval mode, and is called with the graph's inputs, in order or by name. It
-    returns one tensor, or a tuple for several. Float weights are its parameters, whether they are
-    initializers or ``Constant`` nodes. Scalars, scales, shapes and running statistics are not.
+    returns one tensor, or a tuple for several. A sequence is a list, and an empty optional is None.
+    Float weights are its parameters, whether they are initializers or ``Constant`` nodes, in branches
+    and loops too. Scalars, scales, shapes and running statistics are not.
 
     Args:
         path_or_model: a file's path, its bytes, or an ``onnx.ModelProto``. External data is read
             only from the folder of the path.
-        outputs: names of tensors to return in place of the graph's outputs. Nodes and weights that
-            they do not depend on are left out, supported or not.
+        outputs: names of the main graph's tensors to return in place of its outputs. Nodes and weights
+            that they do not depend on are left out, supported or not.
         trainable: ``"all"``; or ``"layers"``, for only the weights and biases of convolutions, linear
             layers, normalisations, PRelu and embeddings. Anchors, position tables and frozen scales
             are then buffers. The ``state_dict`` has the same keys either way.
@@ -51,23 +54,21 @@ def load(
         raise ValueError(f"trainable must be 'all' or 'layers', got {trainable!r}")
     model, folder = read_model(path_or_model)
     graph = model.graph
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    inputs = [value.name for value in graph.input if value.name not in stored]
-    names = _output_names(graph, outputs)
-    given = {*inputs, *stored}
-    nodes = check(model, needed(in_order(graph.node, given), names), folder)
-    _check_reads(graph, nodes, given, names)
+    inputs, names = inputs_of(graph), _output_names(graph, outputs)
+    nodes, stored = check(model, names, folder)
 
     used = _read_by(nodes, names)
     constants = {name: read_tensor(tensor, folder) for name, tensor in stored.items() if name in used}
-    nodes, weights = _fold(nodes, constants, differentiable(nodes, names))
+    nodes, weights = _fold(nodes, constants, differentiable(list(linked(nodes)), names))
     _separate(nodes, constants, weights, names)
     used = _read_by(nodes, names)
     constants = {name: tensor for name, tensor in constants.items() if name in used}
     trained = weights
     if trainable == "layers":
-        trained = of_layers(nodes, inputs, {name: constants[name] for name in weights if name in used})
-    return OnnxModule(nodes, inputs, names, constants, trained, frozen=weights - trained)
+        candidates = {name: constants[name] for name in weights if name in used}
+        trained = of_layers(list(linked(nodes)), inputs, candidates)
+    holders = {value.name: unwrapped(value.type)[0] for value in graph.input}
+    return OnnxModule(nodes, inputs, names, constants, trained, weights - trained, holders)
 
 
 def _output_names(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
@@ -83,23 +84,11 @@ def _output_names(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list
     return list(outputs)
 
 
-def _check_reads(graph: onnx.GraphProto, nodes: list[Node], known: set[str], outputs: list[str]) -> None:
-    for node in nodes:
-        if missing := [name for name in node.inputs if name and name not in known]:
-            made = {name for proto in graph.node for name in proto.output}
-            if absent := [name for name in missing if name not in made]:
-                raise ValueError(
-                    f"the model is malformed: no earlier node gives {absent} to node {node.name!r}, "
-                    "nor any later one"
-                )
-            raise ValueError(f"the model is malformed: node {node.name!r} reads {missing} from a cycle")
-        known.update(node.outputs)
-    if missing := [name for name in outputs if name not in known]:
-        raise ValueError(f"the model is malformed: no node gives the outputs {missing}")
-
-
 def _read_by(nodes: list[Node], outputs: list[str]) -> Counter[str]:
-    return Counter([*outputs, *(name for node in nodes for name in node.inputs)])
+    readers = Counter(outputs)
+    for node in walk(nodes):
+        readers.update([*node.inputs, *(name for graph in node.graphs.values() for name in graph.outputs)])
+    return readers
 
 
 def _fold(
@@ -115,9 +104,11 @@ def _fold(
         return tensor.ndim > 0 and tensor.numel() > 0 and bool(torch.stack(tensor.aminmax()).isfinite().all())
 
     weights = set(filter(is_weight, constants))
-    layer_weights = {name for node in nodes if node.operator in _LAYERS for name in node.inputs[1:]}
-    remaining = []
-    for node in nodes:
+    layer_weights = {name for node in walk(nodes) if node.operator in _LAYERS for name in node.inputs[1:]}
+
+    def folds(node: Node, may_not_run: bool) -> bool:
+        for graph in node.graphs.values():
+            graph.nodes = [inner for inner in graph.nodes if not folds(inner, may_not_run=True)]
         given = [name for name in node.inputs if name]
         # Exporters store equal weights once, and give the other users an Identity of it.
         is_copy = node.operator == "Identity"
@@ -125,13 +116,20 @@ def _fold(
             not all(name in constants for name in given)
             or (not is_copy and not weights.isdisjoint(given))
             or "training" in CONVERTERS[node.operator].parameters
+            or node.graphs
         ):
-            remaining.append(node)
-            continue
+            return False
         values: dict[str, Any] = {name: constants[name] for name in given}
-        node.run(values, training=False, device=_CPU)
-        for name in filter(None, node.outputs):
-            value = values[name].tensor(_CPU) if isinstance(values[name], Sizes) else values[name]
+        try:
+            node.run(values, training=False, device=_CPU)
+        except Exception:
+            if may_not_run and node.operator != "Constant":  # it is a fault only if the branch is taken
+                return False
+            raise
+        results = {name: as_tensor(values[name], _CPU) for name in node.outputs if name}
+        if not all(isinstance(value, Tensor) for value in results.values()):
+            return False
+        for name, value in results.items():
             is_fresh = node.operator in ("Constant", "ConstantOfShape")
             constants[name] = value if is_fresh else value.clone(memory_format=torch.contiguous_format)
             if is_weight(name) and (
@@ -140,7 +138,9 @@ def _fold(
                 or (node.operator == "Constant" and not _is_whole_number(value))
             ):
                 weights.add(name)
-    return remaining, weights
+        return True
+
+    return [node for node in nodes if not folds(node, may_not_run=False)], weights
 
 
 def _is_whole_number(tensor: Tensor) -> bool:
@@ -152,7 +152,7 @@ def _separate(nodes: list[Node], constants: dict[str, Tensor], weights: set[str]
     """Give a constant's other roles copies, which training a weight or a statistic cannot change."""
     readers = _read_by(nodes, outputs)
     free = FreeNames(lambda name: name in readers or name in constants)
-    for node in nodes:
+    for node in walk(nodes):
         for slot, name, role in list(node.roles()):
             if name not in constants:
                 continue

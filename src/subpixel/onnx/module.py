@@ -1,7 +1,7 @@
 """The PyTorch module that runs an imported graph."""
 
-import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from subpixel.onnx.converters.table import Role
 from subpixel.onnx.names import FreeNames, ascii_identifier, identifier
-from subpixel.onnx.nodes import Node
-from subpixel.onnx.sizes import INTEGERS, MAX_LENGTH, Sizes
+from subpixel.onnx.nodes import Node, run, settle
+from subpixel.onnx.sizes import INTEGERS, MAX_LENGTH, Sizes, as_tensor
+from subpixel.onnx.subgraphs import walk
+
+Value = Tensor | list[Tensor] | None  # a tensor, a sequence or an empty optional
 
 
 class OnnxModule(nn.Module):
@@ -21,6 +24,8 @@ class OnnxModule(nn.Module):
         output_names: the tensors returned.
     """
 
+    _holders: Mapping[str, Sequence[str]] = MappingProxyType({})  # older pickles have none of their own
+
     def __init__(
         self,
         nodes: list[Node],
@@ -28,16 +33,20 @@ class OnnxModule(nn.Module):
         output_names: list[str],
         constants: dict[str, Tensor],
         weights: Collection[str],
-        frozen: Collection[str] = (),
+        frozen: Collection[str],
+        holders: dict[str, list[str]],
     ) -> None:
         super().__init__()
         self.input_names, self.output_names = tuple(input_names), tuple(output_names)
         self._nodes = nodes
-        self._last_reads = _last_reads(nodes, output_names)
+        self._holders = holders  # whether each input is an optional, a sequence or both
         self._sizes: dict[str, Sizes] = {}
         self._attributes: dict[str, str] = {}  # under which name each tensor is registered
-        statistics = {name for node in nodes for _, name, role in node.roles() if role is Role.STATISTIC}
+        statistics = {
+            name for node in walk(nodes) for _, name, role in node.roles() if role is Role.STATISTIC
+        }
         self._foreign_statistics = statistics - constants.keys()
+        self._last_reads = settle(nodes, output_names, self._foreign_statistics)
         free = FreeNames(lambda attribute: hasattr(self, attribute))
         for name, tensor in constants.items():
             if tensor.dtype in INTEGERS and tensor.ndim < 2 and tensor.numel() <= MAX_LENGTH:
@@ -48,7 +57,10 @@ class OnnxModule(nn.Module):
                 is_saved = name in statistics or name in frozen
                 self.register_buffer(self._claim(name, free), tensor, persistent=is_saved)
         if not all(name.isascii() for name in self._attributes):
-            self.register_load_state_dict_pre_hook(rename_ascii_keys)
+            if hasattr(self, "register_load_state_dict_pre_hook"):  # from PyTorch 2.5
+                self.register_load_state_dict_pre_hook(rename_ascii_keys)
+            else:
+                self._register_load_state_dict_pre_hook(rename_ascii_keys, with_module=True)
         self.eval()
 
     def _claim(self, name: str, free: FreeNames) -> str:
@@ -56,26 +68,16 @@ class OnnxModule(nn.Module):
         self._attributes[name] = free.like(identifier(name))
         return self._attributes[name]
 
-    def forward(self, /, *inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
-        inputs = _in_order(self.input_names, inputs, named)
-        values: dict[str, Any] = {name: getattr(self, stored) for name, stored in self._attributes.items()}
-        for name, input in zip(self.input_names, inputs, strict=True):
-            if not isinstance(input, Tensor):
-                raise TypeError(f"input {name!r} must be a torch.Tensor, got {type(input).__name__}")
-            values[name] = input
-        first = next(itertools.chain(inputs, values.values()), None)
-        device = torch.device("cpu") if first is None else first.device
+    def forward(self, /, *inputs: Value, **named: Value) -> Value | tuple[Value, ...]:
+        given = zip(self.input_names, _in_order(self.input_names, inputs, named), strict=True)
+        values = {name: _checked(name, input, self._holders.get(name, ())) for name, input in given}
+        values.update((name, getattr(self, stored)) for name, stored in self._attributes.items())
+        tensors = (x for value in values.values() for x in (value if isinstance(value, list) else [value]))
+        device = next((x.device for x in tensors if x is not None), torch.device("cpu"))
         values.update(self._sizes)
-
-        for node, finished in zip(self._nodes, self._last_reads, strict=True):
-            for name in self._foreign_statistics.intersection(node.inputs):
-                values[name] = values[name].detach().clone()  # training updates it, and it is not ours
-            node.run(values, self.training, device)
-            for name in finished:
-                del values[name]
-        results = (values[name] for name in self.output_names)
-        tensors = tuple(value.tensor(device) if isinstance(value, Sizes) else value for value in results)
-        return tensors[0] if len(tensors) == 1 else tensors
+        run(self._nodes, self._last_reads, self._foreign_statistics, values, self.training, device)
+        results = tuple(as_tensor(values[name], device) for name in self.output_names)
+        return results[0] if len(results) == 1 else results
 
     def extra_repr(self) -> str:
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={len(self._nodes)}"
@@ -107,10 +109,13 @@ def _in_order(names: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, 
     return (*inputs, *[named[name] for name in rest])
 
 
-def _last_reads(nodes: list[Node], outputs: list[str]) -> list[set[str]]:
-    """For each node, the tensors that can be freed after it."""
-    later, finished = {"", *outputs}, []
-    for node in reversed(nodes):
-        finished.append({*node.inputs, *node.outputs} - later)
-        later.update(node.inputs)
-    return finished[::-1]
+def _checked(name: str, input: Any, holders: Sequence[str]) -> Any:
+    if input is None and "optional" in holders:
+        return None
+    if "sequence" not in holders:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"input {name!r} must be a torch.Tensor, got {type(input).__name__}")
+        return input
+    if not isinstance(input, (list, tuple)) or not all(isinstance(x, Tensor) for x in input):
+        raise TypeError(f"input {name!r} is a sequence, and must be a list of torch.Tensor")
+    return list(input)

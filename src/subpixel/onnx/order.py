@@ -1,9 +1,12 @@
 """The order in which a graph's nodes run, and which of them are needed."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto
+
+MAX_DEPTH = 24  # of subgraphs. Protocol Buffers reads about 30
+TOO_DEEP = f"the model nests subgraphs more than {MAX_DEPTH} deep"
 
 
 def in_order(nodes: Sequence[NodeProto], given: Collection[str]) -> list[NodeProto]:
@@ -11,7 +14,7 @@ def in_order(nodes: Sequence[NodeProto], given: Collection[str]) -> list[NodePro
     unmade = {name for node in nodes for name in node.output}.difference(given)
     waiting, lacks, ordered = defaultdict(list), [], []
     for index, node in enumerate(nodes):
-        lacks.append(unmade.intersection(_reads(node)))
+        lacks.append(unmade.intersection(reads(node)))
         for name in lacks[index]:
             waiting[name].append(index)
         ready = [] if lacks[index] else [index]
@@ -32,12 +35,67 @@ def needed(nodes: Sequence[NodeProto], outputs: Collection[str]) -> list[NodePro
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.output):
             kept.append(node)
-            wanted.update(_reads(node))
+            wanted.update(reads(node))
     return kept[::-1]
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def reads(node: NodeProto) -> Iterator[str]:
+    """A node's inputs, and what its subgraphs read from outside themselves."""
     yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _reads(inner)
+    for graph in subgraphs(node):
+        own = set(defined(graph))
+        inside = (name for inner in graph.node for name in reads(inner))
+        yield from (name for name in (*inside, *(value.name for value in graph.output)) if name not in own)
+
+
+def given_to(graph: GraphProto) -> list[str]:
+    """The names that a graph has before any node runs."""
+    stored = [*(t.name for t in graph.initializer), *(t.values.name for t in graph.sparse_initializer)]
+    return [*inputs_of(graph), *stored]
+
+
+def inputs_of(graph: GraphProto) -> list[str]:
+    """The inputs that have no stored value."""
+    stored = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name not in stored]
+
+
+def defined(graph: GraphProto) -> list[str]:
+    """All of a graph's own names."""
+    return [*given_to(graph), *(name for node in graph.node for name in node.output if name)]
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def nested(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[NodeProto]:
+    """The nodes, and all those inside them."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            if depth == MAX_DEPTH:
+                raise ValueError(f"{TOO_DEEP}, at node {label(node)!r}")
+            yield from nested(graph.node, depth + 1)
+
+
+def label(node: NodeProto) -> str:
+    return node.name or next(filter(None, node.output), "")
+
+
+def check_reads(graph: GraphProto, nodes: list[NodeProto], outputs: list[str], outer: Container[str]) -> None:
+    """Raise unless each of the ordered ``nodes`` finds what it reads, in ``graph`` or in an ``outer`` one."""
+    own, known = set(defined(graph)), set(given_to(graph))
+    for node in nodes:
+        if absent := [name for name in reads(node) if name not in own and name not in outer]:
+            raise ValueError(
+                f"the model is malformed: no earlier node gives {absent} to node {label(node)!r}, "
+                "nor any later one"
+            )
+        if missing := [name for name in reads(node) if name in own and name not in known]:
+            raise ValueError(f"the model is malformed: node {label(node)!r} reads {missing} from a cycle")
+        known.update(node.output)
+    if missing := [name for name in outputs if name not in own and name not in outer]:
+        raise ValueError(
+            f"the model is malformed: no node gives the outputs {missing} of graph {graph.name!r}"
+        )

@@ -30,8 +30,10 @@ DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT8E4M3FNUZ: torch.float8_e4m3fnuz,
     TensorProto.FLOAT8E5M2: torch.float8_e5m2,
     TensorProto.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz,
-    TensorProto.FLOAT8E8M0: torch.float8_e8m0fnu,
 }
+E8M0: Any = getattr(torch, "float8_e8m0fnu", None)  # from PyTorch 2.7
+if E8M0 is not None:
+    DTYPES[TensorProto.FLOAT8E8M0] = E8M0
 _NUMPY_DTYPES = {dtype: onnx.helper.tensor_dtype_to_np_dtype(code) for code, dtype in DTYPES.items()}
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
@@ -39,6 +41,15 @@ _TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 def type_name(code: int) -> str:
     """ONNX's name of an element type."""
     return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
+
+
+def unwrapped(declared: onnx.TypeProto) -> tuple[list[str], onnx.TypeProto]:
+    """What holds a type, such as ``["optional", "sequence"]``, and the type inside."""
+    holders = []
+    while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        holders.append(kind.removesuffix("_type"))
+        declared = getattr(declared, kind).elem_type
+    return holders, declared
 
 
 def read_tensor(proto: TensorProto, folder: Path | None) -> torch.Tensor:

@@ -37,6 +37,16 @@ class Sizes:
         return torch.tensor(self.tolist(), dtype=self.dtype, device=device).reshape(self.array.shape)
 
 
+def as_tensor(value: Any, device: torch.device) -> Any:
+    """A value as operators and callers take it."""
+    return value.tensor(device) if isinstance(value, Sizes) else value
+
+
+def is_exporting() -> bool:
+    """Before 2.7, PyTorch does not tell exporting from compiling."""
+    return getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
+
+
 def is_known(condition: Any) -> bool:
     """Whether ``condition`` holds at every size. Asking does not fix a dynamic size."""
     return statically_known_true(condition)
@@ -97,6 +107,8 @@ _RULES: dict[str, Callable[..., Any]] = {
 def compute(operator: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sizes | None:
     """A node's result, if its inputs are all :class:`Sizes` and a rule here gives it exactly."""
     if operator not in _RULES or not all(x is None or isinstance(x, Sizes) for x in inputs):
+        return None
+    if inputs[0] is None:  # an empty optional
         return None
     dtype = DTYPES[attributes["to"]] if operator == "Cast" else inputs[0].dtype
     if dtype not in INTEGERS:

@@ -9,6 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from subpixel.onnx.functions import inlined
+from subpixel.onnx.order import TOO_DEEP, nested
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -40,6 +41,8 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         try:
             content, source = source, onnx.load_model_from_string(source)
         except DecodeError as error:
+            if "MaxDepth" in str(error):
+                raise ValueError(f"{label} is not an ONNX model, or {TOO_DEEP}") from error
             raise _not_a_model(label, _lookalike(source, folder is None)) from error
     if not isinstance(source, onnx.ModelProto):
         raise TypeError(
@@ -49,12 +52,21 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     if not source.graph.output or not source.opset_import:
         cause = None if content is None else _lookalike(content, folder is None)
         raise _not_a_model(label, cause or "it has no outputs or no opset")
+    _check_depth(source)
     if source.functions:
         try:
             source = inlined(source)
         except (onnx.checker.ValidationError, RuntimeError) as error:
             raise ValueError(f"the local functions of {label} are malformed: {error}") from error
+        except DecodeError as error:
+            raise ValueError(f"with its functions inlined, {TOO_DEEP}") from error
+        _check_depth(source)
     return source, folder
+
+
+def _check_depth(model: onnx.ModelProto) -> None:
+    for owner in (model.graph, *model.functions):
+        list(nested(owner.node))
 
 
 def _read(path: str) -> bytes:

@@ -18,11 +18,21 @@ _REARRANGING = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze",
 
 def differentiable(nodes: list[Node], outputs: list[str]) -> set[str]:
     """The tensors that a gradient of the outputs can reach."""
-    reached = set(outputs)
-    for node in reversed(nodes):
-        to_integer = node.operator == "Cast" and not DTYPES[node.attributes["to"]].is_floating_point
-        if not to_integer and not reached.isdisjoint(node.outputs):
-            reached.update(_data(node))
+    sources: defaultdict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        if node.operator != "Cast" or DTYPES[node.attributes["to"]].is_floating_point:
+            for name in filter(None, node.outputs):
+                sources[name] += _data(node)
+    return _reached(outputs, sources)
+
+
+def _reached(starts: Collection[str], steps: Mapping[str, list[str]]) -> set[str]:
+    """All that ``steps`` lead to. In a loop they go round."""
+    reached, pending = set(starts), list(starts)
+    while pending:
+        new = set(steps.get(pending.pop(), ())) - reached
+        reached |= new
+        pending += new
     return reached
 
 
@@ -63,14 +73,15 @@ class _Flow:
     """What each tensor is, as far as telling the layers needs it. Ask about the nodes in order."""
 
     def __init__(self, nodes: list[Node], inputs: Collection[str]) -> None:
-        self.varying = set(inputs)  # with the inputs' values, not just with their shapes
+        results: defaultdict[str, list[str]] = defaultdict(list)
+        for node in nodes:
+            if node.operator not in ("Shape", "Size", "SequenceLength"):
+                for name in node.inputs[:1] if node.operator == "CastLike" else node.inputs:
+                    results[name] += filter(None, node.outputs)
+        self.varying = _reached(inputs, results)  # with the inputs' values, not just with their shapes
         self._makers: dict[str, Node | None] = dict.fromkeys(inputs)  # looking through rearrangements
         self._unbiased: set[str] = set()  # results of a layer that has had no bias yet
         for node in nodes:
-            if node.operator not in ("Shape", "Size") and not self.varying.isdisjoint(
-                node.inputs[:1] if node.operator == "CastLike" else node.inputs
-            ):
-                self.varying.update(node.outputs)
             maker = self._makers.get(node.inputs[0], node) if node.operator in _REARRANGING else node
             self._makers.update(dict.fromkeys(node.outputs, maker))
         # Exporters spell group normalisation as a fixed InstanceNormalization of a reshaped tensor.

@@ -2,6 +2,7 @@
 
 from subpixel.onnx.converters import (
     casts,
+    control,
     detection,
     elementwise,
     grids,
@@ -9,11 +10,25 @@ from subpixel.onnx.converters import (
     layers,
     reductions,
     sampling,
+    sequences,
     shapes,
     windows,
 )
 from subpixel.onnx.converters.table import CONVERTERS
 
-FAMILIES = (casts, detection, elementwise, grids, indexing, layers, reductions, sampling, shapes, windows)
+FAMILIES = (
+    casts,
+    control,
+    detection,
+    elementwise,
+    grids,
+    indexing,
+    layers,
+    reductions,
+    sampling,
+    sequences,
+    shapes,
+    windows,
+)
 
 __all__ = ["CONVERTERS"]

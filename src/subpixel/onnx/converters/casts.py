@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from subpixel.onnx.converters.table import Fixed, converts
-from subpixel.onnx.reading import DTYPES, type_name
+from subpixel.onnx.reading import DTYPES, E8M0, type_name
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -36,7 +36,7 @@ def _convert(x: Tensor, dtype: torch.dtype, saturate: bool, round_mode: str) -> 
     if not dtype.is_floating_point or dtype.itemsize > 1 or x.dtype == dtype:
         return x.to(dtype)
     x = x if x.dtype == torch.float64 else x.float()
-    if dtype == torch.float8_e8m0fnu:
+    if dtype == E8M0:
         return _power_of_two(x, saturate, round_mode)
     largest = torch.finfo(dtype).max
     if saturate:
@@ -52,4 +52,4 @@ def _power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
     up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": fraction > 1}[round_mode]
     code = torch.where(x == 0, -1, torch.where(x.isinf(), 255, exponent + 126 + up))
     code = code.clamp(0, 254) if saturate else torch.where((code < 0) | (code > 254), 255, code)
-    return torch.where(x.isnan(), 255, code).to(torch.uint8).view(torch.float8_e8m0fnu)
+    return torch.where(x.isnan(), 255, code).to(torch.uint8).view(E8M0)

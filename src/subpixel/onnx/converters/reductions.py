@@ -9,6 +9,7 @@ from torch import Tensor
 
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, register_all, scalar
 from subpixel.onnx.converters.widening import in_float32, modular, real, signed, with_unsigned
+from subpixel.onnx.sizes import is_exporting
 
 Reduce = Callable[[Tensor, Ints, bool], Tensor]
 
@@ -91,7 +92,7 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """PyTorch's rounds the logarithm of a probability near 1 to 0. Taking the 1 out of the sum keeps it."""
-    if torch.compiler.is_exporting() or x.numel() == 0:
+    if is_exporting() or x.numel() == 0:
         return x.log_softmax(axis)
     largest, winner = x.detach().max(axis, keepdim=True)
     shifted = real(x) - largest

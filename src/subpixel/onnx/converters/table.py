@@ -2,9 +2,11 @@
 
 - Its positional parameters are the node's inputs. One annotated ``Tensor``, or not at all, is data;
   ``Fixed`` is a tensor that is never trained; ``Statistic`` is one that training updates in place.
+  A sequence goes in such a place too. ``Passed`` arrives as it is held, perhaps as ``Sizes``.
   Any other annotation asks for Python numbers.
 - Attributes arrive by keyword, with the defaults of the model's opset filled in. An attribute that
   later opsets turned into an input is thus one parameter. ``Literal`` lists the supported values.
+  A subgraph arrives as a ``Body``, to call.
 - Keywords named in ``CONTEXT`` come from the loader, or from the running module.
 """
 
@@ -16,7 +18,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from torch import Tensor
 
-CONTEXT = ("opset", "outputs", "training", "device")
+CONTEXT = ("opset", "outputs", "steady", "training", "device")
 
 
 class Role(enum.Enum):
@@ -24,10 +26,12 @@ class Role(enum.Enum):
     FIXED = enum.auto()
     STATISTIC = enum.auto()
     NUMBERS = enum.auto()
+    PASSED = enum.auto()
 
 
 Fixed = Annotated[Tensor, Role.FIXED]
 Statistic = Annotated[Tensor, Role.STATISTIC]
+Passed = Annotated[Any, Role.PASSED]
 Ints = list[int]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -79,6 +83,8 @@ def _role(annotation: Any) -> Role:
         return Role.DATA
     if annotation in (Fixed, Fixed | None):
         return Role.FIXED
+    if annotation == Passed:
+        return Role.PASSED
     return Role.STATISTIC if annotation == Statistic else Role.NUMBERS
 
 
