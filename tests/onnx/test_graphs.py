@@ -81,8 +81,6 @@ def test_a_default_reaches_a_call_in_a_subgraph():
     model = with_functions([call("Outer")], LEAKY, function("Outer", body, u=None))
     (choice,) = inlined(model).graph.node
     assert [branch.g.node[0].attribute[0].f for branch in choice.attribute] == [0.5, 0.5]
-    with pytest.raises(NotImplementedError, match=r"operator If$"):
-        sp.onnx.load(model)
 
 
 def test_a_function_that_calls_itself_is_an_error():

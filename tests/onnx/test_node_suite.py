@@ -99,7 +99,7 @@ def test_all_other_node_tests_with_types_that_pytorch_has_pass(cases):
     chosen = [case for case in cases if has_torch_types(case) and not operators(case) <= OURS]
     chosen = [case for case in chosen if not BEYOND_PRECISION.fullmatch(case.name)]
     assert len(chosen) > 1000
-    assert_count(chosen, 925 + 492)
+    assert_count(chosen, 959 + 576 - 19)
     assert failures(chosen) == {}
 
 
@@ -114,7 +114,7 @@ def test_bodies_beyond_their_precision_are_within_one_rounding(cases):
 
 def test_node_tests_with_other_types_are_refused_at_load(cases):
     others = [case for case in cases if not has_torch_types(case)]
-    assert_count(others, 76)
+    assert_count(others, 74)
     assert [case.name for case in others if backend.is_compatible(case.model)] == []
 
 

@@ -49,7 +49,8 @@ class OnnxModule(nn.Module):
         self._last_reads = settle(nodes, output_names, self._foreign_statistics)
         free = FreeNames(lambda attribute: hasattr(self, attribute))
         for name, tensor in constants.items():
-            if tensor.dtype in INTEGERS and tensor.ndim < 2 and tensor.numel() <= MAX_LENGTH:
+            is_size = tensor.dtype in INTEGERS and tensor.numel() <= MAX_LENGTH
+            if tensor.ndim < 2 and (is_size or (tensor.dtype == torch.bool and tensor.numel() == 1)):
                 self._sizes[name] = Sizes.of(tensor.tolist(), tensor.dtype)
             elif name in weights:
                 self.register_parameter(self._claim(name, free), nn.Parameter(tensor))

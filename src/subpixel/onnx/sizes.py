@@ -102,16 +102,39 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda x, axes=None: np.squeeze(x, _axes(axes)),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, _axes(axes)),
 }
+_TESTS: dict[str, Callable[..., Any]] = {
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Not": np.logical_not,
+    "Cast": lambda x: x,
+    "Identity": lambda x: x,
+}
+
+
+def _condition(operator: str, inputs: Sequence[Sizes]) -> Sizes | None:
+    """What an If or a Loop asks about sizes. One that is dynamic is left to tensors, so that it stays so."""
+    if not all(x.array.size == 1 and isinstance(x.array.item(), int) for x in inputs):
+        return None
+    return Sizes.of(_TESTS[operator](*(x.array.astype(np.int64) for x in inputs)).astype(bool), torch.bool)
 
 
 def compute(operator: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sizes | None:
     """A node's result, if its inputs are all :class:`Sizes` and a rule here gives it exactly."""
-    if operator not in _RULES or not all(x is None or isinstance(x, Sizes) for x in inputs):
-        return None
-    if inputs[0] is None:  # an empty optional
+    if (
+        not inputs
+        or not isinstance(inputs[0], Sizes)
+        or not all(x is None or isinstance(x, Sizes) for x in inputs)
+    ):
         return None
     dtype = DTYPES[attributes["to"]] if operator == "Cast" else inputs[0].dtype
-    if dtype not in INTEGERS:
+    if operator in _TESTS and (dtype == torch.bool or operator not in _RULES):
+        return _condition(operator, inputs)
+    if operator not in _RULES or dtype not in INTEGERS or inputs[0].dtype not in INTEGERS:
         return None
     result = Sizes.of(_RULES[operator](*(x and x.array for x in inputs), **attributes), dtype)
     limits = torch.iinfo(dtype)

@@ -37,7 +37,7 @@ def misfits(node: Node, outputs: int) -> Iterator[str]:
             (own_inputs + len(fed), own_outputs + outputs),
         )
         if found != wanted:
-            yield "needs a {} of {} inputs and {} outputs, but it has {} and {}".format(key, *wanted, *found)
+            yield "needs its {} to have {} inputs and {} outputs, not {} and {}".format(key, *wanted, *found)
     for key, entries in node.attributes.items():
         if key.endswith(("axes", "directions")):
             count = outputs - carried if "output" in key else len(fed) - carried

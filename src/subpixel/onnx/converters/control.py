@@ -1,12 +1,13 @@
 """Operators that run a subgraph. They are Python's own branches and loops, so gradients flow through them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from subpixel.onnx.converters import traced
 from subpixel.onnx.converters.table import Ints, Passed, axis_index, converts
 from subpixel.onnx.sizes import Sizes, as_tensor
 
@@ -18,7 +19,7 @@ _UNBOUNDED = 2**62  # exporters give a `while` the largest count
 class Body:
     """A subgraph, with the values that it reads from the graphs around it."""
 
-    run: Callable[[dict[str, Any], Sequence[Any]], list[Any]]
+    run: traced.Run
     captured: dict[str, Any]
     declared: list[Declared]
 
@@ -30,6 +31,8 @@ def _single(value: Any, what: str) -> Any:
     """The one number in a condition or a count."""
     if not isinstance(value, (Sizes, Tensor)):
         raise TypeError(f"the {what} must be a tensor, got {type(value).__name__}")
+    if isinstance(value, Tensor) and torch.jit.is_tracing():
+        raise NotImplementedError(f"tracing would fix the {what} at this input's: export with dynamo=True")
     array = value.array if isinstance(value, Sizes) else value
     if any(length != 1 for length in array.shape):
         raise ValueError(f"the {what} must have one element, got shape {tuple(array.shape)}")
@@ -38,7 +41,11 @@ def _single(value: Any, what: str) -> Any:
 
 @converts("If")
 def if_(condition: Passed, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return tuple(then_branch() if _single(condition, "condition") else else_branch())
+    holds = _single(condition, "condition")
+    if traced.is_symbolic(holds):
+        captured = then_branch.captured | else_branch.captured
+        return traced.branch(condition, (then_branch.run, else_branch.run), captured)
+    return tuple(then_branch() if holds else else_branch())
 
 
 @converts("Loop")
@@ -46,16 +53,24 @@ def loop(
     count: Passed, condition: Passed, *carried: Passed, body: Body, steady: bool, device: torch.device
 ) -> tuple[Any, ...]:
     """``steady`` says that the body's condition is the same on every trip."""
-    limit = _UNBOUNDED if count is None else _single(count, "trip count")
+    count = Sizes.of(_UNBOUNDED) if count is None else count
     condition = Sizes.of(True, torch.bool) if condition is None else condition
+    limit, scanned = _single(count, "trip count"), body.declared[1 + len(carried) :]
     state, trips = list(carried), list[list[Any]]()
-    while len(trips) < limit and _single(condition, "condition"):
+    while traced.is_symbolic(limit) or len(trips) < limit:
+        number, holds = Sizes.of(len(trips)), _single(condition, "condition")
+        if traced.is_symbolic(limit) or traced.is_symbolic(holds):
+            if scanned:
+                raise NotImplementedError("scan outputs can be exported only for a fixed number of trips")
+            return traced.repeat((count, number, condition), state, body.run, body.captured, device)
+        if not holds:
+            break
         if steady and trips and limit >= _UNBOUNDED:
             raise ValueError("the loop would never end: it has no trip count, and its condition stays true")
-        condition, *results = body(Sizes.of(len(trips)), condition, *state)
+        condition, *results = body(number, condition, *state)
         state = results[: len(state)]
         trips.append(results[len(state) :])
-    return *state, *_stacked(trips, body.declared[1 + len(state) :], device)
+    return *state, *_stacked(trips, scanned, device)
 
 
 def _stacked(trips: list[list[Any]], declared: list[Declared], device: torch.device) -> list[Tensor]:

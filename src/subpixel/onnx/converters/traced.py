@@ -1,0 +1,98 @@
+"""Control flow for ``torch.export``, where a condition has no value yet.
+
+``torch.cond`` and ``torch.while_loop`` would compile our interpreter with Dynamo, so their operators are
+called directly. A function given to those must take every traced value as an argument.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.overrides import TorchFunctionMode
+
+from subpixel.onnx.sizes import Sizes, as_tensor
+
+Run = Callable[[dict[str, Any], Sequence[Any]], list[Any]]
+
+
+def is_symbolic(number: Any) -> bool:
+    return isinstance(number, (torch.SymBool, SymInt, torch.SymFloat))
+
+
+class _WithoutConstants(TorchFunctionMode):
+    """Spells ``torch.tensor`` as operators, since an exported subgraph cannot store a tensor."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_spelled if function is torch.tensor else function)(*args, **(kwargs or {}))
+
+
+def _spelled(numbers: Any, **options: Any) -> Tensor:
+    if not isinstance(numbers, list):
+        return torch.full((), numbers, **options)
+    return torch.stack([_spelled(n, **options) for n in numbers]) if numbers else torch.empty(0, **options)
+
+
+def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """``value`` with something else for each tensor and symbolic size in it."""
+    if isinstance(value, dict):
+        return {name: _replaced(entry, replace) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_replaced(entry, replace) for entry in value]
+    if isinstance(value, Sizes):
+        return Sizes.of(_replaced(value.tolist(), replace), value.dtype)
+    return replace(value) if isinstance(value, (Tensor, SymInt)) else value
+
+
+def _lifted(captured: dict[str, Any]) -> tuple[tuple[Any, ...], Callable[[Sequence[Any]], dict[str, Any]]]:
+    """The traced values in ``captured``, and a function that puts others in their places."""
+    operands: dict[int, Any] = {}
+    _replaced(captured, lambda value: operands.setdefault(id(value), value))
+
+    def restore(given: Sequence[Any]) -> dict[str, Any]:
+        others = dict(zip(operands, given, strict=True))
+        return _replaced(captured, lambda value: others[id(value)])
+
+    if torch.onnx.is_in_onnx_export():  # a file has no gradients, and tracing them fails at dynamic sizes
+        return tuple(x.detach() if isinstance(x, Tensor) else x for x in operands.values()), restore
+    return tuple(operands.values()), restore
+
+
+def _fresh(values: Sequence[Any], device: torch.device) -> tuple[Tensor, ...]:
+    """Copies, as these operators let no result share memory."""
+    tensors = [as_tensor(value, device) for value in values]
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise NotImplementedError("a sequence or optional that depends on a condition cannot be exported")
+    return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+
+def branch(condition: Tensor, runs: Sequence[Run], captured: dict[str, Any]) -> tuple[Tensor, ...]:
+    operands, restore = _lifted(captured)
+
+    def function(run: Run) -> Callable[..., tuple[Tensor, ...]]:
+        def take(*given: Any) -> tuple[Tensor, ...]:
+            with _WithoutConstants():
+                return _fresh(run(restore(given), ()), condition.device)
+
+        return take
+
+    return tuple(torch.ops.higher_order.cond(condition.reshape(()), *map(function, runs), operands))
+
+
+def repeat(
+    counters: Sequence[Any], state: Sequence[Any], run: Run, captured: dict[str, Any], device: torch.device
+) -> tuple[Tensor, ...]:
+    """The rest of a loop. ``counters`` are the trip count, the next trip's number and the condition."""
+    operands, restore = _lifted(captured)
+    limit, *carried = _fresh([*counters, *state], device)
+
+    def goes_on(number: Tensor, condition: Tensor, *rest: Any) -> Tensor:
+        return (number < rest[-1].reshape(())) & condition.reshape(())
+
+    def step(*given: Any) -> tuple[Tensor, ...]:
+        with _WithoutConstants():
+            results = run(restore(given[len(carried) : -1]), given[: len(carried)])
+            condition, *results = _fresh(results, device)
+        return given[0] + 1, condition.reshape(given[1].shape), *results
+
+    return tuple(torch.ops.higher_order.while_loop(goes_on, step, tuple(carried), (*operands, limit))[2:])
