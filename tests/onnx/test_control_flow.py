@@ -12,12 +12,12 @@ import torch
 from onnx import helper
 from onnx.helper import make_node
 from support.onnx_graphs import in_onnxruntime, make_model, normal
+from support.peers import needs
 from torch.export import Dim
 
 import subpixel as sp
 from subpixel.onnx.order import MAX_DEPTH
 
-TORCHSCRIPT = {"dynamo": False}
 TRUE, FALSE, X = torch.tensor(True), torch.tensor(False), torch.tensor([1.0, -2.0])
 
 
@@ -134,7 +134,8 @@ def test_training_mode_reaches_a_branch():
 
 def counting(count, condition):
     return parse(f"""
-        g (int64 n, bool c, float[2] x) => (float[2] y, float[T, 2] steps, int64[T] numbers) <float top = {{9}}> {{
+        g (int64 n, bool c, float[2] x) => (float[2] y, float[T, 2] steps, int64[T] numbers)
+        <float top = {{9}}> {{
             y, steps, numbers = Loop ({count}, {condition}, x) <
                 body = body (int64 i, bool go, float[2] a) => (bool on, float[2] b, float[2] s, int64 j) {{
                     b = Add (a, a)
@@ -412,7 +413,10 @@ def test_scan_8_has_a_batch_of_lengths():
         g (int64[3] lengths, float[3, 2] h, float[3, 4, 2] x) => (float[3, 2] last, float[3, 4, 2] all) {
             last, all = Scan (lengths, h, x) <
                 num_scan_inputs = 1, directions = [1],
-                body = body (float[2] s, float[2] u) => (float[2] new, float[2] p) { new = Sub (u, s)  p = Neg (new) }
+                body = body (float[2] s, float[2] u) => (float[2] new, float[2] p) {
+                    new = Sub (u, s)
+                    p = Neg (new)
+                }
             >
         }"""
     assert_as_onnxruntime(parse(text, opset=8), (np.array([4, 1, 2]), normal(3, 2), normal(3, 4, 2)))
@@ -421,8 +425,8 @@ def test_scan_8_has_a_batch_of_lengths():
 def test_sequences_are_lists_and_an_empty_optional_is_none():
     module = sp.onnx.load(
         parse("""
-        g (optional(float[2]) extra, seq(float[2]) s, int64 at) => (seq(float[2]) t, optional(float[2]) same) {
-            same = Identity (extra)
+        g (optional(float[2]) extra, seq(float[2]) s, int64 at) => (seq(float[2]) t, optional(float[2]) o) {
+            o = Identity (extra)
             has = OptionalHasElement (extra)
             t = If (has) <
                 then_branch = a () => (u) { e = OptionalGetElement (extra)  u = SequenceInsert (s, e, at) },
@@ -464,7 +468,7 @@ class Scripted(torch.nn.Module):
 def test_a_scripted_module_with_a_list_trains_as_the_original():
     torch.manual_seed(0)
     original, file, x = Scripted(), io.BytesIO(), torch.tensor(normal(5, 2))
-    options = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "opset_version": 13, **TORCHSCRIPT}
+    options = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "opset_version": 13, "dynamo": False}
     torch.onnx.export(torch.jit.script(original), (x[:2],), file, **options)
     module = sp.onnx.load(file.getvalue(), trainable="layers")
     assert_as_onnxruntime(file.getvalue(), (x,), module=module)
@@ -478,6 +482,7 @@ def again(model, inputs, **options):
     return torch.onnx.export(sp.onnx.load(model), inputs, dynamo=True, verbose=False, **options).model_proto
 
 
+@needs("torch", "2.14")
 def test_branches_and_loops_export_again():
     shapes = ((None, None, {0: Dim.DYNAMIC}),)
     exported = again(parse(NETWORK), network_calls()[0], dynamic_shapes=shapes)
@@ -494,7 +499,10 @@ g (float[N, M] x) => (y, steps) <int64 one = {1}, int64[1] last = {1}, bool yes 
         then_branch = a () => (t) { t = Squeeze (x, last) },
         else_branch = b () => (t) { u = Flatten <axis = 0> (x)  t = Reshape (u, shape) }
     >
-    y, steps = Loop (width, yes, z) <body = c (int64 i, bool go, h) => (on, new, i) { on = Identity (yes)  new = Sin (h) }>
+    y, steps = Loop (width, yes, z) <body = c (int64 i, bool go, h) => (on, new, i) {
+        on = Identity (yes)
+        new = Sin (h)
+    }>
 }"""
 
 

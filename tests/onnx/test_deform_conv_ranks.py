@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from support.convolutions import by_grid_sample, convolution
-from support.onnx_graphs import make_model, run_onnxruntime
+from support.onnx_graphs import DYNAMO, make_model, run_onnxruntime
 
 import subpixel as sp
 from subpixel.ops.deform_conv import FUNCTIONS
@@ -31,6 +31,7 @@ def inputs(size, batch):
     return tuple(array.float() for array in arrays)
 
 
+@DYNAMO
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(("rank", "node"), [(1, "DeformConv"), (3, "GridSample")])
 def test_exports_run_at_other_sizes(rank, node):
@@ -46,6 +47,7 @@ def test_exports_run_at_other_sizes(rank, node):
         torch.testing.assert_close(tuple(results), expected, rtol=2e-5, atol=2e-5)
 
 
+@DYNAMO
 def test_a_volume_needs_opset_20():
     layer = sp.nn.DeformConv3dPack(1, 1, 1).eval()
     with pytest.raises(Exception, match="opset_version=20"):

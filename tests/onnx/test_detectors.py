@@ -29,7 +29,6 @@ class Backbone(nn.Module):
 
 def tiny(kind, **options):
     """Without biases, a black image has no features, and so no score that passes a threshold."""
-    torch.manual_seed(0)
     torchvision = require("torchvision")
     models = torchvision.models.detection
     anchors = models.anchor_utils.AnchorGenerator(((16,), (48,)), ((0.5, 1.0),) * 2)
@@ -44,7 +43,7 @@ def tiny(kind, **options):
             box_roi_pool=pool,
             box_head=models.faster_rcnn.TwoMLPHead(72, 16),
             box_predictor=models.faster_rcnn.FastRCNNPredictor(16, 3),
-            box_score_thresh=0.35,
+            box_score_thresh=0.34,
             box_detections_per_img=6,
         )
     if kind == "MaskRCNN":
@@ -58,6 +57,7 @@ def tiny(kind, **options):
         predictor = models.keypoint_rcnn.KeypointRCNNPredictor(8, 3)
         options.update(keypoint_roi_pool=pool, keypoint_head=head, keypoint_predictor=predictor)
     model = getattr(models, kind)(Backbone(), **options)
+    torch.manual_seed(0)
     for name, weight in model.named_parameters():  # scores must lie apart, or rounding picks the boxes
         nn.init.zeros_(weight) if name.endswith("bias") else nn.init.kaiming_normal_(weight, 1)
     return model.eval()
@@ -138,10 +138,24 @@ def test_maskrcnn_resnet50_fpn():
     images = [
         nn.functional.interpolate(picture(*size)[None], scale_factor=20)[0] for size in ((15, 20), (21, 14))
     ]
-    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
-        norm.momentum = 1.0
+    for name, module in model.named_modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+            # Small residuals, as after training. Random ones of full size amplify rounding a thousandfold.
+            nn.init.constant_(module.weight, 0.1 if name.endswith("bn3") else 1)
     with torch.no_grad():  # statistics that keep the features from growing until every score is 0 or 1
         model.backbone(model.transform.eval()(images[:1])[0].tensors)
         model.roi_heads.box_predictor.cls_score.weight *= 8
     file = exported(model.eval(), images[:1], 11, dynamic=True)
-    assert min(counts(file, images[:1], images[1:])) > 10
+    module, oracle = sp.onnx.load(file), in_onnxruntime(file)
+    for image in images:
+        with torch.no_grad():
+            results, expected = module(image), oracle(image)
+        # Of a hundred scores, some are nearly equal, and then their order is a matter of rounding.
+        keys = (torch.cat([boxes, labels[:, None]], 1).double() for boxes, labels, *_ in (expected, results))
+        order = torch.cdist(*keys).argmin(1)
+        assert sorted(order.tolist()) == list(range(100))
+        print([(a[order] - b).abs().max().item() for a, b in zip(results, expected)], expected[2][[0, -1]])
+        torch.testing.assert_close(results[2], expected[2], rtol=0, atol=1e-4)
+        for result, wanted, tolerance in zip(results, expected, (2e-3, 0, 1e-4, 1e-3), strict=True):
+            torch.testing.assert_close(result[order], wanted, rtol=0, atol=tolerance)

@@ -10,13 +10,14 @@ import sys
 import onnx
 import pytest
 import torch
-from support.onnx_graphs import in_onnxruntime, run_onnxruntime
+from support.onnx_graphs import DYNAMO, in_onnxruntime, run_onnxruntime
 from torch.export import Dim
 
 import subpixel as sp
 from subpixel.core.record import OPERATORS
 
-IMAGE = dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
+pytestmark = DYNAMO
+IMAGE = dict.fromkeys((0, 2, 3), getattr(Dim, "DYNAMIC", None))
 
 
 class Calls(torch.nn.Module):

@@ -5,11 +5,12 @@ import io
 import onnx
 import pytest
 import torch
-from support.onnx_graphs import in_onnxruntime
+from support.onnx_graphs import DYNAMO, in_onnxruntime
 from torch.export import Dim
 
 import subpixel as sp
 
+pytestmark = DYNAMO
 OPTIONS = [
     {"sampling_ratio": 2, "aligned": True, "spatial_scale": 0.3},
     {"sampling_ratio": 3, "spatial_scale": 0.5},

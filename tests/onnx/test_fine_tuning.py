@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from support.onnx_graphs import DYNAMO
 from support.peers import require
 from torch import nn
 
@@ -62,7 +63,7 @@ class Tiny(nn.Module):
     [
         {"opset_version": 14},
         {"opset_version": 17, "do_constant_folding": False},
-        pytest.param({"dynamo": True}, marks=pytest.mark.slow),
+        pytest.param({"dynamo": True}, marks=[DYNAMO, pytest.mark.slow]),
     ],
     ids=str,
 )
@@ -104,7 +105,7 @@ class Detector(nn.Module):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{"opset_version": 16, "do_constant_folding": False}, {"dynamo": True}],
+    [{"opset_version": 16, "do_constant_folding": False}, pytest.param({"dynamo": True}, marks=DYNAMO)],
     ids=str,
 )
 def test_rt_detr_trains_its_layers_but_not_its_anchors_tables_or_frozen_scales(options):

@@ -149,7 +149,9 @@ def test_names_keep_the_letters_of_every_script():
     }
     module = sp.onnx.load(summing(names))
     assert list(module.state_dict()) == list(names.values())
-    assert torch.export.export(module, (torch.zeros(1),)).module()(torch.zeros(1)) == sum(range(7))
+    assert torch.export.export(module, (torch.zeros(1),), strict=False).module()(torch.zeros(1)) == sum(
+        range(7)
+    )
 
 
 @pytest.mark.parametrize("prefix", ["", "0."])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
-from support.onnx_graphs import make_model, normal, run_onnxruntime
+from support.onnx_graphs import DYNAMO, make_model, normal, run_onnxruntime
 from support.peers import require
 from torch.export import Dim
 
@@ -102,6 +102,7 @@ def test_it_pickles_copies_and_changes_type(network):
     assert model.to("meta")(x.double().to("meta")).shape == (2, 2)
 
 
+@DYNAMO
 def test_it_exports_again_with_dynamic_sizes(network):
     shapes = ((dict.fromkeys((0, 2, 3), Dim.DYNAMIC),),)
     again = torch.onnx.export(sp.onnx.load(network), (torch.tensor(X),), dynamic_shapes=shapes, verbose=False)

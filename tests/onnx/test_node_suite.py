@@ -8,8 +8,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.loader import DATA_DIR, load_model_tests
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.loader import DATA_DIR
 from onnx.backend.test.runner import Runner
+from support.peers import older
 
 from subpixel.onnx import backend
 from subpixel.onnx.converters import CONVERTERS
@@ -19,7 +21,7 @@ from subpixel.onnx.reading import unwrapped
 COUNTED = "1.24.0"  # the release of onnx whose tests are counted here
 COUNTS = {"Upsample": 1, "Resize": 39, "RoiAlign": 3, "DeformConv": 4, "ConvTranspose": 11, "GridSample": 18}
 OURS = set(COUNTS)
-TYPES_TORCH_LACKS = re.compile(r"STRING|U?INT[24]|FLOAT[46]\w+")
+TYPES_TORCH_LACKS = re.compile(r"STRING|U?INT[24]|FLOAT[46]\w+" + "|FLOAT8E8M0" * older("torch", "2.7"))
 # Function bodies, spelled out node by node, whose results need more precision than their type has.
 BEYOND_PRECISION = re.compile(
     r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded(_ver18)?"
@@ -66,7 +68,7 @@ def cases():
     """Every node test whose operators are all supported."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        everything = load_model_tests(kind="node")
+        everything = collect_testcases(None)
     return [case for case in everything if operators(case) <= CONVERTERS.keys()]
 
 

@@ -7,6 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx.helper import make_node
 from support.onnx_graphs import make_model, normal, run_onnxruntime
+from support.peers import older
 
 import subpixel as sp
 
@@ -114,6 +115,8 @@ def name_of(case):
 
 @pytest.mark.parametrize("case", ON_OUR_KERNELS, ids=name_of)
 def test_our_operators_have_the_defaults_of_their_opset(case, kernel_calls):
+    if case[0] == "DeformConv" and older("onnxruntime", "1.32"):
+        pytest.skip("needs onnxruntime 1.32 or later")
     assert_as_onnxruntime(*case)
     operator = {"RoiAlign": "roi_align", "DeformConv": "deform_conv2d"}.get(case[0], "resize")
     assert kernel_calls[f"cpu.{operator}.forward"] > 0
@@ -160,7 +163,8 @@ def test_pooling_with_any_padding(operator, kernel, strides, begins, ends, flags
     assume(all(pad < k for pad, k in zip(begins + ends, 2 * kernel, strict=True)))
     attributes = {"kernel_shape": kernel, "strides": strides, "pads": begins + ends, "ceil_mode": flags[0]}
     if operator == "AveragePool":
-        attributes["count_include_pad"] = flags[1]
+        # Older releases of ONNX Runtime do not count the padding at the high end.
+        attributes["count_include_pad"] = 0 if older("onnxruntime", "1.32") else flags[1]
     assert_as_onnxruntime(operator, 22, [X], attributes)
 
 

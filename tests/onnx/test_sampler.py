@@ -11,7 +11,7 @@ import pytest
 import torch
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
-from support.onnx_graphs import in_onnxruntime, make_model, normal
+from support.onnx_graphs import DYNAMO, in_onnxruntime, make_model, normal
 from torch.export import Dim
 
 import subpixel as sp
@@ -48,6 +48,8 @@ def export(calls, inputs, dynamo, opset, dynamic=()):
     """``dynamic`` lists the dynamic axes of each input."""
     model, arguments = Calls(calls), (list(inputs),)
     if dynamo:
+        if DYNAMO.args[0]:
+            pytest.skip(DYNAMO.kwargs["reason"])
         shapes = ([dict.fromkeys(axes, Dim.DYNAMIC) for axes in dynamic],) if dynamic else None
         options = {"dynamic_shapes": shapes, "opset_version": opset, "verbose": False}
         exported = torch.onnx.export(model, arguments, dynamo=True, **options).model_proto

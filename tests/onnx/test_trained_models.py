@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from support.onnx_graphs import run_onnxruntime
+from support.onnx_graphs import DYNAMO, run_onnxruntime
 from support.peers import require
 from torch.export import Dim
 
@@ -61,6 +61,7 @@ def test_classifier_tells_which_way_is_up(models, page):
     assert matched(models / CLASSIFIER, torch.cat([upright, upright.flip(2, 3)])).argmax(1).tolist() == [0, 1]
 
 
+@DYNAMO
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [RECOGNISER, CLASSIFIER])
 def test_a_model_that_computes_shapes_exports_again(models, page, name):
@@ -71,6 +72,7 @@ def test_a_model_that_computes_shapes_exports_again(models, page, name):
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
+@DYNAMO
 def test_the_example_fine_tunes_and_exports(models, tmp_path, monkeypatch, capsys):
     script, output = Path(__file__).parents[2] / "examples" / "finetune_onnx.py", tmp_path / "tuned.onnx"
     monkeypatch.setattr(sys, "argv", [script.name, "--steps", "10", "--output", str(output)])

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from onnx import numpy_helper
+from onnx import defs, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from support.onnx_graphs import onnxruntime_session
 from support.onnx_nodes import CALLS, Case, cases, typings, versions
-from support.peers import require
+from support.peers import older, require
 
 from subpixel.onnx import backend, load
 from subpixel.onnx.converters import CONVERTERS
@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Castin
 
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 OPERATORS = sorted(name for name in CONVERTERS if CALLS.get(name) != [] and versions(name))
+if older("onnx", "1.24"):  # and ONNX Runtime of that time: neither is an oracle for these
+    OPERATORS = [name for name in OPERATORS if name not in ("GlobalLpPool", "LpNormalization")]
 SAMPLING = ("Resize", "Upsample")
 
 
@@ -216,6 +218,8 @@ DOUBLE = np.float32([2])
     ],
 )
 def test_at_the_limits_of_a_type(operator, opset, inputs, attributes, expected):
+    if opset > defs.onnx_opset_version():
+        pytest.skip(f"needs a release of onnx with opset {opset}")
     case = Case(operator, opset, inputs, attributes, 1)
     (result,) = backend.run_model(case.model(), case.feed())
     np.testing.assert_array_equal(result.ravel(), np.array(expected, inputs[0].dtype), strict=True)

@@ -7,7 +7,9 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from support.peers import require
+from support.peers import needs, require
+
+DYNAMO = needs("torch", "2.9")  # for tests of the default exporter
 
 
 def make_model(nodes, inputs, outputs=("y",), opset=19, **stored):

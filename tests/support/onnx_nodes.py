@@ -7,8 +7,11 @@ import numpy as np
 from onnx import TensorProto, defs, helper
 
 from support.onnx_graphs import make_model
+from support.peers import older
 
 LACKING = ("string", "int2", "int4", "float4", "float6")  # in PyTorch
+if older("torch", "2.7"):
+    LACKING += ("float8e8m0",)
 
 
 class Data(tuple):
@@ -118,8 +121,8 @@ CALLS = {
     # Their types are fixed, or an attribute's. ONNX's node tests cover them.
     "Constant ConstantOfShape NonMaxSuppression": [],
     # They take subgraphs, sequences or optionals, and only move values. test_control_flow.py covers them too.
-    "If Loop Scan Optional OptionalGetElement OptionalHasElement ConcatFromSequence SplitToSequence SequenceAt "
-    "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap": [],
+    "If Loop Scan Optional OptionalGetElement OptionalHasElement ConcatFromSequence SplitToSequence": [],
+    "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap": [],
 }
 CALLS = {operator: calls for operators, calls in CALLS.items() for operator in operators.split()}
 

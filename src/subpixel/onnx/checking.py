@@ -42,7 +42,14 @@ def check(
     opset, newest = opset_of(model), defs.onnx_opset_version()
     if opset is not None and opset > newest:
         raise NotImplementedError(f"opset {opset} is not supported: the onnx package knows up to {newest}")
-    graph = _with_scan_types(model).graph
+    checked = _check(model.graph, opset, outputs, folder)
+    typed = _with_scan_types(model)  # only now, so that inference sees no malformed subgraph that is needed
+    return checked if typed is model else _check(typed.graph, opset, outputs, folder)
+
+
+def _check(
+    graph: GraphProto, opset: int | None, outputs: list[str], folder: Path | None
+) -> tuple[list[Node], dict[str, TensorProto]]:
     names = {name: name for name in order.defined(graph)}
     reader = _Reader(opset, folder, FreeNames(names.__contains__))
     protos = order.needed(order.in_order(graph.node, order.given_to(graph)), outputs)
@@ -130,7 +137,7 @@ def _with_scan_types(model: onnx.ModelProto) -> onnx.ModelProto:
             first = max(len(node.input) - 1, 1) if node.op_type == "Loop" else 0
             scanned = (value for body in order.subgraphs(node) for value in body.output[first:])
             if not all(value.type.tensor_type.HasField("shape") for value in scanned):
-                with contextlib.suppress(*_INFERENCE_ERRORS):  # what is wrong gets an error of our own
+                with contextlib.suppress(*_INFERENCE_ERRORS):  # the loop may never need them
                     return onnx.shape_inference.infer_shapes(model)
                 break
     return model

@@ -53,23 +53,27 @@ def unwrapped(declared: onnx.TypeProto) -> tuple[list[str], onnx.TypeProto]:
 
 
 def read_tensor(proto: TensorProto, folder: Path | None) -> torch.Tensor:
-    """A stored tensor. The onnx package refuses external data that lies outside ``folder``."""
+    """A stored tensor. External data must lie in ``folder``."""
     external = proto.data_location == TensorProto.EXTERNAL
     if external and folder is None:
         raise ValueError(f"tensor {proto.name!r} is in external data: load the model by its path")
     try:
         return from_numpy(
-            numpy_helper.to_array(_with_length(proto) if external else proto, str(folder or ""))
+            numpy_helper.to_array(
+                _bounded(proto, folder) if external and folder else proto, str(folder or "")
+            )
         )
     except (onnx.checker.ValidationError, OSError, RuntimeError, ValueError) as error:
         fault = f"its external data is missing, short or outside {folder}" if external else "it is damaged"
         raise ValueError(f"cannot read tensor {proto.name!r}: {fault} ({error})") from error
 
 
-def _with_length(proto: TensorProto) -> TensorProto:
+def _bounded(proto: TensorProto, folder: Path) -> TensorProto:
     """An external tensor of which no more is read than its shape holds, however long the file is."""
     size = math.prod(proto.dims) * DTYPES[proto.data_type].itemsize
     for entry in proto.external_data:
+        if entry.key == "location" and not (folder / entry.value).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"{entry.value!r} leads out of the folder")  # older releases follow a link
         if entry.key == "length" and int(entry.value) not in (0, size):
             raise ValueError(f"it is said to have {entry.value} bytes, but its shape takes {size}")
     bounded = copy.deepcopy(proto)

@@ -42,11 +42,6 @@ def as_tensor(value: Any, device: torch.device) -> Any:
     return value.tensor(device) if isinstance(value, Sizes) else value
 
 
-def is_exporting() -> bool:
-    """Before 2.7, PyTorch does not tell exporting from compiling."""
-    return getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
-
-
 def is_known(condition: Any) -> bool:
     """Whether ``condition`` holds at every size. Asking does not fix a dynamic size."""
     return statically_known_true(condition)
@@ -120,7 +115,9 @@ def _condition(operator: str, inputs: Sequence[Sizes]) -> Sizes | None:
     """What an If or a Loop asks about sizes. One that is dynamic is left to tensors, so that it stays so."""
     if not all(x.array.size == 1 and isinstance(x.array.item(), int) for x in inputs):
         return None
-    return Sizes.of(_TESTS[operator](*(x.array.astype(np.int64) for x in inputs)).astype(bool), torch.bool)
+    return Sizes.of(
+        _TESTS[operator](*(x.array.astype(np.int64) for x in inputs)).astype(bool).tolist(), torch.bool
+    )
 
 
 def compute(operator: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sizes | None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from subpixel.onnx.converters.table import Fixed, converts, register_all
-from subpixel.onnx.converters.widening import in_float32, modular, real, signed, with_unsigned, within
+from subpixel.onnx.converters.widening import in_float32, modular, real, signed, where, with_unsigned, within
 
 Elementwise = Callable[..., Tensor]
 
@@ -124,7 +124,7 @@ register_all(
         "BitwiseAnd": modular(_binary(torch.bitwise_and)),
         "BitwiseOr": modular(_binary(torch.bitwise_or)),
         "BitwiseXor": modular(_binary(torch.bitwise_xor)),
-        "Where": lambda condition, a, b: torch.where(condition, a, b),
+        "Where": where,
         # Activations
         "Celu": lambda x, *, alpha: F.celu(x, alpha),
         "Elu": lambda x, *, alpha: F.elu(x, alpha),

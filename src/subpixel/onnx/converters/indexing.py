@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, scalar
-from subpixel.onnx.converters.widening import in_float32, signed, with_unsigned
+from subpixel.onnx.converters.widening import in_float32, modular, signed, where, with_unsigned
 from subpixel.onnx.sizes import slices
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -20,6 +20,7 @@ def _from_front(indices: Tensor, length: int) -> Tensor:
 
 
 @converts("Slice")
+@modular
 def slice_(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
@@ -31,6 +32,7 @@ def slice_(
 
 
 @converts("Gather")
+@modular
 def gather(x: Tensor, indices: Fixed, *, axis: int) -> Tensor:
     axis = axis_index(axis, x.ndim)
     chosen = x.index_select(axis, _from_front(indices, x.shape[axis]).reshape(-1))
@@ -38,11 +40,13 @@ def gather(x: Tensor, indices: Fixed, *, axis: int) -> Tensor:
 
 
 @converts("GatherElements")
+@modular
 def gather_elements(x: Tensor, indices: Fixed, *, axis: int) -> Tensor:
     return x.gather(axis, _from_front(indices, x.shape[axis]))
 
 
 @converts("GatherND")
+@modular
 def gather_nd(x: Tensor, indices: Fixed, *, batch_dims: int = 0) -> Tensor:
     batches = [
         torch.arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (indices.ndim - 2 - axis))
@@ -57,7 +61,7 @@ def scatter_elements(
 ) -> Tensor:
     indices = _from_front(indices, x.shape[axis])
     if reduction == "none":
-        return x.scatter(axis, indices, updates)
+        return modular(torch.scatter)(x, axis, indices, updates)
     if reduction == "mean" and not x.is_floating_point():  # the sum needs more bits than the mean
         return signed(x).long().scatter_reduce(axis, indices, signed(updates).long(), "mean").to(x.dtype)
     combine = in_float32(lambda a, b: a.scatter_reduce(axis, indices, b, _REDUCTIONS[reduction]))
@@ -77,6 +81,7 @@ def scatter_nd(x: Tensor, indices: Fixed, updates: Tensor, *, reduction: Reducti
 
 
 @converts("Compress")
+@modular
 def compress(x: Tensor, condition: Fixed, *, axis: int | None = None) -> Tensor:
     chosen = condition.nonzero()[:, 0]
     return x.flatten()[chosen] if axis is None else x.index_select(axis, chosen)
@@ -91,4 +96,4 @@ def non_zero(x: Fixed) -> Tensor:
 def one_hot(indices: Fixed, depth: int, values: Fixed, *, axis: int) -> Tensor:
     depth = int(scalar(depth))
     hot = _from_front(indices, depth)[..., None] == torch.arange(depth, device=indices.device)
-    return torch.where(hot.movedim(-1, axis), values[1], values[0])
+    return where(hot.movedim(-1, axis), values[1], values[0])

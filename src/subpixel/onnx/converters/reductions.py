@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from subpixel.frameworks.torch.releases import is_exporting
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, register_all, scalar
 from subpixel.onnx.converters.widening import in_float32, modular, real, signed, with_unsigned
-from subpixel.onnx.sizes import is_exporting
 
 Reduce = Callable[[Tensor, Ints, bool], Tensor]
 

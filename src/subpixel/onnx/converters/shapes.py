@@ -11,7 +11,7 @@ from torch import Tensor
 from subpixel.onnx.converters.casts import unknown_type
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, register_all, scalar
 from subpixel.onnx.converters.widening import modular, within
-from subpixel.onnx.reading import DTYPES
+from subpixel.onnx.reading import DTYPES, E8M0
 from subpixel.onnx.sizes import Sizes, is_known
 
 BlockOrder = Literal["DCR", "CRD"]
@@ -175,6 +175,12 @@ def pad(
 def pad_constant(x: Tensor, begins: Sequence[int], ends: Sequence[int], value: float = 0) -> Tensor:
     """Pad the last axes of ``x``. A negative amount crops."""
     sides: list[Any] = [side for pair in zip(reversed(begins), reversed(ends), strict=True) for side in pair]
+    if is_known(x.numel() == 0):  # older releases of PyTorch refuse to pad these
+        lengths = [sum(parts) for parts in zip(x.shape[x.ndim - len(begins) :], begins, ends, strict=True)]
+        if any(is_known(length == 0) for length in lengths):
+            return x.reshape(*x.shape[: x.ndim - len(begins)], *lengths)
+    if x.is_floating_point() and x.dtype.itemsize == 1 and x.dtype != E8M0:  # and to fill these
+        return pad_constant(x.float(), begins, ends, value).to(x.dtype)
     if any(is_known(side < 0) for side in sides) and any(is_known(side > 0) for side in sides):
         x = torch.constant_pad_nd(x, [torch.sym_max(side, 0) for side in sides], value)
         sides = [torch.sym_min(side, 0) for side in sides]  # a crop may reach into the other side's padding

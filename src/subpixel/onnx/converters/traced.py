@@ -11,6 +11,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
+from subpixel.frameworks.torch import releases
 from subpixel.onnx.sizes import Sizes, as_tensor
 
 Run = Callable[[dict[str, Any], Sequence[Any]], list[Any]]
@@ -46,6 +47,7 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 def _lifted(captured: dict[str, Any]) -> tuple[tuple[Any, ...], Callable[[Sequence[Any]], dict[str, Any]]]:
     """The traced values in ``captured``, and a function that puts others in their places."""
+    releases.require("2.14", "exporting an If or a Loop that depends on an input")
     operands: dict[int, Any] = {}
     _replaced(captured, lambda value: operands.setdefault(id(value), value))
 

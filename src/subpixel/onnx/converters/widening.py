@@ -64,6 +64,10 @@ def modular(function: Callable[..., Any]) -> Callable[..., Any]:
     return with_unsigned(function, wrap=True)
 
 
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return modular(torch.Tensor.where)(a, condition, b)
+
+
 def by_parts(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a weighted average to complex numbers too. A value that it fills in is real."""
     if not x.is_complex():
