@@ -155,7 +155,6 @@ def test_maskrcnn_resnet50_fpn():
         keys = (torch.cat([boxes, labels[:, None]], 1).double() for boxes, labels, *_ in (expected, results))
         order = torch.cdist(*keys).argmin(1)
         assert sorted(order.tolist()) == list(range(100))
-        print([(a[order] - b).abs().max().item() for a, b in zip(results, expected)], expected[2][[0, -1]])
         torch.testing.assert_close(results[2], expected[2], rtol=0, atol=1e-4)
         for result, wanted, tolerance in zip(results, expected, (2e-3, 0, 1e-4, 1e-3), strict=True):
             torch.testing.assert_close(result[order], wanted, rtol=0, atol=tolerance)

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.loader import DATA_DIR
 from onnx.backend.test.runner import Runner
-from support.peers import older
+from support.peers import needs, older
 
 from subpixel.onnx import backend
 from subpixel.onnx.converters import CONVERTERS
@@ -25,6 +25,11 @@ TYPES_TORCH_LACKS = re.compile(r"STRING|U?INT[24]|FLOAT[46]\w+" + "|FLOAT8E8M0" 
 # Function bodies, spelled out node by node, whose results need more precision than their type has.
 BEYOND_PRECISION = re.compile(
     r"test_(logsoftmax_small_log_probability_.*|attention_4d_causal_fp16)_expanded(_ver18)?"
+)
+# Older releases of onnx expect other results of these.
+REVISED = re.compile(
+    r"test_(resize_downsample_scales_(linear|cubic)_align_corners|l2normalization_axis_0"
+    r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True)"
 )
 LIGHT_MODELS = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
 MANUAL = Path(__file__).parents[2] / "docs" / "onnx.md"
@@ -60,6 +65,11 @@ def assert_similar(expected, results, rtol, atol):
         if isinstance(wanted, list):
             assert_similar(wanted, result, rtol, atol)
         elif wanted is not None:
+            assert result.dtype == wanted.dtype
+            if (
+                np.__version__.startswith("1.") and wanted.dtype.kind == "V"
+            ):  # it cannot compare narrow floats
+                wanted, result = wanted.astype(np.float32), result.astype(np.float32)
             Runner.assert_similar_outputs([wanted], [result], rtol, atol)
 
 
@@ -69,6 +79,8 @@ def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         everything = collect_testcases(None)
+    if older("onnx", COUNTED):
+        everything = [case for case in everything if not REVISED.fullmatch(case.name)]
     return [case for case in everything if operators(case) <= CONVERTERS.keys()]
 
 
@@ -105,6 +117,7 @@ def test_all_other_node_tests_with_types_that_pytorch_has_pass(cases):
     assert failures(chosen) == {}
 
 
+@needs("onnx", COUNTED)
 def test_bodies_beyond_their_precision_are_within_one_rounding(cases):
     chosen = [case for case in cases if BEYOND_PRECISION.fullmatch(case.name)]
     assert_count(chosen, 19)

@@ -10,7 +10,7 @@ from onnx import defs, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from support.onnx_graphs import onnxruntime_session
 from support.onnx_nodes import CALLS, Case, cases, typings, versions
-from support.peers import older, require
+from support.peers import needs, older, require
 
 from subpixel.onnx import backend, load
 from subpixel.onnx.converters import CONVERTERS
@@ -19,8 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Castin
 
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 OPERATORS = sorted(name for name in CONVERTERS if CALLS.get(name) != [] and versions(name))
-if older("onnx", "1.24"):  # and ONNX Runtime of that time: neither is an oracle for these
-    OPERATORS = [name for name in OPERATORS if name not in ("GlobalLpPool", "LpNormalization")]
+# Older releases of the reference and of ONNX Runtime lack these in some type, or get them wrong.
+LATE = ("GlobalLpPool", "LRN", "LpNormalization", "OneHot", "ScatterElements")
+EACH = [pytest.param(name, marks=needs("onnx", "1.24") if name in LATE else ()) for name in OPERATORS]
+OPERATORS = [name for name in OPERATORS if name not in LATE or not older("onnx", "1.24")]
 SAMPLING = ("Resize", "Upsample")
 
 
@@ -130,7 +132,7 @@ def alike(schema, dtype):
     return sorted(fitting, key=lambda types: list(types.values()).count(dtype))[-1:]
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", EACH)
 def test_each_type_in_the_newest_version_and_float16_in_the_oldest(operator):
     oldest, newest = versions(operator)[0], versions(operator)[-1]
     every, chosen = typings(newest[1]), {}
@@ -141,7 +143,7 @@ def test_each_type_in_the_newest_version_and_float16_in_the_oldest(operator):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", EACH)
 def test_all_types_in_all_versions(operator):
     for opset, schema in versions(operator):
         assert sweep(operator, opset, schema, typings(schema), small)
@@ -156,7 +158,7 @@ def test_float16_overflows_only_if_the_result_does(size):
 def test_nan_goes_where_it_does_in_an_oracle():
     # Both oracles keep or drop a NaN in a maximum by its place. Upsample has only ONNX Runtime, which
     # spreads one through weights of 0 where the reference's Resize does not.
-    unsettled = ("MaxPool", "ScatterElements", "Upsample")
+    unsettled = ["MaxPool", "ScatterElements", "Upsample"] + ["Resize"] * older("onnx", "1.24")
     newest = [
         (name, *versions(name)[-1]) for name in OPERATORS if name not in unsettled and "Cast" not in name
     ]

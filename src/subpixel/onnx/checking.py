@@ -29,7 +29,7 @@ _INFERENCE_ERRORS = (
     RuntimeError,
     ValueError,
 )
-_HOLDERS = ([], ["sequence"], ["optional"], ["optional", "sequence"])
+_HOLDERS: tuple[list[str], ...] = ([], ["sequence"], ["optional"], ["optional", "sequence"])
 
 
 def check(
