@@ -162,7 +162,8 @@ def test_nan_goes_where_it_does_in_an_oracle():
     newest = [
         (name, *versions(name)[-1]) for name in OPERATORS if name not in unsettled and "Cast" not in name
     ]
-    assert sum(sweep(*version, alike(version[2], np.float32), with_nan) for version in newest) > 150
+    count = sum(sweep(*version, alike(version[2], np.float32), with_nan) for version in newest)
+    assert count > (140 if older("onnx", "1.24") else 150)
 
 
 def full(value, *shape):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from subpixel.frameworks.torch.releases import is_exporting
 from subpixel.onnx.converters.table import Fixed, converts, register_all
 from subpixel.onnx.converters.widening import in_float32, modular, real, signed, where, with_unsigned, within
 
@@ -82,7 +83,10 @@ def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
 
 @converts("Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
-    return F.gelu(x, approximate=approximate)
+    if approximate == "tanh" or is_exporting():
+        return F.gelu(x, approximate=approximate)
+    wide = real(x)  # PyTorch's adds 1 to erf, which leaves the negative tail few digits
+    return (wide * torch.erfc(wide * -(0.5**0.5)) * 0.5).to(x.dtype)
 
 
 _SAME_NAME = (
