@@ -522,3 +522,6 @@ def test_what_an_export_would_get_wrong_is_refused():
         torch.jit.trace(module, inputs)
     with pytest.raises(NotImplementedError, match="only for a fixed number of trips"):
         torch.export.export(module, inputs, strict=False)
+    module = sp.onnx.load(parse("g (boxes, scores) => (y) { y = NonMaxSuppression (boxes, scores) }"))
+    with pytest.raises(NotImplementedError, match="NonMaxSuppression cannot be traced"):
+        torch.jit.trace(module, (torch.ones(1, 1, 4), torch.ones(1, 1, 1)))

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from subpixel.frameworks.torch.releases import is_exporting
 from subpixel.onnx.converters.table import Fixed, Ints, converts, scalar
 
 
@@ -18,6 +19,8 @@ def non_max_suppression(
     *,
     center_point_box: Literal[0, 1],
 ) -> Tensor:
+    if torch.jit.is_tracing() or is_exporting():  # a trace would keep the example's boxes for every input
+        raise NotImplementedError("NonMaxSuppression cannot be traced or exported again")
     first, second = boxes.detach().cpu().split(2, -1)
     if center_point_box:
         first, second = first - second / 2, first + second / 2
