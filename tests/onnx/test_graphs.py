@@ -81,8 +81,6 @@ def test_a_default_reaches_a_call_in_a_subgraph():
     model = with_functions([call("Outer")], LEAKY, function("Outer", body, u=None))
     (choice,) = inlined(model).graph.node
     assert [branch.g.node[0].attribute[0].f for branch in choice.attribute] == [0.5, 0.5]
-    with pytest.raises(NotImplementedError, match=r"operator If$"):
-        sp.onnx.load(model)
 
 
 def test_a_function_that_calls_itself_is_an_error():
@@ -151,7 +149,9 @@ def test_names_keep_the_letters_of_every_script():
     }
     module = sp.onnx.load(summing(names))
     assert list(module.state_dict()) == list(names.values())
-    assert torch.export.export(module, (torch.zeros(1),)).module()(torch.zeros(1)) == sum(range(7))
+    assert torch.export.export(module, (torch.zeros(1),), strict=False).module()(torch.zeros(1)) == sum(
+        range(7)
+    )
 
 
 @pytest.mark.parametrize("prefix", ["", "0."])

@@ -30,8 +30,10 @@ DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT8E4M3FNUZ: torch.float8_e4m3fnuz,
     TensorProto.FLOAT8E5M2: torch.float8_e5m2,
     TensorProto.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz,
-    TensorProto.FLOAT8E8M0: torch.float8_e8m0fnu,
 }
+E8M0: Any = getattr(torch, "float8_e8m0fnu", None)  # from PyTorch 2.7
+if E8M0 is not None:
+    DTYPES[TensorProto.FLOAT8E8M0] = E8M0
 _NUMPY_DTYPES = {dtype: onnx.helper.tensor_dtype_to_np_dtype(code) for code, dtype in DTYPES.items()}
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
@@ -41,24 +43,37 @@ def type_name(code: int) -> str:
     return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
 
 
+def unwrapped(declared: onnx.TypeProto) -> tuple[list[str], onnx.TypeProto]:
+    """What holds a type, such as ``["optional", "sequence"]``, and the type inside."""
+    holders = []
+    while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        holders.append(kind.removesuffix("_type"))
+        declared = getattr(declared, kind).elem_type
+    return holders, declared
+
+
 def read_tensor(proto: TensorProto, folder: Path | None) -> torch.Tensor:
-    """A stored tensor. The onnx package refuses external data that lies outside ``folder``."""
+    """A stored tensor. External data must lie in ``folder``."""
     external = proto.data_location == TensorProto.EXTERNAL
     if external and folder is None:
         raise ValueError(f"tensor {proto.name!r} is in external data: load the model by its path")
     try:
         return from_numpy(
-            numpy_helper.to_array(_with_length(proto) if external else proto, str(folder or ""))
+            numpy_helper.to_array(
+                _bounded(proto, folder) if external and folder else proto, str(folder or "")
+            )
         )
     except (onnx.checker.ValidationError, OSError, RuntimeError, ValueError) as error:
         fault = f"its external data is missing, short or outside {folder}" if external else "it is damaged"
         raise ValueError(f"cannot read tensor {proto.name!r}: {fault} ({error})") from error
 
 
-def _with_length(proto: TensorProto) -> TensorProto:
+def _bounded(proto: TensorProto, folder: Path) -> TensorProto:
     """An external tensor of which no more is read than its shape holds, however long the file is."""
     size = math.prod(proto.dims) * DTYPES[proto.data_type].itemsize
     for entry in proto.external_data:
+        if entry.key == "location" and not (folder / entry.value).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"{entry.value!r} leads out of the folder")  # older releases follow a link
         if entry.key == "length" and int(entry.value) not in (0, size):
             raise ValueError(f"it is said to have {entry.value} bytes, but its shape takes {size}")
     bounded = copy.deepcopy(proto)

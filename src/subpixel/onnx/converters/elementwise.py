@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from subpixel.frameworks.torch.releases import is_exporting
 from subpixel.onnx.converters.table import Fixed, converts, register_all
-from subpixel.onnx.converters.widening import in_float32, modular, real, signed, with_unsigned, within
+from subpixel.onnx.converters.widening import in_float32, modular, real, signed, where, with_unsigned, within
 
 Elementwise = Callable[..., Tensor]
 
@@ -82,7 +83,10 @@ def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
 
 @converts("Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
-    return F.gelu(x, approximate=approximate)
+    if approximate == "tanh" or is_exporting():
+        return F.gelu(x, approximate=approximate)
+    wide = real(x)  # PyTorch's adds 1 to erf, which leaves the negative tail few digits
+    return (wide * torch.erfc(wide * -(0.5**0.5)) * 0.5).to(x.dtype)
 
 
 _SAME_NAME = (
@@ -124,7 +128,7 @@ register_all(
         "BitwiseAnd": modular(_binary(torch.bitwise_and)),
         "BitwiseOr": modular(_binary(torch.bitwise_or)),
         "BitwiseXor": modular(_binary(torch.bitwise_xor)),
-        "Where": lambda condition, a, b: torch.where(condition, a, b),
+        "Where": where,
         # Activations
         "Celu": lambda x, *, alpha: F.celu(x, alpha),
         "Elu": lambda x, *, alpha: F.elu(x, alpha),
