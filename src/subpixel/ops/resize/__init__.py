@@ -1,6 +1,7 @@
 """Resizing along any axes: ONNX's Resize, and other libraries' versions of it."""
 
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.public import public
-from subpixel.ops.resize.options import Resize
+from subpixel.ops.resize.options import INTEGERS, RADIUS, Resize
 from subpixel.ops.resize.record import OPERATOR
 
-MODES = ("nearest", "linear", "cubic")
+MODES = ("nearest", "area", "bilinear", "bicubic", *RADIUS)
+FORMATS = ("NCHW", "NHWC", "CHW", "HWC")
 LIBRARIES = ("onnx", "torch", "opencv", "pillow", "tensorflow", "jax")
 COORDINATE_MODES = (
     "half_pixel",
@@ -26,6 +28,7 @@ COORDINATE_MODES = (
 NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 POLICIES = ("stretch", "not_larger", "not_smaller")
 _CROPPING = "coordinate_transformation_mode='tf_crop_and_resize'"
+_FILTERING = "a filter, such as mode 'linear' or 'cubic'"
 
 
 @public()
@@ -47,7 +50,7 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     data_format: str = check.UNSTATED,
 ) -> Array:
-    """Resize an array of any rank along any axes, as ONNX's Resize or another library does.
+    """Resize a PIL image, or an array of any rank along any axes, as ONNX's Resize or another library does.
 
     Each axis, of length n, is resized on its own:
 
@@ -55,29 +58,34 @@ def resize(
        m = floor(n·s), with the product in float32 as in ONNX Runtime.
     2. Output o lies at a position p that ``coordinate_transformation_mode`` defines; for
        ``"half_pixel"``, p = (o + 0.5)/s − 0.5.
-    3. Nearest copies the pixel that ``nearest_mode`` rounds p to. Linear and cubic weigh pixel i by
-       their filter at distance i − p, times min(s, 1) with ``antialias``.
+    3. Nearest copies the pixel that ``nearest_mode`` rounds p to. Area averages the pixels from o/s
+       to (o + 1)/s. The other modes weigh pixel i by their filter at distance i − p, times min(s, 1)
+       with ``antialias``.
     4. Pixels beyond the border repeat the edge, or are dropped with ``exclude_outside``. The weights
        are scaled to add up to 1.
 
     Args:
-        input: any dtype for nearest; otherwise floats or uint8, which is rounded and clamped.
+        input: any dtype for nearest; otherwise floats, or uint8, uint16 or int16, which are rounded and
+            clamped. Or a PIL image, whose axes are (height, width). With ``like="pillow"``, palette and
+            bilevel images are resized by nearest in any mode, and colours are weighed by their alpha.
         sizes: the new lengths, in the order of the axes; or one length for all.
         scales: in place of ``sizes``.
-        mode: ``"nearest"``, ``"linear"`` or ``"cubic"``.
+        mode: ``"nearest"``; ``"linear"`` or ``"bilinear"``; ``"cubic"`` or ``"bicubic"``; ``"area"``, which
+            is also OpenCV's ``INTER_AREA`` and Pillow's ``BOX``, by ``like``; ``"lanczos"``, of radius 3,
+            or 4 like OpenCV; JAX's ``"lanczos5"``; or Pillow's ``"hamming"``, ``"mks2013"`` or ``"mks2021"``.
         axes: the axes that ``sizes``, ``scales`` and ``roi`` describe. By default all axes, or, when
             fewer values are given, the last spatial axes of ``data_format``.
         like: ``"onnx"``, ``"torch"``, ``"opencv"``, ``"pillow"``, ``"tensorflow"`` or ``"jax"``. That
             library fills in the options left at None, and its arithmetic settles output lengths,
-            ties and 8-bit rounding. With ``"onnx"``, ties are settled exactly. Where the library takes
-            only lengths, s is m/n however m was found.
+            ties and the rounding of integers. With ``"onnx"``, ties are settled exactly. Where the
+            library takes only lengths, s is m/n however m was found.
         coordinate_transformation_mode: ``"half_pixel"``, ``"half_pixel_symmetric"``,
             ``"pytorch_half_pixel"``, ``"align_corners"``, ``"asymmetric"``,
             ``"tf_half_pixel_for_nn"`` or ``"tf_crop_and_resize"``.
         nearest_mode: ``"round_prefer_floor"``, ``"round_prefer_ceil"``, ``"floor"`` or ``"ceil"``.
         cubic_coeff_a: the cubic filter's slope at distance 1.
         exclude_outside: see step 4.
-        antialias: widen the filter when shrinking. Not for nearest.
+        antialias: widen the filter when shrinking. Not for nearest; area always averages.
         roi: for ``"tf_crop_and_resize"``, all starts and then all ends, with 0 and 1 at the centres
             of the first and last pixel.
         extrapolation_value: the result where ``roi`` leaves the input.
@@ -85,13 +93,20 @@ def resize(
             axes the smallest or the largest of the scales that ``sizes`` imply.
         data_format: ``"NCHW"`` if channels precede the spatial axes, ``"NHWC"`` if they come last. The
             batch axis is optional. If it is left out for input that looks channels-last, there is a warning.
+            ``"CHW"`` and ``"HWC"`` are for one image, whose channel axis is optional.
 
     Returns:
-        An array with the kind, dtype and memory layout of ``input``.
+        An array with the kind, dtype and memory layout of ``input``; or an image with its mode.
     """
+    picture = input if _is_picture(input) else None
+    if picture is not None:
+        from subpixel.ops.resize import pictures
+
+        input = pictures.outline(picture)
     framework = adapters.of("input", input)
-    nhwc = check.is_nhwc(data_format)
+    nhwc = _is_nhwc(data_format, input.shape) and picture is None
     mode, like = check.choice("mode", mode, MODES), check.choice("like", like, LIBRARIES)
+    mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
     if (sizes is None) == (scales is None):
         raise ValueError("give exactly one of sizes and scales")
     name, given = ("sizes", sizes) if scales is None else ("scales", scales)
@@ -112,13 +127,18 @@ def resize(
         coordinates = "asymmetric" if mode == "nearest" and like in ("torch", "opencv") else "half_pixel"
     check.choice("coordinate_transformation_mode", coordinates, COORDINATE_MODES)
     cropping, cubic, nearest = coordinates == "tf_crop_and_resize", mode == "cubic", mode == "nearest"
-    fill = _fill_value(extrapolation_value)
+    if mode == "area" and coordinates != "half_pixel":
+        raise ValueError(
+            f"coordinate_transformation_mode must be 'half_pixel' for mode 'area', got {coordinates!r}"
+        )
+    fill, filters = _fill_value(extrapolation_value), mode in RADIUS
     for option, is_given, is_used, condition in (
         ("roi", roi is not None, cropping, _CROPPING),
         ("extrapolation_value", fill != 0, cropping, _CROPPING),
         ("nearest_mode", nearest_mode is not None, nearest, "mode='nearest'"),
         ("cubic_coeff_a", cubic_coeff_a is not None, cubic, "mode='cubic'"),
-        ("exclude_outside", exclude_outside is True, not nearest, "mode 'linear' or 'cubic'"),
+        ("exclude_outside", exclude_outside is True, filters, _FILTERING),
+        ("antialias", antialias is False and mode == "area", filters, _FILTERING),
     ):
         if is_given and not is_used:
             check.warn(f"{option} has no effect here: it goes with {condition}")
@@ -127,13 +147,15 @@ def resize(
         nearest_mode = (
             "round_prefer_floor" if like == "onnx" else "floor" if from_edge else "round_prefer_ceil"
         )
+    beyond_onnx = filters and mode not in ("linear", "cubic")
     if antialias is None:
-        antialias = mode != "nearest" and like in ("pillow", "jax")
-    antialias = check.flag("antialias", antialias)
+        antialias = filters and (like in ("pillow", "jax") or (beyond_onnx and like in ("onnx", "torch")))
+    antialias = check.flag("antialias", antialias) and mode != "area"
     if antialias and mode == "nearest":
-        raise ValueError("antialias goes with mode 'linear' or 'cubic', not with 'nearest'")
+        raise ValueError(f"antialias goes with {_FILTERING}, not with 'nearest'")
     as_pillow = (
         like in ("pillow", "jax")
+        or (beyond_onnx and like != "opencv")
         or (like in ("torch", "tensorflow") and antialias)
         or (like == "tensorflow" and mode == "cubic" and coordinates == "half_pixel")
     )
@@ -155,7 +177,30 @@ def resize(
         policy,
         like,
     )
+    if picture is not None:
+        return pictures.resized(
+            picture, options, lambda x, o: framework.run(resize_call(framework, x, o, False))
+        )
     return resize_call(framework, input, options, nhwc)
+
+
+def _is_picture(input: Any) -> bool:
+    """Whoever has a PIL image has imported Pillow."""
+    return not hasattr(input, "ndim") and isinstance(
+        input, getattr(sys.modules.get("PIL.Image"), "Image", ())
+    )
+
+
+def _is_nhwc(data_format: str, shape: Sequence[int]) -> bool:
+    """Whether the last axis holds channels."""
+    if check.choice("data_format", data_format, FORMATS) in ("NCHW", "NHWC"):
+        return data_format == "NHWC"
+    if len(shape) not in (2, 3):
+        raise ValueError(
+            f"data_format {data_format!r} is for one image, of 2 or 3 axes, but input has shape "
+            f"{tuple(shape)}: for a batch, pass 'N{data_format}'"
+        )
+    return data_format == "HWC" and len(shape) == 3
 
 
 def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool) -> Call:
@@ -163,9 +208,9 @@ def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool) -> Ca
     dtype = framework.dtype_name(input)
     if dtype.endswith("not dense") or dtype.startswith(("qint", "quint")):
         raise TypeError(f"input must be a dense array that is not quantised, got {dtype}")
-    if options.mode != "nearest" and dtype != "uint8" and dtype not in check.FLOATS:
+    if options.mode != "nearest" and dtype not in check.FLOATS and dtype not in INTEGERS:
         raise TypeError(
-            f"input must have a dtype among {(*check.FLOATS, 'uint8')}, except for nearest, got {dtype}"
+            f"input must have a dtype among {(*check.FLOATS, *INTEGERS)}, except for nearest, got {dtype}"
         )
     check.unmasked("input", input)
     if framework.KIND == "a JAX array":

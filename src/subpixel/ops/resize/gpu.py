@@ -56,8 +56,8 @@ def forward(out: Tensor, input: Tensor, options: Resize) -> None:
             out.dtype,
             copy=True,
         )
-    elif input.dtype == torch.uint8 and rounds_each_pass(options):
-        _apply(out, input, pass_order(tables, options), torch.uint8)
+    elif rounds_each_pass(options, input.dtype):
+        _apply(out, input, pass_order(tables, options), input.dtype)
     else:
         _apply(out, input, _cheapest(tables, out), buffers.sum_dtype(input.dtype))
     for table in tables:
@@ -188,5 +188,9 @@ def _pass(
         total = totals[k]
         if not COPY and out.dtype.element_ty == tl.uint8:
             total = tl.minimum(tl.maximum(tl.floor(total + 0.5), 0.0), 255.0)
+        if not COPY and out.dtype.element_ty == tl.uint16:
+            total = tl.minimum(tl.maximum(tl.floor(total + 0.5), 0.0), 65535.0)
+        if not COPY and out.dtype.element_ty == tl.int16:  # the conversion truncates
+            total = tl.minimum(tl.maximum(total + tl.where(total < 0, -0.5, 0.5), -32768.0), 32767.0)
         target = out + (line * step.inner + inner + k * (down * step.m * step.inner + along))
         tl.store(target, rounded(total, out.dtype.element_ty), lives[k])

@@ -48,7 +48,7 @@ def interpolate(
 
     Args:
         input: (N, C, ...) with one to three spatial axes. Any dtype for the nearest modes; otherwise
-            floats or uint8, which is rounded and clamped.
+            floats, or uint8, uint16 or int16, which are rounded and clamped.
         size: the new length of each spatial axis, or one for all.
         scale_factor: in place of ``size``; a length n becomes floor(n·scale_factor).
         mode: ``"nearest"``, ``"nearest-exact"`` or ``"area"``; ``"linear"`` for one spatial axis;
@@ -94,12 +94,7 @@ def interpolate(
         check.warn(doubt)
 
     axes = tuple(range(1, input.ndim - 1) if nhwc else range(2, input.ndim))
-    if (
-        is_tensor
-        and size is None
-        and not adapters.is_concrete()
-        and framework.is_exporting()
-    ):
+    if is_tensor and size is None and not adapters.is_concrete() and framework.is_exporting():
         from subpixel.ops.resize import symbolic
 
         given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * len(axes)

@@ -7,12 +7,15 @@ from typing import NamedTuple
 TORCH = ("torch", "torch_float64")
 PILLOW = ("pillow", "pillow_uint16")
 
+INTEGERS = ("uint8", "uint16", "int16")  # that every mode takes
+RADIUS = {"linear": 1, "cubic": 2, "lanczos": 3, "lanczos5": 5, "hamming": 1, "mks2013": 2.5, "mks2021": 4.5}
+
 
 class Resize(NamedTuple):
     axes: Sequence[int]  # distinct and not negative
     sizes: Sequence[int]  # one an axis, before the aspect policy; empty when there are scales
     scales: Sequence[float]  # one an axis; empty when there are sizes
-    mode: str  # "nearest", "linear", "cubic", "lanczos" or "area"
+    mode: str  # "nearest", "area", or a filter in RADIUS
     coordinate_transformation_mode: str
     nearest_mode: str
     cubic_coeff_a: float
@@ -21,7 +24,7 @@ class Resize(NamedTuple):
     roi: Sequence[float]  # all starts, then all ends; or empty
     extrapolation_value: float
     keep_aspect_ratio_policy: str
-    like: str  # whose arithmetic settles output sizes, ties and 8-bit rounding
+    like: str  # whose arithmetic settles output sizes, ties and the rounding of integers
 
     @property
     def scales_by_lengths(self) -> bool:
@@ -29,6 +32,11 @@ class Resize(NamedTuple):
         if self.scales:
             return self.like in (*PILLOW, "tensorflow", "jax")
         return self.keep_aspect_ratio_policy == "stretch" or self.like != "onnx"
+
+    @property
+    def radius(self) -> float:
+        """Of the filter, before antialiasing widens it; 0 for the modes that have none."""
+        return 4 if (self.mode, self.like) == ("lanczos", "opencv") else RADIUS.get(self.mode, 0)
 
     def only(self, kept: Sequence[int]) -> "Resize":
         """These options for some of their axes, given by their places in ``axes``."""

@@ -33,7 +33,7 @@ def _item_axis(options: Resize, rank: int) -> int | None:
 
 def _multiplications(options: Resize, input: Any) -> int:
     """One pass an axis, at the usual width of the filter. PyTorch counts none for its own resizing."""
-    taps = 0 if options.like in TORCH else {"linear": 2, "cubic": 4}.get(options.mode, 0)
+    taps = 0 if options.like in TORCH else int(2 * options.radius)
     return taps * len(options.axes) * math.prod(output_shape(input, options))
 
 

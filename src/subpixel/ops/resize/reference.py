@@ -25,8 +25,7 @@ def forward(input: Array, options: Resize) -> Array:
     # Half types are widened for nearest too: its gradient is a sum.
     half = str(dtype).endswith("float16")
     result = widen(input)[0] if half or not nearest else input
-    in_bytes = dtype == xp.uint8 and not nearest
-    each_pass = in_bytes and rounds_each_pass(options)
+    rounds, each_pass = "int" in str(dtype) and not nearest, rounds_each_pass(options, dtype)
 
     shrinking_first = sorted(tables, key=lambda table: table.m / table.n)
     for table in pass_order(tables, options) if each_pass else shrinking_first:
@@ -38,9 +37,9 @@ def forward(input: Array, options: Resize) -> Array:
         weight = weight if dtype == xp.float64 else weight.astype(np.float32)
         result = xp.sum(taps * _along(table.axis, weight, input), axis=table.axis + 1)
         if each_pass:
-            result = _to_byte(result)
+            result = _whole(result, dtype)
 
-    result = xp.astype(_to_byte(result) if in_bytes else result, dtype, copy=not tables)
+    result = xp.astype(_whole(result, dtype) if rounds else result, dtype, copy=not tables)
     for table in tables:
         if table.outside is not None:
             fill = xp.asarray(_fill(options.extrapolation_value, input), dtype=dtype, device=device(input))
@@ -65,9 +64,11 @@ def _along(axis: int, values: np.ndarray, input: Array) -> Array:
     return _like(values.reshape(*values.shape, *(1,) * (input.ndim - 1 - axis)), input)
 
 
-def _to_byte(values: Array) -> Array:
+def _whole(values: Array, dtype: Any) -> Array:
+    """Rounded with halves away from zero, and clamped to the range of ``dtype``."""
     xp = array_namespace(values)
-    return xp.clip(xp.floor(values + 0.5), 0.0, 255.0)
+    limits, nearest = xp.iinfo(dtype), xp.where(values < 0, xp.ceil(values - 0.5), xp.floor(values + 0.5))
+    return xp.clip(nearest, float(limits.min), float(limits.max))
 
 
 def _fill(value: float, input: Array) -> Any:

@@ -76,6 +76,7 @@ _RESIZE = Samples(
         ),
         _resize("any_axes", (3, 2, 4), scales=(1.5, 2.0), axes=(-1, 0), mode="cubic"),
         _resize("pillow", (1, 3, 7, 6), sizes=(3, 8), mode="cubic", like="pillow"),
+        _resize("area", (1, 2, 7, 5), sizes=(3, 4), mode="area", like="opencv"),
     ),
     bad_calls=(
         refused(_LINEAR, "sizes_and_scales", scales=(2.0, 2.0)),
@@ -86,7 +87,8 @@ _RESIZE = Samples(
         refused(_LINEAR, "nan_scale", scales=(np.nan, 2.0), sizes=None),
         refused(_LINEAR, "repeated_axis", axes=(2, 2)),
         refused(_LINEAR, "axis_out_of_range", axes=(2, 4)),
-        refused(_LINEAR, "unknown_mode", mode="lanczos"),
+        refused(_LINEAR, "unknown_mode", mode="sinc"),
+        refused(_LINEAR, "aligned_area", coordinate_transformation_mode="align_corners", mode="area"),
         refused(_LINEAR, "unknown_library", like="matlab"),
         refused(_LINEAR, "unknown_coordinates", coordinate_transformation_mode="corner"),
         refused(_LINEAR, "antialiased_nearest", antialias=True, mode="nearest"),

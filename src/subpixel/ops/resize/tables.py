@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from subpixel.core.cache import cached
+from subpixel.ops.resize import areas
 from subpixel.ops.resize.axes import Axis, output_shape, resized_axes, split
 from subpixel.ops.resize.nearest import nearest_pixels
 from subpixel.ops.resize.options import TORCH, Resize
 
-RADIUS = {"linear": 1, "cubic": 2, "lanczos": 3}
 BLOCK_TAPS = 2**16  # weights computed at once
 BYTES_PER_TAP = 64  # at the peak of building and transposing a table
 MAX_ELEMENTS = 2**40
+
+# Magic Kernel Sharp is a quadratic spline, sharpened by these taps.
+_SHARPENING = {"mks2013": np.array([-1, 6, -1]) / 4, "mks2021": np.array([-1, 6, -35, 204, -35, 6, -1]) / 144}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,7 +55,8 @@ def axis_taps(input_shape: tuple[int, ...], options: Resize) -> tuple[AxisTaps, 
     taps = sum(axis.m * filter_width(axis, options) for axis in axes)
     if math.prod(shape) > MAX_ELEMENTS or taps * BYTES_PER_TAP > _physical_memory():
         raise MemoryError(f"resizing shape {input_shape} to {shape} needs more memory than there is")
-    tables = (_table(axis, shape, options) for axis in axes)
+    enlarges = any(axis.scale > 1 for axis in axes)
+    tables = (_table(axis, shape, options, enlarges) for axis in axes)
     return tuple(table for table in tables if not _is_identity(table))
 
 
@@ -61,9 +65,11 @@ def changing_axes(input_shape: Sequence[int], options: Resize) -> list[Axis]:
     return [axis for axis in resized_axes(input_shape, options) if not _copies(axis, same_shape, options)]
 
 
-def rounds_each_pass(options: Resize) -> bool:
-    """Whether uint8 is rounded and clamped after each axis, in :func:`pass_order`, not just at the end."""
-    return options.like in (*TORCH, "pillow") and options.mode in RADIUS
+def rounds_each_pass(options: Resize, dtype: Any) -> bool:
+    """Whether ``dtype`` is rounded and clamped after each axis, in :func:`pass_order`, or only once."""
+    if options.like == "pillow" and options.mode != "nearest":
+        return str(dtype).endswith(("uint8", "uint16"))
+    return options.like in TORCH and options.radius > 0 and str(dtype).endswith("uint8")
 
 
 def pass_order(tables: Sequence[Any], options: Resize) -> tuple[Any, ...]:
@@ -87,14 +93,14 @@ def _copies(axis: Axis, same_shape: bool, options: Resize) -> bool:
     return axis.origin == 0 and axis.step == 1 and stretch(axis, options) == 1
 
 
-def _table(axis: Axis, shape: Sequence[int], options: Resize) -> AxisTaps:
+def _table(axis: Axis, shape: Sequence[int], options: Resize, enlarges: bool) -> AxisTaps:
     outside = _outside(axis) if options.coordinate_transformation_mode == "tf_crop_and_resize" else None
     inside = np.ones(axis.m, bool) if outside is None else ~outside
     if options.mode == "nearest":
         index = nearest_pixels(axis, shape, options)[inside]
         return AxisTaps(axis.axis, axis.n, axis.m, _starts(inside), index, np.ones(len(index)), outside)
 
-    weigh = _area_rows if options.mode == "area" else _filter_rows
+    weigh: Any = functools.partial(areas.rows, enlarges=enlarges) if options.mode == "area" else _filter_rows
     rows = max(BLOCK_TAPS // filter_width(axis, options), 1)
     blocks = []
     for first in range(0, axis.m, rows):
@@ -110,13 +116,6 @@ def _outside(axis: Axis) -> np.ndarray | None:
     floor, fraction = split(axis.origin, axis.step, np.arange(axis.m))
     outside = (floor < 0) | (floor + (fraction > 0) > axis.n - 1)
     return outside if outside.any() else None
-
-
-def _area_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
-    """Adaptive average pooling: equal weights for all pixels that an output overlaps."""
-    first, end = outputs[:, None] * axis.n // axis.m, -(-(outputs[:, None] + 1) * axis.n // axis.m)
-    index = first + np.arange(filter_width(axis, options))
-    return index, (index < end) / (end - first)
 
 
 def _filter_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
@@ -138,13 +137,18 @@ def _filter_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.n
 
 
 def _filter(t: np.ndarray, options: Resize) -> np.ndarray:
-    """The interpolation kernel at distances ``t``; exactly 0 at every other pixel's centre."""
+    """The kernel at distances ``t``. One that interpolates is exactly 0 at every other pixel's centre."""
     if options.mode == "linear":
         return np.maximum(1 - t, 0)
-    if options.mode == "lanczos":
-        return np.where((t < 3) & ((t % 1 != 0) | (t == 0)), np.sinc(t) * np.sinc(t / 3), 0.0)
-    a = options.cubic_coeff_a
-    return (t - 1) * np.where(t <= 1, (a + 2) * t * t - t - 1, a * np.maximum(2 - t, 0) ** 2)
+    if options.mode == "cubic":
+        a = options.cubic_coeff_a
+        return (t - 1) * np.where(t <= 1, (a + 2) * t * t - t - 1, a * np.maximum(2 - t, 0) ** 2)
+    if options.mode in _SHARPENING:
+        taps = _SHARPENING[options.mode]
+        d = np.abs(t[..., None] - (np.arange(len(taps)) - len(taps) // 2))
+        return (np.where(d < 0.5, 0.75 - d * d, np.maximum(1.5 - d, 0) ** 2 / 2) * taps).sum(axis=-1)
+    window = 0.54 + 0.46 * np.cos(np.pi * t) if options.mode == "hamming" else np.sinc(t / options.radius)
+    return np.where((t < options.radius) & ((t % 1 != 0) | (t == 0)), np.sinc(t) * window, 0.0)
 
 
 def stretch(axis: Axis, options: Resize) -> float:
@@ -160,8 +164,8 @@ def filter_width(axis: Axis, options: Resize) -> int:
     if options.mode == "nearest":
         return 1
     if options.mode == "area":
-        return axis.n // axis.m + 2
-    return 2 * math.ceil(RADIUS[options.mode] * stretch(axis, options))
+        return areas.width(axis, options)
+    return 2 * math.ceil(options.radius * stretch(axis, options))
 
 
 def _starts(counts: np.ndarray) -> np.ndarray:

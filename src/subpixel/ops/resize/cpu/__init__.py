@@ -25,7 +25,7 @@ def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | 
     tables = axis_taps(input.shape, options)
     if options.mode == "nearest":
         done = _apply(out, input, tables, _picking, out.dtype)
-    elif input.dtype == np.uint8 and rounds_each_pass(options):
+    elif rounds_each_pass(options, input.dtype):
         done = _apply(out, input, pass_order(tables, options), _blending, out.dtype, pairs=False)
     else:
         done = _apply(out, input, tables, _blending, views.real_type((input,)))

@@ -11,18 +11,21 @@ from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.resize.axes import Axis
 from subpixel.ops.resize.cpu.records import Filter, Line, Stream
 from subpixel.ops.resize.nearest import nearest_pixels, pick_blocks
-from subpixel.ops.resize.options import Resize
+from subpixel.ops.resize.options import TORCH, Resize
 from subpixel.ops.resize.tables import changing_axes, filter_width, pass_order, rounds_each_pass, stretch
 
 LONG, TOO_LONG = 1 << 17, 1 << 20  # taps; up to the second, a table that serves a whole group of lines pays
 _GROUP = 16
 _BAND = 1 << 12  # pixels, on the longer side
+_FILTERS = {kind.name.lower(): kind for kind in Filter} | {"lanczos5": Filter.LANCZOS}  # that the kernel has
 
 
 @cached
 def find(shape: tuple[int, ...], options: Resize) -> list[Axis]:
     """All the axes that change, if one is long; else none."""
     if options.coordinate_transformation_mode == "tf_crop_and_resize":  # its outputs may run backwards
+        return []
+    if options.mode not in _FILTERS or (options.mode == "area" and options.like not in TORCH):
         return []
     axes = changing_axes(shape, options)
     limits = [LONG if math.prod(shape) < _GROUP * axis.n else TOO_LONG for axis in axes]
@@ -36,7 +39,7 @@ def forward(out: np.ndarray, input: np.ndarray, axes: Sequence[Axis], options: R
     between = views.real_type((input,))
     if options.mode == "nearest":
         between = out.dtype
-    elif input.dtype == np.uint8 and rounds_each_pass(options):
+    elif rounds_each_pass(options, input.dtype):
         between, axes = out.dtype, pass_order(sorted(axes), options)
     for axis in axes:
         target = out if axis is axes[-1] else memory.empty(_with(input.shape, axis.axis, axis.m), between)
@@ -81,9 +84,9 @@ def _stream(
     denominator = math.lcm(axis.origin.denominator, axis.step.denominator)
     origin, step = int(axis.origin * denominator), int(axis.step * denominator)
     bands = np.array(_bands(axis, origin, step, denominator, width, picks, backward), np.int64)
-    numbers = np.array([options.cubic_coeff_a, 1 / stretch(axis, options)])
+    numbers = np.array([options.cubic_coeff_a, 1 / stretch(axis, options), options.radius])
     line = Line(
-        axis.n, axis.m, *divmod(step, denominator), denominator, Filter[options.mode.upper()], width,
+        axis.n, axis.m, *divmod(step, denominator), denominator, _FILTERS[options.mode], width,
         options.exclude_outside, memory.address(numbers), 0 if picks is None else memory.address(picks),
     )  # fmt: skip
 

@@ -85,7 +85,7 @@ class Line(NamedTuple):
     filter: int  # a Filter
     width: int
     exclude_outside: int
-    numbers: Doubles  # the cubic coefficient, and 1 / the filter's stretch
+    numbers: Doubles  # the cubic coefficient, 1 / the filter's stretch, and its radius
     picks: Ints  # for nearest
 
 

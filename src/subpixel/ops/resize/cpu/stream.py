@@ -16,9 +16,10 @@ def _filter(line: Any, t: float) -> float:
     if line.filter == Filter.CUBIC:
         a, rest = line.numbers[0], max(2 - t, 0.0)
         return (t - 1) * ((a + 2) * t * t - t - 1 if t <= 1 else a * rest * rest)
-    if t >= 3 or t == math.floor(t):
+    radius = line.numbers[2]
+    if t >= radius or t == math.floor(t):
         return 1.0 if t == 0 else 0.0
-    return 3 * math.sin(math.pi * t) * math.sin(math.pi * t / 3) / (math.pi * t) ** 2
+    return radius * math.sin(math.pi * t) * math.sin(math.pi * t / radius) / (math.pi * t) ** 2
 
 
 @kernel

@@ -6,8 +6,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnxscript import ir, opset19
 from onnxscript import opset18 as op
+from onnxscript import opset19
 
 from subpixel.core import onnx_nodes as v
 from subpixel.core.onnx_nodes import Size, Value
@@ -21,8 +21,9 @@ _PROBES = (8, 8192)  # lengths at which to try a whole scale; PyTorch has a kern
 
 
 def forward(input: Value, options: Resize) -> Value:
-    if options.mode != "nearest" and input.dtype == ir.DataType.UINT8:
-        raise v.refusal(f"mode={options.mode!r} on uint8", "runtimes round differently; resize floats")
+    if options.mode != "nearest" and input.dtype.is_integer():
+        dtype = input.dtype.name.lower()
+        raise v.refusal(f"mode={options.mode!r} on {dtype}", "runtimes round differently; resize floats")
     options = _simplified(input.shape, options)
     if not options.axes:
         return op.Identity(input)
@@ -40,7 +41,7 @@ def forward(input: Value, options: Resize) -> Value:
         if options.keep_aspect_ratio_policy != "stretch":
             lengths = _fitted(input, options)
         options = _with_sizes(options, lengths)
-    if options.mode == "area":
+    if options.mode == "area" and options.like in TORCH:
         return taps.area(input, lengths, options)
     if taps.has_own_picks(options) and not _whole_scales_are_exact(len(input.shape), options):
         return taps.nearest(input, lengths, options)

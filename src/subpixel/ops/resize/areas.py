@@ -1,0 +1,74 @@
+"""Mode ``"area"``, by which each library means something else. Rows are (pixels, weights), of one width."""
+
+import math
+
+import numpy as np
+
+from subpixel.ops.resize.axes import Axis, split
+from subpixel.ops.resize.options import TORCH, Resize
+
+Rows = tuple[np.ndarray, np.ndarray]
+
+_SLIVER = 1e-3  # of a pixel
+
+
+def width(axis: Axis, options: Resize) -> int:
+    return (axis.n // axis.m if options.like in TORCH else math.ceil(axis.step)) + 2
+
+
+def rows(axis: Axis, outputs: np.ndarray, options: Resize, enlarges: bool) -> Rows:
+    """``enlarges`` says whether any axis of the call grows."""
+    outputs, taps = outputs[:, None], np.arange(width(axis, options))
+    if options.like in TORCH:
+        return _touched(axis, outputs, taps)
+    if options.like == "pillow":
+        return _centres(axis, outputs, taps)
+    if options.like == "opencv":
+        return _two_pixels(axis, outputs) if enlarges else _without_slivers(axis, outputs, taps)
+    return _covered(axis, outputs, taps)
+
+
+def _covered(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+    """Each pixel counts by how much of it the output covers."""
+    (first, start), (last, end) = (split(side * axis.step, axis.step, outputs[:, 0]) for side in (0, 1))
+    index = first[:, None] + taps
+    shares = np.minimum((last - first + end)[:, None], taps + 1) - np.maximum(start[:, None], taps)
+    shares = np.where((shares > 0) & (index < axis.n), shares, 0.0)
+    return index, shares / shares.sum(axis=1, keepdims=True)
+
+
+def _touched(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+    """Adaptive average pooling: equal weights for all pixels that an output overlaps."""
+    first, end = outputs * axis.n // axis.m, -(-(outputs + 1) * axis.n // axis.m)
+    return first + taps, (first + taps < end) / (end - first)
+
+
+def _centres(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+    """Pillow's box: equal weights for the pixels whose centres it holds. Float64 settles those on an edge."""
+    centre, side = (outputs + 0.5) * float(axis.step), max(float(axis.step), 1.0)
+    first, end = (np.floor(centre + reach + 0.5).clip(0, axis.n) for reach in (-side / 2, side / 2))
+    index = first.astype(np.int64) + taps
+    distance = (index - centre + 0.5) * (1 / side)
+    held = (index < end) & (distance > -0.5) & (distance <= 0.5)
+    held[:, 0] |= ~held.any(axis=1)
+    return index, held / held.sum(axis=1, keepdims=True)
+
+
+def _without_slivers(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+    """When shrinking, OpenCV drops the smallest shares, and does not make up for them."""
+    step = 1 / float(axis.scale)
+    start = outputs * step
+    index = start.astype(np.int64) + taps
+    shares = np.minimum(start + step, index + 1) - np.maximum(start, index)
+    return index, np.where((shares > _SLIVER) & (index < axis.n), shares, 0) / np.minimum(
+        step, axis.n - start
+    )
+
+
+def _two_pixels(axis: Axis, outputs: np.ndarray) -> Rows:
+    """If any axis grows, OpenCV blends two pixels on every axis, even on one that shrinks."""
+    scale = float(axis.scale)
+    first = np.minimum((outputs * (1 / scale)).astype(np.int64), axis.n - 1)
+    beyond = (outputs + 1 - (first + 1) * scale).astype(np.float32)
+    second = np.where((beyond > 0) & (first < axis.n - 1), beyond % 1, 0).astype(np.float64)
+    return first + np.arange(2), np.hstack([1 - second, second])
