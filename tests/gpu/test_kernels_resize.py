@@ -21,8 +21,10 @@ CROP = {"coordinate_transformation_mode": "tf_crop_and_resize", "roi": (-0.3, 0.
         {"sizes": (3, 2, 9), "axes": (0, 3, 1), "mode": "linear"},
         {"sizes": (7, 8), "mode": "cubic"},
         {"sizes": (6, 5), "mode": "linear", "extrapolation_value": 2.5, **CROP},
+        {"sizes": (3, 11), "mode": "area", "like": "opencv"},
+        {"sizes": (9, 5), "mode": "lanczos"},
     ],
-    ids=["nearest", "linear", "antialias", "any axes", "unchanged", "crop"],
+    ids=["nearest", "linear", "antialias", "any axes", "unchanged", "crop", "area", "lanczos"],
 )
 @pytest.mark.parametrize("layout", [torch.clone, channels_last, scattered])
 def test_modes_and_layouts(options, layout, kernel_calls):
@@ -50,6 +52,19 @@ def test_bytes(like, sizes):
     (ours,), (theirs,) = (derivatives(backend, call, [image], 0) for backend in ("triton", "reference"))
     differences = (ours.int() - theirs.int()).abs()  # a sum within rounding of a half may go either way
     assert ours.dtype == torch.uint8 and differences.max() <= 1 and differences.float().mean() < 0.01
+
+
+@pytest.mark.parametrize("like", ["onnx", "pillow"])
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.int16], ids=str)
+def test_16_bit_integers(dtype, like, kernel_calls):
+    limits, options = torch.iinfo(dtype), {"sizes": (9, 13), "mode": "cubic", "like": like}
+    for _ in range(3):  # on a GPU, the last call is a replay
+        image = torch.randint(limits.min, limits.max + 1, (1, 2, 11, 7)).to(dtype)
+        with sp.backend("triton"):
+            ours = sp.resize(channels_last(image.to(DEVICE)), **options).cpu()
+        differences = (ours.int() - sp.resize(image, **options).int()).abs()
+        assert ours.dtype == dtype and differences.max() <= 2 and differences.float().mean() < 0.05
+    assert kernel_calls["gpu.resize.forward"]
 
 
 @pytest.mark.parametrize(

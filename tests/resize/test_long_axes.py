@@ -66,6 +66,25 @@ def test_bytes(like, streams):
     assert streams
 
 
+@pytest.mark.parametrize(
+    ("mode", "like", "streamed"),
+    [
+        ("lanczos", "opencv", True),
+        ("lanczos5", "jax", True),
+        ("area", "torch", True),
+        ("area", "opencv", False),
+        ("hamming", "pillow", False),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("int16", 1)])
+def test_a_filter_that_the_kernel_lacks_keeps_its_table(mode, like, streamed, dtype, tolerance, streams):
+    image = np.random.default_rng(0).uniform(-30_000, 30_000, (2, 30, 17)).astype(dtype)
+    found = sp.resize(image, (11, 40), mode=mode, like=like).astype(float)
+    with sp.backend("reference"):
+        assert np.abs(found - sp.resize(image, (11, 40), mode=mode, like=like)).max() <= tolerance
+    assert bool(streams) == streamed
+
+
 def test_behind_guard_pages():
     worker = Worker()
     try:

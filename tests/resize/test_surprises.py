@@ -99,6 +99,8 @@ def test_other_input_draws_no_warning():
         ("linear", {"nearest_mode": "floor"}),
         ("linear", {"cubic_coeff_a": -0.5}),
         ("nearest", {"exclude_outside": True}),
+        ("area", {"exclude_outside": True}),
+        ("area", {"antialias": False}),
     ],
     ids=str,
 )
