@@ -1,4 +1,4 @@
-"""Both sides of each row for resizing in docs/migration.md, at random sizes. docs/resize.md has the bounds."""
+"""Both sides of each resizing row of docs/migration.md, at random sizes. docs/resize.md has the bounds."""
 
 import re
 from pathlib import Path
