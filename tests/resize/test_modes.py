@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from support.onnx_graphs import run_onnxruntime
-from support.peers import require
+from support.peers import needs, require
 
 import subpixel as sp
 from subpixel.ops.resize import LIBRARIES, MODES
@@ -147,12 +146,15 @@ def test_compiled_without_a_break():
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(image), model(image))
 
 
+@needs("torch", "2.9")
 def test_onnx_export_at_a_fixed_size():
+    run_onnxruntime = require("support.onnx_graphs").run_onnxruntime
     model, image = Resizes([*AREAS, *FILTERS]), torch.rand(14, 9, 3)
     program = torch.onnx.export(model, (image,), dynamo=True, verbose=False)
     torch.testing.assert_close(list(run_onnxruntime(program.model_proto, image)), model(image))
 
 
+@needs("torch", "2.9")
 @pytest.mark.parametrize(
     ("mode", "dtype", "named"),
     [
