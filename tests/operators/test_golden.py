@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.evaluation import widen
+from support.evaluation import assert_strictly_close, widen
 
 import subpixel as sp
 from subpixel.catalog import Case
@@ -31,4 +31,4 @@ def test_golden_file(path, backend):
 
     assert sorted(actual) == sorted(expected)
     for name in expected:
-        np.testing.assert_allclose(widen(actual[name]), expected[name], 0, 1e-9, err_msg=name, strict=True)
+        assert_strictly_close(widen(actual[name]), expected[name], 0, 1e-9, err_msg=name)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
-from support.evaluation import incoming
+from support.evaluation import assert_strictly_close, incoming
 
 import subpixel as sp
 
@@ -51,7 +51,7 @@ def test_matches_torch(rank, options, run_anywhere, random):
             # PyTorch 2.14 is wrong for a result one pixel wide, and right for its transpose.
             swapped = {name: v[::-1] if isinstance(v, list) else v for name, v in target.items()}
             expected = torchs(input.swapaxes(2, 3).copy(), **swapped, **options).swapaxes(2, 3)
-        assert_allclose(result, expected, 0, 1e-12, err_msg=f"{input.shape} {target}", strict=True)
+        assert_strictly_close(result, expected, 0, 1e-12, err_msg=f"{input.shape} {target}")
 
 
 @each_form

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
+from support.evaluation import assert_strictly_close
 from support.peers import require
 
 import subpixel as sp
@@ -54,7 +55,7 @@ def test_float_images(like, library, tolerance, mode, pixels, run):
     image = (pixels / 255).astype(np.float32)
     for size in SIZES[:3] if like == "jax" else SIZES:
         result = run(sp.resize, image, size, mode=mode, like=like, data_format="NHWC")
-        assert_allclose(result, library(image, size, mode), 0, tolerance, strict=True)
+        assert_strictly_close(result, library(image, size, mode), 0, tolerance)
 
 
 @each_mode
@@ -110,7 +111,7 @@ def test_opencv_rounds_lengths_and_copies_when_none_changes(mode, run, random):
     image = random.random((5, 7), np.float32)
     for fy, fx in (0.5, 0.5), (1.05, 1.05), (2, 1.05), (1.3, 0.7), (1.5, 2.5):
         result = run(sp.resize, image, scales=(fy, fx), mode=mode, like="opencv")
-        assert_allclose(result, opencv(image, None, mode, fx=fx, fy=fy), 0, 5e-7, strict=True)
+        assert_strictly_close(result, opencv(image, None, mode, fx=fx, fy=fy), 0, 5e-7)
 
 
 @pytest.mark.parametrize(

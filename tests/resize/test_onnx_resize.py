@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.evaluation import assert_strictly_close
 from support.peers import require
 
 import subpixel as sp
@@ -79,7 +80,7 @@ def test_matches_the_reference_evaluator(mode, coordinates, run_anywhere, random
         expected = onnx_resize(input, **{**options, "axes": axes})
         result = run_anywhere(sp.resize, input, **options)
         tolerance = 1e-5 if mode == "cubic" else 1e-6  # the evaluator's cubic weights are float32
-        assert_allclose(result, expected, 0, tolerance, err_msg=str(options), strict=True)
+        assert_strictly_close(result, expected, 0, tolerance, err_msg=str(options))
 
 
 @pytest.mark.parametrize("coordinates", COORDINATES)
@@ -102,7 +103,7 @@ def test_matches_onnx_runtime(mode, coordinates, run, random):
     options = {"mode": mode, "coordinate_transformation_mode": coordinates}
     for target in {"sizes": (2, 3, 4, 16)}, {"scales": (1, 1, 1.7, 0.6)}:
         expected = onnx_resize(input, runtime=True, **target, **options)
-        assert_allclose(run(sp.resize, input, **target, **options), expected, 0, 1e-5, strict=True)
+        assert_strictly_close(run(sp.resize, input, **target, **options), expected, 0, 1e-5)
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])

@@ -102,7 +102,14 @@ def assert_close(actual, expected, tolerance=1e-11, rtol=0.0, where=""):
     else:
         actual, expected = widen(actual), widen(expected)
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
-        np.testing.assert_allclose(actual, expected, rtol, tolerance * scale, err_msg=where, strict=True)
+        assert_strictly_close(actual, expected, rtol, tolerance * scale, err_msg=where)
+
+
+def assert_strictly_close(actual, expected, rtol, atol, err_msg=""):
+    """``assert_allclose(strict=True)``, which NumPy 1 lacks."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), err_msg
+    np.testing.assert_allclose(actual, expected, rtol, atol, err_msg=err_msg)
 
 
 def assert_identical(actual, expected, where=""):

@@ -1,5 +1,6 @@
 """Optional packages that tests compare against."""
 
+import functools
 import importlib
 import importlib.metadata
 import os
@@ -8,14 +9,19 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+TRITON = "3.8"  # the oldest that runs the GPU kernels
+
 
 def require(name):
     """Import a peer. A missing one skips the test, except in CI, where it fails."""
+    if name == "triton" and older(name, TRITON):
+        pytest.skip(f"needs triton {TRITON} or later", allow_module_level=True)
     if os.environ.get("CI"):
         return importlib.import_module(name)
     return pytest.importorskip(name)
 
 
+@functools.cache
 def pins(file):
     lines = (Path(__file__).parents[1] / file).read_text().splitlines()
     return dict(line.split("==") for line in lines if line and not line.startswith("#"))

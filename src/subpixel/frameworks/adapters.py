@@ -34,6 +34,16 @@ def _is(array: Any, package: str, kind: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(package), kind, ()))
 
 
+def is_masked(array: Any) -> bool:
+    """Whether it is a masked array of NumPy that hides values."""
+    return (
+        _is(array, "numpy", "ndarray")
+        and hasattr(array, "mask")
+        and "numpy.ma" in sys.modules
+        and sys.modules["numpy.ma"].is_masked(array)
+    )
+
+
 def is_concrete() -> bool:
     """False while PyTorch compiles, when comparing a size with a limit would constrain that size."""
     torch = sys.modules.get("torch")

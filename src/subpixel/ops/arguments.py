@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -57,7 +56,7 @@ def float_arrays(
 
 def unmasked(name: str, array: Any) -> None:
     """Refuse a NumPy masked array that hides values, which would be used like any others."""
-    if hasattr(array, "mask") and "numpy.ma" in sys.modules and sys.modules["numpy.ma"].is_masked(array):
+    if adapters.is_masked(array):
         raise TypeError(
             f"{name} is a masked array with hidden values: fill them first, as in {name}.filled(0)"
         )

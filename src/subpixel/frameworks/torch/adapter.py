@@ -30,7 +30,8 @@ def dtype_name(array: Tensor) -> str:
 
 def is_special(array: Tensor) -> bool:
     """Whether it is a quantised, distributed or other tensor that only PyTorch's own operators know."""
-    return array.is_quantized or array.is_mkldnn or hasattr(array, "device_mesh")
+    kind = type(array)
+    return array.is_quantized or array.is_mkldnn or (kind is not Tensor and hasattr(kind, "device_mesh"))
 
 
 def device(array: Tensor) -> torch.device:

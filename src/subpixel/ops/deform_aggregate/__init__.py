@@ -62,7 +62,7 @@ def deform_aggregate(
         check.real("offset_scale", offset_scale),
         check.flag("remove_center", remove_center),
     )
-    taps = options.taps
+    taps = kernel[0] * kernel[1] - int(options.remove_center)  # older torch.compile cannot read `.taps`
     if taps == 0:
         raise ValueError("remove_center leaves no tap of a kernel_size of 1")
     size = conv_size((height, width), kernel, options)
