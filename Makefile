@@ -1,9 +1,14 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
+PINS := tests/constraints.txt
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Idle OpenMP threads that spin would take the cores from the other test processes.
+suite = OMP_WAIT_POLICY=passive $(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test test-slow test-oldest bench
 
 demo: $(VENV)/demo.installed
 	$(BIN)/subpixel demo
@@ -11,24 +16,30 @@ demo: $(VENV)/demo.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/subpixel bench
 
-# Idle OpenMP threads that spin would take the cores from the other test processes.
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(call suite,$(BIN))
 
 test-slow: $(VENV)/test.installed
 	$(BIN)/pytest -m slow
 
+test-oldest:
+	@$(OLDEST_PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 10))' \
+		|| { echo 'This needs Python 3.10: make test-oldest OLDEST_PYTHON=/path/to/python3.10' >&2; exit 1; }
+	$(MAKE) PYTHON='$(OLDEST_PYTHON)' VENV=$(OLDEST_VENV) PINS=tests/constraints-oldest.txt $(OLDEST_VENV)/test.installed
+	$(OLDEST_VENV)/bin/pytest -m slow tests/test_versions.py
+	$(call suite,$(OLDEST_VENV)/bin)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/test.installed: pyproject.toml tests/constraints.txt tests/requirements-no-deps.txt | $(BIN)/python
-	$(PIP) --editable '.[test]' --constraint tests/constraints.txt
+$(VENV)/test.installed: pyproject.toml $(PINS) tests/requirements-no-deps.txt | $(BIN)/python
+	$(PIP) --editable '.[test]' --constraint $(PINS)
 	$(PIP) --no-deps --requirement tests/requirements-no-deps.txt
 	touch $@
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(PIP) --editable '.[$*]'
+	$(PIP) --editable '.[$*]' torchvision
 	touch $@

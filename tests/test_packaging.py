@@ -111,7 +111,7 @@ def test_wheel_is_pure_typed_python(wheel):
         )
     sources = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src").rglob("*.py")}
     assert files == sources | {"subpixel/py.typed"}
-    assert (metadata["License-Expression"], metadata["Requires-Python"]) == ("Apache-2.0", ">=3.11")
+    assert (metadata["License-Expression"], metadata["Requires-Python"]) == ("Apache-2.0", ">=3.10")
     required = {re.match(r"[\w-]+", r)[0] for r in metadata.get_all("Requires-Dist") if "extra ==" not in r}
     assert required == {"array-api-compat", "numba", "numpy", "platformdirs"}
 

@@ -77,7 +77,7 @@ def conv_transpose2d(
     if output_size is not None and extra != (0, 0):
         raise ValueError("give either output_size or output_padding, not both")
     form = padding_form(padding, nhwc)
-    if form == "same" and dilation != (1, 1):
+    if isinstance(form, str) and form == "same" and dilation != (1, 1):
         check.warn(f"dilation {dilation} has no effect with padding='same'; padding='same_upper' keeps it")
         dilation = (1, 1)
     limits = max(stride[0], dilation[0]), max(stride[1], dilation[1])

@@ -73,28 +73,27 @@ def operands(
 def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array:
     """Any form of boxes as rows of an index and two corners, in at least float32."""
     width, names = (4, "x1, y1, x2, y2") if input.ndim == 4 else (6, "x1, y1, z1, x2, y2, z2")
-
-    def rows(name: str, array: Array, columns: int, meaning: str) -> Array:
-        check.companion(framework, name, array, "input", input)
-        if array.ndim != 2 or array.shape[1] != columns:
-            raise ValueError(f"{name} has shape {tuple(array.shape)}, expected (K, {columns}): {meaning}")
-        dtype = framework.dtype_name(array)
-        if dtype not in check.FLOATS and not dtype.startswith(("int", "uint")):
-            raise TypeError(f"{name} must hold floats or integers, got {dtype}")
-        return array if dtype in ("float32", "float64") else framework.cast(array, "float32")
-
     if isinstance(boxes, (list, tuple)):
         if boxes_num is not None:
             raise ValueError(f"boxes_num goes with one (K, {width}) array of boxes, not with a list")
         count = input.shape[0]
         if (isinstance(count, int) or type(count).__name__ != "_DimExpr") and len(boxes) > count:
             raise ValueError(f"boxes lists {len(boxes)} images, but input has {count}")
-        parts = [rows(f"boxes[{n}]", part, width, names) for n, part in enumerate(boxes)]
+        parts = []
+        for n, part in enumerate(boxes):  # a closure over `input` would leak out of PyTorch 2.4's transforms
+            parts.append(_rows(framework, input, f"boxes[{n}]", part, width, names))
         labelled = framework.label_parts(parts, input)
         return labelled if parts else labelled.reshape(0, width + 1)
     if boxes_num is None:
-        return rows("boxes", boxes, width + 1, f"image index, {names}; {width} columns need boxes_num")
-    corners = rows("boxes", boxes, width, f"{names}, since boxes_num is given")
+        return _rows(
+            framework,
+            input,
+            "boxes",
+            boxes,
+            width + 1,
+            f"image index, {names}; {width} columns need boxes_num",
+        )
+    corners = _rows(framework, input, "boxes", boxes, width, f"{names}, since boxes_num is given")
     counts = check.integer_array(framework, "boxes_num", boxes_num)
     check.shape("boxes_num", counts, (input.shape[0],), "one count an image")
     known = framework.values(counts)
@@ -103,6 +102,16 @@ def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array
             f"boxes_num must be counts that add up to the {corners.shape[0]} boxes, got {known.tolist()}"
         )
     return framework.label_runs(corners, counts)
+
+
+def _rows(framework: Any, input: Array, name: str, array: Array, columns: int, meaning: str) -> Array:
+    check.companion(framework, name, array, "input", input)
+    if array.ndim != 2 or array.shape[1] != columns:
+        raise ValueError(f"{name} has shape {tuple(array.shape)}, expected (K, {columns}): {meaning}")
+    dtype = framework.dtype_name(array)
+    if dtype not in check.FLOATS and not dtype.startswith(("int", "uint")):
+        raise TypeError(f"{name} must hold floats or integers, got {dtype}")
+    return array if dtype in ("float32", "float64") else framework.cast(array, "float32")
 
 
 def _check_indices(rows: Any, images: int) -> None:
