@@ -11,7 +11,7 @@ from support.peers import require
 import subpixel as sp
 
 jax = require("jax")
-jnp = jax.numpy
+jnp, _ = jax.numpy, require("jax.export")
 pytestmark = pytest.mark.usefixtures("quick_compiler", "jax_in_float64")
 
 FEW = {name: VARIANTS[name] for name in ("deform_conv2d", "deform_attention", "roi_align-max", "resize-crop")}
@@ -193,7 +193,7 @@ for operator in ("deform_conv2d", "deform_attention", "interpolate", "roi_align"
     expected = jax.block_until_ready(step(case.positional)(*arrays))
     for kind in ("auto", "explicit", "manual")[: 2 if operator == "roi_align" else 3]:
         types = (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * 2
-        mesh = jax.make_mesh((2, 2), ("data", "model"), types)
+        mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=types)
         function = case.positional
         if kind == "manual":
             function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=P("data"))

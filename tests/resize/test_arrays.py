@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.evaluation import incoming
 
 import subpixel as sp
+from subpixel.core import cache
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 CROP = {"coordinate_transformation_mode": "tf_crop_and_resize", "roi": (0, 2)}
@@ -157,3 +158,23 @@ def test_constants_and_mirror_images_are_kept(shape, sizes, **options):
     array, sizes = np.random.default_rng(0).standard_normal(shape), sizes[: len(shape)]
     mirrored = sp.resize(np.flip(array) + 5, sizes, **options)
     assert_allclose(np.flip(mirrored) - 5, sp.resize(array, sizes, **options), 0, 1e-12)
+
+
+@pytest.mark.parametrize("mode", ["area", "linear", "nearest"])
+def test_default_integers_of_32_bits(mode, monkeypatch, random):
+    """As in NumPy 1 on Windows. The products of these lengths pass 2³¹."""
+
+    def both_ways():
+        cache.clear()
+        result, pullback = sp.vjp(sp.interpolate, signal, 50_021, mode=mode)
+        return result, pullback(result)["input"]
+
+    def narrow(*bounds, **options):
+        found = arange(*bounds, **options)
+        return found.astype(np.int32) if found.dtype == np.int64 and not options else found
+
+    signal, arange = random.random((1, 1, 70_001)), np.arange
+    expected = both_ways()
+    monkeypatch.setattr(np, "arange", narrow)
+    for found, want in zip(both_ways(), expected, strict=True):
+        assert_array_equal(found, want)

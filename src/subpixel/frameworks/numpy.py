@@ -1,5 +1,6 @@
 """The adapter for NumPy arrays. bfloat16 is the dtype of that name from ``ml_dtypes``."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,7 +126,7 @@ def _compute(step: Step, point: Slots) -> tuple[list[Any], Any]:
 
 
 _HOST = Host(
-    np,
+    np if hasattr(np, "astype") else importlib.import_module("array_api_compat.numpy"),  # for NumPy 1
     lambda step, point: _compute(step, point)[0],
     lambda array, axes: array.sum(axes, dtype=np.float64),  # NumPy adds up naively
 )

@@ -23,7 +23,8 @@ def pick_blocks(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[t
     """The same, a few outputs at a time."""
     last = -float(axis.step) / 2
     for first in range(0, axis.m, _BLOCK):
-        positions = _positions(axis, np.arange(first, min(first + _BLOCK, axis.m)), last, shape, options)
+        outputs = np.arange(first, min(first + _BLOCK, axis.m), dtype=np.int64)
+        positions = _positions(axis, outputs, last, shape, options)
         last, picks = positions[-1], positions.astype(np.int64)
         yield slice(first, first + _BLOCK), picks.clip(0, axis.n - 1, out=picks)
 
@@ -50,7 +51,7 @@ def _positions(
     elif like == "tensorflow":
         positions = (outputs + 0.5 * centred).astype(np.float32) * np.float32(axis.step)
     elif like == "jax" and centred:  # XLA turns its division into a product with the reciprocal
-        step = np.float32(axis.n) * (1 / np.float32(axis.n * axis.scale))
+        step = np.float32(axis.n) * (np.float32(1) / np.float32(axis.n * axis.scale))
         positions = (outputs + 0.5).astype(np.float32) * step
     else:
         positions = _exact(axis, outputs, options.nearest_mode)

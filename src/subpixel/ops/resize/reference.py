@@ -52,7 +52,7 @@ def _padded(table: AxisTaps) -> tuple[np.ndarray, np.ndarray]:
     """The rows' indices and weights, filled up to one length with taps on pixel n."""
     counts = np.diff(table.starts)
     used = np.arange(max(counts.max(), 1)) < counts[:, None]
-    index, weight = np.full(used.shape, table.n), np.zeros(used.shape)
+    index, weight = np.full(used.shape, table.n, np.int64), np.zeros(used.shape)
     index[used], weight[used] = table.index, table.weight
     return index, weight
 

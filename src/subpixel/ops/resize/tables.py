@@ -40,7 +40,7 @@ class AxisTaps:
     @functools.cached_property
     def transposed(self) -> "AxisTaps":
         order = np.argsort(self.index, kind="stable")
-        rows = np.repeat(np.arange(self.m), np.diff(self.starts))
+        rows = np.repeat(np.arange(self.m, dtype=np.int64), np.diff(self.starts))
         starts = _starts(np.bincount(self.index, minlength=self.n))
         return AxisTaps(self.axis, self.m, self.n, starts, rows[order], self.weight[order])
 
@@ -98,7 +98,7 @@ def _table(axis: Axis, shape: Sequence[int], options: Resize) -> AxisTaps:
     rows = max(BLOCK_TAPS // filter_width(axis, options), 1)
     blocks = []
     for first in range(0, axis.m, rows):
-        outputs = np.arange(first, min(first + rows, axis.m))
+        outputs = np.arange(first, min(first + rows, axis.m), dtype=np.int64)
         index, weight = weigh(axis, outputs, options)
         kept = (weight != 0) & inside[outputs, None]
         blocks.append((kept.sum(axis=1), index[kept], weight[kept]))
@@ -107,7 +107,7 @@ def _table(axis: Axis, shape: Sequence[int], options: Resize) -> AxisTaps:
 
 
 def _outside(axis: Axis) -> np.ndarray | None:
-    floor, fraction = split(axis.origin, axis.step, np.arange(axis.m))
+    floor, fraction = split(axis.origin, axis.step, np.arange(axis.m, dtype=np.int64))
     outside = (floor < 0) | (floor + (fraction > 0) > axis.n - 1)
     return outside if outside.any() else None
 

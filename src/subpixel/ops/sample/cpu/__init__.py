@@ -70,7 +70,7 @@ class _Where:
             return True
         if rows.size < _LOOKED_AT or rows.shape[2] < 64 or self.positions.dtype.kind != "f":
             return None
-        picks = np.arange(1, 32) * (rows.shape[2] - 2) // 33
+        picks = np.arange(1, 32, dtype=np.int64) * (rows.shape[2] - 2) // 33
         with np.errstate(all="ignore"):
             steps = np.abs(self.positions[0][:, picks + 1] - self.positions[0][:, picks]).max(0)
         return int(np.count_nonzero(steps < (8 / image.shape[-1] if self.options.is_grid else 4))) > 20
