@@ -6,7 +6,6 @@ import pickle
 
 import torch
 from support.peers import require
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -65,7 +64,8 @@ def ddp(model, inputs, others):
 
 def fsdp(model, inputs, others):
     model, inputs = _in_float64(model, inputs)
-    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    require("torch.distributed.fsdp").fully_shard(model, mesh=mesh, reshard_after_forward=True)
     return [_step(model, inputs) for _ in range(2)]
 
 

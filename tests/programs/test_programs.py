@@ -8,7 +8,7 @@ import torch
 from programs.models import Attention, Decoder, Deformable, Detector, Mmdet, Pooling
 from programs.programs import PROGRAMS
 from support.modules import patched, randomise
-from support.peers import require
+from support.peers import needs, require
 from torch.utils._pytree import tree_flatten
 
 PATCHED = {
@@ -23,6 +23,7 @@ PATCHED = {
 # Under patch() the original keeps what is recorded or counted, which shows as no call of ours.
 RECORDED = ("jit_trace", "jit_script", "export", "onnx", "onnx_by_torchscript", "flops")
 SLOW = ("compiled", "export", "onnx", "onnx_by_torchscript")  # for a whole detector
+NEEDS = {"fsdp": "2.6", "onnx": "2.9"}  # of PyTorch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -31,7 +32,8 @@ def rows(models):
     return [
         pytest.param(
             build, program, id=f"{name}-{program.__name__}",
-            marks=[pytest.mark.slow] * (isinstance(build, functools.partial) and program.__name__ in SLOW),
+            marks=[needs("torch", NEEDS.get(program.__name__, "2.4"))]
+            + [pytest.mark.slow] * (isinstance(build, functools.partial) and program.__name__ in SLOW),
         )
         for name, build in models.items()
         for program in PROGRAMS

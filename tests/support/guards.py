@@ -11,10 +11,11 @@ import mmap
 from unittest import mock
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from subpixel.cpu import memory
 from subpixel.frameworks import kernels
+
+byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
 
 GUARD = 16 << 20  # wide enough that an access a few rows or images astray cannot jump it
 PROT_NONE = 0

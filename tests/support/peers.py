@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-TRITON = "3.8"  # the oldest that runs the GPU kernels
+TRITON = "3.5"  # the oldest that runs the GPU kernels
 
 
 def require(name):

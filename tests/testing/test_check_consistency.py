@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.faults import product, product_with
+from support.peers import older
 
 import subpixel as sp
 from subpixel import settings
@@ -163,3 +164,24 @@ def test_a_device_without_float64_skips_that_dtype(monkeypatch):
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         check_consistency(torch.sin, torch.ones(2), **arguments)
+
+
+def test_the_older_precision_switches_are_turned_off_and_come_back():
+    def switches():
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark
+
+    def function(x):
+        assert switches() == ("highest", True) and not torch.backends.cuda.matmul.allow_tf32
+        assert not (older("torch", "2.9") and torch.backends.cudnn.allow_tf32)
+        return x * x
+
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    try:
+        check_consistency(function, torch.ones(2), dtypes="float32", backends="auto", layouts="contiguous")
+        assert switches() == ("high", True) and torch.backends.cudnn.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.benchmark = False
+        if not older("torch", "2.9"):
+            torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"

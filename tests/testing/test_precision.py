@@ -5,9 +5,13 @@ import operator
 
 import pytest
 import torch
+from support.peers import older
 from torch import backends
 
 from subpixel.testing import check_consistency
+
+if older("torch", "2.9"):
+    pytest.skip("needs torch 2.9 or later", allow_module_level=True)
 
 # Those for cuDNN's operators come last, because nothing brings back their initial state.
 SETTINGS = [

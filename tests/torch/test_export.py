@@ -8,6 +8,7 @@ import torch
 from support.cases import BASIC, SAMPLERS, VARIANTS, each
 from support.evaluation import assert_close, evaluate, tensors
 from support.models import KERNELS, EveryOperator, arguments, train, train_reference
+from support.peers import older
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import subpixel as sp
@@ -77,6 +78,8 @@ def test_schema(name):
 
 def export(strict):
     """Export with the batch, the map's size and the numbers of boxes and queries left open."""
+    if older("torch", "2.6"):  # it wants every bound on the sizes stated, so they stay fixed
+        return torch.export.export(EveryOperator(), arguments(3, (8, 5), 4), strict=strict)
     free = torch.export.Dim.DYNAMIC
     image, samples = {0: free, 2: free, 3: free}, {0: free, 1: free}
     shapes = (image, image, image, None, None, {0: free}, samples, samples, samples, None)

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from subpixel.frameworks.torch import releases
 from subpixel.frameworks.torch.private import find
 
 P = ParamSpec("P")
@@ -27,6 +28,9 @@ def at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def decorated(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not releases.at_least("2.9"):
+            with _without_tf32():
+                return function(*args, **kwargs)
         try:
             with _ieee(older_cudnn=False):
                 return function(*args, **kwargs)
@@ -37,6 +41,21 @@ def at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
     return decorated
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """For the releases that have only the older switches."""
+    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    with ExitStack() as undo:
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        undo.enter_context(
+            cudnn.flags(cudnn.enabled, cudnn.benchmark, cudnn.benchmark_limit, cudnn.deterministic, False)
+        )
+        if getattr(mkldnn, "allow_tf32", None):  # Intel's GPUs
+            undo.enter_context(mkldnn.flags(mkldnn.enabled, mkldnn.deterministic, allow_tf32=False))
+        yield
 
 
 @contextmanager

@@ -103,7 +103,11 @@ def partitioned(kernel: Callable[[Slots], list[Array]], step: Step, point: Slots
     inputs = ", ".join(factors(slot, point[slot].ndim) for slot in slots)
     outputs = ", ".join(factors(slot, len(shape)) for slot, shape in zip(wanted, shapes, strict=True))
     split = custom_partitioning(local)
-    split.def_partition(partition, sharding_rule=f"{inputs} -> {outputs}")
+    split.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *given: partition(*given)[2],  # for the partitioner before Shardy
+        sharding_rule=f"{inputs} -> {outputs}",
+    )
     return split(*arrays)
 
 
