@@ -104,7 +104,7 @@ def _run_onnx(data, inputs):
 
 
 def onnx(model, inputs, others):
-    exported = torch.onnx.export(model, inputs, opset_version=19, verbose=False, optimize=False)
+    exported = torch.onnx.export(model, inputs, dynamo=True, opset_version=19, verbose=False, optimize=False)
     return _run_onnx(exported.model_proto.SerializeToString(), inputs)
 
 

@@ -93,6 +93,8 @@ class Binding:
         return step, point, _choose(step, point, arguments[0].device)
 
     def _fake(self, *arguments: Any) -> Any:
+        if not releases.at_least("2.9") and internals.caller_locals("torch.onnx", "model"):
+            releases.require("2.9", "Exporting subpixel's operators to ONNX with dynamo=True")
         if _is_onnx_export():
             import subpixel.frameworks.torch.export as export
 
