@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.peers import require
+from support.peers import needs, require
 
 import subpixel as sp
 import subpixel.nn
@@ -23,6 +23,7 @@ def write():
     return require("stored.write")
 
 
+@needs("numpy", "2.0")  # to read its pickles
 def test_pickled_modules(folder, write):
     modules, calls = (
         torch.load(folder / "modules.pt", weights_only=False),
@@ -45,6 +46,7 @@ def test_state_dicts(folder, write):
         torch.testing.assert_close(module(*call["inputs"]), call["result"], msg=name)
 
 
+@needs("numpy", "2.0")
 def test_a_pickled_parent_still_renames_old_keys(folder, write):
     parent = torch.load(folder / "modules.pt", weights_only=False)["DeformConv2dPack"]
     state = {
@@ -61,6 +63,7 @@ def test_pickled_functions(folder):
     assert functions == {name: getattr(sp, name) for name in functions}
 
 
+@needs("torch", "2.9")  # to read its archives
 @pytest.mark.parametrize("name", ["forward", "backward"])
 def test_exported_programs(folder, name, kernel_calls):
     results = torch.load(folder / "results.pt")

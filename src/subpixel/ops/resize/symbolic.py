@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental import symbolic_shapes
 
 from subpixel.ops.resize.nearest import TORCH_SMALL
 
+has_static_value = getattr(symbolic_shapes, "has_static_value", None)
+
 
 def is_among(scales: Sequence[Any]) -> bool:
+    if has_static_value is None:  # older releases fix the scale in a strict export
+        return any(isinstance(s, (torch.SymFloat, torch.SymInt)) for s in scales)
     return any(
         isinstance(s, (float, int, torch.SymFloat, torch.SymInt)) and not has_static_value(s) for s in scales
     )
