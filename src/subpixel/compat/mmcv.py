@@ -15,6 +15,8 @@ from torch import Tensor
 from subpixel.compat import mmcv_extension
 from subpixel.compat.attention import attend
 from subpixel.compat.detection import roi_pool, sigmoid_focal_loss
+from subpixel.compat.mmcv_sampling import carafe, deform_roi_pool
+from subpixel.compat.rotated import roi_align_rotated
 from subpixel.compat.routing import Original
 from subpixel.core.window import conv_size
 from subpixel.frameworks.torch.adapter import values
@@ -27,7 +29,7 @@ from subpixel.ops import roi_align as pooling
 from subpixel.ops.arguments import IntOrPair
 from subpixel.ops.deform_conv.record import DeformConv
 
-__all__ = ["attend", "roi_pool", "sigmoid_focal_loss"]
+__all__ = ["attend", "carafe", "deform_roi_pool", "roi_align_rotated", "roi_pool", "sigmoid_focal_loss"]
 
 prepare = mmcv_extension.provide
 
