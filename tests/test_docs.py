@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.peers import older
 
 import subpixel
 from subpixel import cli
@@ -33,6 +34,8 @@ def commands(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, ("python",))], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "onnx.md" and older("torch", "2.9"):
+        pytest.skip("needs torch 2.9 or later")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     try:

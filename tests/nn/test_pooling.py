@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.modules import with_gradients
-from support.peers import require
+from support.peers import needs, require
 from torch.testing import assert_close
 
 from subpixel import nn
@@ -44,6 +44,7 @@ def test_multi_scale_is_torchvisions(names, counts):
     assert layers[0].scales == layers[1].scales
 
 
+@needs("torch", "2.6")
 def test_one_exported_program_serves_any_boxes():
     layer, maps = nn.MultiScaleRoIAlign(["0", "1", "2", "3"], 3, 2, canonical_scale=56), pyramid()
     any_count = {0: torch.export.Dim.DYNAMIC}

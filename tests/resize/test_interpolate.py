@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 from support.evaluation import assert_strictly_close, incoming
+from support.peers import older
 
 import subpixel as sp
 
@@ -134,4 +135,4 @@ def test_one_graph_serves_all_sizes(call):
     for size in (10, 7), (5, 13), (9, 11):
         input = torch.randn(2, 3, *size)
         assert torch.equal(compiled(input), call(input))
-    assert len(graphs) == 1
+    assert len(graphs) == 1 or older("torch", "2.9")  # which may compile again for another rounding

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 from support.evaluation import assert_strictly_close
-from support.peers import require
+from support.peers import needs, require
 
 import subpixel as sp
 
@@ -61,11 +61,13 @@ def test_float_images(like, library, tolerance, mode, pixels, run):
 @each_mode
 @pytest.mark.parametrize(
     ("like", "library", "levels", "share"),
-    [("opencv", opencv, 1, 0.15), ("pillow", pillow, 1, 0.01), ("torch", pytorch, 2, 0.04)],
+    [
+        ("opencv", opencv, 1, 0.15),
+        pytest.param("pillow", pillow, 1, 0.01, marks=needs("pillow", "13")),  # for the order of its passes
+        ("torch", pytorch, 2, 0.04),
+    ],
 )
 def test_uint8_images(like, library, levels, share, mode, pixels, run_anywhere):
-    if like == "pillow" and int(require("PIL").__version__.split(".")[0]) < 13:
-        pytest.skip("older versions order their passes in another way")
     differences = []
     for size in SIZES[:1] if run_anywhere.backend == "triton" else SIZES:
         result = run_anywhere(sp.resize, pixels, size, mode=mode, like=like, data_format="NHWC")
@@ -87,7 +89,9 @@ def test_the_other_antialias_setting(like, library, antialias, mode, pixels, run
     ("like", "library", "mode", "coordinates"),
     [
         ("opencv", opencv, "nearest", None),
-        ("opencv", opencv, "nearest_exact", "half_pixel"),
+        pytest.param(  # older releases use fixed point
+            "opencv", opencv, "nearest_exact", "half_pixel", marks=needs("opencv-python-headless", "5")
+        ),
         ("pillow", pillow, "nearest", None),
         ("torch", pytorch, "nearest", None),
         ("torch", pytorch, "nearest-exact", "half_pixel"),
@@ -95,8 +99,6 @@ def test_the_other_antialias_setting(like, library, antialias, mode, pixels, run
     ],
 )
 def test_ties_fall_as_in_the_library(like, library, mode, coordinates, run):
-    if mode == "nearest_exact" and int(require("cv2").__version__.split(".")[0]) < 5:
-        pytest.skip("older versions use fixed point")
     for n, m in TIES[8::10] + TIES[9::10] if like == "jax" else TIES:
         ramp = np.arange(n, dtype=np.float32)
         options = {"like": like, "coordinate_transformation_mode": coordinates}

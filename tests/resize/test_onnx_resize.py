@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.evaluation import assert_strictly_close
-from support.peers import require
+from support.peers import needs, require
 
 import subpixel as sp
 
@@ -71,6 +71,7 @@ def draw(random, mode, coordinates):
     return random.standard_normal(shape), options
 
 
+@needs("onnx", "1.24")  # the evaluator of 1.19 divides by the length before it is rounded
 @pytest.mark.parametrize("coordinates", COORDINATES)
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_matches_the_reference_evaluator(mode, coordinates, run_anywhere, random):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support.cases import BASIC, VARIANTS, each, functional, sampled
 from support.evaluation import assert_close, assert_kernels_ran, tensors
+from support.peers import needs
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -186,6 +187,7 @@ def test_an_exported_program_obeys_the_backend_where_it_runs(case, kernel_calls)
     assert_close(result, expected)
 
 
+@needs("torch", "2.9")
 @pytest.mark.parametrize("exporter", ["export", "strict", "onnx"])
 @pytest.mark.filterwarnings("ignore")
 def test_export_with_a_scale_taken_from_a_dynamic_size(exporter):

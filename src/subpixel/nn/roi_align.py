@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from subpixel.frameworks.torch import adapter
+from subpixel.frameworks.torch import adapter, releases
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
@@ -126,7 +126,7 @@ class MultiScaleRoIAlign(nn.Module):
         """Pool ``boxes``, an (L, 4) tensor for each image, in pixels of images of these (h, w)."""
         maps = _named(x, self.featmap_names, self.data_format)
         octaves = _octaves_of(maps, image_shapes, self._octaves, self.data_format.index("H"))
-        if isinstance(octaves, tuple):  # and not being traced by torch.fx
+        if isinstance(octaves, tuple) and not releases.is_exporting():  # nor being traced by torch.fx
             self._octaves = octaves
         options = {
             "output_size": self.output_size,
