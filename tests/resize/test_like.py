@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
-from support.peers import require
+from support.evaluation import assert_strictly_close
+from support.peers import needs, require
 
 import subpixel as sp
 
@@ -54,17 +55,19 @@ def test_float_images(like, library, tolerance, mode, pixels, run):
     image = (pixels / 255).astype(np.float32)
     for size in SIZES[:3] if like == "jax" else SIZES:
         result = run(sp.resize, image, size, mode=mode, like=like, data_format="NHWC")
-        assert_allclose(result, library(image, size, mode), 0, tolerance, strict=True)
+        assert_strictly_close(result, library(image, size, mode), 0, tolerance)
 
 
 @each_mode
 @pytest.mark.parametrize(
     ("like", "library", "levels", "share"),
-    [("opencv", opencv, 1, 0.15), ("pillow", pillow, 1, 0.01), ("torch", pytorch, 2, 0.04)],
+    [
+        ("opencv", opencv, 1, 0.15),
+        pytest.param("pillow", pillow, 1, 0.01, marks=needs("pillow", "13")),  # for the order of its passes
+        ("torch", pytorch, 2, 0.04),
+    ],
 )
 def test_uint8_images(like, library, levels, share, mode, pixels, run_anywhere):
-    if like == "pillow" and int(require("PIL").__version__.split(".")[0]) < 13:
-        pytest.skip("older versions order their passes in another way")
     differences = []
     for size in SIZES[:1] if run_anywhere.backend == "triton" else SIZES:
         result = run_anywhere(sp.resize, pixels, size, mode=mode, like=like, data_format="NHWC")
@@ -86,7 +89,9 @@ def test_the_other_antialias_setting(like, library, antialias, mode, pixels, run
     ("like", "library", "mode", "coordinates"),
     [
         ("opencv", opencv, "nearest", None),
-        ("opencv", opencv, "nearest_exact", "half_pixel"),
+        pytest.param(  # older releases use fixed point
+            "opencv", opencv, "nearest_exact", "half_pixel", marks=needs("opencv-python-headless", "5")
+        ),
         ("pillow", pillow, "nearest", None),
         ("torch", pytorch, "nearest", None),
         ("torch", pytorch, "nearest-exact", "half_pixel"),
@@ -94,8 +99,6 @@ def test_the_other_antialias_setting(like, library, antialias, mode, pixels, run
     ],
 )
 def test_ties_fall_as_in_the_library(like, library, mode, coordinates, run):
-    if mode == "nearest_exact" and int(require("cv2").__version__.split(".")[0]) < 5:
-        pytest.skip("older versions use fixed point")
     for n, m in TIES[8::10] + TIES[9::10] if like == "jax" else TIES:
         ramp = np.arange(n, dtype=np.float32)
         options = {"like": like, "coordinate_transformation_mode": coordinates}
@@ -110,7 +113,7 @@ def test_opencv_rounds_lengths_and_copies_when_none_changes(mode, run, random):
     image = random.random((5, 7), np.float32)
     for fy, fx in (0.5, 0.5), (1.05, 1.05), (2, 1.05), (1.3, 0.7), (1.5, 2.5):
         result = run(sp.resize, image, scales=(fy, fx), mode=mode, like="opencv")
-        assert_allclose(result, opencv(image, None, mode, fx=fx, fy=fy), 0, 5e-7, strict=True)
+        assert_strictly_close(result, opencv(image, None, mode, fx=fx, fy=fy), 0, 5e-7)
 
 
 @pytest.mark.parametrize(
