@@ -97,7 +97,7 @@ def resizing():
 
     def call(input):
         passes = [sp.resize(input, sizes, mode="cubic") for sizes in ((5,), (5, 6, 7))]
-        return sum(result.sum() for result in (*passes, sp.resize(input, 5)))
+        return sum(result.float().sum() for result in (*passes, sp.resize(input, 5)))
 
     return call, [randn(2, 3, 4)]
 
@@ -131,7 +131,8 @@ def main(extent):
         everything += [(t, FLOATS[index % 4], True) for index, t in enumerate(TARGETS)]
         for target, dtype, exact in everything if every else turns:
             driver.run(target, *make(), dtype, exact, family=family)
-    driver.run("sm_90", *resizing(), torch.uint8, family="resize")
+    for dtype in (torch.int16, torch.uint8, torch.uint16)[: 3 if every else 1]:
+        driver.run("sm_90", *resizing(), dtype, family="resize")
     driver.run("sm_80", *attention(), torch.float32, order=2, family="jets")
 
     # Other shapes, options and layouts must find their kernels among those above.
