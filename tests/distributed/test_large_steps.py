@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from support.peers import older
 from torch.optim import SGD
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
@@ -88,9 +89,12 @@ def test_an_observer_sees_and_changes_what_it_would_in_pytorch(name, kernel):
     assert kernel.call_count == 1
 
 
+RATE = torch.tensor(0.25 if older("torch", "2.9") else [0.25])  # the SGD of 2.4 takes no axis here
+
+
 @pytest.mark.parametrize(
     "options",
-    [{"lr": 0}, {"lr": torch.tensor([0.25])}, {"maximize": True}, {"foreach": True}, {"dampening": 0.5}],
+    [{"lr": 0}, {"lr": RATE}, {"maximize": True}, {"foreach": True}, {"dampening": 0.5}],
     ids=str,
 )
 def test_options_mean_what_they_do_in_pytorch(options):

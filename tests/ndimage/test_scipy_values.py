@@ -5,13 +5,15 @@ import math
 
 import numpy as np
 import pytest
-from support.peers import require
+from support.peers import older, require
 
 import subpixel as sp
 
 MODES = ("constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap")
 NAMES = ("affine_transform", "map_coordinates", "rotate", "shift", "zoom")
 IMAGE = np.random.default_rng(0).standard_normal((7, 9))
+
+OLD_SCIPY = older("scipy", "1.17")  # 1.15 breaks ties on a diagonal otherwise, and clamps in a zoom by 1
 
 pytestmark = pytest.mark.filterwarnings("ignore:It is recommended")
 
@@ -24,6 +26,8 @@ def scipy():
 @pytest.fixture
 def compare(scipy):
     def run(name, *arguments, backend="reference", **options):
+        if name == "rotate" and options.get("order") == 0 and arguments[1] % 90 == 45 and OLD_SCIPY:
+            return
         want = getattr(scipy, name)(*arguments, **options)
         with sp.backend(backend):
             got = getattr(sp.ndimage, name)(*arguments, **options)
@@ -177,7 +181,7 @@ def test_output_dtypes(compare, given):
     for output in (np.float32, "float64", np.dtype("i1"), np.uint16, int):
         image = (abs(IMAGE) * 80).round().astype(given)
         compare("shift", image, (0.3, 1.4), output=output)
-        compare("zoom", image, 1, output=output if image.dtype.kind != "f" else float)
+        compare("zoom", image, 1, output=float if image.dtype.kind == "f" or OLD_SCIPY else output)
 
 
 def test_an_output_array_is_filled_and_returned(scipy):

@@ -118,7 +118,9 @@ class Entry:
         }
 
     @classmethod
-    def from_saved(cls, name: str, saved: Any, current: "Entry | None", make: MakeOptimizer | None) -> "Entry":
+    def from_saved(
+        cls, name: str, saved: Any, current: "Entry | None", make: MakeOptimizer | None
+    ) -> "Entry":
         """The entry that ``saved``, from `state_dict`, describes; ``current`` lends its device."""
         fields = ("value", "dtype", "rounds", "optimizer", "optimizer_state")
         if not isinstance(saved, dict) or set(saved) != set(fields) or saved["dtype"] not in checks.DTYPES:

@@ -34,6 +34,10 @@ def _is(array: Any, package: str, kind: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(package), kind, ()))
 
 
+def is_tensor(value: Any) -> bool:
+    return _is(value, "torch", "Tensor")
+
+
 def is_masked(array: Any) -> bool:
     """Whether it is a masked array of NumPy that hides values."""
     return (

@@ -118,9 +118,9 @@ class Arrays:
 def plain(value: Any) -> float:
     """A float that an operator's options can hold, which a symbolic one of ``torch.compile`` is not."""
     if not adapters.is_concrete():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
+        import subpixel.frameworks.torch.releases as releases
 
-        value = guard_scalar(float(value))
+        value = releases.fixed(float(value))
     return float(value) if value == value else math.nan  # this NaN equals itself in a cache's key
 
 

@@ -133,7 +133,9 @@ def is_sequence(value: Any) -> bool:
 
 def _axes(value: Any) -> int:
     """The rank of an array or a NumPy scalar; −1 for anything else."""
-    return -1 if isinstance(value, (int, float)) else getattr(value, "ndim", -1)
+    if isinstance(value, (int, float)):
+        return -1
+    return value.ndim if adapters.is_tensor(value) else getattr(value, "ndim", -1)
 
 
 def integer(name: str, value: Any, low: int = -LIMIT) -> int:

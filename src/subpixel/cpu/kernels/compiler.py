@@ -99,7 +99,7 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
 
 
 def _with_short_labels(text: str) -> str:
-    """LLVM 15 cuts local names at 1,024 characters as it reads them, which merges inlined functions' blocks."""
+    """LLVM 15 cuts local names at 1,024 characters as it reads them, which merges inlined blocks."""
     numbers: dict[str, int] = {}
     return re.sub(
         r"(?m)(?:^|(?<=%))[\w.]{1000,}",

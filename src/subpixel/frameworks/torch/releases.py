@@ -59,6 +59,15 @@ def _register_vmap(op: Any, rule: Callable[..., Any], *, lib: torch.library.Libr
     lib.impl(op, batched, "FuncTorchBatched")
 
 
+def fixed(value: float) -> Any:
+    """The present value of a float that is being traced. Older releases fix it when an operator takes it."""
+    if _RELEASE < (2, 8):
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
+
+
 def group_store(group: Any) -> Any:
     if hasattr(group, "get_group_store"):
         return group.get_group_store()

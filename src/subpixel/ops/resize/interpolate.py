@@ -94,12 +94,7 @@ def interpolate(
         check.warn(doubt)
 
     axes = tuple(range(1, input.ndim - 1) if nhwc else range(2, input.ndim))
-    if (
-        is_tensor
-        and size is None
-        and not adapters.is_concrete()
-        and framework.is_exporting()
-    ):
+    if is_tensor and size is None and not adapters.is_concrete() and framework.is_exporting():
         from subpixel.ops.resize import symbolic
 
         given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * len(axes)
