@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support.peers import require
+from support.peers import OWN_BACKBONE, require
 from torch import nn
 
 import subpixel as sp
@@ -106,7 +106,7 @@ class Detector(Model):
             }
             backbone = library.RTDetrResNetConfig(**stages)
         else:
-            small, backbone = small | {"encoder_layers": 1}, library.ResNetConfig(**stages)
+            small, backbone = small | {"encoder_layers": 1, **OWN_BACKBONE}, library.ResNetConfig(**stages)
         config = getattr(library, f"{name}Config")(backbone_config=backbone, num_feature_levels=2, **small)
         self.model = getattr(library, f"{name}ForObjectDetection")(config)
 

@@ -8,7 +8,7 @@ import torch
 from programs.models import Attention, Decoder, Deformable, Detector, Mmdet, Pooling
 from programs.programs import PROGRAMS
 from support.modules import patched, randomise
-from support.peers import needs, require
+from support.peers import needs, older, require
 from torch.utils._pytree import tree_flatten
 
 PATCHED = {
@@ -71,6 +71,11 @@ def outcome(program, build, context=contextlib.nullcontext, **options):
         return program(model, inputs, others)
 
 
+def skip_if_unexportable(build, program):
+    if build is Deformable and program.__name__ == "export" and older("torch", "2.6"):
+        pytest.skip("needs torch 2.6 or later, to export a block under autocast")
+
+
 def assert_same(actual, expected, program):
     (found, structure), (wanted, wanted_structure) = tree_flatten(actual), tree_flatten(expected)
     assert structure == wanted_structure
@@ -90,6 +95,7 @@ def test_patched(build, program, kernel_calls, request):
         request.getfixturevalue("compiled_mmcv")
     if "deformable_detr-onnx_by_torchscript" in request.node.name:
         pytest.skip("ONNX Runtime has no kernel for the GridSample that the original exports")
+    skip_if_unexportable(build, program)
     expected = outcome(program, build)
     assert not kernel_calls
     assert_same(outcome(program, build, patched), expected, program)
@@ -100,6 +106,7 @@ def test_patched(build, program, kernel_calls, request):
     ("build", "program"), rows({each.__name__: each for each in (Pooling, Decoder, Deformable)})
 )
 def test_replaced(build, program, kernel_calls):
+    skip_if_unexportable(build, program)
     expected, actual = outcome(program, build, ours=False), outcome(program, build, ours=True)
     if program.__name__ == "flops":  # torchvision's operators have no formula
         assert actual > expected

@@ -10,6 +10,8 @@ import pytest
 from packaging.version import Version
 
 TRITON = "3.5"  # the oldest that runs the GPU kernels
+# With these, Deformable DETR takes a `backbone_config` in transformers 4 too.
+OWN_BACKBONE = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
 
 
 def require(name):
