@@ -1,6 +1,7 @@
 """What older releases of PyTorch lack, made from what they have. Their private names can no longer change."""
 
 import inspect
+import math
 import sys
 import types
 from collections.abc import Callable
@@ -60,9 +61,9 @@ def _register_vmap(op: Any, rule: Callable[..., Any], *, lib: torch.library.Libr
 
 
 def fixed(value: float) -> Any:
-    """The present value of a float that is being traced. Older releases fix it when an operator takes it."""
+    """The present value of a float that is being traced."""
     if _RELEASE < (2, 8):
-        return value
+        return math.ldexp(value, 0)  # it has no symbolic form
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(value)
