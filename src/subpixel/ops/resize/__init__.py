@@ -175,7 +175,8 @@ def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool) -> Ca
     like = options.like
     if options.mode == "nearest" and (like, dtype) in (("torch", "float64"), ("pillow", "uint16")):
         like = f"{like}_{dtype}"
-    return Call(framework, OPERATOR, (input,), Resize(axes, *[*options][1:-1], like), as_nchw)
+    fields: Any = [*options]  # the torch.compile of 2.6 cannot slice a named tuple
+    return Call(framework, OPERATOR, (input,), Resize(axes, *fields[1:-1], like), as_nchw)
 
 
 def _without_symbolic_axes(shape: Sequence[Any], options: Resize) -> Resize:
