@@ -175,8 +175,8 @@ def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool) -> Ca
     like = options.like
     if options.mode == "nearest" and (like, dtype) in (("torch", "float64"), ("pillow", "uint16")):
         like = f"{like}_{dtype}"
-    fields: Any = [*options]  # the torch.compile of 2.6 cannot slice a named tuple
-    return Call(framework, OPERATOR, (input,), Resize(axes, *fields[1:-1], like), as_nchw)
+    fields: Any = [axes, *[*options][1:-1], like]  # PyTorch 2.6 cannot trace a named tuple's slice
+    return Call(framework, OPERATOR, (input,), Resize(*fields), as_nchw)
 
 
 def _without_symbolic_axes(shape: Sequence[Any], options: Resize) -> Resize:
