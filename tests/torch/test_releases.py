@@ -49,6 +49,7 @@ def test_a_missing_feature_names_its_release(monkeypatch):
 def test_the_default_onnx_exporter_names_the_release_that_it_needs(monkeypatch, tmp_path):
     if not older("torch", "2.9"):
         monkeypatch.setattr(releases, "_RELEASE", (2, 8))
+    monkeypatch.chdir(tmp_path)  # where a failed export leaves its report
     layer, path = sp.nn.Upsample(scale_factor=2).eval(), str(tmp_path / "layer.onnx")
     with pytest.raises(Exception) as caught:
         torch.onnx.export(layer, (torch.ones(1, 1, 2, 2),), path, dynamo=True)
