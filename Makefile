@@ -8,13 +8,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Idle OpenMP threads that spin would take the cores from the other test processes.
 suite = OMP_WAIT_POLICY=passive $(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-slow test-oldest bench
+.PHONY: demo test test-slow test-oldest bench docs
 
 demo: $(VENV)/demo.installed
 	$(BIN)/subpixel demo
 
 bench: $(VENV)/bench.installed
 	$(BIN)/subpixel bench
+
+docs: $(VENV)/docs.installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
 
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .

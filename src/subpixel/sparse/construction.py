@@ -18,7 +18,7 @@ def row_sparse(indices: Tensor | ArrayLike, values: Tensor | ArrayLike, shape: S
     Args:
         indices: (r,) integers in [0, shape[0]), in any order; r may be 0. Repeated rows are summed,
             half precision in float32.
-        values: (r, *shape[1:]). Gives the result its dtype and device. Lists of floats take PyTorch's
+        values: ``(r, *shape[1:])``. Gives the result its dtype and device. Lists of floats take PyTorch's
             default dtype. Gradients of any order reach it.
         shape: the size of the equivalent dense tensor.
 

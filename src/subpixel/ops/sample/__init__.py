@@ -80,7 +80,7 @@ def splat(
         data_format: ``"NCHW"`` or ``"NHWC"``, for values and the result.
 
     Returns:
-        (N, C, *size), with the kind, dtype and memory layout of ``values``.
+        ``(N, C, *size)``, with the kind, dtype and memory layout of ``values``.
     """
     nhwc = check.is_nhwc(data_format)
     framework, positions = checks.arrays("values", values, "positions", positions)
@@ -118,7 +118,7 @@ def warp(
 
     Args:
         input: (N, C, ...) with one to three spatial axes.
-        flow: (N, rank, *size), in pixels. Either N may be 1.
+        flow: ``(N, rank, *size)``, in pixels. Either N may be 1.
         matrix: (rank, rank + 1), or (rank + 1, rank + 1) for a projective map, whose last row gives the
             divisor. It may have a batch axis in front, or be nested lists.
         size: the spatial shape of the result; by default the input's.
@@ -128,7 +128,7 @@ def warp(
         data_format: ``"NCHW"`` or ``"NHWC"``, for input, flow and the result.
 
     Returns:
-        (N, C, *size), with the kind, dtype and memory layout of ``input``.
+        ``(N, C, *size)``, with the kind, dtype and memory layout of ``input``.
     """
     nhwc = check.is_nhwc(data_format)
     if (flow is None) == (matrix is None):
