@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.peers import require
+from support.peers import OWN_BACKBONE, needs, require
 
 from subpixel.bench import detectors, latency, memory, model, operators, runtimes
 from subpixel.bench.plan import DETECTORS
@@ -57,7 +57,7 @@ def _one_round(monkeypatch):
 @pytest.mark.parametrize(
     ("operator", "index"),
     [
-        *(("deform_conv2d", index) for index in (5, 8)),
+        *(pytest.param("deform_conv2d", index, marks=needs("onnxruntime", "1.32")) for index in (5, 8)),
         *(("roi_align", index) for index in (0, 2)),
         ("roi_align3d", 0),
         *(("resize", index) for index in (0, 1, 2, 4)),
@@ -128,7 +128,7 @@ def test_a_small_detector_is_compared_and_timed(monkeypatch, kernel_calls):
         embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4]
     )
     sizes = {"d_model": 64, "num_queries": 8, "encoder_layers": 1, "decoder_layers": 2}
-    config = library.DeformableDetrConfig(backbone_config=stages, **sizes)
+    config = library.DeformableDetrConfig(backbone_config=stages, **OWN_BACKBONE, **sizes)
     monkeypatch.setattr(detectors, "build", lambda title: library.DeformableDetrForObjectDetection(config))
     for phase in ("forward", "training"):
         row = detectors.measure(DETECTORS[0]._replace(size=(64, 96)), phase, ONCE, CPU)

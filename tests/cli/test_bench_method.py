@@ -105,7 +105,7 @@ def test_gpu_targets_include_peak_memory():
 def test_the_clock_waits_for_an_accelerator_on_both_sides(monkeypatch):
     events = []
     ticks = itertools.count()
-    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: events.append("wait"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("wait"))
     with monkeypatch.context() as patch:
         patch.setattr(method.time, "perf_counter", lambda: events.append("tick") or next(ticks))
         method._clock(lambda: events.append("call"), torch.device("cuda"))

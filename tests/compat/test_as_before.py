@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.models import Checked
 from support.modules import patched, with_gradients
-from support.peers import require
+from support.peers import needs, require
 from torch.testing import assert_close
 
 import subpixel as sp
@@ -132,6 +132,7 @@ def test_a_compiled_mmcv_has_no_kernels_for_mps():
     assert abilities.works and {"mps", "xpu"} <= set(abilities.lacks) and "cpu" not in abilities.lacks
 
 
+@needs("torch", "2.9")
 @pytest.mark.parametrize("whose", ["patched", "ours"])
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_export_that_falls_back_to_strict_mode(whose):

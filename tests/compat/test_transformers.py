@@ -4,7 +4,7 @@ import types
 import pytest
 import torch
 from support.modules import assert_same_gradients, gradients_of, patched, randomise, with_gradients
-from support.peers import require
+from support.peers import OWN_BACKBONE, require
 from torch.testing import assert_close
 
 import subpixel.compat
@@ -20,8 +20,9 @@ LEVELS = [(3, 5), (2, 3)]
 
 
 def deformable_detr(library):
+    backbone = library.ResNetConfig(**STAGES)
     config = library.DeformableDetrConfig(
-        backbone_config=library.ResNetConfig(**STAGES), encoder_layers=2, decoder_layers=2, **SMALL
+        backbone_config=backbone, encoder_layers=2, decoder_layers=2, **OWN_BACKBONE, **SMALL
     )
     return library.DeformableDetrForObjectDetection(config), 4
 

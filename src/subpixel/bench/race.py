@@ -121,13 +121,13 @@ def _turn(call: Callable[[], Any], seconds: float, device: torch.device) -> list
 
 def _clock(call: Callable[[], Any], device: torch.device) -> float:
     """The time of one call, including all that it queued on an accelerator."""
-    on_accelerator = device.type != "cpu"
+    on_accelerator, where = device.type != "cpu", [] if device.type == "mps" else [device]
     if on_accelerator:
-        torch.accelerator.synchronize(device)
+        getattr(torch, device.type).synchronize(*where)
     start = time.perf_counter()
     call()
     if on_accelerator:
-        torch.accelerator.synchronize(device)
+        getattr(torch, device.type).synchronize(*where)
     return time.perf_counter() - start
 
 

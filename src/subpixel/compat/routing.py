@@ -17,7 +17,7 @@ from torch import Tensor
 import subpixel.frameworks.torch.operators  # noqa: F401  # not in the middle of someone's trace
 from subpixel.compat import edits, tally
 from subpixel.compat.libraries import Library
-from subpixel.frameworks.torch import flops
+from subpixel.frameworks.torch import flops, releases
 from subpixel.frameworks.torch.adapter import is_special
 from subpixel.ops.arguments import OutOfBounds
 
@@ -110,7 +110,7 @@ def why_not(tensors: Sequence[Any], original: Original) -> str | None:
     device = tensors[0].device.type
     if not original.works or device in original.lacks:
         return None
-    if torch.compiler.is_exporting() or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+    if releases.is_exporting() or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
         return "being traced or exported"
     if not torch.compiler.is_compiling() and flops.running_counters():
         return "FLOPs are being counted"
