@@ -39,7 +39,10 @@ def assert_midpoints(got, dtype):
         np.testing.assert_array_equal(got.astype(np.float32), wanted.astype(np.float32))
 
 
-@pytest.mark.parametrize("name", isa.KNOWN)
+# On x86, NEON lends only a width that SSE2 has too. On Arm, every other test runs it.
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "neon")) for n in isa.KNOWN]
+)
 def test_each_instruction_set_matches_the_reference(name, expected, tmp_path):
     script = [sys.executable, every_kernel.__file__, tmp_path / "found"]
     subprocess.run(script, env=os.environ | {"SUBPIXEL_ISA": name}, check=True)

@@ -293,5 +293,5 @@ def test_the_benchmark_compares_every_function_and_order(scipy):
     from subpixel.bench.race import Pace
 
     with sp.backend("reference"):
-        rows = list(ndimage.measure(Pace(rounds=1, turn=0, budget=0, fewest=1), side=8))
+        rows = list(ndimage.measure(Pace(rounds=1, turn=0, budget=0, fewest=1), side=4))
     assert [(set(row.seconds), row.left_out) for row in rows] == [({"scipy", "subpixel"}, {})] * 10

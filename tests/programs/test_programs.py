@@ -22,7 +22,18 @@ PATCHED = {
 }
 # Under patch() the original keeps what is recorded or counted, which shows as no call of ours.
 RECORDED = ("jit_trace", "jit_script", "export", "onnx", "onnx_by_torchscript", "flops")
-SLOW = ("compiled", "export", "onnx", "onnx_by_torchscript")  # for a whole detector
+DEAR = ("compiled", "export", "onnx", "onnx_by_torchscript")  # for a whole detector
+SLOW = {
+    "mmdet": ("compiled",),
+    "transformers-deformable_detr": DEAR,
+    "transformers-d_fine": (
+        *DEAR,
+        "jit_trace",
+        "checkpointing",
+        "ddp",
+        "fsdp",
+    ),  # the other detector runs these
+}
 NEEDS = {"fsdp": "2.6", "onnx": "2.9"}  # of PyTorch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -33,7 +44,7 @@ def rows(models):
         pytest.param(
             build, program, id=f"{name}-{program.__name__}",
             marks=[needs("torch", NEEDS.get(program.__name__, "2.4"))]
-            + [pytest.mark.slow] * (isinstance(build, functools.partial) and program.__name__ in SLOW),
+            + [pytest.mark.slow] * (program.__name__ in SLOW.get(name, ())),
         )
         for name, build in models.items()
         for program in PROGRAMS

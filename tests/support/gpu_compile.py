@@ -88,8 +88,12 @@ def spills(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", file.name]
-        return 4 * subprocess.run(command, capture_output=True, text=True, check=True).stdout.count(" STL")
+
+        def dump(option):
+            command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+        return 0 if "STACK:0 " in dump("--dump-resource-usage") else 4 * dump("--dump-sass").count(" STL")
 
 
 def resizing():

@@ -92,7 +92,14 @@ def test_an_unknown_operator_lists_the_known(capsys):
 
 
 def test_the_catalog_holds_every_public_operator():
-    assert set(OPERATORS) == set(sp.__all__) - {"backend", "patch", "set_num_threads", "unpatch", "vjp"}
+    assert set(OPERATORS) == set(sp.__all__) - {
+        "backend",
+        "patch",
+        "patch_report",
+        "set_num_threads",
+        "unpatch",
+        "vjp",
+    }
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=repr)

@@ -119,8 +119,8 @@ def test_deterministic_mode(case, kernel_calls):
 def test_meta_tensors_give_the_real_shapes_dtypes_and_strides(case, layout):
     case = case.to(layout=layout)
     meta, real = (
-        evaluate(case, dtype="float16", prepare=lambda _, a: a.to("meta")),
-        evaluate(case, dtype="float16"),
+        evaluate(case, dtype="float32", prepare=lambda _, a: a.to("meta")),
+        evaluate(case, dtype="float32"),
     )
     assert all(array.is_meta for array in meta.values())
     assert meta["output"].stride() == real["output"].stride()

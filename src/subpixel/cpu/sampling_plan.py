@@ -193,7 +193,10 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
     corners, pixels = problem.traits.corners, math.prod(problem.size)
     planes = (problem.traits.rank + problem.terms) * problem.groups * taps if corners > 1 else 0
     column_step = _unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
-    work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // lanes
+    useful = (
+        lanes if matrix else min(lanes, 8)
+    )  # gathering is bound by its loads, which wider vectors hardly help
+    work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // useful
     workers = views.workers(threads, work)
     tile = _tile(problem, (planes + column_step + output_step) * size + taps * corners * (8 + size), workers)
     plane_step = _round_up(tile, 16)

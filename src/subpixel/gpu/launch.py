@@ -74,6 +74,8 @@ def _compile(function: Any, arguments: Sequence[Any], wide: bool, constants: Any
     """
     tile, target = constants["TILE"], device.target()
     settings = {"num_warps": max(tile.threads // target.warp_size, 1), "num_stages": 1}
+    if target.backend == "cuda" and tile.roomy:
+        settings["maxnreg"] = 255
     stand_ins = _with_integers(tuple(arguments), lambda _: 2**40 + 3 if wide else 3)
     code = function.warmup(*stand_ins, grid=(1,), enable_fp_fusion=False, **settings, **constants)
     run, after = code.run, [constants[name] for name in function.arg_names[len(arguments) :]]

@@ -14,6 +14,7 @@ class Tile(NamedTuple):
     rows: int
     channels: int
     threads: int = 128
+    roomy: bool = False  # left to itself, NVIDIA's assembler would spill a little, to fit more programs
 
 
 class Plan(NamedTuple):

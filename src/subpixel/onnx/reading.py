@@ -39,7 +39,9 @@ _TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
 
 def type_name(code: int) -> str:
-    """ONNX's name of an element type."""
+    """ONNX's name of an element type, for a message that it is not supported."""
+    if code == TensorProto.FLOAT8E8M0 and E8M0 is None:
+        return "FLOAT8E8M0, which needs PyTorch 2.7"
     return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
 
 

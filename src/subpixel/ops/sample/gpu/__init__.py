@@ -19,7 +19,7 @@ from subpixel.ops.sample.gpu.records import Axes, Counts, Numbers, Steps, Work
 from subpixel.ops.sample.reference import rounded
 from subpixel.reference import splines
 
-_PLANAR, _WIDE = plans.Tile(128, 1), plans.Tile(32, 16)
+_PLANAR, _WIDE = plans.Tile(128, 1, roomy=True), plans.Tile(16, 8, roomy=True)
 _MANY = 8  # from this many channels on, threads run across those that lie together
 _PROGRAMS = 2048  # enough to fill any GPU
 
