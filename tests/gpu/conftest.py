@@ -4,10 +4,11 @@ import os
 import pytest
 import torch
 from support.interpreter import speed_up
+from support.peers import TRITON, older
 
 from subpixel.core import cache
 
-if not importlib.util.find_spec("triton") and not os.environ.get("CI"):
+if older("triton", TRITON) or not (importlib.util.find_spec("triton") or os.environ.get("CI")):
     collect_ignore_glob = ["test_kernels_*.py"]
 
 

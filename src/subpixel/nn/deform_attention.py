@@ -12,6 +12,8 @@ from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.deform_attention import deform_attention
 
+MaybeTensor = Tensor | None  # torch.fx of PyTorch 2.4 wants equal annotations to be one object
+
 
 class MultiScaleDeformableAttention(nn.Module):
     """:func:`subpixel.deform_attention` with its four linear layers: mmcv's module of this name.
@@ -70,16 +72,16 @@ class MultiScaleDeformableAttention(nn.Module):
     def forward(
         self,
         query: Tensor,
-        key: Tensor | None = None,
-        value: Tensor | None = None,
-        identity: Tensor | None = None,
-        query_pos: Tensor | None = None,
-        key_padding_mask: Tensor | None = None,
-        reference_points: Tensor | None = None,
+        key: MaybeTensor = None,
+        value: MaybeTensor = None,
+        identity: MaybeTensor = None,
+        query_pos: MaybeTensor = None,
+        key_padding_mask: MaybeTensor = None,
+        reference_points: MaybeTensor = None,
         spatial_shapes: Tensor | Sequence[Sequence[int]] | None = None,
-        level_start_index: Tensor | None = None,
+        level_start_index: MaybeTensor = None,
         *,
-        residual: Tensor | None = None,
+        residual: MaybeTensor = None,
         **ignored: object,
     ) -> Tensor:
         """Attend from ``query`` to a few points of ``value`` around ``reference_points``.

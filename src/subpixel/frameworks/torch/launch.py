@@ -77,7 +77,7 @@ def eager(step: Step, point: Slots) -> Tensor:
 
 def _fill(backend: str, step: Step, results: Slots, point: Slots) -> Any:
     tensors = [item if isinstance(item, Tensor) else None for item in point]
-    device = point[step.is_forward].device
+    device = point[0 if point[0] is not None else 1].device
     for slot, tensor in enumerate(tensors):
         if tensor is None or not tensor.numel():
             continue

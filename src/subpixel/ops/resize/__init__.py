@@ -186,9 +186,9 @@ def resize(
 
 def _is_picture(input: Any) -> bool:
     """Whoever has a PIL image has imported Pillow."""
-    return not hasattr(input, "ndim") and isinstance(
-        input, getattr(sys.modules.get("PIL.Image"), "Image", ())
-    )
+    if adapters.is_tensor(input):  # torch.compile need not look further
+        return False
+    return isinstance(input, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def _is_nhwc(data_format: str, shape: Sequence[int]) -> bool:

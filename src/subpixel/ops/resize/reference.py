@@ -43,7 +43,10 @@ def forward(input: Array, options: Resize) -> Array:
     for table in tables:
         if table.outside is not None:
             fill = xp.asarray(_fill(options.extrapolation_value, input), dtype=dtype, device=device(input))
+            if dtype == getattr(xp, "uint16", None):  # PyTorch 2.4 cannot select these
+                fill, result = xp.astype(fill, xp.int32), xp.astype(result, xp.int32)
             result = xp.where(_along(table.axis, table.outside, input), fill, result)
+            result = xp.astype(result, dtype, copy=False)
     return result
 
 
