@@ -72,13 +72,18 @@ class Recorder:
         self._constants: dict[str, Any] = {}
         self._lines: list[str] = []
         self._addressed: set[int] = set()
+        self._unused: dict[int, int] = {}  # the lines that allocate what no function has taken yet
         self._complete = True
         for tensor in tensors:
             self._add(tensor)
 
     def allocated(self, tensor: Tensor) -> None:
+        self._unused[self._add(tensor)] = len(self._lines)
+        self._lines.append(self._allocation(len(self._tensors) - 1, tensor))
+
+    def _allocation(self, index: int, tensor: Tensor) -> str:
         layout = f"{tuple(tensor.shape)}, {tensor.stride()}, dtype={self._name(tensor.dtype)}"
-        self._lines.append(f"t{self._add(tensor)} = t0.new_empty_strided({layout})")
+        return f"t{index} = t0.new_empty_strided({layout})"
 
     def called(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._lines.append(f"{self._name(function)}({self._listed(arguments, self._view)})")
@@ -123,14 +128,25 @@ class Recorder:
         if index not in self._addressed:
             self._addressed.add(index)
             self._lines.append(f"p{index} = t{index}.data_ptr()")
-        return f"p{index} + {tensor.data_ptr() - self._tensors[index].data_ptr()}"
+        shift = tensor.data_ptr() - self._tensors[index].data_ptr()
+        return f"p{index} + {shift}" if shift else f"p{index}"
 
     def _view(self, tensor: Tensor, index: int) -> str:
         owner = self._tensors[index]
+        line = self._unused.pop(index, None)
+        if line is not None and _covers(tensor, owner):  # so allocate it in this form
+            owner = self._tensors[index] = tensor
+            self._lines[line] = self._allocation(index, tensor)
         layout, shift = (tuple(tensor.shape), tensor.stride()), tensor.data_ptr() - owner.data_ptr()
         if not shift and tensor.dtype == owner.dtype:
             return f"t{index}" if layout == (owner.shape, owner.stride()) else f"t{index}.as_strided{layout}"
         return f"{self._name(_moved)}(t{index}, {shift}, {self._name(tensor.dtype)}, *{layout})"
+
+
+def _covers(view: Tensor, owner: Tensor) -> bool:
+    """Whether ``view`` starts and ends where the dense ``owner`` does."""
+    last = sum((length - 1) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
+    return (view.dtype, view.data_ptr(), last + 1) == (owner.dtype, owner.data_ptr(), owner.numel())
 
 
 def _moved(owner: Tensor, shift: int, dtype: torch.dtype, *layout: Any) -> Tensor:

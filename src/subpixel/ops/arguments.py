@@ -42,7 +42,7 @@ def float_arrays(
     """
     first_name, first = next(iter(required.items()))
     framework = adapters.of(first_name, first, (*required.values(), *(optional or {}).values(), *others))
-    device = framework.device(first)
+    device, may_hide = framework.device(first), framework.KIND != "a PyTorch tensor"
     for name, array in (*required.items(), *(optional or {}).items()):
         if array is None and name not in required:
             continue
@@ -50,7 +50,8 @@ def float_arrays(
             companion(framework, name, array, first_name, first)
         if framework.dtype_name(array) not in FLOATS:
             raise TypeError(f"{name} must have a dtype among {FLOATS}, got {framework.dtype_name(array)}")
-        unmasked(name, array)
+        if may_hide:
+            unmasked(name, array)
     return framework
 
 
@@ -222,7 +223,7 @@ def window_padding(
     value: Any, size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
 ) -> tuple[int, ...]:
     """The sides of a convolution's padding."""
-    form = padding_form(value, len(kernel))
+    form = padding(value, len(kernel)) if type(value) is int else padding_form(value, len(kernel))
     if not isinstance(form, str):
         return form
     axes = [same_padding(size[i], dilation[i] * (kernel[i] - 1) + 1, stride[i]) for i in range(len(kernel))]

@@ -19,7 +19,7 @@ def run(
     """The results, from ``allocate(step, point)`` and ``fill("gpu", step, results, point)`` or as by them."""
     tensors = [item for item in point if isinstance(item, Tensor)]
     first, index = tensors[0], device.index()
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+    if first.is_cuda and first.get_device() != index and not device.INTERPRETED:
         with torch.cuda.device(first.device):
             return run(step, point, allocate, fill)
     key = step, index, torch.are_deterministic_algorithms_enabled(), *_layouts(point)
