@@ -15,6 +15,7 @@ import subpixel as sp
 from subpixel.core.taps import BORDERS, TAPS
 from subpixel.cpu import native
 from subpixel.ops.sample import cpu
+from subpixel.ops.sample.cpu import plan
 from subpixel.ops.sample.samples import KERNELS
 
 SCIPY = dict(zip(BORDERS, ("grid-constant", "nearest", "mirror", "reflect", "grid-wrap"), strict=True))
@@ -213,6 +214,19 @@ def test_planes_of_bytes_are_interleaved_first_and_give_the_same_bytes(threads):
     assert any(key[0].endswith(":interleave") for key in native._loaded)
     with sp.backend("reference"):
         np.testing.assert_array_equal(found, sp.warp(image, flow))
+
+
+@pytest.mark.parametrize("channels", [2, 3])
+def test_few_planes_are_interleaved_for_scattered_positions(channels, threads, monkeypatch):
+    threads(3)
+    rng, copies, interleaved = np.random.default_rng(0), [], plan._Planner.interleaved
+    monkeypatch.setattr(plan._Planner, "interleaved", lambda *given: copies.append(1) or interleaved(*given))
+    image = rng.standard_normal((2, channels, 263, 251), "f4")
+    flow = np.float32(rng.integers(-400, 400, (2, 2, 263, 251)) / 4)
+    found = sp.warp(image, flow)
+    assert copies
+    with sp.backend("reference"):
+        assert_close(found, sp.warp(image, flow), 1e-6)
 
 
 @each({name: make(name, batch=1, channels=1, size=(2, 3000)) for name in ("sample", "warp")})

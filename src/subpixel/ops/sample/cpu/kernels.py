@@ -11,6 +11,7 @@ from subpixel.cpu.kernels.move import call_mover
 from subpixel.cpu.kernels.vector import (
     F64,
     I8,
+    I32,
     Cell,
     Pointer,
     Value,
@@ -187,17 +188,21 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
 @primitive
 def _interleave(job: Any, task: Value) -> None:
     image, first = task // _blocks(job.pixels, job.share), task % _blocks(job.pixels, job.share) * job.share
-    planes, pixels = (Pointer.at(start, I8) + image * 3 * job.pixels for start in (job.source, job.target))
-    for start in loop(first, minimum(first + job.share, job.pixels), 16):
-        at = minimum(start, job.pixels - 16)
-        red, green, blue = ((planes + plane * job.pixels + at).load(16) for plane in range(3))
-        picks = [lane + 16 * plane for lane in range(16) for plane in range(3)]
-        (pixels + 3 * at).store(shuffle(joined([red, green]), blue.widened(32), picks))
+    forms = ((I8, 3), job.itemsize < 2), ((I32, 2), job.channels < 3), ((I32, 3), None)
+    for kind, count in cases(*forms):
+        planes, pixels = (
+            Pointer.at(at, kind) + image * count * job.pixels for at in (job.source, job.target)
+        )
+        for start in loop(first, minimum(first + job.share, job.pixels), 16):
+            at = minimum(start, job.pixels - 16)
+            lines = [(planes + plane * job.pixels + at).load(16) for plane in range(count)]
+            picks = [lane + 16 * plane for lane in range(16) for plane in range(count)]
+            (pixels + count * at).store(shuffle(joined(lines[:2]), lines[-1].widened(32), picks))
 
 
 @kernel
 def interleave(job: Any, task: int) -> None:
-    """Three planes of bytes to channels-last, where a row of taps is one load instead of three."""
+    """Three planes of bytes, or two or three of float32, to channels-last: a row of taps is then one load."""
     _interleave(job, task)
 
 

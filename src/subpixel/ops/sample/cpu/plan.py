@@ -106,10 +106,13 @@ class _Planner:
             image = prefilter.coefficients(self.program, image, self.options, self.real, self.problem.threads)
         run = _run(image)
         if run == 1 and image.dtype == self.real and image.flags.c_contiguous and self.is_dense_work(image):
-            copy = prefilter.taken(self.program, image.shape, self.real, channels_last=True)
-            self.program.run(
-                views.copying(_flat(image), memory.address(copy), self.real, self.problem.threads)
-            )
+            if image.itemsize == 4 and image.shape[1] <= 3 and image.size >= _COPIED * len(image):
+                copy = self.interleaved(image)
+            else:
+                copy = prefilter.taken(self.program, image.shape, self.real, channels_last=True)
+                self.program.run(
+                    views.copying(_flat(image), memory.address(copy), self.real, self.problem.threads)
+                )
             image, run = copy, _run(copy)
         elif image.itemsize == 1 and image.shape[1] == 3 and image.flags.c_contiguous:
             image = self.interleaved(image) if self.samples >= image.size >= _COPIED * len(image) else image
@@ -131,7 +134,8 @@ class _Planner:
 
     def interleaved(self, image: np.ndarray) -> np.ndarray:
         copy = prefilter.taken(self.program, image.shape, image.dtype, channels_last=True)
-        job = Interleaving(memory.address(image), memory.address(copy), math.prod(image.shape[2:]), _COPIED)
+        addresses, pixels = (memory.address(image), memory.address(copy)), math.prod(image.shape[2:])
+        job = Interleaving(*addresses, pixels, _COPIED // image.itemsize, image.shape[1], image.itemsize)
         name, tasks = f"{__package__}.kernels:interleave", len(image) * -(-job.pixels // job.share)
         self.program.run(work.prepare(name, views.FLOAT32, tasks, (job,), workers=self.workers))
         return copy

@@ -137,6 +137,8 @@ class Interleaving(NamedTuple):
     target: Address
     pixels: int  # of an image, and at least 16
     share: int  # of a task
+    channels: int
+    itemsize: int
 
 
 class Lines(NamedTuple):
