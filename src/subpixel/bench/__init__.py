@@ -1,4 +1,4 @@
 """The benchmark behind ``subpixel bench``.
 
-``suite`` runs it and fills a ``results.Report``; ``targets``, ``tables`` and ``chart`` only read that.
+``suite`` runs it and fills a ``results.Report``; ``tables`` and ``chart`` only read that.
 """

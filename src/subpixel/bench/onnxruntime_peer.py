@@ -15,11 +15,14 @@ CONSTANTS = ("weight", "bias", "sizes")  # stored in the model, so that the runt
 OPSET, IR_VERSION = 20, 9
 
 
-def deform_conv2d(input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int) -> Node:
+def deform_conv2d(
+    input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int, stride: int = 1
+) -> Node:
     inputs = {"input": input, "weight": weight, "offset": offset, "bias": bias, "mask": mask}
     attributes = {
         "kernel_shape": weight.shape[2:],
         "pads": [padding] * 4,
+        "strides": [stride] * 2,
         "group": input.shape[1] // weight.shape[1],
         "offset_group": mask.shape[1] // weight[0, 0].size,
     }
@@ -39,7 +42,7 @@ def roi_align(input: Any, boxes: Any, output_size: tuple[int, int], **options: A
 
 
 def interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) -> Node:
-    attributes: dict[str, Any] = {"mode": mode.removeprefix("bi")}
+    attributes: dict[str, Any] = {"mode": mode.removeprefix("bi").removeprefix("tri")}
     if mode == "nearest":
         attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     if antialias:
@@ -64,7 +67,7 @@ def grid_sample(input: Any, grid: Any, mode: str, align_corners: bool) -> Node:
 
 
 def has(function: str, case: Case) -> bool:
-    return function in globals()
+    return function in globals() and case.options.get("mode") != "area"
 
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
@@ -94,7 +97,11 @@ def _model(operator: str, inputs: Arrays, attributes: dict[str, Any]) -> bytes:
             for name, array in inputs.items()
             if name not in CONSTANTS
         ],
-        [helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, None)],
+        [
+            helper.make_tensor_value_info(
+                "output", helper.np_dtype_to_tensor_dtype(inputs["input"].dtype), None
+            )
+        ],
         [onnx.numpy_helper.from_array(array, name) for name, array in inputs.items() if name in CONSTANTS],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)

@@ -1,4 +1,4 @@
-"""Warping in OpenCV, on the HWC image and the ready maps that it wants."""
+"""Warping and resizing in OpenCV, on the one HWC image and the ready maps that it wants."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,18 +10,32 @@ from subpixel.catalog import Case
 
 
 def has(function: str, case: Case) -> bool:
-    return function == "warp"
+    image, mode = case.arrays["input"], case.options.get("mode", "linear").removeprefix("bi")
+    is_known = function in ("warp", "resize", "interpolate") and mode in ("nearest", "linear", "cubic")
+    return (
+        is_known
+        and image.ndim == 4
+        and len(image) == 1
+        and image.shape[1] <= 4
+        and not case.options.get("antialias")
+    )
 
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
     cv2 = load("cv2")
     cv2.setNumThreads(threads)
     image = np.moveaxis(case.arrays["input"][0], 0, -1).copy()
-    if "flow" in case.arrays:
+    if function != "warp":
+        size, mode = (
+            case.options.get("size") or case.options["sizes"],
+            case.options["mode"].removeprefix("bi"),
+        )
+        call = partial(cv2.resize, image, size[::-1], interpolation=getattr(cv2, f"INTER_{mode.upper()}"))
+    elif "flow" in case.arrays:
         y, x = case.arrays["flow"][0] + np.indices(image.shape[:2], np.float32)
         call = partial(cv2.remap, image, x, y, cv2.INTER_LINEAR)
     else:
         matrix = case.arrays["matrix"][0, ::-1][:, [1, 0, 2]].copy()
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         call = partial(cv2.warpAffine, image, matrix, image.shape[1::-1], flags=flags)
-    return lambda: [call().transpose(2, 0, 1)[None]]
+    return lambda: [np.atleast_3d(call()).transpose(2, 0, 1)[None]]

@@ -24,12 +24,14 @@ class _Graph:
         self.parameters.append(self.ops.parameter(array.shape, array.dtype))
         return self.parameters[-1]
 
-    def deform_conv2d(self, input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int) -> Any:
+    def deform_conv2d(
+        self, input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int, stride: int = 1
+    ) -> Any:
         node = self.ops.deformable_convolution(
             self.fed(input),
             self.fed(offset),
             weight,
-            strides=ONES,
+            strides=[stride] * 2,
             pads_begin=[padding] * 2,
             pads_end=[padding] * 2,
             dilations=ONES,
@@ -84,7 +86,7 @@ class _Graph:
 
 def has(function: str, case: Case) -> bool:
     """It samples no volumes."""
-    return hasattr(_Graph, function) and case.arrays["input"].ndim == 4
+    return hasattr(_Graph, function) and case.arrays["input"].ndim == 4 and case.options.get("mode") != "area"
 
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:

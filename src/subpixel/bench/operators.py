@@ -2,16 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from subpixel.bench import memory, onnxruntime_peer, opencv_peer, openvino_peer, steps
 from subpixel.bench.contests import CONTESTS, resolve
-from subpixel.bench.race import FULL, QUICK, Contestant, race
-from subpixel.bench.results import FLOOR, FORWARD, HALVES, JAX, LAYOUTS, NCHW, OURS, PENALTY, TRAINING, Row
-from subpixel.bench.torch_peers import copying
+from subpixel.bench.race import FULL, QUICK, Contestant, Pace, race
+from subpixel.bench.results import (
+    FLOOR,
+    FORWARD,
+    HALVES,
+    JAX,
+    LAYOUTS,
+    NCHW,
+    OURS,
+    PENALTY,
+    TRAINING,
+    WIDENED,
+    Row,
+)
+from subpixel.bench.torch_peers import copying, in_float32
 from subpixel.catalog import Case
 
 RUNTIMES = {"onnxruntime": onnxruntime_peer, "openvino": openvino_peer, "opencv": opencv_peer}
@@ -31,9 +43,7 @@ def measure(case: Case, phase: str, device: torch.device, absent: Collection[str
         contestants += field.on_jax()
     if thorough:
         contestants += [*field.halves(), *field.penalty()]
-    if phase == FORWARD and (tolerance := field.contest.tolerance):
-        contestants = [dataclasses.replace(entry, tolerance=tolerance) for entry in contestants]
-    race(row, contestants, QUICK if quick else FULL, device)
+    race(row, field.lenient(contestants), QUICK if quick else FULL, device)
 
     if device.type == "cuda":
         for entry in (*peer, *ours):
@@ -45,16 +55,57 @@ def measure(case: Case, phase: str, device: torch.device, absent: Collection[str
     return row
 
 
+def against_peers(
+    case: Case,
+    phase: str,
+    device: torch.device,
+    absent: Collection[str],
+    pace: Pace,
+    layouts: Sequence[str] = LAYOUTS,
+    dtype: str = "float32",
+) -> Row:
+    """Time any case, in some layouts and one dtype. Positions stay in at least float32."""
+    row, field = Row(case.operator, case.name, phase), _Field(case, phase, device, layouts, dtype)
+    peers = field.torch_peer(absent, widened=True) if dtype in HALVES else []
+    if dtype not in HALVES or field.contest.halves:
+        peers += field.torch_peer(absent)
+    runtimes = field.runtimes(absent) if dtype in ("float32", "uint8") else ()
+    race(row, field.lenient([*peers, *field.ours(), *runtimes]), pace, device)
+    return row
+
+
 class _Field:
     """The contestants of one row."""
 
-    def __init__(self, case: Case, phase: str, device: torch.device) -> None:
-        self.case, self.phase, self.device = case, phase, device
+    def __init__(
+        self,
+        case: Case,
+        phase: str,
+        device: torch.device,
+        layouts: Sequence[str] = LAYOUTS,
+        dtype: str = "float32",
+    ) -> None:
+        self.case, self.phase, self.device, self.dtype = case, phase, device, dtype
         self.contest = CONTESTS[case.operator]
         self.step = steps.forward if phase == FORWARD else steps.training
         # Attention's arrays are not images, so they have one layout.
-        layouts = LAYOUTS if case.images else (NCHW,)
-        self.cases = {layout: steps.prepared(case, layout, device) for layout in layouts}
+        self.cases = {layout: self.prepared(layout) for layout in (layouts if case.images else (NCHW,))}
+
+    def prepared(self, layout: str) -> Case:
+        case = steps.prepared(self.case, layout, self.device)
+        kept = self.case.coordinates if self.dtype != "float64" else ()
+        return case.changed(
+            **{k: x.to(getattr(torch, self.dtype)) for k, x in case.arrays.items() if k not in kept}
+        )
+
+    def lenient(self, contestants: Sequence[Contestant]) -> list[Contestant]:
+        """With the tolerance of the operator and the dtype."""
+        least = (
+            HALF_TOLERANCE
+            if self.dtype in (*HALVES, "uint8")
+            else self.contest.tolerance * (self.phase == FORWARD)
+        )
+        return [dataclasses.replace(entry, tolerance=max(entry.tolerance, least)) for entry in contestants]
 
     def entry(self, name: str, layout: str, case: Case, **options: Any) -> Contestant:
         arrange = functools.partial(steps.in_nchw, case)
@@ -63,12 +114,14 @@ class _Field:
     def ours(self) -> list[Contestant]:
         return [self.entry(OURS, layout, case) for layout, case in self.cases.items()]
 
-    def torch_peer(self, absent: Collection[str]) -> list[Contestant]:
-        contest = self.contest
+    def torch_peer(self, absent: Collection[str], widened: bool = False) -> list[Contestant]:
+        contest, function = self.contest, resolve(self.contest.function)
+        name, function = (WIDENED, in_float32(function)) if widened else (contest.peer, function)
+        cases = self.cases if contest.channels_last else {NCHW: self.cases.get(NCHW) or self.prepared(NCHW)}
         return [
-            self.entry(contest.peer, layout, dataclasses.replace(case, function=resolve(contest.function)))
-            for layout, case in self.cases.items()
-            if contest.peer not in absent and (layout == NCHW or contest.channels_last)
+            self.entry(name, layout, dataclasses.replace(case, function=function))
+            for layout, case in cases.items()
+            if contest.peer not in absent
         ]
 
     def runtimes(self, absent: Collection[str]) -> Iterator[Contestant]:

@@ -3,17 +3,20 @@
 import dataclasses
 from typing import NamedTuple
 
-from subpixel.bench.contests import CONTESTS, KVSTORE, MODEL, NDIMAGE
+from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES
+from subpixel.bench.draws import Draw, draws
 from subpixel.bench.results import PHASES, TRAINING
 from subpixel.catalog import OPERATORS, Workload
 
 LATENCY = "latency"
-OTHERS = (NDIMAGE, LATENCY, MODEL, KVSTORE)
+OTHERS = (SHAPES, LOADER, NDIMAGE, LATENCY, MODEL, KVSTORE)
 DEFAULT_OPERATORS = tuple(
     name for name, contest in CONTESTS.items() if name in OPERATORS and contest.by_default
 )
-CPU_ONLY = (NDIMAGE, LATENCY, KVSTORE)
-NAMES = (*[name for name in CONTESTS if name in OPERATORS], *OTHERS)
+CPU_ONLY = (LOADER, NDIMAGE, LATENCY, KVSTORE)
+EVERY_OPERATOR = tuple(name for name in CONTESTS if name in OPERATORS)
+NAMES = (*EVERY_OPERATOR, *OTHERS)
+MOST_DRAWS = 100_000
 SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "opencv", "jax", "transformers")
 
 
@@ -41,6 +44,8 @@ class Plan:
     skip: tuple[str, ...] = ()
     quick: bool = False
     device: str = "cpu"
+    random: int = 0  # how many calls to draw, in place of all else
+    seed: int = 0
 
     @property
     def on_cpu(self) -> bool:
@@ -49,6 +54,14 @@ class Plan:
     @property
     def phases(self) -> list[str]:
         return [phase for phase in PHASES if phase not in self.skip]
+
+    def draws(self) -> list[Draw]:
+        operators = [*dict.fromkeys(self.names or EVERY_OPERATOR)]
+        return [
+            draw
+            for draw in draws(self.random, self.seed, operators, self.phases)
+            if self._asks_for(draw.name)
+        ]
 
     def workloads(self) -> list[tuple[str, Workload]]:
         return [
@@ -79,6 +92,8 @@ class Plan:
         ]
 
     def row_names(self) -> list[str]:
+        if self.random:
+            return [draw.name for draw in self.draws()]
         names = [workload.name for _, workload in self.workloads()] + [
             model.name for model, _ in self.models()
         ]

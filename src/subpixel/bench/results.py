@@ -8,6 +8,7 @@ OURS = "subpixel"
 JAX = "subpixel on JAX"
 FLOOR = "floor"
 PENALTY = "gradient penalty"
+WIDENED = "cast to float32"  # the PyTorch peer, for 16-bit arrays
 HALVES = ("float16", "bfloat16")
 PEERS = (
     "torchvision",
@@ -17,6 +18,7 @@ PEERS = (
     "openvino",
     "opencv",
     "scipy",
+    WIDENED,
     "unpatched",
     "dense all-reduce",
 )
@@ -51,6 +53,11 @@ class Row:
         """Whether one of our own results was wrong."""
         return any(not name.startswith(PEERS) for name in self.left_out)
 
+    @property
+    def worst(self) -> float | None:
+        """The lowest speed-up among the layouts."""
+        return min([ratio for layout in self.layouts if (ratio := self.speedup(layout))], default=None)
+
     def time(self, name: str, layout: str) -> float | None:
         """A contestant's time in a layout, or in its only one. The floor takes its faster layout."""
         times = self.seconds.get(name, {})
@@ -64,13 +71,17 @@ class Row:
 
 @dataclasses.dataclass
 class Report:
-    """A whole run. ``latency`` holds seconds by label, ``missing`` a reason for each absent peer."""
+    """A whole run. ``latency`` holds seconds by label, ``missing`` a reason for each absent peer.
+
+    ``seed`` is that of the rows, if they were drawn at random.
+    """
 
     device: str
     machine: dict[str, str]
     rows: list[Row] = dataclasses.field(default_factory=list)
     latency: dict[str, float] = dataclasses.field(default_factory=dict)
     missing: dict[str, str] = dataclasses.field(default_factory=dict)
+    seed: int | None = None
 
     def select(self, operator: str, phase: str | None = None) -> list[Row]:
         return [row for row in self.rows if row.operator == operator and phase in (None, row.phase)]

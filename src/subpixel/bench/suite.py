@@ -1,14 +1,18 @@
 """Carrying out a plan."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterator
 
 import torch
 
-from subpixel.bench import detectors, latency, model, ndimage, operators, runtimes
-from subpixel.bench.contests import KVSTORE, MODEL, NDIMAGE
+from subpixel.bench import detectors, latency, loader, model, ndimage, operators, runtimes, shapes
+from subpixel.bench.contests import KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES
+from subpixel.bench.draws import Draw
 from subpixel.bench.plan import LATENCY, RESNET, Plan
 from subpixel.bench.race import FULL, QUICK, Pace
 from subpixel.bench.results import FORWARD, NCHW, Report, Row
+from subpixel.bench.tables import WORST
 
 
 def run(plan: Plan, progress: Callable[[str], None]) -> Report:
@@ -18,13 +22,16 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     runtimes.keep_freed_memory()
     report = Report(device.type, runtimes.describe(device))
-    needed = {"torchvision", *(subject.package for subject, _ in plan.models())}
+    needed = {"torchvision", *(subject.package for subject, _ in plan.models() if not plan.random)}
     for peer in runtimes.PACKAGES:
         if peer not in needed and (peer == "transformers" or not plan.on_cpu):
             continue
         if reason := "skipped" if peer in plan.skip else runtimes.why_missing(peer):
             report.missing[peer] = reason
 
+    if plan.random:
+        report.seed, report.rows = plan.seed, _drawn(plan, device, report.missing, progress)
+        return report
     for operator, workload in plan.workloads():
         case = workload.build()
         is_whole = any(array.dtype.kind != "f" for array in case.arrays.values())
@@ -37,6 +44,13 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
         progress(name)
         if name == LATENCY:
             report.latency = latency.tiny_call(pace) | latency.first_calls()
+        elif name == SHAPES:
+            for title, row_name, case in shapes.cases():
+                for phase in plan.phases:
+                    row = operators.against_peers(case, phase, device, report.missing, pace)
+                    report.rows.append(dataclasses.replace(row, operator=title, name=row_name))
+        elif name == LOADER:
+            report.rows += loader.measure(pace, report.missing)
         elif name == NDIMAGE and "scipy" not in report.missing:
             report.rows += ndimage.measure(pace)
         elif name == MODEL:
@@ -44,6 +58,29 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
         elif name == KVSTORE:
             report.rows.append(_kvstore())
     return report
+
+
+def _drawn(
+    plan: Plan, device: torch.device, missing: Collection[str], progress: Callable[[str], None]
+) -> list[Row]:
+    """A short race for each call. Noise would top the list of the worst, so those get a full one instead."""
+
+    def measure(draw: Draw, pace: Pace) -> Row:
+        progress(f"{draw.operator}: {draw.name}, {draw.layout}, {draw.phase}")
+        row = operators.against_peers(
+            draw.build(), draw.phase, device, missing, pace, [draw.layout], draw.dtype
+        )
+        return dataclasses.replace(row, name=draw.name)
+
+    draws = plan.draws()
+    rows, again = [measure(draw, QUICK) for draw in draws], set[int]()
+    while not plan.quick:
+        worst = sorted(range(len(rows)), key=lambda index: rows[index].worst or math.inf)[:WORST]
+        if not (left := [index for index in worst if index not in again and not rows[index].failed]):
+            break
+        again.add(left[0])
+        rows[left[0]] = measure(draws[left[0]], FULL)
+    return rows
 
 
 def _models(

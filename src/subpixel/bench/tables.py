@@ -1,9 +1,24 @@
 """A report as Markdown. Where a cell has two figures, they are NCHW / channels-last."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import geometric_mean
+from typing import Any
 
-from subpixel.bench.results import FLOOR, HALVES, JAX, OURS, PEERS, PENALTY, Report, Row
-from subpixel.bench.verdicts import Verdict, verdicts
+from subpixel.bench.contests import MODEL
+from subpixel.bench.results import (
+    FLOOR,
+    HALVES,
+    JAX,
+    LAYOUTS,
+    OURS,
+    PEERS,
+    PENALTY,
+    Report,
+    Row,
+    mean_speedup,
+)
+
+WORST = 15  # how many rows of a random run are listed
 
 Column = Callable[[Row], str]
 
@@ -13,14 +28,57 @@ def markdown(report: Report) -> str:
         "; ".join(f"{name}: {value}" for name, value in report.machine.items()) + ".",
         *(f"Missing peer: {name} ({reason})." for name, reason in report.missing.items()),
         "Times are medians in milliseconds. A pair of figures is NCHW / channels-last.\n"
-        "Speed-up is the fastest peer's time divided by ours.",
+        "Speed-up is the fastest peer's time divided by ours, and a mean is geometric.",
     ]
+    if report.seed is not None:
+        return "\n\n".join([*blocks, *_drawn_blocks(report)])
     for operator in dict.fromkeys(row.operator for row in report.rows):
         blocks += _operator_blocks(operator, report.select(operator))
-    if judged := list(verdicts(report)):
-        header = ("Subject", "Target", "Bound", "Figure", "Verdict")
-        blocks += ["### Targets", _table(header, [_verdict_cells(verdict) for verdict in judged], left=2)]
+    if report.latency:
+        lines = [(label, number(1e3 * seconds)) for label, seconds in report.latency.items()]
+        blocks += ["### Fixed costs of deform_conv2d", _table(("Call", OURS), lines)]
+    if lines := [*_summary(report)]:
+        blocks += [
+            "### Summary",
+            _table(("Subject", "Phase", "Rows", "mean speed-up", "lowest"), lines, left=2),
+        ]
     return "\n\n".join(blocks)
+
+
+def _summary(report: Report) -> Iterator[Any]:
+    for operator, phase in dict.fromkeys((row.operator, row.phase) for row in report.rows):
+        rows = [row for row in report.select(operator, phase) if row.worst]
+        if len(rows) > 1 and operator != MODEL:
+            lowest = (
+                min(filter(None, [row.speedup(layout) for row in rows]), default=None) for layout in LAYOUTS
+            )
+            means = (mean_speedup(rows, layout) for layout in LAYOUTS)
+            yield operator, phase, str(len(rows)), _pair(means, "×"), _pair(lowest, "×")
+
+
+def _drawn_blocks(report: Report) -> Iterator[str]:
+    ratios = sorted([(ratio, row) for row in report.rows if (ratio := row.worst)], key=lambda pair: pair[0])
+    yield f"### {len(report.rows)} random calls, seed {report.seed}"
+    lines: list[Sequence[str]] = []
+    for operator in dict.fromkeys(row.operator for row in report.rows):
+        if some := [ratio for ratio, row in ratios if row.operator == operator]:
+            lines.append((operator, str(len(some)), _pair([geometric_mean(some)], "×"), _pair(some[:1], "×")))
+    yield _table(("Operator", "Calls", "mean speed-up", "lowest"), lines)
+    lines = []
+    for ratio, row in ratios[:WORST]:
+        (layout,) = row.layouts
+        time, peer = min((time, name) for name in PEERS if (time := row.time(name, layout)))
+        times = [_pair([seconds], scale=1e3) for seconds in (row.time(OURS, layout), time)]
+        lines.append((row.operator, f"{row.name}, {layout}, {row.phase}", peer, *times, _pair([ratio], "×")))
+    yield "The lowest speed-ups:"
+    yield _table(("Operator", "Call", "Fastest peer", OURS, "peer", "speed-up"), lines, left=3)
+    if untimed := [row for row in report.rows if not row.worst]:
+        reasons = [
+            "; ".join(f"{who} {why}" for who, why in row.left_out.items()) or "no peer" for row in untimed
+        ]
+        yield "Not compared:\n\n" + "\n".join(
+            f"- {r.operator} {r.name}: {why}" for r, why in zip(untimed, reasons, strict=True)
+        )
 
 
 def _operator_blocks(operator: str, rows: list[Row]) -> Iterator[str]:
@@ -69,19 +127,6 @@ def _row_table(rows: list[Row], columns: dict[str, Column]) -> str:
     if not filled:
         return ""
     return _table(("Row", *filled), list(zip([row.name for row in rows], *filled.values(), strict=True)))
-
-
-def _verdict_cells(verdict: Verdict) -> tuple[str, ...]:
-    scale, unit = 1.0, verdict.unit
-    if unit == "s":
-        scale, unit = (1e6, " µs") if verdict.bound < 1e-3 else (1.0, " s")
-    return (
-        verdict.subject,
-        verdict.label,
-        f"{'≤' if verdict.at_most else '≥'} {verdict.bound * scale:g}{unit}",
-        _pair(verdict.figures.values(), unit, scale),
-        ("met" if verdict.met else "**short**") + (" (partial)" if verdict.partial else ""),
-    )
 
 
 def number(value: float) -> str:

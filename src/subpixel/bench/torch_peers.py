@@ -11,6 +11,17 @@ from torch.nn import functional
 from subpixel.bench.runtimes import load
 
 
+def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """As autocast runs an operator that needs the precision."""
+
+    def widened(**arguments: Any) -> Tensor:
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        result = function(**arguments | {name: tensor.float() for name, tensor in tensors.items()})
+        return result.to(next(iter(tensors.values())).dtype)
+
+    return widened
+
+
 def deform_conv2d(data_format: str, **arguments: Any) -> Tensor:
     return load("torchvision").ops.deform_conv2d(**arguments)
 
@@ -45,16 +56,20 @@ def sample(input: Tensor, positions: Tensor, data_format: str) -> Tensor:
 
 
 @functools.lru_cache(1)
-def _pixels(size: tuple[int, ...], device: torch.device) -> Tensor:
+def _pixels(size: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     """A layer keeps this between calls."""
-    y, x = (torch.arange(n, dtype=torch.float32, device=device) for n in size)
+    y, x = (torch.arange(n, dtype=dtype, device=device) for n in size)
     return torch.stack(torch.meshgrid(y, x, indexing="ij"), -1)
 
 
 def warp(input: Tensor, data_format: str, flow: Any = None, matrix: Any = None) -> Tensor:
-    index = _pixels(input.shape[2:], input.device)
-    positions = flow.movedim(1, -1) + index if matrix is None else index @ matrix[..., :2].mT + matrix[..., 2]
-    result = sample(input.float(), positions.reshape(1, *index.shape), data_format)
+    wide = input if input.is_floating_point() else input.float()
+    index = _pixels(input.shape[2:], input.device, wide.dtype)
+    if matrix is None:
+        positions = flow.movedim(1, -1) + index
+    else:
+        positions = index.view(-1, 2) @ matrix[..., :2].mT + matrix[:, None, :, 2]
+    result = sample(wide, positions.reshape(-1, *index.shape), data_format)
     return result if input.is_floating_point() else result.round().to(input.dtype)
 
 

@@ -5,9 +5,8 @@ import dataclasses
 import json
 import sys
 
-from subpixel.bench.plan import CPU_ONLY, NAMES, SKIPPABLE, Plan
+from subpixel.bench.plan import CPU_ONLY, EVERY_OPERATOR, MOST_DRAWS, NAMES, SKIPPABLE, Plan
 from subpixel.bench.tables import markdown
-from subpixel.bench.verdicts import verdicts
 from subpixel.cli.arguments import CommandError, output_file, output_picture
 
 
@@ -21,14 +20,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="few samples, only the float32 tables, smaller images for detectors",
     )
+    add(
+        "--random",
+        type=int,
+        metavar="N",
+        help="time N calls of random shapes, layouts and dtypes; list the worst",
+    )
+    add("--seed", type=int, help="of --random (default: 0)")
     add("--device", default="cpu", help="a PyTorch device (default: cpu)")
     add("--json", type=output_file, metavar="FILE", help="also write every figure as JSON")
     add("--chart", type=output_picture, metavar="FILE", help="also draw the mean ratios")
 
 
 def main(args: argparse.Namespace) -> int:
-    """Exit with 1 if one of our results disagreed with a peer's. A missed target is not an error."""
+    """Exit with 1 if one of our results disagreed with a peer's. Being slower is not an error."""
     plan = Plan(tuple(args.names), tuple(args.rows), tuple(args.skip), args.quick, args.device)
+    if args.random is not None or args.seed is not None:
+        _check_random(args)
+        plan = dataclasses.replace(plan, random=args.random, seed=args.seed or 0)
     _check(plan)
     _check_device(plan.device)
     if args.chart:  # a missing matplotlib should show now, not after the run
@@ -38,11 +47,24 @@ def main(args: argparse.Namespace) -> int:
     report = suite.run(plan, progress=lambda task: print(f"timing {task}", file=sys.stderr, flush=True))
     print(markdown(report))
     if args.json:
-        targets = [dataclasses.asdict(verdict) for verdict in verdicts(report)]
-        args.json.write_text(json.dumps(dataclasses.asdict(report) | {"targets": targets}, indent=1) + "\n")
+        args.json.write_text(json.dumps(dataclasses.asdict(report), indent=1) + "\n")
     if args.chart and not chart.draw(report, args.chart):
         raise CommandError("--chart: no operator was timed against a peer, so there is nothing to draw")
     return int(any(row.failed for row in report.rows))
+
+
+def _check_random(args: argparse.Namespace) -> None:
+    if args.random is None:
+        raise CommandError("--seed goes with --random")
+    if not 1 <= args.random <= MOST_DRAWS:
+        raise CommandError(f"--random must be from 1 to {MOST_DRAWS}, got {args.random}")
+    if (args.seed or 0) < 0:
+        raise CommandError(f"--seed must not be negative, got {args.seed}")
+    if args.chart:
+        raise CommandError("--chart draws the means over model shapes, which --random does not time")
+    for name in args.names:
+        if name not in EVERY_OPERATOR:
+            raise CommandError(f"--random cannot draw {name!r}; choose from {', '.join(EVERY_OPERATOR)}")
 
 
 def _check(plan: Plan) -> None:
@@ -55,7 +77,7 @@ def _check(plan: Plan) -> None:
         raise CommandError("--skip leaves no phase to time")
     for text in plan.rows:
         if not dataclasses.replace(plan, rows=(text,)).row_names():
-            rows = "; ".join(dataclasses.replace(plan, rows=()).row_names())
+            rows = "; ".join(dataclasses.replace(plan, rows=()).row_names()[:100])
             raise CommandError(f"--rows: no row contains {text!r}; the rows are: {rows or 'none'}")
 
 

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 BUDGET = 128 << 20
 _ENTRY = 64 << 10  # charged for the small objects of each entry
 _ITEM = 64  # and for each item of a tuple or list
+_SMALL = frozenset({int, float, bool, str, type(None)})
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -15,20 +16,31 @@ T = TypeVar("T")
 _values: dict[Hashable, Any] = {}
 _sizes: dict[Hashable, int] = {}
 
+_estimate = 0  # of the sum of the sizes, which takes too long to find at each call
+
 get = _values.get
 
 
 def put(key: Hashable, value: T) -> T:
     """Keep ``value`` if it fits, at the cost of the oldest entries."""
+    global _estimate
     size = _ENTRY + _bytes(key, value)
     if size <= BUDGET:
-        excess = sum(list(_sizes.values())) + size - BUDGET
-        for old in list(_sizes) if excess > 0 else ():
-            _values.pop(old, None)
-            if (excess := excess - _sizes.pop(old, 0)) <= 0:
-                break
+        if _estimate + size > BUDGET:
+            _estimate = _trimmed(BUDGET - max(size, BUDGET // 8))
         _values[key], _sizes[key] = value, size
+        _estimate += size
     return value
+
+
+def _trimmed(most: int) -> int:
+    total = sum(list(_sizes.values()))
+    for old in list(_sizes):
+        if total <= most:
+            break
+        _values.pop(old, None)
+        total -= _sizes.pop(old, 0)
+    return total
 
 
 def clear() -> None:
@@ -50,15 +62,14 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
 def _bytes(*roots: Any) -> int:
     """Of all that an entry keeps alive. What two entries share counts for both."""
     total, seen, left = 0, set(), list(roots)
-    while left:
-        item = left.pop()
-        if isinstance(item, (int, float, str, type)) or id(item) in seen:
+    for item in left:
+        if type(item) in _SMALL or id(item) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, (tuple, list)):
             total += _ITEM * len(item)
             left += item
-        else:  # an array, or an object that lists what it holds
+        elif not isinstance(item, type):  # an array, or an object that lists what it holds
             total += getattr(item, "nbytes", 0)
             left += getattr(item, "holdings", ())
     return total

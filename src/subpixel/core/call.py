@@ -14,6 +14,9 @@ class Call(NamedTuple):
     options: Any
     nhwc: bool = False  # whether images have their channels last,
     unbatched: bool = False  # and whether they lack the batch axis
+    elastic: bool = (
+        False  # whether the options would be the same for other lengths of the axes that they name
+    )
 
     def operands(self) -> tuple[Array | None, ...]:
         if not (self.nhwc or self.unbatched):

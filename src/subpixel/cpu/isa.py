@@ -56,3 +56,9 @@ def current() -> Isa:
     return KNOWN[name]._replace(
         cpu=llvm.get_host_cpu_name(), features=features.flatten(), borrowed=name != host
     )
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether the processor has instructions for that, which our kernels do not use."""
+    return "+avx512bf16" in current().features

@@ -29,6 +29,11 @@ def mover(stored: str, real: np.dtype, writes: bool) -> int:
     return (_loaded.get(key) or _load(key, ()))[0]
 
 
+def helper() -> Any:
+    """The function in which one of our threads serves a ``Post``."""
+    return _load(("help", "f", None), ())[1]
+
+
 def _load(key: tuple[str, str, Any], records: tuple[type, ...]) -> tuple[int, Any, Any]:
     import llvmlite
     import llvmlite.binding as llvm

@@ -6,13 +6,14 @@ Annotations give the kernel its types. Steps between rows of a tile count elemen
 import functools
 from typing import Annotated, Any, NamedTuple
 
-Address = Annotated[int, "address"]  # one that the kernel holds as a number
+Address = Annotated[int, "address"]  # one that the kernel holds as a number; or a number that a call gives
 Reals = Annotated[int, "real"]  # the address of float32 or float64 values, as the kernel computes
 Doubles = Annotated[int, "float64"]
 Ints = Annotated[int, "int64"]
 Bytes = Annotated[int, "uint8"]
 OwnReals = Annotated[int, "real", "own"]  # an offset into each worker's private memory
 OwnDoubles = Annotated[int, "float64", "own"]
+OwnBytes = Annotated[int, "uint8", "own"]
 OwnInts = Annotated[int, "int64", "own"]
 
 COUNTER_WORDS = 16  # the workers' task counters follow the records, on cache lines of their own
@@ -29,14 +30,26 @@ class Header(NamedTuple):
     """Precedes the records of every launch."""
 
     arrivals: int
-    finished: int  # tasks
-    pause: int  # the function that a thread calls while it waits for those
+    post: int  # the address of a Post, if our own threads help
     thread_number: int  # a function that numbers the threads; if 0, they are numbered as they arrive
     tasks: int
     workers: int
     private: int
     private_size: int
     zeroed: int
+
+
+class Post(NamedTuple):
+    """Where one caller at a time announces its launches to our own threads."""
+
+    pause: int  # the function that a thread calls while it waits
+    entry: int = 0
+    words: int = 0  # 0: there is no launch
+    launches: int = 0
+    inside: int = 0  # helpers in the launch
+    calls: int = 0  # counted before the caller looks how many helpers are awake
+    woken: int = 0  # helpers, ever
+    left: int = 0
 
 
 class View(NamedTuple):
@@ -58,6 +71,35 @@ class Copy(NamedTuple):
     channels: int
     pixels: int
     tile: int
+
+
+class Sum(NamedTuple):
+    array: View
+    parts: Reals  # [part][image][channel][pixel]
+    number: int
+    images: int
+    channels: int
+    pixels: int
+    step: int  # from channel to channel
+
+
+class Lean(NamedTuple):
+    weight: View  # as (row, term)
+    in_place: int
+    columns: Reals  # [pixel][term]
+    result: View
+    bias: View
+    rows: int
+    depth: int
+    pixels: int  # of an image,
+    total: int  # and of all
+    share: int  # rows of a task,
+    tile: int  # and its pixels
+    chunk: int  # terms of one product
+    offsets: Ints  # [pixel] among the columns
+    spots: Ints  # [vector] in a chunk
+    sums: OwnReals  # [row][pixel]
+    spare: OwnReals  # a block of rows, if they are not read in place
 
 
 # ---- The sampling engine: convolutions, aggregation and attention

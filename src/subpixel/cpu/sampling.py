@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from subpixel.core.cache import cached
-from subpixel.cpu import memory, threads, views, work
+from subpixel.cpu import lean, memory, threads, views, work
 from subpixel.cpu.records import Gradients, Merge, Operands, Packing, View
 from subpixel.cpu.sampling_plan import Plan, Problem, plan, share
 from subpixel.cpu.views import view
 
 _MERGE_TILE = 128
+_LEAN_PIXELS, _LEAN_WEIGHTS = 400, 1 << 16  # with no more and no fewer, packing the weights does not pay
 
 
 class Arrays(NamedTuple):
@@ -51,7 +52,17 @@ def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tupl
     program.plan = planned = plan(problem, real, count, False)
     out, *operands, bias = (layout and program.array(*layout) for layout in layouts)
     arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program.take, program.run)
-    every_pixel = views.ABSENT if bias is None else view(bias[None, :, None], real)._replace(pixel=0)
+    every_pixel, pixels = views.for_every_pixel(bias, real), problem.images * out.shape[2]
+    is_lean = problem.traits.mixing == "matrix" and problem.traits.corners > 1 and problem.filters == 1
+    is_lean = is_lean and pixels <= min(problem.outputs, _LEAN_PIXELS) and arrays.weight.size >= _LEAN_WEIGHTS
+    if is_lean and (matrix := lean.as_matrix(arrays.weight)) is not None:
+        columns, tiling = lean.columns(program, arrays.weight, pixels, real), planned.record.tiling
+        record = steps.operands(arrays, 0, columns, views.ABSENT)
+        steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record)
+        launch, table = lean.multiplying(out, matrix, columns, every_pixel, real, count)
+        program.plan = planned, table
+        program.run(launch)
+        return program
     record = steps.operands(arrays, steps.packed(arrays.weight, False), view(out, real, True), every_pixel)
     steps.launch("forward", problem.images * planned.record.tiling.tiles, record)
     return program

@@ -104,7 +104,7 @@ def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
-def _unaliased(count: int) -> int:
+def unaliased(count: int) -> int:
     """A row length of an odd number of cache lines, so that a column spreads over the cache's sets."""
     return _round_up(count, 16) | 16
 
@@ -167,7 +167,7 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
     lanes, matrix = target.lanes(size), problem.traits.mixing == "matrix"
     wide = target.block_vectors * lanes
     padded = _round_up(problem.outputs, lanes) if matrix else 1
-    panel, output_step = min(padded, wide), _unaliased(problem.filters * padded)
+    panel, output_step = min(padded, wide), unaliased(problem.filters * padded)
     filter_channels, group_channels = problem.channels // problem.filters, problem.channels // problem.groups
 
     blocks, runs, products, cuts = [(0, 0)], [], [], []
@@ -192,12 +192,14 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
 
     corners, pixels = problem.traits.corners, math.prod(problem.size)
     planes = (problem.traits.rank + problem.terms) * problem.groups * taps if corners > 1 else 0
-    column_step = _unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
+    column_step = unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
     useful = (
         lanes if matrix else min(lanes, 8)
     )  # gathering is bound by its loads, which wider vectors hardly help
     work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // useful
-    workers = views.workers(threads, work)
+    workers = views.workers(
+        threads, work + backward * problem.images * problem.image_pixels * problem.channels // 4
+    )
     tile = _tile(problem, (planes + column_step + output_step) * size + taps * corners * (8 + size), workers)
     plane_step = _round_up(tile, 16)
     table = taps * corners * plane_step

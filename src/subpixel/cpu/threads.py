@@ -5,8 +5,12 @@ for the cores. Calls on tensors therefore borrow that team where it is GNU OpenM
 JAX, other runtimes and forked children (in which that team is dead) use a private pool.
 Numba's own ``parallel=True`` is no choice: its layers either kill forked children or abort on
 concurrent calls.
+
+Waking a thread takes as long as a small kernel. So a helper stays in native code for a fraction of a
+millisecond after a launch, giving way to any other thread, and joins the caller's next one from there.
 """
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -18,8 +22,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from subpixel import settings
+from subpixel.cpu import native
+from subpixel.cpu.records import Header, Post
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
+_POST = Header._fields.index("post")
+_CALLS, _WOKEN, _LEFT = map(Post._fields.index, ("calls", "woken", "left"))
 
 
 class _Host(threading.local):
@@ -54,41 +62,47 @@ class Team(NamedTuple):
 
 def team() -> Team | None:
     """The host's team, if it is to be used."""
-    return _team(_host.library, os.getpid()) if _host.count == count() else None
+    return _team(_host.library, os.getpid()) if _host.count and _host.count == count() else None
 
 
 def run(entry: Any, words: Any, workers: int, team: Team | None) -> None:
     """Call a kernel's ``entry`` on at least ``workers`` threads, or fewer if they finish its tasks.
 
     The caller waits for the helpers inside the native call, which no signal handler can cut short: they
-    write to memory that an exception would free. One that comes after the last task touches only ``words``.
+    write to memory that an exception would free.
     """
     address = words.buffer_info()[0]
     if team is not None:
         team.parallel(entry, address, _host.count, 0)  # the whole team: another size would rebuild it
         return
+    calls, helpers, posts, serve = _pool(_host.library, os.getpid())
     try:
-        calls, helpers = _pool(_host.library, os.getpid())
+        post = posts.pop()
+    except IndexError:
+        post = array.array("q", Post(_yielding()))
+    words[_POST] = post.buffer_info()[0]
+    post[_CALLS] += 1
+    try:
         while len(helpers) < workers - 1:
-            helper = threading.Thread(target=_help, args=(calls,), name="subpixel", daemon=True)
+            helper = threading.Thread(target=_help, args=(calls, serve), name="subpixel", daemon=True)
             helper.start()
             helpers.append(helper)
-        for _ in range(workers - 1):
-            calls.put((entry, words))
     except RuntimeError:  # no new thread to be had, as at exit: this one does the tasks
         pass
-    finally:
-        entry(address + 1)  # an odd address marks the thread that waits
+    for _ in range(workers - 1 - post[_WOKEN] + post[_LEFT]):
+        calls.put(post)
+        post[_WOKEN] += 1
+    entry(address + 1)  # an odd address marks the caller
+    posts.append(post)
 
 
-def _help(calls: "queue.SimpleQueue[Any]") -> None:
+def _help(calls: "queue.SimpleQueue[Any]", serve: Any) -> None:
     while True:
-        entry, words = calls.get()
-        entry(words.buffer_info()[0])
+        post = calls.get()
+        serve(post.buffer_info()[0])
 
 
-@functools.cache
-def yielding() -> int:
+def _yielding() -> int:
     """The address of the function with which a waiting thread gives up its core."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
@@ -120,6 +134,9 @@ def _forked_before_import() -> bool:
 
 
 @functools.cache
-def _pool(framework: str, process: int) -> tuple["queue.SimpleQueue[Any]", list[threading.Thread]]:
-    """Not a ``ThreadPoolExecutor``, whose locks an exception from a signal handler can leave held."""
-    return queue.SimpleQueue(), []
+def _pool(framework: str, process: int) -> tuple["queue.SimpleQueue[Any]", list[Any], list[Any], Any]:
+    """The posts that want a helper, the threads, the posts not in use, and what the threads run.
+
+    Not a ``ThreadPoolExecutor``, whose locks an exception from a signal handler can leave held.
+    """
+    return queue.SimpleQueue(), [], [], native.helper()

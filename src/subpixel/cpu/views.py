@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from subpixel.cpu import memory, native, work
-from subpixel.cpu.records import Copy, View
+from subpixel.cpu.records import Copy, Sum, View
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 ABSENT = View()
@@ -35,11 +35,16 @@ def view(array: np.ndarray | None, real: np.dtype, writes: bool = False) -> View
     return View(memory.address(array), _mover(array.dtype, real, writes), *array.strides[-3:])
 
 
+def for_every_pixel(bias: np.ndarray | None, real: np.dtype) -> View:
+    return ABSENT if bias is None else view(bias[None, :, None], real)._replace(pixel=0)
+
+
 @functools.cache
 def _mover(stored: np.dtype, real: np.dtype, writes: bool) -> int:
     return native.mover(stored_name(stored), real, writes)
 
 
+@functools.cache
 def stored_name(dtype: np.dtype) -> str:
     return "bfloat16" if dtype.kind == "V" else dtype.name
 
@@ -54,9 +59,28 @@ def is_usable(array: np.ndarray, real: np.dtype) -> bool:
     return array.dtype == real and (array.strides[1] == real.itemsize or array.shape[1] == 1)
 
 
+def is_finite(array: np.ndarray) -> bool:
+    if array.dtype == memory.BFLOAT16:
+        return bool((array.view(np.uint16) & 0x7F80 != 0x7F80).all())
+    return bool(np.isfinite(array).all())
+
+
 def workers(threads: int, effort: int) -> int:
     """How many threads are worth waking for about ``effort`` vector operations."""
     return max(min(threads, effort // _GRAIN), 1)
+
+
+def summing(out: np.ndarray, parts: int, real: np.dtype, count: int, step: int, threads: int) -> work.Launch:
+    """Writes the sum of ``count`` parts, which it spoils. They are reals shaped as ``out``, in rows of ``step``."""
+    images, channels, pixels = out.shape
+    record = Sum(view(out, real, True), parts, count, images, channels, pixels, step)
+    return work.prepare(
+        "subpixel.cpu.kernels.copy:add_up",
+        real,
+        images,
+        (record,),
+        workers=workers(threads, count * out.size),
+    )
 
 
 def copying(

@@ -51,7 +51,7 @@ def prepare(
     Each worker has ``private`` bytes of scratch memory, of which the first ``zeroed`` start as zeros.
     """
     workers = min(workers, tasks) or 1
-    words = [0, 0, threads.yielding(), 0, tasks, workers, 0, private, zeroed]
+    words = [0, 0, 0, tasks, workers, 0, private, zeroed]
     for record in records:
         _append(words, record)
     packed = array.array("q", words)
@@ -114,17 +114,18 @@ class Program:
     def holdings(self) -> list[Any]:
         return [self.plan]
 
-    def _stand_in(self) -> int:
+    def number(self) -> int:
+        """The next of the addresses, or of the other integers, that the program is called with."""
         self._count += 1
         return _STAND_IN + _SPAN * (self._count - 1)
 
-    def array(self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    def array(self, shape: Sequence[int], strides: Sequence[int] | None, dtype: np.dtype) -> np.ndarray:
         """The next of the arrays that the program is called with. These come before any scratch memory."""
-        return memory.borrowed(self._stand_in(), shape, dtype, strides)
+        return memory.borrowed(self.number(), shape, dtype, strides)
 
     def take(self, size: int) -> int:
         self._sizes.append(size)
-        return self._stand_in()
+        return self.number()
 
     def run(self, launch: Launch) -> None:
         places = [(at, *divmod(launch.words[at] - _STAND_IN, _SPAN)) for at in _addresses(launch.kinds)]

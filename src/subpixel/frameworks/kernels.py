@@ -13,7 +13,7 @@ from subpixel.cpu import threads
 
 
 def fill(backend: str, step: Step, results: Sequence[Array | None], point: Sequence[Any]) -> Any:
-    """Fill the results that are not None. A forward pass on the CPU may return a ``cpu.work.Done``."""
+    """Fill the results that are not None. On the CPU this may return a ``cpu.work.Done``, or backward a list of them."""
     operator, operands = step.operator, point[1:]
     arrays = operands if step.is_forward else [point[0], *[operands[index] for index in operator.read]]
     if True in [0 in array.shape for array in (*results, *arrays) if array is not None]:
@@ -25,13 +25,15 @@ def fill(backend: str, step: Step, results: Sequence[Array | None], point: Seque
     if step.is_forward:
         return module.forward(results[0], *arrays, step.options, **jet)
     if True in step.wanted:
-        module.backward([results[1 + index] for index in operator.solved], *arrays, step.options, **jet)
+        return module.backward(
+            [results[1 + index] for index in operator.solved], *arrays, step.options, **jet
+        )
     return None
 
 
 def program_key(step: Step, layouts: Sequence[Any]) -> tuple[Any, ...]:
-    """Forward passes with equal keys differ only in where their arrays are."""
-    return step.operator, step.options, threads.count(), *layouts
+    """Passes with equal keys differ only in where their arrays are."""
+    return step.operator, step.options, step.wanted, threads.count(), *layouts
 
 
 def keep_program(key: tuple[Any, ...], done: Any, addresses: list[int], result: Any) -> None:

@@ -1,6 +1,7 @@
 """The adapter for NumPy arrays. bfloat16 is the dtype of that name from ``ml_dtypes``."""
 
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from subpixel.core.call import Call
 from subpixel.core.layout import memory_order
 from subpixel.core.record import Step
 from subpixel.cpu import memory, threads
-from subpixel.frameworks import kernels
+from subpixel.frameworks import kernels, shortcut
 from subpixel.rules.hessian import Host, Slots
 
 KIND = "a NumPy array"
@@ -68,15 +69,7 @@ def label_runs(corners: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def run(call: Call) -> np.ndarray:
     """A call like an earlier one replays that call's program."""
     step, operands = Step.forward(call.operator, call.options, settings.choice.backend), call.operands()
-    threads.use_own("NumPy")
-    layouts = [
-        array is not None and (array.shape, array.strides, array.dtype, array.flags.aligned)
-        for array in operands
-    ]
-    key, addresses = (
-        kernels.program_key(step, (step.backend, *layouts)),
-        [memory.address(x) for x in operands if x is not None],
-    )
+    key, addresses = _program_key(step, operands), [memory.address(x) for x in operands if x is not None]
     if known := cache.get(key):
         program, description = known
         out = _empty(*description)
@@ -86,6 +79,52 @@ def run(call: Call) -> np.ndarray:
         description = out.shape, out.dtype, not out.flags.c_contiguous
         kernels.keep_program(key, done, [memory.address(out), *addresses], description)
     return call.to_user(out)
+
+
+def _program_key(step: Step, operands: Sequence[Any]) -> tuple[Any, ...]:
+    threads.use_own("NumPy")
+    layouts = [x is not None and (x.shape, x.strides, x.dtype, x.flags.aligned) for x in operands]
+    return kernels.program_key(step, (step.backend, *layouts))
+
+
+def describe(arrays: Sequence[Any]) -> list[Any] | None:
+    """This and the next five are for ``shortcut``."""
+    threads.use_own("NumPy")
+    state: list[Any] = [settings.choice.backend, threads.count()]
+    for array in arrays:
+        if type(array) is not np.ndarray:
+            return None
+        state.append((array.shape, array.strides, array.dtype, array.flags.aligned))
+    return state
+
+
+def program(call: Call) -> Any:
+    step = Step.forward(call.operator, call.options, settings.choice.backend)
+    return cache.get(_program_key(step, call.operands()), [None])[0]
+
+
+def finished(call: Call, picks: Any, replay: Any) -> Any:
+    return replay
+
+
+def allocator(result: np.ndarray) -> Any:
+    order = sorted(range(result.ndim), key=lambda axis: (-result.strides[axis], result.shape[axis] == 1))
+    shape, dtype = [result.shape[axis] for axis in order], result.dtype
+    back = None if order == sorted(order) else [order.index(axis) for axis in range(result.ndim)]
+
+    def allocate(like: np.ndarray) -> tuple[np.ndarray, int]:
+        out = memory.empty(shape, dtype)
+        return out if back is None else out.transpose(back), address(out)
+
+    return allocate
+
+
+def stride_unit(array: np.ndarray) -> int:
+    return 1
+
+
+address = memory.address
+shortcut.ADAPTERS[np.ndarray] = sys.modules[__name__]
 
 
 def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.ndarray | None]:

@@ -16,6 +16,8 @@ LIMIT = 2**31 - 8  # of an axis and of an integer option: kernels hold coordinat
 # A default for ``data_format``. It equals "NCHW" but is not that object, so a call shows if it was given.
 UNSTATED = "".join(["NC", "HW"])
 
+warned = 0  # how often
+
 IntOrPair = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
 
@@ -109,7 +111,9 @@ def has_pixels(*size: int) -> None:
 
 def warn(message: str) -> None:
     """Warn the caller of a public operator, which calls this. A warning would stop ``torch.compile``."""
+    global warned
     if adapters.is_concrete():
+        warned += 1
         warnings.warn(message, stacklevel=4)
 
 

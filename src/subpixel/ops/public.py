@@ -11,7 +11,8 @@ from typing import Any, ParamSpec
 
 from subpixel.core.call import Call
 from subpixel.core.record import Array
-from subpixel.frameworks import adapters
+from subpixel.frameworks import adapters, shortcut
+from subpixel.ops import arguments as check
 
 P = ParamSpec("P")
 
@@ -21,16 +22,24 @@ Mistake = Callable[[dict[str, Any]], tuple[dict[str, Any], str] | None]
 BINDERS: dict[Callable[..., Array], Callable[..., Any]] = {}
 
 
-def public(*mistakes: Mistake, scripted: str = "") -> Callable[[Callable[P, Any]], Callable[P, Array]]:
+def public(
+    *mistakes: Mistake, scripted: str = "", reads_values: bool = False
+) -> Callable[[Callable[P, Any]], Callable[P, Array]]:
     """Make an operator of a function that checks its arguments and returns a ``Call``, or else the result.
 
     ``torch.fx`` records the operator as one node. An error names those of ``mistakes`` that explain it.
     TorchScript, which cannot read the checks, compiles the function named ``scripted`` in its place.
+    A repeated call skips the checks, unless they warn, or the function ``reads_values`` of its operands.
     """
 
     def decorate(bind: Callable[P, Any]) -> Callable[P, Array]:
         @functools.wraps(bind)
         def operator(*args: P.args, **kwargs: P.kwargs) -> Array:
+            key = None
+            if not reads_values and adapters.is_concrete():
+                (key, arrays), warned = shortcut.identify(bind, args, kwargs), check.warned
+                if key and (result := shortcut.attempt(key, arrays)) is not None:
+                    return result
             try:
                 if adapters.is_tracing():
                     return _traced(bind, args, kwargs)
@@ -41,7 +50,12 @@ def public(*mistakes: Mistake, scripted: str = "") -> Callable[[Callable[P, Any]
                 if isinstance(error, ValueError) and adapters.is_concrete():
                     error.args = (f"{error}{_explanation(bind, args, kwargs, mistakes)}",)
                 raise
-            return call.framework.run(call) if isinstance(call, Call) else call
+            if not isinstance(call, Call):
+                return call
+            result = call.framework.run(call)
+            if key and warned == check.warned:
+                shortcut.learn(key, call, arrays, result)
+            return result
 
         # Profilers and torch.compile's limit on recompiling go by the code object.
         operator.__code__ = operator.__code__.replace(co_name=bind.__name__)  # type: ignore[attr-defined]

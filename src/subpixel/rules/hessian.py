@@ -53,7 +53,11 @@ class Rule:
         for slot in (0, *self.slots(Role.LINEAR, Role.SOURCE)):
             if tangents[slot] is not None:
                 terms.append(self.gradient(put(point, slot, tangents[slot]), put(wanted, slot, False)))
-        found = [total([term[slot] for term in terms]) for slot in range(len(point))]
+        found = (
+            list(terms[0])
+            if len(terms) == 1
+            else [total([term[slot] for term in terms]) for slot in range(len(point))]
+        )
         for slot in self.biases:
             trailing = len(point[1].shape) - 2
             if wanted[slot] and tangents[0] is not None:

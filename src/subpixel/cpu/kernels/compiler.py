@@ -9,17 +9,20 @@ from llvmlite import ir
 from numba import types
 
 from subpixel.cpu.isa import Isa
-from subpixel.cpu.kernels import bridge, move, vector
+from subpixel.cpu.kernels import bridge, crew, move, vector
 from subpixel.cpu.kernels.vector import F32, F64, I8, I32, I64, Pointer, Value, when
 from subpixel.cpu.records import COUNTER_WORDS, Address, Header, fields
 
 
 def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa, machine: Any) -> Any:
-    """``name`` is "move" or a kernel's full name; ``real`` is NumPy's letter for the float type."""
+    """``name`` is "move", "help" or a kernel's full name; ``real`` is NumPy's letter for the float type."""
     vector.build.isa, vector.build.real, vector.build.traits = isa, F64 if real == "d" else F32, traits
-    if name == "move":
+    if name in ("move", "help"):
         source = ir.Module()
-        move.write_mover(ir.Function(source, move.SIGNATURE, "entry"), *traits)
+        if name == "move":
+            move.write_mover(ir.Function(source, move.SIGNATURE, "entry"), *traits)
+        else:
+            crew.write_helper(ir.Function(source, crew.SIGNATURE, "entry"))
         return _optimised(_parsed(source, machine), machine)
 
     kernel = pkgutil.resolve_name(name)
@@ -41,12 +44,12 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
     """Each thread runs ``entry(words)``: it does its own stretch of the tasks, then helps with the others'.
 
     So a core keeps meeting the same part of an array, and a slow one holds nobody up. A thread that
-    is given ``words + 1`` returns only once every task is finished.
+    is given ``words + 1`` announces the launch, and returns only once every task is finished.
     """
     pointer = I8.as_pointer()
     scalars = [scalar for kind in signature for scalar in bridge.llvm_types(kind)]
     body = ir.Function(module, ir.FunctionType(I32, [pointer, pointer, *scalars]), kernel)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer]), "entry")
+    entry = ir.Function(module, crew.SIGNATURE, "entry")
     bridge.begin(entry)
     builder, tagged = vector.build.builder, Pointer(entry.args[0], I8).address()
     words = Pointer.at(tagged - tagged % 2, I64)
@@ -57,13 +60,16 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
 
     unused = builder.bitcast(builder.alloca(I64, 2), pointer)  # for Numba's result and exception
     identity = vector.Cell(claim(header.arrivals))
+    leads, post = tagged % 2 > 0, crew.post_at(header.post[0])
+    with when(leads):
+        crew.announce(post, entry, words)
     with when(header.thread_number[0] > 0):
         number = builder.inttoptr(header.thread_number[0].raw, ir.FunctionType(I32, []).as_pointer())
         identity.value = Value(builder.call(number, [])).to(I64)
     worker, workers, tasks = identity.value, header.workers[0], header.tasks[0]
     with when(worker < workers):
         private = header.private[0] + worker * header.private_size[0]
-        finished = vector.Cell(vector.constant(0))
+        started = vector.Cell(vector.constant(0))
         arguments = []
         for index, field in enumerate(field for record in records for field in fields(record)):
             word = words[len(header) + index]
@@ -80,21 +86,12 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
                 task = first + claim(counters + (owner + 1) * COUNTER_WORDS)
                 taking.value = vector.select(task < last, last, first)
                 with when(task < last):
-                    with when(finished.value < 1):  # not before: without a task, the memory may be gone
+                    with when(started.value < 1):
                         Pointer.at(private, I8).clear(header.zeroed[0])
                     builder.call(body, [unused, unused, *arguments, task.raw])
-                    finished.value = finished.value + 1
-        builder.atomic_rmw("add", header.finished.raw, finished.value.raw, "release")
-    with when(tagged % 2 > 0):
-        waiting, over = entry.append_basic_block(), entry.append_basic_block()
-        pause = builder.inttoptr(header.pause[0].raw, ir.FunctionType(I32, []).as_pointer())
-        builder.branch(waiting)
-        builder.position_at_end(waiting)
-        unfinished = Value(builder.load_atomic(header.finished.raw, "acquire", 8)) < tasks
-        with when(unfinished):
-            builder.call(pause, [])
-        builder.cbranch(unfinished.raw, waiting, over)
-        builder.position_at_end(over)
+                    started.value = vector.constant(1)
+    with when(leads):
+        crew.retract(post)
     builder.ret_void()
 
 

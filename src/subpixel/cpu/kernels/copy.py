@@ -4,7 +4,7 @@ from typing import Any
 
 from subpixel.cpu.kernels.bridge import inlined, kernel, primitive
 from subpixel.cpu.kernels.move import move
-from subpixel.cpu.kernels.vector import Pointer, Value, build, constant, loop, size_of, spans
+from subpixel.cpu.kernels.vector import I8, Pointer, Value, build, constant, loop, size_of, spans
 
 
 @kernel
@@ -18,6 +18,14 @@ def copy(a: Any, task: int) -> None:
         move(a.array, image, index * a.width, a.width, first, count, dense + first * a.step, 1, a.step)
         if a.spare and first == 0:
             clear(dense + a.pixels * a.step, a.width)
+
+
+@kernel
+def add_up(a: Any, image: int) -> None:
+    size = a.channels * a.step
+    total = a.parts + image * size
+    add_rows(total, 0, total + a.images * size, a.images * size, a.number - 1, size)
+    move(a.array, image, 0, a.channels, 0, a.pixels, total, a.step, 1)
 
 
 @inlined
@@ -43,6 +51,13 @@ def add_rows(
             for at, lanes in span:
                 place = target + row * step + at
                 place.store(place.load(lanes) + (source + row * source_step + at).load(lanes))
+
+
+@inlined
+def fetch(address: Value, size: Value) -> None:
+    """Ask for these bytes ahead of their use."""
+    for at in loop(0, size, 64):
+        Pointer.at(address + at, I8).prefetch(far=True)
 
 
 @inlined

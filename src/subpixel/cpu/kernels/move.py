@@ -117,7 +117,7 @@ def _copy_rows(target: _Side, source: _Side, rows: Value, columns: Value, size: 
     for row in loop(0, rows):
         for column in _steps(columns, size):
             value = decoded(source.at(row, column).load(size), source.dtype)
-            target.at(row, column).store(_encoded(value, target.dtype))
+            target.at(row, column).store(encoded(value, target.dtype))
 
 
 def _are_packed(step: Value, side: _Side, short: Value, long: Value, few: int) -> Value:
@@ -128,7 +128,7 @@ def _are_packed(step: Value, side: _Side, short: Value, long: Value, few: int) -
 def _zip(target: _Side, source: _Side, rows: Value, columns: Value, few: int) -> None:
     for row in _steps(rows, _SQUARE):
         parts = [source.at(row, column).load(_SQUARE) for column in range(few)]
-        parts = [_encoded(decoded(part, source.dtype), target.dtype) for part in parts]
+        parts = [encoded(decoded(part, source.dtype), target.dtype) for part in parts]
         picks = [lane + _SQUARE * column for lane in range(_SQUARE) for column in range(few)]
         halves = (joined(parts[:2]), parts[2].widened(2 * _SQUARE)) if few == 3 else parts
         target.at(row, 0).store(shuffle(halves[0], halves[1], picks))
@@ -139,7 +139,7 @@ def _unzip(target: _Side, source: _Side, rows: Value, columns: Value, few: int) 
         packed = source.at(0, column).load(few * _SQUARE)
         for row in range(few):
             part = shuffle(packed, packed, range(row, few * _SQUARE, few))
-            target.at(row, column).store(_encoded(decoded(part, source.dtype), target.dtype))
+            target.at(row, column).store(encoded(decoded(part, source.dtype), target.dtype))
 
 
 def _transpose(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
@@ -163,7 +163,7 @@ def _transpose_block(target: _Side, source: _Side, row: Any, column: Any, lanes:
     first, last = (side._replace(address=side.at(row, column).address()) for side in (source, target))
     loaded = [joined([first.at(0, at + i).load(4) for at in range(0, lanes, 4)]) for i in range(4)]
     for i, value in enumerate(transposed([decoded(value, source.dtype) for value in loaded])):
-        last.at(i, 0).store(_encoded(value, target.dtype))
+        last.at(i, 0).store(encoded(value, target.dtype))
 
 
 def decoded(value: Value, dtype: str) -> Value:
@@ -177,7 +177,7 @@ def decoded(value: Value, dtype: str) -> Value:
     return value.to(build.real)
 
 
-def _encoded(value: Value, dtype: str) -> Value:
+def encoded(value: Value, dtype: str) -> Value:
     if "int" in dtype:
         return _whole(value, HELD_AS[dtype], dtype[0] == "i")
     if dtype == "float64":

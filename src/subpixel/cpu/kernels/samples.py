@@ -20,12 +20,11 @@ from subpixel.cpu.kernels.vector import (
     common_counts,
     constant,
     fma,
-    folded,
     loop,
     minimum,
-    shuffle,
     size_of,
     spans,
+    totals,
 )
 
 _STRIP = 4  # columns
@@ -162,23 +161,8 @@ def _visit(plan: Any, row: Pointer, pixels: Value, weights: Pointer, *steps: str
                     place = plan.own.columns + sample.weight + at
                     place.store(fma(blend, (sample.place + at).load(lanes), place.load(lanes)))
         for first in range(0, len(sums), 4):
-            dots, totals = sample.dots + first, _totals([cell.value for cell in sums[first : first + 4]])
-            dots.store(dots.load(totals.lanes) + totals)
-
-
-def _totals(vectors: list[Value]) -> Value:
-    """The sums of two or four vectors, a lane for each."""
-
-    def pair(a: Value, b: Value, first: tuple[int, ...], second: tuple[int, ...]) -> Value:
-        starts = range(0, a.lanes, 4)
-        one, other = (
-            [at + i % 4 + i // 4 * a.lanes for at in starts for i in picks] for picks in (first, second)
-        )
-        return shuffle(a, b, one) + shuffle(a, b, other)
-
-    twos = [pair(vectors[i], vectors[i + 1], (0, 4, 1, 5), (2, 6, 3, 7)) for i in range(0, len(vectors), 2)]
-    mixed = pair(twos[0], twos[1], (0, 1, 4, 5), (2, 3, 6, 7)) if len(twos) > 1 else twos[0]
-    return folded(mixed, len(vectors), Value.__add__)
+            dots, found = sample.dots + first, totals([cell.value for cell in sums[first : first + 4]])
+            dots.store(dots.load(found.lanes) + found)
 
 
 @primitive

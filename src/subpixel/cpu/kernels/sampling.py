@@ -5,7 +5,7 @@ time, so its samples never leave the cache and no column buffer exists.
 import math
 from typing import Any
 
-from subpixel.cpu.kernels.bridge import kernel
+from subpixel.cpu.kernels.bridge import kernel, pointer_at
 from subpixel.cpu.kernels.copy import add_rows, address_of, clear, fill_rows, real_size
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width, whole_blocks
@@ -83,6 +83,19 @@ def _move_rows(p: Any, view: Any, image: int, first: int, count: int, low: int, 
 
 
 @kernel
+def _close_gaps(p: Any, count: int) -> None:
+    """Filters with so few outputs would each be moved one value at a time."""
+    for index in range(1, p.problem.filters):
+        for output in range(p.problem.outputs):
+            source, target = (
+                p.own.rows + (index * p.tiling.padded + output),
+                p.own.rows + (index * p.problem.outputs + output),
+            )
+            for pixel in range(count):
+                target[pixel * p.tiling.output_step] = source[pixel * p.tiling.output_step]
+
+
+@kernel
 def forward(p: Any, d: Any, task: int) -> None:
     image, first = task // p.tiling.tiles, task % p.tiling.tiles * p.tiling.tile
     count = min(p.tiling.tile, p.problem.pixels - first)
@@ -90,7 +103,8 @@ def forward(p: Any, d: Any, task: int) -> None:
     _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, 0, p.problem.groups)
     biased = d.bias.address != 0
     if biased:
-        _move_rows(p, d.bias, 0, 0, count, 0, p.problem.filters)
+        _move_rows(p, d.bias, 0, 0, 1, 0, p.problem.filters)
+        fill_rows(p.own.rows, p.tiling.output_step, p.own.rows, count, p.problem.filters * p.tiling.padded)
     located, source = -1, Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
     for block in range(p.tiling.block_count):
         for index in range(p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]):
@@ -120,7 +134,49 @@ def forward(p: Any, d: Any, task: int) -> None:
                 depth,
                 add,
             )
-    _move_rows(p, d.rows, image, first, count, 0, p.problem.filters)
+    if has_matrix() and p.problem.outputs < 4 < p.problem.filters * p.problem.outputs:
+        _close_gaps(p, count)
+        move(
+            d.rows,
+            image,
+            0,
+            p.problem.filters * p.problem.outputs,
+            first,
+            count,
+            p.own.rows,
+            1,
+            p.tiling.output_step,
+        )
+    else:
+        _move_rows(p, d.rows, image, first, count, 0, p.problem.filters)
+
+
+@kernel
+def columns(p: Any, d: Any, task: int) -> None:
+    """Write one block of one tile's samples to ``d.rows``, for ``cpu.lean``. There is one filter."""
+    block, tile = task % p.tiling.block_count, task // p.tiling.block_count
+    image, first = tile // p.tiling.tiles, tile % p.tiling.tiles * p.tiling.tile
+    count, product = min(p.tiling.tile, p.problem.pixels - first), p.tiling.products + 6 * block
+    low, high = p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]
+    _set_origins(p, first, count)
+    groups = p.tiling.runs[5 * low], p.tiling.runs[5 * high - 5] + 1
+    _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, groups[0], groups[1])
+    source = Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
+    for index in range(low, high):
+        locate(p, p.tiling.runs[5 * index], count, source)
+        gather(p, p.tiling.runs + 5 * index, count, d.weights)
+    for index in range(count):
+        pixel, samples = (
+            image * p.problem.pixels + first + index,
+            p.own.columns + index * p.tiling.column_step,
+        )
+        move(d.rows, pixel, product[1], product[2], 0, p.problem.taps, samples, 1, product[2])
+        if block == p.tiling.block_count - 1:
+            clear(
+                pointer_at(d.rows.address + pixel * d.rows.image, samples)
+                + (product[1] + product[2]) * p.problem.taps,
+                16,
+            )
 
 
 @kernel

@@ -184,6 +184,21 @@ def folded(value: Value, lanes: int, combine: Callable[[Value, Value], Value]) -
     return value
 
 
+def totals(vectors: Sequence[Value]) -> Value:
+    """The sums of two or four vectors of at least four lanes, a lane for each."""
+
+    def pair(a: Value, b: Value, first: tuple[int, ...], second: tuple[int, ...]) -> Value:
+        starts = range(0, a.lanes, 4)
+        one, other = (
+            [at + i % 4 + i // 4 * a.lanes for at in starts for i in picks] for picks in (first, second)
+        )
+        return shuffle(a, b, one) + shuffle(a, b, other)
+
+    twos = [pair(vectors[i], vectors[i + 1], (0, 4, 1, 5), (2, 6, 3, 7)) for i in range(0, len(vectors), 2)]
+    mixed = pair(twos[0], twos[1], (0, 1, 4, 5), (2, 3, 6, 7)) if len(twos) > 1 else twos[0]
+    return folded(mixed, len(vectors), Value.__add__)
+
+
 def transposed(rows: Sequence[Value]) -> list[Value]:
     """Transpose four vectors within each group of four lanes."""
 
@@ -267,8 +282,9 @@ class Pointer:
     def store(self, value: Value) -> None:
         build.builder.store(value.raw, self.of(value.raw.type).raw, align=1)
 
-    def prefetch(self) -> None:
-        _call("llvm.prefetch.p0", ir.VoidType(), [self.of(I8).raw, I32(0), I32(3), I32(1)])
+    def prefetch(self, far: bool = False) -> None:
+        """What is ``far`` from its use stays out of the first cache."""
+        _call("llvm.prefetch.p0", ir.VoidType(), [self.of(I8).raw, I32(0), I32(3 - far), I32(1)])
 
     def clear(self, size: Value) -> None:
         _call("llvm.memset.p0.i64", ir.VoidType(), [self.of(I8).raw, I8(0), size.raw, I1(0)])
@@ -349,6 +365,18 @@ def spans(count: Value | int, vectors: int = 1) -> Iterator[list[tuple[Any, int]
         while size := size // 2:
             with when((count & size) > 0):
                 yield span(count & (-2 * size), size)
+
+
+def pieces(count: Value, most: int) -> Iterator[tuple[Value, int]]:
+    """Cover ``count`` with (start, size). The body is written for each size up to ``most``."""
+    for start in loop(0, count, most):
+        for size in up_to(count - start, most):
+            yield start, size
+
+
+def up_to(count: Value, most: int) -> Iterator[int]:
+    """Write the body for each value of ``min(count, most)`` from 1 up, as a Python int."""
+    return cases(*[(size, count >= size) for size in range(most, 1, -1)], (1, None))
 
 
 def common_counts(count: Value, *sizes: int) -> Iterator[Value | int]:

@@ -1,5 +1,6 @@
-"""The adapter for PyTorch tensors. ``torch.compile`` traces everything in this module."""
+"""The adapter for PyTorch tensors. ``torch.compile`` traces all of it but the shortcut."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 
 from subpixel import settings
+from subpixel.core import cache
 from subpixel.core.call import Call
 from subpixel.core.record import Operator, Step
+from subpixel.cpu import memory, threads
+from subpixel.frameworks import shortcut
 from subpixel.frameworks.torch import composite, flops, internals, launch, operators, releases, tracing
 
 KIND = "a PyTorch tensor"
@@ -120,3 +124,54 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
         return tracing.run(step, point)
     flops.teach_counters()
     return binding.op(*operands, *options, backend)
+
+
+def describe(arrays: Sequence[Any]) -> list[Any] | None:
+    """This and what follows are for ``shortcut``, which takes only plain CPU tensors."""
+    for array in arrays:
+        if not isinstance(array, Tensor):
+            return None
+    if not internals.is_eager(arrays) or torch.is_autocast_enabled("cpu"):
+        return None
+    launch.borrow_threads()
+    return [settings.choice.backend, threads.count(), _is_recorded(arrays), *map(launch.layout_of, arrays)]
+
+
+def _is_recorded(tensors: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
+
+
+def program(call: Call) -> Any:
+    step, point = Step.forward(call.operator, call.options, "cpu"), (None, *call.operands())
+    return cache.get(launch.program_key(step, point), [None])[0]
+
+
+def finished(call: Call, picks: Any, replay: Any) -> Any:
+    """``replay``, which may be None, with all that PyTorch needs around it. ``picks`` name the operands."""
+    step = Step.forward(call.operator, call.options, settings.choice.backend)
+    if step.backend not in ("auto", "cpu") or launch.prefers_host(step, (None, *call.operands())):
+        return None
+    if not _is_recorded(call.arrays):
+        return replay
+    if not (replay and picks) or call.nhwc or call.unbatched:
+        return None
+    record, step = operators.BINDINGS[call.operator.name][0].recorder.eager, step._replace(backend="cpu")
+    return lambda arrays: record(
+        step, [None, *[None if index is None else arrays[index] for index in picks]], lambda: replay(arrays)
+    )
+
+
+def allocator(result: Tensor) -> Any:
+    shape, strides, dtype, size = tuple(result.shape), result.stride(), result.dtype, result.nbytes
+
+    def allocate(like: Tensor) -> tuple[Tensor, int]:
+        out = like.new_empty_strided(shape, strides, dtype=dtype)
+        memory.prefer_huge_pages(start := out.data_ptr(), size)
+        return out, start
+
+    return allocate
+
+
+address, stride_unit = Tensor.data_ptr, Tensor.element_size
+shortcut.ADAPTERS.update(dict.fromkeys((Tensor, torch.nn.Parameter), sys.modules[__name__]))
+shortcut.SEQUENCES.add(torch.Size)

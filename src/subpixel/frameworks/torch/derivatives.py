@@ -25,6 +25,7 @@ _single_level = find("torch._functorch.utils.enable_single_level_autograd_functi
 _forward_mode = find("torch.autograd.forward_ad._set_fwd_grad_enabled")
 _below_autograd = find("torch._C._AutoDispatchBelowAutograd")
 COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, _below_autograd)
+_FEW = 1 << 18  # values, whose gradients take no longer than asking whether they are wanted
 
 
 def serves(point: Slots) -> bool:
@@ -85,11 +86,17 @@ class Recorder:
         return returned
 
     def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        step, nodes = ctx.step, iter(ctx.next_functions)
+        step, nodes, saved = ctx.step, iter(ctx.next_functions), ctx.saved_tensors
+        edges = [next(nodes)[0] if given else None for given in ctx.given]
         # ``needs_input_grad`` would ignore the ``inputs=`` of this backward pass.
-        wanted = [given and internals.will_run(next(nodes)[0]) for given in ctx.given]
-        rule = step.operator.rule(self._host, step)
-        return None, *rule.vjp(_point(ctx, ctx.saved_tensors), schema.unpack_results(step, grads), wanted)
+        asks = len(edges) - edges.count(None) > 1 and (
+            torch.is_grad_enabled() or sum([t.numel() for t in (*saved, *grads) if t is not None]) > _FEW
+        )
+        wanted = [node is not None and (not asks or internals.will_run(node)) for node in edges]
+        cotangents = (
+            [*grads, *[None] * (len(edges) - 1)] if step.is_forward else schema.unpack_results(step, grads)
+        )
+        return None, *step.operator.rule(self._host, step).vjp(_point(ctx, saved), cotangents, wanted)
 
     def _jvp(self, ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         # Forward mode goes back on for the outer levels, so this level's tangents must come off.

@@ -55,14 +55,21 @@ def _allocate_checked(step: Step, point: Slots) -> list[Any]:
     return allocate(step, point)
 
 
+def prefers_host(step: Step, point: Slots) -> bool:
+    """Whether PyTorch's own kernel is the faster way to this forward pass and its gradients, on the CPU."""
+    if step.backend != "auto" or "host" not in step.operator.backends:
+        return False
+    if not step.operator.module("host").is_faster(*point[1:], step.options):
+        return False
+    borrow_threads()
+    is_whole = all(tensor is None or tensor.untyped_storage().nbytes() for tensor in point)
+    return is_whole and threads.count() == torch.get_num_threads()
+
+
 def eager(step: Step, point: Slots) -> Tensor:
     """The result for plain CPU tensors. A call like an earlier one replays that call's program."""
-    threads.use_host(torch.get_num_threads(), _LIBRARY)
     tensors = [tensor for tensor in point if tensor is not None]
-    kinds = [
-        t is not None and (t.shape, t.stride(), t.dtype, t.untyped_storage().nbytes() > 0) for t in point
-    ]
-    key, pointers = kernels.program_key(step, kinds), [t.data_ptr() for t in tensors]
+    key, pointers = program_key(step, point), [t.data_ptr() for t in tensors]
     if known := cache.get(key):
         program, (shape, strides, size) = known
         out = tensors[0].new_empty_strided(shape, strides)
@@ -73,6 +80,43 @@ def eager(step: Step, point: Slots) -> Tensor:
     out, done = results[0], _fill("cpu", step, results, point)
     kernels.keep_program(key, done, [out.data_ptr(), *pointers], (out.shape, out.stride(), out.nbytes))
     return out
+
+
+def eager_backward(step: Step, point: Slots) -> list[Any]:
+    """As `eager`, for the gradients."""
+    key, pointers = program_key(step, point), [item.data_ptr() for item in point if isinstance(item, Tensor)]
+    if known := cache.get(key):
+        programs, layouts = known
+        results = [like and point[0].new_empty_strided(like[0], like[1], dtype=like[2]) for like in layouts]
+        for result in results:
+            if result is not None:
+                pointers.append(result.data_ptr())
+                memory.prefer_huge_pages(pointers[-1], result.nbytes)
+        for program, picks in programs:
+            program.replay([pointers[pick] for pick in picks])
+        return results
+    results = _allocate_checked(step, point)
+    done = _fill("cpu", step, results, point)
+    pointers += [result.data_ptr() for result in results if result is not None]
+    if done and len(set(pointers)) == len(pointers) and all({*used} <= {*pointers} for _, used in done):
+        programs = [(program, [*map(pointers.index, used)]) for program, used in done]
+        cache.put(key, (programs, [None if x is None else (x.shape, x.stride(), x.dtype) for x in results]))
+    return results
+
+
+def program_key(step: Step, point: Slots) -> tuple[Any, ...]:
+    borrow_threads()
+    return kernels.program_key(
+        step, [layout_of(item) if isinstance(item, Tensor) else item for item in point]
+    )
+
+
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes() > 0
+
+
+def borrow_threads() -> None:
+    threads.use_host(torch.get_num_threads(), _LIBRARY)
 
 
 def _fill(backend: str, step: Step, results: Slots, point: Slots) -> Any:
@@ -90,7 +134,7 @@ def _fill(backend: str, step: Step, results: Slots, point: Slots) -> Any:
             tensors[slot] = tensor.cpu()
     if backend == "gpu":
         return kernels.fill(backend, step, results, [t if t is None else t.detach() for t in tensors])
-    threads.use_host(torch.get_num_threads(), _LIBRARY)
+    borrow_threads()
     for result in results:
         if result is not None:
             memory.prefer_huge_pages(result.data_ptr(), result.nbytes)

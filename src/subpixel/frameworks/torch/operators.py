@@ -37,6 +37,12 @@ def run(step: Step, point: Slots) -> list[Any]:
     operator = step.operator
     if not step.is_forward and isinstance(point[1], Tensor) and operator.having(Role.SOURCE):
         point = put(point, 1, derivatives.like(step, point[1]))
+    if (
+        step.backend == "cpu"
+        and not (step.is_forward or torch.is_grad_enabled())
+        and internals.is_eager(point)
+    ):
+        return launch.eager_backward(step, point)
     binding = BINDINGS[operator.name][not step.is_forward]
     if step.backend != "reference" and internals.is_eager(point, point[step.is_forward].is_cuda):
         return schema.unpack_results(step, binding.direct(step, point))
@@ -58,7 +64,7 @@ class Binding:
         name = operator.name if forward else f"{operator.name}_backward"
         _LIBRARY.define(name + operator.schemas[not forward], tags=_TAGS)
         self.op = op = getattr(torch.ops.subpixel, name).default
-        self._recorder = derivatives.Recorder(op, HOST)
+        self.recorder = derivatives.Recorder(op, HOST)
         _LIBRARY.impl(op, self._kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(op, self._autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(op, self._fake, lib=_LIBRARY)
@@ -69,18 +75,22 @@ class Binding:
         """What the operator returns, for plain tensors."""
         first = point[self.forward]
         backend = "cpu" if first.is_cpu and step.backend in _ON_CPU else _choose(step, point, first.device)
+        if backend == "cpu" and self.forward and launch.prefers_host(step, point):
+            backend = "host"
         if backend not in ("cpu", "gpu"):
             return schema.pack_results(step, composite.run(backend, HOST, step, point), first)
 
         def compute() -> Any:
             if self.forward and backend == "cpu":
                 return launch.eager(step, point)
-            results = launch.run(backend, step, point)
+            results = (
+                launch.eager_backward(step, point) if backend == "cpu" else launch.run(backend, step, point)
+            )
             return results[0] if self.forward else schema.pack_results(step, results, first)
 
         if torch.is_grad_enabled() and True in [t.requires_grad for t in point if isinstance(t, Tensor)]:
             settled = step._replace(backend="cpu" if backend == "cpu" else "triton")
-            return self._recorder.eager(settled, point, compute)
+            return self.recorder.eager(settled, point, compute)
         return compute()
 
     def _unpack(self, arguments: Sequence[Any]) -> tuple[Step, list[Any], str]:
@@ -115,7 +125,7 @@ class Binding:
         if not derivatives.serves(point):
             backend = "reference"
         if backend in ("cpu", "gpu") or _is_onnx_export():  # the exporter must see the operator itself
-            return self._recorder.dispatched(step, point, keyset, arguments)
+            return self.recorder.dispatched(step, point, keyset, arguments)
         return schema.pack_results(step, composite.run(backend, HOST, step, point), arguments[0])
 
     def _vmap(self, info: Any, mapped: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:

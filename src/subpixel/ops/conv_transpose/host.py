@@ -1,4 +1,4 @@
-"""PyTorch's own kernel, for every device but the CPU."""
+"""PyTorch's own kernel, for other devices than the CPU, and for the calls at which it is faster there."""
 
 # mypy: disable-error-code="valid-type"
 
@@ -9,11 +9,39 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 
+from subpixel.cpu import isa
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
 
 def serves(*arguments: Any) -> bool:
     return True
+
+
+def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> bool:
+    """On the CPU. Only ordinary layers go to oneDNN: it trains small and channels-last ones with less ado."""
+    is_training = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
+    if not (is_training or input.dtype == torch.bfloat16):
+        return False
+    (channels, outputs, *kernel), pixels = weight.shape, input.numel() // input.shape[1]
+    channels //= options.groups
+    if input.dtype == torch.bfloat16:
+        is_quick = min(channels, outputs) >= 32 and isa.multiplies_bfloat16()
+    else:
+        is_quick = input.dtype == torch.float32 and min(channels, outputs) >= 8 and input.stride(1) == 1
+    top, bottom, left, right = options.padding
+    axes = zip(kernel, options.stride, (top, left), (bottom, right), input.shape[2:], strict=True)
+    return (
+        is_quick
+        and (options.groups == 1 or channels % 8 == outputs % 8 == 0)
+        and pixels >= channels // 2  # with fewer, packing the weights takes longest
+        and all(other is None or other.dtype == input.dtype for other in (weight, bias))
+        and all(low - s < high <= low < k <= n + 1 and s <= k for k, s, low, high, n in axes)
+        and max(options.dilation) == 1
+        and input.numel() * outputs * options.stride[0] * options.stride[1] < channels * 2**30
+        and isa.current().name in ("avx2", "avx512")
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+    )
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> Tensor:

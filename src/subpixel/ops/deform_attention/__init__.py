@@ -9,7 +9,7 @@ from subpixel.ops.deform_attention.record import OPERATOR, DeformAttention, chec
 from subpixel.ops.public import public
 
 
-@public()
+@public(reads_values=True)
 def deform_attention(
     value: Array,
     spatial_shapes: Array | Sequence[Sequence[int]],

@@ -181,7 +181,7 @@ def resize(
         return pictures.resized(
             picture, options, lambda x, o: framework.run(resize_call(framework, x, o, False))
         )
-    return resize_call(framework, input, options, nhwc)
+    return resize_call(framework, input, options, nhwc, scales is None)
 
 
 def _is_picture(input: Any) -> bool:
@@ -203,7 +203,7 @@ def _is_nhwc(data_format: str, shape: Sequence[int]) -> bool:
     return data_format == "HWC" and len(shape) == 3
 
 
-def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool) -> Call:
+def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool, elastic: bool = False) -> Call:
     """Check the dtype, and view a batch of NHWC images as NCHW."""
     dtype = framework.dtype_name(input)
     if dtype.endswith("not dense") or dtype.startswith(("qint", "quint")):
@@ -221,7 +221,7 @@ def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool) -> Ca
     if options.mode == "nearest" and (like, dtype) in (("torch", "float64"), ("pillow", "uint16")):
         like = f"{like}_{dtype}"
     fields: Any = [axes, *[*options][1:-1], like]  # PyTorch 2.6 cannot trace a named tuple's slice
-    return Call(framework, OPERATOR, (input,), Resize(*fields), as_nchw)
+    return Call(framework, OPERATOR, (input,), Resize(*fields), as_nchw, False, elastic)
 
 
 def _without_symbolic_axes(shape: Sequence[Any], options: Resize) -> Resize:

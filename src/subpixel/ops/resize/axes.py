@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from subpixel.ops.resize.options import TORCH, Resize
 
 MAX_LENGTH = 2**31 - 8
-HALF = Fraction(1, 2)
+HALF, _ZERO = Fraction(1, 2), Fraction(0)
 
 
 class Axis(NamedTuple):
@@ -83,7 +83,7 @@ def split(origin: Fraction, step: Fraction, outputs: Any) -> tuple[Any, Any]:
 
 def _line(n: int, m: int, scale: Fraction, roi: list[Fraction], options: Resize) -> tuple[Fraction, Fraction]:
     """The origin and step of an axis."""
-    mode, zero = options.coordinate_transformation_mode, Fraction(0)
+    mode, zero = options.coordinate_transformation_mode, _ZERO
     if mode == "align_corners":
         step = Fraction(n - 1, m - 1) if m > 1 else zero
         # PyTorch's antialiasing takes the step of aligned corners, but measures it from pixel edges.
@@ -91,13 +91,14 @@ def _line(n: int, m: int, scale: Fraction, roi: list[Fraction], options: Resize)
     if mode == "tf_crop_and_resize":
         start, end = (side * (n - 1) for side in roi)
         return (start, (end - start) / (m - 1)) if m > 1 else ((start + end) / 2, zero)
-    step = 1 / scale
+    outputs, inputs = scale.as_integer_ratio()
+    step = Fraction(inputs, outputs)
     if mode == "asymmetric" or (mode == "pytorch_half_pixel" and m == 1):
         return zero, step
     if mode == "tf_half_pixel_for_nn":
         return step / 2, step
-    centring = (n - m * step) / 2 if mode == "half_pixel_symmetric" else zero
-    return step / 2 - HALF + centring, step
+    origin = Fraction(inputs - outputs, 2 * outputs)  # arithmetic on fractions is slow
+    return (origin + (n - m * step) / 2 if mode == "half_pixel_symmetric" else origin), step
 
 
 def stored(scale: float, like: str) -> float:

@@ -131,7 +131,7 @@ def interpolate(
         "stretch",
         "torch",
     )
-    return resize_call(framework, input, options, nhwc)
+    return resize_call(framework, input, options, nhwc, scale_factor is None)
 
 
 def _by_pytorch(input: Array, nhwc: bool, *arguments: Any) -> Array:

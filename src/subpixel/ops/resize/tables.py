@@ -61,8 +61,9 @@ def axis_taps(input_shape: tuple[int, ...], options: Resize) -> tuple[AxisTaps, 
 
 
 def changing_axes(input_shape: Sequence[int], options: Resize) -> list[Axis]:
-    same_shape = output_shape(input_shape, options) == tuple(input_shape)
-    return [axis for axis in resized_axes(input_shape, options) if not _copies(axis, same_shape, options)]
+    axes = resized_axes(input_shape, options)
+    same_shape = all(axis.n == axis.m for axis in axes)
+    return [axis for axis in axes if not _copies(axis, same_shape, options)]
 
 
 def rounds_each_pass(options: Resize, dtype: Any) -> bool:
@@ -73,12 +74,14 @@ def rounds_each_pass(options: Resize, dtype: Any) -> bool:
 
 
 def pass_order(tables: Sequence[Any], options: Resize) -> tuple[Any, ...]:
-    """Last axis first; but Pillow starts with a height that loses over twice the pixels of the width."""
-    if options.like == "pillow" and len(tables) == 2:
-        rows, columns = tables
-        if rows.n - rows.m > max(2 * (columns.n - columns.m), 0):
-            return rows, columns
+    if len(tables) == 2 and starts_with_rows((tables[0].n, tables[0].m), (tables[1].n, tables[1].m), options):
+        return tuple(tables)
     return tuple(reversed(tables))
+
+
+def starts_with_rows(rows: Sequence[int], columns: Sequence[int], options: Resize) -> bool:
+    """The last axis is first; but Pillow starts with a height that loses over twice the pixels of the width."""
+    return options.like == "pillow" and rows[0] - rows[1] > max(2 * (columns[0] - columns[1]), 0)
 
 
 def _copies(axis: Axis, same_shape: bool, options: Resize) -> bool:
@@ -156,7 +159,7 @@ def stretch(axis: Axis, options: Resize) -> float:
     if not options.antialias:
         return 1.0
     aligned = options.like in TORCH and options.coordinate_transformation_mode == "align_corners"
-    return max(float(axis.step if aligned else 1 / axis.scale), 1.0)
+    return max(float(axis.step) if aligned else axis.scale.denominator / axis.scale.numerator, 1.0)
 
 
 def filter_width(axis: Axis, options: Resize) -> int:

@@ -11,7 +11,7 @@ from subpixel.ops.roi_align import checks
 from subpixel.ops.roi_align.record import IMAGES, VOLUMES
 
 
-@public(scripted="torchvision.ops:roi_align")
+@public(scripted="torchvision.ops:roi_align", reads_values=True)
 def roi_align(
     input: Array,
     boxes: Array | Sequence[Array],
@@ -68,7 +68,7 @@ def roi_align(
     )
 
 
-@public()
+@public(reads_values=True)
 def roi_align3d(
     input: Array,
     boxes: Array | Sequence[Array],

@@ -11,14 +11,21 @@ import numpy as np
 
 from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
-from subpixel.ops.resize.cpu import long_axes
+from subpixel.ops.resize.cpu import long_axes, picture_plan
+from subpixel.ops.resize.cpu.elastic import Elastic
 from subpixel.ops.resize.cpu.plan import Pass, passes, picks, tiling
 from subpixel.ops.resize.cpu.records import Blending, Picking
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_each_pass
 
+__all__ = ["Elastic", "backward", "forward"]
+
 
 def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | None:
+    if options.mode != "nearest":
+        layouts = [(array.shape, array.strides, array.dtype) for array in (out, input)]
+        if program := picture_plan.program(options, threads.count(), *layouts):
+            return program.apply([out, input])
     if axes := long_axes.find(input.shape, options):
         long_axes.forward(out, input, axes, options)
         return None
@@ -36,8 +43,8 @@ def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | 
     return done
 
 
-def backward(grads: Sequence[np.ndarray], grad: np.ndarray, options: Resize) -> None:
-    (result,) = grads
+def backward(grads: Sequence[np.ndarray], grad: np.ndarray, options: Resize) -> list[work.Done] | None:
+    (result,), done = grads, None
     axes, target = long_axes.find(result.shape, options), result
     if grad.dtype.kind == "c":  # nearest resizing takes complex numbers: pairs of reals
         target = np.empty((*result.shape, 2), result.real.dtype)
@@ -46,9 +53,10 @@ def backward(grads: Sequence[np.ndarray], grad: np.ndarray, options: Resize) -> 
         long_axes.backward(target, grad, axes, options, grad.shape[: result.ndim])
     else:
         tables = [table.transposed for table in axis_taps(result.shape, options)]
-        _apply(target, grad, tables, _blending, views.real_type((grad,)))
+        done = _apply(target, grad, tables, _blending, views.real_type((grad,)))
     if target is not result:
         result[...] = target.view(result.dtype)[..., 0]
+    return [done] if done else None
 
 
 def _as_stored(value: float, dtype: np.dtype) -> Any:
@@ -79,39 +87,58 @@ def _apply(
     if not out.flags.c_contiguous:  # then it is channels-last
         order = (0, *order[2:], 1)
         out, input = out.transpose(order), input.transpose(order)
-    source, done = np.ascontiguousarray(input), None
-    steps = passes(source.shape, order, tuple(tables), pairs)
+    steps = passes(input.shape, order, tuple(tables), pairs)
+    source = input.reshape(steps[0][1])
+    if source.strides[2] != source.itemsize or min(source.strides) < 0:
+        source = source.copy()
+    if not source.dtype.hasobject:
+        layouts = out.dtype, between, source.dtype, source.strides
+        return _program(kind, steps, threads.count(), layouts).apply([out, source])
     for step, before, after in steps:
-        target = out.reshape(after) if step is steps[-1][0] else memory.empty(after, between)
-        source = source.reshape(before)
-        if source.dtype.hasobject:
-            _pick_objects(target, source, step)
-        else:
-            layouts = tuple([(array.shape, array.strides, array.dtype) for array in (target, source)])
-            done = _program(kind, step, threads.count(), layouts).apply([target, source])
+        target = out.reshape(after) if step is steps[-1][0] else np.empty(after, between)
+        _pick_objects(target, source.reshape(before), step)
         source = target
-    return done if len(steps) == 1 else None
+    return None
 
 
 @cached
-def _program(kind: Any, step: Pass, count: int, layouts: tuple[Any, ...]) -> work.Program:
-    program = work.Program()
-    program.plan, launch = kind(*[program.array(*layout) for layout in layouts], step, count)
-    program.run(launch)
+def _program(kind: Any, steps: Any, count: int, layouts: tuple[Any, ...]) -> work.Program:
+    (last, between, first, strides), program = layouts, work.Program()
+    out, source, program.plan = (
+        program.array(steps[-1][2], None, last),
+        program.array(steps[0][1], strides, first),
+        [],
+    )
+    for step, before, after in steps:
+        target = (
+            out
+            if step is steps[-1][0]
+            else memory.borrowed(program.take(math.prod(after) * between.itemsize), after, between)
+        )
+        plan, launch = kind(target, source.reshape(before), step, count)
+        program.plan.append(plan)
+        program.run(launch)
+        source = target
     return program
 
 
 def _pick_objects(target: np.ndarray, source: np.ndarray, step: Pass) -> None:
     """References must be counted, so NumPy copies them."""
     plan = picks(step, source.itemsize)
-    picked = source.reshape(-1, *plan.fields[2:4], plan.fields[6] // source.itemsize)
+    height, width = (1 if isinstance(axis, int) else axis.n for axis in (step.rows, step.columns))
+    picked = source.reshape(
+        -1, height, width, step.inner * (step.columns if isinstance(step.columns, int) else 1)
+    )
     target[...] = picked[:, plan.tables[0]][:, :, plan.tables[1]].reshape(target.shape)
 
 
 def _picking(target: np.ndarray, source: np.ndarray, step: Pass, count: int) -> tuple[Any, work.Launch]:
     plan = picks(step, source.itemsize)
-    record = Picking(memory.address(source), memory.address(target), plan.shuffles, *plan.fields)
-    workers = views.workers(count, target.nbytes // 8)
+    strides = source.strides[isinstance(step.rows, int)], source.strides[1]
+    record = Picking(memory.address(source), *strides, memory.address(target), plan.shuffles, *plan.fields)
+    workers = views.workers(
+        count, max(target.nbytes // 8, 2 * target.size // step.inner // (1 + 7 * bool(plan.shuffles.chunks)))
+    )
     return plan, work.prepare(
         f"{__package__}.pick:pick", views.FLOAT32, plan.tasks, (record,), workers=workers
     )

@@ -25,14 +25,32 @@ def find(shape: tuple[int, ...], options: Resize) -> list[Axis]:
     """All the axes that change, if one is long; else none."""
     if options.coordinate_transformation_mode == "tf_crop_and_resize":  # its outputs may run backwards
         return []
-    if options.mode not in _FILTERS or (options.mode == "area" and options.like not in TORCH):
-        return []
     axes = changing_axes(shape, options)
+    if not all(line_of(axis, options, np.empty(3))[0].width for axis in axes):
+        return []
     limits = [LONG if math.prod(shape) < _GROUP * axis.n else TOO_LONG for axis in axes]
     is_long = any(
         axis.m * filter_width(axis, options) > most for axis, most in zip(axes, limits, strict=True)
     )
     return sorted(axes, key=lambda axis: axis.m / axis.n) if is_long else []
+
+
+def line_of(axis: Axis, options: Resize, numbers: np.ndarray) -> tuple[Line, int, int]:
+    """With the floor and part of the first output. The width is 0 if the kernel cannot find the weights."""
+    (origin, below), (step, under) = axis.origin.as_integer_ratio(), axis.step.as_integer_ratio()
+    denominator = math.lcm(below, under)
+    if (
+        options.mode not in _FILTERS
+        or (options.mode == "area" and options.like not in TORCH)
+        or denominator >> 62
+    ):
+        return Line(axis.n, axis.m, 0, 0, 1, Filter.AREA, 0, False, 0, 0), 0, 0
+    numbers[:] = options.cubic_coeff_a, 1 / stretch(axis, options), options.radius
+    line = Line(
+        axis.n, axis.m, *divmod(step * (denominator // under), denominator), denominator,
+        _FILTERS[options.mode], filter_width(axis, options), options.exclude_outside, memory.address(numbers), 0,
+    )  # fmt: skip
+    return line, *divmod(origin * (denominator // below), denominator)
 
 
 def forward(out: np.ndarray, input: np.ndarray, axes: Sequence[Axis], options: Resize) -> None:
@@ -81,14 +99,11 @@ def _stream(
         for array, length in ((inputs, axis.n), (outputs, axis.m))
     )
     real, width = views.real_type((inputs, outputs)), filter_width(axis, options)
-    denominator = math.lcm(axis.origin.denominator, axis.step.denominator)
-    origin, step = int(axis.origin * denominator), int(axis.step * denominator)
-    bands = np.array(_bands(axis, origin, step, denominator, width, picks, backward), np.int64)
-    numbers = np.array([options.cubic_coeff_a, 1 / stretch(axis, options), options.radius])
-    line = Line(
-        axis.n, axis.m, *divmod(step, denominator), denominator, _FILTERS[options.mode], width,
-        options.exclude_outside, memory.address(numbers), 0 if picks is None else memory.address(picks),
-    )  # fmt: skip
+    numbers = np.empty(3)
+    line, floor, part = line_of(axis, options, numbers)
+    line = line._replace(picks=0 if picks is None else memory.address(picks))
+    origin, step = floor * line.denominator + part, line.whole * line.denominator + line.part
+    bands = np.array(_bands(axis, origin, step, line.denominator, width, picks, backward), np.int64)
 
     outer, lines, _ = inputs.shape
     span, own = int((bands[:, 3] - bands[:, 2]).max()), work.Private()

@@ -41,10 +41,14 @@ def _pick_rows(a: Any, target: Pointer, source: Pointer, rows: Value) -> None:
             continue
         for copies in cases((2, rows > 1), (1, None)):
             if way == "shuffle":
-                for chunk in loop(0, a.shuffles.chunks):
-                    window = (source.of(build.real) + a.shuffles.places[2 * chunk + 1]).load(lanes)
-                    picks = (a.shuffles.lanes.of(I32) + chunk * lanes).load(lanes)
-                    store(a.shuffles.places[2 * chunk] * size_of(build.real), permuted(window, picks), copies)
+                for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16)]):
+                    for chunk in loop(0, a.shuffles.chunks):
+                        window = (
+                            (source.of(kind) + a.shuffles.places[2 * chunk + 1]).load(lanes).to(I32, False)
+                        )
+                        picks = (a.shuffles.lanes.of(I32) + chunk * lanes).load(lanes)
+                        picked = permuted(window.bits_as(build.real), picks).bits_as(I32).to(kind)
+                        store(a.shuffles.places[2 * chunk] * size_of(kind), picked, copies)
             else:
                 for column in loop(0, count):
                     pixel = source + a.columns[column] * item
@@ -56,8 +60,15 @@ def _pick_rows(a: Any, target: Pointer, source: Pointer, rows: Value) -> None:
 def _pick_items(a: Any, target: Pointer, source: Pointer) -> None:
     count, item = a.target_columns, a.item
     for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16, I64)], (None, None)):
-        if kind is None:
-            for column in loop(0, count):
+        if kind is None:  # copy a power of two of bytes, of which the next pixel overwrites the rest
+            for size, known in cases(
+                ((4, 3), item.equals(3)), *[((n, item), item <= n) for n in (8, 16, 32, _LINE)]
+            ):
+                for first, last, step in ((0, a.roomy & -4, 4), (a.roomy & -4, a.roomy, 1)):
+                    for column in loop(first, last, step):
+                        for at in (column + i for i in range(step)):
+                            (target + at * known).store((source + a.columns[at] * known).load(size))
+            for column in loop(a.roomy, count):
                 (target + column * item).copy_from(source + a.columns[column] * item, item)
             continue
         for first, last, step in ((0, count & -4, 4), (count & -4, count, 1)):
@@ -68,12 +79,12 @@ def _pick_items(a: Any, target: Pointer, source: Pointer) -> None:
 
 @kernel
 def pick(a: Any, task: int) -> None:
-    line, source_line = a.target_columns * a.item, a.source_columns * a.item
+    line = a.target_columns * a.item
     index, last = task * a.band, min((task + 1) * a.band, a.total)
     outer, row = index // a.target_rows, index % a.target_rows
     while index < last:
         rows = 2 if index + 1 < last and row + 1 < a.target_rows and a.rows[row + 1] == a.rows[row] else 1
-        source = a.source + (outer * a.source_rows + a.rows[row]) * source_line
+        source = a.source + (outer * a.source_plane + a.rows[row] * a.source_row)
         _pick_rows(a, a.target + index * line, source, rows)
         index, row = index + rows, row + rows
         if row == a.target_rows:

@@ -35,7 +35,7 @@ class Pass(NamedTuple):
 @cached
 def passes(
     shape: tuple[int, ...], order: tuple[int, ...], tables: tuple[AxisTaps, ...], pairs: bool
-) -> list[tuple[Pass, tuple[int, int, int], tuple[int, int, int]]]:
+) -> tuple[tuple[Pass, tuple[int, int, int], tuple[int, int, int]], ...]:
     """Each pass with the shapes of its source and target. ``shape`` lists the axes of ``order``.
 
     Without ``pairs``, the tables are taken one at a time, as they come.
@@ -59,7 +59,7 @@ def passes(
         n, p, m, q = step.sizes
         found.append((step, (step.outer, n, p * step.inner), (step.outer, m, q * step.inner)))
         lengths[first : last + 1] = [table.m for table in taken]
-    return found
+    return tuple(found)
 
 
 def _is_small(pair: list[AxisTaps]) -> bool:
@@ -96,23 +96,22 @@ class Picks(NamedTuple):
 
 
 def picks(step: Pass, itemsize: int) -> Picks:
-    (source_rows, source_columns, rows, columns), item, outer = step.sizes, step.inner * itemsize, step.outer
+    (_, source_columns, rows, columns), item, outer = step.sizes, step.inner * itemsize, step.outer
     tables, shuffles = [_picked(step.rows), _picked(step.columns)], Shuffles()
     if isinstance(step.rows, int):
-        outer, source_rows, rows = rows, 1, 1
+        outer, rows = rows, 1
     if isinstance(step.columns, int):
         item, source_columns, columns = item * columns, 1, 1
-    elif item == 4:
+    elif item in (1, 2, 4):
         whole = np.array([[0, columns, 0, source_columns]])
         shuffles = _shuffles(step.columns, whole, np.dtype(np.float32), tables)
     band = 4 * max((32 << 10) // (columns * item), 1)
     fields = (
         *map(memory.address, tables[:2]),
-        source_rows,
-        source_columns,
         rows,
         columns,
         item,
+        int(np.argmax(np.append(tables[1][: columns - 1] == source_columns - 1, True))),
         outer * rows,
         band,
     )

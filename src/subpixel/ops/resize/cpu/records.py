@@ -3,7 +3,18 @@
 import enum
 from typing import NamedTuple
 
-from subpixel.cpu.records import Bytes, Doubles, Ints, OwnDoubles, OwnReals, Reals, View
+from subpixel.cpu.records import (
+    Address,
+    Bytes,
+    Doubles,
+    Ints,
+    OwnBytes,
+    OwnDoubles,
+    OwnInts,
+    OwnReals,
+    Reals,
+    View,
+)
 
 
 class Order(enum.IntEnum):
@@ -53,15 +64,16 @@ class Blending(NamedTuple):
 
 class Picking(NamedTuple):
     source: Bytes
+    source_plane: Address  # strides, in bytes
+    source_row: Address
     target: Bytes
     shuffles: Shuffles
     rows: Ints
     columns: Ints
-    source_rows: int
-    source_columns: int
     target_rows: int
     target_columns: int
     item: int  # bytes
+    roomy: Address  # the first columns, after which a pixel follows in both rows
     total: int  # rows of all planes
     band: int
 
@@ -77,7 +89,7 @@ class Filter(enum.IntEnum):
 class Line(NamedTuple):
     """Where an axis's outputs lie: each is ``whole + part / denominator`` after the one before."""
 
-    n: int
+    n: Address
     m: int
     whole: int
     part: int
@@ -101,3 +113,75 @@ class Stream(NamedTuple):
     weights: OwnDoubles
     near: OwnReals  # [input of the band][line]
     far: OwnReals  # [output of the chunk][line]
+
+
+class Traits(NamedTuple):
+    """Chooses a compiled variant for pictures."""
+
+    stored: str
+    channels: int
+
+
+class Band(NamedTuple):
+    """An axis as a matrix in which each output has as many neighbouring taps."""
+
+    floor: int  # and part: where the first output lies
+    part: int
+    antialias: int
+    taps: int
+    firsts: Ints  # ascending
+    weights: Reals  # [output][tap]
+
+
+class Tables(NamedTuple):
+    ranks: Ints  # [row + 1]: how many rows before it have a weight
+    needed: Ints  # [rank]: the row
+    starts: Ints  # [vector][slot]: its first value in a row
+    across: Reals  # [vector][step][slot][tap]
+    channels: int
+    pixels: int  # in whole blocks
+    slots: int  # of a vector
+    taps: int  # of a step
+    steps: int
+    is_elastic: int  # whether the lines have only their lengths
+    weights: OwnDoubles
+
+
+class Frame(NamedTuple):
+    """Where the pictures are. Strides are in bytes."""
+
+    source: Address
+    source_picture: Address
+    source_row: Address
+    target: Address
+    target_picture: int
+    target_row: int
+    target_channel: int  # if not 0, the target has planes although the source has none
+    height: int  # of the target
+    width: int
+    rounds: int  # whether to round between the axes
+    bands: int
+    row: OwnBytes  # one of the target, before it is split into planes
+
+
+class Blend(NamedTuple):
+    source_bytes: Address  # of a row of the source,
+    slack: int  # and beyond it that may be loaded
+    source_end: Address
+    taps: int  # the band of the rows
+    firsts: Ints
+    down: Reals
+    ranks: Ints  # as in Tables
+    needed: Ints
+    starts: Ints
+    across: Reals
+    blocks: int
+    steps: int
+    unit: int  # steps that one load serves
+    windows: int  # if not 0, a slot is a lane, and a block's taps are permuted out of this many vectors
+    line: int  # from row to row of the ring
+    mask: int  # its rows, less one
+    spare: OwnBytes
+    lines: OwnInts  # addresses
+    shares: OwnReals
+    ring: OwnReals

@@ -23,7 +23,7 @@ def _filter(line: Any, t: float) -> float:
 
 
 @kernel
-def _weigh(line: Any, weights: Any, output: int, floor: int, part: int) -> tuple[int, float]:
+def weigh(line: Any, weights: Any, output: int, floor: int, part: int) -> tuple[int, float]:
     """The pixel of the first weight, which may lie outside, and the factor that makes them add up to 1."""
     if line.filter == Filter.NEAREST:
         weights[0] = 1
@@ -33,6 +33,10 @@ def _weigh(line: Any, weights: Any, output: int, floor: int, part: int) -> tuple
         for tap in range(line.width):
             weights[tap] = first + tap < end
         return first, 1 / (end - first)
+    if line.filter == Filter.LINEAR and line.numbers[1] == 1 and 0 <= floor < line.n - 1:  # the commonest
+        weights[1] = part / line.denominator
+        weights[0] = 1 - weights[1]
+        return floor, 1.0
     before = line.width // 2 - 1
     first, position, total = floor - before, before + part / line.denominator, 0.0
     for tap in range(line.width):
@@ -66,7 +70,7 @@ def stream(line: Any, s: Any, task: int) -> None:
         else:
             clear(s.far, count * lines)
         for index in range(count):
-            first, factor = _weigh(line, s.weights, chunk + index, floor, part)
+            first, factor = weigh(line, s.weights, chunk + index, floor, part)
             far = s.far + index * lines
             for tap in range(line.width):
                 pixel, weight = min(max(first + tap, 0), line.n - 1), s.weights[tap] * factor

@@ -25,26 +25,28 @@ def forward(
 
 def backward(
     grads: Sequence[Any], grad: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler
-) -> None:
+) -> list[work.Done] | None:
     where, (d_input, d_positions, d_matrix) = _Where(positions, matrix, options, len(grad)), grads
+    done = []
     image, rows = (grad, _flat(input)) if options.verb == "splat" else (input, _flat(grad))
     real = views.real_type((image, rows))
     if options.verb == "splat" or d_positions is not None or d_matrix is not None:
         image = _readable(image, rows, options)
     if d_input is not None and options.verb == "splat":
         with _for_each_item(_flat(d_input), len(grad), real) as values:
-            where.run("gather", image, values)
+            done.append(where.run("gather", image, values))
     elif d_input is not None:
-        where.run("scatter", d_input, rows)
+        done.append(where.run("scatter", d_input, rows))
     if d_positions is not None:
         with _for_each_item(_components(d_positions, options), len(grad), real) as slopes:
-            where.run("dot", image, rows, slopes)
+            done.append(where.run("dot", image, rows, slopes))
     if d_matrix is not None:
         count, (matrices, height, width) = rows.shape[2], d_matrix.shape
         tasks = -(-count // task_length(len(grad), count, threads.count()))
         sums = memory.empty((len(grad), tasks, width * width), np.float64)
         where.run("dot", image, rows, sums)
         sampling.sum_into(d_matrix, sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1))
+    return None if d_matrix is not None or None in done else done  # type: ignore[return-value]
 
 
 class _Where:

@@ -85,7 +85,8 @@ class _Planner:
             image.shape[2:], image.itemsize, positions.itemsize, problem.is_matrix
         )
         self.samples = problem.items * rows.shape[2] * self.taps**self.rank
-        self.workers = views.workers(problem.threads, self.samples * (1 + image.shape[1] // 4))
+        effort = 2 * self.samples * (1 + image.shape[1] // 4) + 12 * problem.items * rows.shape[2]
+        self.workers = views.workers(problem.threads, effort + image.size // 4 * (problem.verb == "scatter"))
         self.own = work.Private()
 
     def kept(self, table: np.ndarray) -> np.ndarray:

@@ -7,7 +7,19 @@ import numpy as np
 
 from subpixel.cpu import memory, sampling, threads, views, work
 from subpixel.cpu.sampling_plan import Problem, convolution
+from subpixel.ops.conv_transpose.cpu import problem as call
 from subpixel.ops.conv_transpose.record import ConvTranspose
+
+_PLANNING = 300_000  # what Python takes in each call
+
+
+def cost(problem: call.Problem) -> float:
+    """Roughly, in multiplications of vectors."""
+    (images, channels, pixels), (_, outputs, taps) = problem.input.shape, problem.weight.shape
+    lanes, groups = problem.lanes, problem.groups
+    tap = groups * (outputs * call.ceil(channels // groups, lanes) * 1.05 + 25 + 4 * outputs / lanes)
+    moved = 6 * (problem.input.size + problem.result.size) + 12 * problem.weight.size
+    return images * pixels * taps * tap + moved / lanes + _PLANNING
 
 
 def forward(

@@ -1,0 +1,55 @@
+"""Plan a product that reads its weights where they lie.
+
+That needs *columns* in the weights' own order: for each pixel a row of (channel, tap), which ends in zeros.
+"""
+
+import numpy as np
+
+from subpixel.cpu import isa, memory, views, work
+from subpixel.cpu.records import Lean, View
+from subpixel.cpu.sampling_plan import unaliased
+
+_CHUNK = 4096  # bytes of a row
+_TILE = 96
+
+
+def as_matrix(weight: np.ndarray) -> np.ndarray | None:
+    """A (row, channel, tap) array as (1, row, term), if each row is dense."""
+    (rows, channels, taps), size = weight.shape, weight.itemsize
+    if not (weight[0].flags.c_contiguous or weight[0].flags.f_contiguous):
+        return None
+    return memory.borrowed(
+        memory.address(weight), (1, rows, channels * taps), weight.dtype, (0, weight.strides[0], size)
+    )
+
+
+def columns(program: work.Program, weight: np.ndarray, pixels: int, real: np.dtype) -> View:
+    """Room for the columns, to be written as (pixel, channel, tap)."""
+    step = unaliased(weight[0].size + 16) * real.itemsize
+    strides = (weight.shape[2], 1) if weight[0].flags.c_contiguous else (1, weight.shape[1])
+    return View(
+        program.take(pixels * step), views.real_mover(real, True), step, *[n * real.itemsize for n in strides]
+    )
+
+
+def multiplying(
+    result: np.ndarray, matrix: np.ndarray, filled: View, bias: View, real: np.dtype, threads: int
+) -> tuple[work.Launch, np.ndarray]:
+    """With the table that it points to."""
+    (images, rows, pixels), depth, size = result.shape, matrix.shape[2], real.itemsize
+    total, lanes, own = images * pixels, isa.current().lanes(size), work.Private()
+    workers = views.workers(threads, (total + 4) * matrix.size // lanes)
+    tile, chunk = -(-total // -(-total // _TILE) // 4) * 4, _CHUNK // size
+    chunk = -(-depth // -(-depth // chunk) // 16) * 16
+    share = min(max(rows // (8 * workers) // 6, 1), 16) * 6
+    table = np.concatenate(
+        [np.arange(total) * (filled.image // size), np.arange(0, chunk + 2 * lanes, lanes)], dtype=np.int64
+    )
+    record = Lean(
+        views.view(matrix, real), matrix.dtype == real, filled.address, views.view(result, real, True), bias,
+        rows, depth, pixels, total, share, tile, chunk, memory.address(table), memory.address(table[total:]),
+        own.take(share * tile * size), own.take(6 * chunk * size),
+    )  # fmt: skip
+    tasks = -(-rows // share) * -(-total // tile)
+    name = "subpixel.cpu.kernels.lean:multiply"
+    return work.prepare(name, real, tasks, (record,), workers=workers, private=own.size), table
