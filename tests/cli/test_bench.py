@@ -10,8 +10,20 @@ import pytest
 import torch
 from support.peers import OWN_BACKBONE, needs, require
 
-from subpixel.bench import detectors, latency, memory, model, operators, runtimes
-from subpixel.bench.plan import DETECTORS
+from subpixel.bench import (
+    detectors,
+    draws,
+    latency,
+    loader,
+    memory,
+    model,
+    operators,
+    race,
+    runtimes,
+    shapes,
+    suite,
+)
+from subpixel.bench.plan import DETECTORS, EVERY_OPERATOR
 from subpixel.bench.race import Pace
 from subpixel.catalog import OPERATORS
 from subpixel.cli import main
@@ -50,8 +62,11 @@ def cut_down(workload):
 @pytest.fixture(autouse=True)
 def _one_round(monkeypatch):
     require("torchvision")
-    monkeypatch.setattr(operators, "FULL", ONCE)
-    monkeypatch.setattr(operators, "QUICK", ONCE)
+    for module in (operators, suite):
+        monkeypatch.setattr(module, "FULL", ONCE)
+        monkeypatch.setattr(module, "QUICK", ONCE)
+    monkeypatch.setattr(race, "_let_threads_sleep", lambda: None)
+    monkeypatch.setattr(race.gc, "collect", lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +110,54 @@ def test_the_command_writes_tables_json_and_a_chart(tmp_path, monkeypatch, capsy
     assert set(training["seconds"]) == {*forward["seconds"], "gradient penalty", "subpixel on JAX"}
     assert set(forward["seconds"]) == {"subpixel", "torchvision", "floor", "float16", "bfloat16"}
     assert 0 < training["memory"]["subpixel"]["NCHW"] < training["memory"]["limit"]["NCHW"]
-    assert len(report["targets"]) == 9
-    assert all(target["partial"] and target["label"] in printed for target in report["targets"])
+    assert "targets" not in report and "short" not in printed
     assert require("PIL.Image").open(chart).format == "PNG"
     assert kernel_calls["cpu.deform_conv2d.backward"]
+
+
+@pytest.fixture
+def small_draws(monkeypatch):
+    for name, value in {"VALUES": (2**10, 2**11), "_RESULT": 2**10, "_SAMPLES": 2**14}.items():
+        monkeypatch.setattr(draws, name, value)
+    monkeypatch.setattr(draws, "_DTYPES", ("float32",))
+
+
+def test_a_random_run_compares_every_operator_and_lists_the_worst(small_draws, tmp_path, capsys):
+    count, figures = len(EVERY_OPERATOR), tmp_path / "figures.json"
+    words = ["--seed", "3", "--quick", "--skip", "openvino", "jax", "--json", str(figures)]
+    assert main(["bench", "--random", str(count), *words]) == 0
+    rows, printed = json.loads(figures.read_text())["rows"], capsys.readouterr().out
+    assert [row["operator"] for row in rows] == list(EVERY_OPERATOR)
+    assert all("subpixel" in row["seconds"] and len(row["seconds"]) > 1 for row in rows)
+    listed = [
+        line.split("|") for line in printed.partition("lowest speed-ups")[2].splitlines() if "#" in line
+    ]
+    ratios = [float(cells[-2].strip(" ×")) for cells in listed]
+    assert len(ratios) == count and ratios == sorted(ratios)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_random_call_has_a_peer_in_any_dtype(dtype, small_draws):
+    (draw,) = draws.draws(1, 0, ["deform_conv2d"], ["forward"])
+    row = operators.against_peers(draw.build(), "forward", CPU, (), ONCE, ["channels-last"], dtype)
+    assert set(row.seconds) == {"subpixel", "torchvision" if dtype == "float64" else "cast to float32"}
+
+
+def test_the_loaders_peers_agree(monkeypatch):
+    require("cv2")
+    monkeypatch.setattr(loader, "PICTURES", [row for row in loader.PICTURES if row[0] != (1080, 1920)])
+    rows = list(loader.measure(ONCE, ()))
+    assert all(not row.left_out and {"subpixel", "torch"} <= set(row.seconds) for row in rows)
+    assert sum("opencv" in row.seconds for row in rows) == 5
+
+
+def test_a_narrow_transposed_convolution_is_timed_with_and_without_a_bias(monkeypatch, tmp_path):
+    monkeypatch.setattr(shapes, "_SMALL_MAPS", ())
+    monkeypatch.setattr(shapes, "_TRANSPOSED", shapes._TRANSPOSED[-1:])
+    assert main(["bench", "shapes", "--skip", "openvino", "jax", "--json", str(tmp_path / "rows.json")]) == 0
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["name"].endswith("no bias") for row in rows] == [False, False, True, True]
+    assert all({"subpixel", "torch"} <= set(row["seconds"]) for row in rows)
 
 
 def test_scratch_memory_is_the_peak_of_a_step():
@@ -171,6 +230,13 @@ def test_first_calls_compile_in_one_process_and_load_in_the_next():
         (["--device", "abacus"], "cannot use 'abacus'"),
         (["--device", "cuda:99"], "cannot use 'cuda:99'"),
         (["kvstore", "--device", "cuda"], "only with --device cpu"),
+        (["--random", "0"], "--random must be from 1 to"),
+        (["--random", "1000000"], "--random must be from 1 to"),
+        (["--random", "5", "--seed", "-1"], "--seed must not be negative"),
+        (["--seed", "1"], "--seed goes with --random"),
+        (["model", "--random", "5"], "cannot draw 'model'"),
+        (["--random", "5", "--chart", "chart.png"], "--chart"),
+        (["--random", "5", "--rows", "#9:"], "no row contains '#9:'"),
     ],
 )
 def test_bad_requests_get_one_line(words, complaint, capsys):

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from subpixel.bench import race as method
-from subpixel.bench.plan import RESNET, Plan
+from subpixel.bench.plan import EVERY_OPERATOR, RESNET, Plan
 from subpixel.bench.race import Contestant, Pace, difference, race
 from subpixel.bench.results import Report, Row
 from subpixel.bench.tables import markdown
-from subpixel.bench.verdicts import verdicts
 
 CPU = torch.device("cpu")
 PACE = Pace(rounds=3, turn=0, budget=10, fewest=1)
@@ -78,28 +77,45 @@ def test_the_peer_is_taken_in_our_layout_or_in_its_only_one():
     assert row.time("floor", "NCHW") == 0.5
 
 
-def test_targets_use_geometric_means_and_must_hold_in_each_layout():
+def test_the_summary_has_geometric_means_and_the_lowest_of_each_layout():
     def row(name, ours, theirs):
         seconds = {"subpixel": ours, "torchvision": {"NCHW": theirs}, "floor": both(1, 0.5)}
         return Row("deform_conv2d", name, "training", seconds)
 
     rows = [row("EDVR", both(1, 2), 10), row("Depthwise", both(10, 20), 900)]
     report = Report("cpu", {}, rows, {"Tiny call, NumPy": 1e-4, "Later process, first call": 1.5})
-    mean, floor, tiny, later = verdicts(report)
-    assert (mean.figures, mean.met, mean.partial) == (pytest.approx(both(30, 15)), False, True)
-    assert (floor.figures, floor.met) == (pytest.approx(both(2, 4)), False)
-    assert (tiny.met, later.met) == (True, False)
     lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown(report).splitlines()]
     assert ["EDVR", "1000 / 2000", "10000", "500", "10.0× / 5.00×", "2.00× / 4.00×"] in lines
-    assert ["deform_conv2d", "Tiny call, NumPy", "≤ 150 µs", "100 µs", "met"] in lines
+    assert ["deform_conv2d", "training", "2", "30.0× / 15.0×", "10.0× / 5.00×"] in lines
+    assert ["Tiny call, NumPy", "0.10"] in lines
 
 
-def test_gpu_targets_include_peak_memory():
-    seconds, memory = ({"subpixel": ours, "torchvision": {"NCHW": 10}} for ours in (both(2, 4), both(4, 6)))
-    time, peak = verdicts(Report("cuda", {}, [Row("deform_conv2d", "EDVR", "training", seconds, memory)]))
-    assert (time.figures, time.met) == (pytest.approx(both(5, 2.5)), False)
-    assert time.bound == 3
-    assert (peak.figures, peak.met) == (pytest.approx(both(0.4, 0.6)), False)
+def test_draws_follow_from_the_seed_and_cover_all_choices():
+    some, more, other = (
+        Plan(random=count, seed=seed).draws() for count, seed in ((20, 0), (200, 0), (20, 1))
+    )
+    assert some == more[:20] and all(a != b for a, b in zip(some, other, strict=True))
+    assert {draw.operator for draw in more} == set(EVERY_OPERATOR)
+    assert {draw.dtype for draw in more} == {"float32", "float64", "float16", "bfloat16", "uint8"}
+    assert len({(draw.layout, draw.phase) for draw in more}) == 4
+    assert Plan(random=20, rows=("#17:",)).draws() == [some[17]]
+
+
+def test_the_worst_of_a_random_run_are_raced_again_until_all_listed_have_been(monkeypatch):
+    from subpixel.bench import suite
+
+    calls, short, full = [], [0.5, 0.6, 3, 0.9], [2, 0.7, 3, 1]
+
+    def measure(number, phase, device, missing, pace, layouts, dtype):
+        calls.append(number)
+        theirs = (full if pace is method.FULL else short)[number]
+        return Row("resize", "", phase, {"subpixel": {"NCHW": 1}, "torch": {"NCHW": theirs}})
+
+    monkeypatch.setattr(suite, "WORST", 2)
+    monkeypatch.setattr(suite.Draw, "build", lambda draw: draw.number)
+    monkeypatch.setattr(suite.operators, "against_peers", measure)
+    rows = suite._drawn(Plan(random=4), CPU, (), print)
+    assert (calls, [row.worst for row in rows]) == ([0, 1, 2, 3, 0, 1, 3], full)
 
 
 def test_the_clock_waits_for_an_accelerator_on_both_sides(monkeypatch):
@@ -115,9 +131,9 @@ def test_the_clock_waits_for_an_accelerator_on_both_sides(monkeypatch):
 @pytest.mark.parametrize(
     ("plan", "workloads", "others"),
     [
-        (Plan(), 51, ["ndimage", "latency", "model", "kvstore"]),
+        (Plan(), 51, ["shapes", "loader", "ndimage", "latency", "model", "kvstore"]),
         (Plan(quick=True), 51, []),
-        (Plan(device="cuda:1"), 51, ["model"]),
+        (Plan(device="cuda:1"), 51, ["shapes", "model"]),
         (Plan(names=("deform_conv2d",)), 9, ["latency"]),
         (Plan(rows=("resnet", "EDVR")), 4, []),
         (Plan(names=("model", "roi_align", "roi_align"), quick=True), 3, ["model"]),
@@ -139,15 +155,13 @@ def test_which_models_a_plan_covers():
     assert covered(names=("model",), rows=("resnet",)) == ["Res 384 training"]
 
 
-def test_each_model_is_judged_and_drawn_on_its_own():
+def test_each_model_is_drawn_on_its_own():
     from subpixel.bench import chart
 
     rows = [
         Row("model", name, "training", {"subpixel": {"NCHW": 1}, "unpatched": {"NCHW": theirs}})
         for name, theirs in ((RESNET.name, 8), ("RT-DETR, 1×3×640×640", 1))
     ]
-    (verdict,) = verdicts(Report("cpu", {}, rows))
-    assert (verdict.figures, verdict.met) == ({"NCHW": 8}, True)
     bars = chart._bars(Report("cpu", {}, rows), "training")
     assert {title: round(bar["NCHW"]) for title, bar in bars.items()} == {
         "Deformable ResNet-50": 8,

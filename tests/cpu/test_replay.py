@@ -42,9 +42,10 @@ def test_repeated_calls_equal_first_calls(sample, planned):
         case.run()
     planned.clear()
     results = [case.run(**arrays) for case, arrays in zip(variants, others, strict=True)]
-    # These plan by the values of boxes or levels, or take more than one program.
-    by_values = sample.operator in ("roi_align", "roi_align3d", "deform_attention", "conv_transpose2d")
-    replayed = not by_values and sample.name not in ("crop", "trilinear")
+    # These plan by the values of boxes or levels, or fill what is outside afterwards.
+    replayed = (
+        sample.operator not in ("roi_align", "roi_align3d", "deform_attention") and sample.name != "crop"
+    )
     assert (len(planned) < len(variants)) == replayed
     for case, arrays, result in zip(variants, others, results, strict=True):
         cache.clear()

@@ -12,6 +12,7 @@ from subpixel.cpu.records import Header
 
 THREADS = 16
 MAIN = {"forward", "backward", "merge", "pool", "resample", "pick", "gather", "dot", "scatter"}
+MAIN |= {"convolve", "correlate", "spread", "multiply", "resize"}
 ROWS = [
     pytest.param(row, id=f"{name}-{row.name}")
     for name, op in OPERATORS.items()

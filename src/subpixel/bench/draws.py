@@ -88,6 +88,9 @@ def _image(dice: Dice, channels: int, rank: int = 2, most: float = VALUES[1], fe
     pixels = _between(dice, min(max(VALUES[0], fewest), most), most) / channels
     batch = min(dice.pick(1, 1, 2, 4, 8), max(int(pixels / 4**rank), 1))
     size = [max(round((pixels / batch) ** (1 / rank) * _between(dice, 0.8, 1.25)), 2) for _ in range(rank)]
+    if rank == 1:  # the peers' coordinates are too coarse for long signals
+        pieces = -(-size[0] // 500)
+        batch, size = batch * pieces, [size[0] // pieces]
     return {"batch": batch, "channels": channels, "size": size}
 
 
@@ -107,11 +110,7 @@ def _convolution(dice: Dice, rank: int) -> Choices:
             "groups": groups,
             "offset_groups": _divisor(dice, channels, 1, 1, 2, 8),
         }
-    image = _image(dice, channels, rank, most)
-    if rank == 1:  # the peer's coordinates are too coarse for long signals
-        pieces = -(-image["size"][0] // 500)
-        image |= {"batch": image["batch"] * pieces, "size": [image["size"][0] // pieces]}
-    return image | choices
+    return _image(dice, channels, rank, most) | choices
 
 
 def deform_conv1d(dice: Dice) -> Choices:

@@ -36,6 +36,18 @@ def run(backend: str, host: Host, step: Step, point: Slots) -> list[Any]:
     return results
 
 
+def by_host(step: Step, point: Slots) -> Tensor:
+    """For plain images. A result that needs no new layout is returned as it is, without views to undo."""
+    result, channels_last = (
+        step.operator.module("host").forward(*point[1:], step.options),
+        layouts(step, point)[0],
+    )
+    is_ready = result.is_contiguous(
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format
+    )
+    return result if is_ready else laid_out(result, channels_last)
+
+
 def is_autocast(input: Tensor) -> bool:
     if input.is_cpu:
         return torch.is_autocast_enabled("cpu")

@@ -25,7 +25,7 @@ _single_level = find("torch._functorch.utils.enable_single_level_autograd_functi
 _forward_mode = find("torch.autograd.forward_ad._set_fwd_grad_enabled")
 _below_autograd = find("torch._C._AutoDispatchBelowAutograd")
 COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, _below_autograd)
-_FEW = 1 << 18  # values, whose gradients take no longer than asking whether they are wanted
+_FEW = 1 << 17  # values. To ask whether a leaf's gradient is wanted takes about as long as so few do
 
 
 def serves(point: Slots) -> bool:

@@ -76,7 +76,7 @@ class Binding:
         first = point[self.forward]
         backend = "cpu" if first.is_cpu and step.backend in _ON_CPU else _choose(step, point, first.device)
         if backend == "cpu" and self.forward and launch.prefers_host(step, point):
-            backend = "host"
+            return composite.by_host(step, point)
         if backend not in ("cpu", "gpu"):
             return schema.pack_results(step, composite.run(backend, HOST, step, point), first)
 

@@ -38,10 +38,13 @@ def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvT
         and all(low - s < high <= low < k <= n + 1 and s <= k for k, s, low, high, n in axes)
         and max(options.dilation) == 1
         and input.numel() * outputs * options.stride[0] * options.stride[1] < channels * 2**30
-        and isa.current().name in ("avx2", "avx512")
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
+        and has_quick_kernels()
     )
+
+
+def has_quick_kernels() -> bool:
+    mkldnn = torch.backends.mkldnn
+    return isa.current().name in ("avx2", "avx512") and mkldnn.is_available() and bool(mkldnn.enabled)
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> Tensor:

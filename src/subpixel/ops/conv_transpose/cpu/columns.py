@@ -13,7 +13,7 @@ from subpixel.cpu.records import View
 def _panel(c: Any, index: int, outputs: int, taps: int) -> tuple[int, int, int]:
     """Where it starts among a channel's weights, in bytes; its first column among the products; its width."""
     wide, size = panel_width(), c.itemsize
-    if c.taps_inner:
+    if c.is_run:
         return index * wide * size, index * wide, min(wide, outputs * taps - index * wide)
     return index * c.weight.pixel, index * c.block, outputs
 
@@ -21,7 +21,7 @@ def _panel(c: Any, index: int, outputs: int, taps: int) -> tuple[int, int, int]:
 @kernel
 def _multiply(c: Any, input: Any, pixels: int, start: int, outputs: int, taps: int) -> None:
     wide, row, size = panel_width(), c.weight.image, c.itemsize
-    panels = (outputs * taps + wide - 1) // wide if c.taps_inner else taps
+    panels = (outputs * taps + wide - 1) // wide if c.is_run else taps
     weight = View(start, c.weight.mover, 1, row, size)
     for index in range(panels):
         offset, column, width = _panel(c, index, outputs, taps)

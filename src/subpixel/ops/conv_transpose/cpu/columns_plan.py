@@ -31,6 +31,14 @@ class Forward:
             self.block >= 2 * lanes and images * problem.groups * ceil(outputs, self.block) < problem.workers
         ):
             self.block = ceil(self.block, 2 * lanes) * lanes
+        if (
+            weight.strides[2] == outputs * size
+            and outputs % lanes
+            and outputs <= 4 * self.wide
+            and images >= problem.workers
+        ):
+            self.block = outputs  # then a channel's weights are one run, and no lanes are idle
+        self.is_run = self.taps_inner or (self.block == outputs and weight.strides[2] == outputs * size)
         self.blocks = problem.groups * ceil(outputs, self.block)
         self.bundle = even(images, min(_PIXELS // pixels, images * self.blocks // (2 * problem.workers)))
         self.step = unaliased(self.block * self.taps + lanes)
@@ -49,7 +57,7 @@ class Forward:
         if problem.step is not Pass.FORWARD or not self.is_dense or sum(self.sizes) > MOST_BYTES:
             return np.inf
         (images, channels, pixels), outputs = problem.input.shape, problem.weight.shape[1]
-        vectors = ceil(outputs * self.taps, lanes) if self.taps_inner else ceil(outputs, lanes) * self.taps
+        vectors = ceil(outputs * self.taps, lanes) if self.is_run else ceil(outputs, lanes) * self.taps
         each = vectors * (channels + 12 * problem.groups) + self.blocks * (60 + 20 * problem.axes[0].kernel)
         moved = 3 * problem.weight.size * ceil(images, self.bundle) + 6 * problem.result.size
         tasks, workers = ceil(images, self.bundle) * self.blocks, problem.workers
@@ -66,7 +74,7 @@ class Forward:
         panel, products, turned, sums = map(own.take, self.sizes)
         record = Columns(
             input, step, views.view(weight, real), weight.itemsize,
-            weight.dtype == real and self.bundle * pixels <= _FEW, self.taps_inner,
+            weight.dtype == real and self.bundle * pixels <= _FEW, self.taps_inner, self.is_run,
             views.for_every_pixel(problem.bias, real), views.view(problem.result, real, True),
             images, self.bundle, problem.groups, channels, weight.shape[1], self.block, even(channels, _DEPTH),
             views.real_mover(real), panel, products, self.step, turned, sums,

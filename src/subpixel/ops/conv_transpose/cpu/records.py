@@ -132,6 +132,7 @@ class Columns(NamedTuple):
     itemsize: int
     in_place: int
     taps_inner: int  # whether the weight has its taps innermost in memory, or else its outputs
+    is_run: int  # whether a block's weights for a channel have no gaps
     bias: View
     result: View
     images: int

@@ -137,7 +137,7 @@ def _picking(target: np.ndarray, source: np.ndarray, step: Pass, count: int) -> 
     strides = source.strides[isinstance(step.rows, int)], source.strides[1]
     record = Picking(memory.address(source), *strides, memory.address(target), plan.shuffles, *plan.fields)
     workers = views.workers(
-        count, max(target.nbytes // 8, 2 * target.size // step.inner // (1 + 7 * bool(plan.shuffles.chunks)))
+        count, max(target.nbytes // 4, 2 * target.size // step.inner // (1 + 7 * bool(plan.shuffles.chunks)))
     )
     return plan, work.prepare(
         f"{__package__}.pick:pick", views.FLOAT32, plan.tasks, (record,), workers=workers
@@ -150,6 +150,12 @@ def _blending(target: np.ndarray, source: np.ndarray, step: Pass, count: int) ->
     plan = tiling(step, real, workers)
     in_place = source.dtype == real, target.dtype == real
     own, needed = work.Private(), (not in_place[0], not in_place[1], True, True, True)
+    read = (
+        np.ones(1, bool)
+        if step.following is None
+        else np.bincount(step.following.index, minlength=step.following.n) > 0
+    )
+    plan.tables.append(read)
     record = Blending(
         views.view(source, real),
         views.view(target, real, True),
@@ -159,6 +165,8 @@ def _blending(target: np.ndarray, source: np.ndarray, step: Pass, count: int) ->
         plan.shuffles,
         step.inner,
         plan.order,
+        memory.address(read),
+        len(read),
         plan.turn,
         *[own.take(size * real.itemsize * need) for size, need in zip(plan.sizes, needed, strict=True)],
     )

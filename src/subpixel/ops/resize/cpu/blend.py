@@ -181,6 +181,8 @@ def resample(rows: Any, columns: Any, b: Any, task: int) -> None:
     x = columns.bands + 4 * band
     y = rows.bands + 4 * (task // columns.band_count % rows.band_count)
     outer, size = task // columns.band_count // rows.band_count, real_size()
+    if not b.needed[outer % b.period]:
+        return
     height, width = y[3] - y[2], (x[3] - x[2]) * b.inner
     new_height, new_width = y[1] - y[0], (x[1] - x[0]) * b.inner
 

@@ -24,6 +24,7 @@ class Pass(NamedTuple):
     rows: AxisTaps | int  # a length stands for the identity
     columns: AxisTaps | int
     inner: int
+    following: AxisTaps | None = None  # a later pass over the last axis of `outer`, which may skip planes
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -53,7 +54,7 @@ def passes(
         if len(taken) == 2 and outer >= _TURN and inner < 8 and _is_small(taken):
             step = Pass(1, outer, _kronecker(*taken), inner)
         elif len(taken) == 2:
-            step = Pass(outer, taken[0], taken[1], inner)
+            step = Pass(outer, taken[0], taken[1], inner, left.get(first - 1))
         else:
             step = Pass(outer, taken[0], inner, 1) if inner >= 64 else Pass(1, outer, taken[0], inner)
         n, p, m, q = step.sizes

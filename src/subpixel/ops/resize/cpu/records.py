@@ -54,6 +54,8 @@ class Blending(NamedTuple):
     shuffles: Shuffles
     inner: int
     order: int  # an Order
+    needed: Bytes  # [plane]: whether a later pass reads it; the pattern repeats
+    period: int
     turn: int  # how many rows are transposed at once to resample columns; 0 for none
     first: OwnReals  # a tile of the source,
     last: OwnReals  # of the target,

@@ -59,8 +59,9 @@ def _pool(
     rows = np.ascontiguousarray(boxes, np.float64)
     sides = np.abs((rows[:, rank + 1 :] - rows[:, 1 : rank + 1]) * options.spatial_scale)
 
-    workers = views.workers(threads.count(), pooled.size + backward * image.size // 4)
     has_slab = not (in_place or selects_itself)
+    effort = pooled.size // channels * (3 * channels + 60) + (backward or has_slab) * image.size // 4
+    workers = views.workers(threads.count(), effort)
     slabs, by_lines = has_slab + (selector is not None), rank == 3 and selector is None
     jobs, plane_bytes, band, halo = images * sensitive_bins, slabs * height * width * size, depth, 0
     if by_lines:  # lines are quickest when a task has all the channels that lie together

@@ -1,0 +1,163 @@
+"""A repeated call skips its checks, and must still notice all that could change its result."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import subpixel as sp
+from subpixel.core import cache
+from subpixel.frameworks import adapters, shortcut
+from subpixel.ops.conv_transpose import host
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """An entry for each call whose arguments were checked."""
+    seen, of = [], adapters.of
+    cache.clear()
+    shortcut._seen.clear()
+    monkeypatch.setattr(adapters, "of", lambda *arguments: seen.append(1) or of(*arguments))
+    return seen
+
+
+def repeated(call):
+    return [call() for _ in range(4)][-1]
+
+
+@pytest.mark.parametrize("kind", [torch.asarray, np.asarray], ids=["torch", "numpy"])
+def test_a_repeated_call_is_not_checked_and_sees_every_edit(kind, checked):
+    x, offset, weight = torch.randn(1, 96, 5, 5), torch.zeros(1, 18, 5, 5), torch.randn(96, 96, 3, 3)
+    repeated(lambda: sp.deform_conv2d(*map(kind, (x, offset, weight)), padding=1))
+    checked.clear()
+    for edit in (lambda: weight.data.mul_(2), lambda: weight.numpy()[3].fill(1), x.neg_):
+        edit()
+        result = sp.deform_conv2d(*map(kind, (x, offset, weight)), padding=1)
+        torch.testing.assert_close(
+            torch.asarray(result), F.conv2d(x, weight, padding=1), rtol=1e-4, atol=1e-3
+        )
+    assert not checked
+
+
+@pytest.mark.parametrize("stride", [2.0, True, (2, 2.0)])
+def test_an_equal_argument_of_another_type_is_still_refused(stride):
+    x, weight = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 2, 2)
+    for good in (1, 2, (2, 2)):
+        repeated(lambda good=good: sp.conv_transpose2d(x, weight, stride=good))
+    with pytest.raises(TypeError, match="stride"):
+        sp.conv_transpose2d(x, weight, stride=stride)
+
+
+def test_a_call_that_warns_does_so_every_time():
+    with pytest.warns(UserWarning, match="channels-last") as caught:
+        repeated(lambda: sp.resize(np.zeros((40, 40, 3), np.float32), (20, 20)))
+    assert len(caught) == 4
+
+
+def test_sizes_in_an_array_are_read_every_time():
+    image, sizes = np.zeros((1, 1, 8, 8), np.float32), np.array([4, 4])
+    repeated(lambda: sp.resize(image, sizes))
+    sizes[0] = 6
+    assert sp.resize(image, sizes).shape == (1, 1, 6, 4)
+
+
+def test_an_array_that_was_given_twice_does_not_stand_for_both():
+    x, other = torch.randn(2, 2, 2, 2), torch.randn(2, 2, 2, 2)
+    repeated(lambda: sp.conv_transpose2d(x, x))
+    torch.testing.assert_close(sp.conv_transpose2d(x, other), F.conv_transpose2d(x, other))
+
+
+def test_the_modes_of_pytorch_are_noticed():
+    x, weight = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 2, 2, requires_grad=True)
+    with torch.no_grad():
+        assert not repeated(lambda: sp.conv_transpose2d(x, weight)).requires_grad
+    assert repeated(lambda: sp.conv_transpose2d(x, weight)).requires_grad
+    with torch.autocast("cpu"):
+        assert sp.conv_transpose2d(x, weight).dtype == torch.bfloat16
+    with sp.backend("triton"), pytest.raises(RuntimeError, match="triton"):
+        sp.conv_transpose2d(x.numpy(), weight.detach().numpy())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shapes"),
+    [
+        (sp.conv_transpose2d, F.conv_transpose2d, [(2, 3, 5, 16), (3, 4, 3, 3), (4,)]),
+        (
+            sp.grid_sample,
+            lambda *both: F.grid_sample(*both, align_corners=False),
+            [(2, 3, 5, 6), (2, 4, 4, 2)],
+        ),
+        (lambda x: sp.interpolate(x, 9), lambda x: F.interpolate(x, 9), [(2, 3, 3, 3)]),
+    ],
+    ids=["conv_transpose2d", "grid_sample", "interpolate"],
+)
+def test_repeated_training_replays_both_passes(ours, theirs, shapes, checked, monkeypatch):
+    for step in range(6):
+        if step == 4:
+            checked.clear()
+            monkeypatch.setattr("subpixel.frameworks.kernels.fill", None)
+        leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        results = ours(*leaves), theirs(*leaves)
+        grad = torch.randn_like(results[0])
+        torch.testing.assert_close(
+            *[(y, *torch.autograd.grad(y, leaves, grad)) for y in results], rtol=1e-4, atol=1e-4
+        )
+    assert not checked
+
+
+@pytest.mark.parametrize(
+    ("dtype", "form", "options"),
+    [
+        ("uint8", "HWC", {"mode": "cubic", "like": "pillow"}),
+        ("uint8", "NHWC", {"mode": "linear", "like": "opencv"}),
+        ("uint8", "CHW", {"mode": "linear", "like": "torch", "antialias": True}),
+        ("float32", "NCHW", {"mode": "lanczos"}),
+        ("float32", "NCHW", {"mode": "linear", "like": "torch"}),
+        ("uint8", "HWC", {"mode": "nearest", "like": "pillow"}),
+        ("int64", "NCHW", {"mode": "nearest", "like": "torch"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", [torch.from_numpy, np.asarray], ids=["torch", "numpy"])
+def test_crops_of_new_sizes_get_the_bits_of_their_own_plans(dtype, form, options, kind, checked):
+    rng = np.random.default_rng(0)
+    whole = rng.integers(0, 256, [{"N": 2, "C": 3}.get(axis, 100) for axis in form]).astype(dtype)
+    crops = []
+    for height, width in rng.integers(16, 100, (60, 2)):
+        cuts = {"H": slice(-height, None), "W": slice(-width, None)}
+        crops.append(kind(whole[tuple(cuts.get(axis, slice(None)) for axis in form)]))
+    results = [sp.resize(crop, (32, 40), data_format=form, **options) for crop in crops]
+    assert len(checked) < len(crops) / 2
+    for crop, result in zip(crops, results, strict=True):
+        cache.clear()
+        planned = sp.resize(crop, (32, 40), data_format=form, **options)
+        torch.testing.assert_close(
+            torch.asarray(result), torch.asarray(planned), rtol=0, atol=0, check_stride=True
+        )
+
+
+def test_sizes_that_follow_from_a_scale_follow_each_shape():
+    for side in (40, 41, 44, 50):
+        image = torch.rand(1, 3, side, side)
+        arguments = {"scale_factor": 0.5, "mode": "bilinear", "recompute_scale_factor": True}
+        torch.testing.assert_close(sp.interpolate(image, **arguments), F.interpolate(image, **arguments))
+
+
+def test_pytorch_trains_a_channels_last_layer_unless_our_kernels_are_forced(kernel_calls):
+    x = torch.randn(2, 16, 6, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+    weight, options = (
+        torch.randn(16, 8, 3, 3, requires_grad=True),
+        {"stride": 2, "padding": 1, "output_padding": 1},
+    )
+    if not host.has_quick_kernels():
+        pytest.skip("needs AVX2")
+    hosted = repeated(lambda: sp.conv_transpose2d(x, weight, **options))
+    assert not kernel_calls
+    with sp.backend("cpu"):
+        ours = sp.conv_transpose2d(x, weight, **options)
+    assert kernel_calls["cpu.conv_transpose2d.forward"] == 1
+    grad = torch.randn_like(ours)
+    torch.testing.assert_close(hosted, ours, check_stride=True)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(y, (x, weight), grad) for y in (hosted, ours)], rtol=1e-4, atol=1e-4
+    )

@@ -1,0 +1,46 @@
+"""The CPU kernels that the planners choose only for some shapes, each made to take random ones."""
+
+import pytest
+from support import kernel_choices
+
+SEEDS = pytest.mark.parametrize(
+    "seeds", [range(24), pytest.param(range(24, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+
+
+@SEEDS
+@pytest.mark.parametrize(
+    ("plan", "kernels"),
+    [
+        ("planes_plan.Plan", {"planes:convolve", "planes:correlate"}),
+        ("depthwise_plan.Plan", {"depthwise:convolve", "depthwise:correlate"}),
+        ("columns_plan.Forward", {"columns:spread"}),
+        ("columns_plan.Backward", {"lean:multiply", "columns:correlate"}),
+    ],
+)
+def test_each_plan_of_a_transposed_convolution(plan, kernels, seeds, worker):
+    launched = [worker(kernel_choices.transposed_convolution, (plan,), seed) for seed in seeds]
+    assert sum(kernels <= names for names in launched) > 0.8 * len(seeds)
+
+
+@SEEDS
+def test_a_deformable_convolution_that_leaves_its_weights_in_place(seeds, worker):
+    launched = [worker(kernel_choices.small_map, seed) for seed in seeds]
+    assert sum("lean:multiply" in names for names in launched) > 0.6 * len(seeds)
+
+
+QUICK = [("uint8", 1), ("uint8", 3), ("uint8", 4), ("float32", 1), ("float32", 2), ("float32", 3)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels"),
+    [
+        pytest.param(dtype, channels, marks=[pytest.mark.slow] * ((dtype, channels) not in QUICK))
+        for dtype in ("uint8", "uint16", "int16", "float16", "bfloat16", "float32")
+        for channels in (1, 2, 3, 4)
+    ],
+)
+def test_pictures(dtype, channels, worker):
+    launched = [worker(kernel_choices.picture, dtype, channels, seed) for seed in range(64)]
+    assert sum("pictures:resize" in names for names in launched) > 30
+    assert any("pictures:halve" in names for names in launched) == (dtype == "uint8")

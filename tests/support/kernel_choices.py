@@ -1,0 +1,186 @@
+"""Random calls for the CPU kernels that only some shapes reach, against the reference and behind guard pages.
+
+Each function runs in a `support.worker`, and returns the kernels that were launched.
+"""
+
+import contextlib
+import math
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import subpixel as sp
+from subpixel.core import cache
+from subpixel.core.draw import Dice
+from subpixel.cpu import sampling, work
+from subpixel.ops.conv_transpose import cpu as transposed
+from support import guards
+
+ERRORS = {"float32": 3e-6, "float64": 1e-14, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+@contextlib.contextmanager
+def launches():
+    names, prepare = set(), work.prepare
+    cache.clear()
+
+    def noting(name, *arguments, **options):
+        names.add(name.rpartition(".")[2])
+        return prepare(name, *arguments, **options)
+
+    with mock.patch.object(work, "prepare", noting):
+        yield names
+
+
+@contextlib.contextmanager
+def fenced(dice):
+    sp.set_num_threads(dice.pick(1, 2, 5))
+    with (
+        guards.Fence(dice.pick("start", "end")).around_kernels(),
+        mock.patch("subpixel.cpu.views._GRAIN", 64),
+    ):
+        cache.clear()
+        yield
+    sp.set_num_threads(None)
+
+
+def laid_out(dice, array, dtype):
+    """Contiguous or channels-last, and sometimes a crop of a larger array."""
+    order = dice.pick((0, 1, 2, 3), (0, 2, 3, 1))
+    margins = dice.pick((0, 0, 0, 0), (0, 0, 0, 0), (0, 0, 2, 3))
+    whole = np.zeros(np.add(array.shape, margins)[list(order)], getattr(ml_dtypes, dtype, dtype))
+    view = whole.transpose(np.argsort(order))[tuple(map(slice, array.shape))]
+    view[...] = array
+    return view
+
+
+def assert_near(got, wanted, dtype, label):
+    wanted = wanted.detach().numpy()
+    allowed = ERRORS[dtype] * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+    np.testing.assert_allclose(got.astype(np.float64), wanted, rtol=0, atol=allowed, err_msg=str(label))
+
+
+def in_float64(arrays):
+    return {
+        name: torch.from_numpy(array.astype(np.float64)).requires_grad_() for name, array in arrays.items()
+    }
+
+
+def transposed_convolution(plans, seed):
+    dice = Dice(np.random.default_rng(seed))
+    groups = dice.pick(1, 1, 2, 5) if plans != ("columns_plan.Backward",) else 1
+    channels, outputs = (dice.pick(1, 2, 3, 7, 16, 21, 70 if groups == 1 else 5) for _ in range(2))
+    if plans == ("depthwise_plan.Plan",):
+        groups, channels, outputs = dice.pick(16, 19, 48, 101), 1, 1
+    kernel, stride, dilation = dice.integers(1, 5), dice.integers(1, 4), dice.pick([1, 1], [1, 1], [2, 3])
+    size = dice.pick(
+        dice.integers(1, 9), dice.integers(5, 20), [2, 230] if "planes" in plans[0] else [16, 16]
+    )
+    lengths = [
+        (n - 1) * s + d * (k - 1) + 1 for n, s, d, k in zip(size, stride, dilation, kernel, strict=True)
+    ]
+    options = {
+        "stride": stride,
+        "dilation": dilation,
+        "groups": groups,
+        "padding": [dice.integer(0, min((length - 1) // 2, 4)) for length in lengths for _ in range(2)],
+        "output_padding": [dice.integer(0, s - 1) for s in stride],
+    }
+    dtype, normal = (
+        dice.pick(*["float32"] * 4, "float16", "bfloat16", "float64" if seed > 99 else "float32"),
+        dice.rng.standard_normal,
+    )
+    arrays = {
+        "input": laid_out(dice, normal((dice.integer(1, 3), groups * channels, *size)), dtype),
+        "weight": laid_out(dice, normal((groups * channels, outputs, *kernel)), dtype),
+    }
+    if dice.pick(False, True):
+        arrays["bias"] = normal(groups * outputs).astype(arrays["input"].dtype)
+    leaves = in_float64(arrays)
+    with sp.backend("reference"):
+        wanted = sp.conv_transpose2d(**leaves, **options)
+    grad = laid_out(dice, normal(wanted.shape), dtype)
+    if seed % 5 == 0:
+        grad[0, 0, -1, -1] = math.inf
+    wanted.backward(torch.from_numpy(grad.astype(np.float64)))
+
+    chosen = [getattr(getattr(transposed, name.split(".")[0]), name.split(".")[1]) for name in plans]
+    forcing = (
+        mock.patch.object(transposed, "PLANS", chosen),
+        mock.patch.object(transposed.windows, "cost", lambda _: math.inf),
+    )
+    with launches() as names, fenced(dice), forcing[0], forcing[1]:
+        result, pullback = sp.vjp(sp.conv_transpose2d, **arrays, **options)
+        grads = pullback(grad)
+    assert_near(result, wanted, dtype, (seed, options))
+    for name in ("input", "weight"):
+        assert_near(grads[name], leaves[name].grad, dtype, (seed, name, options))
+    return names
+
+
+def small_map(seed):
+    dice = Dice(np.random.default_rng(seed))
+    groups, kernel, size, batch = (
+        dice.pick(1, 1, 3),
+        dice.pick(1, 2, 3),
+        dice.integers(3, 7),
+        dice.integer(1, 3),
+    )
+    channels, outputs, normal = groups * dice.pick(7, 48, 131), dice.pick(149, 160), dice.rng.standard_normal
+    dtype, places = dice.pick("float32", "float32", "float16"), [n + 3 - kernel for n in size]
+    arrays = {
+        "input": laid_out(dice, normal((batch, channels, *size)), dtype),
+        "offset": laid_out(
+            dice, dice.rng.integers(-9, 9, (batch, 2 * groups * kernel**2, *places)) / 4, dtype
+        ),
+        "weight": laid_out(dice, normal((outputs, channels, kernel, kernel)), dtype),
+        "bias": normal(outputs).astype(dtype),
+    }
+    with launches() as names, fenced(dice), mock.patch.object(sampling, "_LEAN_WEIGHTS", 0):
+        result = sp.deform_conv2d(**arrays, padding=1)
+    with sp.backend("reference"):
+        assert_near(result, sp.deform_conv2d(**in_float64(arrays), padding=1), dtype, seed)
+    return names
+
+
+def picture(dtype, channels, seed):
+    dice = Dice(np.random.default_rng([seed, channels]))
+    size, mode = (
+        dice.integers(16, 90),
+        dice.pick("linear", "linear", "cubic", "lanczos", "area", "hamming", "nearest"),
+    )
+    sizes = dice.pick(
+        dice.integers(16, 90), [dice.integer(1, 9), dice.integer(16, 20)], [size[0], 2 * size[1]]
+    )
+    options = {"mode": mode, "like": dice.pick("onnx", "torch", "opencv", "pillow")}
+    if seed % 8 == 0:
+        size, sizes, options = [2 * n for n in size], size, options | {"mode": "linear", "antialias": False}
+    elif mode in ("linear", "cubic"):
+        placing = dice.pick("half_pixel", "half_pixel", "align_corners", "asymmetric")
+        options |= {"antialias": dice.pick(False, True), "coordinate_transformation_mode": placing}
+    shape, is_whole = (dice.integer(1, 2), channels, *size), "int" in dtype
+    values = (
+        dice.rng.integers(0, np.iinfo(dtype).max + 1, shape) if is_whole else dice.rng.standard_normal(shape)
+    )
+    if not is_whole and options["mode"] == "linear":
+        values[0, 0, 5, 7] = math.inf
+    image = laid_out(dice, values, dtype)[:, :, :: dice.pick(1, 1, 1, -1)]
+    if dice.pick(False, False, True):
+        image = image[0]
+    with launches() as names, fenced(dice):
+        result = sp.resize(image, sizes, **options)
+    with sp.backend("reference"):
+        wanted = sp.resize(image if is_whole else image.astype(np.float64), sizes, **options)
+    if is_whole:  # ties may round either way, after each axis
+        errors = np.abs(result.astype(int) - wanted)
+        assert errors.max() <= (2 if seed % 8 else 0) and errors.mean() < 0.05, (
+            seed,
+            options,
+            errors.max(),
+            errors.mean(),
+        )
+    else:
+        assert_near(result, torch.from_numpy(wanted), dtype, (seed, options))
+    return names
