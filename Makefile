@@ -3,6 +3,8 @@ OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 PINS := tests/constraints.txt
+# These need most of the memory, so they run alone.
+LARGE := tests/hardening/test_large.py
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Idle OpenMP threads that spin would take the cores from the other test processes.
@@ -26,7 +28,8 @@ test: $(VENV)/test.installed
 	$(call suite,$(BIN))
 
 test-slow: $(VENV)/test.installed
-	$(BIN)/pytest -m slow
+	$(call suite,$(BIN)) -m slow --ignore=$(LARGE)
+	$(BIN)/pytest -m slow $(LARGE)
 
 test-oldest:
 	@$(OLDEST_PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 10))' \

@@ -152,7 +152,9 @@ def picture(dtype, channels, seed):
         dice.pick("linear", "linear", "cubic", "lanczos", "area", "hamming", "nearest"),
     )
     sizes = dice.pick(
-        dice.integers(16, 90), [dice.integer(1, 9), dice.integer(16, 20)], [size[0], 2 * size[1]]
+        dice.integers(16, 90),
+        [dice.integer(1, 9), dice.integer(16, 20)],
+        [dice.pick(1, 2) * size[0], 2 * size[1]],
     )
     options = {"mode": mode, "like": dice.pick("onnx", "torch", "opencv", "pillow")}
     if seed % 8 == 0:

@@ -61,7 +61,7 @@ def _text(value: Any) -> str:
 
 
 def draws(count: int, seed: int, operators: Sequence[str], phases: Sequence[str]) -> Iterator[Draw]:
-    """The operators take turns. Each has a function of its name below. A longer run starts with the calls of a shorter one."""
+    """The operators take turns, each by the function of its name. A longer run starts as a shorter one."""
     for number in range(count):
         dice, operator = Dice(np.random.default_rng([seed, number])), operators[number % len(operators)]
         contest = CONTESTS[operator]

@@ -27,5 +27,6 @@ def cases() -> Iterator[tuple[str, str, Case]]:
         )
         for without in ((), ("bias",)):
             case = OPERATORS["conv_transpose2d"].make(0, batch, channels, (side, side), without, **options)
-            name = f"{batch}×{channels}×{side}×{side} to {outputs}, kernel {window[0]}{', no bias' * len(without)}"
+            name = f"{batch}×{channels}×{side}×{side} to {outputs}, kernel {window[0]}"
+            name += ", no bias" * len(without)
             yield "conv_transpose2d, narrow or small", name, case

@@ -4,8 +4,6 @@ Arrays here have three axes: (image, channel, pixel), or (output, channel, tap) 
 that is a jet has a fourth in front.
 """
 
-import ctypes
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,10 +38,14 @@ def mask_terms(mask: np.ndarray | None, jet: bool) -> int:
 def forward(
     problem: Problem, real: np.dtype, out: np.ndarray, arrays: Arrays, bias: np.ndarray | None
 ) -> work.Done:
-    given = (out, *arrays, bias)
+    return _apply(_forward_program, problem, real, (out, *arrays, bias))
+
+
+def _apply(planner: Any, problem: Problem, real: np.dtype, given: tuple[Any, ...]) -> work.Done:
     layouts = tuple([None if array is None else (array.shape, array.strides, array.dtype) for array in given])
-    program = _forward_program(problem, real, threads.count(), layouts)
-    return program.apply([array for array in given if array is not None])
+    return planner(problem, real, threads.count(), layouts).apply(
+        [array for array in given if array is not None]
+    )
 
 
 @cached
@@ -51,7 +53,7 @@ def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tupl
     program = work.Program()
     program.plan = planned = plan(problem, real, count, False)
     out, *operands, bias = (layout and program.array(*layout) for layout in layouts)
-    arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program.take, program.run)
+    arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program)
     every_pixel, pixels = views.for_every_pixel(bias, real), problem.images * out.shape[2]
     is_lean = problem.traits.mixing == "matrix" and problem.traits.corners > 1 and problem.filters == 1
     is_lean = is_lean and pixels <= min(problem.outputs, _LEAN_PIXELS) and arrays.weight.size >= _LEAN_WEIGHTS
@@ -75,9 +77,16 @@ def backward(
     grad: np.ndarray,
     arrays: Arrays,
     blank: np.ndarray | None = None,
-) -> None:
+) -> work.Done:
     """Fill ``grads``. The image's starts from ``blank``, one value a channel, or else from zero."""
-    count, size = threads.count(), real.itemsize
+    return _apply(_backward_program, problem, real, (*grads, *arrays, grad, blank))
+
+
+@cached
+def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
+    program, size = work.Program(), real.itemsize
+    given = [layout and program.array(*layout) for layout in layouts]
+    grads, arrays, (grad, blank) = Arrays(*given[:4]), Arrays(*given[4:8]), given[8:]
     wants_image, wants_weight = grads.image is not None, grads.weight is not None
     wants_dots = grads.positions is not None or grads.mask is not None
     # Scratch memory may be twice the arrays' size, and most of a volume's is in its positions and mask.
@@ -85,71 +94,70 @@ def backward(
     planned = plan(problem, real, count, True)
     shared = share(problem, real, count, wants_image, wants_weight, spare)
     split, workers = shared.record, planned.workers
-    with memory.scratch() as scratch:
-        steps = _Steps(problem, real, planned, scratch.take, work.run)
-        weights = steps.packed(arrays.weight if wants_image or wants_dots else None, True)
-        if not (wants_dots or wants_weight):
-            arrays = arrays._replace(image=None)
-        operands = steps.operands(arrays, weights, view(grad, real), views.ABSENT)
+    steps = _Steps(problem, real, planned, program)
+    weights = steps.packed(arrays.weight if wants_image or wants_dots else None, True)
+    if not (wants_dots or wants_weight):
+        arrays = arrays._replace(image=None)
+    operands = steps.operands(arrays, weights, view(grad, real), views.ABSENT)
 
-        start = scratch.take(problem.channels * size)
-        if blank is None:
-            ctypes.memset(start, 0, problem.channels * size)
-        else:
-            work.run(views.copying(blank[None, :, None], start, real, 1))
-        in_place = wants_image and split.bands == 1 and not split.slice and _is_dense(grads.image, real)
-        copies = split.part_count if problem.groups == 1 else 1
-        positions, mask = (_copies(scratch, array, copies, real) for array in grads[1:3])
-        gradients = Gradients(
-            image=view(grads.image, real, True),
-            in_place=in_place,
-            windows=memory.address(grads.image) if in_place else scratch.take(shared.windows * size),
-            spans=scratch.take(16 * split.images * split.bands * split.part_count * (split.bands > 1)),
-            blank=start,
-            positions=view(positions, real, True),
-            mask=view(mask, real, True),
-            mask_term=0 if mask is None else mask.strides[0],
-            part_images=split.images * (copies > 1),
-            weights=scratch.take(wants_weight * split.teams * planned.packed_size * size),
-            wants_weights=wants_weight,
-        )
-        steps.launch("backward", split.teams * split.part_count, operands, split, gradients)
+    zeros = np.zeros(problem.channels, real)
+    program.plan, start = (planned, shared, zeros), memory.address(zeros)
+    if blank is not None:
+        start = program.take(problem.channels * size)
+        program.run(views.copying(blank[None, :, None], start, real, 1))
+    in_place = wants_image and split.bands == 1 and not split.slice and _is_dense(grads.image, real)
+    copies = split.part_count if problem.groups == 1 else 1
+    positions, mask = (_copies(program, array, copies, real) for array in grads[1:3])
+    gradients = Gradients(
+        image=view(grads.image, real, True),
+        in_place=in_place,
+        windows=memory.address(grads.image) if in_place else program.take(shared.windows * size),
+        spans=program.take(16 * split.images * split.bands * split.part_count * (split.bands > 1)),
+        blank=start,
+        positions=view(positions, real, True),
+        mask=view(mask, real, True),
+        mask_term=0 if mask is None else mask.strides[0],
+        part_images=split.images * (copies > 1),
+        weights=program.take(wants_weight * split.teams * planned.packed_size * size),
+        wants_weights=wants_weight,
+    )
+    steps.launch("backward", split.teams * split.part_count, operands, split, gradients)
 
-        if wants_image and split.bands > 1:
-            tasks = split.images * -(-split.pixels // _MERGE_TILE)
-            records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
-            work.run(
-                work.prepare(
-                    "subpixel.cpu.kernels.windows:merge",
-                    real,
-                    tasks,
-                    records,
-                    workers=workers,
-                    private=private,
-                )
+    if wants_image and split.bands > 1:
+        tasks = split.images * -(-split.pixels // _MERGE_TILE)
+        records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
+        program.run(
+            work.prepare(
+                "subpixel.cpu.kernels.windows:merge",
+                real,
+                tasks,
+                records,
+                workers=workers,
+                private=private,
             )
-        if copies > 1:
-            _sum_copies(grads.positions, positions, False)
-            _sum_copies(grads.mask, mask, problem.terms > 1)
-        if wants_weight:
-            steps.unpack(grads.weight, gradients.weights, split.teams)
+        )
+    if copies > 1:
+        steps.sum_copies(grads.positions, positions)
+        steps.sum_copies(grads.mask, mask)
+    if wants_weight:
+        steps.unpack(grads.weight, gradients.weights, split.teams)
+    return program
 
 
 class _Steps(NamedTuple):
-    """What both passes do around their kernel, with scratch memory from ``take``."""
+    """What both passes do around their kernel."""
 
     problem: Problem
     real: np.dtype
     plan: Plan
-    take: Callable[[int], int]
-    run: Callable[[work.Launch], None]
+    program: work.Program
 
     def launch(self, name: str, tasks: int, *records: Any) -> None:
         plan = self.plan
         options = {"workers": plan.workers, "private": plan.private, "zeroed": plan.private}
         records = (plan.record, *records)
         traits = self.problem.traits._replace(sliced=plan.record.tiling.slice > 0)
-        self.run(
+        self.program.run(
             work.prepare(
                 f"subpixel.cpu.kernels.sampling:{name}", self.real, tasks, records, traits=traits, **options
             )
@@ -165,8 +173,8 @@ class _Steps(NamedTuple):
         else:
             images, channels, pixels = image.shape
             size = channels * (pixels + (width > 0)) * real.itemsize
-            source = self.take(images * size), size, (width or channels) * real.itemsize
-            self.run(views.copying(image, source[0], real, self.plan.workers, slice=width))
+            source = self.program.take(images * size), size, (width or channels) * real.itemsize
+            self.program.run(views.copying(image, source[0], real, self.plan.workers, slice=width))
         term = 0 if mask is None else mask.strides[0]
         return Operands(*source, weights, view(arrays.positions, real), view(mask, real), term, rows, bias)
 
@@ -174,7 +182,7 @@ class _Steps(NamedTuple):
         if weight is None:
             return 0
         transposed = transposed and self.problem.traits.mixing == "matrix"
-        packed = self.take(
+        packed = self.program.take(
             (self.plan.transposed_size if transposed else self.plan.packed_size) * self.real.itemsize
         )
         self._repack(weight, packed, transposed, 0)
@@ -182,18 +190,22 @@ class _Steps(NamedTuple):
 
     def unpack(self, weight: np.ndarray, sums: int, teams: int) -> None:
         if self.problem.traits.mixing == "depthwise":
-            parts = memory.borrowed(sums, (teams, self.plan.packed_size), self.real)
-            with np.errstate(all="ignore"):
-                parts[0] = parts.sum(0)
-        self._repack(weight, sums, False, teams)
+            step, workers = self.plan.record.tiling.output_step, self.plan.workers
+            self.program.run(views.summing(weight.transpose(1, 2, 0), sums, self.real, teams, step, workers))
+        else:
+            self._repack(weight, sums, False, teams)
+
+    def sum_copies(self, target: np.ndarray | None, copies: Any) -> None:
+        if target is not None:
+            for out, parts in zip(target, copies, strict=True) if target.ndim > 3 else [(target, copies)]:
+                start, count = memory.address(parts), len(parts) // len(out)
+                self.program.run(views.summing(out, start, self.real, count, out.shape[2], self.plan.workers))
 
     def _repack(self, weight: np.ndarray, packed: int, transposed: bool, copies: int) -> None:
         plan, real, writes = self.plan, self.real, copies > 0
         if self.problem.traits.mixing == "depthwise":
-            self.run(
-                views.copying(
-                    weight.transpose(1, 0, 2), packed, real, 1, writes, plan.record.tiling.output_step
-                )
+            self.program.run(
+                views.copying(weight.transpose(1, 0, 2), packed, real, 1, step=plan.record.tiling.output_step)
             )
             return
         mover = views.real_mover(real, writes)
@@ -205,7 +217,7 @@ class _Steps(NamedTuple):
             views.workers(plan.workers, weight.size * max(copies, 1)),
             2 * plan.panel_size * real.itemsize,
         )
-        self.run(
+        self.program.run(
             work.prepare(
                 "subpixel.cpu.kernels.weights:repack",
                 real,
@@ -221,18 +233,13 @@ def _is_dense(array: np.ndarray, real: np.dtype) -> bool:
     return array.dtype == real and array.transpose(0, 2, 1).flags.c_contiguous
 
 
-def _copies(scratch: memory.Scratch, array: np.ndarray | None, copies: int, real: np.dtype) -> Any:
+def _copies(program: work.Program, array: np.ndarray | None, copies: int, real: np.dtype) -> Any:
     """Room for each part's share of a gradient, one after another on the image axis."""
     if array is None or copies == 1:
         return array
     *terms, images, channels, pixels = array.shape
-    return scratch.array((*terms, copies * images, channels, pixels), real)
-
-
-def _sum_copies(target: np.ndarray | None, copies: Any, jet: bool) -> None:
-    if target is not None:
-        for out, parts in zip(target, copies, strict=True) if jet else [(target, copies)]:
-            sum_into(out, parts.reshape(-1, *out.shape))
+    shape = (*terms, copies * images, channels, pixels)
+    return memory.borrowed(program.take(copies * array.size * real.itemsize), shape, real)
 
 
 def sum_into(out: np.ndarray, parts: np.ndarray) -> None:

@@ -71,7 +71,7 @@ def workers(threads: int, effort: int) -> int:
 
 
 def summing(out: np.ndarray, parts: int, real: np.dtype, count: int, step: int, threads: int) -> work.Launch:
-    """Writes the sum of ``count`` parts, which it spoils. They are reals shaped as ``out``, in rows of ``step``."""
+    """Writes the sum of ``count`` parts, and spoils them: reals shaped as ``out``, in rows of ``step``."""
     images, channels, pixels = out.shape
     record = Sum(view(out, real, True), parts, count, images, channels, pixels, step)
     return work.prepare(

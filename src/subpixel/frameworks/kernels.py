@@ -13,7 +13,7 @@ from subpixel.cpu import threads
 
 
 def fill(backend: str, step: Step, results: Sequence[Array | None], point: Sequence[Any]) -> Any:
-    """Fill the results that are not None. On the CPU this may return a ``cpu.work.Done``, or backward a list of them."""
+    """Fill the results that are not None. The CPU may return a ``cpu.work.Done``, or backward a list."""
     operator, operands = step.operator, point[1:]
     arrays = operands if step.is_forward else [point[0], *[operands[index] for index in operator.read]]
     if True in [0 in array.shape for array in (*results, *arrays) if array is not None]:

@@ -88,7 +88,7 @@ def _program_key(step: Step, operands: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def describe(arrays: Sequence[Any]) -> list[Any] | None:
-    """This and the next five are for ``shortcut``."""
+    """For ``shortcut``, as are the next five: its key's last part, or None if it may not serve."""
     threads.use_own("NumPy")
     state: list[Any] = [settings.choice.backend, threads.count()]
     for array in arrays:
@@ -99,6 +99,7 @@ def describe(arrays: Sequence[Any]) -> list[Any] | None:
 
 
 def program(call: Call) -> Any:
+    """The one that does all of this call, if it is known."""
     step = Step.forward(call.operator, call.options, settings.choice.backend)
     return cache.get(_program_key(step, call.operands()), [None])[0]
 
@@ -108,6 +109,7 @@ def finished(call: Call, picks: Any, replay: Any) -> Any:
 
 
 def allocator(result: np.ndarray) -> Any:
+    """A function that makes another result like this one, and gives its address."""
     order = sorted(range(result.ndim), key=lambda axis: (-result.strides[axis], result.shape[axis] == 1))
     shape, dtype = [result.shape[axis] for axis in order], result.dtype
     back = None if order == sorted(order) else [order.index(axis) for axis in range(result.ndim)]

@@ -15,7 +15,7 @@ from subpixel.core.record import Array
 from subpixel.cpu import threads
 
 ADAPTERS: dict[type, Any] = {}
-"""By the exact class of an array. Each has ``describe``, ``program``, ``finished``, ``allocator``, ``address`` and ``stride_unit``."""
+"""By the exact class of an array. ``frameworks.numpy`` says what each must have."""
 
 SEQUENCES: set[type] = {tuple, list}
 _SCALARS = frozenset({int, float, bool, str, type(None)})
@@ -64,7 +64,7 @@ def learn(key: Any, call: Call, arrays: Sequence[Array], result: Array) -> None:
         if program and (views := _places(call, arrays, framework.address)):
             run = _replayer(call, [index for index in views if index is not None], result, program)
         picks = _places(call, arrays, id)
-        if run := framework.finished(call, picks, run) or (picks and _runner(call, picks)):
+        if run := framework.finished(call, picks, run) or (_runner(call, picks) if picks else None):
             cache.put(key, (run, program))
     elif program and len(arrays) == 1 and (run := _stretcher(call, key[-1], result)):
         cache.put(_without_shape(key), (run,))

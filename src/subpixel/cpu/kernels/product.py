@@ -93,7 +93,7 @@ def multiply_panel(
     add: Value,
     ahead: Matrix,
 ) -> None:
-    """As ``multiply`` for one panel and exactly ``rows``, while the panel ``ahead`` is fetched from memory."""
+    """As ``multiply`` for one panel and exactly ``rows``, while the panel ``ahead`` is fetched."""
     block_rows, widest, lanes = build.isa.block_rows, build.isa.block_vectors, build.lanes
     lines, blocks = max(widest * build.isa.vector_bytes // 64, 1), (rows + (block_rows - 1)) // block_rows
     for block in loop(0, blocks):
@@ -167,7 +167,7 @@ class Lines(NamedTuple):
 def add_dots(
     c: Pointer, c_row: Value, a: Pointer, a_row: Value, rows: Value, b: Lines, spots: Pointer, vectors: Value
 ) -> None:
-    """Add to ``c[i][j]`` the dot product of row i of ``a`` with line j of ``b``, over vectors at ``spots``.
+    """Add to ``c[i][j]`` the product of row i of ``a`` and line j of ``b``, over vectors at ``spots``.
 
     Neither operand needs packing. Meanwhile the rows that follow are fetched from memory.
     """

@@ -20,7 +20,7 @@ from subpixel.cpu.kernels.samples import (
     rank,
     scatter,
 )
-from subpixel.cpu.kernels.taps import Image, differentiate, locate, locate_both
+from subpixel.cpu.kernels.taps import Image, Upcoming, differentiate, lane_count, locate, locate_both
 from subpixel.cpu.kernels.windows import deliver, prepare, slid, window_of
 from subpixel.cpu.records import View
 
@@ -96,6 +96,14 @@ def _close_gaps(p: Any, count: int) -> None:
 
 
 @kernel
+def _upcoming(view: Any, image: int, first: int) -> Upcoming:
+    start = view.address + image * view.image + first * view.pixel
+    return Upcoming(
+        start, view.channel if view.pixel <= view.channel else lane_count() * view.channel, view.pixel
+    )
+
+
+@kernel
 def forward(p: Any, d: Any, task: int) -> None:
     image, first = task // p.tiling.tiles, task % p.tiling.tiles * p.tiling.tile
     count = min(p.tiling.tile, p.problem.pixels - first)
@@ -106,12 +114,13 @@ def forward(p: Any, d: Any, task: int) -> None:
         _move_rows(p, d.bias, 0, 0, 1, 0, p.problem.filters)
         fill_rows(p.own.rows, p.tiling.output_step, p.own.rows, count, p.problem.filters * p.tiling.padded)
     located, source = -1, Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
+    positions, mask = _upcoming(d.positions, image, first + count), _upcoming(d.mask, image, first + count)
     for block in range(p.tiling.block_count):
         for index in range(p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]):
             run = p.tiling.runs + 5 * index
             if run[0] != located:
                 located = run[0]
-                locate(p, located, count, source)
+                locate(p, located, count, source, positions, mask)
             if has_matrix():
                 gather(p, run, count, d.weights)
             else:
@@ -162,8 +171,9 @@ def columns(p: Any, d: Any, task: int) -> None:
     groups = p.tiling.runs[5 * low], p.tiling.runs[5 * high - 5] + 1
     _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, groups[0], groups[1])
     source = Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
+    here = _upcoming(d.positions, image, first)
     for index in range(low, high):
-        locate(p, p.tiling.runs[5 * index], count, source)
+        locate(p, p.tiling.runs[5 * index], count, source, here, here)
         gather(p, p.tiling.runs + 5 * index, count, d.weights)
     for index in range(count):
         pixel, samples = (

@@ -12,10 +12,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from subpixel.cpu.kernels.bridge import primitive
+from subpixel.cpu.kernels.bridge import inlined, primitive
 from subpixel.cpu.kernels.vector import (
     F64,
     I1,
+    I8,
     I32,
     I64,
     Cell,
@@ -197,13 +198,30 @@ def _addressed(plan: Any, *images: Image) -> list[tuple[Pointer, Image, Value]]:
     ]
 
 
+@inlined
+def lane_count() -> Value:
+    return constant(build.lanes)
+
+
+class Upcoming(NamedTuple):
+    """The next tile of an array, as cache lines for each plane and vector of pixels."""
+
+    start: Any
+    plane: Any
+    pixel: Any
+
+
 @primitive
-def locate(plan: Any, group: Value, pixels: Value, source: Image) -> None:
-    """Fill the table for reading ``source``."""
+def locate(
+    plan: Any, group: Value, pixels: Value, source: Image, positions: Upcoming, mask: Upcoming
+) -> None:
+    """Fill the table for reading ``source``, and fetch what the next tile will need for that."""
     ((table, source, _),) = _addressed(plan, source)
     for index in loop(0, plan.problem.taps):
-        tap = _Tap(plan, group, index)
+        tap, plane, rank = _Tap(plan, group, index), group * plan.problem.taps + index, build.traits.rank
         for pixel in loop(0, pixels, build.lanes):
+            for array, line in [*[(positions, rank * plane + axis) for axis in range(rank)], (mask, plane)]:
+                Pointer.at(array.start + line * array.plane + pixel * array.pixel, I8).prefetch(far=True)
             axes = tap.axes(pixel)
             at = entry(plan, pixel, index)
             _store_addresses(table + at, source, tap, axes)

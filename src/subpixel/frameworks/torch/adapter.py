@@ -149,16 +149,20 @@ def program(call: Call) -> Any:
 def finished(call: Call, picks: Any, replay: Any) -> Any:
     """``replay``, which may be None, with all that PyTorch needs around it. ``picks`` name the operands."""
     step = Step.forward(call.operator, call.options, settings.choice.backend)
-    if step.backend not in ("auto", "cpu") or launch.prefers_host(step, (None, *call.operands())):
+    is_hosted = launch.prefers_host(step, (None, *call.operands()))
+    if step.backend not in ("auto", "cpu"):
         return None
-    if not _is_recorded(call.arrays):
+    if not (is_hosted or _is_recorded(call.arrays)):
         return replay
-    if not (replay and picks) or call.nhwc or call.unbatched:
+    if not (picks and (replay or is_hosted)) or call.nhwc or call.unbatched:
         return None
     record, step = operators.BINDINGS[call.operator.name][0].recorder.eager, step._replace(backend="cpu")
-    return lambda arrays: record(
-        step, [None, *[None if index is None else arrays[index] for index in picks]], lambda: replay(arrays)
-    )
+
+    def run(arrays: Sequence[Tensor]) -> Tensor:
+        point = [None, *[None if index is None else arrays[index] for index in picks]]
+        return composite.by_host(step, point) if is_hosted else record(step, point, lambda: replay(arrays))
+
+    return run
 
 
 def allocator(result: Tensor) -> Any:

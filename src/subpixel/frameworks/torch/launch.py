@@ -59,7 +59,8 @@ def prefers_host(step: Step, point: Slots) -> bool:
     """Whether PyTorch's own kernel is the faster way to this forward pass and its gradients, on the CPU."""
     if step.backend != "auto" or "host" not in step.operator.backends:
         return False
-    if not step.operator.module("host").is_faster(*point[1:], step.options):
+    is_faster = getattr(step.operator.module("host"), "is_faster", None)
+    if is_faster is None or not is_faster(*point[1:], step.options):
         return False
     borrow_threads()
     is_whole = all(tensor is None or tensor.untyped_storage().nbytes() for tensor in point)

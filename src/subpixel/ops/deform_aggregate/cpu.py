@@ -32,9 +32,9 @@ def backward(
     mask: np.ndarray,
     options: DeformAggregate,
     jet: bool = False,
-) -> None:
+) -> list[work.Done]:
     problem, real, arrays = _problem(input, offset, mask, options, jet)
-    sampling.backward(problem, real, sampling.flattened(*grads), views.flat(grad), arrays)
+    return [sampling.backward(problem, real, sampling.flattened(*grads), views.flat(grad), arrays)]
 
 
 def _problem(

@@ -40,21 +40,21 @@ def backward(
     weight: np.ndarray,
     options: DeformConv,
     jet: bool = False,
-) -> None:
+) -> list[work.Done] | None:
     multiplier, d_input = _multiplier(input, weight), grads[0]
     input, rank = _repeated(input, multiplier), input.ndim - 2
     arrays = sampling.flattened(input, offset, mask, weight, rank=rank)
     problem, reach = _problem(input, offset, weight, sampling.mask_terms(mask, jet), options, slopes=True)
     real, destinations = views.real_type(arrays, reach), sampling.flattened(*grads, rank=rank)
     if multiplier == 1 or d_input is None:
-        sampling.backward(problem, real, destinations, views.flat(grad, rank), arrays)
-        return
+        return [sampling.backward(problem, real, destinations, views.flat(grad, rank), arrays)]
     repeated = memory.empty(arrays.image.shape, real)
     sampling.backward(problem, real, destinations._replace(image=repeated), views.flat(grad, rank), arrays)
     sampling.sum_into(
         destinations.image,
         repeated.reshape(len(input), -1, multiplier, repeated.shape[2]).transpose(2, 0, 1, 3),
     )
+    return None
 
 
 def _multiplier(input: np.ndarray, weight: np.ndarray) -> int:

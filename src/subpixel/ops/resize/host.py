@@ -29,10 +29,6 @@ def serves(input: Tensor, options: Resize) -> bool:
     return input.is_cuda and agrees(input, options)
 
 
-def is_faster(input: Tensor, options: Resize) -> bool:
-    return False
-
-
 def agrees(input: Tensor, options: Resize) -> bool:
     """Whether PyTorch's kernel gives our values and gradients."""
     if not all(isinstance(length, int) for length in (*input.shape, *options.sizes)):  # symbolic

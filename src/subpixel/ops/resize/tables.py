@@ -80,7 +80,7 @@ def pass_order(tables: Sequence[Any], options: Resize) -> tuple[Any, ...]:
 
 
 def starts_with_rows(rows: Sequence[int], columns: Sequence[int], options: Resize) -> bool:
-    """The last axis is first; but Pillow starts with a height that loses over twice the pixels of the width."""
+    """Only Pillow does, with a height that loses over twice the pixels of the width."""
     return options.like == "pillow" and rows[0] - rows[1] > max(2 * (columns[0] - columns[1]), 0)
 
 

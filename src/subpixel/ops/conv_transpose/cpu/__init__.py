@@ -58,7 +58,7 @@ def _run(
     window = tuple(options.stride), tuple(options.dilation), tuple(options.padding[::2])
     layouts = tuple([(array.shape, array.strides, array.dtype) for array in arrays])
     program = _program(step, (*sizes, *window), options.groups, threads.count(), layouts)
-    return program and program.apply(arrays)
+    return program.apply(arrays) if program else None
 
 
 @cached

@@ -76,8 +76,8 @@ class Forward:
             input, step, views.view(weight, real), weight.itemsize,
             weight.dtype == real and self.bundle * pixels <= _FEW, self.taps_inner, self.is_run,
             views.for_every_pixel(problem.bias, real), views.view(problem.result, real, True),
-            images, self.bundle, problem.groups, channels, weight.shape[1], self.block, even(channels, _DEPTH),
-            views.real_mover(real), panel, products, self.step, turned, sums,
+            images, self.bundle, problem.groups, channels, weight.shape[1], self.block,
+            even(channels, _DEPTH), views.real_mover(real), panel, products, self.step, turned, sums,
         )  # fmt: skip
         tasks = ceil(images, self.bundle) * self.blocks
         problem.launch("columns:spread", tasks, record, *problem.axes, private=own.size, zeroed=self.sizes[0])

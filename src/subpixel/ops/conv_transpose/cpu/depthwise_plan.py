@@ -72,7 +72,7 @@ class Plan:
         teams = problem.teams(jobs) if problem.step is Pass.WEIGHT else 1
         weights = problem.program.take((teams * taps + 1) * step * size)
         record = Depthwise(
-            *sides, channels, len(problem.input), len(bands), problem.table(bands),
+            sides[0], sides[1], channels, len(problem.input), len(bands), problem.table(bands),
             problem.table([0, *itertools.accumulate(map(len, rows))]),
             problem.table([(tap * across.kernel * step, source) for row in rows for tap, source in row]),
             len(runs), problem.table(runs), problem.table(column_taps), *strides,
@@ -97,7 +97,7 @@ class Plan:
         taps: Taps = []
         for phase in range(min(stride, len(columns))):
             indices = range(phase, len(columns), stride)
-            for _, run in itertools.groupby(indices, lambda index: [tap for tap, _ in columns[index]]):
+            for _, run in itertools.groupby(indices, lambda index: [tap[0] for tap in columns[index]]):
                 first, *others = run
                 runs.append((first, 1 + len(others), len(taps), len(taps) + len(columns[first])))
                 taps += [(tap * step, source) for tap, source in columns[first]]

@@ -120,14 +120,15 @@ class Plan:
             self.strides[index],
             self.lines,
         )
-        size = [axis.n if array is problem.input else axis.m for axis in problem.axes]
+        height, width = (axis.n if array is problem.input else axis.m for axis in problem.axes)
         corner, rows, columns = (0, 0), self.rows, self.columns
         if index == 0:
             corner, rows, columns = (down.first, across.first), rows + max(down.offsets), self.pitch
         plane, channels = unaliased(rows * self.pitch + 16), self.bundle * (self.sources, self.share)[index]
         return Side(
             views.view(array, problem.real, index == 1 and problem.step is not Pass.WEIGHT),
-            *size, *strides, *corner, rows, columns, plane, array.shape[1] // problem.groups,
+            height, width, strides[0], strides[1], *corner,
+            rows, columns, plane, array.shape[1] // problem.groups,
             min(channels, max(4096 // (plane * strides[0] * strides[1]), 1) if is_planar(array) else 32),
             own.take(channels * strides[0] * strides[1] * plane * problem.real.itemsize),
         )  # fmt: skip

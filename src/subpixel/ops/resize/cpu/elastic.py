@@ -149,7 +149,7 @@ def _picking(elastic: Elastic) -> work.Program:
     target, source, picture, row, rows, columns, roomy = (made.number() for _ in range(7))
     item, total = elastic.channels * elastic.size, elastic.pictures * height
     record = Picking(
-        source, picture, row, target, Shuffles(), rows, columns, height, width, item, roomy, total, 32
+        source, picture, row, target, Shuffles(), rows, columns, height, width, item, roomy, False, total, 32
     )
     workers, name = (
         views.workers(elastic.threads, total * width * max(item // 8, 2)),

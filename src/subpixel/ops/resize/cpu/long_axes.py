@@ -46,10 +46,9 @@ def line_of(axis: Axis, options: Resize, numbers: np.ndarray) -> tuple[Line, int
     ):
         return Line(axis.n, axis.m, 0, 0, 1, Filter.AREA, 0, False, 0, 0), 0, 0
     numbers[:] = options.cubic_coeff_a, 1 / stretch(axis, options), options.radius
-    line = Line(
-        axis.n, axis.m, *divmod(step * (denominator // under), denominator), denominator,
-        _FILTERS[options.mode], filter_width(axis, options), options.exclude_outside, memory.address(numbers), 0,
-    )  # fmt: skip
+    filter = _FILTERS[options.mode], filter_width(axis, options), options.exclude_outside
+    whole, part = divmod(step * (denominator // under), denominator)
+    line = Line(axis.n, axis.m, whole, part, denominator, *filter, memory.address(numbers), 0)
     return line, *divmod(origin * (denominator // below), denominator)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from subpixel.cpu.kernels.bridge import kernel, primitive
+from subpixel.cpu.kernels.bridge import inlined, kernel
 from subpixel.cpu.kernels.vector import (
     I8,
     I16,
@@ -15,6 +15,7 @@ from subpixel.cpu.kernels.vector import (
     loop,
     minimum,
     permuted,
+    shuffle,
     size_of,
     when,
 )
@@ -22,7 +23,7 @@ from subpixel.cpu.kernels.vector import (
 _LINE, _AHEAD = 64, 2048
 
 
-@primitive
+@inlined
 def _pick_rows(a: Any, target: Pointer, source: Pointer, rows: Value) -> None:
     """Write one or two equal rows."""
     count, item, lanes = a.target_columns, a.item, build.lanes
@@ -30,17 +31,30 @@ def _pick_rows(a: Any, target: Pointer, source: Pointer, rows: Value) -> None:
 
     def store(at: Value, value: Value, copies: int) -> None:
         for row in range(copies):
-            (target + row * line + at + _AHEAD).prefetch()
+            if build.isa.vector_bytes < _LINE:  # a store of a whole line does not wait for it
+                (target + row * line + at + _AHEAD).prefetch()
             (target + row * line + at).store(value)
 
-    for way in cases(("shuffle", a.shuffles.chunks > 0), ("lines", item >= _LINE), ("items", None)):
+    for way in cases(
+        ("twice", a.doubles > 0),
+        ("shuffle", a.shuffles.chunks > 0),
+        ("lines", item >= _LINE),
+        ("items", None),
+    ):
         if way == "items":
             _pick_items(a, target, source)
             with when(rows > 1):
                 (target + line).copy_from(target, line)
             continue
         for copies in cases((2, rows > 1), (1, None)):
-            if way == "shuffle":
+            if way == "twice":
+                for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16, I64)]):
+                    length = _LINE // 2 // size_of(kind)
+                    for start in loop(0, line, _LINE):
+                        at = minimum(start, line - _LINE)
+                        half = (source + (at >> 1)).of(kind).load(length)
+                        store(at, shuffle(half, half, [lane // 2 for lane in range(2 * length)]), copies)
+            elif way == "shuffle":
                 for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16)]):
                     for chunk in loop(0, a.shuffles.chunks):
                         window = (
@@ -82,8 +96,13 @@ def pick(a: Any, task: int) -> None:
     line = a.target_columns * a.item
     index, last = task * a.band, min((task + 1) * a.band, a.total)
     outer, row = index // a.target_rows, index % a.target_rows
+    pairs = line >= 4096 or not a.doubles  # short rows are written quickest in order
     while index < last:
-        rows = 2 if index + 1 < last and row + 1 < a.target_rows and a.rows[row + 1] == a.rows[row] else 1
+        rows = (
+            2
+            if pairs and index + 1 < last and row + 1 < a.target_rows and a.rows[row + 1] == a.rows[row]
+            else 1
+        )
         source = a.source + (outer * a.source_plane + a.rows[row] * a.source_row)
         _pick_rows(a, a.target + index * line, source, rows)
         index, row = index + rows, row + rows

@@ -16,7 +16,6 @@ from subpixel.ops.resize.cpu.records import Band, Blend, Filter, Frame, Line, Ta
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import axis_taps, changing_axes, filter_width, pass_order, rounds_each_pass
 
-_MOST_TAPS = 1 << 17  # of an axis
 _MOST_VALUES = 1 << 20  # of the ring
 _ONE = Fraction(1)
 
@@ -77,7 +76,7 @@ def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: i
     (height, new_height, down), (width, new_width, across) = rows, columns
     if (
         min(width, new_width) * channels < 16
-        or max(height, new_height * down, new_width * across) > _MOST_TAPS
+        or max(height, new_height * down, new_width * across) > long_axes.LONG
     ):
         return False
     if channels > 4 or (down + 4) * max(width, new_width) * channels > _MOST_VALUES:
@@ -164,7 +163,7 @@ class Planner:
         self._blend(frame, rows, columns, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
 
     def add_elastic(self, target: Place, source: Place, rows: Axis, columns: Axis, lengths: Lengths) -> None:
-        """Add launches for centred pixels, and any source that has the same filters and is not twice as long."""
+        """Add launches for centred pixels and any source with the same filters, up to twice as long."""
         self._blend((*source[:3], *target, rows.m, columns.m), rows, columns, lengths, is_elastic=True)
 
     def _blend(self, frame: Any, rows: Axis, columns: Axis, lengths: Lengths, is_elastic: bool) -> None:

@@ -101,9 +101,11 @@ def picks(step: Pass, itemsize: int) -> Picks:
     tables, shuffles = [_picked(step.rows), _picked(step.columns)], Shuffles()
     if isinstance(step.rows, int):
         outer, rows = rows, 1
+    doubles = item in (1, 2, 4, 8) and columns * item >= 64 and columns == 2 * source_columns
+    doubles = doubles and np.array_equal(tables[1], np.arange(columns) // 2)
     if isinstance(step.columns, int):
         item, source_columns, columns = item * columns, 1, 1
-    elif item in (1, 2, 4):
+    elif item in (1, 2, 4) and not doubles:
         whole = np.array([[0, columns, 0, source_columns]])
         shuffles = _shuffles(step.columns, whole, np.dtype(np.float32), tables)
     band = 4 * max((32 << 10) // (columns * item), 1)
@@ -113,6 +115,7 @@ def picks(step: Pass, itemsize: int) -> Picks:
         columns,
         item,
         int(np.argmax(np.append(tables[1][: columns - 1] == source_columns - 1, True))),
+        doubles,
         outer * rows,
         band,
     )

@@ -76,6 +76,7 @@ class Picking(NamedTuple):
     target_columns: int
     item: int  # bytes
     roomy: Address  # the first columns, after which a pixel follows in both rows
+    doubles: int  # whether each pixel is a number that is repeated once, in rows of a cache line or more
     total: int  # rows of all planes
     band: int
 
