@@ -75,7 +75,7 @@ class Plan:
             sides[0], sides[1], channels, len(problem.input), len(bands), problem.table(bands),
             problem.table([0, *itertools.accumulate(map(len, rows))]),
             problem.table([(tap * across.kernel * step, source) for row in rows for tap, source in row]),
-            len(runs), problem.table(runs), problem.table(column_taps), *strides,
+            len(runs), problem.table(runs), problem.table(column_taps), strides[0], strides[1],
             weights, step, taps, teams, own.take(32 * size),
         )  # fmt: skip
         by_tap = problem.weight.transpose(1, 0, 2)
