@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from subpixel import settings
-from subpixel.cpu import native
 from subpixel.cpu.records import Header, Post
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
@@ -139,4 +138,6 @@ def _pool(framework: str, process: int) -> tuple["queue.SimpleQueue[Any]", list[
 
     Not a ``ThreadPoolExecutor``, whose locks an exception from a signal handler can leave held.
     """
+    from subpixel.cpu import native  # it needs NumPy
+
     return queue.SimpleQueue(), [], [], native.helper()

@@ -48,13 +48,15 @@ def attempt(key: Any, arrays: Sequence[Array]) -> Array | None:
         return known[0](arrays)
     if len(_seen) > _MOST_SEEN:
         _seen.clear()
-    _seen[digest] = times = _seen.get(digest := hash(key), 0) + 1
+    digest = hash(key)
+    _seen[digest] = times = _seen.get(digest, 0) + 1
     if times < 3 and (known := cache.get(_without_shape(key))):
         return known[0](arrays[0], *key[-1][:2])
     return None
 
 
 def learn(key: Any, call: Call, arrays: Sequence[Array], result: Array) -> None:
+    """After a call that `attempt` did not serve."""
     is_repeated = _seen.get(hash(key), 0) > 1
     if not (is_repeated or call.elastic):
         return

@@ -89,10 +89,15 @@ class Recorder:
         step, nodes, saved = ctx.step, iter(ctx.next_functions), ctx.saved_tensors
         edges = [next(nodes)[0] if given else None for given in ctx.given]
         # ``needs_input_grad`` would ignore the ``inputs=`` of this backward pass.
-        asks = len(edges) - edges.count(None) > 1 and (
-            torch.is_grad_enabled() or sum([t.numel() for t in (*saved, *grads) if t is not None]) > _FEW
+        is_alone = len(edges) - edges.count(None) == 1
+        is_small = (
+            not torch.is_grad_enabled() and sum([t.numel() for t in (*saved, *grads) if t is not None]) < _FEW
         )
-        wanted = [node is not None and (not asks or internals.will_run(node)) for node in edges]
+        wanted = [
+            node is not None
+            and (is_alone or (is_small and hasattr(node, "variable")) or internals.will_run(node))
+            for node in edges
+        ]
         cotangents = (
             [*grads, *[None] * (len(edges) - 1)] if step.is_forward else schema.unpack_results(step, grads)
         )
