@@ -1,6 +1,7 @@
 """The kernels built for each instruction set, whatever the host's is."""
 
 import collections
+import functools
 import os
 import pickle
 import re
@@ -19,10 +20,10 @@ from subpixel.cpu import isa, native, records
 from subpixel.cpu.kernels import compiler
 
 
-@pytest.fixture(scope="module")
-def expected():
+@functools.cache
+def expected(every):
     found = []
-    for operator, arrays, options in every_kernel.calls():
+    for operator, arrays, options in every_kernel.calls(every):
         leaves = {name: torch.from_numpy(array).double().requires_grad_() for name, array in arrays.items()}
         options = {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
         with sp.backend("reference"):
@@ -41,14 +42,18 @@ def assert_midpoints(got, dtype):
 
 # On x86, NEON lends only a width that SSE2 has too. On Arm, every other test runs it.
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "neon")) for n in isa.KNOWN]
+    ("name", "every"),
+    [
+        *[(name, False) for name in isa.KNOWN if name != "neon"],
+        *[pytest.param(name, True, marks=pytest.mark.slow) for name in isa.KNOWN],
+    ],
 )
-def test_each_instruction_set_matches_the_reference(name, expected, tmp_path):
-    script = [sys.executable, every_kernel.__file__, tmp_path / "found"]
+def test_each_instruction_set_matches_the_reference(name, every, tmp_path):
+    script = [sys.executable, every_kernel.__file__, tmp_path / "found", str(every)]
     subprocess.run(script, env=os.environ | {"SUBPIXEL_ISA": name}, check=True)
     found = pickle.loads((tmp_path / "found").read_bytes())
     assert found["isa"] == name
-    for results, wanted in zip(found["results"], expected, strict=True):
+    for results, wanted in zip(found["results"], expected(every), strict=True):
         assert results.keys() == wanted.keys()
         for key, array in results.items():
             tolerance = 20 * np.finfo(array.dtype).eps * np.abs(wanted[key]).max()

@@ -13,8 +13,8 @@ import subpixel as sp
 from subpixel.cpu import isa
 
 
-def calls():
-    """(operator, arrays by name, options)."""
+def calls(every):
+    """(operator, arrays by name, options). Unless ``every``, without those that are dearest to compile."""
     rng = np.random.default_rng(0)
 
     def normal(*shape):
@@ -28,7 +28,7 @@ def calls():
         (32, 20, 2, 4, "f4"),
         (87, 87, 87, 3, "f4"),
         (12, 36, 12, 2, "f4"),
-        (19, 13, 1, 1, "f8"),
+        *[(19, 13, 1, 1, "f8")] * every,
     ]:
         arrays = {
             "input": normal(2, channels, 11, 19),
@@ -51,7 +51,7 @@ def calls():
             for scale in (2.5, 0.6):
                 yield sp.interpolate, {"input": image}, {"scale_factor": scale, "mode": mode}
     for image in (normal(1, 5, 19, 23), *[normal(1, 19, 23, n).transpose(0, 3, 1, 2) for n in (3, 37)]):
-        for mode in ("linear", "spline3"):
+        for mode in ("linear", "spline3")[: 1 + every]:
             yield sp.warp, {"input": image, "flow": offsets(1, 2, 19, 23)}, {"mode": mode}
 
 
@@ -59,8 +59,8 @@ def incoming(shape, dtype):
     return np.random.default_rng(1).standard_normal(shape).astype(dtype)
 
 
-def results():
-    for operator, arrays, options in calls():
+def results(every):
+    for operator, arrays, options in calls(every):
         output, pullback = sp.vjp(operator, **arrays, **options)
         yield {"output": output, **pullback(incoming(output.shape, output.dtype))}
 
@@ -77,5 +77,9 @@ def midpoints(dtype):
 
 
 if __name__ == "__main__":
-    found = {"isa": isa.current().name, "results": list(results()), "midpoints": midpoints(np.float16)}
+    found = {
+        "isa": isa.current().name,
+        "results": list(results(sys.argv[2] == "True")),
+        "midpoints": midpoints(np.float16),
+    }
     Path(sys.argv[1]).write_bytes(pickle.dumps(found))

@@ -170,7 +170,8 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
     panel, output_step = min(padded, wide), unaliased(problem.filters * padded)
     filter_channels, group_channels = problem.channels // problem.filters, problem.channels // problem.groups
 
-    blocks, runs, products, cuts = [(0, 0)], [], [], []
+    runs: list[tuple[int, ...]] = []
+    blocks, products, cuts = [(0, 0)], [], []
     packed = transposed = columns = deepest = 0
     for start, stop in _blocks(problem):
         if problem.groups == 1 or start % group_channels == 0:
@@ -178,7 +179,10 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         for index, low, high in _pieces(start, stop, filter_channels if matrix else problem.channels):
             column, depth = (low - start) * taps, (high - low) * taps
             for group, first, last in _pieces(low, high, group_channels):
-                runs.append((group, first, last - first, column + first - low, high - low))
+                if taps == 1 and len(runs) > blocks[-1][0] and runs[-1][0] == group:  # its columns go on
+                    runs[-1] = group, runs[-1][1], last - runs[-1][1], *runs[-1][3:]
+                else:
+                    runs.append((group, first, last - first, column + first - low, high - low))
             if matrix:
                 products.append((index, low % filter_channels, high - low, column, packed, transposed))
                 deepest = max(deepest, _round_up(depth, target.block_rows))

@@ -113,9 +113,8 @@ def _dot(geometry: Any, pixels: Any, rows: Any, own: Any, slopes: Any, task: Val
         if table.taps > 1:
             _read(table, pixels, rows, item, first, count)
         else:  # the nearest pixel has no slope, but a position may be NaN
-            with when(geometry.drops_nan.equals(0)):
-                positions.place(table, item, first, count)
-                table.locate(count)
+            positions.place(table, item, first, count)
+            table.locate(count)
         for at in table.vectors(False):
             absent, instead = (table.absent + at).load(lanes) > 0, (own.instead + at).load(lanes)
             for dots in (own.dots + axis * PLANE + at for axis in range(table.rank)):
