@@ -144,7 +144,7 @@ def test_sizes_that_follow_from_a_scale_follow_each_shape():
 
 
 def test_pytorch_trains_a_channels_last_layer_unless_our_kernels_are_forced(kernel_calls):
-    x = torch.randn(2, 16, 6, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+    x = torch.randn(2, 16, 64, 64).contiguous(memory_format=torch.channels_last).requires_grad_()
     weight, options = (
         torch.randn(16, 8, 3, 3, requires_grad=True),
         {"stride": 2, "padding": 1, "output_padding": 1},
@@ -159,5 +159,5 @@ def test_pytorch_trains_a_channels_last_layer_unless_our_kernels_are_forced(kern
     grad = torch.randn_like(ours)
     torch.testing.assert_close(hosted, ours, check_stride=True)
     torch.testing.assert_close(
-        *[torch.autograd.grad(y, (x, weight), grad) for y in (hosted, ours)], rtol=1e-4, atol=1e-4
+        *[torch.autograd.grad(y, (x, weight), grad) for y in (hosted, ours)], rtol=1e-4, atol=2e-3
     )

@@ -13,12 +13,15 @@ from subpixel.cpu import isa
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
 
+_FEWEST = 2**23  # multiplications
+
+
 def serves(*arguments: Any) -> bool:
     return True
 
 
 def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> bool:
-    """On the CPU. Only ordinary layers go to oneDNN: it trains small and channels-last ones with less ado."""
+    """On the CPU. oneDNN needs no transposing for channels-last layers. It gets only ordinary ones."""
     is_training = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
     if not (is_training or input.dtype == torch.bfloat16):
         return False
@@ -33,6 +36,7 @@ def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvT
     return (
         is_quick
         and (options.groups == 1 or channels % 8 == outputs % 8 == 0)
+        and pixels * weight.numel() >= _FEWEST
         and pixels >= channels // 2  # with fewer, packing the weights takes longest
         and all(other is None or other.dtype == input.dtype for other in (weight, bias))
         and all(low - s < high <= low < k <= n + 1 and s <= k for k, s, low, high, n in axes)

@@ -170,7 +170,8 @@ def _down(p: Any, target: Value, width: Value, taps: Value) -> None:
             for line, weight in terms or ((Pointer.at(p.lines[t], F32), p.shares[t]) for t in loop(0, taps)):
                 for index, cell in enumerate(sums):
                     cell.value = fma((line + at + index * lanes).load(lanes), weight, cell.value)
-            ((out + at).of(I8) + 1024).prefetch()
+            if build.isa.vector_bytes < 64:  # a store of a whole cache line does not wait for it
+                ((out + at).of(I8) + 1024).prefetch()
             (out + at).store(_stored([cell.value for cell in sums]))
 
 
