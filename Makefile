@@ -28,7 +28,7 @@ test: $(VENV)/test.installed
 	$(call suite,$(BIN))
 
 test-slow: $(VENV)/test.installed
-	$(call suite,$(BIN)) -m slow --ignore=$(LARGE)
+	$(call suite,$(BIN)) --dist=worksteal -m slow --ignore=$(LARGE)
 	$(BIN)/pytest -m slow $(LARGE)
 
 test-oldest:

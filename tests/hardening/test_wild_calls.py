@@ -33,6 +33,12 @@ def test_fenced_memory_starts_as_nan_and_keeps_strides():
     assert copy.strides == array.strides and (copy == array).all()
 
 
+@pytest.mark.parametrize(("operator", "seed"), [("deform_conv1d", 313), ("deform_aggregate", 80)])
+def test_terms_of_a_second_derivative_that_cancel_or_overflow_in_float16(operator, seed, worker):
+    assert set(wild.draw(operator, seed).dtypes.values()) == {"float16"}
+    assert worker(wild.check, operator, seed)["backward"]
+
+
 @pytest.mark.parametrize(
     "seeds",
     [range(wild.FEW), pytest.param(range(wild.FEW, 1000), marks=pytest.mark.slow)],

@@ -37,6 +37,7 @@ def mid_size(operator, random):
     elif operator in ("deform_conv1d", "deform_conv3d"):
         choices |= {"groups": groups, "offset_groups": others, "outputs": outputs, "kernel": pick(1, 2)}
         choices["dilation"] = 1
+        size = height, size[1] + size[1] % 2 * (operator == "deform_conv3d")  # a row folds into two or more
     elif operator == "conv_transpose2d":
         choices |= {"groups": groups, "outputs": outputs, "kernel": pick(1, 2, 3, 4, (2, 5))}
     elif operator == "deform_aggregate":

@@ -42,4 +42,7 @@ def derivatives_without(names):
             found = everything(case)
             with subpixel.backend("reference"):
                 assert_close(found, everything(case), 1e-10)
+        subpixel.patch(functional=True)
+        assert torch.nn.functional.interpolate(torch.ones(1, 1, 2, 2), 4).sum() == 16
+        subpixel.unpatch()
     return passes, [str(warning.message) for warning in caught if "subpixel" in str(warning.message)]

@@ -49,6 +49,9 @@ class Rule:
     def product(self, point: Slots, tangents: Slots, wanted: Flags) -> list[Any]:
         """The gradient of S's derivative along ``tangents``."""
         tangents = list(tangents)
+        if not self.step.is_forward and sum(tangent is not None for tangent in tangents) > 1:
+            # The terms may cancel, so none is rounded to 16 bits before they are added.
+            point, tangents = ([self._widened(item) for item in items] for items in (point, tangents))
         terms = self.along_positions(point, tangents, wanted)
         for slot in (0, *self.slots(Role.LINEAR, Role.SOURCE)):
             if tangents[slot] is not None:
@@ -108,6 +111,10 @@ class Rule:
 
     def zeros(self, shape: Sequence[int], like: Array) -> Array:
         return self.xp.broadcast_to(self.xp.zeros_like(self.xp.sum(like[:0]), dtype=like.dtype), tuple(shape))
+
+    def _widened(self, item: Any) -> Any:
+        is_float = item is not None and not isinstance(item, Like) and "float" in str(item.dtype)
+        return self.wide(item) if is_float else item
 
     def wide(self, array: Array) -> Array:
         """``array`` in at least float32."""

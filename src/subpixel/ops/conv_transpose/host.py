@@ -12,7 +12,6 @@ from torch.jit.annotations import BroadcastingList2
 from subpixel.cpu import isa
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
-
 _FEWEST = 2**23  # multiplications
 
 
