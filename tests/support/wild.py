@@ -314,6 +314,8 @@ def draw(operator, seed):
     usual, mixed = dice.pick("float32", *DTYPES), dice.chance(0.2)
     if is_sampler and not thorough and (len(choices["size"]) != 2 or "linear" not in choices["mode"]):
         usual, mixed = dice.pick("float32", "float64"), False
+    if is_sampler and thorough and max(choices["to" if operator == "splat" else "size"]) == 1:
+        usual, mixed = "float64", False  # one pixel has no slopes: in float32 both sides would be noise
     dtypes = {name: dice.pick(*DTYPES) if mixed else usual for name in case.arrays}
     expanded = {name: dice.ints(0, x.ndim - 1) for name, x in case.arrays.items() if dice.chance(0.1)}
     expanded.pop("boxes", None)
