@@ -143,6 +143,14 @@ def test_sizes_that_follow_from_a_scale_follow_each_shape():
         torch.testing.assert_close(sp.interpolate(image, **arguments), F.interpolate(image, **arguments))
 
 
+def test_pytorch_runs_a_wide_channels_last_layer_on_a_large_map(kernel_calls):
+    x, weight = torch.randn(1, 24, 24, 64).movedim(3, 1), torch.randn(64, 64, 2, 2)
+    hosted = repeated(lambda: sp.conv_transpose2d(x, weight, stride=2))
+    assert bool(kernel_calls) != host.has_quick_kernels()
+    with sp.backend("cpu"):
+        torch.testing.assert_close(hosted, sp.conv_transpose2d(x, weight, stride=2), rtol=1e-4, atol=1e-4)
+
+
 def test_pytorch_trains_a_channels_last_layer_unless_our_kernels_are_forced(kernel_calls):
     x = torch.randn(2, 16, 64, 64).contiguous(memory_format=torch.channels_last).requires_grad_()
     weight, options = (

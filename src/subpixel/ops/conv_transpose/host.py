@@ -21,15 +21,16 @@ def serves(*arguments: Any) -> bool:
 
 def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> bool:
     """On the CPU. oneDNN needs no transposing for channels-last layers. It gets only ordinary ones."""
-    is_training = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
-    if not (is_training or input.dtype == torch.bfloat16):
+    if input.dtype != torch.bfloat16 and (input.dtype != torch.float32 or input.stride(1) != 1):
         return False
     (channels, outputs, *kernel), pixels = weight.shape, input.numel() // input.shape[1]
     channels //= options.groups
     if input.dtype == torch.bfloat16:
         is_quick = min(channels, outputs) >= 32 and isa.multiplies_bfloat16()
+    elif torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
+        is_quick = 8 <= min(channels, outputs) < 64
     else:
-        is_quick = input.dtype == torch.float32 and min(channels, outputs) >= 8 and input.stride(1) == 1
+        is_quick = min(channels, outputs) >= 64 and pixels >= 8 * channels
     top, bottom, left, right = options.padding
     axes = zip(kernel, options.stride, (top, left), (bottom, right), input.shape[2:], strict=True)
     return (
