@@ -102,7 +102,8 @@ def write_mover(function: Any, stored: str, writes: bool) -> None:
         ],
         (("straight", 1), None),
     ):
-        copy = {"straight": _copy_rows, "crossed": _transpose, "zipped": _zip, "unzipped": _unzip}[way]
+        transpose = _transpose_out if writes else _transpose_in
+        copy = {"straight": _copy_rows, "crossed": transpose, "zipped": _zip, "unzipped": _unzip}[way]
         copy(target, source, rows, columns, size)
     build.builder.ret_void()
 
@@ -142,20 +143,26 @@ def _unzip(target: _Side, source: _Side, rows: Value, columns: Value, few: int) 
             target.at(row, column).store(encoded(decoded(part, source.dtype), target.dtype))
 
 
-def _transpose(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
+def _transpose_in(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
+    """The array is the side that is far from the cache, so both directions walk along its lines."""
     lanes = min(max(build.lanes, 4), size)
-    # The side with the longer stride is the one far from the cache: walk along its lines.
-    for down in cases((True, source.column > target.row), (False, None)):
-        for outer in _steps(columns if down else rows, size):
-            for inner in _steps(rows if down else columns, size):
-                if down:
-                    for column in loop(outer, outer + size, lanes):
-                        for row in range(0, size, 4):
-                            _transpose_block(target, source, inner + row, column, lanes)
-                else:
-                    for first in loop(outer, outer + size, 4):
-                        for offset in range(0, size, lanes):
-                            _transpose_block(target, source, first, inner + offset, lanes)
+    for left in _steps(columns, size):
+        for top in _steps(rows, size):
+            for column in loop(left, left + size, lanes):
+                for row in range(0, size, 4):
+                    _transpose_block(target, source, top + row, column, lanes)
+
+
+def _transpose_out(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
+    """It fetches the next lines, which are too many and too short for the processor to foresee."""
+    lanes = min(max(build.lanes, 4), size)
+    for row in _steps(rows, 4):
+        for left in _steps(columns, size):
+            for ahead in range(4, 8) if size == _SQUARE else ():
+                for last in range(size - 1, 0, -64 // target.size):
+                    (target.at(row + ahead, left) + last).prefetch()
+            for offset in range(0, size, lanes):
+                _transpose_block(target, source, row, left + offset, lanes)
 
 
 def _transpose_block(target: _Side, source: _Side, row: Any, column: Any, lanes: int) -> None:
