@@ -8,6 +8,7 @@ built-in operator: each level of a transform sees it once. That takes private na
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from subpixel.core.record import Like, Role, Step
+from subpixel.core.record import Like, Operator, Role, Step
 from subpixel.frameworks.torch import internals, releases, schema
 from subpixel.frameworks.torch.private import find
 from subpixel.rules.hessian import Host, Slots
@@ -93,11 +94,16 @@ class Recorder:
         is_small = (
             not torch.is_grad_enabled() and sum([t.numel() for t in (*saved, *grads) if t is not None]) < _FEW
         )
-        wanted = [
-            node is not None
-            and (is_alone or (is_small and hasattr(node, "variable")) or internals.will_run(node))
-            for node in edges
-        ]
+        wanted = tuple(
+            [
+                node is not None
+                and (is_alone or (is_small and hasattr(node, "variable")) or internals.will_run(node))
+                for node in edges
+            ]
+        )
+        if step.is_forward and grads[0] is not None and _is_solved(step.operator, wanted):
+            backward = Step(step.operator, step.options, step.backend, wanted)
+            return None, *self._host.run(backward, (grads[0], *_point(ctx, saved)[1:]))
         cotangents = (
             [*grads, *[None] * (len(edges) - 1)] if step.is_forward else schema.unpack_results(step, grads)
         )
@@ -111,6 +117,12 @@ class Recorder:
             slots = schema.result_slots(ctx.step)
             parts = [_fitted(found[slot], *result) for slot, result in zip(slots, ctx.results, strict=True)]
         return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+@functools.cache
+def _is_solved(operator: Operator, wanted: tuple[bool, ...]) -> bool:
+    """Whether one backward pass gives these gradients, which leaves the rule nothing to add."""
+    return True in wanted and all(slot - 1 in operator.solved for slot, want in enumerate(wanted) if want)
 
 
 def like(step: Step, source: Tensor) -> Like:
