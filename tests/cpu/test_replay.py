@@ -5,6 +5,7 @@ import ctypes
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import subpixel as sp
 from subpixel.catalog import LAYOUTS, SAMPLES
@@ -12,6 +13,7 @@ from subpixel.core import cache
 from subpixel.cpu import work
 from subpixel.cpu.records import Copy, Header
 from subpixel.frameworks import kernels
+from subpixel.ops.sample import cpu as sampler
 
 
 @pytest.fixture
@@ -42,14 +44,47 @@ def test_repeated_calls_equal_first_calls(sample, planned):
         case.run()
     planned.clear()
     results = [case.run(**arrays) for case, arrays in zip(variants, others, strict=True)]
-    # These plan by the values of boxes or levels, or fill what is outside afterwards.
-    replayed = (
-        sample.operator not in ("roi_align", "roi_align3d", "deform_attention") and sample.name != "crop"
-    )
+    # These plan by the values of levels or by which arrays are the same, or fill what is outside afterwards.
+    selects = sample.options.get("mode") in ("max", "onnx_max")
+    sorts_planes = sample.operator == "roi_align3d" and sample.options.get("position_sensitive")
+    replayed = not (sample.operator == "deform_attention" or selects or sorts_planes or sample.name == "crop")
     assert (len(planned) < len(variants)) == replayed
     for case, arrays, result in zip(variants, others, results, strict=True):
         cache.clear()
         torch.testing.assert_close(result, case.run(**arrays), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_one_plan_serves_any_boxes(dtype, layout, planned):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(3, 20, 30, 40, generator=generator).contiguous(memory_format=layout).requires_grad_()
+    for index, side in (2, 3), (0, 90), (None, 1), (None, 30), (-1, 9):
+        low = 30 * torch.rand(24, 2, generator=generator, dtype=dtype) - 3
+        images = (
+            torch.randint(-1, 3, (24, 1), generator=generator) if index is None else low[:, :1] * 0 + index
+        )
+        boxes = torch.cat([images, low, low + side], 1).T.contiguous().T
+        boxes[side % 24, 2] = torch.nan
+        results = [sp.roi_align(x, boxes, 3, 0.9)]
+        with sp.backend("reference"):
+            results.append(sp.roi_align(x, boxes, 3, 0.9))
+        grad = torch.randn(results[0].shape, generator=generator)
+        torch.testing.assert_close(
+            *[(y, *torch.autograd.grad(y, x, grad)) for y in results], rtol=1e-4, atol=1e-4, equal_nan=True
+        )
+    assert planned == ["roi_align"] * 2
+
+
+def test_a_replay_follows_how_the_positions_lie(planned, monkeypatch):
+    monkeypatch.setattr(sampler, "_LOOKED_AT", 0)
+    plans, plan = [], sampler.program
+    monkeypatch.setattr(sampler, "program", lambda *task: plans.append(task[0].neighbours) or plan(*task))
+    x, grid = torch.randn(1, 9, 40, 50), F.affine_grid(torch.eye(2, 3)[None], (1, 9, 40, 50), True) * 0.9
+    for each in (grid, grid, grid, 2 * torch.rand_like(grid) - 1, grid):
+        results = [function(x, each, align_corners=True) for function in (sp.grid_sample, F.grid_sample)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert (planned, plans) == (["grid_sample"], [True, False])
 
 
 def test_only_declared_addresses_are_patched():

@@ -11,6 +11,7 @@ from support.peers import require
 
 import subpixel as sp
 from subpixel.catalog import Case
+from subpixel.core import cache
 from subpixel.cpu import views
 from subpixel.ops.roi_align import cpu
 
@@ -131,6 +132,7 @@ def test_no_cut_into_bands_changes_a_bit(count, ratio, layout, threads, monkeypa
     for workers, slab_bytes in (5, 1 << 30), (64, 1 << 30), (2, 1):
         threads(workers)
         monkeypatch.setattr(cpu, "_SLAB_BYTES", slab_bytes)
+        cache.clear()
         assert_identical(evaluate(case, "numpy"), uncut)
 
 

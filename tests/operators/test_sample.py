@@ -93,6 +93,22 @@ def test_grid_sample_takes_pytorchs_side_of_every_tie_and_kink(mode, padding_mod
         )
 
 
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
+@pytest.mark.parametrize(("channels", "layout"), [(1, "NCHW"), (7, "NCHW"), (3, "last"), (21, "last")])
+def test_nearest_pixels_are_read_and_added_to_directly(padding_mode, channels, layout, monkeypatch):
+    direct, load = set(), native.kernel
+    monkeypatch.setattr(native, "kernel", lambda *k: direct.add(getattr(k[2], "direct", None)) or load(*k))
+    monkeypatch.setattr("subpixel.cpu.views._GRAIN", 1)
+    generator = torch.Generator().manual_seed(channels)
+    x = torch.randn(1, channels, 17, 33, generator=generator)
+    x = (x if layout == "NCHW" else x.contiguous(memory_format=torch.channels_last)).requires_grad_()
+    grid = torch.randint(-80, 81, (1, 29, 31, 2), generator=generator) / 64  # many are ties
+    results = [f(x, grid, "nearest", padding_mode, True) for f in (sp.grid_sample, F.grid_sample)]
+    grad = torch.randint(-9, 10, results[0].shape, generator=generator).float()
+    torch.testing.assert_close(*[(y, *torch.autograd.grad(y, x, grad)) for y in results], rtol=0, atol=0)
+    assert direct - {None} == {True}
+
+
 def test_a_bicubic_volume_is_bicubic_in_each_plane():
     case = make("grid_sample", size=(4, 5, 6), mode="bicubic", align_corners=True).to("torch")
     volume, grid = case.arrays.values()

@@ -279,6 +279,14 @@ class Pointer:
     def load(self, lanes: int) -> Value:
         return Value(build.builder.load(self.of(_typed(self.kind, lanes)).raw, align=1))
 
+    def gathered(self, offsets: Value) -> Value:
+        """The elements that lie so many bytes further on. LLVM decides whether one instruction loads them."""
+        lanes, places = offsets.lanes, (self.of(I8) + 0).raw  # llvmlite accepts only a scalar as an index
+        places.indices, places.type = [offsets.raw], ir.VectorType(places.type, lanes)
+        element = f"{'f' if self.kind in _FLOAT_BITS else 'i'}{8 * size_of(self.kind)}"
+        name, blank = f"llvm.masked.gather.v{lanes}{element}.v{lanes}p0", constant(0, self.kind, lanes).raw
+        return Value(_call(name, blank.type, [places, I32(1), constant(1, I1, lanes).raw, blank]))
+
     def store(self, value: Value) -> None:
         build.builder.store(value.raw, self.of(value.raw.type).raw, align=1)
 

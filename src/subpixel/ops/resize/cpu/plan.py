@@ -108,7 +108,7 @@ def picks(step: Pass, itemsize: int) -> Picks:
     elif item in (1, 2, 4) and not doubles:
         whole = np.array([[0, columns, 0, source_columns]])
         shuffles = _shuffles(step.columns, whole, np.dtype(np.float32), tables)
-    band = 4 * max((32 << 10) // (columns * item), 1)
+    band = 4 * max(min((32 << 10) // (columns * item), outer * rows // 32), 1)
     fields = (
         *map(memory.address, tables[:2]),
         rows,

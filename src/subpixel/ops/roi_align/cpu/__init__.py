@@ -1,28 +1,26 @@
 """Plan and run RoI Align."""
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
-from subpixel.ops.roi_align.cpu.records import Boxes, Buffers, Mode, Pooling, Tasks
+from subpixel.ops.roi_align.cpu.records import Boxes, Buffers, Mode, Pooling, Sorting, Tasks
 from subpixel.ops.roi_align.record import RoIAlign, parts
 
-_ZEROS, _NAN = -1, -2  # in place of an image
 _SLAB_BYTES = 8 << 20
 _THREAD_BYTES = 12 << 20  # what each thread may add to the memory in use
 _TILE_BYTES = 64 << 10
 _BAND_CHANNELS = 16
-_MARGINS = np.array([16.0, 2, 2])  # what reading a box costs beyond its sides, in pixels along x, y and z
 
 
 def forward(
     out: np.ndarray, input: np.ndarray, boxes: np.ndarray, jet: Any, selector: Any, options: RoIAlign
-) -> None:
-    _pool(input, out, boxes, jet, selector, options, False)
+) -> work.Done | None:
+    return _pool(input, out, boxes, jet, selector, options, False)
 
 
 def backward(
@@ -32,11 +30,11 @@ def backward(
     jet: Any,
     selector: Any,
     options: RoIAlign,
-) -> None:
-    _pool(grads[0], grad, boxes, jet, selector, options, True)
+) -> list[work.Done] | None:
+    done = _pool(grads[0], grad, boxes, jet, selector, options, True)
+    return [done] if done else None
 
 
-@np.errstate(invalid="ignore", over="ignore")  # for wild boxes
 def _pool(
     image: np.ndarray,
     pooled: np.ndarray,
@@ -45,29 +43,56 @@ def _pool(
     selector: np.ndarray | None,
     options: RoIAlign,
     backward: bool,
-) -> None:
-    (images, _, *lengths), (_, channels, *bins) = image.shape, pooled.shape
-    rank, (depth, height, width), (bins_z, bins_y, bins_x) = len(bins), [1, *lengths][-3:], [1, *bins][-3:]
-    real, ratio = views.real_type((image, pooled)), options.sampling_ratio
+) -> work.Done | None:
+    lengths, rank, real = image.shape[2:], image.ndim - 2, views.real_type((image, pooled))
     narrow = views.real_type((image, boxes), max(lengths)) == views.FLOAT32
     selects_itself = not backward and jet is None and _is_same(selector, image)
-    image, pooled = views.flat(image, rank), views.flat(pooled, rank)
-    selector = None if selector is None else views.flat(selector, rank)
+    arrays = (
+        views.flat(pooled, rank),
+        image := views.flat(image, rank),
+        boxes := boxes if boxes.dtype == views.FLOAT32 else np.asarray(boxes, np.float64),
+        None if jet is None else np.ascontiguousarray(jet, np.float64),
+        None if selector is None else views.flat(selector, rank),
+    )
     in_place = views.is_usable(image, real) and not options.position_sensitive
+    has_halo = rank == 3 and selector is None and not (in_place or backward)
+    halo = _halo(boxes, options, lengths[0]) if has_halo else 0
+    options = options._replace(output_size=pooled.shape[2:])
+    problem = _Problem(options, lengths, real, backward, narrow, in_place, selects_itself, halo)
+    layouts = tuple([None if x is None else (x.shape, x.strides, x.dtype) for x in arrays])
+    done = _program(problem, threads.count(), layouts).apply([x for x in arrays if x is not None])
+    return None if has_halo or selects_itself else done  # other boxes or arrays may need another plan
+
+
+class _Problem(NamedTuple):
+    options: RoIAlign
+    lengths: tuple[int, ...]
+    real: np.dtype
+    backward: bool
+    narrow: bool
+    in_place: bool
+    selects_itself: bool
+    halo: int
+
+
+@cached
+def _program(problem: _Problem, count: int, layouts: tuple[Any, ...]) -> work.Program:
+    options, lengths, real, backward, narrow, in_place, selects_itself, halo = problem
+    program, bins = work.Program(), options.output_size
+    pooled, image, boxes, jet, selector = (layout and program.array(*layout) for layout in layouts)
+    images, channels, ratio = len(image), pooled.shape[1], options.sampling_ratio
+    rank, (depth, height, width), (bins_z, bins_y, bins_x) = len(bins), [1, *lengths][-3:], [1, *bins][-3:]
     sensitive_bins, size = parts(options), real.itemsize
     tile_bins = 1 if options.position_sensitive else bins_y * bins_x
-    rows = np.ascontiguousarray(boxes, np.float64)
-    sides = np.abs((rows[:, rank + 1 :] - rows[:, 1 : rank + 1]) * options.spatial_scale)
 
     has_slab = not (in_place or selects_itself)
     effort = pooled.size // channels * (3 * channels + 60) + (backward or has_slab) * image.size // 4
-    workers = views.workers(threads.count(), effort)
+    workers = views.workers(count, effort)
     slabs, by_lines = has_slab + (selector is not None), rank == 3 and selector is None
-    jobs, plane_bytes, band, halo = images * sensitive_bins, slabs * height * width * size, depth, 0
+    jobs, plane_bytes, band = images * sensitive_bins, slabs * height * width * size, depth
     if by_lines:  # lines are quickest when a task has all the channels that lie together
         block = channels if in_place else min(channels, _BAND_CHANNELS)
         if slabs or backward:
-            halo = 0 if backward else _halo(sides[:, 2], bins_z, depth)
             band = _band(depth, halo, block * plane_bytes, -(-workers // (jobs * -(-channels // block))))
     else:
         block = _block(channels, jobs, depth * plane_bytes, tile_bins * size, workers)
@@ -82,15 +107,33 @@ def _pool(
     if own_bytes:
         block = max(min(block, room // own_bytes), 1)
         workers = max(min(workers, room // (own_bytes * block)), 1)
-    blocks, planes = -(-channels // block) * sensitive_bins, range(0, depth, band)
+    blocks, bands = -(-channels // block) * sensitive_bins, -(-depth // band)
     # Tasks that share a band each read it into their own slab, so split only to keep threads busy.
-    pieces = 0 if backward else -(-workers * (1 if slabs else 8) // (blocks * images * len(planes)))
-    order, table = _jobs(rows, sides, images, depth * height * width, pieces, planes)
+    pieces = 1 if backward else -(-workers * (1 if slabs else 8) // (blocks * images * bands))
+    jobs, program.plan = images * pieces * bands, np.array([options.spatial_scale], np.float64)
+    sorting = Sorting(
+        singles=memory.address(boxes),
+        doubles=memory.address(boxes),
+        is_double=boxes.itemsize == 8,
+        box_step=boxes.strides[0] // boxes.itemsize,
+        column_step=boxes.strides[1] // boxes.itemsize,
+        boxes=len(boxes),
+        rank=rank,
+        scale=memory.address(program.plan),
+        images=images,
+        pixels=depth * height * width,
+        pieces=pieces,
+        bands=bands,
+        band=band,
+        ends=program.take(8 * (images + 3)),
+        rows=program.take(8 * boxes.size),
+        order=program.take(8 * len(boxes)),
+        jobs=program.take(40 * (jobs + 2)),
+    )
+    program.run(work.prepare(f"{__package__}.sorting:sort", views.FLOAT32, 1, (sorting,), workers=1))
 
     # Adaptive samples are over half a pixel apart, or alone in their bin.
     capacity = 2 * (max(bins) * ratio if ratio else 2 * max(lengths) + 10 * max(bins) + 8)
-    scale = np.array([options.spatial_scale], np.float64)
-    jet = None if jet is None else np.ascontiguousarray(jet, np.float64)
     own = work.Private()
     placed = Boxes(
         rank=rank,
@@ -100,8 +143,8 @@ def _pool(
         ratio=ratio,
         aligned=options.aligned,
         narrow=narrow,
-        scale=memory.address(scale),
-        rows=memory.address(rows),
+        scale=sorting.scale,
+        rows=sorting.rows,
         jets=0 if jet is None else memory.address(jet),
         has_jets=jet is not None,
     )
@@ -138,17 +181,12 @@ def _pool(
         height=height,
         width=width,
         boxes=placed,
-        tasks=Tasks(
-            memory.address(order),
-            memory.address(table),
-            block,
-            band,
-            halo if slabs else depth * (not backward),
-        ),
+        tasks=Tasks(sorting.order, sorting.jobs, block, band, halo if slabs else depth * (not backward)),
         own=buffers,
     )
-    name, tasks = f"{__package__}.kernels:pool", len(table) * blocks
-    work.run(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))
+    name, tasks = f"{__package__}.kernels:pool", (jobs + 2 * (not backward)) * blocks
+    program.run(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))
+    return program
 
 
 def _is_same(a: np.ndarray | None, b: np.ndarray) -> bool:
@@ -159,8 +197,11 @@ def _is_same(a: np.ndarray | None, b: np.ndarray) -> bool:
     )
 
 
-def _halo(sides: np.ndarray, bins: int, depth: int) -> int:
+@np.errstate(invalid="ignore", over="ignore")  # for wild boxes
+def _halo(boxes: np.ndarray, options: RoIAlign, depth: int) -> int:
     """A bound on the planes that a bin reads after its first, with room for rounding."""
+    sides = np.abs(np.subtract(boxes[:, 6], boxes[:, 3], dtype=np.float64) * options.spatial_scale)
+    bins = options.output_size[0]
     return math.ceil(min(1.001 * (sides[np.isfinite(sides)].max(initial=0) / bins), depth)) + 3
 
 
@@ -179,29 +220,3 @@ def _block(channels: int, jobs: int, slab_bytes: int, tile_bytes: int, workers: 
     ):
         block //= 2
     return min(block, channels)
-
-
-def _jobs(
-    rows: np.ndarray, sides: np.ndarray, images: int, area: int, pieces: int, planes: range
-) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes in order of image, and the rows of ``Tasks.jobs``.
-
-    An image's boxes are cut into ``pieces``. With 0, as a gradient needs, every image has just one.
-    """
-    index = rows[:, 0]
-    owner = np.where((index < images) & ~np.isnan(rows).any(1), index, _NAN)
-    owner[index < 0] = _ZEROS
-    owner = owner.astype(np.int64) - _NAN
-    covered = np.bincount(owner, (sides + _MARGINS[: sides.shape[1]]).prod(1), images - _NAN).tolist()
-    ends = itertools.accumulate(np.bincount(owner, minlength=images - _NAN).tolist(), initial=0)
-    jobs = []
-    for image, ((first, last), pixels) in enumerate(
-        zip(itertools.pairwise(ends), covered, strict=True), _NAN
-    ):
-        count = min(pieces, last - first) if pieces else image >= 0
-        for piece in range(count):
-            cut = first + (last - first) * piece // count, first + (last - first) * (piece + 1) // count
-            jobs += [
-                (image, *cut, not pixels < area * count, near) for near in (planes if image >= 0 else [0])
-            ]
-    return owner.argsort(kind="stable"), np.array(jobs, np.int64)

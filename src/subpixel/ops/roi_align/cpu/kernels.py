@@ -388,6 +388,8 @@ def pool(a: Any, task: int) -> None:
         task // blocks % bins,
         a.tasks.jobs + 5 * (task // blocks // bins),
     )
+    if job[1] == job[2] and not a.backward:
+        return
     channels, image, area = min(a.tasks.block, a.channels - channel), job[0], a.height * a.width
     layers = _span(bin // (b.bins_y * b.bins_x), b.bins_z, alone)
     rows, columns = _span(bin // b.bins_x, b.bins_y, alone), _span(bin, b.bins_x, alone)

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from subpixel.cpu.records import Doubles, Ints, OwnInts, OwnReals, View
+from subpixel.cpu.records import Doubles, Ints, OwnInts, OwnReals, Reals, View
 
 
 class Mode(enum.IntEnum):
@@ -26,6 +26,26 @@ class Boxes(NamedTuple):
     rows: Doubles
     jets: Doubles
     has_jets: int
+
+
+class Sorting(NamedTuple):
+    singles: Reals  # the boxes as given, in one of two types
+    doubles: Doubles
+    is_double: int
+    box_step: int
+    column_step: int
+    boxes: int
+    rank: int
+    scale: Doubles
+    images: int
+    pixels: int  # of an image
+    pieces: int  # into which each image's boxes are cut
+    bands: int
+    band: int
+    ends: Ints  # [image + 3]
+    rows: Doubles  # these three are the results
+    order: Ints
+    jobs: Ints
 
 
 class Tasks(NamedTuple):

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from subpixel.core.cache import cached
 from subpixel.core.taps import TAPS, Sampler
 from subpixel.cpu import memory, sampling, threads, views, work
 from subpixel.ops.sample.cpu.plan import Arrays, Problem, program, task_length
 
-_LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie
+_LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
+_PAIRS = 13  # and how many to look at
 
 
-def forward(
-    out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler
-) -> work.Done | None:
+def forward(out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler) -> work.Done:
     where = _Where(positions, matrix, options, len(out))
     if options.verb == "splat":
         return where.run("scatter", out, _flat(input))
@@ -46,7 +46,7 @@ def backward(
         sums = memory.empty((len(grad), tasks, width * width), np.float64)
         where.run("dot", image, rows, sums)
         sampling.sum_into(d_matrix, sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1))
-    return None if d_matrix is not None or None in done else done  # type: ignore[return-value]
+    return done if d_matrix is None else None
 
 
 class _Where:
@@ -54,28 +54,48 @@ class _Where:
         self.positions = matrix if positions is None else _components(positions, options)
         self.options, self.is_matrix, self.items = options, positions is None, items
 
-    def run(self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None) -> work.Done | None:
+    def run(self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None) -> work.Done:
         arrays = Arrays(image, rows, self.positions, slopes)
         layouts = tuple(
             [None if array is None else (array.shape, array.strides, array.dtype) for array in arrays]
         )
         ordered = (rows, image, self.positions) if verb == "gather" else arrays
-        problem = Problem(
-            verb, self.options, self.is_matrix, self.items, threads.count(), self._are_neighbours(image, rows)
-        )
-        done = program(problem, layouts).apply([x for x in ordered if x is not None])
-        return done if problem.is_matrix or problem.neighbours is None else None  # other values, other plan
-
-    def _are_neighbours(self, image: np.ndarray, rows: np.ndarray) -> bool | None:
-        """Whether a few positions lie close to their successors. None, if it would not pay to look."""
+        problem = Problem(verb, self.options, self.is_matrix, self.items, threads.count(), None)
         if self.is_matrix:
-            return True
-        if rows.size < _LOOKED_AT or rows.shape[2] < 64 or self.positions.dtype.kind != "f":
-            return None
-        picks = np.arange(1, 32, dtype=np.int64) * (rows.shape[2] - 2) // 33
-        with np.errstate(all="ignore"):
-            steps = np.abs(self.positions[0][:, picks + 1] - self.positions[0][:, picks]).max(0)
-        return int(np.count_nonzero(steps < (8 / image.shape[-1] if self.options.is_grid else 4))) > 20
+            chosen = program(problem._replace(neighbours=True), layouts)
+        elif rows.size < _LOOKED_AT or rows.shape[2] < 64 or self.positions.dtype.kind != "f":
+            chosen = program(problem, layouts)
+        else:
+            chosen = _either(problem, layouts)
+        return chosen.apply([x for x in ordered if x is not None])
+
+
+class _Either(work.Program):
+    """One of two programs, by whether a few positions lie close to their successors."""
+
+    def __init__(self, problem: Problem, layouts: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._problem, self._layouts = problem, layouts
+        (_, rank, count), (_, component, step), dtype = layouts[2]
+        self._apart = (count - 2) // (_PAIRS + 1) * step
+        self._pairs = (_PAIRS, rank, 2), dtype, (self._apart, component, step)
+        self._near = 8 / layouts[0][0][-1] if problem.options.is_grid else 4
+        self._programs: dict[bool, work.Program] = {}
+
+    def replay(self, addresses: Sequence[int]) -> None:
+        far = 0
+        for pair in memory.borrowed(addresses[2] + self._apart, *self._pairs).tolist():
+            for first, second in pair:
+                if not -self._near < second - first < self._near:
+                    far += 1
+                    break
+        neighbours = 3 * far < _PAIRS
+        if neighbours not in self._programs:
+            self._programs[neighbours] = program(self._problem._replace(neighbours=neighbours), self._layouts)
+        self._programs[neighbours].replay(addresses)
+
+
+_either = cached(_Either)
 
 
 def _flat(array: np.ndarray) -> np.ndarray:

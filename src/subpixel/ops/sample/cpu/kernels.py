@@ -26,7 +26,7 @@ from subpixel.cpu.kernels.vector import (
     size_of,
     when,
 )
-from subpixel.ops.sample.cpu import adding, positions, reading
+from subpixel.ops.sample.cpu import adding, nearest, positions, reading
 from subpixel.ops.sample.cpu.reading import Ahead, Block, Values
 from subpixel.ops.sample.cpu.records import PLANE, Source
 from subpixel.ops.sample.cpu.table import Slab, Table, axis_counts
@@ -76,9 +76,13 @@ def _ahead(table: Table, rows: Any, item: Value, first: Value, values: Value) ->
     return Ahead(values, rows.array.pixel, [upcoming + axis * apart for axis in range(table.rank)], step)
 
 
+def _locate(table: Table, count: Value, slab: Slab | None = None) -> None:
+    (nearest.locate if build.traits.direct else Table.locate)(table, count, slab)
+
+
 def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
     positions.place(table, item, first, count)
-    table.locate(count)
+    _locate(table, count)
     for channel in loop(0, pixels.channels, rows.block):
         start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
         block = Block(start, minimum(rows.block, pixels.channels - channel), pixels.channel_step)
@@ -86,11 +90,15 @@ def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count
         if build.traits.verb == "dot":
             tile.move()
         for by_positions in cases((True, pixels.run > 0), (False, None)):
-            if by_positions:
-                ahead = _ahead(table, rows, item, first, tile.address)
-                reading.across_positions(table, block, pixels.run, tile.values, ahead)
+            ahead = _ahead(table, rows, item, first, tile.address)
+            if not by_positions:
+                (nearest if build.traits.direct else reading).across_channels(
+                    table, block, count, tile.values
+                )
+            elif build.traits.direct:
+                nearest.across_positions(table, block, count, tile.values, ahead)
             else:
-                reading.across_channels(table, block, count, tile.values)
+                reading.across_positions(table, block, pixels.run, tile.values, ahead)
         if build.traits.verb == "gather":
             tile.move()
 
@@ -114,7 +122,7 @@ def _dot(geometry: Any, pixels: Any, rows: Any, own: Any, slopes: Any, task: Val
             _read(table, pixels, rows, item, first, count)
         else:  # the nearest pixel has no slope, but a position may be NaN
             positions.place(table, item, first, count)
-            table.locate(count)
+            _locate(table, count)
         for at in table.vectors(False):
             absent, instead = (table.absent + at).load(lanes) > 0, (own.instead + at).load(lanes)
             for dots in (own.dots + axis * PLANE + at for axis in range(table.rank)):
@@ -168,7 +176,7 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
                     kept.value = adding.pick(table, slab, count, slabs.picks + PLANE)
             picks = slabs.picks + select(all_kept.value, constant(0), PLANE)
             with when(kept.value > 0):
-                table.locate(kept.value, slab)
+                _locate(table, kept.value, slab)
                 for channel in loop(low, high, rows.block):
                     start = window + (channel - low) * pixels.channel_step - slab.start * axis.step
                     block = Block(start, minimum(rows.block, high - channel), pixels.channel_step)
@@ -176,7 +184,10 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
                     tile.move()
                     ahead = _ahead(table, rows, item, first, tile.address + rows.tile * rows.array.pixel)
                     for is_planar in cases((True, by_planes), (False, None)):
-                        if is_planar:
+                        if build.traits.direct:
+                            add = nearest.to_planes if is_planar else nearest.to_pixels
+                            add(table, block, kept.value, tile.values, picks)
+                        elif is_planar:
                             adding.to_planes(table, block, kept.value, tile.values, picks, ahead)
                         else:
                             adding.to_pixels(table, block, kept.value, tile.values, picks)

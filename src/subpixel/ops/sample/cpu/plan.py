@@ -193,8 +193,11 @@ class _Planner:
 
     def launch(self, name: str, tasks: int, records: Any, stored: np.dtype, steps: Sequence[int]) -> None:
         large = sum(axis.n * max(step, 1) for axis, step in zip(self.axes, steps, strict=True)) >= _LARGE
+        direct = (
+            self.taps == 1 and self.options.border in ("constant", "clamp") and not any(self.options.orders)
+        )
         traits = Traits(
-            self.problem.verb, self.rank, self.taps, views.stored_name(stored), self.precise, large
+            self.problem.verb, self.rank, self.taps, views.stored_name(stored), self.precise, large, direct
         )
         options: dict[str, Any] = {"workers": self.workers, "private": self.own.size, "traits": traits}
         self.program.run(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))

@@ -63,9 +63,9 @@ class Ahead(NamedTuple):
 
     def fetch(self, at: Value, row_bytes: int) -> None:
         for line in range(0, row_bytes, 64):
-            _pixels(self.rows + line, at * self.row_step).prefetch()
+            pixels_at(self.rows + line, at * self.row_step).prefetch()
         for start in self.positions:
-            _pixels(start, at * self.position_step).prefetch()
+            pixels_at(start, at * self.position_step).prefetch()
 
 
 class Place(NamedTuple):
@@ -134,7 +134,7 @@ def _add_slopes(table: Table, at: Value, slopes: Sequence[Value]) -> None:
         dots.store(dots.load(slope.lanes) + slope)
 
 
-def _pixels(address: Value, offset: Any = 0) -> Pointer:
+def pixels_at(address: Value, offset: Any = 0) -> Pointer:
     return (Pointer.at(address, I8) + offset).of(HELD_AS[build.traits.stored])
 
 
@@ -154,7 +154,7 @@ def across_positions(table: Table, block: Block, run: Value, values: Values, ahe
                 ahead.fetch(at, together * size * table.lanes)
                 for lane in range(0, table.lanes * (table.rank > 1), 4 if together * size > 4 else 8):
                     for image in images:
-                        _pixels(image + table.geometry.below, table.starts[at + lane].to(I64)).prefetch()
+                        pixels_at(image + table.geometry.below, table.starts[at + lane].to(I64)).prefetch()
                 for plane in planes[1:apart]:
                     (plane + at + TILE // 2).prefetch()
                 _plain_vector(table, images, at, planes)
@@ -183,7 +183,7 @@ def _plain_vector(table: Table, images: Sequence[Value], at: Value, planes: Sequ
     grads = [(plane + at).load(lanes) for plane in planes] if is_dot else []
 
     def row(place: Place) -> list[list[Value]]:
-        rows = [[_pixels(image + place.offset, start) for start in starts] for image in images]
+        rows = [[pixels_at(image + place.offset, start) for start in starts] for image in images]
         runs = [_runs(each, table.taps * channels // len(images)) for each in rows]
         found = [value for values in zip(*runs, strict=True) for value in values]
         return [_dotted(found[first : first + channels], grads) for first in range(0, len(found), channels)]
@@ -241,8 +241,7 @@ def _border_vector(table: Table, image: Value, at: Value, plane: Pointer) -> lis
         for tap in range(table.taps):
             offset, exists = stepped(table, place, table.rank - 1, tap, at, lanes, False)
             assert exists is not None
-            offset = select(exists, offset, 0)
-            pixels = lanes_of([_pixels(image, offset[lane].to(I64))[0] for lane in range(lanes)])
+            pixels = pixels_at(image).gathered(select(exists, offset, 0))
             found.append(_dotted([select(exists, decoded(pixels, build.traits.stored), fill)], grads))
         return found
 
@@ -278,7 +277,7 @@ def _position(
         found = []
         for tap in range(table.taps):
             offset, exists = stepped(table, place, table.rank - 1, tap, at, 1, plain)
-            pixel = _pixels(image, offset if exists is None else select(exists, offset, 0))
+            pixel = pixels_at(image, offset if exists is None else select(exists, offset, 0))
             read = [decoded((pixel + channel).load(lanes), build.traits.stored) for channel, lanes in span]
             found.append(_dotted(read if exists is None else [select(exists, x, fill) for x in read], grads))
         return found

@@ -18,6 +18,7 @@ class Traits(NamedTuple):
     stored: str  # the dtype of the image
     precise: bool  # whether positions are float64
     large: bool  # whether offsets into an image need 64 bits
+    direct: bool  # whether ``nearest`` serves
 
 
 class Source(enum.IntEnum):

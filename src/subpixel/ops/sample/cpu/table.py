@@ -35,8 +35,8 @@ _LISTED = PLANE // 4  # the most vectors of a tile
 
 
 def width() -> int:
-    """The positions in a vector. Each needs an address in a register, so more than eight gain nothing."""
-    return min(max(build.lanes, 4), 8)
+    """The positions in a vector. With several taps, each needs an address in a register: hence eight."""
+    return min(max(build.lanes, 4), 16 if build.traits.direct else 8)
 
 
 def position_kind() -> Any:
@@ -114,7 +114,7 @@ class Table:
         for at in loop(0, count, lanes):
             p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
             tests = [(value > low) & (value < high) for value, (low, high) in zip(p, bounds, strict=True)]
-            is_plain = _every(tests).all() if slab is None else _every(tests).all() & (at + lanes <= count)
+            is_plain = every(tests).all() if slab is None else every(tests).all() & (at + lanes <= count)
             for plain in cases((True, is_plain), (False, None)):
                 listed = self._listed[plain]
                 (self.own.lists + listed.value + (0 if plain else _LISTED)).store(at)
@@ -122,22 +122,22 @@ class Table:
                 if plain:
                     start = constant(0, offset_kind(), lanes)
                     for axis, each in enumerate(counts):
-                        whole, fraction = self._split(p[axis])
+                        whole, fraction = self.split(p[axis])
                         start = start + (whole.to(I32).to(offset_kind()) + each.first) * each.step
                         self._weigh(axis, at, fraction, (None, None))
                     (self.starts + at).store(start)
         for at in self.vectors(False):
             p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
-            inside = _every(
+            inside = every(
                 [(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, numbers, strict=True)]
             )
-            known = _every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
+            known = every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
             (self.own.instead + at).store(select(known, outside, math.nan))
             (self.absent + at).store(select(inside, constant(0, I32), 1))
             with when(~(~inside).all()):
                 self._locate_near_border(at, slab)
 
-    def _split(self, p: Value) -> tuple[Value, Value]:
+    def split(self, p: Value) -> tuple[Value, Value]:
         """The whole number that places the taps, and the fraction beyond it."""
         whole = floor(p)
         if self.taps % 2:
@@ -168,18 +168,18 @@ class Table:
             inside = (p >= numbers.lowest) & (p <= numbers.highest)
             p, sign = _folded(select(inside, p, 0), numbers, counts.n)
             sign = select((p > numbers.floor) & (p < numbers.ceiling), sign, 0).to(build.real)
-            whole, fraction = self._split(minimum(maximum(p, numbers.floor), numbers.ceiling))
+            whole, fraction = self.split(minimum(maximum(p, numbers.floor), numbers.ceiling))
             factor = select(counts.order.equals(0), 1, select((counts.order & 1) > 0, sign, sign * sign))
             self._weigh(axis, at, fraction, (factor, factor * sign))
 
-            index = Cell(whole.to(F64) + counts.first.to(F64))
+            index = Cell(whole.to(kind) + counts.first)  # without a period, it has been clamped
             with when(counts.period > 0):
-                index.value = _remainder(index.value, counts.period.to(F64))
+                index.value = _remainder(whole.to(F64) + counts.first.to(F64), counts.period.to(F64)).to(kind)
             low, high = constant(0, kind), counts.n
             if slab is not None:
                 low = select(axis.equals(0), slab.start.to(kind), low)
                 high = select(axis.equals(0), slab.stop.to(kind), high)
-            j = index.value.to(kind)
+            j = index.value
             for tap in range(self.taps):
                 turned = select((j >= counts.n) & (counts.period > 0), counts.turn - j, j)
                 pixel = minimum(maximum(turned, 0), counts.n - 1)
@@ -188,8 +188,8 @@ class Table:
                 j = select((j + 1).equals(counts.period), 0, j + 1)
 
 
-def _every(tests: Sequence[Value]) -> Value:
-    return tests[0] if len(tests) == 1 else tests[0] & _every(tests[1:])
+def every(tests: Sequence[Value]) -> Value:
+    return tests[0] if len(tests) == 1 else tests[0] & every(tests[1:])
 
 
 def _remainder(value: Value, period: Value) -> Value:
