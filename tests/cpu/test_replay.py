@@ -87,6 +87,16 @@ def test_a_replay_follows_how_the_positions_lie(planned, monkeypatch):
     assert (planned, plans) == (["grid_sample"], [True, False])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "area"])
+def test_a_transposed_sequence_is_resized_by_one_program(mode, dtype, planned):
+    for shape in [(2, 37, 21), (1, 50, 3), (3, 5, 300)] * 2:
+        x = torch.randn(shape, dtype=dtype).transpose(1, 2)
+        results = [function(x, 20, mode=mode) for function in (sp.interpolate, F.interpolate)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert len(planned) == 3
+
+
 def test_only_declared_addresses_are_patched():
     """A size that happens to equal a stand-in must stay a size."""
     program, seen = work.Program(), []

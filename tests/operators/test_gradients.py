@@ -79,7 +79,7 @@ def test_only_wanted_gradients_are_computed(operator, kernels, monkeypatch):
         backward(arrays, *arguments)
 
     monkeypatch.setattr(module, "backward", noting)
-    monkeypatch.setattr("subpixel.frameworks.torch.derivatives._FEW", 0)
+    monkeypatch.setattr("subpixel.frameworks.torch.derivatives._few", lambda operator: 0)
     case = make(operator, batch=1, size=(3, 4))
     expected = reference(case)
     chosen = (

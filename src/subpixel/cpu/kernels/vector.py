@@ -16,6 +16,10 @@ from subpixel.cpu.isa import Isa
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _PERMUTES = {"avx2": "llvm.x86.avx2.permps", "avx512": "llvm.x86.avx512.permvar.sf.512"}
+_GATHERS = {
+    ("avx512", 8): "llvm.x86.avx512.mask.gather3siv8.sf",
+    ("avx512", 16): "llvm.x86.avx512.mask.gather.dps.512",
+}
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 
@@ -280,12 +284,15 @@ class Pointer:
         return Value(build.builder.load(self.of(_typed(self.kind, lanes)).raw, align=1))
 
     def gathered(self, offsets: Value) -> Value:
-        """The elements that lie so many bytes further on. LLVM decides whether one instruction loads them."""
-        lanes, places = offsets.lanes, (self.of(I8) + 0).raw  # llvmlite accepts only a scalar as an index
-        places.indices, places.type = [offsets.raw], ir.VectorType(places.type, lanes)
-        element = f"{'f' if self.kind in _FLOAT_BITS else 'i'}{8 * size_of(self.kind)}"
-        name, blank = f"llvm.masked.gather.v{lanes}{element}.v{lanes}p0", constant(0, self.kind, lanes).raw
-        return Value(_call(name, blank.type, [places, I32(1), constant(1, I1, lanes).raw, blank]))
+        """The elements that lie so many bytes further on."""
+        lanes, start = offsets.lanes, self.of(I8)
+        name = None if build.isa.borrowed else _GATHERS.get((build.isa.name, lanes))
+        if name is None or size_of(self.kind) != 4 or offsets.kind != I32:
+            return lanes_of([(start + offsets[lane].to(I64)).of(self.kind)[0] for lane in range(lanes)])
+        blank, every = constant(0, F32, lanes).raw, constant(1, I1, lanes).raw
+        return Value(_call(name, blank.type, [blank, start.raw, offsets.raw, every, I32(1)])).bits_as(
+            self.kind
+        )
 
     def store(self, value: Value) -> None:
         build.builder.store(value.raw, self.of(value.raw.type).raw, align=1)

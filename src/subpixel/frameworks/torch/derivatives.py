@@ -26,7 +26,6 @@ _single_level = find("torch._functorch.utils.enable_single_level_autograd_functi
 _forward_mode = find("torch.autograd.forward_ad._set_fwd_grad_enabled")
 _below_autograd = find("torch._C._AutoDispatchBelowAutograd")
 COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, _below_autograd)
-_FEW = 1 << 17  # values. To ask whether a leaf's gradient is wanted takes about as long as so few do
 
 
 def serves(point: Slots) -> bool:
@@ -91,9 +90,8 @@ class Recorder:
         edges = [next(nodes)[0] if given else None for given in ctx.given]
         # ``needs_input_grad`` would ignore the ``inputs=`` of this backward pass.
         is_alone = len(edges) - edges.count(None) == 1
-        is_small = (
-            not torch.is_grad_enabled() and sum([t.numel() for t in (*saved, *grads) if t is not None]) < _FEW
-        )
+        values = sum([t.numel() for t in (*saved, *grads) if t is not None])
+        is_small = not torch.is_grad_enabled() and values < _few(step.operator)
         wanted = tuple(
             [
                 node is not None
@@ -117,6 +115,13 @@ class Recorder:
             slots = schema.result_slots(ctx.step)
             parts = [_fitted(found[slot], *result) for slot, result in zip(slots, ctx.results, strict=True)]
         return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+@functools.cache
+def _few(operator: Operator) -> int:
+    """To ask whether a leaf's gradient is wanted takes about as long as the gradient of so few values."""
+    has_weight = any(operand.shared and operand.role is Role.LINEAR for operand in operator.operands)
+    return 1 << (17 if has_weight else 20)
 
 
 @functools.cache

@@ -20,6 +20,8 @@ from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_e
 
 __all__ = ["Elastic", "backward", "forward"]
 
+_REALS = views.FLOAT32, views.FLOAT64
+
 
 def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | None:
     if options.mode != "nearest":
@@ -88,12 +90,15 @@ def _apply(
         order = (0, *order[2:], 1)
         out, input = out.transpose(order), input.transpose(order)
     steps = passes(input.shape, order, tuple(tables), pairs)
+    if input.ndim == 3 and input.dtype in _REALS and 0 < input.strides[1] < input.strides[2]:
+        layouts = out.dtype, between, input.dtype, input.strides
+        return _program(kind, steps, threads.count(), layouts, input.shape).apply([out, input])
     source = input.reshape(steps[0][1])
     if source.strides[2] != source.itemsize or min(source.strides) < 0:
         source = source.copy()
     if not source.dtype.hasobject:
         layouts = out.dtype, between, source.dtype, source.strides
-        return _program(kind, steps, threads.count(), layouts).apply([out, source])
+        return _program(kind, steps, threads.count(), layouts, None).apply([out, source])
     for step, before, after in steps:
         target = out.reshape(after) if step is steps[-1][0] else np.empty(after, between)
         _pick_objects(target, source.reshape(before), step)
@@ -102,13 +107,18 @@ def _apply(
 
 
 @cached
-def _program(kind: Any, steps: Any, count: int, layouts: tuple[Any, ...]) -> work.Program:
+def _program(kind: Any, steps: Any, count: int, layouts: tuple[Any, ...], signals: Any) -> work.Program:
+    """``signals`` is the shape of an input that must be transposed first, as a sequence model's is."""
     (last, between, first, strides), program = layouts, work.Program()
     out, source, program.plan = (
         program.array(steps[-1][2], None, last),
-        program.array(steps[0][1], strides, first),
+        program.array(signals or steps[0][1], strides, first),
         [],
     )
+    if signals:
+        dense = program.take(source.nbytes)
+        program.run(views.copying(source.transpose(0, 2, 1), dense, first, count))
+        source = memory.borrowed(dense, signals, first)
     for step, before, after in steps:
         target = (
             out

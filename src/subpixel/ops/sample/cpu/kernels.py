@@ -3,6 +3,7 @@
 One source serves every rank, mode and dtype, which are traits of the compiled variant.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,7 +83,8 @@ def _locate(table: Table, count: Value, slab: Slab | None = None) -> None:
 
 def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
     positions.place(table, item, first, count)
-    _locate(table, count)
+    with when(pixels.run.equals(0)) if build.traits.direct else contextlib.nullcontext():
+        _locate(table, count)
     for channel in loop(0, pixels.channels, rows.block):
         start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
         block = Block(start, minimum(rows.block, pixels.channels - channel), pixels.channel_step)

@@ -4,6 +4,7 @@ One offset then says all about a position, so vectors need no sorting by kind, a
 """
 
 import math
+from collections.abc import Iterator
 
 from subpixel.cpu.kernels.move import decoded
 from subpixel.cpu.kernels.vector import (
@@ -24,7 +25,7 @@ from subpixel.cpu.kernels.vector import (
     when,
 )
 from subpixel.ops.sample.cpu.reading import Ahead, Block, Values, pixels_at
-from subpixel.ops.sample.cpu.records import PLANE, TILE
+from subpixel.ops.sample.cpu.records import PLANE
 from subpixel.ops.sample.cpu.table import (
     Slab,
     Table,
@@ -36,7 +37,8 @@ from subpixel.ops.sample.cpu.table import (
 )
 
 
-def locate(table: Table, count: Value, slab: Slab | None = None) -> None:
+def _vectors(table: Table, count: Value, slab: Slab | None = None) -> Iterator[tuple[Value, ...]]:
+    """For each: its first position, the offsets, which of them are pixels, and the result for the others."""
     lanes, kind, is_dot = table.lanes, offset_kind(), build.traits.verb == "dot"
     axes = []
     for axis in range(table.rank):
@@ -57,28 +59,29 @@ def locate(table: Table, count: Value, slab: Slab | None = None) -> None:
             index = ((p + large) - large if to_even else table.split(p)[0]).to(kind)
             start = start + index * step
             exists += [known[-1], index >= low, index < high]
-        instead = select(every(known), fill, math.nan)
-        if is_dot:  # there is no slope, but a position may be NaN
+        yield at, select(every(exists), start, 0), every(exists), select(every(known), fill, math.nan)
+
+
+def locate(table: Table, count: Value, slab: Slab | None = None) -> None:
+    for at, start, exists, instead in _vectors(table, count, slab):
+        if build.traits.verb == "dot":  # there is no slope, but a position may be NaN
             for axis in range(table.rank):
                 (table.own.dots + axis * PLANE + at).store(instead)
         else:
-            (table.starts + at).store(select(every(exists), start, 0))
-            (table.absent + at).store(select(every(exists), constant(0, I32), 1))
+            (table.starts + at).store(start)
+            (table.absent + at).store(select(exists, constant(0, I32), 1))
             (table.own.instead + at).store(instead)
 
 
 def across_positions(table: Table, block: Block, count: Value, values: Values, ahead: Ahead) -> None:
-    for at in loop(0, count, table.lanes):
+    """It needs no table: the next pixels are located while these load."""
+    for at, start, exists, instead in _vectors(table, count):
         for lane in range(0, table.lanes, 8):
             ahead.fetch(at + lane, 0)
-        starts, instead = (table.starts + at).load(table.lanes), (table.own.instead + at).load(table.lanes)
-        absent = (table.absent + at).load(table.lanes) > 0
         for channel in loop(0, block.channels):
-            pixels = pixels_at(block.start + channel * block.channel_step).gathered(starts)
-            found = select(absent, instead, decoded(pixels, build.traits.stored))
-            plane = values.start + channel * values.step + at
-            (plane + TILE).prefetch()
-            plane.store(found)
+            pixels = pixels_at(block.start + channel * block.channel_step).gathered(start)
+            found = select(exists, decoded(pixels, build.traits.stored), instead)
+            (values.start + channel * values.step + at).store(found)
 
 
 def across_channels(table: Table, block: Block, count: Value, values: Values) -> None:
