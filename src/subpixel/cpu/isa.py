@@ -15,6 +15,11 @@ class Isa(NamedTuple):
     features: str = ""
     borrowed: bool = False  # whether the processor lacks this set
 
+    @property
+    def is_zen(self) -> bool:
+        """AMD's processors and Intel's favour different choices in a few places."""
+        return self.cpu.startswith("znver")
+
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 

@@ -30,7 +30,10 @@ def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvT
     elif torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad):
         is_quick = 8 <= min(channels, outputs) < 64
     else:
-        is_quick = min(channels, outputs) >= 64 and pixels >= 8 * channels
+        is_quick = min(channels, outputs) >= 64
+        if not isa.current().is_zen:  # there we win the narrow ones
+            is_quick |= channels >= 8 and outputs >= 16 and (outputs % 16 == 0 or channels < 32)
+        is_quick &= pixels >= 8 * channels
     top, bottom, left, right = options.padding
     axes = zip(kernel, options.stride, (top, left), (bottom, right), input.shape[2:], strict=True)
     return (

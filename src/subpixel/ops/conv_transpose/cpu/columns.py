@@ -19,27 +19,32 @@ def _panel(c: Any, index: int, outputs: int, taps: int) -> tuple[int, int, int]:
 
 
 @kernel
+def _turn(c: Any, step: int, panels: int, chunks: int) -> tuple[int, int]:
+    """A panel and a chunk of the channels. With few pixels memory is the limit, so go along its rows."""
+    if c.in_place:
+        return step % panels, step // panels
+    return step // chunks, step % chunks
+
+
+@kernel
 def _multiply(c: Any, input: Any, pixels: int, start: int, outputs: int, taps: int) -> None:
     wide, row, size = panel_width(), c.weight.image, c.itemsize
     panels = (outputs * taps + wide - 1) // wide if c.is_run else taps
     weight = View(start, c.weight.mover, 1, row, size)
-    for index in range(panels):
-        offset, column, width = _panel(c, index, outputs, taps)
-        for chunk in range((c.channels + c.depth - 1) // c.depth):
-            channel = chunk * c.depth
-            depth, ahead = min(c.depth, c.channels - channel), offset + (channel + c.depth) * row
-            if channel + depth == c.channels:
-                ahead = _panel(c, index + 1, outputs, taps)[0]
-            right = Matrix(c.panel, wide, 0)
-            if c.in_place and width == wide:
-                right = Matrix(pointer_at(start + offset + channel * row, c.panel), row // size, 0)
-            else:
-                move(weight, offset, channel, depth, 0, width, c.panel, wide, 1)
-            products = Matrix(c.products + column, c.product_step, 0)
-            next_one = Matrix(pointer_at(start + ahead, c.panel), row, 0)
-            multiply_panel(
-                products, input + channel, c.input_step, right, pixels, width, depth, chunk, next_one
-            )
+    chunks = (c.channels + c.depth - 1) // c.depth
+    for step in range(panels * chunks):
+        index, chunk = _turn(c, step, panels, chunks)
+        (offset, column, width), channel = _panel(c, index, outputs, taps), chunk * c.depth
+        depth, right = min(c.depth, c.channels - channel), Matrix(c.panel, wide, 0)
+        if c.in_place and width == wide:
+            right = Matrix(pointer_at(start + offset + channel * row, c.panel), row // size, 0)
+        else:
+            move(weight, offset, channel, depth, 0, width, c.panel, wide, 1)
+        index, later = _turn(c, step + 1, panels, chunks)
+        ahead = start + _panel(c, index, outputs, taps)[0] + later * c.depth * row
+        products = Matrix(c.products + column, c.product_step, 0)
+        next_one = Matrix(pointer_at(ahead, c.panel), row, 0)
+        multiply_panel(products, input + channel, c.input_step, right, pixels, width, depth, chunk, next_one)
 
 
 @kernel

@@ -13,6 +13,7 @@ from subpixel.ops.conv_transpose.cpu.records import Columns, Gathering, Outer
 _PIXELS = 256  # of a task, if it has several images
 _FEW = 24  # pixels, which do not repay a copy of the weights
 _DEPTH = 128
+_STREAMS = 32  # rows of weights that the processor can follow through memory at once
 _SHARE, _CHUNK = 48, 512  # of the weight's gradient
 
 
@@ -72,12 +73,13 @@ class Forward:
         input = problem.program.take(images * pixels * step * real.itemsize)
         problem.program.run(views.copying(problem.input, input, real, problem.threads, step=step))
         panel, products, turned, sums = map(own.take, self.sizes)
+        in_place = weight.dtype == real and self.bundle * pixels <= _FEW
+        depth = even(channels, _STREAMS if in_place else _DEPTH)
         record = Columns(
-            input, step, views.view(weight, real), weight.itemsize,
-            weight.dtype == real and self.bundle * pixels <= _FEW, self.taps_inner, self.is_run,
+            input, step, views.view(weight, real), weight.itemsize, in_place, self.taps_inner, self.is_run,
             views.for_every_pixel(problem.bias, real), views.view(problem.result, real, True),
             images, self.bundle, problem.groups, channels, weight.shape[1], self.block,
-            even(channels, _DEPTH), views.real_mover(real), panel, products, self.step, turned, sums,
+            depth, views.real_mover(real), panel, products, self.step, turned, sums,
         )  # fmt: skip
         tasks = ceil(images, self.bundle) * self.blocks
         problem.launch("columns:spread", tasks, record, *problem.axes, private=own.size, zeroed=self.sizes[0])

@@ -31,7 +31,8 @@ def _pick_rows(a: Any, target: Pointer, source: Pointer, rows: Value) -> None:
 
     def store(at: Value, value: Value, copies: int) -> None:
         for row in range(copies):
-            if build.isa.vector_bytes < _LINE:  # a store of a whole line does not wait for it
+            # Zen does not wait for a line that one store fills.
+            if build.isa.vector_bytes < _LINE or not build.isa.is_zen:
                 (target + row * line + at + _AHEAD).prefetch()
             (target + row * line + at).store(value)
 
