@@ -136,6 +136,8 @@ def test_mmdet_trains_and_predicts(mmcv_ops, kernel_calls, monkeypatch):
     with mmengine.DefaultScope.overwrite_default_scope("mmdet"):
         model = randomise(MODELS.build(config), "conv_offset", std=0.05).train()
     data = detection_samples((96, 128))
+    # One ReLU input within rounding of 0 can move a whole layer's gradient by over a thousandth.
+    monkeypatch.setattr(torch.nn.functional, "relu", torch.nn.functional.silu)
 
     def losses_and_gradients():
         torch.manual_seed(1)

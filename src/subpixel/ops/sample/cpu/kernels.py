@@ -94,9 +94,8 @@ def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count
         for by_positions in cases((True, pixels.run > 0), (False, None)):
             ahead = _ahead(table, rows, item, first, tile.address)
             if not by_positions:
-                (nearest if build.traits.direct else reading).across_channels(
-                    table, block, count, tile.values
-                )
+                read = nearest.across_channels if build.traits.direct else reading.across_channels
+                read(table, block, count, tile.values)
             elif build.traits.direct:
                 nearest.across_positions(table, block, count, tile.values, ahead)
             else:
