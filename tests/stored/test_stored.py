@@ -1,6 +1,7 @@
 """What earlier releases stored opens whole, and gives the results that it gave then."""
 
 import functools
+import operator
 import pickle
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_pickled_functions(folder):
     functions = pickle.loads((folder / "functions.pickle").read_bytes())
     assert functions.pop("partial")(torch.ones(1, 1, 2, 2)).shape == (1, 1, 3, 4)
     assert len(functions) >= 12
-    assert functions == {name: getattr(sp, name) for name in functions}
+    assert functions == {name: operator.attrgetter(name)(sp) for name in functions}
 
 
 @needs("torch", "2.9")  # to read its archives
@@ -70,6 +71,20 @@ def test_exported_programs(folder, name, kernel_calls):
     found = torch.export.load(folder / f"{name}.pt2").module()(*results["inputs"])
     torch.testing.assert_close(found, results[name], rtol=1e-10, atol=1e-10)
     assert sum(key.endswith(name) for key in kernel_calls) >= 6
+
+
+@needs("torch", "2.9")
+def test_exported_options(folder):
+    if folder.name == "format-1":
+        pytest.skip("it had neither the sampler nor these modes of resize")
+    inputs, expected = torch.load(folder / "results.pt")["options"]
+    found = torch.export.load(folder / "options.pt2").module()(*inputs)
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
+
+
+@needs("numpy", "2.0")
+def test_pickles_open_in_a_process_that_never_patched(folder, write, python):
+    python("-c", f"import torch; torch.load({str(folder / 'modules.pt')!r}, weights_only=False)")
 
 
 def test_onnx_files(folder, write):
