@@ -48,10 +48,12 @@ def test_an_equal_argument_of_another_type_is_still_refused(stride):
         sp.conv_transpose2d(x, weight, stride=stride)
 
 
-def test_a_call_that_warns_does_so_every_time():
-    with pytest.warns(UserWarning, match="channels-last") as caught:
-        repeated(lambda: sp.resize(np.zeros((40, 40, 3), np.float32), (20, 20)))
-    assert len(caught) == 4
+def test_a_stated_data_format_does_not_excuse_a_later_call_without_one():
+    photo = np.zeros((40, 40, 3), np.float32)
+    repeated(lambda: sp.resize(photo, (20, 20), data_format="NCHW"))
+    repeated(lambda: sp.resize(photo.T, (20, 20)))
+    with pytest.raises(ValueError, match="channels-last"):
+        sp.resize(photo, (20, 20))
 
 
 def test_sizes_in_an_array_are_read_every_time():

@@ -1,11 +1,10 @@
-"""Sizes and picks where a library surprises, and warnings for calls that cannot mean what they say."""
-
-import warnings
+"""Sizes and picks where a library surprises, and errors for calls that cannot mean what they say."""
 
 import numpy as np
 import pytest
 import torch
 from support.peers import require
+from torch.fx.experimental import symbolic_shapes
 
 import subpixel as sp
 
@@ -75,17 +74,34 @@ def test_lengths_from_scales_are_onnx_runtimes():
     ],
 )
 def test_input_that_looks_channels_last(call, shape):
-    with pytest.warns(UserWarning, match="data_format='NHWC'") as caught:
-        assert call().shape == shape
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert call(data_format="NCHW").shape == shape
-        assert call(data_format="NHWC").shape[-1] == 3
+    with pytest.raises(ValueError, match="data_format='NHWC'"):
+        call()
+    assert call(data_format="NCHW").shape == shape
+    assert call(data_format="NHWC").shape[-1] == 3
 
 
-@pytest.mark.filterwarnings("error")
-def test_other_input_draws_no_warning():
+@pytest.mark.filterwarnings("ignore")
+def test_input_that_looks_channels_last_in_a_program():
+    def shrink(x):
+        return sp.resize(x, (8, 9), mode="linear")
+
+    photo = torch.tensor(PHOTO / 1)
+    with pytest.raises(ValueError, match="data_format"):
+        torch.jit.trace(shrink, photo)
+    with pytest.raises(ValueError, match="data_format"):
+        require("jax").jit(shrink)(PHOTO)
+    if hasattr(symbolic_shapes, "has_static_value"):  # otherwise no size is known to be fixed
+        with pytest.raises(ValueError, match="data_format"):
+            torch.compile(shrink, backend="eager")(photo)
+    stated = torch.compile(lambda x: sp.resize(x, 8, data_format="NCHW"), backend="eager", fullgraph=True)
+    assert stated(photo).shape == (40, 8, 8)
+
+
+def test_a_narrow_picture_is_not_taken_for_channels():
+    assert sp.resize(require("PIL.Image").new("L", (3, 40)), [2]).size == (2, 40)
+
+
+def test_other_input_needs_no_data_format():
     sp.resize(PHOTO, (8, 9), axes=(0, 1)), sp.resize(PHOTO, (8, 9, 3)), sp.resize(PHOTO.T, (8, 9))
     sp.resize(np.zeros((1, 256, 7, 4)), 8), sp.interpolate(torch.tensor(PHOTO[None]), 8)  # as PyTorch
     assert sp.resize(PHOTO[..., 0], (8, 9)).shape == (8, 9)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -117,19 +118,33 @@ def warn(message: str) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def channels_last_doubt(shape: Sequence[int], spatial: int, data_format: str) -> str | None:
-    """A warning, if ``data_format`` was not given and the last ``spatial`` axes seem to end in channels."""
-    if not adapters.is_concrete() or data_format is not UNSTATED or len(shape) <= spatial:
-        return None
-    if not isinstance(shape[-1], int) or not 0 < shape[-1] <= 4:
-        return None
-    *pixels, last = shape[-1 - spatial :]
-    if not all(isinstance(n, int) for n in pixels) or min(pixels) < max(5, 2 * last):
-        return None
-    return (
-        f"input of shape {tuple(shape)} looks channels-last, but its last axis is taken for a spatial one. "
-        "Pass data_format='NHWC'; or data_format='NCHW' if that is meant"
+def refuse_unstated_channels_last(name: str, shape: Sequence[int], spatial: int, data_format: str) -> None:
+    """Raise if ``data_format`` is ``UNSTATED`` and the last ``spatial`` axes seem to end in channels."""
+    if data_format is not UNSTATED or len(shape) <= spatial or not _is_fixed(shape[-1]):
+        return
+    channels = int(shape[-1])
+    if not 0 < channels <= 4:
+        return
+    for length in shape[-1 - spatial : -1]:
+        if not _is_fixed(length) or length < max(5, 2 * channels):
+            return
+    raise ValueError(
+        f"{name} of shape {tuple(shape)} looks channels-last, but its last axis would be taken for a spatial "
+        "one. Pass data_format='NHWC'; or data_format='NCHW' if that is meant"
     )
+
+
+def _is_fixed(length: int) -> bool:
+    """Whether a length can be compared without constraining a dynamic size."""
+    if adapters.is_concrete():
+        return isinstance(length, int) or adapters.is_tracing()
+    shapes = sys.modules["torch"].fx.experimental.symbolic_shapes
+    return hasattr(shapes, "has_static_value") and shapes.has_static_value(length)
+
+
+def no_effect(name: str, condition: str) -> ValueError:
+    """The error for an option that would be ignored. ``condition`` is what it takes effect with."""
+    return ValueError(f"{name} has no effect here: it goes with {condition}")
 
 
 def is_sequence(value: Any) -> bool:

@@ -92,7 +92,7 @@ def resize(
         keep_aspect_ratio_policy: ``"stretch"``; or ``"not_larger"`` or ``"not_smaller"``, which give all
             axes the smallest or the largest of the scales that ``sizes`` imply.
         data_format: ``"NCHW"`` if channels precede the spatial axes, ``"NHWC"`` if they come last. The
-            batch axis is optional. If it is left out for input that looks channels-last, there is a warning.
+            batch axis is optional. If it is left out for input that looks channels-last, that is an error.
             ``"CHW"`` and ``"HWC"`` are for one image, whose channel axis is optional.
 
     Returns:
@@ -111,8 +111,8 @@ def resize(
         raise ValueError("give exactly one of sizes and scales")
     name, given = ("sizes", sizes) if scales is None else ("scales", scales)
     stated, axes = axes is not None, _axes(axes, name, given, input.shape, nhwc)
-    if not stated and (doubt := check.channels_last_doubt(input.shape, len(axes), data_format)):
-        check.warn(doubt)
+    if not stated and picture is None:
+        check.refuse_unstated_channels_last("input", input.shape, len(axes), data_format)
     policy = check.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, POLICIES)
     if policy != "stretch" and scales is not None:
         raise ValueError(f"keep_aspect_ratio_policy {policy!r} goes with sizes, not with scales")

@@ -90,8 +90,8 @@ def interpolate(
 
     if is_tensor:
         input = _autocast(input, mode)
-    elif doubt := check.channels_last_doubt(input.shape, input.ndim - 2, data_format):
-        check.warn(doubt)
+    else:  # PyTorch's function takes a tensor of any shape
+        check.refuse_unstated_channels_last("input", input.shape, input.ndim - 2, data_format)
 
     axes = tuple(range(1, input.ndim - 1) if nhwc else range(2, input.ndim))
     if is_tensor and size is None and not adapters.is_concrete() and framework.is_exporting():

@@ -58,8 +58,6 @@ def roi_align(
         PH·PW if ``position_sensitive``.
     """
     framework, nhwc = checks.features(input, boxes, boxes_num, data_format, 2)
-    if doubt := checks.layout_doubt(framework, input, data_format):
-        check.warn(doubt)
     options = checks.options(
         input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
     )
@@ -105,8 +103,6 @@ def roi_align3d(
         PD·PH·PW if ``position_sensitive``.
     """
     framework, nhwc = checks.features(input, boxes, boxes_num, data_format, 3)
-    if doubt := checks.layout_doubt(framework, input, data_format):
-        check.warn(doubt)
     options = checks.options(
         input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
     )

@@ -18,13 +18,9 @@ def features(input: Array, boxes: Any, boxes_num: Any, data_format: str, rank: i
     )
     nhwc, axes = check.is_nhwc(data_format), "H, W" if rank == 2 else "D, H, W"
     check.rank("input", input, rank + 2, f"N, {axes}, C" if nhwc else f"N, C, {axes}")
+    if rank == 3 or framework.KIND != "a PyTorch tensor":  # torchvision's function takes any shape
+        check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
     return framework, nhwc
-
-
-def layout_doubt(framework: Any, input: Array, data_format: str) -> str | None:
-    if framework.KIND == "a PyTorch tensor":
-        return None
-    return check.channels_last_doubt(input.shape, input.ndim - 2, data_format)
 
 
 def options(
