@@ -136,7 +136,7 @@ def test_what_cannot_be_honoured_is_refused():
         sp.ndimage.shift(jax.numpy.asarray(IMAGE), 1, IMAGE.copy())
     with pytest.raises(TypeError, match="cval gets no gradient"):
         sp.ndimage.shift(image, 1, cval=torch.ones((), requires_grad=True))
-    with pytest.raises(TypeError, match="shift must be numbers, or a NumPy array"):
-        sp.ndimage.shift(IMAGE, torch.ones(2))
+    with pytest.raises(TypeError, match="shift is a tensor that needs a gradient"):
+        sp.ndimage.shift(IMAGE, torch.ones(2, requires_grad=True))
     with pytest.raises(ValueError, match="matrix must have the last row"):
         sp.ndimage.affine_transform(image, torch.ones(3, 3, requires_grad=True))

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from support.peers import older, require
 
 import subpixel as sp
@@ -25,16 +26,26 @@ def scipy():
 
 @pytest.fixture
 def compare(scipy):
+    def expected(name, image, *arguments, **options):
+        """SciPy's result, except that a position on the border is inside however SciPy rounds it."""
+        function = getattr(scipy, name)
+        result = function(image, *arguments, **options)
+        if options.get("mode", "constant") not in ("constant", "wrap") or not result.size:
+            return result
+        covered = {"order": 1, "mode": "grid-constant", "cval": 0, "output": float}
+        inside = function(np.ones(np.shape(image)), *arguments, **options | covered) > 1 - 1e-12
+        return np.where(inside, function(image, *arguments, **options | {"mode": "mirror"}), result)
+
     def run(name, *arguments, backend="reference", **options):
         if name == "rotate" and options.get("order") == 0 and arguments[1] % 90 == 45 and OLD_SCIPY:
             return
-        want = getattr(scipy, name)(*arguments, **options)
+        want = expected(name, *arguments, **options)
         with sp.backend(backend):
             got = getattr(sp.ndimage, name)(*arguments, **options)
         label = f"{name} of {np.shape(arguments[0])} with {arguments[1:]}, {options}"
         assert (got.shape, got.dtype, got.flags.c_contiguous) == (want.shape, want.dtype, True), label
         if want.dtype.kind in "iu":  # where the exact value is a half, rounding errors decide
-            exact = getattr(scipy, name)(*arguments, **options | {"output": float})
+            exact = expected(name, *arguments, **options | {"output": float})
             np.testing.assert_array_less(
                 abs(got - want.astype(float)), 0.5 + (abs(exact % 1 - 0.5) < 1e-9), label
             )
@@ -212,6 +223,30 @@ def test_booleans(compare):
     assert sp.ndimage.zoom(np.ones((7, 9), bool), 2.3, mode="mirror").all()
 
 
+def test_whatever_else_scipy_takes(scipy):
+    def ours_and_theirs(name, *arguments, **options):
+        ours, theirs = (getattr(each, name)(*arguments, **options) for each in (sp.ndimage, scipy))
+        assert (type(ours), ours.dtype) == (type(theirs), theirs.dtype)
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+    matrix, points = np.array([[0.9, 0.1], [-0.2, 1.1]]), np.array([[1.5, 2, 3], [0.25, 4, 7]])
+    with pytest.warns(PendingDeprecationWarning):
+        ours_and_theirs("affine_transform", np.matrix(IMAGE), np.matrix(matrix), 0.313)
+        ours_and_theirs("map_coordinates", IMAGE, np.matrix(points))
+    ours_and_theirs(
+        "affine_transform", IMAGE, torch.tensor(matrix), torch.tensor([0.5, 0.25]), torch.Size([3, 4])
+    )
+    ours_and_theirs("map_coordinates", IMAGE, torch.tensor(points))
+    ours_and_theirs("map_coordinates", IMAGE, list(torch.tensor(points)))
+    ours_and_theirs("shift", IMAGE, torch.tensor([0.5, 1.25]))
+    ours_and_theirs("zoom", IMAGE, {"y": 2, "x": 1.5}.values(), order=True)
+    ours_and_theirs("rotate", IMAGE, 20, {0: "y", 1: "x"}.keys(), output=">f4")
+    ours_and_theirs("zoom", IMAGE.astype(">f8"), 1, output=np.dtype(">f4"))
+    np.testing.assert_array_equal(
+        sp.ndimage.shift(IMAGE, (n / 2 for n in (1, 2))), sp.ndimage.shift(IMAGE, (0.5, 1))
+    )
+
+
 def test_lists_and_empty_arrays(compare):
     compare("shift", [[1.0, 2, 3], [4, 5, 7]], [0.5, True])
     compare("zoom", IMAGE, np.float32(1.5))
@@ -235,6 +270,7 @@ def test_grid_mode_warns_of_the_older_modes(mode):
         ("shift", (IMAGE, 1), {"mode": "clamp"}, "mode must be one of"),
         ("shift", (IMAGE, 1), {"cval": 1j}, "cval must be a real number"),
         ("shift", (IMAGE, 1), {"output": np.zeros(3)}, "output has shape"),
+        ("shift", (IMAGE, 1), {"output": np.broadcast_to(0.0, (7, 9))}, "output is read-only"),
         ("shift", (IMAGE, 1), {"output": "colour"}, "output must be a dtype"),
         ("shift", (IMAGE, 1), {"output": str}, "output must hold numbers"),
         ("shift", (IMAGE * 1j, 1), {"output": IMAGE.copy()}, "output must be complex"),
@@ -273,8 +309,9 @@ def test_grid_mode_warns_of_the_older_modes(mode):
     ],
 )
 def test_bad_calls_name_the_argument(name, arguments, options, complaint):
-    with pytest.raises((TypeError, ValueError), match=complaint):
+    with pytest.raises(RuntimeError, match=complaint) as caught:  # which is what SciPy mostly raises
         getattr(sp.ndimage, name)(*arguments, **options)
+    assert isinstance(caught.value, ValueError) and isinstance(caught.value, TypeError)
 
 
 def test_it_needs_neither_a_framework_nor_scipy(python):

@@ -71,8 +71,8 @@ def assert_same_values(model, calls, *draws, tolerance=1e-4):
             torch.testing.assert_close(
                 got,
                 call(*inputs),
-                rtol=tolerance,
-                atol=tolerance,
+                rtol=tolerance * got.is_floating_point(),
+                atol=tolerance * got.is_floating_point(),
                 equal_nan=True,
                 msg=f"{label}: {{}}".format,
             )
@@ -187,6 +187,9 @@ def test_dtypes_and_a_shared_batch(dynamo):
         "float64 positions": lambda x, p: sp.sample(x, p.double()),
         "uint8": whole(torch.uint8, 300),
         "int32": whole(torch.int32, -2.5),
+        "int64": lambda x, p: sp.sample((50 * x).long() + 2**60, p, mode="nearest", fill=-3),
+        "int64 image": lambda x, p: sp.grid_sample((50 * x).long() + 2**60, p[:, None, 3:] / 9.1, "nearest"),
+        "bool": lambda x, p: sp.sample(x > 0, p, mode="nearest", fill=True),
         "one position": lambda x, p: sp.sample(x, p[:, -1]),
         "float16 image": lambda x, p: sp.grid_sample(x.half(), p[:, None, 3:] / 9.1, "nearest"),
         "integer image": lambda x, p: sp.grid_sample((50 * x).short(), p[:, None, 3:] / 9.1, "nearest"),
@@ -194,6 +197,17 @@ def test_dtypes_and_a_shared_batch(dynamo):
     inputs = image_and_points((2, 1), (5, 6), (40,))
     model = export(calls, inputs, dynamo, 20, [(0,), ()])
     assert_same_values(model, calls, inputs, image_and_points((3, 1), (5, 6), (40,)))
+
+
+@MOSTLY_TORCHSCRIPT
+def test_positions_at_the_limits_of_float32(dynamo):
+    calls = {
+        "far": lambda x, flow: sp.warp(x, flow),
+        "almost a tie": lambda x, flow: sp.warp(x[..., :9], 0 * flow[..., :9] + 0.49999997, mode="nearest"),
+        "0/0": lambda x, flow: sp.warp(x[..., :4], matrix=[[1, -2], [-0.5, 1]], fill=7),
+    }
+    inputs = [torch.arange(200_000.0)[None, None] % 2, torch.full((1, 1, 200_000), 0.1)]
+    assert_same_values(export(calls, inputs, dynamo, 20), calls, inputs, tolerance=1e-6)
 
 
 @MOSTLY_TORCHSCRIPT

@@ -6,6 +6,7 @@ fraction t, and each of the mode's taps weighs its pixel by a polynomial in t.
 
 import functools
 import math
+import platform
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -15,7 +16,8 @@ BORDERS = ("constant", "clamp", "mirror", "reflect", "wrap")
 # SciPy's "constant" and "wrap". They act on the position, and the taps of one inside are mirrored.
 CUT, CYCLE = "cut", "cycle"
 FAR = 2.0**40  # any position beyond counts as this one
-_EXACT = 1 << 22  # float32 holds positions up to here to half a pixel
+_EXACT = 1 << 22  # float32 holds positions up to here to half a pixel,
+_FINE = 1 << 12  # and up to here so finely that the 256 levels of a photograph cannot tell
 SPLINE_MARGIN = 12  # pixels by which SciPy extends a constant or clamped image before its prefilter
 
 _KEYS = ((0, -0.75, 1.5, -0.75), (1, 0, -2.25, 1.25), (0, 0.75, 1.5, -1.25), (0, 0, -0.75, 0.75))
@@ -55,6 +57,11 @@ class Sampler(NamedTuple):
         return SPLINE_MARGIN if self.is_filtered and self.border in ("constant", "clamp") else 0
 
     @property
+    def copies(self) -> bool:
+        """Whether each sample is a copy of a pixel, bit for bit."""
+        return self.mode == "nearest" and self.verb != "splat" and not any(self.orders)
+
+    @property
     def outside(self) -> float:
         """The result at a position that is outside."""
         return 0.0 if any(self.orders) else self.fill
@@ -68,11 +75,27 @@ class Sampler(NamedTuple):
         """For an image whose items have this many bytes, and are integers or not."""
         return itemsize == 8 or (is_whole and (itemsize > 2 or self.like.startswith("scipy")))
 
-    def places_in_float64(self, size: Sequence[int], itemsize: int, given: int, is_matrix: bool) -> bool:
-        """Whether positions need float64 though the sums do not. ``given`` is their own item size."""
-        # A float64 matrix is what NumPy makes, and float32 is ample for the 256 levels of a photograph.
-        is_wide = given == 8 and not (is_matrix and itemsize == 1)
-        return is_wide or self.like.startswith("scipy") or max(*size, *self.size, 0) > _EXACT
+    def places_in_float64(self, size: Sequence[int], itemsize: int, is_whole: bool, given: int) -> bool:
+        """Whether positions are computed in float64, for an image as :meth:`sums_in_float64` describes it.
+
+        ``given`` is the positions' own item size, which counts as 8 for integers. The image has no say in
+        the nearest mode, so that a mask and its picture get the same pixels.
+        """
+        longest = max(*size, *self.size, 0)
+        if self.mode != "nearest" and self.sums_in_float64(itemsize, is_whole):
+            return True
+        if self.verb == "warp":  # in float32, an index would cost a position part of its fraction
+            is_photograph = itemsize == 1 and self.mode != "nearest" and longest <= _FINE
+            return not (is_photograph and self.border in ("constant", "clamp"))
+        return given == 8 or self.like.startswith("scipy") or longest > _EXACT
+
+    def slack(self, size: Sequence[int]) -> float:
+        """A bound on the rounding error of a position that a matrix gives in float64.
+
+        One that is this close to a whole number is that number. So a position that is on the outermost
+        pixel by exact arithmetic is inside, and reads no other pixel.
+        """
+        return 2.0**-50 * (max(size) + sum(self.size))
 
 
 class Extension(NamedTuple):
@@ -115,7 +138,7 @@ class Fold(NamedTuple):
 class Axis(NamedTuple):
     n: int  # pixels, the margins among them
     order: int
-    # 1. The position is (value + origin)·scale + shift.
+    # 1. The position is (value + origin)·scale + shift. For a grid's rounding, see `fuses_grid`.
     origin: float
     scale: float
     shift: float
@@ -164,6 +187,15 @@ def _axis(options: Sampler, n: int, order: int) -> Axis:
     return Axis(padded, order, *affine, *inside, fold, *limits, first, extension(border, padded))
 
 
+def fuses_grid(rank: int, on_cpu: bool) -> bool:
+    """Whether PyTorch rounds a grid's product and sum as one. Its x86 code for volumes rounds each.
+
+    The identity grid lies within rounding of whole pixels, where slopes jump, so this decides gradients.
+    For the same reason a fused position is then moved to its fold's ``base`` and back, as PyTorch does.
+    """
+    return not (rank == 3 and on_cpu and platform.machine().lower() in ("x86_64", "amd64"))
+
+
 @functools.cache
 def polynomials(mode: str, order: int = 0) -> tuple[tuple[float, ...], ...]:
     """For each tap, the coefficients of a derivative of its weight, from the constant term up."""
@@ -189,6 +221,13 @@ def _b_spline(degree: int, pixel: int) -> list[Fraction]:
 def integer_limits(lowest: int, highest: int, double: bool) -> tuple[float, float]:
     """The floats to which an integer result is clipped. The upper one is rounded down."""
     return float(lowest), float(highest + 1 - max((highest + 1) >> (53 if double else 24), 1))
+
+
+def whole_number(value: float, lowest: int, highest: int) -> int:
+    """``value`` as an integer image holds it: with halves away from zero, and clipped. NaN is 0."""
+    if not lowest < value < highest:
+        return 0 if math.isnan(value) else lowest if value <= lowest else highest
+    return math.trunc(value) + math.trunc(2 * (value - math.trunc(value)))
 
 
 def horizon(pole: float, itemsize: int) -> int:

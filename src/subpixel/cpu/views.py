@@ -46,7 +46,7 @@ def _mover(stored: np.dtype, real: np.dtype, writes: bool) -> int:
 
 @functools.cache
 def stored_name(dtype: np.dtype) -> str:
-    return "bfloat16" if dtype.kind == "V" else dtype.name
+    return "bfloat16" if dtype.kind == "V" else dtype.name if dtype.isnative else f"swapped {dtype.name}"
 
 
 def real_mover(real: np.dtype, writes: bool = False) -> int:
@@ -59,10 +59,13 @@ def is_usable(array: np.ndarray, real: np.dtype) -> bool:
     return array.dtype == real and (array.strides[1] == real.itemsize or array.shape[1] == 1)
 
 
+def finite(array: np.ndarray) -> np.ndarray:
+    """``numpy.isfinite``, for the stand-in of bfloat16 too."""
+    return array.view(np.uint16) & 0x7F80 != 0x7F80 if array.dtype == memory.BFLOAT16 else np.isfinite(array)
+
+
 def is_finite(array: np.ndarray) -> bool:
-    if array.dtype == memory.BFLOAT16:
-        return bool((array.view(np.uint16) & 0x7F80 != 0x7F80).all())
-    return bool(np.isfinite(array).all())
+    return bool(finite(array).all())
 
 
 def workers(threads: int, effort: int) -> int:

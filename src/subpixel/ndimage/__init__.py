@@ -11,7 +11,8 @@ The functions have SciPy's signatures, defaults and values, and share these argu
 - ``prefilter``: whether to find the spline through the pixels, or else to take them as its coefficients.
 
 On tensors and JAX arrays they are differentiable in the input, and in coordinates, matrices, offsets, angles
-and shifts that are given as such arrays.
+and shifts that are given as such arrays. A bad argument raises an error that is a ``ValueError``, a
+``TypeError`` and, as in SciPy, a ``RuntimeError``.
 """
 
 import warnings
@@ -21,12 +22,14 @@ from typing import Any
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ndimage import rotation
+from subpixel.ndimage.errors import raises_as_scipy
 from subpixel.ndimage.resampling import Resampling
 from subpixel.ops import arguments as check
 
 __all__ = ["affine_transform", "map_coordinates", "rotate", "shift", "zoom"]
 
 
+@raises_as_scipy
 def map_coordinates(
     input: Array,
     coordinates: Any,
@@ -41,6 +44,7 @@ def map_coordinates(
     return job.at_points(job.arrays.coordinates(coordinates))
 
 
+@raises_as_scipy
 def affine_transform(
     input: Array,
     matrix: Any,
@@ -59,6 +63,8 @@ def affine_transform(
     """
     job = Resampling(input, output, order, mode, cval, prefilter, (matrix, offset))
     arrays, rank = job.arrays, len(job.shape)
+    matrix, output_shape = arrays.usual("matrix", matrix), arrays.usual("output_shape", output_shape)
+    offset = arrays.usual("offset", offset)
     if output_shape is None:
         output_shape = job.shape if job.buffer is None else job.buffer.shape
     if not check.is_sequence(output_shape) or len(output_shape) == 0:
@@ -95,6 +101,7 @@ def affine_transform(
     return job.by_matrix(rows, shape)
 
 
+@raises_as_scipy
 def shift(
     input: Array,
     shift: Any,
@@ -106,10 +113,13 @@ def shift(
 ) -> Array:
     """Move ``input`` by ``shift`` pixels: one number, or one for each axis."""
     job = Resampling(input, output, order, mode, cval, prefilter, shift)
-    offsets = [-step for step in job.arrays.numbers("shift", shift, len(job.shape))]
+    offsets = [
+        -step for step in job.arrays.numbers("shift", job.arrays.usual("shift", shift), len(job.shape))
+    ]
     return job.by_axis([1.0] * len(offsets), offsets, job.shape)
 
 
+@raises_as_scipy
 def zoom(
     input: Array,
     zoom: Any,
@@ -126,19 +136,20 @@ def zoom(
     The centres of the outer pixels stay in place, or with ``grid_mode`` their outer edges.
     """
     job = Resampling(input, output, order, mode, cval, prefilter, ())
-    rank, factors = len(job.shape), job.arrays.factors("zoom", zoom, len(job.shape))
+    rank, factors = len(job.shape), job.arrays.factors("zoom", job.arrays.usual("zoom", zoom), len(job.shape))
     lengths = [check.real("zoom × length", job.shape[i] * factors[i]) for i in range(rank)]
     shape = tuple([check.integer("zoom × length", round(n), 0) for n in lengths])
     if prefilter and all(factor == 1 for factor in factors):
         return job.copied()
     if grid_mode and mode in ("constant", "wrap") and adapters.is_concrete():
         advice = f"It is recommended to use mode = grid-{mode} instead of {mode} when grid_mode is True."
-        warnings.warn(advice, stacklevel=2)  # in SciPy's words, which filters may match
+        warnings.warn(advice, stacklevel=3)  # in SciPy's words, which filters may match
     less, half = (0, 0.5) if grid_mode else (1, 0.0)
     scales = [(job.shape[i] - less) / (shape[i] - less) if shape[i] > less else 1.0 for i in range(rank)]
     return job.by_axis(scales, [-half] * rank, shape, [half] * rank)
 
 
+@raises_as_scipy
 def rotate(
     input: Array,
     angle: Any,
@@ -155,7 +166,8 @@ def rotate(
     With ``reshape``, the result is just large enough to hold all of it.
     """
     job = Resampling(input, output, order, mode, cval, prefilter, angle)
-    plane, angle = rotation.plane(axes, len(job.shape)), job.arrays.number("angle", angle)
+    plane = rotation.plane(job.arrays.usual("axes", axes), len(job.shape))
+    angle = job.arrays.number("angle", job.arrays.usual("angle", angle))
     size = turned = [job.shape[axis] for axis in plane]
     if isinstance(angle, float):
         check.real("angle", angle)

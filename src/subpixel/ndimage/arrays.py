@@ -1,14 +1,17 @@
 """SciPy's loose arguments, as numbers and as arrays of the input's framework."""
 
+import itertools
 import math
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from subpixel import settings
 from subpixel.core.record import Array
+from subpixel.cpu import memory, threads
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 
@@ -19,6 +22,7 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 REALS = (*check.FLOATS, *INTEGERS, "bool")
 PARTS = {"complex64": "float32", "complex128": "float64"}
 _MODULES = {"a NumPy array": "numpy", "a PyTorch tensor": "torch", "a JAX array": "jax.numpy"}
+_SHORT = 64  # a longer list is data, and is not searched for arrays
 
 
 class Arrays:
@@ -42,15 +46,52 @@ class Arrays:
     def cast(self, array: Array, dtype: str) -> Array:
         return array if self.framework.dtype_name(array) == dtype else self.framework.cast(array, dtype)
 
-    def contiguous(self, array: Array) -> Array:
-        if self.library == "numpy":
-            return np.ascontiguousarray(array)
-        return array.contiguous() if self.library == "torch" else array
-
     def complex(self, real: Array, imaginary: Array) -> Array:
         if self.library == "numpy":
             return np.stack([real, imaginary], -1).view(np.result_type(real, np.complex64))[..., 0]
         return (self.xp if self.library == "torch" else sys.modules["jax.lax"]).complex(real, imaginary)
+
+    def usual(self, name: str, value: Any) -> Any:
+        """What else SciPy takes, such as ``np.matrix`` or a dict's values, as arrays, lists and numbers."""
+        if value is None or isinstance(value, (float, int, str, np.generic)):
+            return value
+        if isinstance(value, (list, tuple)):
+            return [self.usual(name, part) for part in value] if len(value) <= _SHORT else value
+        if adapters.is_tensor(value) and self.library != "torch":
+            if value.requires_grad:
+                raise TypeError(f"{name} is a tensor that needs a gradient, so input must be a tensor too")
+            return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).numpy(
+                force=True
+            )
+        if _is_foreign(value):
+            return value
+        if isinstance(value, np.ndarray) or hasattr(value, "__array__"):
+            return _numpy(name, value)
+        if isinstance(value, Iterable):
+            items = value if isinstance(value, Sized) else itertools.islice(value, _SHORT)
+            return self.usual(name, list(items))
+        return value
+
+    def in_memory(self, *arrays: Array | None) -> list[Any] | None:
+        """NumPy views for the CPU kernels, if those are to run and nothing records the call."""
+        if not adapters.is_concrete() or settings.choice.backend not in ("auto", "cpu"):
+            return None
+        present = [array for array in arrays if array is not None]
+        if self.library == "torch":
+            from subpixel.frameworks.torch import internals, launch
+
+            is_recorded = self.xp.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
+            if is_recorded or not internals.is_eager(present):
+                return None
+            if not all(tensor.untyped_storage().nbytes() for tensor in present):
+                return None
+            launch.borrow_threads()
+            return [launch.array(array) for array in arrays]
+        if self.library == "jax.numpy" and not all(map(_is_on_one_cpu, present)):
+            return None
+        threads.use_own("NumPy")
+        views = [None if array is None else np.asarray(array) for array in arrays]
+        return [x.view(memory.BFLOAT16) if x is not None and x.dtype.kind == "V" else x for x in views]
 
     def floats(self, name: str, value: Any) -> Array:
         """Real numbers in any form, as a float array beside the input."""
@@ -76,7 +117,11 @@ class Arrays:
         return value.to(self.input.device) if self.library == "torch" else value
 
     def coordinates(self, value: Any) -> Array:
-        array, rank = self.floats("coordinates", value), self.input.ndim
+        array, rank = self.usual("coordinates", value), self.input.ndim
+        if not (self.framework.accepts(array) and self.framework.dtype_name(array) in INTEGERS):
+            array = self.floats("coordinates", array)
+        elif self.library == "torch":  # integers stay, since float32 would round them
+            array = array.to(self.input.device)
         if array.ndim < 2 or array.shape[0] != rank:
             raise ValueError(
                 f"coordinates has shape {tuple(array.shape)}, expected ({rank}, ...): "
@@ -132,6 +177,13 @@ def _each(name: str, value: Any, count: int) -> list[Any]:
     return [value[index] for index in range(count)]
 
 
+def _is_on_one_cpu(array: Array) -> bool:
+    """Whether a NumPy or JAX array has its values in this process's memory, in one piece."""
+    if isinstance(array, (np.ndarray, sys.modules["jax"].core.Tracer)):
+        return isinstance(array, np.ndarray)
+    return [device.platform for device in array.devices()] == ["cpu"]
+
+
 def _is_foreign(value: Any) -> bool:
     """Whether it is a tensor or a JAX array."""
     if "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
@@ -140,10 +192,10 @@ def _is_foreign(value: Any) -> bool:
 
 
 def _leaves(value: Any) -> list[Any]:
-    """The arrays in nested lists. A long list is data, and is not searched."""
+    """The arrays in nested lists."""
     if not isinstance(value, (list, tuple)):
         return [value]
-    return [leaf for part in value[:64] for leaf in _leaves(part)]
+    return [leaf for part in value[:_SHORT] for leaf in _leaves(part)]
 
 
 def _numpy(name: str, value: Any) -> np.ndarray:

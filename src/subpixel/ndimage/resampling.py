@@ -14,6 +14,8 @@ from subpixel.core import taps
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
+from subpixel.cpu import memory
+from subpixel.ndimage import in_place
 from subpixel.ndimage.arrays import INTEGERS, PARTS, REALS, Arrays, Number, plain
 from subpixel.ops import arguments as check
 from subpixel.ops.sample import checks, reference
@@ -46,7 +48,7 @@ class Resampling:
         self.shape = tuple([operator.index(n) for n in arrays.input.shape])
         if not self.shape:
             raise ValueError("input must have at least one axis")
-        order = check.integer("order", order)
+        order = check.integer("order", int(order) if isinstance(order, (bool, np.bool_)) else order)
         if not 0 <= order <= 5:
             raise ValueError(f"order must be from 0 to 5, got {order}")
         self.mode, self.border = _ORDERS[order], _BORDERS[check.choice("mode", mode, _MODES)]
@@ -55,7 +57,10 @@ class Resampling:
         self.buffer = (
             output if hasattr(output, "shape") and not isinstance(output, (type, np.dtype)) else None
         )
+        self.is_swapped = False  # whether the result is to have its bytes in the other order
         self.dtype = self._dtype(output)
+        if self.mode == "nearest":
+            self._prepare_to_copy()
 
     def _dtype(self, output: Any) -> str:
         arrays = self.arrays
@@ -66,11 +71,13 @@ class Resampling:
                 raise TypeError("output must be a dtype, for JAX arrays cannot be filled")
             check.companion(arrays.framework, "output", output, "input", arrays.input)
             dtype = arrays.framework.dtype_name(output)
+            if arrays.library == "numpy" and not output.flags.writeable:
+                raise ValueError("output is read-only")
         elif isinstance(output, getattr(sys.modules.get("torch"), "dtype", ())):
             dtype = str(output).removeprefix("torch.")
         else:
             try:
-                dtype = np.dtype(output).name
+                dtype, self.is_swapped = np.dtype(output).name, not np.dtype(output).isnative
             except TypeError as error:
                 raise TypeError(f"output must be a dtype or an array, got {output!r}") from error
         if dtype not in REALS and dtype not in PARTS:
@@ -78,13 +85,25 @@ class Resampling:
         if arrays.dtype in PARTS and dtype not in PARTS:
             if self.buffer is not None or isinstance(output, str):
                 raise TypeError(f"output must be complex like input, got {dtype}")
-            warnings.warn("promoting specified output dtype to complex", stacklevel=4)
+            warnings.warn("promoting specified output dtype to complex", stacklevel=5)
             return np.promote_types(dtype, np.complex64).name
         return dtype
+
+    def _prepare_to_copy(self) -> None:
+        """The nearest pixel is exact within one dtype, and between any two that float64 holds."""
+        arrays, pair = self.arrays, (self.arrays.dtype, self.dtype)
+        if pair == ("bool", "bool"):
+            self.fills = [float(abs(self.fills[0]) >= 1)]
+        elif pair in (("int64", "uint64"), ("uint64", "int64")):
+            signed, limit = arrays.cast(arrays.input, "int64"), 0 if self.dtype == "uint64" else 2**63 - 1
+            arrays.input = arrays.cast(arrays.xp.where(signed < 0, limit, signed), self.dtype)
+            arrays.dtype = self.dtype
 
     def copied(self) -> Array:
         arrays = self.arrays
         self._fits(self.shape)
+        if self.buffer is not None:
+            return self._delivered(arrays.input)
         copy = arrays.input.clone() if arrays.library == "torch" else arrays.input.astype(arrays.dtype)
         return self._delivered(copy)
 
@@ -93,16 +112,21 @@ class Resampling:
         framework, shape, rank = self.arrays.framework, tuple(coordinates.shape[1:]), len(self.shape)
         if rank > 3:
             raise ValueError(f"input must have at most 3 axes to be read at coordinates, got {self.shape}")
-        points = framework.permute(coordinates.reshape(1, rank, math.prod(shape)), (0, 2, 1))
+        self._fits(shape)
 
         def compute(image: Array, fill: float) -> Array:
+            points = framework.permute(coordinates.reshape(1, rank, math.prod(shape)), (0, 2, 1))
             image = image[None, None]
-            where = checks.arrays("input", image, "coordinates", points)[1]
+            where = checks.arrays("input", image, "coordinates", points, True)[1]
             checks.spatial("input", image, False)
             options = self._options("sample", (), fill, rank)
             return framework.run(Call(framework, SAMPLE, (image, where, None), options)).reshape(shape)
 
-        return self._run(compute, shape)
+        def write(out: np.ndarray, image: np.ndarray, where: np.ndarray, fill: float) -> None:
+            in_place.sample(out, image, where, self._options("sample", (), fill, rank))
+
+        result = self._in_place(write, coordinates, shape)
+        return self._run(compute, shape) if result is None else result
 
     def by_axis(
         self, scales: Sequence[Number], offsets: Sequence[Number], shape: Sequence[int], origin: Any = ()
@@ -160,14 +184,20 @@ class Resampling:
         def compute(image: Array, fill: float) -> Array:
             image = framework.permute(image, order)
             image = image.reshape((outer, *lengths, inner) if nhwc else (inner, outer, *lengths))
-            where = checks.arrays("input", image, "matrix", matrix)[1]
+            where = checks.arrays("input", image, "matrix", matrix, True)[1]
             checks.spatial("input", image, nhwc)
             options = self._options("warp", size, fill, len(axes), entries if is_listed else (), origin)
             result = framework.run(Call(framework, WARP, (image, None, where), options, nhwc))
             result = result.reshape([shape[i] for i in order])
             return framework.permute(result, [order.index(i) for i in range(rank)]).reshape(shape[fewer:])
 
-        return self._run(compute, tuple(shape[fewer:]))
+        def write(out: np.ndarray, image: np.ndarray, where: Any, fill: float) -> None:
+            options = self._options("warp", size, fill, len(axes), entries if is_listed else (), origin)
+            in_place.warp(out[(None,) * fewer], image, where, axes, options)
+
+        self._fits(tuple(shape[fewer:]))
+        result = self._in_place(write, matrix, tuple(shape[fewer:]))
+        return self._run(compute, tuple(shape[fewer:])) if result is None else result
 
     def _options(
         self, verb: str, size: Sequence[int], fill: float, rank: int, entries: Any = (), origin: Any = ()
@@ -181,13 +211,53 @@ class Resampling:
         if self.buffer is not None:
             check.shape("output", self.buffer, shape, "the shape of the result")
 
+    def _in_place(
+        self, write: Callable[..., None], where: Array | None, shape: tuple[int, ...]
+    ) -> Array | None:
+        """The result, if the kernels can ``write`` it from the arrays' own memory."""
+        arrays, out = self.arrays, self.buffer
+        if 0 in shape or not all(0 < n <= check.LIMIT for n in self.shape):
+            return None
+        if not (views := arrays.in_memory(arrays.input, where, out)):
+            return None
+        image, where, target = views
+        if out is None or any(x is not None and np.may_share_memory(target, x) for x in (image, where)):
+            out = self._empty(shape)
+            target = (arrays.in_memory(out) or [])[0]
+        elif arrays.library == "torch":
+            out[:0] = 0  # PyTorch checks that it may be written, and counts it as changed
+        if self.dtype not in PARTS:
+            write(target, image, where, self.fills[0])
+        else:
+            write(target.real, image.real, where, self.fills[0])
+            if arrays.dtype in PARTS:
+                write(target.imag, image.imag, where, self.fills[1])
+            else:
+                target.imag = 0
+        if arrays.library == "jax.numpy":
+            return sys.modules["jax"].device_put(
+                out, arrays.input.sharding if arrays.input.committed else None
+            )
+        return out if self.buffer is None or out is self.buffer else self._delivered(out)
+
+    def _empty(self, shape: tuple[int, ...]) -> Array:
+        if self.arrays.library == "torch":
+            return self.arrays.input.new_empty(shape, dtype=getattr(self.arrays.xp, self.dtype))
+        try:
+            return memory.empty(shape, self._numpy_dtype())
+        except ValueError as error:  # NumPy's answer to a size past 2**63 bytes
+            raise MemoryError(f"a result of shape {shape} does not fit in memory") from error
+
+    def _numpy_dtype(self) -> np.dtype:
+        is_swapped = self.is_swapped and self.arrays.library == "numpy"
+        return np.dtype(self.dtype).newbyteorder() if is_swapped else np.dtype(self.dtype)
+
     def _run(self, compute: Callable[[Array, float], Array], shape: tuple[int, ...]) -> Array:
         """``compute`` takes a real image and its fill, and keeps the dtype."""
         arrays, given, wanted = self.arrays, self.arrays.dtype, self.dtype
-        self._fits(shape)
         if 0 in self.shape and 0 in shape:
             return self._delivered(arrays.input.reshape(shape))
-        if given == wanted and given not in ("bool", *PARTS):
+        if given == wanted and given not in PARTS and (given != "bool" or self.mode == "nearest"):
             return self._delivered(compute(arrays.input, self.fills[0]))
         is_narrow = (
             given in (*_IN_FLOAT32, "bool", "int8", "uint8", "int16", "uint16") and wanted in _IN_FLOAT32
@@ -197,17 +267,20 @@ class Resampling:
         results = [compute(arrays.cast(part, real), self.fills[i]) for i, part in enumerate(parts)]
         if given in PARTS:
             return self._delivered(arrays.complex(*results))
-        if wanted == "bool":  # SciPy truncates, and loses a 1 whose weights add up to just under that
-            return self._delivered(abs(results[0]) >= 1 - (1e-9 if real == "float64" else 1e-5))
+        if wanted == "bool":
+            return self._delivered(in_place.is_true(results[0], 8 if real == "float64" else 4))
         if wanted in INTEGERS:
             return self._delivered(reference.rounded(results[0], getattr(arrays.xp, wanted)))
         return self._delivered(results[0])
 
     def _delivered(self, result: Array) -> Array:
-        if self.buffer is None:
-            return self.arrays.contiguous(self.arrays.cast(result, self.dtype))
-        self.buffer[...] = result
-        return self.buffer
+        if self.buffer is not None:
+            self.buffer[...] = result
+            return self.buffer
+        if self.arrays.library == "numpy":
+            return np.ascontiguousarray(result, self._numpy_dtype())
+        result = self.arrays.cast(result, self.dtype)
+        return result.contiguous() if self.arrays.library == "torch" else result
 
 
 def _fills(cval: Any, is_complex: bool) -> list[float]:

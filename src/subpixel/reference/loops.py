@@ -34,6 +34,12 @@ class Loops:
         """``array``, without its derivatives."""
         return array.detach() if hasattr(array, "detach") else array
 
+    def running_max(self, array: Array, axis: int) -> Array:
+        """The largest value so far, along ``axis``."""
+        if hasattr(array, "cummax"):
+            return array.cummax(axis).values
+        return sys.modules["numpy"].maximum.accumulate(array, axis)
+
     def added(self, total: Array, index: Array, rows: Array) -> Array:
         """``total`` with each of ``rows`` added to the row at its index."""
         if hasattr(total, "index_add"):
@@ -60,6 +66,9 @@ class _JaxLoops(Loops):
 
     def constant(self, array: Array) -> Array:
         return sys.modules["jax"].lax.stop_gradient(array)
+
+    def running_max(self, array: Array, axis: int) -> Array:
+        return sys.modules["jax"].lax.cummax(array, axis)
 
     def added(self, total: Array, index: Array, rows: Array) -> Array:
         return total.at[index].add(rows)

@@ -38,6 +38,8 @@ from subpixel.cpu.kernels.vector import (
 SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 8)
 HELD_AS = {"float32": F32, "float64": F64, "float16": I16, "bfloat16": I16}
 HELD_AS |= {f"{sign}int{kind.width}": kind for sign in ("", "u") for kind in (I8, I16, I32, I64)}
+SWAPPED = "swapped "  # starts the name of a dtype whose bytes are in the other order than the machine's
+HELD_AS |= {SWAPPED + name: ir.IntType(8 * size_of(kind)) for name, kind in HELD_AS.items()}
 _SQUARE = 16  # a transposed square covers whole cache lines on both sides
 
 
@@ -174,6 +176,9 @@ def _transpose_block(target: _Side, source: _Side, row: Any, column: Any, lanes:
 
 
 def decoded(value: Value, dtype: str) -> Value:
+    if dtype.startswith(SWAPPED):
+        dtype = dtype.removeprefix(SWAPPED)
+        value = _bytes_reversed(value).bits_as(HELD_AS[dtype])
     if "int" in dtype:
         signed, narrow = dtype[0] == "i", value.kind.width < 32
         return (value.to(I32, signed) if narrow else value).to(build.real, signed or narrow)
@@ -185,6 +190,8 @@ def decoded(value: Value, dtype: str) -> Value:
 
 
 def encoded(value: Value, dtype: str) -> Value:
+    if dtype.startswith(SWAPPED):
+        return _bytes_reversed(encoded(value, dtype.removeprefix(SWAPPED)).bits_as(HELD_AS[dtype]))
     if "int" in dtype:
         return _whole(value, HELD_AS[dtype], dtype[0] == "i")
     if dtype == "float64":
@@ -198,6 +205,13 @@ def encoded(value: Value, dtype: str) -> Value:
             return _to_half(value)
         return _opaque(value).to(F16).bits_as(I16)
     return value
+
+
+def _bytes_reversed(value: Value) -> Value:
+    size, builder = size_of(value.kind), build.builder
+    each = Value(builder.bitcast(value.raw, ir.VectorType(I8, size * value.lanes)))
+    picks = [byte ^ (size - 1) for byte in range(each.lanes)]
+    return Value(builder.bitcast(shuffle(each, each, picks).raw, value.raw.type))
 
 
 def _whole(value: Value, kind: Any, signed: bool) -> Value:

@@ -19,7 +19,7 @@ def sample(
     mode: str = "linear",
     border: str = "constant",
     fill: float = 0.0,
-    data_format: str = "NCHW",
+    data_format: str = check.UNSTATED,
 ) -> Array:
     """Read a signal, an image or a volume at any positions.
 
@@ -28,11 +28,11 @@ def sample(
     3. On each axis, ``mode`` gives the nearest few pixels a weight. A sample is the sum over their products.
 
     A NaN position gives NaN. A huge or infinite one gives ``fill`` under the constant border, and a value of
-    the image under the others.
+    the image under the others. A pixel or a ``fill`` whose weight is 0 does not count, even if it is NaN.
 
     Args:
         input: (N, C, ...) with one to three spatial axes. Floats, or integers, whose result is rounded and
-            clipped.
+            clipped. The nearest mode copies pixels exactly, and takes booleans too.
         positions: (N, ..., rank), in pixels and in the order of the array's axes: (z, y, x). A whole number
             is a pixel's centre. Either N may be 1, and is then shared.
         mode: ``"nearest"``, with ties upwards; ``"linear"``; ``"cubic"``, Keys' kernel with a = −0.75; or
@@ -40,19 +40,19 @@ def sample(
         border: around ``a b c d``, ``"constant"`` has ``fill``; ``"clamp"`` is ``a a | a b c d | d d``;
             ``"mirror"`` is ``c b | a b c d | c b``; ``"reflect"`` is ``b a | a b c d | d c``; and
             ``"wrap"`` is ``c d | a b c d | a b``.
-        fill: the value beyond a constant border.
+        fill: the value beyond a constant border. Any other border refuses it.
         data_format: ``"NCHW"``, or ``"NHWC"`` for channels last at any rank, in input and the result.
+            If it is left out for input that looks channels-last, that is an error.
 
     Returns:
         (N, C, ...) with the middle axes of ``positions``, and the kind, dtype and memory layout of ``input``.
     """
     nhwc = check.is_nhwc(data_format)
-    framework, positions = checks.arrays("input", input, "positions", positions)
+    framework, positions = checks.arrays("input", input, "positions", positions, mode == "nearest")
     rank = len(checks.spatial("input", input, nhwc))
     checks.points("positions", positions, rank, "input", input)
+    check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
     options = Sampler("sample", (), *checks.kernel(mode, border, fill), "", (), (), (0,) * rank)
-    if doubt := checks.idle_fill(border, fill):
-        check.warn(doubt)
     return Call(framework, SAMPLE, (input, positions, None), options, nhwc)
 
 
@@ -109,7 +109,7 @@ def warp(
     mode: str = "linear",
     border: str = "constant",
     fill: float = 0.0,
-    data_format: str = "NCHW",
+    data_format: str = check.UNSTATED,
 ) -> Array:
     """:func:`sample` at ``index + flow`` or at ``matrix @ [*index, 1]``, for each index of the result.
 
@@ -125,7 +125,7 @@ def warp(
         mode: as for :func:`sample`.
         border: as for :func:`sample`.
         fill: as for :func:`sample`.
-        data_format: ``"NCHW"`` or ``"NHWC"``, for input, flow and the result.
+        data_format: as for :func:`sample`, for input, flow and the result.
 
     Returns:
         ``(N, C, *size)``, with the kind, dtype and memory layout of ``input``.
@@ -135,9 +135,10 @@ def warp(
         raise ValueError(f"give either flow or matrix, got {'neither' if flow is None else 'both'}")
     is_listed = isinstance(matrix, (list, tuple))
     name, where = ("flow", flow) if matrix is None else ("matrix", None if is_listed else matrix)
-    framework, where = checks.arrays("input", input, name, where)
+    framework, where = checks.arrays("input", input, name, where, mode == "nearest")
     lengths = checks.spatial("input", input, nhwc)
     rank = len(lengths)
+    check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
     numbers: tuple[float, ...] = ()
     lengths = lengths if size is None else checks.size(size, rank, 0)
     if flow is not None:
@@ -150,6 +151,4 @@ def warp(
     if not is_listed:
         checks.batch(name, flow if matrix is None else matrix, "input", input)
     options = Sampler("warp", lengths, *checks.kernel(mode, border, fill), "", numbers, (), (0,) * rank)
-    if doubt := checks.idle_fill(border, fill):
-        check.warn(doubt)
     return Call(framework, WARP, (input, flow, matrix), options, nhwc)

@@ -13,18 +13,22 @@ _MODES = tuple(taps.TAPS)
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
-def arrays(name: str, image: Array, where_name: str, where: Array | None) -> tuple[Any, Any]:
-    """The framework, and the positions as floats. Those of an integer image get no gradient."""
+def arrays(
+    name: str, image: Array, where_name: str, where: Array | None, takes_bool: bool = False
+) -> tuple[Any, Any]:
+    """The framework, and the positions. Those of an integer or boolean image get no gradient."""
     framework = adapters.of(name, image, (where,))
     dtype = framework.dtype_name(image)
-    if dtype not in check.FLOATS and dtype not in _INTEGERS:
-        raise TypeError(f"{name} must hold floats or integers, got {dtype}")
+    if dtype not in check.FLOATS and dtype not in _INTEGERS and not (dtype == "bool" and takes_bool):
+        others = "" if name == "values" else ", or booleans with mode='nearest'"
+        raise TypeError(f"{name} must hold floats or integers{others}, got {dtype}")
     check.unmasked(name, image)
     if where is None and where_name == "matrix":
         return framework, None
     check.companion(framework, where_name, where, name, image)
     if (given := framework.dtype_name(where)) in _INTEGERS:
-        where = framework.cast(where, "float64" if framework.KIND == "a NumPy array" else "float32")
+        if framework.KIND == "a NumPy array":  # `vjp` gives these a gradient, which needs floats
+            where = framework.cast(where, "float64")
     elif given not in check.FLOATS:
         raise TypeError(f"{where_name} must hold floats or integers, got {given}")
     return framework, where if dtype in check.FLOATS else framework.stop_gradient(where)
@@ -69,19 +73,16 @@ def number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
     value = value.item() if getattr(value, "ndim", None) == 0 else value
+    value = float(value) if isinstance(value, bool) else value
     return value if isinstance(value, float) and not math.isfinite(value) else check.real(name, value)
 
 
 def kernel(mode: Any, border: Any, fill: Any) -> tuple[str, str, float]:
     mode, border = check.choice("mode", mode, _MODES), check.choice("border", border, taps.BORDERS)
     fill = number("fill", fill)
-    if border == "constant" and mode in taps.POLES and not math.isfinite(fill):
-        raise ValueError(f"fill must be finite for a spline, whose prefilter would spread it, got {fill}")
-    return mode, border, fill if border == "constant" else 0.0
-
-
-def idle_fill(border: str, fill: Any) -> str | None:
-    return None if border == "constant" or fill == 0 else f"fill has no effect with border={border!r}"
+    if border != "constant" and fill != 0:
+        raise check.no_effect("fill", f"border='constant', not {border!r}")
+    return mode, border, fill
 
 
 def flow(framework: Any, array: Array, lengths: Sequence[int], nhwc: bool) -> Array:

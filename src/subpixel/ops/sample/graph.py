@@ -8,10 +8,10 @@ import numpy as np
 
 from subpixel.core import taps
 from subpixel.core.taps import Sampler
-from subpixel.ops.sample import reference
 
 Value = Any  # a tensor in the graph under construction
 
+LONG = 1 << 16  # on a longer axis, a float32 grid would misplace a sample by more than 1/256 of a pixel
 _PADDING_MODES = {"constant": "zeros", "clamp": "border", "mirror": "reflection", "reflect": "reflection"}
 
 
@@ -60,8 +60,11 @@ def write(
 ) -> Value:
     """``size`` is that of ``options``, as a vector in the graph."""
     check(options, input.dtype, g.opset)
+    if options.copies and input.dtype in ("int64", "uint64"):
+        return _by_number(g, input, positions, matrix, size, options)
     where = positions or matrix
-    is_wide = options.sums_in_float64(_itemsize(input.dtype), "int" in input.dtype)
+    is_long = not options.is_grid and any(isinstance(n, int) and n > LONG for n in input.shape[2:])
+    is_wide = is_long or options.sums_in_float64(_itemsize(input.dtype), "int" in input.dtype)
     real = "float64" if is_wide else "float32"
     if options.is_grid and where is not None:
         real = input.dtype if input.dtype == where.dtype == "float16" else real
@@ -70,11 +73,9 @@ def write(
         result = _grid_sample(g, input, where, image, grid, options, padding, aligned)
         return result if real == input.dtype else g.cast(result, input.dtype)
 
-    # The kernels' type for positions. A listed matrix is worth float64 only where it decides ties.
-    given = where.dtype if where else "float64" if options.mode == "nearest" else real
-    sizes = _itemsize(input.dtype), _itemsize(given)
-    is_precise = options._replace(size=()).places_in_float64([0], *sizes, positions is None)
-    kind = "float64" if is_wide or is_precise else "float32"
+    # Not every runtime has float64, so a warp's positions get it only where they decide ties.
+    decides_ties = options.verb == "warp" and options.mode == "nearest"
+    kind = "float64" if is_wide or decides_ties or (where and _itemsize(where.dtype) == 8) else "float32"
     if options.verb == "warp":
         points = _warped(g, positions, matrix, size, options, kind)
     else:
@@ -83,6 +84,26 @@ def write(
     result = _sampled(g, input, where, points, options, real, kind)
     result = g("Reshape", result, g("Concat", _lengths(g, result, 0, 2), size, axis=0), allowzero=1)
     return result if real == input.dtype else g.cast(result, input.dtype)
+
+
+def _by_number(
+    g: Graph, input: Input, positions: Input | None, matrix: Input | None, size: Value, options: Sampler
+) -> Value:
+    """No float holds every 64-bit integer. So this samples the pixels' numbers, with 0 for the fill."""
+    flat, limits = g("Reshape", input.value, g.constant([-1])), np.iinfo(input.dtype)
+    numbers = g("Add", _count(g, g("Shape", flat), 0), g.constant(1))
+    image = g("Reshape", g.cast(numbers, "float64"), g("Shape", input.value), allowzero=1)
+    picks = write(
+        g, Input(image, "float64", input.shape), positions, matrix, size, options._replace(fill=0.0)
+    )
+    # A NaN position gives 0, which is the last entry.
+    picks = g.cast(g("Where", g("IsNaN", picks), g.constant(-1, "float64"), picks), "int64")
+    fill = taps.whole_number(options.fill, limits.min, limits.max)
+    return g(
+        "Gather",
+        g("Concat", g.constant([fill], input.dtype), flat, g.constant([0], input.dtype), axis=0),
+        picks,
+    )
 
 
 def _itemsize(dtype: str) -> int:
@@ -124,7 +145,9 @@ def _warped(
         total = g("Add", total, g("Mul", index, column))
     if flow is None and (matrix.shape[1] if matrix else len(options.numbers) // (rank + 1)) != rank:
         sums, depth = (g("Gather", total, g.constant(rows), axis=-1) for rows in (range(rank), [rank]))
-        return g("Div", sums, depth)
+        zero = g.constant(0, kind)  # at a depth of 0 every position is infinite, 0/0 included
+        is_undefined = g("And", g("Equal", sums, zero), g("Equal", depth, zero))
+        return g("Div", g("Where", is_undefined, g.constant(1, kind), sums), depth)
     return total
 
 
@@ -132,7 +155,7 @@ def _sampled(
     g: Graph, input: Input, where: Input | None, points: Value, options: Sampler, real: str, kind: str
 ) -> Value:
     """(N, C, 1, ..., positions). Borders that GridSample lacks, or leaves open, become a margin of pixels."""
-    rank, border, is_whole = len(options.orders), options.border, "int" in input.dtype
+    rank, border, is_whole = len(options.orders), options.border, "float" not in input.dtype
     image, lengths = _as(g, input, real), _lengths(g, input.value, 2)
     zero, half, one = (g.constant(number, kind) for number in (0, 0.5, 1))
     p = g("Reshape", points, g.constant([0, *[1] * (rank - 1), -1, rank]))
@@ -142,7 +165,10 @@ def _sampled(
         whole = g("Floor", p)
         p = g("Add", whole, g.cast(g("GreaterOrEqual", g("Sub", p, whole), half), kind))
 
-    fill = float(reference.rounded(np.array(options.fill), input.dtype)) if is_whole else options.fill
+    fill = options.fill
+    if is_whole:
+        limits = (0, 1) if input.dtype == "bool" else (np.iinfo(input.dtype).min, np.iinfo(input.dtype).max)
+        fill = taps.whole_number(fill, *limits)
     is_padded = fill != 0 or border == "wrap" or (border, options.mode) == ("clamp", "cubic")
     margin, padding = 2 * is_padded, "border" if is_padded else _PADDING_MODES[border]
     if border == "mirror":  # a single pixel is doubled

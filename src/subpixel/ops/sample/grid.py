@@ -38,7 +38,7 @@ def grid_sample(
     Returns:
         A contiguous (N, C, ...) with the middle axes of ``grid``, and the kind and dtype of ``input``.
     """
-    framework, grid = checks.arrays("input", input, "grid", grid)
+    framework, grid = checks.arrays("input", input, "grid", grid, mode == "nearest")
     rank = len(checks.spatial("input", input, False))
     checks.points("grid", grid, rank, "input", input)
     check.rank("grid", grid, rank + 2, "as many as input")

@@ -27,7 +27,7 @@ def forward(input: Tensor, positions: Tensor | None, matrix: Tensor | None, opti
 
 def _shape(array: Tensor, is_matrix: bool) -> list[int | None]:
     items, *others = map(int, array.shape)
-    return [items if items > 1 else None, *[n if is_matrix else None for n in others]]
+    return [items if items > 1 else None, *[n if is_matrix or n > graph.LONG else None for n in others]]
 
 
 class _Facts:

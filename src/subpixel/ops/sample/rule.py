@@ -6,6 +6,7 @@ same operator with that order one higher, and with each sample's values scaled b
 
 import functools
 import importlib
+import math
 from typing import Any
 
 from subpixel.core.record import Array
@@ -25,9 +26,13 @@ class SamplerRule(Rule):
 
     def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
         terms: list[Slots] = []
-        if tangents[INPUT] is not None and self.step.options.fill != 0:  # the fill is a constant
-            moved = put(point, INPUT, tangents[INPUT])
-            terms, tangents[INPUT] = [self._with(fill=0.0).gradient(moved, put(wanted, INPUT, False))], None
+        options, xp = self.step.options, self.xp
+        has_gaps = options.is_filtered and options.verb != "splat" and point[INPUT] is not None
+        if tangents[INPUT] is not None and has_gaps:  # the prefilter steps over the same pixels
+            tangents[INPUT] = xp.where(xp.isfinite(point[INPUT]), tangents[INPUT], math.nan)
+        if tangents[INPUT] is not None and options.fill != 0:  # the fill is a constant
+            moved, fill = put(point, INPUT, tangents[INPUT]), 0 * options.fill if has_gaps else 0.0
+            terms, tangents[INPUT] = [self._with(fill=fill).gradient(moved, put(wanted, INPUT, False))], None
         if tangents[POSITIONS] is not None:
             steps = _geometry().components(self.wide(tangents[POSITIONS]), self.step.options)
             terms += self._along_steps(point, steps, wanted)

@@ -217,7 +217,7 @@ SAMPLES = (
             refused(_SAMPLE, "other_batch", positions=np.zeros((3, 4, 2))),
             refused(_SAMPLE, "unknown_mode", mode="spline6"),
             refused(_SAMPLE, "unknown_border", border="zeros"),
-            refused(_SAMPLE, "nan_around_a_spline", fill=math.nan, mode="spline3"),
+            refused(_SAMPLE, "fill_without_effect", fill=math.nan, border="clamp"),
         ),
         workloads=(_point_workload(sample),),
         build=_sampling,

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,22 @@ _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
 _PAIRS = 13  # and how many to look at
 
 
-def forward(out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler) -> work.Done:
+def forward(
+    out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler
+) -> work.Done | None:
     where = _Where(positions, matrix, options, len(out))
-    if options.verb == "splat":
+    if options.verb != "splat":
+        return where.run("gather", _readable(input, out, options), _flat(out))
+    if not options.is_filtered:
         return where.run("scatter", out, _flat(input))
-    return where.run("gather", _readable(input, out, options), _flat(out))
+    finite = views.finite(_flat(input))
+    if finite.all():
+        where.run("scatter", out, _flat(input))
+    else:
+        parts = [np.where(kept, _flat(input), np.zeros((), input.dtype)) for kept in (finite, ~finite)]
+        sums = [where.unfiltered_sums(out, part) for part in parts]
+        _write(out, lambda splines: splines.splatted(*sums, options))
+    return None  # the values decide, so the next call must come here again
 
 
 def backward(
@@ -35,6 +46,9 @@ def backward(
     if d_input is not None and options.verb == "splat":
         with _for_each_item(_flat(d_input), len(grad), real) as values:
             done.append(where.run("gather", image, values))
+    elif d_input is not None and options.is_filtered and _has_gaps(input, options):
+        total = where.unfiltered_sums(d_input, rows)
+        _write(d_input, lambda splines: splines.transposed(total, options, views.finite(input)))
     elif d_input is not None:
         done.append(where.run("scatter", d_input, rows))
     if d_positions is not None:
@@ -46,7 +60,20 @@ def backward(
         sums = memory.empty((len(grad), tasks, width * width), np.float64)
         where.run("dot", image, rows, sums)
         sampling.sum_into(d_matrix, sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1))
-    return done if d_matrix is None else None
+    return None if d_matrix is not None or (d_input is not None and options.is_filtered) else done
+
+
+def _has_gaps(image: np.ndarray, options: Sampler) -> bool:
+    """Whether the prefilter has had pixels to step over, which its transposed kernel cannot."""
+    return not views.is_finite(image) or bool(options.margin and not math.isfinite(options.fill))
+
+
+def _write(out: np.ndarray, compute: Callable[[Any], np.ndarray]) -> None:
+    """Fill ``out`` by the reference's prefilter, which is imported only now."""
+    from subpixel.reference import splines
+
+    with np.errstate(all="ignore"):
+        sampling.sum_into(_flat(out), _flat(compute(splines))[None])
 
 
 class _Where:
@@ -54,13 +81,22 @@ class _Where:
         self.positions = matrix if positions is None else _components(positions, options)
         self.options, self.is_matrix, self.items = options, positions is None, items
 
-    def run(self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None) -> work.Done:
+    def unfiltered_sums(self, like: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """What ``rows`` add to the coefficients of an image, margins included."""
+        shape = (*like.shape[:2], *[n + 2 * self.options.margin for n in like.shape[2:]])
+        sums = memory.empty(shape, views.real_type((like, rows)))
+        self.run("scatter", sums, rows, unfiltered=True)
+        return sums
+
+    def run(
+        self, verb: str, image: np.ndarray, rows: np.ndarray, slopes: Any = None, unfiltered: bool = False
+    ) -> work.Done:
         arrays = Arrays(image, rows, self.positions, slopes)
         layouts = tuple(
             [None if array is None else (array.shape, array.strides, array.dtype) for array in arrays]
         )
         ordered = (rows, image, self.positions) if verb == "gather" else arrays
-        problem = Problem(verb, self.options, self.is_matrix, self.items, threads.count(), None)
+        problem = Problem(verb, self.options, self.is_matrix, self.items, threads.count(), None, unfiltered)
         if self.is_matrix:
             chosen = program(problem._replace(neighbours=True), layouts)
         elif rows.size < _LOOKED_AT or rows.shape[2] < 64 or self.positions.dtype.kind != "f":
@@ -110,12 +146,12 @@ def _components(positions: np.ndarray, options: Sampler) -> np.ndarray:
 
 
 def _readable(image: np.ndarray, rows: np.ndarray, options: Sampler) -> np.ndarray:
-    """The kernels read any strides from 0 up, but quickly only along channels or rows that have no gaps."""
-    if image.flags.c_contiguous or np.moveaxis(image, 1, -1).flags.c_contiguous:
+    """The kernels read any strides, but quickly only along channels or rows that have no gaps."""
+    if options.is_filtered or image.flags.c_contiguous or np.moveaxis(image, 1, -1).flags.c_contiguous:
         return image
     taps = math.prod(rows.shape) * TAPS[options.mode] ** (image.ndim - 2)
     is_quick = image.itemsize in (image.strides[-1], image.strides[1] * (image.shape[1] > 1))
-    if not options.is_filtered and min(image.strides) >= 0 and (is_quick or taps < image.size):
+    if is_quick or taps < image.size:
         return image
     channels_last = image.shape[1] > 1 and abs(image.strides[1]) < abs(image.strides[-1])
     if image.ndim == 5 and image.flags.f_contiguous and not channels_last and image[..., 0, :].size > 4096:

@@ -27,7 +27,7 @@ from subpixel.cpu.kernels.vector import (
     size_of,
     when,
 )
-from subpixel.ops.sample.cpu import adding, nearest, positions, reading
+from subpixel.ops.sample.cpu import adding, nearest, non_finite, positions, reading
 from subpixel.ops.sample.cpu.reading import Ahead, Block, Values
 from subpixel.ops.sample.cpu.records import PLANE, Source
 from subpixel.ops.sample.cpu.table import Slab, Table, axis_counts
@@ -77,8 +77,11 @@ def _ahead(table: Table, rows: Any, item: Value, first: Value, values: Value) ->
     return Ahead(values, rows.array.pixel, [upcoming + axis * apart for axis in range(table.rank)], step)
 
 
-def _locate(table: Table, count: Value, slab: Slab | None = None) -> None:
-    (nearest.locate if build.traits.direct else Table.locate)(table, count, slab)
+def _locate(table: Table, count: Value, slab: Slab | None = None, in_full: Value | None = None) -> None:
+    if build.traits.direct:
+        nearest.locate(table, count, slab)
+    else:
+        table.locate(count, slab, in_full)
 
 
 def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
@@ -101,6 +104,8 @@ def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count
             else:
                 reading.across_positions(table, block, pixels.run, tile.values, ahead)
         if build.traits.verb == "gather":
+            if table.taps > 1:
+                non_finite.sum_again(table, block, count, tile.values, pixels.run > 0)
             tile.move()
 
 
@@ -177,12 +182,16 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
                     kept.value = adding.pick(table, slab, count, slabs.picks + PLANE)
             picks = slabs.picks + select(all_kept.value, constant(0), PLANE)
             with when(kept.value > 0):
-                _locate(table, kept.value, slab)
                 for channel in loop(low, high, rows.block):
                     start = window + (channel - low) * pixels.channel_step - slab.start * axis.step
                     block = Block(start, minimum(rows.block, high - channel), pixels.channel_step)
                     tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
                     tile.move()
+                    has_gaps = constant(0) > 0
+                    if not build.traits.direct:
+                        has_gaps = non_finite.is_among(tile.values, block.channels, count, by_planes)
+                    with when(channel.equals(low) | has_gaps):  # only plain vectors add to taps of weight 0
+                        _locate(table, kept.value, slab, has_gaps)
                     ahead = _ahead(table, rows, item, first, tile.address + rows.tile * rows.array.pixel)
                     for is_planar in cases((True, by_planes), (False, None)):
                         if build.traits.direct:

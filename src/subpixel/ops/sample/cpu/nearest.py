@@ -3,7 +3,6 @@
 One offset then says all about a position, so vectors need no sorting by kind, and nothing is weighed.
 """
 
-import math
 from collections.abc import Iterator
 
 from subpixel.cpu.kernels.move import decoded
@@ -25,7 +24,7 @@ from subpixel.cpu.kernels.vector import (
     when,
 )
 from subpixel.ops.sample.cpu.reading import Ahead, Block, Values, pixels_at
-from subpixel.ops.sample.cpu.records import PLANE
+from subpixel.ops.sample.cpu.records import PLANE, Constant
 from subpixel.ops.sample.cpu.table import (
     Slab,
     Table,
@@ -39,7 +38,7 @@ from subpixel.ops.sample.cpu.table import (
 
 def _vectors(table: Table, count: Value, slab: Slab | None = None) -> Iterator[tuple[Value, ...]]:
     """For each: its first position, the offsets, which of them are pixels, and the result for the others."""
-    lanes, kind, is_dot = table.lanes, offset_kind(), build.traits.verb == "dot"
+    lanes, kind = table.lanes, offset_kind()
     axes = []
     for axis in range(table.rank):
         numbers, own = axis_numbers(table.geometry, axis), axis_counts(table.geometry, axis)
@@ -47,7 +46,7 @@ def _vectors(table: Table, count: Value, slab: Slab | None = None) -> Iterator[t
         limits = select(own.blank > 0, numbers.floor, 0), select(own.blank > 0, numbers.ceiling, last)
         pixels = slab if slab is not None and axis == 0 else (constant(0), own.n)
         axes.append((*limits, *[value.to(kind) for value in (*pixels, own.step)]))
-    fill = constant(0, build.real) if is_dot else axis_numbers(table.geometry, 0, build.real).fill
+    outside, unknown = (table.geometry.constants[entry] for entry in (Constant.OUTSIDE, Constant.UNKNOWN))
     large = 2.0 ** (52 if position_kind() == F64 else 23) + 2  # a sum with this is rounded to even
     ties = cases((True, table.geometry.to_even > 0), (False, None))
     for to_even, at in ((to_even, at) for to_even in ties for at in loop(0, count, lanes)):
@@ -59,7 +58,7 @@ def _vectors(table: Table, count: Value, slab: Slab | None = None) -> Iterator[t
             index = ((p + large) - large if to_even else table.split(p)[0]).to(kind)
             start = start + index * step
             exists += [known[-1], index >= low, index < high]
-        yield at, select(every(exists), start, 0), every(exists), select(every(known), fill, math.nan)
+        yield at, select(every(exists), start, 0), every(exists), select(every(known), outside, unknown)
 
 
 def locate(table: Table, count: Value, slab: Slab | None = None) -> None:

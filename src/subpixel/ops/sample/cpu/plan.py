@@ -13,7 +13,7 @@ from subpixel.core import taps
 from subpixel.core.cache import cached
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, views, work
-from subpixel.ops.sample.cpu import prefilter
+from subpixel.ops.sample.cpu import bits, prefilter
 from subpixel.ops.sample.cpu.records import (
     PLANE,
     TILE,
@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     items: int
     threads: int
     neighbours: bool | None  # whether successive positions lie close together, if that is known
+    unfiltered: bool = False  # whether a spline's image is its coefficients, margins included
 
 
 @cached
@@ -77,13 +78,22 @@ class _Planner:
         self.rank, self.taps = image.ndim - 2, taps.TAPS[options.mode]
         if positions is None:
             positions = self.kept(np.reshape(options.numbers, (1, -1, self.rank + 1)))
-        self.arrays, self.axes = arrays._replace(positions=positions), taps.axes(options, image.shape[2:])
+        size = [n - 2 * options.margin * problem.unfiltered for n in image.shape[2:]]
+        self.axes, self.slack = taps.axes(options, size), options.slack(size)
+        self.filters = options.is_filtered and not problem.unfiltered
 
-        double = options.sums_in_float64(max(image.itemsize, rows.itemsize), image.dtype.kind in "iu")
-        self.real = views.FLOAT64 if double else views.FLOAT32
-        self.precise = double or options.places_in_float64(
-            image.shape[2:], image.itemsize, positions.itemsize, problem.is_matrix
-        )
+        described = max(image.itemsize, rows.itemsize), image.dtype.kind in "biu" or rows.dtype.kind in "iu"
+        given = 8 if positions.dtype.kind in "iu" else positions.itemsize
+        self.precise = options.places_in_float64(size, *described, given)
+        self.real = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
+        outside = 0.0 if problem.verb == "dot" else options.outside
+        with np.errstate(over="ignore"):
+            self.constants = np.array([options.fill, outside, math.nan], self.real)
+        is_same = image.dtype.newbyteorder("=") == rows.dtype.newbyteorder("=")
+        if problem.verb == "gather" and options.copies and is_same:
+            self.constants = bits.constants(options.fill, image.dtype)
+            image, rows, self.real = bits.carried(image), bits.carried(rows), self.constants.dtype
+        self.arrays = arrays._replace(image=image, rows=rows, positions=positions)
         self.samples = problem.items * rows.shape[2] * self.taps**self.rank
         effort = 2 * self.samples * (1 + image.shape[1] // 4) + 12 * problem.items * rows.shape[2]
         self.workers = views.workers(problem.threads, effort + image.size // 4 * (problem.verb == "scatter"))
@@ -103,7 +113,7 @@ class _Planner:
 
     def read(self) -> None:
         image, verb = self.arrays.image, self.problem.verb
-        if self.options.is_filtered:
+        if self.filters:
             image = prefilter.coefficients(self.program, image, self.options, self.real, self.problem.threads)
         run = _run(image)
         if run == 1 and image.dtype == self.real and image.flags.c_contiguous and self.is_dense_work(image):
@@ -143,7 +153,7 @@ class _Planner:
 
     def scatter(self) -> None:
         image = result = self.arrays.image
-        if self.options.is_filtered:
+        if self.filters:
             shape = (*image.shape[:2], *[axis.n for axis in self.axes])
             image = prefilter.taken(self.program, shape, self.real, not result.flags.c_contiguous)
         (images, channels, n, *others), size = image.shape, self.real.itemsize
@@ -185,19 +195,25 @@ class _Planner:
             self.launch("survey", self.tasks(rows), [geometry, rows, own, slabs], self.real, steps)
         slabs = slabs._replace(window=self.own.take(0 if in_place else window * share))
         self.launch("scatter", jobs * count, [geometry, pixels, rows, own, slabs], self.real, steps)
-        if self.options.is_filtered:
+        if self.filters:
             prefilter.transposed(self.program, image, result, self.options, self.real, self.problem.threads)
 
     def tasks(self, rows: Rows) -> int:
         return self.problem.items * -(-rows.length // (rows.tile * rows.tiles))
 
     def launch(self, name: str, tasks: int, records: Any, stored: np.dtype, steps: Sequence[int]) -> None:
-        large = sum(axis.n * max(step, 1) for axis, step in zip(self.axes, steps, strict=True)) >= _LARGE
-        direct = (
-            self.taps == 1 and self.options.border in ("constant", "clamp") and not any(self.options.orders)
-        )
+        verb, derives = self.problem.verb, any(self.options.orders)
+        span = sum(axis.n * max(abs(step), 1) for axis, step in zip(self.axes, steps, strict=True))
+        is_rounded = stored.kind in "iu" and self.real == views.FLOAT32 and self.taps > 1  # so flat anyway
         traits = Traits(
-            self.problem.verb, self.rank, self.taps, views.stored_name(stored), self.precise, large, direct
+            verb=verb,
+            rank=self.rank,
+            taps=self.taps,
+            stored=views.stored_name(stored),
+            precise=self.precise,
+            large=span >= _LARGE,
+            direct=self.taps == 1 and self.options.border in ("constant", "clamp") and not derives,
+            level=verb == "gather" and not derives and not is_rounded,
         )
         options: dict[str, Any] = {"workers": self.workers, "private": self.own.size, "traits": traits}
         self.program.run(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))
@@ -220,7 +236,7 @@ class _Planner:
                 plain = math.nextafter(plain[0], -math.inf), plain[1]
             origin = options.origin[index] if options.origin else axis.origin
             limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling, *plain
-            numbers.append(Numbers(origin, axis.scale, axis.shift, *limits, options.outside, options.fill))
+            numbers.append(Numbers(origin, axis.scale, axis.shift, *limits, self.slack))
             size = options.size[index] if options.size else 1
             counts.append(Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size))
             orders = axis.order, axis.order + 1
@@ -238,10 +254,12 @@ class _Planner:
             numbers=memory.address(self.kept(np.array(numbers, np.float64))),
             counts=memory.address(self.kept(np.array(counts, np.int64))),
             polynomials=memory.address(self.kept(np.array(polynomials, self.real))),
+            constants=memory.address(self.kept(self.constants)),
             source=source,
+            fuses=taps.fuses_grid(self.rank, on_cpu=True),
             to_even=options.is_grid,
             drops_nan=options.drops_nan,
-            positions=views.view(positions, views.FLOAT64 if self.precise else self.real),
+            positions=views.view(positions, views.FLOAT64 if self.precise else views.FLOAT32),
             sharing=self.problem.items // len(positions),
             below=below * (self.problem.neighbours is not False),
         )
@@ -255,7 +273,8 @@ class _Planner:
             sharing=problem.items // len(array),
             in_place=array.dtype == self.real
             and array.strides[2 if run else 1] == array.itemsize
-            and min(array.strides) >= 0,
+            and min(array.strides) >= 0
+            and array.flags.aligned,
             length=array.shape[2],
             tile=tile,
             tiles=task_length(problem.items, array.shape[2], problem.threads) // tile,

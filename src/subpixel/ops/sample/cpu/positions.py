@@ -9,6 +9,7 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
+    absolute,
     build,
     cases,
     constant,
@@ -20,7 +21,7 @@ from subpixel.cpu.kernels.vector import (
     select,
     when,
 )
-from subpixel.ops.sample.cpu.records import PLANE, Source
+from subpixel.ops.sample.cpu.records import PLANE, Numbers, Source
 from subpixel.ops.sample.cpu.table import Table, axis_counts, axis_numbers, position_kind
 
 _ZERO, _ONE = constant(0), constant(1)
@@ -89,11 +90,7 @@ def place(table: Table, item: Value, first: Value, count: Value) -> None:
         _move_planes(table, geometry.positions, item, first, count, Pointer.at(address, given.kind))
     with when(source.equals(Source.GRID)):
         for each in loop(0, rank):
-            numbers, plane = axis_numbers(geometry, each), table.positions + each * PLANE
-            for at in loop(0, count, lanes):
-                (plane + at).store(
-                    ((plane + at).load(lanes) + numbers.origin) * numbers.scale + numbers.shift
-                )
+            _grid_to_pixels(table, axis_numbers(geometry, each), table.positions + each * PLANE, count)
     with when(source > Source.FLOW):
         rows, columns = select(source.equals(Source.AFFINE), constant(rank), rank + 1), constant(rank + 1)
         matrix = table.own.matrix.of(position_kind())
@@ -106,13 +103,36 @@ def place(table: Table, item: Value, first: Value, count: Value) -> None:
                         moved = (given + axis * PLANE + at).load(lanes) + whole
                         (table.positions + axis * PLANE + at).store(moved)
             for height in _matrix_rows(table):
-                starts = _line_starts(table, height, index)
+                starts, slack = _line_starts(table, height, index), axis_numbers(geometry, 0).slack
                 for at, column in _indices(table, start, stop, index[-1]):
-                    p = [total + column * factor for total, factor in starts]
+                    sums = [total + column * factor for total, factor in starts]
                     for axis in range(rank):
-                        (table.positions + axis * PLANE + at).store(
-                            p[axis] / p[rank] if height > rank else p[axis]
-                        )
+                        p = _divided(sums[axis], sums[rank]) if height > rank else sums[axis]
+                        (table.positions + axis * PLANE + at).store(_snapped(p, slack))
+
+
+def _grid_to_pixels(table: Table, numbers: Numbers, plane: Pointer, count: Value) -> None:
+    for fuses in cases((True, table.geometry.fuses > 0), (False, None)):
+        for at in loop(0, count, table.lanes):
+            p = (plane + at).load(table.lanes) + numbers.origin
+            if fuses:
+                p = fma(p, numbers.scale, numbers.shift) - numbers.base + numbers.base
+            else:
+                p = p * numbers.scale + numbers.shift
+            (plane + at).store(p)
+
+
+def _divided(total: Value, depth: Value) -> Value:
+    """At a depth of 0 every position is infinite, 0/0 included."""
+    return select(total.equals(0) & depth.equals(0), 1, total) / depth
+
+
+def _snapped(p: Value, slack: Value) -> Value:
+    """The whole number that ``p`` is but for rounding errors, or else ``p``."""
+    if not build.traits.precise or build.traits.direct:  # neither shows in the result
+        return p
+    whole = (p + 1.5 * 2.0**52) - 1.5 * 2.0**52
+    return select(absolute(p - whole) <= slack, whole, p)
 
 
 def deliver(table: Table, slopes: Any, item: Value, first: Value, count: Value, sums: Pointer) -> None:

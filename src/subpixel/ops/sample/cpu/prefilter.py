@@ -1,4 +1,4 @@
-"""Plan the prefilter of the splines: one pass an axis, over dense arrays."""
+"""Plan the prefilter of the splines: one pass an axis."""
 
 import collections
 import math
@@ -28,14 +28,15 @@ def taken(program: work.Program, shape: Sequence[int], real: np.dtype, channels_
 def coefficients(
     program: work.Program, image: np.ndarray, options: Sampler, real: np.dtype, threads: int
 ) -> np.ndarray:
-    channels_last, source = not image.flags.c_contiguous, image
+    """The coefficients with their margins. Each pass fills in those of its axis, within one array."""
+    shape = (*image.shape[:2], *[n + 2 * options.margin for n in image.shape[2:]])
+    channels_last = image.shape[1] > 1 and abs(image.strides[1]) < abs(image.strides[-1])
+    padded, source = taken(program, shape, real, channels_last), image
     for axis in range(image.ndim - 1, 1, -1):  # the last is the costliest, and gets the fewest margins
-        target = source
-        if source is image or options.margin:
-            target = taken(program, _grown(source.shape, axis, options.margin), real, channels_last)
-        _filter(program, source, target, axis, channels_last, options, real, threads, False)
+        target = _without_margins(padded, axis, options.margin)
+        _filter(program, source, target, axis, options, real, threads, False)
         source = target
-    return source
+    return padded
 
 
 def transposed(
@@ -46,18 +47,36 @@ def transposed(
     real: np.dtype,
     threads: int,
 ) -> None:
-    """``grad`` is scratch memory, laid out as ``result`` is."""
-    channels_last = not result.flags.c_contiguous
+    """``grad`` is scratch memory, which this overwrites."""
     for axis in range(2, grad.ndim):
-        target = result if axis == grad.ndim - 1 else grad
-        if target is grad and options.margin:
-            target = taken(program, _grown(grad.shape, axis, -options.margin), real, channels_last)
-        _filter(program, grad, target, axis, channels_last, options, real, threads, True)
-        grad = target
+        target = result if axis == grad.ndim - 1 else _without_margins(grad, axis + 1, options.margin)
+        _filter(
+            program, _without_margins(grad, axis, options.margin), target, axis, options, real, threads, True
+        )
 
 
-def _grown(shape: Sequence[int], axis: int, margin: int) -> tuple[int, ...]:
-    return *shape[:axis], shape[axis] + 2 * margin, *shape[axis + 1 :]
+def _without_margins(padded: np.ndarray, stop: int, margin: int) -> np.ndarray:
+    """A view that lacks the margins of the spatial axes before ``stop``."""
+    return padded[(slice(None), slice(None), *[slice(margin, n - margin) for n in padded.shape[2:stop]])]
+
+
+def _other_axes(source: np.ndarray, target: np.ndarray, axis: int) -> list[tuple[int, int, int]]:
+    """The length and the two steps of every axis but one, joined where they can be.
+
+    The first is the one along which a tile takes its lines: that of the shortest steps, if it is long enough.
+    """
+    described = zip(source.shape, source.strides, target.strides, strict=True)
+    others = [each for index, each in enumerate(described) if index != axis and each[0] > 1]
+    joined = [(1, 0, 0)]
+    for n, source_step, target_step in sorted(others, key=lambda each: each[2]):
+        length, *steps = joined[-1]
+        if [length * step for step in steps] == [source_step, target_step]:
+            joined[-1] = length * n, steps[0], steps[1]
+        else:
+            joined.append((n, source_step, target_step))
+    joined.insert(0, first := max(joined, key=lambda each: (min(each[0], 8), -min(map(abs, each[1:])))))
+    del joined[joined.index(first, 1)]
+    return joined
 
 
 def _filter(
@@ -65,23 +84,16 @@ def _filter(
     source: np.ndarray,
     target: np.ndarray,
     axis: int,
-    channels_last: bool,
     options: Sampler,
     real: np.dtype,
     threads: int,
     is_transposed: bool,
 ) -> None:
-    order = memory_order(source.ndim, channels_last)
-    inner = math.prod(source.shape[other] for other in order[order.index(axis) + 1 :])
-    outer, n = source.size // source.shape[axis] // inner, max(source.shape[axis], target.shape[axis])
-    across = inner >= min(outer, 8)  # whether the lines of a tile lie side by side
-
-    def lines_of(array: np.ndarray) -> np.ndarray:
-        stack = memory.borrowed(memory.address(array), (outer, array.shape[axis], inner), array.dtype)
-        return stack.transpose((0, 2, 1) if across else (2, 0, 1))
-
-    (items, lines, _), line = lines_of(source).shape, n * real.itemsize
+    (lines, *line_steps), *outer = _other_axes(source, target, axis)
+    n = max(source.shape[axis], target.shape[axis])
+    line = n * real.itemsize
     width = max(min(lines, max(_TILE_BYTES // line // 32 * 32, 32), _MOST_BYTES // line), 1)
+    bridges, own = not is_transposed and options.verb != "splat", work.Private()
     starts = [
         _start(pole, n, options.border, real, down)
         for pole in taps.POLES[options.mode]
@@ -98,11 +110,14 @@ def _filter(
         tables = (
             np.array([options.fill, *reals], real),
             np.array([[i for i, _ in start] for start in padded], np.int64),
+            np.array(outer, np.int64),
         )
     program.plan += tables
     record = Lines(
-        source=views.view(lines_of(source), real),
-        target=views.view(lines_of(target), real, True),
+        source=views.view(source, real)._replace(channel=line_steps[0], pixel=source.strides[axis]),
+        target=views.view(target, real, True)._replace(channel=line_steps[1], pixel=target.strides[axis]),
+        outer=memory.address(tables[2]),
+        outer_axes=len(outer),
         lines=lines,
         width=width,
         n=n,
@@ -110,18 +125,17 @@ def _filter(
         clamps=options.border == "clamp",
         mirrors=n > 1 and taps.filter_border(options.border) == "mirror",
         transposed=is_transposed,
+        bridges=bridges,
         sweeps=len(starts) * (n > 1),
         terms=terms,
         reals=memory.address(tables[0]),
         pixels=memory.address(tables[1]),
-        tile=0,
+        tile=own.take(line * width),
+        gaps=own.take(n * width * bridges),
     )
-    tasks, workers = items * -(-lines // width), views.workers(threads, source.size)
-    program.run(
-        work.prepare(
-            f"{__package__}.sweeps:prefilter", real, tasks, (record,), workers=workers, private=line * width
-        )
-    )
+    tasks = math.prod(each[0] for each in outer) * -(-lines // width)
+    name, workers = f"{__package__}.sweeps:prefilter", views.workers(threads, source.size)
+    program.run(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))
 
 
 def _start(pole: float, n: int, border: str, real: np.dtype, down: bool) -> tuple[float, dict[int, float]]:

@@ -32,8 +32,8 @@ from subpixel.cpu.kernels.vector import (
     spans,
     transposed,
 )
-from subpixel.ops.sample.cpu.records import PLANE, TILE
-from subpixel.ops.sample.cpu.table import Table, axis_numbers
+from subpixel.ops.sample.cpu.records import PLANE, TILE, Constant
+from subpixel.ops.sample.cpu.table import Table, missing
 
 _UNROLLED = 16  # the most taps that are written out
 
@@ -80,7 +80,8 @@ def stepped(table: Table, place: Place, axis: int, tap: Any, at: Value, lanes: i
         return Place(place.offset + tap * table.steps[axis])
     offset = (table.offset(axis, tap) + at).load(lanes)
     offset = offset.to(I64) if lanes == 1 else offset
-    return Place(offset + place.offset, offset >= 0 if place.exists is None else place.exists & (offset >= 0))
+    exists = offset > missing()
+    return Place(offset + place.offset, exists if place.exists is None else place.exists & exists)
 
 
 def taps_of(table: Table, axis: int, most: int = _UNROLLED) -> Iterator[Any]:
@@ -103,6 +104,8 @@ class _Sum(NamedTuple):
     def over(self, place: Place, axis: int = 0) -> list[Value]:
         """The weighted sum of each vector; for dot, that of the one and then its slopes, last axis first."""
         table, is_dot = self.table, build.traits.verb == "dot"
+        if build.traits.level:
+            return self.around_centre(place, axis)
         widths = [*self.widths, *self.widths * is_dot * (table.rank - axis)]
         cells = [Cell(constant(-0.0, build.real, lanes)) for lanes in widths]
         row = self.row(place) if axis == table.rank - 1 else []
@@ -115,6 +118,25 @@ class _Sum(NamedTuple):
             for cell, (value, weight) in zip(cells, terms, strict=True):
                 cell.value = fma(value, weight, cell.value)
         return [cell.value for cell in cells]
+
+    def around_centre(self, place: Place, axis: int) -> list[Value]:
+        """The same sums, as the central tap plus the weighted differences from it. A flat region has none."""
+        table, middle = self.table, (self.table.taps - 1) // 2
+        centres, sums = ([Cell(constant(0, build.real, lanes)) for lanes in self.widths] for _ in range(2))
+        row = self.row(place) if axis == table.rank - 1 else []
+        for turn in taps_of(table, axis, self.most):  # the central tap comes first
+            tap = (turn + middle) % table.taps
+            inner = row[tap] if row else self.around_centre(self.step(place, axis, tap), axis + 1)
+            weight = (table.weight(axis, 0, tap) + self.at).load(self.lanes)
+            for centre, total, value in zip(centres, sums, inner, strict=True):
+                if isinstance(turn, int) and turn == 0:
+                    centre.value = total.value = value
+                    continue
+                if not isinstance(turn, int):
+                    centre.value = select(turn > 0, centre.value, value)
+                    total.value = select(turn > 0, total.value, value)
+                total.value = fma(value - centre.value, weight, total.value)
+        return [total.value for total in sums]
 
     def step(self, place: Place, axis: int, tap: Any) -> Place:
         return stepped(self.table, place, axis, tap, self.at, self.lanes, self.plain)
@@ -173,6 +195,8 @@ def across_positions(table: Table, block: Block, run: Value, values: Values, ahe
                 )
                 if build.traits.verb == "gather":
                     plane.store(select(absent, instead, found[0]) if reads else instead)
+                    if reads:
+                        table.note([select(absent, 0, found[0])])
                 else:
                     _add_slopes(table, at, found[1:])
 
@@ -192,8 +216,11 @@ def _plain_vector(table: Table, images: Sequence[Value], at: Value, planes: Sequ
     found = _Sum(table, at, lanes, True, widths, row, most).over(Place(0))
     if is_dot:
         _add_slopes(table, at, found[1:])
-    for plane, value in zip(planes, [] if is_dot else found, strict=False):
+        return
+    for plane, value in zip(planes, found, strict=True):
         (plane + at).store(value)
+    if "float" in build.traits.stored:
+        table.note(found)
 
 
 def _runs(rows: Sequence[Pointer], count: int) -> list[Value]:
@@ -233,7 +260,7 @@ def _pairs(starts: Sequence[Pointer]) -> list[Value]:
 
 
 def _border_vector(table: Table, image: Value, at: Value, plane: Pointer) -> list[Value]:
-    lanes, fill = table.lanes, axis_numbers(table.geometry, 0, build.real).fill
+    lanes, fill = table.lanes, table.geometry.constants[Constant.FILL]
     grads = [plane.load(lanes)] if build.traits.verb == "dot" else []
 
     def row(place: Place) -> list[list[Value]]:
@@ -269,7 +296,7 @@ def across_channels(table: Table, block: Block, count: Value, values: Values) ->
 def _position(
     table: Table, image: Value, at: Value, span: Sequence[Any], values: Values, plain: bool
 ) -> None:
-    is_dot, fill = build.traits.verb == "dot", axis_numbers(table.geometry, 0, build.real).fill
+    is_dot, fill = build.traits.verb == "dot", table.geometry.constants[Constant.FILL]
     places = [(values.start + at * values.step + channel, lanes) for channel, lanes in span]
     grads = [place.load(lanes) for place, lanes in places] if is_dot else []
 
@@ -286,5 +313,8 @@ def _position(
     found = _Sum(table, at, 1, plain, widths, row, 8 if plain else 0).over(Place(0))
     if is_dot:
         _add_slopes(table, at, [folded(slope, 1, Value.__add__) for slope in found[1:]])
-    for (place, _), value in zip(places, [] if is_dot else found, strict=False):
+        return
+    for (place, _), value in zip(places, found, strict=True):
         place.store(value)
+    if "float" in build.traits.stored or not plain:
+        table.note(found)

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from subpixel.cpu.records import Address, Doubles, Ints, OwnDoubles, OwnInts, OwnReals, Reals, View
+from subpixel.cpu.records import Address, Doubles, Ints, OwnBytes, OwnDoubles, OwnInts, OwnReals, Reals, View
 
 TILE = 256  # the most positions handled at once,
 PLANE = TILE + 16  # and the step from one row of a tile's tables to the next
@@ -19,6 +19,7 @@ class Traits(NamedTuple):
     precise: bool  # whether positions are float64
     large: bool  # whether offsets into an image need 64 bits
     direct: bool  # whether ``nearest`` serves
+    level: bool  # whether the weights add up to 1, and a flat region must come out exactly flat
 
 
 class Source(enum.IntEnum):
@@ -45,8 +46,15 @@ class Numbers(NamedTuple):
     ceiling: float
     plain_from: float  # strictly between these, no rule of the border applies
     plain_to: float
-    outside: float  # the result there,
-    fill: float  # and the value of a missing pixel
+    slack: float  # see ``Sampler.slack``
+
+
+class Constant(enum.IntEnum):
+    """The entries of ``Geometry.constants``."""
+
+    FILL = 0  # the value of a missing pixel
+    OUTSIDE = 1  # the result at a position that is outside,
+    UNKNOWN = 2  # and at one that is NaN
 
 
 class Counts(NamedTuple):
@@ -66,7 +74,9 @@ class Geometry(NamedTuple):
     numbers: Doubles  # [axis]
     counts: Ints  # [axis]
     polynomials: Reals  # [axis][weight or slope][tap][power]
+    constants: Reals  # [Constant]
     source: int  # a Source
+    fuses: int  # see ``core.taps.fuses_grid``
     to_even: int  # how the nearest pixel is chosen at a tie
     drops_nan: int
     positions: View  # as (item, component, position); a matrix as (item, row, column)
@@ -143,10 +153,12 @@ class Interleaving(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """One axis of the prefilter. Arrays are (item, line, pixel)."""
+    """One axis of the prefilter. The views are (line, pixel), and ``outer`` leads to further lines."""
 
     source: View
     target: View
+    outer: Ints  # [axis]: its length, its step in the source and that in the target
+    outer_axes: int
     lines: int
     width: int  # lines handled at once
     n: int  # pixels, with the margins
@@ -154,8 +166,10 @@ class Lines(NamedTuple):
     clamps: int
     mirrors: int
     transposed: int
+    bridges: int  # whether it steps over pixels that are not finite
     sweeps: int
     terms: int  # of a sweep's start
     reals: Reals  # the fill, then for each sweep its pole and the weights of its start
     pixels: Ints  # [sweep]: what those weigh
     tile: OwnReals
+    gaps: OwnBytes  # like the tile: 0 for a finite pixel, else 1 for NaN, 2 for ∞ and 3 for −∞

@@ -1,62 +1,152 @@
-"""The prefilter's kernel: for each pole z, sweep y[i] = (1 − z)·x[i] + z·y[i − 1] up a line and down it."""
+"""The prefilter's kernel: for each pole z, sweep y[i] = x[i] + z·(y[i − 1] − x[i]) up a line and down it.
 
+In this form a flat stretch stays exactly flat. A task copies some lines into a tile, where they lie side by
+side, and vectors run across them. ``subpixel.reference.splines`` says how gaps are bridged.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from subpixel.cpu.kernels.bridge import kernel, primitive
 from subpixel.cpu.kernels.move import call_mover
-from subpixel.cpu.kernels.vector import Cell, Value, build, constant, fma, loop, minimum, select, spans, when
+from subpixel.cpu.kernels.vector import (
+    I8,
+    Cell,
+    Value,
+    build,
+    constant,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    select,
+    spans,
+    when,
+)
+from subpixel.ops.sample.cpu.table import is_finite
+
+
+class _Vectors:
+    """A few vectors of a tile's lines."""
+
+    def __init__(self, job: Any, span: Sequence[tuple[Value, int]]) -> None:
+        self._job, self._span = job, span
+
+    def __getitem__(self, pixel: Value | int) -> list[Value]:
+        return [(self._job.tile + pixel * self._job.width + at).load(lanes) for at, lanes in self._span]
+
+    def __setitem__(self, pixel: Value | int, values: Sequence[Value]) -> None:
+        for (at, _), value in zip(self._span, values, strict=True):
+            (self._job.tile + pixel * self._job.width + at).store(value)
+
+
+def _vectors(job: Any, lines: Value, together: int = 1) -> Iterator[_Vectors]:
+    return (_Vectors(job, span) for span in spans(lines, together))
+
+
+def _margin_pixels(job: Any, margin: Value) -> Iterator[tuple[Value, Value]]:
+    """Each pixel of both margins, with the pixel of the image that is next to that margin."""
+    for step in loop(0, margin):
+        yield step, job.margin
+        yield job.n - 1 - step, job.n - 1 - job.margin
+
+
+def _scale_ends(job: Any, lines: Value, factor: float) -> None:
+    """With its ends weighted by a half, the filter of a mirrored line is symmetric."""
+    with when((job.transposed > 0) & (job.mirrors > 0)):
+        for tile in _vectors(job, lines):
+            for end in (0, job.n - 1):
+                tile[end] = [value * factor for value in tile[end]]
+
+
+def _sweep(job: Any, tile: _Vectors, sweep: Value) -> None:
+    reals, down, last = job.reals + 1 + sweep * (job.terms + 1), (sweep & 1) > 0, job.n - 1
+    pole, edge = reals[0], tile[select(down, last, 0)]
+    cells = [Cell(constant(0, build.real, value.lanes)) for value in edge]
+    for term in loop(0, job.terms):
+        for cell, value, own in zip(cells, tile[job.pixels[sweep * job.terms + term]], edge, strict=True):
+            cell.value = fma(value - own, reals[term + 1], cell.value)
+    for cell, own in zip(cells, edge, strict=True):
+        cell.value += own
+    tile[select(down, last, 0)] = [cell.value for cell in cells]
+    for step in loop(1, job.n):
+        pixel = select(down, last - step, step)
+        for cell, value in zip(cells, tile[pixel], strict=True):
+            cell.value = fma(cell.value - value, pole, value)
+        tile[pixel] = [cell.value for cell in cells]
+
+
+def _bridge_gaps(job: Any, lines: Value) -> None:
+    """Note each pixel that is not finite in ``job.gaps``, and replace it by the nearest that is."""
+    job.gaps.clear(job.n * job.width)
+    for line in loop(0, lines):
+        pixels, start = job.tile + line, Cell(constant(0))  # of the gap, if there is one
+        for stop in loop(0, job.n + 1):
+            value = pixels[minimum(stop, job.n - 1) * job.width]
+            with when(stop.equals(job.n) | is_finite(value)):
+                with when(start.value < stop):
+                    before = pixels[maximum(start.value - 1, 0) * job.width]
+                    before = select(start.value > job.margin, before, value)
+                    after = select(stop < job.n - job.margin, value, before)
+                    for at in loop(start.value, stop):
+                        pixel, side = pixels + at * job.width, 2 * at - (start.value - 1 + stop)
+                        kind = select(pixel[0] > 0, 2, select(pixel[0] < 0, constant(3, I8), 1))
+                        (job.gaps + at * job.width + line).store(kind)
+                        pixel.store(select(side < 0, before, select(side > 0, after, before / 2 + after / 2)))
+                start.value = stop + 1
+
+
+def _restore_gaps(job: Any, lines: Value) -> None:
+    for pixel in loop(0, job.n):
+        for ((at, lanes),) in spans(lines):
+            kind, values = (job.gaps + pixel * job.width + at).load(lanes), job.tile + pixel * job.width + at
+            gap = select(
+                kind.equals(1), math.nan, select(kind > 2, constant(-math.inf, build.real), math.inf)
+            )
+            values.store(select(kind > 0, gap, values.load(lanes)))
 
 
 @primitive
-def _prefilter(a: Any, task: Value) -> None:
-    blocks, zero, one = (a.lines + a.width - 1) // a.width, constant(0), constant(1)
-    item, line = task // blocks, task % blocks * a.width
-    lines, is_transposed, last = minimum(a.width, a.lines - line), a.transposed > 0, a.n - 1
-    inner = select(is_transposed, 0, a.margin), select(is_transposed, a.margin, 0)
-    call_mover(
-        a.source, item, line, lines, zero, a.n - 2 * inner[0], a.tile + inner[0] * a.width, one, a.width
-    )
-    for span in spans(lines, 8):
+def _prefilter(job: Any, task: Value) -> None:
+    blocks, zero, one = (job.lines + job.width - 1) // job.width, constant(0), constant(1)
+    rest, line = Cell(task // blocks), task % blocks * job.width
+    addresses = Cell(job.source.address), Cell(job.target.address)
+    for axis in loop(0, job.outer_axes):
+        length = job.outer[3 * axis]
+        for side, address in enumerate(addresses, 1):
+            address.value += rest.value % length * job.outer[3 * axis + side]
+        rest.value //= length
+    lines, is_transposed = minimum(job.width, job.lines - line), job.transposed > 0
+    added, dropped = select(is_transposed, 0, job.margin), select(is_transposed, job.margin, 0)
 
-        def row(pixel: Any, span: Any = span) -> list[Value]:
-            return [(a.tile + pixel * a.width + at).load(lanes) for at, lanes in span]
+    def move(view: Any, address: Cell, margin: Value) -> None:
+        view, inner = view._replace(address=address.value), job.tile + margin * job.width
+        call_mover(view, zero, line, lines, zero, job.n - 2 * margin, inner, one, job.width)
 
-        def store(pixel: Any, values: list[Value], span: Any = span) -> None:
-            for (at, _), value in zip(span, values, strict=True):
-                (a.tile + pixel * a.width + at).store(value)
-
-        def scale_ends(factor: float) -> None:
-            """With its ends weighted by a half, the filter of a mirrored line is symmetric."""
-            with when(is_transposed & (a.mirrors > 0)):
-                for end in (zero, last):
-                    store(end, [value * factor for value in row(end)])
-
-        for step in loop(0, inner[0]):
-            for pixel, edge in (step, a.margin), (last - step, last - a.margin):
-                store(pixel, [select(a.clamps > 0, value, a.reals[0]) for value in row(edge)])
-        scale_ends(2)
-        for sweep in loop(0, a.sweeps):
-            reals, down = a.reals + 1 + sweep * (a.terms + 1), (sweep & 1) > 0
-            cells = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
-            for term in loop(0, a.terms):
-                for cell, value in zip(cells, row(a.pixels[sweep * a.terms + term]), strict=True):
-                    cell.value = fma(value, reals[term + 1], cell.value)
-            pole = reals[0]
-            store(select(down, last, 0), [cell.value for cell in cells])
-            for step in loop(1, a.n):
-                pixel = select(down, last - step, step)
-                for cell, value in zip(cells, row(pixel), strict=True):
-                    cell.value = fma(cell.value, pole, value * (1 - pole))
-                store(pixel, [cell.value for cell in cells])
-        scale_ends(0.5)
-        for step in loop(0, inner[1] * a.clamps):
-            for pixel, edge in (step, a.margin), (last - step, last - a.margin):
-                store(edge, [value + other for value, other in zip(row(edge), row(pixel), strict=True)])
-    call_mover(
-        a.target, item, line, lines, zero, a.n - 2 * inner[1], a.tile + inner[1] * a.width, one, a.width
-    )
+    attempts = Cell(one)  # a second one bridges the gaps that the first has shown
+    for attempt in loop(0, attempts):
+        move(job.source, addresses[0], added)
+        for tile in _vectors(job, lines):
+            for pixel, edge in _margin_pixels(job, added):
+                tile[pixel] = [select(job.clamps > 0, value, job.reals[0]) for value in tile[edge]]
+        with when(attempt > 0):
+            _bridge_gaps(job, lines)
+        _scale_ends(job, lines, 2)
+        for tile in _vectors(job, lines, 8):
+            for sweep in loop(0, job.sweeps):
+                _sweep(job, tile, sweep)
+        _scale_ends(job, lines, 0.5)
+        with when(attempt > 0):
+            _restore_gaps(job, lines)
+        for at in loop(0, lines * job.bridges):  # the last sweep has carried any gap to the first pixel
+            attempts.value = select(is_finite(job.tile[at]), attempts.value, 2)
+    for tile in _vectors(job, lines):
+        for pixel, edge in _margin_pixels(job, dropped * job.clamps):
+            tile[edge] = [value + other for value, other in zip(tile[edge], tile[pixel], strict=True)]
+    move(job.target, addresses[1], dropped)
 
 
 @kernel
-def prefilter(a: Any, task: int) -> None:
-    _prefilter(a, task)
+def prefilter(job: Any, task: int) -> None:
+    _prefilter(job, task)

@@ -5,12 +5,12 @@ pixels and no rule of the border applies: one offset then locates them all. For 
 axis has an offset of its own, from an index that is clamped last of all.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from subpixel.core.taps import FAR
 from subpixel.cpu.kernels.vector import (
+    F32,
     F64,
     I32,
     I64,
@@ -29,7 +29,7 @@ from subpixel.cpu.kernels.vector import (
     select,
     when,
 )
-from subpixel.ops.sample.cpu.records import PLANE, Counts, Numbers
+from subpixel.ops.sample.cpu.records import PLANE, Constant, Counts, Numbers
 
 _LISTED = PLANE // 4  # the most vectors of a tile
 
@@ -40,11 +40,20 @@ def width() -> int:
 
 
 def position_kind() -> Any:
-    return F64 if build.traits.precise else build.real
+    return F64 if build.traits.precise else F32
 
 
 def offset_kind() -> Any:
     return I64 if build.traits.large else I32
+
+
+def missing() -> int:
+    """The offset of a tap that has no pixel. It is below all others, which negative steps take below 0."""
+    return -(2 ** (offset_kind().width - 2))
+
+
+def is_finite(value: Value) -> Value:
+    return (value - value).equals(0)
 
 
 def axis_numbers(geometry: Any, axis: Any, kind: Any = None) -> Any:
@@ -73,7 +82,14 @@ class Table:
         self.absent = own.absent.of(I32)
         self.terms = 2 if build.traits.verb == "dot" else 1
         self.steps = [axis_counts(geometry, axis).step for axis in range(self.rank)]
+        # The sum of the results so far, which shows whether any of them is not finite.
+        self.checksum = Cell(constant(0, build.real, max(build.lanes, self.lanes)))
         self._listed = {plain: Cell(constant(0)) for plain in (True, False)}
+
+    def note(self, results: Sequence[Value]) -> None:
+        """Add vectors of one width to ``checksum``."""
+        total = sum(results[1:], results[0])
+        self.checksum.value = self.checksum.value + total.widened(self.checksum.value.lanes)
 
     def weight(self, axis: Any, term: int, tap: Any) -> Pointer:
         """Term 0 is the weight, and term 1 its slope."""
@@ -95,8 +111,11 @@ class Table:
         for index in loop(listed - listed % size, listed) if size > 1 else ():
             yield [self.own.lists[index]]
 
-    def locate(self, count: Value, slab: Slab | None = None) -> None:
-        """Fill the table for the first ``count`` positions, and for the copies that round them up."""
+    def locate(self, count: Value, slab: Slab | None = None, in_full: Value | None = None) -> None:
+        """Fill the table for the first ``count`` positions, and for the copies that round them up.
+
+        Where ``in_full`` holds, no vector counts as plain.
+        """
         geometry, kind, lanes = self.geometry, position_kind(), self.lanes
         numbers = [axis_numbers(geometry, axis) for axis in range(self.rank)]
         counts = [axis_counts(geometry, axis, offset_kind()) for axis in range(self.rank)]
@@ -108,14 +127,13 @@ class Table:
         for axis in range(self.rank):
             plane = self.positions + axis * PLANE
             (plane + count).store(plane[count - 1].spread(lanes))
-        outside = constant(0, build.real) if self.terms > 1 else axis_numbers(geometry, 0, build.real).outside
         for cell in self._listed.values():
             cell.value = constant(0)
         for at in loop(0, count, lanes):
             p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
             tests = [(value > low) & (value < high) for value, (low, high) in zip(p, bounds, strict=True)]
             is_plain = every(tests).all() if slab is None else every(tests).all() & (at + lanes <= count)
-            for plain in cases((True, is_plain), (False, None)):
+            for plain in cases((True, is_plain if in_full is None else is_plain & ~in_full), (False, None)):
                 listed = self._listed[plain]
                 (self.own.lists + listed.value + (0 if plain else _LISTED)).store(at)
                 listed.value = listed.value + 1
@@ -127,15 +145,20 @@ class Table:
                         self._weigh(axis, at, fraction, (None, None))
                     (self.starts + at).store(start)
         for at in self.vectors(False):
-            p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
-            inside = every(
-                [(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, numbers, strict=True)]
-            )
-            known = every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
-            (self.own.instead + at).store(select(known, outside, math.nan))
-            (self.absent + at).store(select(inside, constant(0, I32), 1))
-            with when(~(~inside).all()):
-                self._locate_near_border(at, slab)
+            self.locate_each_tap(at, slab)
+
+    def locate_each_tap(self, at: Value, slab: Slab | None = None) -> None:
+        """Fill the table for the vector of positions that starts at ``at``, as for one that is not plain."""
+        geometry, lanes = self.geometry, self.lanes
+        p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
+        numbers = [axis_numbers(geometry, axis) for axis in range(self.rank)]
+        inside = every([(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, numbers, strict=True)])
+        known = every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
+        outside, unknown = geometry.constants[Constant.OUTSIDE], geometry.constants[Constant.UNKNOWN]
+        (self.own.instead + at).store(select(known, outside, unknown))
+        (self.absent + at).store(select(inside, constant(0, I32), 1))
+        with when(~(~inside).all()):
+            self._locate_near_border(at, slab)
 
     def split(self, p: Value) -> tuple[Value, Value]:
         """The whole number that places the taps, and the fraction beyond it."""
@@ -184,7 +207,9 @@ class Table:
                 turned = select((j >= counts.n) & (counts.period > 0), counts.turn - j, j)
                 pixel = minimum(maximum(turned, 0), counts.n - 1)
                 exists = (pixel.equals(j) | counts.blank.equals(0)) & (pixel >= low) & (pixel < high)
-                (self.offset(axis, tap) + at).store(select(exists, pixel * counts.step, -1))
+                if build.traits.verb == "scatter":  # a tap of weight 0 gets nothing, even of a NaN
+                    exists = exists & ~(self.weight(axis, 0, tap) + at).load(lanes).equals(0)
+                (self.offset(axis, tap) + at).store(select(exists, pixel * counts.step, missing()))
                 j = select((j + 1).equals(counts.period), 0, j + 1)
 
 

@@ -26,10 +26,14 @@ _PROGRAMS = 2048  # enough to fill any GPU
 
 def forward(out: Tensor, input: Tensor, positions: Any, matrix: Any, options: Sampler) -> None:
     call = _Call(input, out, positions, matrix, options)
-    if options.verb == "splat":
-        call.scatter(out, _flat(input))
-    else:
+    if options.verb != "splat":
         call.run(_flat(out), call.coefficients(input))
+    elif options.is_filtered:
+        finite, values = _flat(input).isfinite(), _flat(input)
+        sums = [call.scattered(out, torch.where(kept, values, 0)) for kept in (finite, ~finite)]
+        tape.do(_write, out, splines.splatted(*sums, options))
+    else:
+        call.scatter(out, _flat(input))
 
 
 def backward(
@@ -46,7 +50,10 @@ def backward(
         tape.do(Tensor.zero_, slopes)
     read = call.coefficients(image) if is_splat or slopes is not None else None
 
-    if d_input is not None and not is_splat:
+    if d_input is not None and not is_splat and options.is_filtered:
+        total = call.scattered(d_input, rows, read, slopes)
+        tape.do(_write, d_input, splines.transposed(total, options, input.isfinite()))
+    elif d_input is not None and not is_splat:
         call.scatter(d_input, rows, read, slopes)
     elif slopes is not None:
         call.run(rows, read, slopes=slopes)
@@ -78,12 +85,10 @@ class _Call:
                 (matrix,) = tables.upload((listed.tobytes(), rank), lambda: [listed], out)
             self.positions = matrix
             self.source = records.AFFINE if matrix.shape[1] == rank else records.PROJECTIVE
-        is_whole = not input.is_floating_point()
-        double = options.sums_in_float64(max(input.itemsize, out.itemsize), is_whole)
-        self.real = torch.float64 if double else torch.float32
-        self.precise = double or options.places_in_float64(
-            self.size, input.itemsize, self.positions.itemsize, positions is None
-        )
+        described = max(input.itemsize, out.itemsize), not input.is_floating_point()
+        given = self.positions.itemsize if self.positions.is_floating_point() else 8
+        self.real = torch.float64 if options.sums_in_float64(*described) else torch.float32
+        self.precise = options.places_in_float64(self.size, *described, given)
 
     def coefficients(self, image: Tensor) -> Tensor:
         """A spline's are made off the tape, so such a call is never replayed."""
@@ -95,23 +100,27 @@ class _Call:
         return target if is_own else tape.scratch(target, (self.items, *target.shape[1:]), self.real)
 
     def scatter(self, target: Tensor, rows: Tensor, image: Any = None, slopes: Any = None) -> None:
-        options = self.options
-        if options.margin:
-            shape = (*target.shape[:2], *[n + 2 * options.margin for n in self.size])
-            total = tape.scratch(target, shape, self.real)
+        if target.dtype == self.real:
+            sum_into(target, lambda sink: self.run(rows, image, sink, slopes))
         else:
-            is_real = target.dtype == self.real
-            total = target if is_real else tape.scratch(target, target.shape, self.real, target.stride())
-        sum_into(total, lambda sink: self.run(rows, image, sink, slopes))
-        if total is not target or options.is_filtered:
-            tape.do(_finish, target, total, options)
+            tape.do(_write, target, self.scattered(target, rows, image, slopes))
+
+    def scattered(self, like: Tensor, rows: Tensor, image: Any = None, slopes: Any = None) -> Tensor:
+        """The sums in scratch memory, with a spline's margins and before its prefilter."""
+        margin = self.options.margin
+        shape = (*like.shape[:2], *[n + 2 * margin for n in self.size])
+        total = tape.scratch(like, shape, self.real, None if margin else like.stride())
+        self.scatter(total, rows, image, slopes)
+        return total
 
     def run(self, rows: Tensor, image: Any, sink: Sink | None = None, slopes: Any = None) -> None:
         """With neither a sink nor slopes, ``rows`` is written."""
         arrays = rows, image, None if sink is None else sink.total, self.positions, slopes
         layouts = tuple([None if x is None else (x.shape, x.stride()) for x in arrays])
         facts = self.items, self.size, self.source, self.real == torch.float64, self.precise
-        plan, traits, described = _plan(self.options, *facts, rows.dtype, layouts)
+        plan, traits, described = _plan(self.options, *facts, rows.dtype, rows.is_cpu, layouts)
+        if rows.dtype == torch.bool:
+            rows, image = rows.view(torch.uint8), image.view(torch.uint8)
         fills = float(self.options.fill), float(self.options.outside)
         launch(visit, plan, rows, image, sink, self.positions, slopes, *described, *fills, **traits)
 
@@ -125,6 +134,7 @@ def _plan(
     double: bool,
     precise: bool,
     dtype: torch.dtype,
+    on_cpu: bool,
     layouts: tuple[Any, ...],
 ) -> tuple[plans.Plan, dict[str, Any], tuple[Any, ...]]:
     rows, image, sink, _, slopes = layouts
@@ -141,9 +151,8 @@ def _plan(
         length, steps = options.size[index] if options.size else 1, [each[2 + index] for each in pixels]
         counts.append(Counts(axis.n, axis.first, *axis.extension, length, *steps))
         origin = options.origin[index] if options.origin else axis.origin
-        numbers.append(
-            [origin, axis.scale, axis.shift, axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling]
-        )
+        limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling
+        numbers.append([origin, axis.scale, axis.shift, *limits, options.slack(size)])
     exact = np.array(numbers, np.float64)
     rough = exact.astype(np.float32)
     rests = np.subtract(exact, rough, out=np.zeros_like(exact), where=np.isfinite(exact))
@@ -153,7 +162,8 @@ def _plan(
 
     orders = tuple(axis.order for axis in axes)
     polynomials = [taps.polynomials(options.mode, order + term) for order in orders for term in (0, 1)]
-    ends = torch.iinfo(torch.int8 if dtype.is_floating_point else dtype)
+    is_integer = not dtype.is_floating_point and dtype != torch.bool
+    lowest, highest = (torch.iinfo(dtype).min, torch.iinfo(dtype).max) if is_integer else (0, 1)
     traits = {
         "RANK": len(axes),
         "TAPS": taps.TAPS[options.mode],
@@ -163,7 +173,10 @@ def _plan(
         "DROPS_NAN": options.drops_nan,
         "ORDERS": orders,
         "POLYNOMIALS": tuple(np.ravel(polynomials).tolist()),
-        "LIMITS": taps.integer_limits(ends.min, ends.max, double),
+        "LIMITS": (*taps.integer_limits(lowest, highest, double), highest),
+        "COPIES": options.copies,
+        "FUSES": source == records.GRID and taps.fuses_grid(len(axes), on_cpu),
+        "LEVEL": not any(orders),
     }
     described = [
         None if each is None else Steps._make((*each[1][:3], items // each[0][0])) for each in layouts
@@ -172,8 +185,7 @@ def _plan(
     return plan, traits, (*described, Axes(tuple(counts), *floats), work)
 
 
-def _finish(target: Tensor, total: Tensor, options: Sampler) -> None:
-    total = splines.transposed(total, options) if options.is_filtered else total
+def _write(target: Tensor, total: Tensor) -> None:
     target.copy_(total if target.is_floating_point() else rounded(total, target.dtype))
 
 

@@ -28,6 +28,11 @@ class Place(NamedTuple):
     term: Any  # what is scattered, times their weights
 
 
+class Levels(NamedTuple):
+    fill: Any  # the value of a missing pixel
+    centre: Any  # what is subtracted from every pixel
+
+
 @kernel
 def visit(
     first: tl.tensor,
@@ -54,7 +59,10 @@ def visit(
     DROPS_NAN: tl.constexpr,
     ORDERS: tl.constexpr,
     POLYNOMIALS: tl.constexpr,  # [axis][weight or slope][tap][power], flat
-    LIMITS: tl.constexpr,  # of an integer result
+    LIMITS: tl.constexpr,  # of an integer result: the floats to which it is clipped, and its largest value
+    COPIES: tl.constexpr,  # see `Sampler.copies`,
+    FUSES: tl.constexpr,  # and `core.taps.fuses_grid`
+    LEVEL: tl.constexpr,  # whether the weights add up to 1
 ) -> None:
     REAL: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     KIND: tl.constexpr = tl.float64 if PRECISE else tl.float32
@@ -67,7 +75,7 @@ def visit(
     )
     at = tile * TILE[0] + tl.arange(0, TILE[0])[:, None]
     live = at < work.length
-    p = place(given + _start(item, given_steps), given_steps, axes, at, live, RANK, SOURCE, KIND)
+    p = place(given + _start(item, given_steps), given_steps, axes, at, live, RANK, SOURCE, KIND, FUSES)
 
     inside, known, table, strides, dots = live, live, (), (), ()
     for axis in tl.static_range(RANK):
@@ -92,11 +100,23 @@ def visit(
             lanes & inside,
             values,
         )
-        sums = _over(image, sink, here, table, strides, tl.full((), fill, REAL), 0, RANK, TAPS)
         if GATHERS:
-            tl.store(row, _stored(tl.where(inside, sums[0], instead), rows.dtype.element_ty, LIMITS), lanes)
-        if slopes is not None:
-            dots = _dotted(dots, sums, values, lanes, RANK)
+            pixel, exists = _central_pixel(image, here, table, strides, RANK, TAPS)
+            other = tl.where(inside, tl.full((), fill, REAL), instead)
+        if GATHERS and COPIES:
+            tl.store(row, tl.where(exists, pixel, _stored(other, rows.dtype.element_ty, LIMITS)), lanes)
+        else:
+            centre = tl.full((TILE[0], TILE[1]), 0, REAL)
+            if GATHERS and LEVEL:  # a sum of differences keeps a flat region exact
+                centre = tl.where(exists, pixel.to(REAL), other)
+                centre = tl.where(centre - centre == 0, centre, 0.0)
+            levels = Levels(tl.full((), fill, REAL), centre)
+            sums = _over(image, sink, here, table, strides, levels, 0, RANK, TAPS)
+            if GATHERS:
+                result = tl.where(inside, centre + sums[0], instead)
+                tl.store(row, _stored(result, rows.dtype.element_ty, LIMITS), lanes)
+            if slopes is not None:
+                dots = _dotted(dots, sums, values, lanes, RANK)
 
     if slopes is not None:
         dots = [
@@ -130,13 +150,25 @@ def _channel(item: tl.tensor, channel: tl.tensor, steps: Steps, TOGETHER: tl.con
 
 
 @device_function
+def _central_pixel(
+    image: tl.tensor, here: Place, table: tl.tuple, strides: tl.tuple, RANK: tl.constexpr, TAPS: tl.constexpr
+) -> tl.tuple:
+    """The pixel of the middle tap, in its own dtype, and whether there is one."""
+    offset, exists = here.pixel, here.exists
+    for axis in tl.static_range(RANK):
+        index = table[axis].pixel[(TAPS - 1) // 2]
+        offset, exists = offset + index * strides[axis][0], exists & (index >= 0)
+    return tl.load(image + offset, exists), exists
+
+
+@device_function
 def _over(
     image: tl.tensor,
     sink: Sink,
     here: Place,
     table: tl.tuple,
     strides: tl.tuple,
-    fill: tl.tensor,
+    levels: Levels,
     AXIS: tl.constexpr,
     RANK: tl.constexpr,
     TAPS: tl.constexpr,
@@ -147,20 +179,21 @@ def _over(
             add(sink, here.target, here.term, here.exists)
         value = here.term
         if image is not None:
-            value = tl.where(here.exists, tl.load(image + here.pixel, here.exists).to(fill.dtype), fill)
+            pixel = tl.load(image + here.pixel, here.exists).to(levels.fill.dtype)
+            value = tl.where(here.exists, pixel, levels.fill) - levels.centre
         sums = (value,)
     else:
         sums = ()
         for _ in tl.static_range(RANK - AXIS + 1):
-            sums = sums + (tl.full(here.term.shape, 0, fill.dtype),)
+            sums = sums + (tl.full(here.term.shape, 0, levels.fill.dtype),)
         if TAPS ** (RANK - AXIS) <= 16:
             for tap in tl.static_range(TAPS):
                 chosen = Taps(*[field[tap] for field in table[AXIS]])
-                sums = _step(image, sink, here, table, strides, fill, sums, chosen, AXIS, RANK, TAPS)
+                sums = _step(image, sink, here, table, strides, levels, sums, chosen, AXIS, RANK, TAPS)
         else:
             for tap in range(TAPS):
                 chosen = Taps(*[_picked(field, tap, TAPS) for field in table[AXIS]])
-                sums = _step(image, sink, here, table, strides, fill, sums, chosen, AXIS, RANK, TAPS)
+                sums = _step(image, sink, here, table, strides, levels, sums, chosen, AXIS, RANK, TAPS)
     return sums
 
 
@@ -171,7 +204,7 @@ def _step(
     here: Place,
     table: tl.tuple,
     strides: tl.tuple,
-    fill: tl.tensor,
+    levels: Levels,
     sums: tl.tuple,
     tap: Taps,
     AXIS: tl.constexpr,
@@ -182,10 +215,11 @@ def _step(
         here.pixel + tap.pixel * strides[AXIS][0],
         here.target + tap.pixel * strides[AXIS][1],
         here.exists & (tap.pixel >= 0),
-        here.term * tap.weight,
+        tl.where(tap.weight == 0, 0.0, here.term) * tap.weight,  # at a weight of 0, not even NaN counts
     )
-    inner = _over(image, sink, there, table, strides, fill, AXIS + 1, RANK, TAPS)
-    found = (tl.fma(inner[0], tap.weight, sums[0]), tl.fma(inner[0], tap.slope, sums[1]))
+    inner = _over(image, sink, there, table, strides, levels, AXIS + 1, RANK, TAPS)
+    counted = tl.where(tap.weight == 0, 0.0, inner[0])
+    found = (tl.fma(counted, tap.weight, sums[0]), tl.fma(inner[0], tap.slope, sums[1]))
     for later in tl.static_range(1, RANK - AXIS):
         found = found + (tl.fma(inner[later], tap.weight, sums[later + 1]),)
     return found
@@ -213,12 +247,17 @@ def _dotted(
 def _stored(value: tl.tensor, DTYPE: tl.constexpr, LIMITS: tl.constexpr) -> tl.tensor:
     """An integer has its halves away from zero, and is clipped. NaN is 0."""
     if DTYPE.is_int():
+        is_beyond = value > tl.full((), LIMITS[1], value.dtype)
         value = tl.maximum(tl.where(value == value, value, 0.0), tl.full((), LIMITS[0], value.dtype))
         value = tl.minimum(value, tl.full((), LIMITS[1], value.dtype))
         whole = tl.floor(tl.abs(value))
         whole = tl.where(tl.abs(value) - whole >= 0.5, whole + 1, whole)
-        value = tl.where(value < 0, -whole, whole)
-    return rounded(value, DTYPE)
+        result = tl.where(
+            is_beyond, tl.full((), LIMITS[2], DTYPE), tl.where(value < 0, -whole, whole).to(DTYPE)
+        )
+    else:
+        result = rounded(value, DTYPE)
+    return result
 
 
 @device_function

@@ -19,6 +19,7 @@ class Numbers(NamedTuple):
     turn_down: float
     floor: float
     ceiling: float
+    slack: float  # see ``Sampler.slack``
 
 
 class Counts(NamedTuple):

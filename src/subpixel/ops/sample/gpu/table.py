@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from subpixel.core import taps
-from subpixel.gpu.launch import device_function
+from subpixel.gpu.launch import INTERPRETED, device_function
 from subpixel.ops.sample.gpu import records
 from subpixel.ops.sample.gpu.records import Axes, Counts, Numbers, Steps
 
@@ -32,7 +32,7 @@ class Taps(NamedTuple):
 @device_function
 def numbers_of(axes: Axes, axis: tl.constexpr, KIND: tl.constexpr) -> Numbers:
     found = ()
-    for field in tl.static_range(11):
+    for field in tl.static_range(12):
         value = tl.full((), axes.numbers[axis][field], KIND)
         if tl.float64 == KIND:
             value += tl.full((), axes.rests[axis][field], KIND)
@@ -64,6 +64,7 @@ def place(
     RANK: tl.constexpr,
     SOURCE: tl.constexpr,
     KIND: tl.constexpr,
+    FUSES: tl.constexpr,
 ) -> tl.tuple:
     """The position on each axis, and then a projective map's divisor."""
     found, depth = (), tl.full(at.shape, 1, KIND)
@@ -77,15 +78,30 @@ def place(
             p = _row_sum(row, steps, index, RANK, KIND)
         else:
             p = tl.load(row + at * steps.position, live, 0.0).to(KIND)
-        if SOURCE == GRID:
-            numbers = numbers_of(axes, axis, KIND)
+        numbers = numbers_of(axes, axis, KIND)
+        if SOURCE == GRID and FUSES:
+            p = _fused(p + numbers.origin, numbers.scale, numbers.shift) - numbers.base + numbers.base
+        elif SOURCE == GRID:
             p = (p + numbers.origin) * numbers.scale + numbers.shift
         elif SOURCE == FLOW:
             p += index[axis]
-        elif SOURCE == PROJECTIVE:
+        elif SOURCE == PROJECTIVE:  # at a depth of 0 every position is infinite, 0/0 included
+            p = tl.where((p == 0) & (depth == 0), 1.0, p)
             p = p / depth if tl.float64 == KIND else tl.div_rn(p, depth)
+        if SOURCE >= AFFINE and tl.float64 == KIND:
+            whole = tl.floor(p + 0.5)
+            p = tl.where(tl.abs(p - whole) <= numbers.slack, whole, p)
         found = found + (p,)
     return found + (depth,)
+
+
+@device_function
+def _fused(value: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # the interpreter's `fma` rounds twice
+        result = (value.to(tl.float64) * scale.to(tl.float64) + shift.to(tl.float64)).to(value.dtype)
+    else:
+        result = tl.fma(value, scale, shift)
+    return result
 
 
 @device_function

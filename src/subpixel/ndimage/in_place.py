@@ -1,0 +1,114 @@
+"""Resampling from one array's memory straight into another's, whatever their dtypes and byte orders.
+
+An operator returns a new array of its input's dtype. But the CPU kernels convert as they read and write, so
+where nothing records the call, SciPy's ``output`` costs no copy of the input or of the result.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from subpixel.core.record import Step
+from subpixel.core.taps import Sampler
+from subpixel.frameworks import kernels
+from subpixel.ops.sample.record import SAMPLE, WARP
+
+_PIECE = 1 << 21  # elements of a temporary array, where the work can be cut up
+_TOGETHER = 16  # channels that lie side by side are quicker in runs of at least this many
+
+
+def sample(out: np.ndarray, image: np.ndarray, coordinates: np.ndarray, options: Sampler) -> None:
+    """Fill ``out`` with ``image`` at ``coordinates``, which has an array like ``out`` for each axis."""
+    target = _joined(out, [0, 0, out.ndim]) if _is_written(out, image, options) else None
+    if target is None and out.size > _PIECE and len(out) > 1 and not options.is_filtered:
+        for piece in _pieces(len(out), out.size):
+            sample(out[piece], image, coordinates[:, piece], options)
+        return
+    result = _temporary(out, image, options).reshape(1, 1, -1) if target is None else target
+    points = coordinates.reshape(1, image.ndim, -1).swapaxes(1, 2)
+    _fill(Step.forward(SAMPLE, options, "cpu"), result, image[None, None], points, None)
+    if target is None:
+        _deliver(out, result.reshape(out.shape))
+
+
+def warp(
+    out: np.ndarray, image: np.ndarray, matrix: np.ndarray | None, axes: Sequence[int], options: Sampler
+) -> None:
+    """Fill ``out`` by resampling ``axes`` of ``image``. The other axes count as channels."""
+    others = [axis for axis in range(out.ndim) if axis not in axes]
+    order, groups = [*others, *axes], [0, len(others), len(axes)]
+    target = _joined(out.transpose(order), groups) if _is_written(out, image, options) else None
+    source = _joined(image.transpose(order), [0, len(others), *[1] * len(axes)])
+    size = max(out.size, image.size)
+    if size > _PIECE and (target is None or source is None or options.is_filtered):
+        for axis in sorted(others, key=lambda axis: -abs(image.strides[axis])):
+            fewest = _TOGETHER if abs(image.strides[axis]) == image.itemsize else 1
+            if len(pieces := _pieces(out.shape[axis], size, fewest)) > 1:
+                for piece in pieces:
+                    index = (*[slice(None)] * axis, piece)
+                    warp(out[index], image[index], matrix, axes, options)
+                return
+    if target is None and out.size > _PIECE and out.shape[axes[0]] > 1 and not options.is_filtered:
+        first, *rest = options.origin or [0.0] * len(axes)
+        for piece in _pieces(out.shape[axes[0]], out.size):
+            moved = options._replace(origin=(first + piece.start, *rest))
+            warp(out[(*[slice(None)] * axes[0], piece)], image, matrix, axes, moved)
+        return
+
+    if source is None:
+        source = image.transpose(order).reshape(1, -1, *[image.shape[axis] for axis in axes])
+    result = target
+    if result is None:
+        result = _temporary(out, image, options).reshape(1, source.shape[1], -1)
+        if source.strides[1] == source.itemsize:  # channels stay last
+            result = result.reshape(1, -1, source.shape[1]).swapaxes(1, 2)
+    options = options._replace(size=tuple([out.shape[axis] for axis in axes]))
+    _fill(Step.forward(WARP, options, "cpu"), result, source, None, matrix)
+    if target is None:
+        _deliver(out.transpose(order), result.reshape([out.shape[axis] for axis in order]))
+
+
+def _pieces(length: int, size: int, fewest: int = 1) -> list[slice]:
+    """Cuts an axis of an array that has ``size`` elements."""
+    step = max(_PIECE * length // size, fewest)
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _joined(array: np.ndarray, groups: Sequence[int]) -> np.ndarray | None:
+    """A view in which runs of so many axes are one axis each, or None if that takes a copy."""
+    shape, start = [], 0
+    for count in groups:
+        run = [axis for axis in range(start, start + count) if array.shape[axis] != 1]
+        for outer, inner in zip(run, run[1:], strict=False):  # noqa: RUF007
+            if array.strides[outer] != array.strides[inner] * array.shape[inner]:
+                return None
+        shape.append(math.prod(array.shape[start : start + count]))
+        start += count
+    return array.reshape(shape)
+
+
+def _is_written(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
+    """Whether the kernels write this dtype. They write booleans only as copies of booleans."""
+    return out.dtype != bool or (image.dtype == bool and options.copies)
+
+
+def _temporary(out: np.ndarray, image: np.ndarray, options: Sampler) -> np.ndarray:
+    return np.empty(out.size, out.dtype if _is_written(out, image, options) else np.float64)
+
+
+def _deliver(out: np.ndarray, result: np.ndarray) -> None:
+    out[...] = result if result.dtype == out.dtype else is_true(result, 8)
+
+
+def is_true(result: np.ndarray, itemsize: int) -> np.ndarray:
+    """A result as booleans. SciPy truncates, and so loses a 1 whose weights add up to just under that."""
+    return abs(result) >= 1 - (1e-9 if itemsize == 8 else 1e-5)
+
+
+def _fill(
+    step: Step, result: np.ndarray, image: np.ndarray, points: np.ndarray | None, matrix: np.ndarray | None
+) -> None:
+    if image.dtype == bool and result.dtype != bool:
+        image = image.view(np.uint8)
+    kernels.fill("cpu", step, [result, None, None, None], [None, image, points, matrix])

@@ -1,0 +1,34 @@
+"""The nearest mode copies pixels without looking at them, so one dtype of each size carries all others.
+
+The carriers are those whose every bit survives the way through a kernel's floats.
+"""
+
+import math
+
+import numpy as np
+
+from subpixel.core import taps
+from subpixel.cpu import memory, views
+
+_CARRIERS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: views.FLOAT32, 8: views.FLOAT64}
+
+
+def carried(array: np.ndarray) -> np.ndarray:
+    """The same memory, in the same byte order, as the carrier of its size."""
+    carrier = _CARRIERS[array.itemsize]
+    return array.view(carrier if array.dtype.isnative else carrier.newbyteorder())
+
+
+def constants(fill: float, dtype: np.dtype) -> np.ndarray:
+    """The floats that carry ``fill``, twice, and NaN, as an image of this dtype would hold them."""
+    numbers, dtype = [fill, fill, math.nan], dtype.newbyteorder("=")
+    with np.errstate(over="ignore"):
+        if dtype == memory.BFLOAT16:
+            wide = np.array(numbers, np.float32).view(np.uint32)
+            held = np.where(np.isnan(numbers), 0x7FC0, (wide + 0x7FFF + (wide >> 16 & 1)) >> 16).astype("u2")
+        elif dtype.kind == "f":
+            held = np.array(numbers, dtype)
+        else:
+            limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            held = np.array([taps.whole_number(number, *limits) for number in numbers], dtype)
+    return carried(held) if dtype.itemsize > 2 else carried(held).astype(np.float32)

@@ -1,0 +1,63 @@
+"""The slow path for NaN and infinities, which must not count where their weight is 0.
+
+The vector loops multiply every tap by its weight, and so cost finite images nothing for this. Only a result
+that they leave NaN or infinite is summed again, one tap at a time.
+"""
+
+from subpixel.cpu.kernels.move import decoded
+from subpixel.cpu.kernels.vector import Cell, Value, build, constant, fma, loop, select, spans, when
+from subpixel.ops.sample.cpu.reading import Block, Place, Values, pixels_at, stepped
+from subpixel.ops.sample.cpu.records import Constant
+from subpixel.ops.sample.cpu.table import Table, is_finite
+
+
+def is_among(values: Values, channels: Value, count: Value, by_positions: Value) -> Value:
+    """Whether a tile may hold a value that is not finite."""
+    sums = [Cell(constant(0, build.real, build.lanes)) for _ in range(4)]
+    for row in loop(0, select(by_positions, channels, count)):
+        for span in spans(select(by_positions, count, channels), len(sums)):
+            for total, (at, lanes) in zip(sums, span, strict=False):
+                total.value += (values.start + row * values.step + at).load(lanes).widened(build.lanes)
+    return ~is_finite(sum((total.value for total in sums[1:]), sums[0].value)).all()
+
+
+def sum_again(table: Table, block: Block, count: Value, values: Values, by_positions: Value) -> None:
+    """Correct the results of a tile that are not finite, if the table's checksum shows that there are any."""
+    with when(~is_finite(table.checksum.value).all()):
+        table.checksum.value = constant(0, build.real, table.checksum.value.lanes)
+        position_step = select(by_positions, constant(1), values.step)
+        channel_step = select(by_positions, values.step, 1)
+        located = Cell(constant(-1))  # the vector of positions whose taps were listed last
+        for at in loop(0, count):
+            for channel in loop(0, block.channels):
+                result, vector = values.start + at * position_step + channel * channel_step, at & -table.lanes
+                with when(~is_finite(result[0])):
+                    with when(~located.value.equals(vector)):
+                        table.locate_each_tap(vector)
+                        located.value = vector
+                    with when(table.absent[at].equals(0)):
+                        result.store(_sample(table, block.start + channel * block.channel_step, at))
+
+
+def _sample(table: Table, image: Value, at: Value) -> Value:
+    """The sum over the taps whose weight is not 0. If they are all equal, it is exactly their value."""
+    plain, differences, first = (Cell(constant(0, build.real)) for _ in range(3))
+    counted, stop = Cell(constant(0)), Cell(constant(table.taps**table.rank))
+    for number in loop(0, stop):
+        place, weight = Place(0), constant(1, build.real)
+        for axis in range(table.rank):
+            tap = number // table.taps ** (table.rank - 1 - axis) % table.taps
+            place, weight = (
+                stepped(table, place, axis, tap, at, 1, False),
+                weight * table.weight(axis, 0, tap)[at],
+            )
+        assert place.exists is not None
+        with when(~weight.equals(0)):
+            pixel = decoded(pixels_at(image, select(place.exists, place.offset, 0))[0], build.traits.stored)
+            value = select(place.exists, pixel, table.geometry.constants[Constant.FILL])
+            first.value, counted.value = select(counted.value > 0, first.value, value), constant(1)
+            plain.value = fma(value, weight, plain.value)
+            differences.value = fma(value - first.value, weight, differences.value)
+            stop.value = select(plain.value.is_nan(), 0, stop.value)
+    level = first.value + differences.value
+    return select(is_finite(level), level, plain.value) if build.traits.level else plain.value
