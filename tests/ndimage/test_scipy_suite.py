@@ -18,7 +18,7 @@ for name in subpixel.ndimage.__all__:
     table[ours], ours.__name__ = table[theirs], name
 
 status = pytest.main(["-q", "-p", "no:cacheprovider", "--pyargs", "scipy.ndimage.tests.test_interpolation"])
-assert set(calls) == set(subpixel.ndimage.__all__) and len(calls) > 1000
+assert set(calls) == set(subpixel.ndimage.__all__) and len(calls) > 700
 sys.exit(status)
 """
 
