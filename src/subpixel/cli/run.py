@@ -66,9 +66,10 @@ def main(args: argparse.Namespace) -> int:
 
     spec: Any = _find(command[0]) if by_name else archive and archive.find_spec("__main__")
     if by_name or archive:
-        if spec is None or not hasattr(spec.loader, "get_code"):
+        code = spec.loader.get_code(spec.name) if spec and hasattr(spec.loader, "get_code") else None
+        if code is None:
             return _refuse(f"there is no module to run in {command[0]!r}")
-        path, loader, code = spec.origin, spec.loader, spec.loader.get_code(spec.name)
+        path, loader = spec.origin, spec.loader
         sys.argv[0] = path if by_name else command[0]
     else:
         loader = SourceFileLoader("__main__", path)

@@ -1,5 +1,6 @@
 """An import hook that hands over chosen modules as soon as they have run."""
 
+import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -24,6 +25,50 @@ class Hook:
     def remove(self) -> None:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
 
+    def intercept(
+        self,
+        spec: ModuleSpec,
+        execute: Callable[[Any, ModuleType], None],
+        create: Callable[[Any, ModuleSpec], ModuleType | None] | None = None,
+    ) -> None:
+        """Have these run in place of the loader's two steps, while this hook is installed.
+
+        Each is given the loader first. The module itself only ever sees that loader.
+        """
+        loader: Any = spec.loader
+
+        def exec_module(module: ModuleType) -> None:
+            module.__loader__ = loader
+            if module.__spec__ is not None:
+                module.__spec__.loader = loader
+            return execute(loader, module) if self in sys.meta_path else loader.exec_module(module)
+
+        def create_module(spec: ModuleSpec) -> ModuleType | None:
+            return create(loader, spec) if create and self in sys.meta_path else loader.create_module(spec)
+
+        spec.loader = _Proxy(loader, exec_module=exec_module, create_module=create_module)  # type: ignore[assignment]
+
+
+class _Proxy:
+    """An object with some methods exchanged. It also passes for it in ``isinstance``, ``==`` and a pickle."""
+
+    def __init__(self, subject: object, **methods: Callable[..., Any]) -> None:
+        self.parts = subject, methods
+
+    def __getattribute__(self, name: str) -> Any:
+        subject, methods = super().__getattribute__("parts")
+        return methods.get(name) or getattr(subject, name)
+
+    # Python looks these up on the type. Each asks the instance, and so the subject.
+    def __eq__(self, other: object) -> bool:
+        return self.__eq__(other)
+
+    def __hash__(self) -> int:
+        return self.__hash__()
+
+    def __repr__(self) -> str:
+        return self.__repr__()
+
 
 class AfterImport(Hook):
     """``callback`` sees a module before its importer takes names from it. It runs within ``around(name)``."""
@@ -43,26 +88,10 @@ class AfterImport(Hook):
     ) -> ModuleSpec | None:
         spec = self.later_spec(name, path, target) if self.names.fullmatch(name) else None
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+            self.intercept(spec, functools.partial(self._execute, name))
         return spec
 
-
-class _Loader:
-    """Stands in for a loader until its module runs."""
-
-    def __init__(self, loader: Any, hook: AfterImport) -> None:
-        self._loader = loader
-        self._hook = hook
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._loader
-        if module.__spec__ is not None:
-            module.__spec__.loader = self._loader
-        if self._hook not in sys.meta_path:
-            return self._loader.exec_module(module)
-        with self._hook.around(module.__name__):
-            self._loader.exec_module(module)
-        self._hook.callback(module)
+    def _execute(self, name: str, loader: Any, module: ModuleType) -> None:
+        with self.around(name):
+            loader.exec_module(module)
+        self.callback(module)

@@ -1,6 +1,9 @@
 """An import hook that gives a stand-in for a compiled module that is absent or fails to load."""
 
+import copy
+import functools
 import importlib
+import importlib.abc
 import importlib.util
 import inspect
 import re
@@ -12,6 +15,7 @@ from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from subpixel.compat import edits, tally
+from subpixel.compat.errors import as_compiled
 from subpixel.compat.extensions.table import EXTENSIONS, Extension
 from subpixel.compat.imports import Hook
 
@@ -43,15 +47,19 @@ class Finder(Hook):
         if extension.signs and not _is_wanted(name, extension.signs):
             return None
         real = self.later_spec(name, path, target)
-        if real is not None and real.origin is not None and not extension.compiled:
-            return real
-        # ``import`` files a module under its spec's name. So a common name stays free for other importers.
-        filed = f"{name} for subpixel" if extension.signs and "." not in name else name
-        loader: Any = _Loader(name, extension, real)
-        spec = ModuleSpec(filed, loader, origin=getattr(real, "origin", None))
-        if real is not None and not extension.signs:  # a folder of that name keeps its modules
-            spec.submodule_search_locations = real.submodule_search_locations
-        return spec
+        if real is None or (real.origin is None and extension.signs):
+            return ModuleSpec(_filed(name), _StandInLoader(name))
+        if real.origin is None:  # a folder of that name keeps its modules and its files
+            importlib.util.module_from_spec(real)  # which gives the spec a loader
+            self.intercept(real, functools.partial(_fill_folder, name))
+        elif extension.compiled and hasattr(real.loader, "exec_module"):
+            self.intercept(real, functools.partial(_execute, copy.copy(real)), _create)
+        return real
+
+
+def _filed(name: str) -> str:
+    """``import`` files a module under its spec's name. So a common name stays free for other importers."""
+    return f"{name} for subpixel" if _extension(name).signs and "." not in name else name
 
 
 def _extension(name: str) -> Extension:
@@ -81,66 +89,94 @@ def _words(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-class _Loader:
-    """Loads the real module if it can, and else fills the stand-in."""
+class _StandInLoader(importlib.abc.InspectLoader):
+    """For a module that is absent. As for a compiled one, there is no code to show or to run."""
 
-    def __init__(self, name: str, extension: Extension, real: ModuleSpec | None) -> None:
-        self.name, self.extension, self.real = name, extension, real
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return StandIn(self.name)
 
-    def exec_module(self, module: Any) -> None:
-        filed, (package, _, child) = module.__spec__.name, self.name.rpartition(".")
-        real = self._load() if self.real is not None and self.real.origin is not None else None
-        if real is not None:
-            sys.modules[filed] = real
-            module.__class__ = ModuleType
-            vars(module).update(vars(real))  # for a caller who runs the loader itself
-            adopt(self.name, real)
-        else:
-            ours = _ours(self.extension)
-            vars(module).update(getattr(ours, "EXTRAS", {}))
-            vars(module).update({name: _counted(self.name, ours, name) for name in ours.__all__})
-            getattr(ours, "prepare", bool)(False)
+    def exec_module(self, module: ModuleType) -> None:
+        _fill(self.name, module)
 
-        def withdraw() -> None:
-            if sys.modules.get(filed) is module or filed != self.name:
-                sys.modules.pop(filed, None)
-            if getattr(sys.modules.get(package), "__dict__", {}).get(child) is module:
-                delattr(sys.modules[package], child)
+    def get_source(self, fullname: str) -> None:
+        return None
 
-        edits.on_undo(withdraw)
-
-    def _load(self) -> ModuleType | None:
-        spec: Any = self.real
-        before = sys.modules.get(self.name)
-        if isinstance(spec.loader, ExtensionFileLoader):
-            importlib.import_module("torch")  # it links to PyTorch's libraries
-        try:
-            module = sys.modules[self.name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            module = sys.modules[self.name]
-        except Exception as error:  # a mismatched binary fails in many ways
-            if not _is_broken_build(spec, error):
-                raise
-            warnings.warn(f"{self.name} failed to load ({error}); subpixel stands in for it", stacklevel=2)
-            return None
-        finally:
-            sys.modules.pop(self.name, None)
-            sys.modules.update({} if before is None else {self.name: before})
-        if self.extension.signs and not hasattr(module, self.extension.proof):
-            return None  # someone else's module of that name
-        sys.modules[self.name] = module
-        return module
+    def is_package(self, fullname: str) -> bool:
+        return False
 
 
-def _is_broken_build(spec: Any, error: Exception) -> bool:
+def _create(loader: Any, spec: ModuleSpec) -> ModuleType | None:
+    """A binary is linked in this step."""
+    if isinstance(loader, ExtensionFileLoader):
+        importlib.import_module("torch")  # it links to PyTorch's libraries
+    try:
+        return loader.create_module(spec)
+    except Exception as error:  # a mismatched binary fails in many ways
+        _warn(spec.name, error)
+        return StandIn(spec.name)
+
+
+def _execute(found: ModuleSpec, loader: Any, module: Any) -> None:
+    """Run the real module. If that fails, or it is someone else's of that name, supply the stand-in."""
+    name, extension, works = found.name, _extension(found.name), False
+    try:
+        if not (isinstance(module, StandIn) and isinstance(loader, ExtensionFileLoader)):
+            loader.exec_module(module)
+            works = True
+    except Exception as error:
+        if not _is_broken_build(name, loader, error):
+            raise
+        _warn(name, error)
+    loaded = sys.modules.get(name, module)  # an egg puts its binary in its own place
+    if works and (not extension.signs or hasattr(loaded, extension.proof)):
+        return adopt(name, loaded)
+    if _filed(name) != name and sys.modules.get(name) is module:
+        # This importer alone gets the stand-in: ``import`` returns what is filed under the spec's name.
+        module.__spec__.name, module.__spec__ = _filed(name), found
+        if not works:
+            del sys.modules[name]
+        module = importlib.util.module_from_spec(ModuleSpec(_filed(name), _StandInLoader(name)))
+        sys.modules[_filed(name)] = module
+    _fill(name, module)
+
+
+def _is_broken_build(name: str, loader: Any, error: Exception) -> bool:
     """A Python file of that name may load a binary, as an egg's does. Its other errors are its own."""
-    code = getattr(spec.loader, "get_code", lambda name: None)(spec.name)
+    if isinstance(error, SyntaxError):
+        return False
+    code = getattr(loader, "get_code", lambda name: None)(name)
     if code is None or "__bootstrap__" in code.co_names:
         return True
     return isinstance(error, (ImportError, OSError)) and not isinstance(error, ModuleNotFoundError)
+
+
+def _warn(name: str, error: Exception) -> None:
+    warnings.warn(f"{name} failed to load ({error}); subpixel stands in for it", stacklevel=2)
+
+
+def _fill_folder(name: str, loader: Any, module: ModuleType) -> None:
+    module.__file__ = None  # as ``import`` leaves it in a namespace package
+    _fill(name, module)
+
+
+def _fill(name: str, module: Any) -> None:
+    """Make ``module`` the stand-in, which can be imported until ``unpatch()``."""
+    ours, filed, (package, _, child) = _ours(_extension(name)), _filed(name), name.rpartition(".")
+    module.__class__ = StandIn
+    vars(module).update(getattr(ours, "EXTRAS", {}))
+    vars(module).update({each: _counted(name, ours, each) for each in ours.__all__})
+    getattr(ours, "prepare", bool)(False)
+
+    def withdraw() -> None:
+        if sys.modules.get(filed) is module:
+            del sys.modules[filed]
+        if getattr(sys.modules.get(package), "__dict__", {}).get(child) is module:
+            delattr(sys.modules[package], child)
+
+    edits.on_undo(withdraw)
 
 
 def _ours(extension: Extension) -> ModuleType:
@@ -148,7 +184,9 @@ def _ours(extension: Extension) -> ModuleType:
 
 
 def _counted(module: str, ours: ModuleType, name: str) -> Callable[..., Any]:
-    return tally.counted(f"{module}.{name}", getattr(ours, name))
+    counted = tally.counted(f"{module}.{name}", as_compiled(getattr(ours, name)))
+    counted.__module__, counted.__qualname__ = module, name  # for pickle
+    return counted
 
 
 def adopt(name: str, module: Any) -> None:
@@ -178,6 +216,7 @@ def is_served(module: Any) -> bool:
 def switch(module: Any, theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     """``ours`` for as long as ``module`` is served, wherever a reference has been kept."""
 
+    @functools.wraps(theirs)
     def switched(*args: Any, **kwargs: Any) -> Any:
         return (ours if is_served(module) else theirs)(*args, **kwargs)
 
