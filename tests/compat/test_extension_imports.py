@@ -3,8 +3,13 @@
 import importlib
 import importlib.machinery
 import importlib.metadata
+import importlib.resources
 import importlib.util
+import inspect
 import pickle
+import pkgutil
+import runpy
+import shutil
 import sys
 import textwrap
 
@@ -105,6 +110,10 @@ def test_an_absent_module_is_supplied_until_unpatch(write):
     assert {row.name: row.calls for row in subpixel.patch_report().replaced}[
         f"{MSDA}.ms_deform_attn_forward"
     ] == 1
+    assert pickle.loads(pickle.dumps(module.ms_deform_attn_forward)) is module.ms_deform_attn_forward
+    assert importlib.reload(module) is module
+    with pytest.raises(ImportError, match="No code object"):
+        runpy.run_module(MSDA)
     assert not hasattr(module, "other")
     with pytest.raises(AttributeError, match=f"{MSDA} does not supply other"):
         module.other()
@@ -163,6 +172,59 @@ def test_a_folder_of_the_same_name_keeps_its_modules(write, tmp_path):
     assert load("DCNv3.layers").name == "mine" and callable(load("DCNv3").dcnv3_forward)
 
 
+def seen_of(name):
+    """What the standard library tells of a package, before and after importing it. Then it is forgotten."""
+
+    def described(spec):
+        names = "name", "origin", "cached", "has_location", "parent"
+        return [getattr(spec, each) for each in names], list(spec.submodule_search_locations)
+
+    spec = importlib.util.find_spec(name)
+    seen = [described(spec), pkgutil.get_data(name, "data.txt"), runpy.run_module(name)["ran"]]
+    if spec.origin is not None:
+        kind = spec.loader.__class__
+        assert isinstance(spec.loader, kind)
+        seen += [kind, spec.loader.get_source(name), spec.loader.is_package(name)]
+        if kind is importlib.machinery.SourceFileLoader:
+            assert spec.loader == pickle.loads(pickle.dumps(spec.loader)) in {spec.loader}
+    module = load(name)
+    seen += [described(module.__spec__), type(module.__loader__), module.__file__, list(module.__path__)]
+    seen += [importlib.resources.files(name).joinpath("data.txt").read_text()]
+    seen += [
+        [each.name for each in pkgutil.iter_modules(module.__path__)],
+        importlib.reload(module) is module,
+    ]
+    if spec.origin is not None:
+        seen += [type(module), module.runs, inspect.getsource(module), pickle.dumps(module.Layer())]
+    for each in [each for each in sys.modules if each.partition(".")[0] == name.partition(".")[0]]:
+        del sys.modules[each]
+    return seen
+
+
+@pytest.mark.parametrize("form", ["folder", "zip", "namespace"])
+@pytest.mark.parametrize("name", ["DCNv3", MSDA, "dcn_v2", "DCNv4.ext", "_ext", "ops.dcnv3_func"])
+def test_a_programs_own_package_is_found_and_loaded_as_without_the_patch(
+    write, tmp_path, monkeypatch, name, form
+):
+    write(f"{name}.__init__", "runs = globals().get('runs', 0) + 1\nclass Layer: pass")
+    write(f"{name}.__main__", "ran = __name__, __package__")
+    write(f"{name}.data", "numbers", ".txt")
+    if form == "namespace":
+        tmp_path.joinpath(*name.split("."), "__init__.py").unlink()
+    elif form == "zip":
+        monkeypatch.syspath_prepend(
+            shutil.make_archive(tmp_path / "all", "zip", tmp_path, name.split(".")[0])
+        )
+    expected = seen_of(name)
+    subpixel.patch()
+    assert seen_of(name) == expected
+
+
+def test_a_programs_own_module_runs_by_name(write, python):
+    write("DCNv3", "print(__spec__.name, __file__, __loader__.get_source(__spec__.name))")
+    assert python("-m", "subpixel", "run", "-m", "DCNv3").stdout == python("-m", "DCNv3").stdout
+
+
 def test_common_names_go_only_to_those_who_want_them(write):
     subpixel.patch()
     assert isinstance(load(write("dcn_v2", DCN_V2))._ext, StandIn)
@@ -179,7 +241,17 @@ def test_two_modules_called_ext(write):
     write("_ext", "owner = 'someone else'")
     subpixel.patch()
     assert isinstance(load(write("dcn_v2", DCN_V2))._ext, StandIn)
-    assert load("_ext").owner == "someone else"
+    assert load("_ext").owner == "someone else" and load("_ext").__spec__.name == "_ext"
+
+
+@pytest.mark.parametrize(("text", "suffix"), [("", BINARY), ("raise ImportError('undefined symbol')", ".py")])
+def test_a_broken_ext_is_stood_in_for_only_where_it_is_wanted(write, text, suffix):
+    write("_ext", text, suffix)
+    subpixel.patch()
+    with pytest.warns(UserWarning, match="_ext failed to load"):
+        assert isinstance(load(write("dcn_v2", DCN_V2))._ext, StandIn)
+    with pytest.raises(ImportError):
+        load("_ext")
 
 
 def test_a_working_ext(write):
@@ -226,6 +298,12 @@ def test_the_hubs_internimage_swaps_its_paddings(write):
     arguments = x, torch.zeros(1, 3, 5, 2), torch.ones(1, 3, 5, 1), 1, 1, 1, 1, 1, 0, 1, 1, 1, 2, 1.0, 0
     assert_close(hub.dcnv3_core_pytorch(*arguments), F.pad(x, (0, 0, 1, 1)))
     assert load(write("ops.dcnv3_func", text)).dcnv3_core_pytorch(*arguments) == "theirs"
+
+    # Like the ``grid_sample`` that it is written with, it has a slope one pixel outside the map.
+    offset = torch.zeros(1, 5, 5, 2, requires_grad=True)
+    result = hub.dcnv3_core_pytorch(x, offset, torch.ones(1, 5, 5, 1), *[1] * 9, 2, 1.0, 0)
+    assert_close(result, F.pad(x, (0, 0, 1, 1, 1, 1)))
+    assert_close(torch.autograd.grad(result.sum(), offset)[0][0, 1:4, 0, 0], x[0, :, 0].sum(1))
 
 
 def test_dcnv4_imports_without_a_gpu(write):

@@ -3,7 +3,10 @@
 import importlib.machinery
 import pathlib
 
+import torch
+from support import torchvision_operators
 from support.peers import require
+from support.refusals import REFUSED, error_of
 
 
 def shadow(name, folder):
@@ -45,7 +48,7 @@ def test_extensions_that_fail_to_load(python, tmp_path):
     shadow("torchvision", tmp_path)
     (shadow("mmcv", tmp_path) / f"_ext{importlib.machinery.EXTENSION_SUFFIXES[0]}").write_bytes(b"broken")
     code = """
-import contextlib, torch, subpixel
+import contextlib, sys, torch, subpixel
 with contextlib.suppress(RuntimeError):
     import torchvision
 subpixel.patch()
@@ -61,8 +64,23 @@ assert torch.equal(ops.deform_conv2d(x, torch.zeros(1, 2, 4, 4), torch.ones(1, 1
 boxes, scores = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 9, 9]]), torch.tensor([0.5, 0.9, 0.1])
 assert mmcv.ops.nms(boxes, scores, 0.5)[1].tolist() == [1, 2]
 assert ops.batched_nms(boxes, scores, torch.zeros(3), 0.5).tolist() == [1, 2]
+assert torch.jit.script(ops.RoIAlign(1, 1.0, 2))(x, rois).item() == 7.5
+
+sys.path.append(sys.argv[1])
+from support import refusals, torchvision_operators
+torch.save(torchvision_operators.results(), "results.pt")
+for call in refusals.REFUSED.values():
+    error = refusals.error_of(call)
+    assert "custom C++ ops" not in str(error)
+    print(*[kind.__name__ for kind in type(error).__mro__])
 """
-    assert "mmcv._ext failed to load" in python("-c", code).stderr
+    done = python("-c", code, str(pathlib.Path(__file__).parents[1]))
+    assert "mmcv._ext failed to load" in done.stderr
+    found = torch.load(tmp_path / "results.pt", weights_only=True)
+    torch.testing.assert_close(found, torchvision_operators.results(), rtol=1e-4, atol=1e-4)
+    for call, kinds in zip(REFUSED.values(), done.stdout.splitlines(), strict=True):
+        expected = type(error_of(call))
+        assert ("RuntimeError" if issubclass(expected, RuntimeError) else expected.__name__) in kinds.split()
 
 
 def test_a_working_mmcv_keeps_its_other_operators(python, tmp_path):

@@ -69,7 +69,7 @@ def test_the_result_is_contiguous_with_the_offsets_dtype(mmcv_ops):
 
 
 def test_group_counts_must_match_the_shapes(mmcv_ops):
-    with pytest.raises(ValueError, match="deform_groups = 1"):
+    with pytest.raises(ValueError, match="each of 1 deformable_groups"):
         mmcv_ops.deform_conv2d(randn(1, 2, 2, 2), randn(1, 4, 2, 2), randn(2, 2, 1, 1))
     with pytest.raises(ValueError, match="groups = 1"):
         mmcv_ops.deform_conv2d(randn(1, 2, 2, 2), randn(1, 2, 2, 2), randn(2, 1, 1, 1))

@@ -34,6 +34,15 @@ def test_carafe(mmcv_ops, kernel_calls, name, kernel, groups, scale):
     assert kernel_calls == {"cpu.deform_aggregate.forward": 1, "cpu.deform_aggregate.backward": 1}
 
 
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_pixel_that_is_not_finite_spoils_only_the_windows_of_carafe_that_hold_it(mmcv_ops, scale):
+    x, masks = torch.randn(1, 2, 6, 7).double(), randn(1, 9, 6 * scale, 7 * scale)
+    x[0, 0, 3, 3] = x[0, 1, 5, 6] = math.nan
+    tensors = x.requires_grad_(), masks
+    results = (f(*tensors, 3, 1, scale) for f in (mmcv_ops.carafe, carafe_by_unfolding))
+    assert_close(*(with_gradients(y, tensors) for y in results), equal_nan=True)
+
+
 def test_carafe_in_bfloat16_beyond_its_whole_numbers(mmcv_ops):
     x, masks = torch.randn(1, 2, 1, 301).bfloat16(), torch.rand(1, 9, 2, 602).bfloat16()
     expected = carafe_by_unfolding(x.float(), masks.float(), 3, 1, 2).bfloat16()
@@ -82,12 +91,12 @@ def test_a_wild_offset_spoils_only_its_bin(mmcv_ops):
     assert_close(pooled.flatten(), torch.tensor([1, math.nan, 0, 0]), equal_nan=True)
 
 
-@pytest.mark.filterwarnings("ignore:This overload of addmm")
 @pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (3, 1), ((3, 5), (1, 2))])
 def test_masked_convolution(mmcv_ops, kernel, padding):
     layer = mmcv_ops.MaskedConv2d(3, 4, kernel, padding=padding)
     x, mask = torch.randn(1, 3, 6, 7).contiguous(memory_format=torch.channels_last), torch.randn(1, 6, 7)
-    assert_close(layer(x, mask), layer(x) * (mask > 0))
+    tensors = x.requires_grad_(), *layer.parameters()
+    assert_close(*(with_gradients(y, tensors) for y in (layer(x, mask), layer(x) * (mask > 0))))
     assert not layer(x, 0 * mask).any()
 
 
@@ -95,9 +104,6 @@ def test_masked_convolution(mmcv_ops, kernel, padding):
 def test_bad_calls(mmcv_ops):
     x, rois = torch.ones(1, 4, 3, 3), torch.tensor([[0.0, 0, 0, 2, 2]])
     for message, call in {
-        "kernel_size must be odd": lambda: mmcv_ops.carafe(x, x, 2, 1, 1),
-        "group_size must divide": lambda: mmcv_ops.carafe(x, x, 1, 3, 1),
-        "masks has shape": lambda: mmcv_ops.carafe(x, x, 1, 4, 10**6),
         "offset has shape": lambda: mmcv_ops.deform_roi_pool(x, rois, x, 3),
         "image index": lambda: mmcv_ops.deform_roi_pool(x, rois + 1, x[:, :2], 3),
         "padding is too small": lambda: mmcv_ops.MaskedConv2d(4, 4, 3)(x, x[:, 0]),

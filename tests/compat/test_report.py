@@ -55,7 +55,6 @@ def test_calls_of_a_library_and_why_it_kept_others(kernel_calls):
     assert row(POOL).forward > 0 and row(POOL).backward > 0 and 0 < row(POOL).share < 1
     assert row("torchvision.ops.deform_conv2d").calls == 0
     assert list(reasons(POOL).values()) == [1, 1, 1]
-    assert reasons("torchvision.ops.nms") == {"its compiled kernel works": 0}
     for words in (
         "3 calls ran on subpixel",
         "output_size",

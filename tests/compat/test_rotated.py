@@ -147,6 +147,15 @@ def test_upright_rois_are_roi_align_with_samples_on_the_border():
     assert_close(rotated.roi_align_rotated(x, rois, (7, 6)), sp.roi_align(x, corners, (7, 6), aligned=True))
 
 
+@pytest.mark.parametrize("width", [25, 41, 47, 55, 61])
+def test_a_sample_on_a_pixel_does_not_read_the_one_before(width):
+    x = torch.ones(width, 1, 1, width).masked_fill(
+        torch.eye(width).roll(-1, 1).bool()[:, None, None], math.nan
+    )
+    rois = torch.tensor([[column, column + 0.5, 0.5, 1, 1, 0] for column in range(width)])
+    assert_close(rotated.roi_align_rotated(x, rois, 1).flatten(), torch.ones(width))
+
+
 def test_many_samples_are_recomputed_and_not_kept(small_chunks):
     x = torch.randn(1, 2, 9, 9, dtype=torch.float64, requires_grad=True)
     rois, kept = double([[0, 4, 4, 16, 16, 0.4]]).repeat(2, 1), []

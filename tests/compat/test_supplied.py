@@ -59,6 +59,23 @@ def test_soft_nms(mmcv_ops, method, factor):
     assert scores[0] == 0.8
 
 
+def test_soft_nms_settles_ties_as_mmcvs_loop_does(mmcv_ops):
+    (boxes, _), scores = random_boxes(60), torch.randint(1, 4, (60,)).float()
+    overlaps, queue, expected = ops.box_iou(boxes, boxes), list(range(60)), []
+    while queue:
+        place = max(range(len(queue)), key=lambda place: scores[queue[place]])
+        queue[0], queue[place] = queue[place], queue[0]
+        expected.append(queue.pop(0))
+        place = 0
+        while place < len(queue):
+            if overlaps[expected[-1], queue[place]] >= 0.2:
+                queue[place] = queue[-1]
+                queue.pop()
+            else:
+                place += 1
+    assert mmcv_ops.soft_nms(boxes, scores, 0.2, method="naive")[1].tolist() == expected
+
+
 def test_roi_pool_on_whole_pixels_is_torchvisions(mmcv_ops):
     x = torch.randn(2, 3, 12, 14, requires_grad=True)
     rois = torch.tensor([[0.0, 1, 2, 9, 11], [1, -3, -2, 4, 4], [1, 10, 9, 30, 30], [0, 5, 5, 5, 5]])

@@ -21,7 +21,7 @@ from subpixel.ops import arguments as check
 
 WATCHED = re.compile(
     "|".join(
-        [re.escape(library.gate) for library in LIBRARIES.values() if library.gate]
+        [library.prepared for library in LIBRARIES.values() if library.prepared]
         + [rf"{name}\.{target.module}" for name, library in LIBRARIES.items() for target in library.targets]
     )
 )

@@ -13,6 +13,19 @@ def roi_pool(input: Tensor, rois: Tensor, output_size: IntOrPair, spatial_scale:
 
     A box spans ``x1·scale`` to ``(x2 + 1)·scale``. torchvision's ``roi_pool`` rounds it first.
     """
+    return pick(input, rois, roi_pool_argmax(input, rois, output_size, spatial_scale))
+
+
+def pick(input: Tensor, rois: Tensor, argmax: Tensor) -> Tensor:
+    """The pixels that ``argmax`` numbers in each box's image, and 0 where it is −1."""
+    images = rois[:, 0].long().to(input.device)[:, None, None, None]
+    channels = torch.arange(input.shape[1], device=input.device)[:, None, None]
+    return torch.where(argmax >= 0, input.flatten(2)[images, channels, argmax.clamp(min=0)], 0).contiguous()
+
+
+def roi_pool_argmax(input: Tensor, rois: Tensor, output_size: IntOrPair, spatial_scale: float) -> Tensor:
+    """The pixel that each bin of :func:`roi_pool` takes, numbered row by row, or −1."""
+    check.float_arrays({"input": input})
     check.rank("input", input, 4, "N, C, H, W")
     check.rank("rois", rois, 2, "K, 5")
     check.shape("rois", rois, (len(rois), 5), "image index, x1, y1, x2, y2")
@@ -33,9 +46,7 @@ def roi_pool(input: Tensor, rois: Tensor, output_size: IntOrPair, spatial_scale:
         pixels = (rows[:, None, :, None] * width + columns[None, :, None, :]).flatten(2).to(input.device)
         best = planes[int(images[box])].detach()[:, pixels].argmax(3, keepdim=True)
         winners[box] = pixels.expand(channels, -1, -1, -1).gather(3, best)[..., 0]
-    every_channel = torch.arange(channels, device=input.device)[:, None, None]
-    pooled = planes[images.to(input.device)[:, None, None, None], every_channel, winners]
-    return torch.where(filled[:, None].to(input.device), pooled, 0).contiguous()
+    return torch.where(filled[:, None].to(input.device), winners, -1)
 
 
 def _bin_edges(low: Tensor, high: Tensor, scale: float, bins: int, size: int) -> tuple[Tensor, Tensor]:
@@ -86,6 +97,42 @@ def sigmoid_focal_loss(
     return loss.to(input.dtype)
 
 
+def masked_conv2d(
+    features: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    padding: IntOrPair = 0,
+    stride: IntOrPair = 1,
+) -> Tensor:
+    """The convolution of one image where ``mask`` is positive, and 0 elsewhere. mmcv's has no gradient."""
+    check.float_arrays({"features": features, "weight": weight, "bias": bias})
+    _, channels, height, width = check.image("features", features, False)
+    check.shape("features", features, (1, channels, height, width), "one image")
+    check.shape("mask", mask, (1, height, width), "one value a pixel of features")
+    check.rank("weight", weight, 4, "O, C, kh, kw")
+    check.shape("weight", weight, (len(weight), channels, *weight.shape[2:]), "all channels, in one group")
+    if check.pair("stride", stride) != (1, 1):
+        raise ValueError(f"stride must be 1, got {stride}")
+    (kernel_h, kernel_w), (pad_h, pad_w) = weight.shape[2:], check.pair("padding", padding, 0)
+    size = height + 2 * pad_h - kernel_h + 1, width + 2 * pad_w - kernel_w + 1
+    rows, columns = (mask[0] > 0).nonzero().T
+    windows = _windows(features, rows, columns, kernel_h, kernel_w, pad_h, pad_w)
+    output = features.new_zeros(1, len(weight), *size)
+    masked_col2im(bias[:, None].addmm(weight.flatten(1), windows), rows, columns, output, *size, len(weight))
+    return output
+
+
+def _windows(
+    image: Tensor, tops: Tensor, lefts: Tensor, kernel_h: int, kernel_w: int, pad_h: int, pad_w: int
+) -> Tensor:
+    padded = F.pad(image[0], (pad_w, kernel_w, pad_h, kernel_h))
+    rows = torch.arange(kernel_h, device=image.device)[:, None, None] + tops
+    columns = torch.arange(kernel_w, device=image.device)[:, None] + lefts
+    pixels = (rows * padded.shape[2] + columns).flatten().expand(len(padded), -1)
+    return padded.flatten(1).gather(1, pixels).view(len(padded) * kernel_h * kernel_w, len(tops))
+
+
 def masked_im2col(
     im: Tensor,
     mask_h_idx: Tensor,
@@ -100,11 +147,7 @@ def masked_im2col(
     shape = (im.shape[1] * kernel_h * kernel_w, len(mask_h_idx))
     if col.shape != shape:
         raise ValueError(f"weight must have the {im.shape[1]} channels of features, in one group")
-    padded = F.pad(im[0], (pad_w, kernel_w, pad_h, kernel_h))
-    rows = torch.arange(kernel_h, device=im.device)[:, None, None] + mask_h_idx
-    columns = torch.arange(kernel_w, device=im.device)[:, None] + mask_w_idx
-    pixels = (rows * padded.shape[2] + columns).flatten()
-    torch.gather(padded.flatten(1), 1, pixels.expand(len(padded), -1), out=col.view(len(padded), -1))
+    col.copy_(_windows(im.detach(), mask_h_idx, mask_w_idx, kernel_h, kernel_w, pad_h, pad_w))
 
 
 def masked_col2im(

@@ -136,7 +136,7 @@ def _resize(mode: str, antialias: bool, input: Tensor, size: Any, aligned: Any, 
     if scales and any(n == m and s != 1 for n, m, s in zip(input.shape[2:], lengths, scales, strict=True)):
         raise Declined("a scale_factor that keeps a length, where subpixel's gradient would differ")
     follows = mode in ("bilinear", "trilinear") or (input.ndim == 4 and mode.startswith("nearest"))
-    result = interpolate(input, size, scales, mode, aligned, None, antialias)
+    result = interpolate(input, size, scales, mode, aligned, None, antialias, data_format="NCHW")
     return _laid_out(result, _is_last(input), None if follows else False)
 
 
@@ -156,7 +156,7 @@ def _area(input: Tensor, size: Any) -> Tensor:
     if input.ndim == 3 and _is_last(input.detach().unsqueeze(2)):
         raise Declined("area of a channels-last signal")
     last = input.ndim == 4 and _is_last(input)
-    return _laid_out(interpolate(input, size, mode="area"), last, last)
+    return _laid_out(interpolate(input, size, mode="area", data_format="NCHW"), last, last)
 
 
 def _lengths(input: Tensor, size: Any, scales: Any) -> Sequence[int]:

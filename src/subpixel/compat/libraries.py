@@ -1,7 +1,7 @@
 """What is replaced: one table a library. Importing this needs no framework.
 
 The module of this package with the library's name has each replacement, ``abilities(module, name)`` and,
-if the library has a ``gate``, ``prepare(module)``.
+for the modules that are ``prepared``, ``prepare(module)``.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Target(NamedTuple):
 
 
 class Library(NamedTuple):
-    gate: str | None  # the module after which a missing extension can be supplied
+    prepared: str | None  # a regular expression, for the modules in which a missing extension is supplied
     targets: tuple[Target, ...]
 
 
@@ -23,12 +23,11 @@ _MODEL = r"models\.[\w.]+\.modeling_\w+"  # every model's file has its own copy
 
 LIBRARIES = {
     "torchvision": Library(
-        "torchvision.extension",
+        r"torchvision\.(?:extension|ops\.(?:boxes|deform_conv|roi_align|ps_roi_align))",
         (
             Target(r"ops\.deform_conv", "deform_conv2d", "deform_conv2d"),
             Target(r"ops\.roi_align", "roi_align", "roi_align"),
             Target(r"ops\.ps_roi_align", "ps_roi_align", "ps_roi_align"),
-            Target(r"ops\.boxes", "nms", "nms", only_if_broken=True),  # every detector needs it
         ),
     ),
     "mmcv": Library(
@@ -41,6 +40,7 @@ LIBRARIES = {
             Target(r"ops\.multi_scale_deform_attn", "multi_scale_deformable_attn_pytorch", "attend"),
             Target(r"ops\.roi_pool", "RoIPoolFunction", "roi_pool", only_if_broken=True),
             Target(r"ops\.focal_loss", "SigmoidFocalLossFunction", "sigmoid_focal_loss", only_if_broken=True),
+            Target(r"ops\.masked_conv", "MaskedConv2dFunction", "masked_conv2d", only_if_broken=True),
             Target(r"ops\.carafe", "CARAFEFunction", "carafe", only_if_broken=True),
             Target(r"ops\.carafe", "CARAFENaiveFunction", "carafe", only_if_broken=True),
             Target(r"ops\.deform_roi_pool", "DeformRoIPoolFunction", "deform_roi_pool", only_if_broken=True),

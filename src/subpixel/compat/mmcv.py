@@ -4,17 +4,16 @@ Each is an ``autograd.Function`` that can be differentiated once and wants the b
 multiple of ``im2col_step``. Replacing its ``apply``, not the compiled kernel below, lifts both limits.
 """
 
-import itertools
-import math
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from subpixel.compat import mmcv_extension
 from subpixel.compat.attention import attend
-from subpixel.compat.detection import roi_pool, sigmoid_focal_loss
+from subpixel.compat.detection import masked_conv2d, roi_pool, sigmoid_focal_loss
+from subpixel.compat.extensions.attention import flat_outside, packed
+from subpixel.compat.mmcv_kernels import buffer_start
 from subpixel.compat.mmcv_sampling import carafe, deform_roi_pool
 from subpixel.compat.rotated import roi_align_rotated
 from subpixel.compat.routing import Original
@@ -29,7 +28,15 @@ from subpixel.ops import roi_align as pooling
 from subpixel.ops.arguments import IntOrPair
 from subpixel.ops.deform_conv.record import DeformConv
 
-__all__ = ["attend", "carafe", "deform_roi_pool", "roi_align_rotated", "roi_pool", "sigmoid_focal_loss"]
+__all__ = [
+    "attend",
+    "carafe",
+    "deform_roi_pool",
+    "masked_conv2d",
+    "roi_align_rotated",
+    "roi_pool",
+    "sigmoid_focal_loss",
+]
 
 prepare = mmcv_extension.provide
 
@@ -73,19 +80,13 @@ def modulated_deform_conv2d(
             check.pair("stride", stride), check.padding(padding), check.pair("dilation", dilation), ""
         )
         size, taps = conv_size(input.shape[2:], weight.shape[2:], window), weight.shape[2] * weight.shape[3]
-        offset = _start("offset", offset, (input.shape[0], 2 * deform_groups * taps, *size))
-        mask = None if mask is None else _start("mask", mask, (input.shape[0], deform_groups * taps, *size))
-    return _convolve(input, offset, mask, weight, bias, stride, padding, dilation, groups, deform_groups)
-
-
-def _start(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if tensor.shape == shape or tensor.ndim < 2 or min(shape[2:]) < 1:
-        return tensor
-    if tensor.shape[0] < shape[0] or math.prod(tensor.shape[1:]) < math.prod(shape[1:]):
-        raise check.OutOfBounds(
-            f"{name} has shape {tuple(tensor.shape)}, expected at least {shape} for these deform_groups"
+        offset = buffer_start("offset", offset, (input.shape[0], 2 * deform_groups * taps, *size))
+        mask = (
+            None
+            if mask is None
+            else buffer_start("mask", mask, (input.shape[0], deform_groups * taps, *size))
         )
-    return tensor[: shape[0]].flatten(1)[:, : math.prod(shape[1:])].reshape(shape)
+    return _convolve(input, offset, mask, weight, bias, stride, padding, dilation, groups, deform_groups)
 
 
 def _convolve(
@@ -127,7 +128,14 @@ def roi_align(
 ) -> Tensor:
     mode = check.choice("pool_mode", pool_mode, ("avg", "max"))
     return pooling.roi_align(
-        with_contiguous_gradient(input), rois, output_size, spatial_scale, sampling_ratio, aligned, mode=mode
+        with_contiguous_gradient(input),
+        rois,
+        output_size,
+        spatial_scale,
+        sampling_ratio,
+        aligned,
+        mode=mode,
+        data_format="NCHW",
     )
 
 
@@ -140,9 +148,7 @@ def deform_attention(
     im2col_step: Any,
 ) -> Tensor:
     shapes, starts = values(value_spatial_shapes), values(value_level_start_index)
-    if shapes is not None and starts is not None:  # the kernel finds each level where it is told to
-        areas = shapes.prod(1).tolist()
-        if [*starts.tolist(), value.shape[1]] != [0, *itertools.accumulate(areas)]:
-            levels = zip(starts.tolist(), areas, strict=True)
-            value = torch.cat([value[:, start : start + area] for start, area in levels], 1)
-    return attention.deform_attention(value, value_spatial_shapes, sampling_locations, attention_weights)
+    if shapes is not None and starts is not None:
+        value = packed(value, shapes.tolist(), starts.tolist())
+    locations = flat_outside(sampling_locations, value_spatial_shapes)
+    return attention.deform_attention(value, value_spatial_shapes, locations, attention_weights)

@@ -1,8 +1,10 @@
 """mmcv's CARAFE and deformable RoI pooling, each as one call of an operator of ours."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from subpixel.compat.rotated import is_known_finite
 from subpixel.frameworks.torch.composite import without_autocast
 from subpixel.frameworks.torch.layout import with_contiguous_gradient
 from subpixel.ops import arguments as check
@@ -33,9 +35,14 @@ def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, s
     offset = torch.stack(torch.broadcast_tensors(dx[:, None], dy[:, :, None]), 1).flatten(0, 1)
     reach = kernel // 2
     padding = reach, reach + size[0] - height, reach, reach + size[1] - width
+    step = 1
+    if not is_known_finite(features):  # a tap also reads the next pixels, with weight 0: make those zeros
+        features = F.pad(features[:, :, :, None, :, None], (0, 1, 0, 0, 0, 1)).flatten(4).flatten(2, 3)
+        step, offset = 2, 2 * offset
+    window = kernel, step, [step * side for side in padding], step
     with without_autocast(features):
         return deform_aggregate(
-            features, offset.expand(batch, -1, -1, -1), masks, kernel, padding=padding, data_format="NCHW"
+            features, offset.expand(batch, -1, -1, -1), masks, *window, data_format="NCHW"
         ).contiguous()
 
 
@@ -59,7 +66,9 @@ def deform_roi_pool(
     height, width = check.pair("output_size", output_size)
     if offset is None or offset.shape == (0,):
         with without_autocast(input):
-            return roi_align(input, rois, (height, width), spatial_scale, sampling_ratio, True)
+            return roi_align(
+                input, rois, (height, width), spatial_scale, sampling_ratio, True, data_format="NCHW"
+            )
     check.shape("offset", offset, (len(rois), 2, height, width), "x and y for each bin")
 
     rois = rois.detach().to(torch.promote_types(input.dtype, torch.float32))[:, None, None]
@@ -77,7 +86,7 @@ def deform_roi_pool(
         high = high + (wrong * rounding).detach().nan_to_num()
     boxes = torch.cat([rois[..., :1].expand(-1, height, width, 1), low, high], 3).flatten(0, 2)
     with without_autocast(input):
-        pooled = roi_align(input, boxes, 1, 1.0, sampling_ratio, True, box_grad=True)
+        pooled = roi_align(input, boxes, 1, 1.0, sampling_ratio, True, box_grad=True, data_format="NCHW")
     return pooled.view(len(rois), height, width, input.shape[1]).permute(0, 3, 1, 2).contiguous()
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from subpixel.frameworks.torch import internals
 from subpixel.frameworks.torch.composite import without_autocast
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
@@ -44,7 +45,7 @@ def roi_align_rotated(
     _rows("rois", rois, 6)
     rois = rois.detach().to(torch.float64 if torch.float64 in (input.dtype, rois.dtype) else torch.float32)
     if not (rois[:, 0] < batch).all():
-        raise check.OutOfBounds(f"rois must have image indices below {batch}")
+        raise ValueError(f"rois must have image indices below {batch}")
     centre, sides = rois[:, [2, 1]] * options.spatial_scale, rois[:, [4, 3]] * options.spatial_scale
     if not aligned:
         sides = sides.clamp(min=1)
@@ -61,8 +62,9 @@ def roi_align_rotated(
     pixels = input.flatten(2).mT.contiguous()
     maps, places, parts = pixels.unbind(), [images[:0]], [pixels.flatten(0, 1)[:0]]
     recompute = torch.is_grad_enabled() and input.requires_grad and totals.sum() > 4 * SAMPLES
+    finite = is_known_finite(input)
     for image, points, place in _batches(images, totals):
-        operands = maps[image], (height, width), bins[place], counts[place], points
+        operands = maps[image], (height, width), bins[place], counts[place], points, finite
         parts.append(checkpoint(_pool, *operands, use_reentrant=False) if recompute else _pool(*operands))
         places.append(place)
     blank = torch.where(rois.isnan().any(1), math.nan, 0).to(input.dtype).repeat_interleave(area)
@@ -108,7 +110,9 @@ def _batches(images: Tensor, totals: Tensor) -> Iterator[tuple[int, int, Tensor]
             yield from ((key // 64, points, part) for part in places.split(max(SAMPLES // points, 1)))
 
 
-def _pool(pixels: Tensor, size: tuple[int, int], bins: Tensor, counts: Tensor, points: int) -> Tensor:
+def _pool(
+    pixels: Tensor, size: tuple[int, int], bins: Tensor, counts: Tensor, points: int, finite: bool
+) -> Tensor:
     """The (bins, C) means over an (H·W, C) map."""
     (cy, cx), (cos, sin), (top, left), (down, across), grid = bins.permute(1, 2, 0)[..., None]
     index = torch.arange(points, device=bins.device)
@@ -116,11 +120,28 @@ def _pool(pixels: Tensor, size: tuple[int, int], bins: Tensor, counts: Tensor, p
     v, u = top + row * down, left + (index - row * counts[:, 1:]) * across
     y, x = v * cos - u * sin + cy, v * sin + u * cos + cx
     read = (row < counts[:, :1]) & (y >= -1) & (y <= size[0]) & (x >= -1) & (x <= size[1])
-    locations = torch.stack([(p.clamp(0, n - 1) + 0.5) / n for p, n in ((x, size[1]), (y, size[0]))], 2)
+    locations = torch.stack([_location(x, size[1], finite), _location(y, size[0], finite)], 2)
     locations = torch.where(read[..., None], locations, -2)[None, :, None, None]
     weights = (read / grid.prod(0))[None, :, None, None]
     with without_autocast(pixels):
         return deform_attention(pixels[None, :, None], [size], locations, weights)[0]
+
+
+def _location(position: Tensor, length: int, finite: bool) -> Tensor:
+    """Unless the map is finite, rounding must not take a sample back into the pixel before its own."""
+    position = position.clamp(0, length - 1)
+    location = (position + 0.5) / length
+    if finite:
+        return location
+    least = (position.floor() + 0.5) / length
+    return location.maximum(least.nextafter(least + 1))
+
+
+def is_known_finite(image: Tensor) -> bool:
+    """False also where looking would stall a GPU or disturb a trace."""
+    if not (image.is_cpu and internals.is_plain(image)):
+        return False
+    return math.isfinite(image.detach().sum(dtype=torch.promote_types(image.dtype, torch.float32)))
 
 
 def box_iou_rotated(

@@ -1,7 +1,8 @@
 """Which calls subpixel takes, and which stay with the original.
 
 A program that worked before ``patch()`` must work after it. So the original keeps whatever is being
-recorded or measured, and gets back whatever our checks refuse.
+recorded or measured, and gets back whatever our checks refuse, to serve it or to raise its own error.
+Where its kernels are missing, its Python code still runs its checks, and then calls our stand-ins for them.
 """
 
 import functools
@@ -19,9 +20,9 @@ from subpixel.compat import edits, tally
 from subpixel.compat.libraries import Library
 from subpixel.frameworks.torch import flops, releases
 from subpixel.frameworks.torch.adapter import is_special
-from subpixel.ops.arguments import OutOfBounds
 
 REFUSED = "subpixel refused the arguments: "
+_REFUSALS = TypeError, ValueError, IndexError, AttributeError  # the last two precede the checks, as for None
 
 
 class Original(NamedTuple):
@@ -29,11 +30,12 @@ class Original(NamedTuple):
 
     works: bool = True
     lacks: tuple[str, ...] = ()  # device types without a kernel
+    screen: Callable[..., None] | None = None  # one of ``hazards``
 
 
 def edit(module: ModuleType, library: Library, replacements: Any) -> None:
     """Redirect each of the library's targets that the module has."""
-    if module.__name__ == library.gate:
+    if library.prepared and re.fullmatch(library.prepared, module.__name__):
         replacements.prepare(module)
     for target in library.targets:
         owner, _, name = target.name.rpartition(".")
@@ -64,15 +66,19 @@ def _redirect_apply(module: ModuleType, function: Any, routed: Callable[..., Any
 
 
 def route(
-    theirs: Callable[..., Any], ours: Callable[..., Any], original: Original, name: str = ""
+    theirs: Callable[..., Any],
+    ours: Callable[..., Any],
+    original: Original,
+    name: str = "",
+    may_decline: bool = True,
 ) -> Callable[..., Any]:
-    """A function that picks by its first tensor. ``ours`` may decline by returning None.
+    """A function that picks by its first tensor. With ``may_decline``, ``ours`` does so by returning None.
 
     The report has it under ``name``. It goes back to ``theirs`` after ``unpatch()``, wherever a reference to
     it has been kept.
     """
     name = name or edits.full_name(theirs)
-    ours = tally.counted(name, ours, may_decline=True)
+    ours = tally.counted(name, ours, may_decline=may_decline)
 
     def routed(*args: Any, **kwargs: Any) -> Any:
         tensors = [
@@ -84,14 +90,14 @@ def route(
             return leave(why, args, kwargs)
         try:
             result = ours(*args, **kwargs)
-        except (TypeError, ValueError) as refusal:
-            if not original.works or isinstance(refusal, OutOfBounds):
-                raise
-            try:
-                return leave(REFUSED + ("" if torch.compiler.is_compiling() else str(refusal)), args, kwargs)
-            except Exception as error:  # it is a bad call, and our message names the argument
-                raise refusal from error
-        return leave("subpixel lacks this form of it", args, kwargs) if result is None else result
+            if result is not None or not may_decline:
+                return result
+            why = "subpixel lacks this form of it"
+        except _REFUSALS as refusal:
+            if original.works and original.screen is not None:
+                original.screen(refusal, *args, **kwargs)
+            why = REFUSED + ("" if torch.compiler.is_compiling() else str(refusal))
+        return leave(why, args, kwargs)  # out here, so that its traceback does not show our refusal
 
     def leave(why: str, args: Any, kwargs: Any) -> Any:
         tally.left(name, why, 0 if torch.compiler.is_compiling() else 1)

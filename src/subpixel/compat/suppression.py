@@ -49,20 +49,26 @@ def soft_nms(
     """Keep the best box, lower the scores of those it overlaps, drop any below ``min_score``; repeat.
 
     Returns the kept indices, and writes their boxes and final scores to the first rows of ``dets``.
+    As in mmcv, the first box fills the gap that the best leaves, and the last boxes those of the dropped.
+    That order settles ties.
     """
     corners, score = _arrays(boxes, scores)
     left = np.arange(len(score))
     kept = []
     while left.size:
         place = score[left].argmax()
-        best, left = left[place], np.delete(left, place)
+        best, left[place] = left[place], left[0]
+        left = left[1:]
         kept.append(best)
         overlap = np.nan_to_num(_overlaps(corners[:, best], corners[:, left], offset))
         if method == GAUSSIAN:
             score[left] *= np.exp(-(overlap**2) / sigma)
         else:
             score[left] *= np.where(overlap >= iou_threshold, 1 - overlap if method == LINEAR else 0, 1)
-        left = left[~(score[left] < min_score)]
+        stays = ~(score[left] < min_score)
+        count = np.count_nonzero(stays)
+        left[:count][~stays[:count]] = left[count:][stays[count:]][::-1]
+        left = left[:count]
     index = np.array(kept, np.int64)
     dets[: len(index)] = torch.from_numpy(np.column_stack([corners[:, index].T, score[index]]))
     return torch.from_numpy(index)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subpixel.compat import suppression
+from subpixel.compat import edits, hazards, torchvision_operators
 from subpixel.compat.routing import Original
 from subpixel.frameworks.torch.composite import without_autocast
 from subpixel.frameworks.torch.layout import with_contiguous_gradient
@@ -25,19 +25,23 @@ def _works() -> bool:
 
 def abilities(module: ModuleType, name: str) -> Original:
     has_kernel = find("torch._C._dispatch_has_kernel_for_dispatch_key")
-    if not (has_kernel and _works()):
-        return Original(_works())
-    lacks = [kind for kind, key in DISPATCH_KEYS.items() if not has_kernel(f"torchvision::{name}", key)]
-    return Original(True, tuple(lacks))
+    known = DISPATCH_KEYS.items() if has_kernel and _works() else ()
+    lacks = [kind for kind, key in known if not has_kernel(f"torchvision::{name}", key)]
+    return Original(_works(), tuple(lacks), getattr(hazards, name))
 
 
 def prepare(module: ModuleType) -> None:
-    """``import torchvision`` fails unless these exist. It attaches rules to them, so they stay for good."""
-    for name in () if _works() else ("nms", "qnms"):
-        if not hasattr(torch.ops.torchvision, name):
-            torch.library.define(
-                f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
-            )
+    """Supply the operators of a broken extension, and let the modules that call them find it whole."""
+    if _works():
+        return
+    torchvision_operators.define()
+    for name in ("_has_ops", "_assert_has_ops"):
+        if module.__name__ != "torchvision.extension" and name in vars(module):
+            edits.set_attribute(module, name, _supplied)
+
+
+def _supplied() -> bool:
+    return True
 
 
 def deform_conv2d(
@@ -60,7 +64,9 @@ def roi_align(
     input: Tensor, boxes: Any, output_size: Any, spatial_scale: float, sampling_ratio: int, aligned: bool
 ) -> Tensor:
     input = with_contiguous_gradient(input)
-    return pooling.roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
+    return pooling.roi_align(
+        input, boxes, output_size, spatial_scale, sampling_ratio, aligned, data_format="NCHW"
+    )
 
 
 def ps_roi_align(
@@ -68,9 +74,12 @@ def ps_roi_align(
 ) -> Tensor:
     input = with_contiguous_gradient(input)
     return pooling.roi_align(
-        input, boxes, output_size, spatial_scale, sampling_ratio, True, position_sensitive=True
+        input,
+        boxes,
+        output_size,
+        spatial_scale,
+        sampling_ratio,
+        True,
+        position_sensitive=True,
+        data_format="NCHW",
     )
-
-
-def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    return suppression.nms(boxes, scores, iou_threshold)

@@ -48,22 +48,34 @@ def bind(shapes: Tensor, starts: Tensor, value: Tensor, locations: Tensor, weigh
     check.shape("spatial_shapes", shapes, (*shapes.shape[:1], 2), "levels, 2")
     check.shape("level_start_index", starts, (len(shapes),), "one for each level")
 
-    areas, firsts, length = [h * w for h, w in shapes.tolist()], starts.tolist(), value.shape[1]
-    if areas and [*firsts, length] != [0, *itertools.accumulate(areas)]:
-        spans = [(first, first + area) for first, area in zip(firsts, areas, strict=True)]
-        if not all(0 <= first <= end <= length for first, end in spans):
-            raise ValueError(
-                f"level_start_index {firsts} puts levels of spatial_shapes {shapes.tolist()} "
-                f"outside the {length} positions of value"
-            )
-        value = torch.cat([value[:, first:end] for first, end in spans], 1)
-    call = BINDERS[deform_attention](value, shapes, locations, weights)
-    if not (torch.is_grad_enabled() and locations.requires_grad):
-        return call
+    value = packed(value, shapes.tolist(), starts.tolist())
+    if isinstance(locations, Tensor) and isinstance(weights, Tensor) and locations.ndim == 6:
+        samples = locations.shape[:5]
+        if weights.shape == (*samples[:3], samples[3:].numel()):  # the kernels see only the memory
+            weights = weights.reshape(samples)
+    return BINDERS[deform_attention](value, shapes, flat_outside(locations, shapes), weights)
 
-    # The original skips a sample that is exactly one pixel outside, where our operator has a slope.
+
+def packed(value: Tensor, shapes: list[list[int]], firsts: list[int]) -> Tensor:
+    """The levels one after another. The kernels find each where they are told to."""
+    areas, length = [h * w for h, w in shapes], value.shape[1]
+    if not areas or [*firsts, length] == [0, *itertools.accumulate(areas)]:
+        return value
+    spans = [(first, first + area) for first, area in zip(firsts, areas, strict=True)]
+    if not all(0 <= first <= end <= length for first, end in spans):
+        raise ValueError(
+            f"level_start_index {firsts} puts levels of spatial_shapes {shapes} "
+            f"outside the {length} positions of value"
+        )
+    return torch.cat([value[:, first:end] for first, end in spans], 1)
+
+
+def flat_outside(locations: Tensor, shapes: Tensor) -> Tensor:
+    """The kernels skip a sample that is exactly one pixel outside, where our operator has a slope."""
+    if not (torch.is_grad_enabled() and isinstance(locations, Tensor) and locations.requires_grad):
+        return locations
+    if locations.ndim != 6 or shapes.shape != locations.shape[3::2]:
+        return locations  # the operator says what is wrong
     sizes = shapes.to(locations.device).flip(1)[:, None].expand(locations.shape[3:]).contiguous()
-    skipped = passes.wide(locations.detach()) * sizes <= -0.5
-    locations = locations.view_as(locations)
-    locations.register_hook(lambda grad: None if grad is None else grad.masked_fill(skipped, 0))
-    return call._replace(arrays=(value, locations, *call.arrays[2:]))
+    fixed = locations.detach()
+    return torch.where(passes.wide(fixed) * sizes <= -0.5, fixed, locations)

@@ -1,8 +1,9 @@
 """BasicSR's ``deform_conv_ext``, which writes into its caller's tensors and adds to their gradients.
 
-The functions without a mask give each pair of the window with the width first.
+detectron2 and mmcv have the same functions. Those without a mask give the window with the width first.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ __all__ = [
     "modulated_deform_conv_backward",
     "modulated_deform_conv_forward",
 ]
+# As in the original, what it sums over samples or images is added, and the rest overwritten.
+_write = functools.partial(passes.write, added=("grad_input", "grad_weight", "grad_bias"))
 
 
 def deform_conv_forward(
@@ -87,14 +90,3 @@ def _settings(numbers: Sequence[Any], *last: str, width_first: bool = False) -> 
             f"after the tensors, got {len(numbers)} arguments"
         )
     return binder([numbers[index ^ width_first] for index in range(8)], *numbers[8:10]), numbers[10:]
-
-
-@torch.no_grad()
-def _write(buffers: dict[str, Tensor], results: Sequence[Tensor]) -> None:
-    """As in the original, what it sums over samples or images is added, and the rest overwritten."""
-    pairs = list(zip(buffers.items(), results, strict=True))
-    for (name, buffer), result in pairs:
-        check.float_arrays({"input": result, name: buffer})
-        check.shape(name, buffer, tuple(result.shape), "what is written to it")
-    for (name, buffer), result in pairs:
-        (buffer.add_ if name in ("grad_input", "grad_weight", "grad_bias") else buffer.copy_)(result)

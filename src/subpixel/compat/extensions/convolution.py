@@ -14,19 +14,27 @@ from subpixel.ops.deform_conv import deform_conv2d
 from subpixel.ops.public import BINDERS
 
 
-def binder(window: Sequence[int], groups: int, deformable_groups: int) -> Any:
+def binder(window: Sequence[int], groups: int, deformable_groups: int, convention: str = "mmcv") -> Any:
     """``window`` is the kernel, stride, padding and dilation, each as height and width."""
     return functools.partial(
-        _bind, window[:2], window[2:4], window[4:6], window[6:], groups, deformable_groups
+        _bind,
+        window[:2],
+        window[2:4],
+        window[4:6],
+        window[6:],
+        groups,
+        deformable_groups,
+        convention=convention,
     )
 
 
 def _bind(
     kernel: Any, stride: Any, padding: Any, dilation: Any, groups: int, deformable_groups: int,
     input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None = None, bias: Tensor | None = None,
+    convention: str = "mmcv",
 ) -> Call:  # fmt: skip
     call = BINDERS[deform_conv2d](
-        input, offset, weight, bias, stride, padding, dilation, mask, convention="mmcv"
+        input, offset, weight, bias, stride, padding, dilation, mask, convention=convention
     )
     # The operator infers these from the shapes, which must agree with what was given.
     rows, columns = kernel or weight.shape[2:]

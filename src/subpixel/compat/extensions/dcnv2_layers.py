@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from subpixel.compat import tally
+from subpixel.compat.errors import as_compiled
 from subpixel.compat.extensions.convolution import modulated_deform_conv
 from subpixel.compat.extensions.finder import missing
 from subpixel.compat.extensions.psroi import Pooling, Settings
@@ -29,6 +30,7 @@ def dcn_v2_conv(
 
 
 @functools.partial(tally.counted, "dcn_v2.dcn_v2_pooling")
+@as_compiled
 def dcn_v2_pooling(
     input: Tensor, rois: Tensor, offset: Tensor, spatial_scale: float, pooled_size: int, output_dim: int,
     no_trans: bool, group_size: int = 1, part_size: int | None = None, sample_per_part: int = 4,
@@ -65,6 +67,15 @@ class DCNv2(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        taps = self.deformable_groups * math.prod(self.kernel_size)
+        if (offset.shape[1], mask.shape[1]) != (2 * taps, taps):  # the original asserts this
+            raise AssertionError(
+                f"offset and mask have {offset.shape[1]} and {mask.shape[1]} channels, "
+                f"expected {2 * taps} and {taps}"
+            )
+        return self._convolve(input, offset, mask)
+
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
         window = self.stride, self.padding, self.dilation
         return dcn_v2_conv(input, offset, mask, self.weight, self.bias, *window, self.deformable_groups)
 
@@ -88,7 +99,7 @@ class DCN(DCNv2):
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         predicted = self.conv_offset_mask(input)
         offset, logits = predicted.split(predicted.shape[1] // 3 * 2, 1)
-        return super().forward(input, offset, logits.sigmoid())
+        return self._convolve(input, offset, logits.sigmoid())
 
 
 EXTRAS = {

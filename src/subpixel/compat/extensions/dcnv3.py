@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from subpixel.compat.extensions import metadata, passes
@@ -52,6 +53,11 @@ def dcnv3_core_pytorch(
         return None
     dtype = torch.promote_types(input.dtype, mask.dtype)
     input = passes.wide(input.to(dtype)) if is_autocast(input) else input.to(dtype)
+    if torch.is_grad_enabled() and offset.requires_grad:
+        # One pixel outside the map it has a slope, and the kernel none. So that pixel joins the map.
+        if min(pad_h, pad_w) < 1:
+            return None
+        input, pad_h, pad_w = F.pad(input, (0, 0, 1, 1, 1, 1)), pad_h - 1, pad_w - 1
     window = kernel_h, kernel_w, stride_h, stride_w, pad_w, pad_h, dilation_h, dilation_w
     return dcnv3_forward(input, offset, mask, *window, group, group_channels, offset_scale, 1, remove_center)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from subpixel.compat import edits, rotated, tally
+from subpixel.compat.errors import as_compiled
 from subpixel.compat.extensions import passes
 from subpixel.compat.extensions.basicsr import (
     deform_conv_backward_input,
@@ -76,11 +77,11 @@ def roi_align_rotated_forward(
 def roi_align_rotated_backward(grad: Tensor, rois: Tensor, spatial_scale: float, *sizes: int) -> Tensor:
     """Pooling is linear, so its gradient is that of pooling zeros."""
     height, width, *shape, sampling_ratio = sizes
-    with torch.enable_grad():
-        zeros = grad.new_zeros(shape, requires_grad=True)
-        pooled = roi_align_rotated(zeros, rois, (height, width), spatial_scale, sampling_ratio)
-    check.shape("grad", grad, tuple(pooled.shape), "the result's")
-    return torch.autograd.grad(pooled, zeros, grad)[0].contiguous()
+    return passes.recomputed(
+        lambda zeros: roi_align_rotated(zeros, rois, (height, width), spatial_scale, sampling_ratio),
+        grad,
+        grad.new_zeros(shape),
+    )[0]
 
 
 _POOLING = "Tensor rois, float spatial_scale, int pooled_height, int pooled_width"
@@ -118,6 +119,6 @@ def _define() -> torch.library.Library:
 
 def _implement(library: torch.library.Library, keys: tuple[str, ...]) -> None:
     for function in _SCHEMAS:
-        counted = tally.counted(f"torch.ops.detectron2.{function.__name__}", function)
+        counted = tally.counted(f"torch.ops.detectron2.{function.__name__}", as_compiled(function))
         for key in keys:
             library.impl(function.__name__, counted, key)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from subpixel.compat import attention, edits, routing, tally
+from subpixel.compat.errors import as_compiled
 from subpixel.compat.extensions import convolution, dcnv3
 from subpixel.compat.extensions import old_torchvision as old
 from subpixel.compat.extensions.finder import StandIn, is_served, switch
@@ -93,7 +94,7 @@ def _unguard(module: ModuleType, compiled: ModuleType, name: str, ours: Callable
     """Go round ``name = Function.apply``, which refuses tensors that are not on a GPU."""
     alias: Any = vars(module).get(name)
     if is_served(compiled) and isinstance(getattr(alias, "__self__", None), type):
-        switched = switch(compiled, alias, tally.counted(f"{module.__name__}.{name}", ours))
+        switched = switch(compiled, alias, tally.counted(f"{module.__name__}.{name}", as_compiled(ours)))
         switched.__module__, switched.__qualname__ = module.__name__, name  # for pickle
         edits.rebind(alias, switched)
         edits.set_attribute(alias.__self__, "apply", staticmethod(switched))

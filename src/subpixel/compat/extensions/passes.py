@@ -3,22 +3,19 @@
 Each takes ``bind``, which turns tensors into the operator's checked call with differentiable PyTorch code.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from subpixel import settings
+from subpixel.compat.errors import as_compiled
 from subpixel.core.call import Call
 from subpixel.core.record import Step
 from subpixel.frameworks.torch.composite import without_autocast
 from subpixel.frameworks.torch.operators import HOST
 from subpixel.ops import arguments as check
-
-
-class Mismatch(ValueError, RuntimeError):
-    """subpixel raises the first for arguments that do not fit together, and compiled modules the second."""
 
 
 def forward(bind: Callable[..., Call], *tensors: Any) -> Tensor:
@@ -57,11 +54,31 @@ def backward(
     return [gradient.detach().contiguous() for gradient in found]
 
 
+def recomputed(function: Callable[..., Tensor], grad: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """The gradients of a function of several operators, for which it runs again."""
+    check.float_arrays({"input": tensors[0], "grad_output": grad})
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [_leaf(tensor, True) for tensor in tensors]
+        result = function(*leaves)
+    check.shape("grad_output", grad, tuple(result.shape), "the result's")
+    found = torch.autograd.grad(result, leaves, grad, materialize_grads=True)
+    return [gradient.contiguous() for gradient in found]
+
+
+@torch.no_grad()
+def write(buffers: dict[str, Tensor], results: Sequence[Tensor], added: Container[str] = ()) -> None:
+    """Fill the caller's tensors, or none if one does not fit. Those named in ``added`` are added to."""
+    pairs = list(zip(buffers.items(), results, strict=True))
+    for (name, buffer), result in pairs:
+        check.float_arrays({"input": result, name: buffer})
+        check.shape(name, buffer, tuple(result.shape), "what is written to it")
+    for (name, buffer), result in pairs:
+        (buffer.add_ if name in added else buffer.copy_)(result)
+
+
+@as_compiled
 def _checked(bind: Callable[..., Call], tensors: Sequence[Any]) -> Call:
-    try:
-        return bind(*tensors)
-    except ValueError as error:
-        raise Mismatch(*error.args) from None
+    return bind(*tensors)
 
 
 def _leaf(tensor: Any, wanted: bool) -> Any:
