@@ -222,6 +222,20 @@ def test_position_sensitive_pooling(random):
     assert_close(dcnv2.dcn_v2_psroi_pooling_backward(grad, x, rois, offset, counts, *options), grads)
 
 
+def test_pooling_on_a_whole_pixel_does_not_read_the_next():
+    x, rois = randn(1, 1, 5, 6), torch.tensor([[0, 0, 0, 0, 0], [0, 1, 2, 7, 5]]).double()
+    x[0, 0, 0, 1] = x[0, 0, 1, 0] = math.nan
+    offset, options = randn(2, 2, 2, 2) / 4, (False, 0.5, 1, 1, 2, 2, 2, 0.1)
+    result, grad, grads = both_passes(
+        lambda x, moves: pool(x, rois, moves, *options)[0], x.nan_to_num(), offset
+    )
+    found, counts = dcnv2.dcn_v2_psroi_pooling_forward(x, rois, offset, *options)
+    spoilt = pool(x.isnan().double(), rois, offset, *options)[0] > 0
+    assert_close(found, result.masked_fill(spoilt, math.nan), equal_nan=True)
+    assert spoilt.any() and not spoilt[0].any()
+    assert_close(dcnv2.dcn_v2_psroi_pooling_backward(grad, x, rois, offset, counts, *options)[0], grads[0])
+
+
 def test_pooling_of_no_boxes_and_wild_ones(kernel_calls):
     x, options = torch.ones(1, 1, 4, 4), (False, 1.0, 1, 1, 1, 1, 2, 0.1)
     rois = torch.tensor([[0, 0, 0, 2, 2], [0, 1e30, 0, 2e30, 2], [0, math.nan, 0, 2, 2], [0, 0, 0, 2, 2]])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from subpixel.compat.extensions import passes
+from subpixel.compat.rotated import is_known_finite
 from subpixel.core.call import Call
 from subpixel.ops import arguments as check
 from subpixel.ops.deform_attention import deform_attention
@@ -40,6 +41,8 @@ class Pooling:
     def __init__(self, input: Tensor, rois: Tensor, offset: Tensor, settings: Settings) -> None:
         self.input, self.offset, self.settings = input, offset, settings
         self.classes = _check(input, rois, offset, settings)
+        # A whole coordinate reads one pixel. Where the next may be infinite, it lands between two copies.
+        self.copies = 1 if is_known_finite(input) else 2
         self.rois = rois.detach().to(torch.promote_types(input.dtype, torch.float32))
         images = rois[:, 0].long()
         ranks = (images[:, None] == torch.arange(len(input), device=images.device)).cumsum(0)
@@ -95,10 +98,13 @@ class Pooling:
             length, move = self.input.shape[3 - axis], moves[:, :, axis, :, :, None].movedim(1, 3)
             at = cell * (side / bins) + start + move * side + steps * (side / bins / len(steps))
             counted = ~((at < -0.5) | (at > length - 0.5))
-            at = at.clamp(0, length - 1)
+            at, length = at.clamp(0, length - 1), length * self.copies
             # Scaling to a location rounds, which must not take a sample to its neighbours' slope.
             part, margin = at.detach().frac(), 2 * length * torch.finfo(at.dtype).eps
+            whole = at.detach() - part
             at = torch.where(part == 0, at.detach(), at + (part.clamp(margin, 1 - margin) - part))
+            if self.copies == 2:
+                at = at + torch.where(part == 0, 0.5, 1) + whole
             axes.append(((at + 0.5) / length, counted))
         return axes
 
@@ -111,6 +117,8 @@ class Pooling:
         locations = self._by_image(torch.where(counted[..., None], locations.nan_to_num(0.5), -1.0))
 
         cells, bins, (_, channels, *_) = self.settings.group_size, self.settings.pooled_size, self.shape
+        if self.copies == 2:
+            input = input.repeat_interleave(2, 2).repeat_interleave(2, 3)
         planes = input[:, : channels * cells**2].flatten(2).unflatten(1, (channels, cells**2))
         if cells > 1:  # each bin is a head, with its cell's channels
             cell = torch.arange(bins, device=input.device) * cells // bins
