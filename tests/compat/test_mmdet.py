@@ -51,13 +51,13 @@ def slow(*values):
     [
         ("carafe/mask-rcnn_r50_fpn-carafe", "CARAFEFunction", "content_encoder"),
         ("dcnv2/faster-rcnn_r50_fpn_mdpool", "DeformRoIPoolFunction", "offset_fc"),
-        ("guided_anchoring/ga-retinanet_r50_fpn", "masked_col2im_forward", "conv_offset"),
+        ("guided_anchoring/ga-retinanet_r50_fpn", "MaskedConv2dFunction", "conv_offset"),
         ("dyhead/atss_r50_fpn_dyhead", "ModulatedDeformConv2dFunction", "spatial_conv_offset"),
         ("pisa/faster-rcnn_r50_fpn_pisa", "nms_match", "fc_cls"),
         slow("carafe/faster-rcnn_r50_fpn-carafe", "CARAFEFunction", "content_encoder"),
         slow("dcn/faster-rcnn_r50_fpn_dpool", "DeformRoIPoolFunction", "offset_fc"),
-        slow("guided_anchoring/ga-faster-rcnn_r50_fpn", "masked_col2im_forward", "conv_offset"),
-        slow("guided_anchoring/ga-rpn_r50_fpn", "masked_col2im_forward", "conv_offset"),
+        slow("guided_anchoring/ga-faster-rcnn_r50_fpn", "MaskedConv2dFunction", "conv_offset"),
+        slow("guided_anchoring/ga-rpn_r50_fpn", "MaskedConv2dFunction", "conv_offset"),
         slow("pisa/mask-rcnn_r50_fpn_pisa", "nms_match", "fc_cls"),
     ],
 )

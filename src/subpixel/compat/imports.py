@@ -41,7 +41,10 @@ class Hook:
             module.__loader__ = loader
             if module.__spec__ is not None:
                 module.__spec__.loader = loader
-            return execute(loader, module) if self in sys.meta_path else loader.exec_module(module)
+            if self in sys.meta_path:
+                execute(loader, module)
+            else:
+                loader.exec_module(module)
 
         def create_module(spec: ModuleSpec) -> ModuleType | None:
             return create(loader, spec) if create and self in sys.meta_path else loader.create_module(spec)

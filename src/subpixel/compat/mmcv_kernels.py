@@ -18,6 +18,8 @@ from subpixel.compat.extensions import attention, basicsr, passes
 from subpixel.compat.mmcv_sampling import carafe, deform_roi_pool
 from subpixel.ops import arguments as check
 
+Table = dict[str, Callable[..., Any]]
+
 
 def _named(function: Callable[..., Any], names: str) -> Callable[..., Any]:
     """``function``, whose arguments may also be given by these names."""
@@ -275,7 +277,7 @@ def nms_rotated(
     return rotated.nms_rotated(dets[:, :5] if multi_label else dets, scores, iou_threshold)
 
 
-def _by_name(*functions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def _by_name(*functions: Callable[..., Any]) -> Table:
     return {function.__name__: function for function in functions}
 
 
@@ -285,7 +287,7 @@ _MODULATED = (
 )
 
 # These also take the place of a compiled mmcv's.
-REPLACED = _by_name(roi_align_forward, roi_align_backward, ms_deform_attn_backward) | {
+REPLACED: Table = _by_name(roi_align_forward, roi_align_backward, ms_deform_attn_backward) | {
     "ms_deform_attn_forward": _named(
         attention.ms_deform_attn_forward,
         "value value_spatial_shapes value_level_start_index sampling_locations attention_weights im2col_step",
@@ -312,7 +314,7 @@ REPLACED = _by_name(roi_align_forward, roi_align_backward, ms_deform_attn_backwa
 }
 
 # A compiled mmcv keeps its own.
-SUPPLIED = _by_name(
+SUPPLIED: Table = _by_name(
     roi_pool_forward, roi_pool_backward, roi_align_rotated_forward, deform_roi_pool_forward,
     deform_roi_pool_backward, carafe_forward, carafe_backward, carafe_naive_forward, carafe_naive_backward,
     sigmoid_focal_loss_forward, sigmoid_focal_loss_backward, nms, suppression.nms_match, nms_rotated,

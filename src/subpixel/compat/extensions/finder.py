@@ -133,7 +133,8 @@ def _execute(found: ModuleSpec, loader: Any, module: Any) -> None:
     loaded = sys.modules.get(name, module)  # an egg puts its binary in its own place
     if works and (not extension.signs or hasattr(loaded, extension.proof)):
         return adopt(name, loaded)
-    if _filed(name) != name and sys.modules.get(name) is module:
+    is_imported = sys.modules.get(name) is module  # and not run by a caller of the loader
+    if is_imported and _filed(name) != name:
         # This importer alone gets the stand-in: ``import`` returns what is filed under the spec's name.
         module.__spec__.name, module.__spec__ = _filed(name), found
         if not works:
