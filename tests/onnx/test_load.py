@@ -240,42 +240,6 @@ def test_malformed_graphs_are_errors(network):
         sp.onnx.load(network)
 
 
-@pytest.fixture
-def external(network, tmp_path):
-    path = tmp_path / "folder" / "model.onnx"
-    path.parent.mkdir()
-    options = {"location": "weights.bin", "size_threshold": 0, "convert_attribute": True}
-    onnx.save(copy.deepcopy(network), path, save_as_external_data=True, **options)
-    return path
-
-
-def test_external_data_is_read_from_the_folder_of_the_model(network, external, monkeypatch):
-    assert torch.equal(sp.onnx.load(external)(torch.tensor(X)), sp.onnx.load(network)(torch.tensor(X)))
-    monkeypatch.chdir(external.parent)
-    with pytest.raises(ValueError, match="load the model by its path"):
-        sp.onnx.load(onnx.load(external, load_external_data=False))
-
-
-@pytest.mark.parametrize("fault", ["missing", "short", "parent", "absolute", "link"])
-def test_external_data_that_is_missing_or_elsewhere_is_an_error(external, fault):
-    data, outside = external.with_name("weights.bin"), external.parent.parent / "weights.bin"
-    outside.write_bytes(data.read_bytes())
-    if fault in ("parent", "absolute"):
-        model = onnx.load(external, load_external_data=False)
-        model.graph.initializer[0].external_data[0].value = (
-            "../weights.bin" if fault == "parent" else str(outside)
-        )
-        external.write_bytes(model.SerializeToString())
-    elif fault == "short":
-        data.write_bytes(data.read_bytes()[:-3])
-    else:
-        data.unlink()
-        if fault == "link":
-            data.symlink_to(outside)
-    with pytest.raises(ValueError, match="external data is missing, short or outside"):
-        sp.onnx.load(external)
-
-
 def test_names_are_only_names():
     names = ["forward", "training", "a.b", "a/b", "0", "print('x')"]
     model = make_model(

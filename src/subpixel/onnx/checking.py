@@ -33,7 +33,7 @@ _HOLDERS: tuple[list[str], ...] = ([], ["sequence"], ["optional"], ["optional", 
 
 
 def check(
-    model: onnx.ModelProto, outputs: list[str], folder: Path | None
+    model: onnx.ModelProto, outputs: list[str], path: Path | None
 ) -> tuple[list[Node], dict[str, TensorProto]]:
     """The nodes that ``outputs`` need, in order, and the initializers of every graph.
 
@@ -42,16 +42,16 @@ def check(
     opset, newest = opset_of(model), defs.onnx_opset_version()
     if opset is not None and opset > newest:
         raise NotImplementedError(f"opset {opset} is not supported: the onnx package knows up to {newest}")
-    checked = _check(model.graph, opset, outputs, folder)
+    checked = _check(model.graph, opset, outputs, path)
     typed = _with_scan_types(model)  # only now, so that inference sees no malformed subgraph that is needed
-    return checked if typed is model else _check(typed.graph, opset, outputs, folder)
+    return checked if typed is model else _check(typed.graph, opset, outputs, path)
 
 
 def _check(
-    graph: GraphProto, opset: int | None, outputs: list[str], folder: Path | None
+    graph: GraphProto, opset: int | None, outputs: list[str], path: Path | None
 ) -> tuple[list[Node], dict[str, TensorProto]]:
     names = {name: name for name in order.defined(graph)}
-    reader = _Reader(opset, folder, FreeNames(names.__contains__))
+    reader = _Reader(opset, path, FreeNames(names.__contains__))
     protos = order.needed(order.in_order(graph.node, order.given_to(graph)), outputs)
     nodes = reader.nodes(graph, protos, outputs, ChainMap(names), ChainMap())
     if problems := sorted(reader.problems.items()):
@@ -64,8 +64,8 @@ def _check(
 class _Reader:
     """Reads a graph and those inside it. ``names`` and ``ranks`` have a map for each graph on the way."""
 
-    def __init__(self, opset: int | None, folder: Path | None, free: FreeNames) -> None:
-        self._opset, self._folder, self._free = opset, folder, free
+    def __init__(self, opset: int | None, path: Path | None, free: FreeNames) -> None:
+        self._opset, self._path, self._free = opset, path, free
         self.problems: Counter[str] = Counter()
         self.stored: dict[str, TensorProto] = {}
 
@@ -90,7 +90,7 @@ class _Reader:
             known = not prefix and proto.op_type in CONVERTERS
             self.problems[f"operator {prefix}{proto.op_type}" + (f" at opset {opset}" if known else "")] += 1
             return None
-        node, faults = _parse(proto, schema, opset, ranks, self._folder)
+        node, faults = _parse(proto, schema, opset, ranks, self._path)
         self.problems.update(f"{proto.op_type} with {fault}" for fault in faults)
         node.inputs, node.outputs = ([names.get(n, n) for n in side] for side in (node.inputs, node.outputs))
         graphs = {key: value for key, value in node.attributes.items() if isinstance(value, GraphProto)}
@@ -184,7 +184,7 @@ def _schema(proto: onnx.NodeProto, opset: int | None) -> defs.OpSchema | None:
 
 
 def _parse(
-    proto: onnx.NodeProto, schema: defs.OpSchema, opset: int, ranks: Mapping[str, int], folder: Path | None
+    proto: onnx.NodeProto, schema: defs.OpSchema, opset: int, ranks: Mapping[str, int], path: Path | None
 ) -> tuple[Node, list[str]]:
     """A node, and what is unsupported about it."""
     converter, faults = CONVERTERS[proto.op_type], []
@@ -200,7 +200,7 @@ def _parse(
         elif attribute.type == AttributeProto.TENSOR and attribute.t.data_type not in DTYPES:
             faults.append(f"a {name} of type {type_name(attribute.t.data_type)}")
         else:
-            attributes[name] = read_attribute(attribute, folder)
+            attributes[name] = read_attribute(attribute, path)
             if not converter.accepts(name, attributes[name]):
                 faults.append(f"{name}={attributes[name]!r}")
     faults += [

@@ -52,13 +52,13 @@ def load(
     """
     if trainable not in ("all", "layers"):
         raise ValueError(f"trainable must be 'all' or 'layers', got {trainable!r}")
-    model, folder = read_model(path_or_model)
+    model, path = read_model(path_or_model)
     graph = model.graph
     inputs, names = inputs_of(graph), _output_names(graph, outputs)
-    nodes, stored = check(model, names, folder)
+    nodes, stored = check(model, names, path)
 
     used = _read_by(nodes, names)
-    constants = {name: read_tensor(tensor, folder) for name, tensor in stored.items() if name in used}
+    constants = {name: read_tensor(tensor, path) for name, tensor in stored.items() if name in used}
     nodes, weights = _fold(nodes, constants, differentiable(list(linked(nodes)), names))
     _separate(nodes, constants, weights, names)
     used = _read_by(nodes, names)

@@ -1,7 +1,5 @@
 """From a model's tensors and attributes to PyTorch's and Python's values."""
 
-import copy
-import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,8 @@ import numpy as np
 import onnx
 import torch
 from onnx import AttributeProto, TensorProto, numpy_helper
+
+from subpixel.onnx.external import read_external
 
 DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -54,41 +54,26 @@ def unwrapped(declared: onnx.TypeProto) -> tuple[list[str], onnx.TypeProto]:
     return holders, declared
 
 
-def read_tensor(proto: TensorProto, folder: Path | None) -> torch.Tensor:
-    """A stored tensor. External data must lie in ``folder``."""
+def read_tensor(proto: TensorProto, path: Path | None) -> torch.Tensor:
+    """A stored tensor. External data needs the ``path`` of the model."""
     external = proto.data_location == TensorProto.EXTERNAL
-    if external and folder is None:
+    if external and path is None:
         raise ValueError(f"tensor {proto.name!r} is in external data: load the model by its path")
     try:
-        return from_numpy(
-            numpy_helper.to_array(
-                _bounded(proto, folder) if external and folder else proto, str(folder or "")
-            )
-        )
-    except (onnx.checker.ValidationError, OSError, RuntimeError, ValueError) as error:
-        fault = f"its external data is missing, short or outside {folder}" if external else "it is damaged"
-        raise ValueError(f"cannot read tensor {proto.name!r}: {fault} ({error})") from error
+        return from_numpy(read_external(proto, path) if external and path else numpy_helper.to_array(proto))
+    except (OSError, RuntimeError, ValueError) as error:
+        fault = f"its external data is missing, short or outside the folder of {path}"
+        raise ValueError(
+            f"cannot read tensor {proto.name!r}: {fault if external else 'it is damaged'} ({error})"
+        ) from error
 
 
-def _bounded(proto: TensorProto, folder: Path) -> TensorProto:
-    """An external tensor of which no more is read than its shape holds, however long the file is."""
-    size = math.prod(proto.dims) * DTYPES[proto.data_type].itemsize
-    for entry in proto.external_data:
-        if entry.key == "location" and not (folder / entry.value).resolve().is_relative_to(folder.resolve()):
-            raise ValueError(f"{entry.value!r} leads out of the folder")  # older releases follow a link
-        if entry.key == "length" and int(entry.value) not in (0, size):
-            raise ValueError(f"it is said to have {entry.value} bytes, but its shape takes {size}")
-    bounded = copy.deepcopy(proto)
-    bounded.external_data.add(key="length", value=str(size))
-    return bounded
-
-
-def read_attribute(attribute: AttributeProto, folder: Path | None) -> Any:
+def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
     """An attribute as a number, a string, a list or a tensor."""
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return read_tensor(value, folder) if isinstance(value, TensorProto) else value
+    return read_tensor(value, path) if isinstance(value, TensorProto) else value
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:

@@ -31,11 +31,11 @@ _LOOKALIKES = {
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """The model with its local functions inlined, and the folder that may hold its external data."""
-    folder, label, content = None, "the model", None
+    """The model with its local functions inlined, and its path, from which external data is found."""
+    path, label, content = None, "the model", None
     if isinstance(source, (str, os.PathLike)):
         label = os.fsdecode(source)
-        source, folder = _read(label), Path(label).absolute().parent
+        source, path = _read(label), Path(label).absolute()
     if isinstance(source, bytes):
         _check_size(len(source), label)
         try:
@@ -43,14 +43,14 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         except DecodeError as error:
             if "MaxDepth" in str(error):
                 raise ValueError(f"{label} is not an ONNX model, or {TOO_DEEP}") from error
-            raise _not_a_model(label, _lookalike(source, folder is None)) from error
+            raise _not_a_model(label, _lookalike(source, path is None)) from error
     if not isinstance(source, onnx.ModelProto):
         raise TypeError(
             f"path_or_model must be a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
             + _advice(source)
         )
     if not source.graph.output or not source.opset_import:
-        cause = None if content is None else _lookalike(content, folder is None)
+        cause = None if content is None else _lookalike(content, path is None)
         raise _not_a_model(label, cause or "it has no outputs or no opset")
     _check_depth(source)
     if source.functions:
@@ -61,7 +61,7 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         except DecodeError as error:
             raise ValueError(f"with its functions inlined, {TOO_DEEP}") from error
         _check_depth(source)
-    return source, folder
+    return source, path
 
 
 def _check_depth(model: onnx.ModelProto) -> None:
