@@ -68,7 +68,7 @@ def network_calls():
 
 
 def test_weights_in_subgraphs_get_the_gradients_of_the_same_program_in_python():
-    module = sp.onnx.load(parse(NETWORK))
+    module = sp.onnx.load(parse(NETWORK), trainable="all")
     assert_as_onnxruntime(parse(NETWORK), *network_calls())
     assert set(module.state_dict()) == set(dict(module.named_parameters())) == {"shift", "w", "bias", "w_"}
     weights = module.shift, module.w, module.bias, module.w_
@@ -82,7 +82,7 @@ def test_weights_in_subgraphs_get_the_gradients_of_the_same_program_in_python():
 
 
 def test_layers_are_told_inside_subgraphs():
-    module = sp.onnx.load(parse(NETWORK), trainable="layers")
+    module = sp.onnx.load(parse(NETWORK))
     assert set(dict(module.named_parameters())) == {"w", "bias", "w_"}
     assert set(module.state_dict()) == {"shift", "w", "bias", "w_"}
 
@@ -109,7 +109,8 @@ def test_a_weight_that_reaches_the_output_only_on_a_later_trip_trains():
                 last = Constant <value_int = 1> ()
                 on = Gather (small, last)
             }>
-        }""")
+        }"""),
+        trainable="all",
     )
     module(X).sum().backward()
     assert {name: w.grad.tolist() for name, w in module.named_parameters()} == {"w": X.tolist()}

@@ -157,7 +157,7 @@ def test_names_keep_the_letters_of_every_script():
 @pytest.mark.parametrize("prefix", ["", "0."])
 def test_keys_that_keep_only_ascii_still_load(prefix):
     old = {"权重": "__", "偏置": "___", "__": "____", "a.b": "a_b", "é": "_", "aéb": "a_b_"}
-    module = pickle.loads(pickle.dumps(copy.deepcopy(sp.onnx.load(summing(old)))))
+    module = pickle.loads(pickle.dumps(copy.deepcopy(sp.onnx.load(summing(old), trainable="all"))))
     parent = torch.nn.Sequential(module) if prefix else module
     for offset, keys in (10, old.values()), (20, list(module.state_dict())):
         state = {prefix + key: torch.tensor([offset + number]) for number, key in enumerate(keys)}

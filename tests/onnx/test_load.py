@@ -124,7 +124,9 @@ def test_it_stops_at_named_tensors_even_before_unsupported_nodes(network):
 
 def test_weights_that_an_exporter_merged_train_apart():
     nodes = [make_node("Identity", ["a"], ["b"]), make_node("Mul", ["x", "a"], ["z"])]
-    model = sp.onnx.load(make_model([*nodes, make_node("Add", ["z", "b"], ["y"])], {"x": X}, a=normal(5)))
+    model = sp.onnx.load(
+        make_model([*nodes, make_node("Add", ["z", "b"], ["y"])], {"x": X}, a=normal(5)), trainable="all"
+    )
     assert model.a.data_ptr() != model.b.data_ptr() and len(list(model.parameters())) == 2
 
 
@@ -132,7 +134,7 @@ def test_the_numbers_of_a_formula_are_not_weights():
     nodes = [constant("three", np.float32([3])), constant("gain", np.float32([1.25]))]
     nodes += [make_node("Add", ["x", "three"], ["a"]), make_node("Mul", ["a", "gain"], ["b"])]
     nodes += [make_node("Add", ["b", "mask"], ["y"])]
-    model = sp.onnx.load(make_model(nodes, {"x": X}, mask=np.float32([0, -np.inf])))
+    model = sp.onnx.load(make_model(nodes, {"x": X}, mask=np.float32([0, -np.inf])), trainable="all")
     assert [name for name, _ in model.named_parameters()] == ["gain"]
 
 
@@ -245,7 +247,7 @@ def test_names_are_only_names():
     model = make_model(
         [make_node("Sum", ["x", *names], ["y"])], {"x": X}, **dict.fromkeys(names, np.float32([1]))
     )
-    module = sp.onnx.load(model)
+    module = sp.onnx.load(model, trainable="all")
     assert module(torch.zeros(1)).item() == len(list(module.parameters())) == 6
 
 

@@ -25,6 +25,8 @@ class OnnxModule(nn.Module):
     """
 
     _holders: Mapping[str, Sequence[str]] = MappingProxyType({})  # older pickles have none of their own
+    _additions: Mapping[str, str | Tensor] = MappingProxyType({})
+    _version = 2  # of the state_dict. Version 1 lacks the additions
 
     def __init__(
         self,
@@ -33,9 +35,14 @@ class OnnxModule(nn.Module):
         output_names: list[str],
         constants: dict[str, Tensor],
         weights: Collection[str],
-        frozen: Collection[str],
+        saved: Collection[str],
+        additions: Mapping[str, str | None],
         holders: dict[str, list[str]],
     ) -> None:
+        """``weights`` train, and ``saved`` are in the ``state_dict``.
+
+        Version 1 did not save the ``additions``. For each it read the named weight, or else the file's value.
+        """
         super().__init__()
         self.input_names, self.output_names = tuple(input_names), tuple(output_names)
         self._nodes = nodes
@@ -55,8 +62,12 @@ class OnnxModule(nn.Module):
             elif name in weights:
                 self.register_parameter(self._claim(name, free), nn.Parameter(tensor))
             else:
-                is_saved = name in statistics or name in frozen
+                is_saved = name in statistics or name in saved
                 self.register_buffer(self._claim(name, free), tensor, persistent=is_saved)
+        self._additions = {
+            self._attributes[name]: self._attributes[weight] if weight else constants[name].clone()
+            for name, weight in additions.items()
+        }
         if not all(name.isascii() for name in self._attributes):
             if hasattr(self, "register_load_state_dict_pre_hook"):  # from PyTorch 2.5
                 self.register_load_state_dict_pre_hook(rename_ascii_keys)
@@ -68,6 +79,25 @@ class OnnxModule(nn.Module):
         """A free attribute name that resembles a tensor's."""
         self._attributes[name] = free.like(identifier(name))
         return self._attributes[name]
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        *rest: Any,
+    ) -> None:
+        """A whole state of version 1 sets the additions to what the module that saved it computed with."""
+        lacking: list[str] = []
+        super()._load_from_state_dict(state, prefix, metadata, strict, lacking, *rest)
+        if metadata.get("version", 1) > 1 or set(lacking) != {prefix + name for name in self._additions}:
+            missing += lacking
+            return
+        with torch.no_grad():
+            for name, source in self._additions.items():
+                getattr(self, name).copy_(getattr(self, source) if isinstance(source, str) else source)
 
     def forward(self, /, *inputs: Value, **named: Value) -> Value | tuple[Value, ...]:
         given = zip(self.input_names, _in_order(self.input_names, inputs, named), strict=True)

@@ -4,6 +4,7 @@ import enum
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from subpixel.onnx.converters.table import Role
@@ -14,16 +15,51 @@ _CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv")
 _NORMS = tuple(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS"))
 _PRODUCTS = ("Einsum", "MatMul")
 _REARRANGING = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_SELECTING = (*_REARRANGING, "Clip", "Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Where")
 
 
-def differentiable(nodes: list[Node], outputs: list[str]) -> set[str]:
-    """The tensors that a gradient of the outputs can reach."""
+def differentiable(nodes: list[Node], outputs: list[str], *roles: Role) -> set[str]:
+    """The tensors that a gradient of the outputs can reach, through inputs of these roles."""
     sources: defaultdict[str, list[str]] = defaultdict(list)
     for node in nodes:
         if node.operator != "Cast" or DTYPES[node.attributes["to"]].is_floating_point:
             for name in filter(None, node.outputs):
-                sources[name] += _data(node)
+                sources[name] += (source for _, source, role in node.roles() if role in roles)
     return _reached(outputs, sources)
+
+
+def is_weight_like(tensor: Tensor) -> bool:
+    """Unless it is marked, a scalar is part of a formula, and an infinity part of a mask."""
+    return _has_gradient(tensor) and tensor.ndim > 0 and bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 1 and tensor.numel() > 0
+
+
+def trainable_among(
+    nodes: list[Node],
+    outputs: list[str],
+    constants: Mapping[str, Tensor],
+    weights: set[str],
+    marks: Mapping[str, bool],
+) -> dict[str, Tensor]:
+    """The constants that may be learned: weights, marked ones, slopes, and sources of a setting."""
+    direct = differentiable(nodes, outputs, Role.DATA)
+    reached = differentiable(nodes, outputs, Role.DATA, Role.SETTING)
+    slopes = {node.inputs[1] for node in nodes if node.operator == "PRelu"}
+    return {
+        name: tensor
+        for name, tensor in constants.items()
+        if name in reached
+        and _has_gradient(tensor)
+        and (
+            name in weights
+            or name in slopes
+            or marks.get(name)
+            or (name not in direct and is_weight_like(tensor))
+        )
+    }
 
 
 def _reached(starts: Collection[str], steps: Mapping[str, list[str]]) -> set[str]:
@@ -78,7 +114,13 @@ class _Flow:
             if node.operator not in ("Shape", "Size", "SequenceLength"):
                 for name in node.inputs[:1] if node.operator == "CastLike" else node.inputs:
                     results[name] += filter(None, node.outputs)
+        made_by = {name: node.operator for node in nodes for name in node.outputs}
         self.varying = _reached(inputs, results)  # with the inputs' values, not just with their shapes
+        selections = {
+            name: [result for result in names if made_by[result] in _SELECTING]
+            for name, names in results.items()
+        }
+        self._tokens = _reached(inputs, selections)  # parts of an input, unlike indices that the model finds
         self._makers: dict[str, Node | None] = dict.fromkeys(inputs)  # looking through rearrangements
         self._unbiased: set[str] = set()  # results of a layer that has had no bias yet
         for node in nodes:
@@ -111,7 +153,7 @@ class _Flow:
             else:
                 yield from ((name, _Form.MATRIX) for name in inputs)
             self._unbiased.update(node.outputs)
-        elif operator == "Gather" and self._makers.get(inputs[1], node) is None:
+        elif operator == "Gather" and inputs[1] in self._tokens:
             yield inputs[0], _Form.TABLE  # an embedding of an input's tokens
         elif self._scales(node):
             yield from ((name, _Form.ANY) for name in inputs)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from subpixel.frameworks.torch.releases import is_exporting
-from subpixel.onnx.converters.table import Fixed, converts, register_all
+from subpixel.onnx.converters.table import Fixed, Setting, converts, register_all
 from subpixel.onnx.converters.widening import in_float32, modular, real, signed, where, with_unsigned, within
 
 Elementwise = Callable[..., Tensor]
@@ -48,7 +48,7 @@ def _sign(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x.detach(), x.sign()) if x.is_floating_point() else x.sign()
 
 
-def _power(base: Tensor, exponent: Fixed) -> Tensor:
+def _power(base: Tensor, exponent: Setting) -> Tensor:
     if base.dtype == exponent.dtype:
         return torch.pow(base, exponent)
     # Neither may take the other's type, which can be narrower.
@@ -63,7 +63,7 @@ def _modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
     return torch.where(rest == 0, rest.copysign(b), rest) if rest.is_floating_point() else rest
 
 
-def _clip(x: Tensor, min: Fixed | None = None, max: Fixed | None = None) -> Tensor:
+def _clip(x: Tensor, min: Setting | None = None, max: Setting | None = None) -> Tensor:
     return x if min is None and max is None else torch.clamp(x, within(min, x.dtype), within(max, x.dtype))
 
 

@@ -1,7 +1,8 @@
 """The table of converters. A converter is a function whose signature says what it supports.
 
 - Its positional parameters are the node's inputs. One annotated ``Tensor``, or not at all, is data;
-  ``Fixed`` is a tensor that is never trained; ``Statistic`` is one that training updates in place.
+  ``Fixed`` is a tensor that is never trained; ``Setting`` is one that has a gradient, but is seldom
+  learned; ``Statistic`` is one that training updates in place.
   A sequence goes in such a place too. ``Passed`` arrives as it is held, perhaps as ``Sizes``.
   Any other annotation asks for Python numbers.
 - Attributes arrive by keyword, with the defaults of the model's opset filled in. An attribute that
@@ -24,12 +25,14 @@ CONTEXT = ("opset", "outputs", "steady", "training", "device")
 class Role(enum.Enum):
     DATA = enum.auto()
     FIXED = enum.auto()
+    SETTING = enum.auto()
     STATISTIC = enum.auto()
     NUMBERS = enum.auto()
     PASSED = enum.auto()
 
 
 Fixed = Annotated[Tensor, Role.FIXED]
+Setting = Annotated[Tensor, Role.SETTING]
 Statistic = Annotated[Tensor, Role.STATISTIC]
 Passed = Annotated[Any, Role.PASSED]
 Ints = list[int]
@@ -83,6 +86,8 @@ def _role(annotation: Any) -> Role:
         return Role.DATA
     if annotation in (Fixed, Fixed | None):
         return Role.FIXED
+    if annotation in (Setting, Setting | None):
+        return Role.SETTING
     if annotation == Passed:
         return Role.PASSED
     return Role.STATISTIC if annotation == Statistic else Role.NUMBERS
