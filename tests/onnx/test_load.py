@@ -203,7 +203,6 @@ def test_everything_unsupported_is_in_one_error():
         "DeformConv with 4 spatial axes",
         "Flatten with attribute axis of type STRING",
         "Relu with attribute slope",
-        "Resize with antialias with mode='nearest'",
         "Resize with mode='sinc'",
         "operator Det (2 nodes)",
         "operator Gelu at opset 19",

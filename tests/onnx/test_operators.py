@@ -137,6 +137,45 @@ def test_options_without_effect_are_ignored_in_silence(mode, coordinates):
     assert_as_onnxruntime("Resize", 19, [X, roi, NONE, ints(2, 4, 8, 11)], attributes)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("mode", "idle"),
+    [
+        ("nearest", {"antialias": 1, "exclude_outside": 1}),
+        ("linear", {"exclude_outside": 1}),
+        ("linear", {"keep_aspect_ratio_policy": "not_larger"}),
+    ],
+)
+def test_options_that_onnx_ignores_change_nothing(mode, idle):
+    inputs = [X, NONE, floats(1, 1, 0.6, 2)]
+    model, plain = (one_node("Resize", 19, inputs, {"mode": mode, **more}) for more in (idle, {}))
+    torch.testing.assert_close([sp.onnx.load(model)(torch.tensor(X))], run_onnxruntime(plain, X))
+
+
+def test_cropping_without_a_roi_takes_the_whole_image():
+    options = {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize"}
+    model = one_node("Resize", 19, [floats(0, 4), NONE, NONE, ints(5)], options)
+    assert sp.onnx.load(model)(torch.tensor([0.0, 4.0])).tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("Resize", 19, [NONE, floats(1, 1, 2, 2)], {}),
+        ("Resize", 19, [NONE, floats(2, 2)], {"axes": [2, 3], "mode": "linear"}),
+        ("Upsample", 9, [floats(1, 1, 2, 2)], {}),
+        ("RoiAlign", 16, [BOXES, IMAGES], {}),
+        ("ConvTranspose", 11, [normal(48, 2, 2, 2)], {}),
+        ("GridSample", 16, [normal(2, 3, 3, 2)], {}),
+    ],
+    ids=name_of,
+)
+def test_a_narrow_map_is_not_taken_for_channels_last(case):
+    operator, opset, others, attributes = case
+    assert_as_onnxruntime(operator, opset, [normal(2, 48, 64, 3), *others], attributes)
+
+
 def test_one_dimensional_deform_conv_with_whole_offsets_is_a_shifted_convolution():
     x, weight, mask = normal(2, 4, 9), normal(3, 4, 2), np.full((2, 2, 8), 0.5, np.float32)
     model = one_node("DeformConv", 19, [x, weight, 2 * mask, np.zeros(3, np.float32), mask], {})

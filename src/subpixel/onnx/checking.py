@@ -4,7 +4,6 @@ import contextlib
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -18,10 +17,10 @@ from subpixel.onnx.functions import STANDARD, opset_of
 from subpixel.onnx.names import FreeNames
 from subpixel.onnx.nodes import Graph, Node
 from subpixel.onnx.reading import DTYPES, read_attribute, type_name, unwrapped
+from subpixel.onnx.schemas import Schema, schema_of
 from subpixel.onnx.sizes import Sizes
 from subpixel.onnx.subgraphs import misfits
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 29  # other versions of an operator may mean something else
 _INFERENCE_ERRORS = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -84,8 +83,8 @@ class _Reader:
         return [node for proto in protos if (node := self._node(proto, names, ranks))]
 
     def _node(self, proto: NodeProto, names: ChainMap[str, str], ranks: ChainMap[str, int]) -> Node | None:
-        opset, schema = self._opset, _schema(proto, self._opset)
-        if opset is None or schema is None:
+        opset, schema = self._opset, schema_of(proto, self._opset)
+        if schema is None:
             prefix = "" if proto.domain in STANDARD else f"{proto.domain}."
             known = not prefix and proto.op_type in CONVERTERS
             self.problems[f"operator {prefix}{proto.op_type}" + (f" at opset {opset}" if known else "")] += 1
@@ -170,32 +169,17 @@ def _type_problems(graph: onnx.GraphProto, used: set[str]) -> Iterator[str]:
             yield f"sparse initializer {sparse.values.name!r}"
 
 
-def _schema(proto: onnx.NodeProto, opset: int | None) -> defs.OpSchema | None:
-    if opset is None or proto.domain not in STANDARD or proto.op_type not in CONVERTERS:
-        return None
-    try:
-        schema = defs.get_schema(proto.op_type, opset)
-    except defs.SchemaError:
-        return None
-    is_outdated = opset < OLDEST_OPSET and (
-        defs.get_schema(proto.op_type, OLDEST_OPSET).since_version != schema.since_version
-    )
-    return None if is_outdated or schema.since_version > NEWEST_OPSET else schema
-
-
 def _parse(
-    proto: onnx.NodeProto, schema: defs.OpSchema, opset: int, ranks: Mapping[str, int], path: Path | None
+    proto: onnx.NodeProto, schema: Schema, opset: int | None, ranks: Mapping[str, int], path: Path | None
 ) -> tuple[Node, list[str]]:
     """A node, and what is unsupported about it."""
-    converter, faults = CONVERTERS[proto.op_type], []
-    declared: dict[str, Any] = schema.attributes
-    given = {name: entry.default_value for name, entry in declared.items() if entry.default_value.type}
+    converter, faults, given = CONVERTERS[schema.operator], [], dict(schema.defaults)
     given.update((attribute.name, attribute) for attribute in proto.attribute)
     attributes = {}
     for name, attribute in given.items():
-        if name not in declared or name not in converter.parameters:
+        if name not in schema.types or name not in converter.parameters:
             faults.append(f"attribute {name}")
-        elif attribute.type != declared[name].type.value:
+        elif attribute.type not in schema.types[name]:
             faults.append(f"attribute {name} of type {AttributeProto.AttributeType.Name(attribute.type)}")
         elif attribute.type == AttributeProto.TENSOR and attribute.t.data_type not in DTYPES:
             faults.append(f"a {name} of type {type_name(attribute.t.data_type)}")
@@ -203,15 +187,15 @@ def _parse(
             attributes[name] = read_attribute(attribute, path)
             if not converter.accepts(name, attributes[name]):
                 faults.append(f"{name}={attributes[name]!r}")
-    faults += [
-        f"no attribute {name}" for name, entry in declared.items() if entry.required and name not in given
-    ]
+    faults += [f"no attribute {name}" for name in schema.required if name not in given]
 
     inputs, outputs = _without_trailing_blanks(proto.input), _without_trailing_blanks(proto.output)
     if proto.op_type == "Loop":  # its count and condition may both be omitted
         inputs += [""] * (2 - len(inputs))
-    if not schema.min_input <= len(inputs) <= schema.max_input or len(outputs) > schema.max_output:
+    if not schema.min_inputs <= len(inputs) <= schema.max_inputs or len(outputs) > schema.max_outputs:
         faults.append(f"{len(inputs)} inputs and {len(outputs)} outputs")
+    elif schema.operator != proto.op_type and "" in inputs[: schema.min_inputs]:
+        faults.append("an omitted input that is required")
     context = {"opset": opset, "outputs": len(outputs)}
     if converter.objection and not faults:
         known = {slot: ranks[name] for slot, name in enumerate(inputs) if name in ranks}
@@ -222,7 +206,7 @@ def _parse(
         attributes["seed"] = np.random.RandomState(attributes["seed"] % 2**32)
     if proto.op_type == "ConstantOfShape" and "value" in attributes:
         attributes["value"] = Sizes.of(attributes["value"].tolist(), attributes["value"].dtype)
-    return Node(proto.op_type, order.label(proto), inputs, outputs, attributes), faults
+    return Node(schema.operator, order.label(proto), inputs, outputs, attributes), faults
 
 
 def _without_trailing_blanks(names: Sequence[str]) -> list[str]:

@@ -22,7 +22,14 @@ from subpixel.onnx.subgraphs import linked, walk
 from subpixel.onnx.weights import differentiable, is_weight_like, of_layers, trainable_among
 
 _CPU = torch.device("cpu")
-_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
+_LAYERS = (
+    *("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"),
+    *(
+        "com.microsoft.ConvTransposeWithDynamicPads",
+        "mmcv.MMCVDeformConv2d",
+        "mmcv.MMCVModulatedDeformConv2d",
+    ),
+)
 
 
 def load(
@@ -70,8 +77,8 @@ def load(
         for node, slot, name in frozen_reads:
             if marks.get(name) and (node.outputs[0], name) not in foreign:
                 node.inputs[slot] = name
-    used = _read_by(nodes, names).keys() - recomputed
-    constants = {name: tensor for name, tensor in constants.items() if name in used}
+    kept = _read_by(nodes, names).keys() - recomputed
+    constants = {name: tensor for name, tensor in constants.items() if name in kept}
 
     # Every state_dict holds the weights. What else is learned, an older one lacks.
     flow = list(linked(nodes))
@@ -122,7 +129,8 @@ def _fold(
         return name in trainable and is_weight_like(constants[name])
 
     weights = set(filter(is_weight, constants))
-    layer_weights = {name for node in walk(nodes) if node.operator in _LAYERS for name in node.inputs[1:]}
+    layers = (node for node in walk(nodes) if node.operator in _LAYERS)
+    layer_weights = {name for node in layers for name in node.inputs[1:]}
 
     def folds(node: Node, may_not_run: bool) -> bool:
         for graph in node.graphs.values():

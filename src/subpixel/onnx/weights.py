@@ -11,7 +11,14 @@ from subpixel.onnx.converters.table import Role
 from subpixel.onnx.nodes import Node
 from subpixel.onnx.reading import DTYPES
 
-_CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv")
+# The inputs that are the weight and the bias.
+_AFFINE = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
+    **dict.fromkeys(("DeformConv", "com.microsoft.ConvTransposeWithDynamicPads"), (1, 3)),
+    "mmcv.MMCVDeformConv2d": (2, 3),
+    "mmcv.MMCVModulatedDeformConv2d": (3, 4),
+}
+_INSTANCE_NORMS = ("InstanceNormalization", "mmdeploy.TRTInstanceNormalization")
 _NORMS = tuple(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS"))
 _PRODUCTS = ("Einsum", "MatMul")
 _REARRANGING = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -138,9 +145,9 @@ class _Flow:
     def places(self, node: Node) -> Iterator[tuple[str, _Form]]:
         """The inputs of ``node`` that are a layer's weight, if they are stored in the right form."""
         operator, inputs = node.operator, node.inputs
-        if operator in (*_CONVOLUTIONS, "Gemm"):
-            bias = 3 if operator == "DeformConv" else 2
-            yield inputs[1], _Form.ANY
+        if operator in _AFFINE:
+            weight, bias = _AFFINE[operator]
+            yield inputs[weight], _Form.ANY
             if len(inputs) > bias and inputs[bias]:
                 yield inputs[bias], _Form.VECTOR
             else:
@@ -170,7 +177,7 @@ class _Flow:
         return any(self._is_normalised(name) for name in node.inputs)
 
     def _is_normalised(self, name: str) -> bool:
-        if self._made_by(name, "InstanceNormalization"):
+        if self._made_by(name, *_INSTANCE_NORMS):
             return True
         if (product := self._made_by(name, "Mul")) and self.varying.issuperset(product.inputs):
             return any(self._divides_by_root(factor) for factor in product.inputs)

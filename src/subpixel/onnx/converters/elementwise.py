@@ -1,6 +1,7 @@
 """Arithmetic, logic and activations."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -35,7 +36,12 @@ def _comparison(function: Elementwise, wrap: bool = False) -> Elementwise:
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+    if a.is_floating_point():
+        return a / b
+    if not b.dtype.is_signed or is_exporting():
+        return torch.div(a, b, rounding_mode="trunc")
+    # The processor stops the program if the lowest integer is divided by −1.
+    return torch.where(b == -1, -a, torch.div(a, b.where(b != -1, 1), rounding_mode="trunc"))
 
 
 def _sum(*inputs: Tensor) -> Tensor:
@@ -53,7 +59,11 @@ def _power(base: Tensor, exponent: Setting) -> Tensor:
         return torch.pow(base, exponent)
     # Neither may take the other's type, which can be narrower.
     wide = real(base) if base.is_floating_point() or exponent.is_floating_point() else base.long()
-    return torch.pow(wide, exponent.to(wide.dtype)).to(base.dtype)
+    result = torch.pow(wide, exponent.to(wide.dtype)).to(base.dtype)
+    if base.is_floating_point() or not exponent.is_floating_point():
+        return result
+    is_whole = (exponent >= 0) & (exponent % 1 == 0)  # then no float need hold the result
+    return torch.where(is_whole, _power(base, exponent.where(is_whole, 0).long()), result)
 
 
 def _modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
@@ -78,7 +88,14 @@ def _is_infinite(x: Fixed, *, detect_negative: int, detect_positive: int) -> Ten
 
 def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
     wide = real(x)
-    return torch.where(wide < -lambd, wide + bias, torch.where(wide > lambd, wide - bias, 0)).to(x.dtype)
+    if x.is_floating_point():
+        return torch.where(wide < -lambd, wide + bias, torch.where(wide > lambd, wide - bias, 0)).to(x.dtype)
+
+    def moved(step: float) -> Tensor:
+        """The truncated sum, in which every bit of ``x`` counts."""
+        return x.long() + math.floor(step) + ((wide + step < 0) & (step % 1 != 0))
+
+    return torch.where(wide < -lambd, moved(bias), torch.where(wide > lambd, moved(-bias), 0)).to(x.dtype)
 
 
 @converts("Gelu")

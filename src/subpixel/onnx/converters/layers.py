@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from subpixel.onnx.converters.reductions import norm
 from subpixel.onnx.converters.shapes import pad_constant
 from subpixel.onnx.converters.table import Ints, Statistic, axis_index, converts, scalar
 from subpixel.onnx.converters.widening import HALVES, in_float32, modular, real
@@ -166,8 +167,8 @@ def mean_variance_norm(x: Tensor, *, axes: Ints, epsilon: float = 1e-9) -> Tenso
 @converts("LpNormalization")
 @in_float32
 def lp_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
-    norm = torch.linalg.vector_norm(x, p, axis, keepdim=True)
-    return x / torch.where(norm == 0, 1, norm)
+    length = norm(x, p, [axis], True)
+    return x / torch.where(length == 0, 1, length)
 
 
 @converts("LRN")

@@ -10,8 +10,10 @@ from torch import Tensor
 from subpixel.frameworks.torch.releases import is_exporting
 from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, register_all, scalar
 from subpixel.onnx.converters.widening import in_float32, modular, real, signed, with_unsigned
+from subpixel.onnx.sizes import is_known
 
 Reduce = Callable[[Tensor, Ints, bool], Tensor]
+_LONG = 2**14  # terms, past which a plain sum in float32 loses digits
 
 
 def _reduction(reduce: Reduce) -> Callable[..., Tensor]:
@@ -50,6 +52,29 @@ def _sum(x: Tensor, axes: Ints, keep: bool) -> Tensor:
     return x.sum(axes, keep)
 
 
+@with_unsigned
+def _mean(x: Tensor, axes: Ints, keep: bool) -> Tensor:
+    count = math.prod([x.shape[axis] for axis in axes])
+    if x.is_floating_point() or count == 0:
+        return real(x).mean(axes, keep)
+    # Quotients and remainders add up without overflow, and without a float that would lose bits.
+    rest = (x.long() % count).sum(axes, keep)
+    floor = (x.long() // count).sum(axes, keep) + rest // count
+    return floor + ((floor < 0) & (rest % count != 0))
+
+
+def norm(x: Tensor, p: int, axes: Ints, keep: bool) -> Tensor:
+    """PyTorch's own norm adds one term after another, which costs a long axis several digits."""
+    if not is_known(math.prod([x.shape[axis] for axis in axes]) > _LONG):
+        return torch.linalg.vector_norm(x, p, axes, keep)
+    return root((x.abs() ** p).sum(axes, keep), p)
+
+
+def root(sums: Tensor, p: int) -> Tensor:
+    """It has no slope at 0, and gets a gradient of 0 there."""
+    return torch.where(sums == 0, 0, torch.where(sums == 0, 1, sums) ** (1 / p))
+
+
 def _product(x: Tensor, axes: Ints, keep: bool) -> Tensor:
     for axis in sorted((axis_index(axis, x.ndim) for axis in axes), reverse=True):
         x = x.prod(axis, keep)
@@ -58,11 +83,11 @@ def _product(x: Tensor, axes: Ints, keep: bool) -> Tensor:
 
 _REDUCTIONS: dict[str, Reduce] = {
     "ReduceL1": lambda x, axes, keep: _sum(x.abs() if x.dtype.is_signed else x, axes, keep),
-    "ReduceL2": lambda x, axes, keep: torch.linalg.vector_norm(real(x), 2, axes, keep),
+    "ReduceL2": lambda x, axes, keep: norm(real(x), 2, axes, keep),
     "ReduceLogSum": lambda x, axes, keep: real(x).sum(axes, keep).log(),
     "ReduceLogSumExp": lambda x, axes, keep: real(x).logsumexp(axes, keep),
     "ReduceMax": _extreme(largest=True),
-    "ReduceMean": lambda x, axes, keep: real(x).mean(axes, keep),
+    "ReduceMean": _mean,
     "ReduceMin": _extreme(largest=False),
     "ReduceProd": modular(in_float32(_product)),
     "ReduceSum": _sum,
@@ -100,6 +125,13 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return (shifted - terms.sum(axis, keepdim=True).log1p()).to(x.dtype)
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    """Along any axis but the last, PyTorch adds one term after another, which costs a long one its digits."""
+    if is_known(x.shape[axis] > _LONG):
+        return x.movedim(axis, -1).softmax(-1).movedim(-1, axis)
+    return x.softmax(axis)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
@@ -116,7 +148,7 @@ register_all(
         "ArgMin": _position(torch.argmin),
         "Hardmax": _along_axis(_hardmax),
         "LogSoftmax": _along_axis(_log_softmax),
-        "Softmax": _along_axis(torch.softmax),
+        "Softmax": _along_axis(_softmax),
         "TopK": with_unsigned(_top_k),
     }
 )

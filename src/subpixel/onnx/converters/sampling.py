@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from subpixel.onnx.converters.shapes import pad_constant
-from subpixel.onnx.converters.table import Fixed, Ints, converts
+from subpixel.onnx.converters.table import Fixed, Floats, Ints, converts
 from subpixel.onnx.converters.widening import blend, in_float32
 from subpixel.onnx.converters.windows import AutoPad, Window, at_most, kernel_of
 from subpixel.onnx.sizes import is_known
@@ -17,7 +17,6 @@ from subpixel.ops.deform_conv import FUNCTIONS as DEFORM_CONVS
 from subpixel.ops.resize import resize
 from subpixel.ops.roi_align import roi_align
 
-Floats = list[float]
 Coordinates = Literal[
     "half_pixel",
     "half_pixel_symmetric",
@@ -31,9 +30,11 @@ Coordinates = Literal[
 
 def _resized(x: Tensor, **options: Any) -> Tensor:
     """Our operator, on every type."""
-    if options["mode"] == "nearest" or x.dtype == torch.uint8:
-        return resize(x, **options)
-    return blend(functools.partial(resize, **options), x)
+
+    def function(values: Tensor) -> Tensor:
+        return resize(values, data_format="NCHW", **options)
+
+    return function(x) if options["mode"] == "nearest" else blend(function, x)
 
 
 @converts("Upsample")
@@ -49,14 +50,12 @@ def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -
         ("floor", [axis for axis, scale in enumerate(scales) if scale > 1]),
     ):
         if axes:
-            x = resize(x, scales=[scales[axis] for axis in axes], axes=axes, nearest_mode=rounding, **rule)
+            x = _resized(x, scales=[scales[axis] for axis in axes], axes=axes, nearest_mode=rounding, **rule)
     return x
 
 
 def _resize_objection(node: Mapping[str, Any]) -> str | None:
-    if node["mode"] == "cubic" and node["opset"] < 11:
-        return "mode='cubic' before opset 11"
-    return "antialias with mode='nearest'" if node.get("antialias") and node["mode"] == "nearest" else None
+    return "mode='cubic' before opset 11" if node["mode"] == "cubic" and node["opset"] < 11 else None
 
 
 @converts("Resize", objection=_resize_objection)
@@ -79,21 +78,24 @@ def resize_node(
 ) -> Tensor:
     if opset < 11:  # the second input is the scales
         return upsample(x, roi or [], mode="nearest" if mode == "nearest" else "linear")
-    # The standard lets a node hold options that have no effect. Our operator warns of those.
+    # The standard lets a node hold options that have no effect. Our operator refuses those.
+    axes = axes or list(range(x.ndim))
     options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": coordinate_transformation_mode}
     if mode == "nearest":
         options.update(nearest_mode=nearest_mode)
-    else:
-        options.update(exclude_outside=bool(exclude_outside), antialias=bool(antialias))
+    elif antialias:
+        options.update(antialias=True)
+    if exclude_outside and (mode == "cubic" or "antialias" in options):
+        options.update(exclude_outside=True)
     if mode == "cubic":
         options.update(cubic_coeff_a=cubic_coeff_a)
     if coordinate_transformation_mode == "tf_crop_and_resize":
-        options.update(roi=roi or None, extrapolation_value=extrapolation_value)
+        options.update(
+            roi=roi or [0.0] * len(axes) + [1.0] * len(axes), extrapolation_value=extrapolation_value
+        )
     if sizes:
         options.update(keep_aspect_ratio_policy=keep_aspect_ratio_policy)
-    return _resized(
-        x, sizes=sizes or None, scales=scales or None, axes=axes or list(range(x.ndim)), **options
-    )
+    return _resized(x, sizes=sizes or None, scales=scales or None, axes=axes, **options)
 
 
 @converts("RoiAlign")
@@ -111,15 +113,18 @@ def roi_align_node(
     spatial_scale: float,
 ) -> Tensor:
     dtype = torch.promote_types(rois.dtype, torch.float32)
-    return roi_align(
-        x,
-        torch.cat([batch_indices[:, None].to(dtype), rois.to(dtype)], 1),
-        (output_height, output_width),
-        spatial_scale,
-        sampling_ratio,
-        aligned=coordinate_transformation_mode == "half_pixel",
-        mode="onnx_max" if mode == "max" else mode,
+    boxes = torch.cat([batch_indices[:, None].to(dtype), rois.to(dtype)], 1)
+    aligned, pooling = coordinate_transformation_mode == "half_pixel", "onnx_max" if mode == "max" else mode
+    return pool_boxes(
+        x, boxes, (output_height, output_width), spatial_scale, sampling_ratio, aligned, pooling
     )
+
+
+def pool_boxes(
+    x: Tensor, boxes: Tensor, size: tuple[int, int], scale: float, ratio: int, aligned: int, mode: str
+) -> Tensor:
+    """RoI Align of rows that start with an image's index."""
+    return roi_align(x, boxes, size, scale, ratio, bool(aligned), mode=mode, data_format="NCHW")
 
 
 def _one_row_high(window: Window) -> Window:
@@ -154,7 +159,9 @@ def deform_conv(
             f"group={group} and offset_group={offset_group} contradict the shapes of input "
             f"{tuple(x.shape)}, weight {tuple(weight.shape)} and offset {tuple(offset.shape)}"
         )
-    return DEFORM_CONVS[rank](x, offset, weight, bias, window.strides, _sides(window), window.dilations, mask)
+    return DEFORM_CONVS[rank](
+        x, offset, weight, bias, window.strides, _sides(window), window.dilations, mask, data_format="NCHW"
+    )
 
 
 @converts("ConvTranspose", objection=at_most(3))
@@ -190,6 +197,26 @@ def conv_transpose(
     return _transpose(x, weight, bias, window, group)
 
 
+@converts("com.microsoft.ConvTransposeWithDynamicPads", objection=at_most(3))
+def conv_transpose_with_pads(
+    x: Tensor,
+    weight: Tensor,
+    pads: Ints | None = None,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    return conv_transpose(
+        x, weight, bias, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape,
+        output_padding=output_padding, pads=pads, strides=strides,
+    )  # fmt: skip
+
+
 def _transpose(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
     """A transposed convolution in which a negative high padding extends the result."""
     strides, dilations = window.strides, window.dilations
@@ -199,14 +226,15 @@ def _transpose(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, g
         return _transpose_then_crop(x, weight, bias, window, groups)
     padding = [(begin, max(end, 0)) for begin, end in _sides(window)]
     extra = [max(-end, 0) for end in window.ends]
-    return conv_transpose2d(x, weight, bias, strides, padding, extra, groups, dilations)
+    return conv_transpose2d(x, weight, bias, strides, padding, extra, groups, dilations, data_format="NCHW")
 
 
 @in_float32
 def _transpose_then_crop(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int
 ) -> Tensor:
-    function = conv_transpose2d if x.ndim == 4 else window.function("conv_transpose")
+    ours = functools.partial(conv_transpose2d, data_format="NCHW")
+    function = ours if x.ndim == 4 else window.function("conv_transpose")
     full = function(x, weight, None, window.strides, 0, 0, groups, window.dilations)
     result = pad_constant(full, [-begin for begin in window.begins], [-end for end in window.ends])
     return result if bias is None else result + bias.reshape(-1, *[1] * (x.ndim - 2))

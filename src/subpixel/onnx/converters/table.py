@@ -8,6 +8,8 @@
 - Attributes arrive by keyword, with the defaults of the model's opset filled in. An attribute that
   later opsets turned into an input is thus one parameter. ``Literal`` lists the supported values.
   A subgraph arrives as a ``Body``, to call.
+- An operator of another domain is named ``domain.Name``. The signature is then its only schema: attributes
+  are keyword-only, with their types and defaults, and a tuple for the result counts the outputs.
 - Keywords named in ``CONTEXT`` come from the loader, or from the running module.
 """
 
@@ -36,6 +38,7 @@ Setting = Annotated[Tensor, Role.SETTING]
 Statistic = Annotated[Tensor, Role.STATISTIC]
 Passed = Annotated[Any, Role.PASSED]
 Ints = list[int]
+Floats = list[float]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # From a node's attributes, its context and the ranks of its constant inputs: what is unsupported.

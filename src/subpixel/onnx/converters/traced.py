@@ -21,6 +21,12 @@ def is_symbolic(number: Any) -> bool:
     return isinstance(number, (torch.SymBool, SymInt, torch.SymFloat))
 
 
+def refuse_tracing(operator: str) -> None:
+    """For an operator whose steps depend on its boxes. A trace would keep the example's for every input."""
+    if torch.jit.is_tracing() or releases.is_exporting():
+        raise NotImplementedError(f"{operator} cannot be traced or exported again")
+
+
 class _WithoutConstants(TorchFunctionMode):
     """Spells ``torch.tensor`` as operators, since an exported subgraph cannot store a tensor."""
 

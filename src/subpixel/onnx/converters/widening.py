@@ -75,20 +75,37 @@ def by_parts(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.complex(function(x.real), function(x.imag) - function(torch.zeros_like(x.imag)))
 
 
-def blend(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Apply a weighted average to any type. Integers are rounded to even, and saturate."""
+def blend(function: Callable[[Tensor], Tensor], x: Tensor, truncate: bool = False) -> Tensor:
+    """Apply a weighted average to any type. Integers are rounded to even or truncated, and saturate."""
     if x.is_floating_point() or x.is_complex():
         return by_parts(function, x)
-    result = function(x.double()).round()
+    if x.dtype.itemsize == 8:
+        return _blend_halves(function, x, truncate)
+    result = _snapped(function(x.double()))
     if x.dtype == torch.bool:
-        return result > 0
+        return result != 0 if truncate else result.round() > 0
     limits = torch.iinfo(x.dtype)
-    inside = result.clamp(float(limits.min), math.nextafter(float(limits.max + 1), 0)).to(x.dtype)
-    if limits.bits < 64:
-        return inside
-    # No float64 equals the largest value, whose bits are those of this int64.
-    largest = limits.max if x.dtype == torch.int64 else -1
-    return inside.to(torch.int64).masked_fill(result >= float(limits.max), largest).to(x.dtype)
+    return (result.trunc() if truncate else result.round()).clamp(limits.min, limits.max).to(x.dtype)
+
+
+def _blend_halves(function: Callable[[Tensor], Tensor], x: Tensor, truncate: bool) -> Tensor:
+    """No float holds 64 bits, so the high and the low 32 are averaged apart."""
+    unit, bits = 2**32, x.to(torch.int64)
+    high = torch.div(bits, unit, rounding_mode="trunc") if x.dtype.is_signed else (bits >> 32) & (unit - 1)
+    low = _snapped(function((bits - high * unit).double()))
+    high = _snapped(function(high.double()) - function(torch.zeros_like(x, dtype=torch.float64)))
+    high, low = high.round(), low + (high - high.round()) * unit
+    low = torch.where(high * unit + low < 0, low.ceil(), low.floor()) if truncate else low.round()
+    high, low = high + (low / unit).floor(), low.remainder(unit)
+    bottom = -unit // 2 if x.dtype.is_signed else 0
+    low = low.masked_fill(high < bottom, 0).masked_fill(high >= bottom + unit, unit - 1)
+    return (high.clamp(bottom, bottom + unit - 1).long() * unit + low.long()).to(x.dtype)
+
+
+def _snapped(x: Tensor) -> Tensor:
+    """A whole number or a half where only the rounding of the weights keeps a float64 from one."""
+    near = (2 * x).round() / 2
+    return torch.where((x - near).abs() <= 2**-46 * near.abs().clamp(min=1), near, x)
 
 
 def within(number: Any, dtype: torch.dtype) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from subpixel.onnx.converters.reductions import norm, root
 from subpixel.onnx.converters.shapes import pad_constant
 from subpixel.onnx.converters.table import Ints, converts, register_all
 from subpixel.onnx.converters.widening import in_float32
@@ -203,7 +204,7 @@ def lp_pool(
 ) -> Tensor:
     window = Window.of(kernel_shape, strides, dilations, pads).over(x, auto_pad)
     sums = window.sums(pad_constant(x.abs() ** p, window.begins, window.pooled_ends(x, ceil_mode)))
-    return torch.where(sums == 0, 0, torch.where(sums == 0, 1, sums) ** (1 / p))  # a root has no slope at 0
+    return root(sums, p)
 
 
 def _spatial(x: Tensor) -> Ints:
@@ -215,7 +216,7 @@ def _spatial(x: Tensor) -> Ints:
 register_all(
     {
         "GlobalAveragePool": lambda x: x.mean(_spatial(x), keepdim=True),
-        "GlobalLpPool": in_float32(lambda x, *, p: torch.linalg.vector_norm(x, p, _spatial(x), keepdim=True)),
+        "GlobalLpPool": in_float32(lambda x, *, p: norm(x, p, _spatial(x), True)),
         "GlobalMaxPool": lambda x: x.amax(_spatial(x), keepdim=True),
     }
 )
