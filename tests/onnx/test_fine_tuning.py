@@ -171,7 +171,16 @@ def test_without_marks_the_layers_train():
     found, expected = gradients(module, image), gradients(original, image)
     for name in "conv_weight", "conv_bias", "linear_weight", "linear_bias":
         torch.testing.assert_close(found.pop(name), expected[name])
-    assert sorted(gradient.shape for gradient in found.values()) == [(3, 3, 1, 1), (4, 4)]  # like layers
+    assert found.keys() == {"basis"}  # nothing tells this buffer from a linear layer
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_normalisation_without_weights_gains_none(frozen):
+    layers = nn.Conv2d(3, 4, 1), nn.InstanceNorm2d(4), nn.LayerNorm(3, elementwise_affine=False)
+    original = nn.Sequential(*layers[: 1 if frozen else 3]).eval()
+    source = torch.jit.freeze(torch.jit.script(original)) if frozen else original
+    module = sp.onnx.load(exported(source, (torch.randn(2, 3, 2, 3),)))
+    assert torch.equal(contents(module.parameters()), contents(original.parameters()))
 
 
 @DYNAMO

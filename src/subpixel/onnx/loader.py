@@ -164,9 +164,10 @@ def _fold(
                 or (node.operator == "Constant" and not _is_whole_number(value))
             ):
                 weights.add(name)
-        if known := [marks[name] for name in given if name in marks]:
-            marks.update(dict.fromkeys(results, any(known)))
-        if any(known) and weights.isdisjoint([*given, *results]) and not reached.isdisjoint(results):
+        is_learned = any(marks.get(name) for name in given)
+        if is_learned or (given and all(name in marks for name in given)):
+            marks.update(dict.fromkeys(results, is_learned))
+        if is_learned and weights.isdisjoint([*given, *results]) and not reached.isdisjoint(results):
             recomputed.update(results)
             return False
         return True

@@ -2,7 +2,7 @@
 
 ONNX's ``training_info`` names the tensors that a step updates. PyTorch's default exporter writes the kind of
 each stored tensor, from which tensors its optimizer computed one, and which call each node came from.
-Other exporters write nothing of the kind.
+Its TorchScript exporter tells only what is in no ``state_dict``. Other exporters write nothing of the kind.
 """
 
 import re
@@ -18,6 +18,7 @@ _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SOURCES = "pkg.onnxscript.optimizer.folded_from"
 _CALL = "pkg.torch.onnx.fx_node"
+_DYNAMO_IR = 10  # the TorchScript exporter writes earlier versions of the format
 
 
 def read_marks(model: ModelProto) -> dict[str, bool]:
@@ -26,6 +27,9 @@ def read_marks(model: ModelProto) -> dict[str, bool]:
     if updated := {binding.key for info in model.training_info for binding in info.update_binding}:
         return {name: name in updated for name in defined(graph)}
     kinds, sources = _kinds(graph), _sources(graph)
+    if not kinds and model.producer_name == "pytorch" and model.ir_version < _DYNAMO_IR and graph.initializer:
+        # The module's state became the initializers. A frozen module has none, and weights in Constant nodes.
+        return {name: False for node in graph.node if node.op_type == "Constant" for name in node.output}
     marks = {name: any(kinds.get(part) for part in parts) for name, parts in sources.items() if kinds}
     marks.update(kinds)
     return {tensor.name: marks[tensor.name] for tensor in graph.initializer if tensor.name in marks}
