@@ -118,3 +118,27 @@ def test_only_operators_on_numpy_arrays_are_taken():
         sp.vjp(np.sin, np.zeros(3))
     with pytest.raises(TypeError, match="NumPy"):
         pulled(BASIC["interpolate"].to("torch"))
+
+
+@each(VARIANTS)
+def test_the_gradient_is_that_at_the_values_of_the_call(case):
+    case = case.to()
+    options = {
+        name: np.array(value) if name == "spatial_shapes" else value for name, value in case.options.items()
+    }
+    output, pullback = sp.vjp(case.function, **case.arrays, **options)
+    dy = incoming(output.shape)
+    expected = pullback(dy)
+    for array in (output, *case.arrays.values(), *options.values()):
+        if isinstance(array, np.ndarray):
+            array *= 5
+    assert_identical(pullback(dy), expected)
+
+
+def test_a_list_of_boxes_may_change_after_the_call():
+    case = make("roi_align", box_grad=True).to()
+    boxes = [case.arrays["boxes"][:2, 1:], case.arrays["boxes"][2:, 1:]]
+    output, pullback = sp.vjp(sp.roi_align, case.arrays["input"], boxes, **case.options)
+    expected = pullback(output)
+    boxes.pop()[...] = 0
+    assert_identical(pullback(output), expected)

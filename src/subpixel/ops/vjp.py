@@ -35,7 +35,7 @@ def vjp(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Array, Ca
     - ``"null"``: do not compute it; it is not in the dict.
 
     Boxes have a gradient only with ``box_grad=True``; a list of boxes gets a list. The pullback may
-    be called many times. It reads the arguments again, so leave them unchanged until then.
+    be called many times. It keeps copies of what it needs, so the arguments and the result may be changed.
     """
     while isinstance(fn, functools.partial):
         args, kwargs = (*fn.args, *args), fn.keywords | kwargs
@@ -57,24 +57,35 @@ def vjp(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Array, Ca
     call = BINDERS[fn](**bound.arguments)
     if call.framework.dtype_name(first) not in check.FLOATS:
         raise TypeError(f"{name} must be a float array to have a gradient, got {first.dtype}")
+    if "cpu" not in call.operator.backends:
+        raise RuntimeError(
+            f"{call.operator.name} has no CPU kernels, and so no gradients for NumPy: use PyTorch or JAX"
+        )
     result = call.framework.run(call)
     return result, _Pullback(call, bound.arguments, result.shape)
 
 
 class _Pullback:
     def __init__(self, call: Call, arguments: dict[str, Any], shape: tuple[int, ...]) -> None:
-        self._call, self._shape = call, shape
+        self._shape = shape
         self._operands = {
             operand.name: operand for operand in call.operator.operands if operand.name in arguments
         }
         self._arguments = {
-            name: arguments[name]
+            name: _outline(arguments[name])
             for name, operand in self._operands.items()
             if arguments[name] is not None
             and call.arrays[call.operator.operands.index(operand)] is not None
             and operand.role is not Role.CONSTANT
             and (operand.switch is None or arguments[operand.switch])
         }
+        # A source is read only for the gradients of the positions.
+        moves = any(self._operands[name].role is Role.POSITION for name in self._arguments)
+        arrays = [
+            _outline(array) if array is None or (operand.role is Role.SOURCE and not moves) else _copy(array)
+            for operand, array in zip(call.operator.operands, call.arrays, strict=True)
+        ]
+        self._call = call._replace(arrays=tuple(arrays))
 
     def __call__(
         self, dy: Array, req: Mapping[str, str] | None = None, out: Mapping[str, Any] | None = None
@@ -132,6 +143,21 @@ class _Pullback:
                 raise ValueError(f"req[{name!r}] is 'add', which needs a buffer in out[{name!r}]")
             requests[name] = request
         return requests
+
+
+def _outline(value: Any) -> Any:
+    """An array or a list of them, with the shapes and dtypes that they have now. The values may change."""
+    if isinstance(value, (list, tuple)):
+        return [*map(_outline, value)]
+    return None if value is None else value.view()
+
+
+def _copy(array: Array) -> Array:
+    """A copy in the same memory order. An axis that is broadcast stays so."""
+    import numpy as np
+
+    stored = np.asarray(array)[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(stored.copy("K"), array.shape) if stored.size < array.size else stored.copy("K")
 
 
 def _parts(value: Any) -> list[Any]:
