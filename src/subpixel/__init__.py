@@ -5,10 +5,12 @@ The public API is ``__all__`` here and in ``ndimage``, ``nn``, ``onnx``, ``testi
 """
 
 import importlib
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from subpixel.compat import patch, patch_report, unpatch
+from subpixel.core import first_use
 from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
@@ -59,6 +61,8 @@ _SUBMODULES = ("distributed", "ndimage", "nn", "onnx", "sparse", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:
+    if name == "ndimage" and f"{__name__}.{name}" not in sys.modules:  # This may be part of a first call.
+        return first_use.module(f"{__name__}.{name}")
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -171,3 +171,39 @@ def test_pytorch_trains_a_channels_last_layer_unless_our_kernels_are_forced(kern
     torch.testing.assert_close(
         *[torch.autograd.grad(y, (x, weight), grad) for y in (hosted, ours)], rtol=1e-4, atol=2e-3
     )
+
+
+def filled(operator, image, fill):
+    """A result that holds nothing but ``fill``."""
+    if operator == "warp":
+        return sp.warp(image, image[:, :2] + 100, fill=fill)
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "roi": (2, 2, 3, 3)}
+    return sp.resize(image, (4, 5), mode="linear", extrapolation_value=fill, **crop)
+
+
+@pytest.mark.parametrize("operator", ["warp", "resize"])
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_each_new_nan_is_the_same_option(ones, operator):
+    image, nans = ones((1, 2, 6, 7)), [float("nan") for _ in range(8)]
+    for index, nan in enumerate(nans):
+        if index == 4:
+            before = len(cache._values)
+        assert np.isnan(np.asarray(filled(operator, image, nan))).all()
+    assert len(cache._values) == before
+
+
+@pytest.mark.parametrize("operator", ["warp", "resize"])
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_a_fill_of_zero_keeps_its_sign(ones, operator):
+    image = ones((1, 2, 6, 7))
+    for fill in [0.0] * 4 + [-0.0] * 4 + [0.0]:
+        assert (np.signbit(np.asarray(filled(operator, image, fill))) == np.signbit(fill)).all()
+
+
+def test_autograd_notices_an_edit_after_a_repeated_call():
+    image, grid = torch.rand(1, 2, 6, 7), torch.rand(1, 3, 3, 2, requires_grad=True)
+    for _ in range(5):
+        result = sp.sample(image, grid)
+        image *= 2
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()

@@ -20,11 +20,14 @@ class Request(NamedTuple):
 
 def choose(request: Request) -> str:
     """The name of the operator's module that is to compute: "cpu", "gpu", "host" or "reference"."""
-    reasons = []
+    operator, reasons = request.operator, []
     for name in _ORDER.get(request.forced, _ORDER["auto"]):
-        reasons.append(_DECLINES[name](request))
+        # PyTorch's own kernel stands in for GPU kernels that an operator lacks.
+        module = "host" if name == "gpu" and name not in operator.backends else name
+        is_listed = module in operator.backends
+        reasons.append(_DECLINES[name](request) if is_listed else f"has no implementation of {operator.name}")
         if reasons[-1] is None:
-            return name if name in request.operator.backends else "host"
+            return module
     raise RuntimeError(f"backend {request.forced!r} {reasons[0]}")
 
 
@@ -35,7 +38,7 @@ def _cpu(request: Request) -> str | None:
 def _host(request: Request) -> str | None:
     """PyTorch's own kernels, where they give our values and gradients."""
     operator = request.operator
-    if request.framework != "PyTorch" or "host" not in operator.backends or request.operands is None:
+    if request.framework != "PyTorch" or request.operands is None:
         return "has no such operator"
     return None if operator.module("host").serves(*request.operands, request.options) else "would differ"
 
@@ -43,6 +46,8 @@ def _host(request: Request) -> str | None:
 def _gpu(request: Request) -> str | None:
     if request.without_gpu is None:
         return f"takes PyTorch tensors, not {request.framework} arrays"
+    if request.device == "cpu" and request.forced != "triton":
+        return "takes CPU tensors only when it is forced"
     return request.without_gpu(request.forced == "triton")
 
 

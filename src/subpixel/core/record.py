@@ -2,11 +2,12 @@
 
 import enum
 import functools
-import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from subpixel.core import first_use
+from subpixel.core.floats import keyed_options
 from subpixel.core.layout import is_channels_last
 
 Array: TypeAlias = Any
@@ -63,23 +64,30 @@ class Operator:
     channels_last: Callable[[Any, Shape], bool] = lambda options, strides: is_channels_last(strides)
     # From the options and the result's rank, an axis along which items are independent, or None.
     item_axis: Callable[[Any, int], int | None] = lambda options, rank: 0
+    sizing: tuple[str, ...] = ("scales",)  # the options whose floats ``shape`` reads
+    solved: tuple[int, ...] = field(init=False)  # the operands whose gradients the backward kernel computes
+    read: tuple[int, ...] = field(init=False)  # the operands that the backward kernel reads
+    _by_role: dict[Role, tuple[int, ...]] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        roles = list(enumerate(operand.role for operand in self.operands))
+        by_role = {role: tuple(index for index, own in roles if own is role) for role in Role}
+        object.__setattr__(self, "_by_role", by_role)
+        object.__setattr__(
+            self, "solved", self.having(Role.SOURCE) or self.having(Role.LINEAR, Role.POSITION)
+        )
+        object.__setattr__(self, "read", self.having(Role.LINEAR, Role.POSITION, Role.CONSTANT))
 
     def module(self, name: str) -> Any:
         """A module of the operator's folder, which is imported on first use."""
+        if name not in self.backends and name != "samples":
+            raise RuntimeError(f"{self.name} needs the backend {name!r} here, but has only {self.backends}")
         return _module(self.package, name)
 
     def having(self, *roles: Role) -> tuple[int, ...]:
-        return _having(self, roles)
-
-    @functools.cached_property
-    def solved(self) -> tuple[int, ...]:
-        """The operands whose gradients the backward kernel computes."""
-        return self.having(Role.SOURCE) or self.having(Role.LINEAR, Role.POSITION)
-
-    @functools.cached_property
-    def read(self) -> tuple[int, ...]:
-        """The operands that the backward kernel reads."""
-        return self.having(Role.LINEAR, Role.POSITION, Role.CONSTANT)
+        if len(roles) == 1:
+            return self._by_role[roles[0]]
+        return tuple([index for index, operand in enumerate(self.operands) if operand.role in roles])
 
     def jet(self, operands: Sequence[Any]) -> int | None:
         """The operand that is a jet, if one is."""
@@ -121,7 +129,7 @@ class Step(NamedTuple):
 
     @classmethod
     def forward(cls, operator: Operator, options: Any, backend: str) -> "Step":
-        return cls(operator, options, backend, (True,) + (False,) * len(operator.operands))
+        return cls(operator, keyed_options(options), backend, (True,) + (False,) * len(operator.operands))
 
     @property
     def is_forward(self) -> bool:
@@ -142,10 +150,5 @@ def shapes_of(arrays: Sequence[Any]) -> list[Shape | None]:
 
 
 @functools.cache
-def _having(operator: Operator, roles: tuple[Role, ...]) -> tuple[int, ...]:
-    return tuple(index for index, operand in enumerate(operator.operands) if operand.role in roles)
-
-
-@functools.cache
 def _module(package: str, name: str) -> Any:
-    return importlib.import_module(f"{package}.{name}")
+    return first_use.module(f"{package}.{name}")

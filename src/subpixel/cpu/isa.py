@@ -4,6 +4,8 @@ import functools
 import os
 from typing import NamedTuple
 
+from subpixel.core import first_use
+
 
 class Isa(NamedTuple):
     name: str
@@ -40,6 +42,10 @@ def current() -> Isa:
     A narrower set than the host's is used as such. One that the host lacks only lends its vector
     width and register block, which LLVM then maps to the host's instructions.
     """
+    return first_use.run(_detected)
+
+
+def _detected() -> Isa:
     import llvmlite.binding as llvm
 
     try:

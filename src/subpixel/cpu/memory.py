@@ -85,8 +85,9 @@ class Scratch:
         size, self._wanted = self._wanted, 0
         if size <= KEEP_BYTES:
             self._block, self._size = None, 0
-            self._block = empty((size + _LINE,), np.uint8)
-            self._start, self._size = -(-address(self._block) // _LINE) * _LINE, size
+            block = empty((size + _LINE,), np.uint8)
+            # All at once, since a signal handler that calls us may have grown it meanwhile.
+            self._block, self._start, self._size = block, -(-address(block) // _LINE) * _LINE, size
 
 
 class _Local(threading.local):

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from subpixel import settings
+from subpixel.core import first_use
 from subpixel.cpu.records import Header, Post
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
@@ -56,12 +57,14 @@ def count() -> int:
 
 class Team(NamedTuple):
     parallel: Any
+    size: int
     thread_number: int  # the address of omp_get_thread_num
 
 
 def team() -> Team | None:
     """The host's team, if it is to be used."""
-    return _team(_host.library, os.getpid()) if _host.count and _host.count == count() else None
+    size, library = _host.count, _host.library  # read once, since a signal handler may make another call
+    return _team(library, size, os.getpid()) if size and size == count() else None
 
 
 def run(entry: Any, words: Any, workers: int, team: Team | None) -> None:
@@ -72,7 +75,7 @@ def run(entry: Any, words: Any, workers: int, team: Team | None) -> None:
     """
     address = words.buffer_info()[0]
     if team is not None:
-        team.parallel(entry, address, _host.count, 0)  # the whole team: another size would rebuild it
+        team.parallel(entry, address, team.size, 0)  # the whole team: another size would rebuild it
         return
     calls, helpers, posts, serve = _pool(_host.library, os.getpid())
     try:
@@ -111,7 +114,7 @@ def _yielding() -> int:
 
 
 @functools.cache
-def _team(library: str, process: int) -> Team | None:
+def _team(library: str, size: int, process: int) -> Team | None:
     if process != settings.IMPORTED_BY or _forked_before_import():
         return None
     try:
@@ -121,7 +124,7 @@ def _team(library: str, process: int) -> Team | None:
         return None
     parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     parallel.restype = None
-    return Team(parallel, ctypes.cast(number, ctypes.c_void_p).value or 0)
+    return Team(parallel, size, ctypes.cast(number, ctypes.c_void_p).value or 0)
 
 
 def _forked_before_import() -> bool:
@@ -138,6 +141,5 @@ def _pool(framework: str, process: int) -> tuple["queue.SimpleQueue[Any]", list[
 
     Not a ``ThreadPoolExecutor``, whose locks an exception from a signal handler can leave held.
     """
-    from subpixel.cpu import native  # it needs NumPy
-
+    native = first_use.module("subpixel.cpu.native")  # it needs NumPy
     return queue.SimpleQueue(), [], [], native.helper()

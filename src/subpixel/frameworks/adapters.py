@@ -4,12 +4,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from subpixel.core import first_use
 from subpixel.core.record import Array
 
 
 def of(name: str, array: Array, others: Iterable[Any] = ()) -> Any:
     """The adapter for ``array``. As in JAX itself, NumPy arrays go with JAX arrays among ``others``."""
     if _is(array, "torch", "Tensor"):
+        _load("subpixel.frameworks.torch.adapter")
         import subpixel.frameworks.torch.adapter as torch_adapter
 
         return torch_adapter
@@ -17,16 +19,24 @@ def of(name: str, array: Array, others: Iterable[Any] = ()) -> Any:
     if "jax" in sys.modules and any(
         _is(each, "jax", "Array") for each in (others if is_numpy else [array]) if each is not None
     ):
+        _load("subpixel.frameworks.jax.adapter")
         import subpixel.frameworks.jax.adapter as jax_adapter
 
         return jax_adapter
     if is_numpy:
+        _load("subpixel.frameworks.numpy")
         import subpixel.frameworks.numpy as numpy_adapter
 
         return numpy_adapter
     raise TypeError(
         f"{name} must be a NumPy array, a PyTorch tensor or a JAX array, got {type(array).__name__}"
     )
+
+
+def _load(name: str) -> None:
+    """Import a module safely, ahead of the import statement that ``torch.compile`` can follow."""
+    if is_concrete():
+        first_use.module(name)
 
 
 def _is(array: Any, package: str, kind: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from subpixel.core import cache
 from subpixel.core.call import Call
+from subpixel.core.floats import keyed
 from subpixel.core.record import Array
 from subpixel.cpu import threads
 
@@ -30,7 +31,7 @@ def identify(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     for value in (*args, *kwargs.values()):
         kind = type(value)
         if kind in _SCALARS:
-            parts += kind, value
+            parts += kind, keyed(value) if kind is float else value
         elif kind in ADAPTERS:
             parts.append(kind)
             arrays.append(value)

@@ -28,6 +28,7 @@ _OPTIONS = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
     "boundscheck": False,
+    "debug": False,
     "_nrt": False,
 }
 

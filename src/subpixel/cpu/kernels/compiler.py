@@ -1,12 +1,16 @@
 """Build one self-contained LLVM module, with a function ``entry``, for a kernel and its primitives."""
 
+import contextlib
 import pkgutil
 import re
+import threading
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
+from numba.core import config
 
 from subpixel.cpu.isa import Isa
 from subpixel.cpu.kernels import bridge, crew, move, vector
@@ -28,7 +32,8 @@ def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa
     kernel = pkgutil.resolve_name(name)
     float_type = types.float64 if real == "d" else types.float32
     signature = (*[bridge.numba_type(record, float_type) for record in records], types.int64)
-    kernel.compile(signature)
+    with _jit_enabled():
+        kernel.compile(signature)
     module = _parsed(_with_short_labels(kernel.inspect_llvm(signature)), machine)
 
     source = ir.Module()
@@ -38,6 +43,32 @@ def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa
             bridge.declared[needed.name].write(source, needed.name)
     module.link_in(_parsed(source, machine))
     return _optimised(module, machine)
+
+
+class _InOtherThreads:
+    """True in every thread but the one that made it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() != self._thread
+
+
+@contextlib.contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """``NUMBA_DISABLE_JIT`` is for the user's functions. It would also stop Numba from compiling ``min``."""
+    config.reload_config()  # Compiling would do so, and undo what follows.
+    settings = vars(config)
+    if not (disabled := settings["DISABLE_JIT"]):
+        yield
+        return
+    settings["DISABLE_JIT"] = ours = _InOtherThreads()
+    try:
+        yield
+    finally:
+        if settings["DISABLE_JIT"] is ours:
+            settings["DISABLE_JIT"] = disabled
 
 
 def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: tuple[type, ...]) -> None:

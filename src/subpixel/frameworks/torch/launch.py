@@ -1,13 +1,12 @@
 """Allocate a step's results and have the CPU or GPU kernels fill them."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from subpixel.core import cache
+from subpixel.core import cache, first_use
 from subpixel.core.record import Like, Step
 from subpixel.cpu import memory, threads
 from subpixel.frameworks import kernels
@@ -37,17 +36,11 @@ def allocate(step: Step, point: Slots) -> list[Any]:
 
 def run(backend: str, step: Step, point: Slots) -> list[Any]:
     if backend == "gpu":
-        return _replay().run(step, point, _allocate_checked, _fill)
+        replay = first_use.module("subpixel.frameworks.torch.replay")  # it imports Triton
+        return replay.run(step, point, _allocate_checked, _fill)
     results = _allocate_checked(step, point)
     _fill(backend, step, results, point)
     return results
-
-
-@functools.cache
-def _replay() -> Any:
-    import subpixel.frameworks.torch.replay as replay  # it imports Triton
-
-    return replay
 
 
 def _allocate_checked(step: Step, point: Slots) -> list[Any]:

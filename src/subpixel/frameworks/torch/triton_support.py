@@ -8,6 +8,8 @@ import warnings
 
 import torch
 
+from subpixel.core import first_use
+
 OLDEST_TRITON = (3, 5)  # the first with comprehensions in kernels
 OLDEST_GPU = 70  # before it, NVIDIA's atomics take no memory order
 
@@ -27,7 +29,7 @@ def why_not(device: torch.device, forced: bool) -> str | None:
 @functools.cache
 def _fault(device: torch.device) -> str | None:
     try:
-        triton = importlib.import_module("triton")
+        triton = first_use.run(importlib.import_module, "triton")
     except ImportError:
         return "needs the triton package"
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
@@ -38,8 +40,7 @@ def _fault(device: torch.device) -> str | None:
         return None
     if device.type == "cpu" and os.environ.get("SUBPIXEL_TRITON_HOST_TENSORS") != "1":
         return "cannot take tensors on device cpu: it needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"
-    import subpixel.gpu.device as gpu
-
+    gpu = first_use.module("subpixel.gpu.device")
     try:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             target = gpu.target()  # Triton builds its driver now, with the C compiler and Python.h
