@@ -201,7 +201,10 @@ for operator in ("deform_conv2d", "deform_attention", "interpolate", "roi_align"
         with (jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh)(mesh):
             placed = [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in zip(arrays, specs)]
             found = jax.block_until_ready(step(function)(*placed))
-        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            if operator in ("warp", "roi_align"):  # without jit, their numbers are one more operand
+                found = found, jax.block_until_ready(step(function).__wrapped__(*placed))
+        wanted = [expected] * 2 if operator in ("warp", "roi_align") else expected
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4, err_msg=f"{operator} {kind}")
         report[f"{operator} {kind}"] = sorted(set(batches))
 print(json.dumps(report))

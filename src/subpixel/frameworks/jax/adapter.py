@@ -7,16 +7,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import backend as platforms
 
 from subpixel import settings
 from subpixel.core import backends
 from subpixel.core.call import Call
+from subpixel.core.floats import keyed_options
 from subpixel.core.record import Array, Step
-from subpixel.frameworks.jax import ffi, primitives, sharding
+from subpixel.frameworks.jax import ffi, numbers, primitives, sharding
 
 KIND = "a JAX array"
 
-permute, ones_like = jnp.transpose, jnp.ones_like
+ones_like = jnp.ones_like
+
+
+def _kept(array: Any) -> Any:
+    """A NumPy array is copied, since JAX may read its memory long after the call has returned."""
+    return np.array(array) if isinstance(array, np.ndarray) else array
+
+
+def permute(array: Array, axes: Sequence[int]) -> Array:
+    return jnp.transpose(_kept(array), axes)
 
 
 def stop_gradient(array: Array) -> Array:
@@ -49,29 +60,55 @@ def cast(array: Array, dtype: str) -> Array:
 
 def integers(items: Any) -> Array:
     with jax.ensure_compile_time_eval():  # so that they can be checked under jit too
-        return jnp.asarray(items, dtype=int)
+        return jnp.asarray(_kept(items), dtype=int)
 
 
 def label_parts(parts: Sequence[Array], like: Array) -> Array:
     """Join the (L, 4) boxes of each image into (K, 5)."""
     if not parts:
         return jnp.zeros((0, 5), jnp.float32)
-    return label_runs(jnp.concatenate(parts), integers([part.shape[0] for part in parts]))
+    return label_runs(jnp.concatenate([*map(_kept, parts)]), integers([part.shape[0] for part in parts]))
 
 
 def label_runs(corners: Array, counts: Array) -> Array:
-    """Put the image index before (K, 4) boxes, of which each image has ``counts``."""
+    """Put the image index before (K, 4) boxes, of which each image has ``counts``.
+
+    Boxes beyond the counts get index N, and so do all if the counts are negative or add up to too many.
+    """
+    corners, counts = _kept(corners), _kept(counts)
     ends = jnp.cumsum(counts, dtype=int)
+    ends = jnp.where(jnp.any((counts < 0) | (ends > corners.shape[0])), 0, ends)
     index = jnp.sum(jnp.arange(corners.shape[0])[:, None] >= ends, axis=1, keepdims=True)
     return jnp.concatenate([index.astype(corners.dtype), corners], axis=1)
 
 
 def run(call: Call) -> Array:
     backend = settings.choice.backend
-    backends.choose(backends.Request(call.operator, None, call.options, "JAX", "cpu", backend))  # or raise
-    if backend == "auto" and not all(array is None or ffi.takes(array.dtype) for array in call.arrays):
+    chosen = backends.choose(backends.Request(call.operator, None, call.options, "JAX", "cpu", backend))
+    is_taken = all(array is None or ffi.takes(array.dtype) for array in call.arrays)
+    if chosen == "reference" or (backend == "auto" and not is_taken):
         backend = "reference"
+    call = call._replace(arrays=tuple(map(_kept, call.arrays)), options=keyed_options(call.options))
+    if backend != "reference" and (loose := numbers.separated(call)) is not call and _runs_now_on_cpu(call):
+        with jax.transfer_guard_host_to_device("allow"):
+            return _compiled(loose._replace(arrays=()), loose.arrays, backend)
     return _compiled(call._replace(arrays=()), call.arrays, backend)
+
+
+def _runs_now_on_cpu(call: Call) -> bool:
+    """Not so in a function that is being compiled, which may yet be exported or built for any platform."""
+    arrays = [array for array in call.arrays if isinstance(array, jax.Array)]
+    is_on_cpu = len(platforms.backends()) == 1 or all(
+        not isinstance(array, jax.core.Tracer) and next(iter(array.devices())).platform == "cpu"
+        for array in arrays
+    )
+    return is_on_cpu and not isinstance(_probe(), jax.core.Tracer)
+
+
+@jax.jit
+def _probe() -> Array:
+    """This is traced in a function that is being compiled, but not under ``grad`` or ``vmap`` alone."""
+    return jnp.zeros(())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

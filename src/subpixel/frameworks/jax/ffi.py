@@ -5,6 +5,7 @@ appends to one, and says how large it is.
 """
 
 import ctypes
+import functools
 import json
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
@@ -13,11 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from subpixel.core import cache
+from subpixel.core import cache, first_use
 from subpixel.core.layout import memory_order
 from subpixel.core.record import OPERATORS, Array, Like, Operand, Step
 from subpixel.cpu import memory, threads
 from subpixel.frameworks import kernels
+from subpixel.frameworks.jax import gate, numbers
 from subpixel.rules.hessian import Slots
 
 _TARGET = "subpixel"
@@ -47,9 +49,11 @@ def call(step: Step, nhwc: bool, point: Slots, results: Sequence[jax.ShapeDtypeS
         jax.ShapeDtypeStruct([result.shape[axis] for axis in order], result.dtype)
         for result, order in zip(results, orders[len(given) :], strict=True)
     ]
+    first_use.run(_register)
+    described = [step.operator.name, step.options, given, wanted, orders]
     found = jax.ffi.ffi_call(_TARGET, stored)(
         *map(jax.lax.transpose, arrays, orders),
-        step=json.dumps([step.operator.name, step.options, given, wanted, orders]),
+        step=json.dumps(described, default=lambda placeholder: {"index": placeholder.index}),
     )
     return [*map(jax.lax.transpose, found, map(_inverse, orders[len(given) :]))]
 
@@ -125,13 +129,16 @@ def _handler(pointer: Any) -> int | None:
 
 def _execute(frame: Any) -> None:
     text = frame.attributes.items[0].contents
-    step, given, wanted, orders = _decoded(ctypes.string_at(text.start, text.length))
-    point: list[Any] = [None] * len(step.wanted)
+    described = ctypes.string_at(text.start, text.length)
+    name, _, given, wanted, orders = _decoded(described)
+    point: list[Any] = [None] * (2 + len(OPERATORS[name].operands))  # The last slot is for the numbers.
     results = point.copy()
     order = iter(orders)
     for lined, slots, buffers in ((point, given, frame.arguments), (results, wanted, frame.results)):
         for index, slot in enumerate(slots):
             lined[slot] = _array(buffers.items[index].contents, next(order))
+    words, _ = point.pop(), results.pop()
+    step = _step(described, b"" if words is None else words.tobytes())
     operands = [result if item is None else item for item, result in zip(point[1:], results[1:], strict=True)]
     step.operator.check(operands, step.options, results[0] if step.is_forward else point[0])
     for slot in wanted:
@@ -141,13 +148,15 @@ def _execute(frame: Any) -> None:
         kernels.fill("cpu", step, results, point)
 
 
+_decoded = cache.cached(json.loads)
+
+
 @cache.cached
-def _decoded(text: bytes) -> tuple[Any, ...]:
-    name, fields, given, wanted, orders = json.loads(text)
+def _step(described: bytes, words: bytes) -> Step:
+    name, fields, _, wanted, _ = _decoded(described)
     operator = OPERATORS[name]
-    options = operator.options(*[tuple(field) if isinstance(field, list) else field for field in fields])
     flags = tuple(slot in wanted for slot in range(1 + len(operator.operands)))
-    return Step(operator, options, "cpu", flags), given, wanted, orders
+    return Step(operator, numbers.restored(operator, fields, words), "cpu", flags)
 
 
 def _array(buffer: Any, order: Sequence[int]) -> np.ndarray:
@@ -155,4 +164,8 @@ def _array(buffer: Any, order: Sequence[int]) -> np.ndarray:
     return array.transpose(_inverse(order))
 
 
-jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handler), platform="cpu")
+@functools.cache
+def _register() -> None:
+    error = _Error(ctypes.sizeof(_Error), None, b"Python is shutting down", _INTERNAL_ERROR)
+    entry = gate.before(_handler, error, _Frame.api.offset, _Api.create_error.offset, jax.device_count("cpu"))
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(ctypes.c_void_p(entry)), platform="cpu")

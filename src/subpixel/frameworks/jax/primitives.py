@@ -175,6 +175,7 @@ def _lowering(platform: str) -> Callable[..., Any]:
         step, module = site.step, context.module_context
         # An exported function must run without this process, so it takes the reference.
         portable = getattr(module.lowering_parameters, "for_export", False) and step.backend == "auto"
+        portable = portable and "reference" in step.operator.backends
         request = backends.Request(step.operator, None, step.options, "JAX", platform, step.backend)
 
         def reference(*arrays: Array) -> list[Array]:
