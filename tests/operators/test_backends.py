@@ -1,13 +1,17 @@
 """Which backend runs a call."""
 
 import concurrent.futures
+import itertools
 
 import pytest
 import torch
 from support.cases import BASIC, each
-from support.evaluation import evaluate
+from support.evaluation import assert_close, evaluate, reference
+from support.peers import needs, require
 
 import subpixel as sp
+from subpixel.core import cache, record
+from subpixel.frameworks.torch import operators
 
 CASE = BASIC["deform_conv2d"]
 
@@ -73,3 +77,67 @@ def test_pytorchs_thread_count_is_left_alone(threads):
     threads(before + 3)
     evaluate(CASE)
     assert torch.get_num_threads() == before
+
+
+@pytest.fixture
+def listing(monkeypatch):
+    """Makes an operator's record list only some backends, and its other modules impossible to import."""
+
+    def restrict(name, *backends):
+        operator, module = record.OPERATORS[name], record._module
+
+        def only_listed(package, name):
+            assert package != operator.package or name in backends
+            return module(package, name)
+
+        monkeypatch.setitem(vars(operator), "backends", backends)
+        monkeypatch.setattr(record, "_module", only_listed)
+        operators.by_device.cache_clear()
+        cache.clear()
+
+    yield restrict
+    operators.by_device.cache_clear()
+    cache.clear()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["deform_aggregate", "resize"])
+def test_an_operator_with_only_a_reference(name, listing, jax_in_float64):
+    case, expected = BASIC[name], evaluate(BASIC[name])
+    listing(name, "reference")
+    for _ in range(4):  # the shortcut too
+        assert_close(case.run(), expected["output"])
+        assert_close(evaluate(case), expected)
+    assert_close(evaluate(case, "jax"), expected)
+    with torch.inference_mode():
+        assert_close(case.to("torch").run(), expected["output"])
+    with pytest.raises(RuntimeError, match=f"{name} has no CPU kernels"):
+        evaluate(case, "numpy")
+    for backend, kind in itertools.product(["cpu", "triton"], ["numpy", "torch", "jax"]):
+        with sp.backend(backend), pytest.raises(RuntimeError, match=f"{backend}' has no .* of {name}"):
+            case.to(kind).run()
+
+
+def test_an_operator_without_a_reference(listing):
+    expected = reference(CASE)
+    listing("deform_conv2d", "cpu")
+    assert_close(evaluate(CASE), expected)
+    with sp.backend("reference"), pytest.raises(RuntimeError, match="has no implementation of deform_conv2d"):
+        CASE.run()
+
+
+@needs("torch", "2.9")
+@pytest.mark.parametrize("backends", [("reference",), ("reference", "cpu")], ids="+".join)
+def test_an_operator_without_a_translation_is_exported_as_its_reference(backends, listing):
+    runtime, _ = require("onnxruntime"), require("onnxscript")
+
+    class Model(torch.nn.Module):
+        def forward(self, image):
+            return sp.resize(image, (4, 5), mode="linear")
+
+    image = torch.rand(1, 2, 3, 3)
+    expected = Model()(image)
+    listing("resize", *backends)
+    model = torch.onnx.export(Model().eval(), (image,), dynamo=True, verbose=False).model_proto
+    found = runtime.InferenceSession(model.SerializeToString()).run(None, {"image": image.numpy()})
+    assert_close(found, [expected], 1e-6)

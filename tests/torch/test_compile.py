@@ -1,5 +1,6 @@
 """torch.compile without graph breaks, by value."""
 
+import importlib
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import torch
 from support.cases import BASIC, functional
 from support.evaluation import assert_close, tensors
 from support.models import KERNELS, EveryOperator, arguments, train, train_reference
-from support.peers import older
+from support.peers import needs, older
 
 import subpixel as sp
 from subpixel import catalog
@@ -127,3 +128,68 @@ def test_options_may_change_between_calls():
     image, _, _, weight, _, boxes, *_ = arguments()
     for options in [(1.5, 2), (0.7, 3), (2.0, 4)]:
         assert_close(compiled(image, boxes, weight, *options), run(image, boxes, weight, *options))
+
+
+def compiled_autograd(**options):
+    module = importlib.import_module("torch._dynamo.compiled_autograd")
+    return module._enable(torch.compile(backend="aot_eager", **options))
+
+
+@needs("torch", "2.9")
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_compiled_autograd_after_a_patched_call(kernel_calls):
+    image, grid = tensors(BASIC["grid_sample"], requires_grad=True)
+
+    def loss():
+        return torch.nn.functional.grid_sample(image, grid, align_corners=False).sin().sum()
+
+    expected = torch.autograd.grad(loss(), (image, grid))
+    sp.patch(functional=True)
+    try:
+        patched = loss()
+        with compiled_autograd(fullgraph=True):
+            patched.backward()
+    finally:
+        sp.unpatch()
+    assert kernel_calls["cpu.grid_sample.backward"] == 1
+    assert_close((image.grad, grid.grad), expected)
+
+
+@pytest.mark.slow
+@needs("torch", "2.9")
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_compiled_autograd_after_eager_calls(kernel_calls):
+    arrays = arguments(requires_grad=True)
+    loss = sum(output.sin().sum() for output in EveryOperator()(*arrays))
+    with compiled_autograd(fullgraph=True):
+        loss.backward()
+    assert set(kernel_calls) == KERNELS
+    assert_close([array.grad for array in arrays[:-1]], train_reference(arrays)[1])
+
+
+@pytest.mark.slow
+@needs("torch", "2.9")
+def test_compiled_autograd_follows_options_and_second_derivatives():
+    image, positions = tensors(BASIC["sample"], requires_grad=True)
+    for fill, mode in [(0.5, "linear"), (2.0, "linear"), (-0.0, "linear"), (2.0, "cubic")]:
+        result = sp.sample(image, positions, mode=mode, fill=fill)
+        loss = torch.autograd.grad(result.square().sum(), positions, create_graph=True)[0].square().sum()
+        expected = torch.autograd.grad(loss, (image, positions), retain_graph=True)
+        with compiled_autograd(dynamic=True):
+            assert_close(torch.autograd.grad(loss, (image, positions)), expected)
+
+
+def test_a_fill_of_nan_compiles_once():
+    warp = torch.compile(lambda x, fill: sp.warp(x, x + 100, fill=fill), backend="aot_eager", fullgraph=True)
+    for call in range(3):
+        with torch._dynamo.config.patch(error_on_recompile=call > 0):
+            assert warp(torch.ones(1, 2, 3, 4), float("nan")).isnan().all()
+
+
+def test_traced_counts_that_cannot_be_right_spoil_every_box():
+    pool = torch.compile(
+        lambda counts: sp.roi_align(torch.ones(2, 1, 4, 4), torch.ones(2, 4), 2, boxes_num=counts),
+        backend="eager",
+        fullgraph=True,
+    )
+    assert [pool(torch.tensor(x)).isnan().all() for x in ([1, 1], [2, 1], [-1, 3])] == [False, True, True]

@@ -8,11 +8,12 @@ import torch
 from support.cases import BASIC, SAMPLERS, VARIANTS, each
 from support.evaluation import assert_close, evaluate, tensors
 from support.models import KERNELS, EveryOperator, arguments, train, train_reference
-from support.peers import older
+from support.peers import needs, older
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import subpixel as sp
 import subpixel.nn
+from subpixel.frameworks.torch import operators
 
 CONV = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
 DEFORM = "Tensor input, Tensor offset, Tensor? mask, Tensor weight"
@@ -51,6 +52,7 @@ SCHEMAS = {
     "roi_align_backward": f"(Tensor grad, {ROI}, {INPUT}) -> Tensor",
     "roi_align3d": f"(Tensor input, {ROI}) -> Tensor",
     "roi_align3d_backward": f"(Tensor grad, {ROI}, {INPUT}) -> Tensor",
+    "stop_gradient": "(Tensor input) -> Tensor",
     "resize": f"(Tensor input, {RESIZE}) -> Tensor",
     "resize_backward": f"(Tensor grad, {RESIZE}, {INPUT}) -> Tensor",
 }
@@ -96,8 +98,6 @@ def test_an_exported_program_trains_on_the_kernels_at_other_sizes(form, program,
     if form != "plain":
         program = export(strict=True) if form == "strict" else program.run_decompositions()
     arrays = arguments(3, (8, 5), 4, requires_grad=True)
-    if form == "decomposed":  # PyTorch drops every detach there, that of box_grad=False among them
-        arrays[5].requires_grad_(False)
     actual = train(program.module(), arrays)
     assert set(kernel_calls) == KERNELS
     assert_close(actual, train_reference(arrays))
@@ -109,6 +109,34 @@ def test_a_saved_program_loads_in_a_fresh_process(program, tmp_path):
     torch.save(arrays, tmp_path / "arguments.pt")
     subprocess.run([sys.executable, "-c", LOAD_AND_RUN], cwd=tmp_path, check=True)
     assert_close(torch.load(tmp_path / "results.pt"), train_reference(arrays)[0])
+
+
+@pytest.mark.slow
+@needs("torch", "2.9")
+def test_a_package_of_aot_inductor_runs_every_operator(tmp_path, kernel_calls):
+    arrays = arguments()
+    path = torch._inductor.aoti_compile_and_package(
+        torch.export.export(EveryOperator(), arrays), package_path=str(tmp_path / "model.pt2")
+    )
+    with sp.backend("reference"):
+        expected = EveryOperator()(*arrays)
+    assert_close(tuple(torch._inductor.aoti_load_package(path)(*arrays)), expected)
+    assert set(kernel_calls) == {name for name in KERNELS if name.endswith("forward")}
+
+
+@each(BASIC)
+def test_an_empty_list_may_come_as_none(case):
+    """That is how AOTInductor hands one over, though PyTorch's dispatcher would refuse it from Python."""
+    with Recording() as recording:
+        evaluate(case)
+    for operator, args in recording.calls:
+        name = operator.name().removeprefix("subpixel::")
+        binding = operators.BINDINGS[name.removesuffix("_backward")][name.endswith("_backward")]
+        handed = [None if isinstance(arg, list) and not arg else arg for arg in args]
+        with torch.no_grad():
+            expected = operator(*args)
+            assert_close(binding._kernel(*handed), expected)
+            assert_close(binding._autograd(torch.DispatchKeySet(torch.DispatchKey.CPU), *handed), expected)
 
 
 class Recording(TorchDispatchMode):
@@ -138,6 +166,16 @@ def test_opcheck(case):
         if case.options.get("mode") == "max":
             fresh[3].requires_grad_(False)  # the selector only picks samples
         torch.library.opcheck(operator, tuple(fresh))
+
+
+def test_decomposing_gives_boxes_no_gradient():
+    class Pool(torch.nn.Module):
+        def forward(self, image, boxes):
+            return sp.roi_align(image, boxes, 2)
+
+    image, boxes = tensors(BASIC["roi_align"])
+    pool = torch.export.export(Pool(), (image, boxes)).run_decompositions().module()
+    assert not pool(image, boxes.requires_grad_()).requires_grad
 
 
 def test_the_number_of_boxes_may_depend_on_the_data():

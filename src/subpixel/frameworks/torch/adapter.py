@@ -63,6 +63,9 @@ def cast(array: Tensor, dtype: str) -> Tensor:
 
 
 def stop_gradient(array: Tensor) -> Tensor:
+    # An image is spared the copy: it is detached only for operands that have no derivative anyway.
+    if array.ndim <= 2 and is_exporting():
+        return torch.ops.subpixel.stop_gradient.default(array)
     return array.detach()
 
 
@@ -94,8 +97,12 @@ def label_parts(parts: Sequence[Tensor], like: Tensor) -> Tensor:
 
 
 def label_runs(corners: Tensor, counts: Tensor) -> Tensor:
-    """(K, 4) boxes and the count of each image, as (K, 5). Boxes beyond the counts get index N."""
-    ends = beside(corners, counts).cumsum(0)
+    """(K, 4) boxes and the count of each image, as (K, 5).
+
+    Boxes beyond the counts get index N, and so do all if the counts are negative or add up to too many.
+    """
+    ends = counts.cumsum(0)
+    ends = beside(corners, ends * (((counts < 0) | (ends > corners.shape[0])).sum() == 0))
     images = (torch.arange(corners.shape[0], device=corners.device)[:, None] >= ends).sum(1, keepdim=True)
     return torch.cat([images.to(corners.dtype), corners], 1)
 

@@ -24,8 +24,8 @@ from subpixel.rules.hessian import Host, Slots
 _SingleLevel = find("torch.autograd.function._SingleLevelFunction")
 _single_level = find("torch._functorch.utils.enable_single_level_autograd_function")
 _forward_mode = find("torch.autograd.forward_ad._set_fwd_grad_enabled")
-_below_autograd = find("torch._C._AutoDispatchBelowAutograd")
-COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, _below_autograd)
+below_autograd = find("torch._C._AutoDispatchBelowAutograd")
+COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, below_autograd)
 
 
 def serves(point: Slots) -> bool:
@@ -39,7 +39,13 @@ class Recorder:
 
     def __init__(self, op: Any, host: Host) -> None:
         self._op, self._host = op, host
-        methods: dict[str, Any] = {"forward": self._forward, "backward": self._backward, "jvp": self._jvp}
+        methods: dict[str, Any] = {
+            "forward": self._forward,
+            "jvp": self._jvp,
+            # Compiled autograd needs a plain function here, and the key that a full ``Function`` has.
+            "backward": _backward,
+            "_compiled_autograd_key": lambda ctx: (ctx._autograd_function_id,),
+        }
         self._function: Any = type(
             op.name().split("::")[1].title().replace("_", ""),
             (_SingleLevel if COMPLETE else torch.autograd.Function,),
@@ -56,7 +62,7 @@ class Recorder:
         def compute() -> Any:
             with contextlib.ExitStack() as modes:
                 if COMPLETE:  # applying a function turns both modes off, but outer transforms need them
-                    for mode in (torch.enable_grad, lambda: _forward_mode(True), _below_autograd):
+                    for mode in (torch.enable_grad, lambda: _forward_mode(True), below_autograd):
                         modes.enter_context(mode())
                 below = keyset.remove(torch.DispatchKey.AutogradFunctionality)
                 return self._op.redispatch(below, *arguments)
@@ -65,7 +71,7 @@ class Recorder:
             return self._function.apply((step, compute, COMPLETE), *point)
 
     def _forward(self, ctx: Any, call: tuple[Step, Callable[[], Any], bool], *point: Any) -> Any:
-        ctx.step, compute, dual = call
+        (ctx.step, compute, dual), ctx.host = call, self._host
         returned, step, saved = compute(), ctx.step, list(point)
         operator = step.operator
         for index in operator.having(Role.BIAS):
@@ -85,28 +91,6 @@ class Recorder:
         ctx.set_materialize_grads(False)
         return returned
 
-    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        step, nodes, saved = ctx.step, iter(ctx.next_functions), ctx.saved_tensors
-        edges = [next(nodes)[0] if given else None for given in ctx.given]
-        # ``needs_input_grad`` would ignore the ``inputs=`` of this backward pass.
-        is_alone = len(edges) - edges.count(None) == 1
-        values = sum([t.numel() for t in (*saved, *grads) if t is not None])
-        is_small = not torch.is_grad_enabled() and values < _few(step.operator)
-        wanted = tuple(
-            [
-                node is not None
-                and (is_alone or (is_small and hasattr(node, "variable")) or internals.will_run(node))
-                for node in edges
-            ]
-        )
-        if step.is_forward and grads[0] is not None and _is_solved(step.operator, wanted):
-            backward = Step(step.operator, step.options, step.backend, wanted)
-            return None, *self._host.run(backward, (grads[0], *_point(ctx, saved)[1:]))
-        cotangents = (
-            [*grads, *[None] * (len(edges) - 1)] if step.is_forward else schema.unpack_results(step, grads)
-        )
-        return None, *step.operator.rule(self._host, step).vjp(_point(ctx, saved), cotangents, wanted)
-
     def _jvp(self, ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         # Forward mode goes back on for the outer levels, so this level's tangents must come off.
         with _forward_mode(True):
@@ -117,6 +101,36 @@ class Recorder:
         return tuple(parts) if len(parts) > 1 else parts[0]
 
 
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    step, saved = ctx.step, ctx.saved_tensors
+    wanted = (
+        tuple(ctx.needs_input_grad[1:]) if torch.compiler.is_compiling() else _used(ctx, (*saved, *grads))
+    )
+    if step.is_forward and grads[0] is not None and _is_solved(step.operator, wanted):
+        backward = Step(step.operator, step.options, step.backend, wanted)
+        return None, *ctx.host.run(backward, (grads[0], *_point(ctx, saved)[1:]))
+    cotangents = (
+        [*grads, *[None] * (len(wanted) - 1)] if step.is_forward else schema.unpack_results(step, grads)
+    )
+    return None, *step.operator.rule(ctx.host, step).vjp(_point(ctx, saved), cotangents, wanted)
+
+
+def _used(ctx: Any, tensors: Slots) -> tuple[bool, ...]:
+    """The gradients that this backward pass uses. ``needs_input_grad`` would ignore its ``inputs=``."""
+    nodes = iter(ctx.next_functions)
+    edges = [next(nodes)[0] if given else None for given in ctx.given]
+    is_alone = len(edges) - edges.count(None) == 1
+    values = sum([t.numel() for t in tensors if t is not None])
+    is_small = not torch.is_grad_enabled() and values < _few(ctx.step.operator)
+    return tuple(
+        [
+            node is not None
+            and (is_alone or (is_small and hasattr(node, "variable")) or internals.will_run(node))
+            for node in edges
+        ]
+    )
+
+
 @functools.cache
 def _few(operator: Operator) -> int:
     """To ask whether a leaf's gradient is wanted takes about as long as the gradient of so few values."""
@@ -124,10 +138,9 @@ def _few(operator: Operator) -> int:
     return 1 << (17 if has_weight else 20)
 
 
-@functools.cache
 def _is_solved(operator: Operator, wanted: tuple[bool, ...]) -> bool:
     """Whether one backward pass gives these gradients, which leaves the rule nothing to add."""
-    return True in wanted and all(slot - 1 in operator.solved for slot, want in enumerate(wanted) if want)
+    return 0 < wanted.count(True) == [wanted[1 + index] for index in operator.solved].count(True)
 
 
 def like(step: Step, source: Tensor) -> Like:

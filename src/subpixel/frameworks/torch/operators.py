@@ -74,7 +74,8 @@ class Binding:
     def direct(self, step: Step, point: Slots) -> Any:
         """What the operator returns, for plain tensors."""
         first = point[self.forward]
-        backend = "cpu" if first.is_cpu and step.backend in _ON_CPU else _choose(step, point, first.device)
+        is_on_cpu = first.is_cpu and step.backend in _ON_CPU and "cpu" in step.operator.backends
+        backend = "cpu" if is_on_cpu else _choose(step, point, first.device)
         if backend == "cpu" and self.forward and launch.prefers_host(step, point):
             return composite.by_host(step, point)
         if backend not in ("cpu", "gpu"):
@@ -122,10 +123,12 @@ class Binding:
     def _autograd(self, keyset: Any, *arguments: Any) -> Any:
         flops.teach_counters()
         step, point, backend = self._unpack(arguments)
-        if not derivatives.serves(point):
+        is_translated = _is_onnx_export() and "onnx" in self.operator.backends
+        if not derivatives.serves(point) or _is_onnx_export():
             backend = "reference"
-        if backend in ("cpu", "gpu") or _is_onnx_export():  # the exporter must see the operator itself
-            return self.recorder.dispatched(step, point, keyset, arguments)
+        if backend in ("cpu", "gpu") or is_translated:  # the exporter must see the operator itself
+            whole = schema.with_empty_lists(self.operator, self.forward, arguments)
+            return self.recorder.dispatched(step, point, keyset, whole)
         return schema.pack_results(step, composite.run(backend, HOST, step, point), arguments[0])
 
     def _vmap(self, info: Any, mapped: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
@@ -176,6 +179,19 @@ def _looped(host: Host, step: Step, point: Slots, dims: Slots, size: int) -> tup
 def _is_onnx_export() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
+
+def _stop_gradient(input: Tensor) -> Tensor:
+    if _is_onnx_export() or not derivatives.COMPLETE:  # ONNX has no gradients to stop
+        return input.detach().clone()
+    with derivatives.below_autograd():
+        return torch.ops.subpixel.stop_gradient.default(input)
+
+
+# It stands for ``detach`` in exported programs, from which ``run_decompositions`` drops every ``detach``.
+_LIBRARY.define("stop_gradient(Tensor input) -> Tensor", tags=_TAGS)
+_LIBRARY.impl("stop_gradient", lambda input: input.clone(), "CompositeExplicitAutograd")
+_LIBRARY.impl("stop_gradient", _stop_gradient, "Autograd")
+torch.library.register_fake("subpixel::stop_gradient", lambda input: torch.empty_like(input), lib=_LIBRARY)
 
 BINDINGS = {name: (Binding(record, True), Binding(record, False)) for name, record in OPERATORS.items()}
 flops.teach_counters()

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from subpixel.core.floats import NEGATIVE_ZERO
 from subpixel.core.record import Like, Operator, Role, Step
 from subpixel.rules.hessian import Slots
 
@@ -23,7 +24,8 @@ def slots(operator: Operator, forward: bool) -> list[int]:
 
 def pack(step: Step, point: Slots) -> tuple[Any, ...]:
     operator = step.operator
-    arguments = *[point[slot] for slot in slots(operator, step.is_forward)], *step.options, step.backend
+    options = [-0.0 if option is NEGATIVE_ZERO else option for option in step.options]
+    arguments = *[point[slot] for slot in slots(operator, step.is_forward)], *options, step.backend
     if step.is_forward:
         return arguments
     if operator.having(Role.SOURCE):
@@ -32,6 +34,7 @@ def pack(step: Step, point: Slots) -> tuple[Any, ...]:
 
 
 def unpack(operator: Operator, forward: bool, arguments: Sequence[Any]) -> tuple[Step, list[Any]]:
+    arguments = with_empty_lists(operator, forward, arguments)
     rest: Any = iter([tuple(argument) if isinstance(argument, list) else argument for argument in arguments])
     point = spread(operator, slots(operator, forward), rest)
     options = operator.options(*[next(rest) for _ in operator.options._fields])
@@ -42,6 +45,12 @@ def unpack(operator: Operator, forward: bool, arguments: Sequence[Any]) -> tuple
         point[1] = Like(*rest)
     wanted = spread(operator, [1 + index for index in operator.solved], [True] if source else next(rest))
     return step._replace(wanted=tuple(map(bool, wanted))), point
+
+
+def with_empty_lists(operator: Operator, forward: bool, arguments: Sequence[Any]) -> list[Any]:
+    """AOTInductor hands an empty list over as None, which only a tensor may be."""
+    tensors = len(operator.operands) if forward else 1 + len(operator.read)
+    return [*arguments[:tensors], *[[] if argument is None else argument for argument in arguments[tensors:]]]
 
 
 def spread(operator: Operator, places: Sequence[int], items: Any) -> list[Any]:
