@@ -18,12 +18,12 @@ OFFSET, MASK = RANDOM.random((2, 6, 7, 2), np.float32), RANDOM.random((2, 6, 7, 
 BOXES = np.array([[0, 1, 1, 4, 5], [1, 0.5, 2, 3, 4]], np.float32)
 CROP = {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize"}
 
-# Each is linear in the image, but for a fill.
+# Each is linear in the image, but for a fill. An axis that ndimage can leave alone would be another program.
 CALLS = {
     "nan": lambda x, t: sp.sample(x, 9 * OFFSET, fill=float("nan")),
     "matrix": lambda x, t: sp.warp(x, matrix=[[1, t, 0], [0, 1, -t]], fill=t),
     "rotate": lambda x, t: ndimage.rotate(x[0, 0], 40 * t, reshape=False, order=1, cval=t),
-    "affine": lambda x, t: ndimage.affine_transform(x[0, 0], np.array([[1, t], [0, 1]]), t, order=1),
+    "affine": lambda x, t: ndimage.affine_transform(x[0, 0], np.array([[1, t], [0.1, 1]]), t, order=1),
     "diagonal": lambda x, t: ndimage.affine_transform(x[0, 0], np.array([2 + t, 0.5]), t, order=1),
     "shift": lambda x, t: ndimage.shift(x[0, 0], (t + 0.1, -0.3), order=1),
     "crop": lambda x, t: sp.resize(x, (4, 5), roi=(-t, 0, 1, 1 + t), extrapolation_value=t, **CROP),

@@ -35,6 +35,7 @@ class Operand(NamedTuple):
     jet_rank: int | None = None  # at this rank it is a jet: see ``subpixel.rules.bilinear``
     # From its shape and strides, whether its gradient is channels-last. By default, if it is so itself.
     gradient_layout: Callable[[Shape, Shape], bool] = lambda shape, strides: is_channels_last(strides)
+    any_byte_order: bool = False  # the CPU kernels read it as it lies, so that a memory map is not copied
     switch: str | None = None  # the public flag without which it has no gradient
 
 

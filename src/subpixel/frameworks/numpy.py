@@ -163,7 +163,9 @@ def _compute(step: Step, point: Slots) -> tuple[list[Any], Any]:
             results[0][...] = operator.module(backend).forward(*plain, options)
         return results, None
     threads.use_own("NumPy")
-    return results, kernels.fill(backend, step, [*map(_for_kernel, results)], [*map(_for_kernel, point)])
+    as_they_lie = [False, *[operand.any_byte_order for operand in operator.operands]]
+    arrays = [*map(_for_kernel, point, as_they_lie)]
+    return results, kernels.fill(backend, step, [*map(_for_kernel, results)], arrays)
 
 
 _HOST = Host(
@@ -182,11 +184,11 @@ def _empty(shape: Sequence[int], dtype: np.dtype, channels_last: bool) -> np.nda
     return array.transpose(0, -1, *range(1, len(shape) - 1)) if channels_last else array
 
 
-def _for_kernel(array: np.ndarray | None) -> Any:
-    """``array`` as the kernels take it: a plain, aligned array in the machine's byte order."""
+def _for_kernel(array: np.ndarray | None, any_byte_order: bool = False) -> Any:
+    """``array`` as the kernels take it: a plain array, as a rule aligned and in the machine's byte order."""
     if array is None:
         return None
-    if not (array.flags.aligned and array.dtype.isnative):
+    if not (any_byte_order or (array.flags.aligned and array.dtype.isnative)):
         array = array.astype(array.dtype.newbyteorder("="))
     array = np.asarray(array)
     return array.view(memory.BFLOAT16) if dtype_name(array) == "bfloat16" else array

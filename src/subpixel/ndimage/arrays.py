@@ -34,7 +34,8 @@ class Arrays:
         self.framework = adapters.of("input", input, _leaves(others))
         self.library = _MODULES[self.framework.KIND]
         self.xp: Any = sys.modules[self.library]
-        self.input = self.xp.asarray(input) if self.library == "jax.numpy" else input
+        # JAX may read a NumPy array's memory long after the call has returned, so that is copied.
+        self.input = self.xp.array(input) if self.library == "jax.numpy" and not _is_foreign(input) else input
         self.dtype = self.framework.dtype_name(self.input)
         if self.dtype not in REALS and self.dtype not in PARTS:
             raise TypeError(f"input must hold numbers of up to 64 bits, got {self.dtype}")
@@ -78,8 +79,7 @@ class Arrays:
             return None
         present = [array for array in arrays if array is not None]
         if self.library == "torch":
-            from subpixel.frameworks.torch import internals, launch
-
+            internals, launch = self.framework.internals, self.framework.launch
             is_recorded = self.xp.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
             if is_recorded or not internals.is_eager(present):
                 return None

@@ -6,6 +6,7 @@ would narrow float64. Only the CPU kernels can take it: the reference builds its
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ def separated(call: Call) -> Call:
     def held(name: str, value: Any) -> Any:
         if not isinstance(value, float):
             return tuple([held(name, item) for item in value]) if isinstance(value, tuple) else value
+        if not math.isfinite(value):  # There are only three such values, and a rule may ask for them.
+            return value
         values.append(value)
         if name not in operator.sizing:
             return _placeholder(len(values) - 1)

@@ -66,7 +66,7 @@ def _record(name: str, input: str, positions: str) -> Operator:
             package=__package__,
             backends=("reference", "cpu", "gpu", "onnx", "legacy_onnx"),
             operands=(
-                Operand(input, image=True),
+                Operand(input, image=True, any_byte_order=True),
                 Operand(positions, Role.POSITION, image=True)
                 if name == "warp"
                 else Operand(positions, Role.POSITION, gradient_layout=lambda shape, strides: False),

@@ -4,8 +4,6 @@ The options hold an order of derivative for each component of a position. A step
 same operator with that order one higher, and with each sample's values scaled by the length of its step.
 """
 
-import functools
-import importlib
 import math
 from typing import Any
 
@@ -15,9 +13,10 @@ from subpixel.rules.hessian import Flags, Rule, Slots, put
 INPUT, POSITIONS, MATRIX = 1, 2, 3  # in a point
 
 
-@functools.cache
 def _geometry() -> Any:
-    return importlib.import_module(f"{__package__}.geometry")  # it needs NumPy
+    from subpixel.ops.sample import geometry  # it needs NumPy
+
+    return geometry
 
 
 class SamplerRule(Rule):
@@ -31,7 +30,8 @@ class SamplerRule(Rule):
         if tangents[INPUT] is not None and has_gaps:  # the prefilter steps over the same pixels
             tangents[INPUT] = xp.where(xp.isfinite(point[INPUT]), tangents[INPUT], math.nan)
         if tangents[INPUT] is not None and options.fill != 0:  # the fill is a constant
-            moved, fill = put(point, INPUT, tangents[INPUT]), 0 * options.fill if has_gaps else 0.0
+            is_gap = has_gaps and (options.fill != options.fill or options.fill in (math.inf, -math.inf))
+            moved, fill = put(point, INPUT, tangents[INPUT]), math.nan if is_gap else 0.0
             terms, tangents[INPUT] = [self._with(fill=fill).gradient(moved, put(wanted, INPUT, False))], None
         if tangents[POSITIONS] is not None:
             steps = _geometry().components(self.wide(tangents[POSITIONS]), self.step.options)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from subpixel.core import first_use
 from subpixel.core.cache import cached
 from subpixel.core.taps import TAPS, Sampler
 from subpixel.cpu import memory, sampling, threads, views, work
@@ -70,8 +71,7 @@ def _has_gaps(image: np.ndarray, options: Sampler) -> bool:
 
 def _write(out: np.ndarray, compute: Callable[[Any], np.ndarray]) -> None:
     """Fill ``out`` by the reference's prefilter, which is imported only now."""
-    from subpixel.reference import splines
-
+    splines = first_use.module("subpixel.reference.splines")
     with np.errstate(all="ignore"):
         sampling.sum_into(_flat(out), _flat(compute(splines))[None])
 

@@ -8,9 +8,9 @@ import math
 import numpy as np
 
 from subpixel.core import taps
-from subpixel.cpu import memory, views
+from subpixel.cpu import memory
 
-_CARRIERS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: views.FLOAT32, 8: views.FLOAT64}
+_CARRIERS = {np.dtype(name).itemsize: np.dtype(name) for name in ("uint8", "uint16", "float32", "float64")}
 
 
 def carried(array: np.ndarray) -> np.ndarray:

@@ -85,7 +85,7 @@ class _Planner:
         described = max(image.itemsize, rows.itemsize), image.dtype.kind in "biu" or rows.dtype.kind in "iu"
         given = 8 if positions.dtype.kind in "iu" else positions.itemsize
         self.precise = options.places_in_float64(size, *described, given)
-        self.real = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
+        self.real: np.dtype = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
         outside = 0.0 if problem.verb == "dot" else options.outside
         with np.errstate(over="ignore"):
             self.constants = np.array([options.fill, outside, math.nan], self.real)

@@ -21,7 +21,7 @@ from subpixel.cpu.kernels.vector import (
     select,
     when,
 )
-from subpixel.ops.sample.cpu.records import PLANE, Numbers, Source
+from subpixel.ops.sample.cpu.records import PLANE, Source
 from subpixel.ops.sample.cpu.table import Table, axis_counts, axis_numbers, position_kind
 
 _ZERO, _ONE = constant(0), constant(1)
@@ -111,7 +111,7 @@ def place(table: Table, item: Value, first: Value, count: Value) -> None:
                         (table.positions + axis * PLANE + at).store(_snapped(p, slack))
 
 
-def _grid_to_pixels(table: Table, numbers: Numbers, plane: Pointer, count: Value) -> None:
+def _grid_to_pixels(table: Table, numbers: Any, plane: Pointer, count: Value) -> None:
     for fuses in cases((True, table.geometry.fuses > 0), (False, None)):
         for at in loop(0, count, table.lanes):
             p = (plane + at).load(table.lanes) + numbers.origin

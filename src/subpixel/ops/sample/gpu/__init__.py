@@ -31,7 +31,7 @@ def forward(out: Tensor, input: Tensor, positions: Any, matrix: Any, options: Sa
     elif options.is_filtered:
         finite, values = _flat(input).isfinite(), _flat(input)
         sums = [call.scattered(out, torch.where(kept, values, 0)) for kept in (finite, ~finite)]
-        tape.do(_write, out, splines.splatted(*sums, options))
+        tape.do(_write, out, splines.splatted(sums[0], sums[1], options))
     else:
         call.scatter(out, _flat(input))
 
