@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.cases import make
-from support.evaluation import assert_close, evaluate, reference
+from support.evaluation import assert_close, evaluate, incoming, reference
 from support.wild import check_streams
 from support.worker import Worker
 
 import subpixel as sp
 from subpixel.core import cache
+from subpixel.cpu import memory
 from subpixel.ops.resize import COORDINATE_MODES, nearest
 from subpixel.ops.resize.cpu import long_axes
 
@@ -21,7 +22,7 @@ from subpixel.ops.resize.cpu import long_axes
 def streams(monkeypatch):
     """Takes every axis for long, and cuts it into many bands. Lists the passes of the kernel."""
     seen, stream = [], long_axes._stream
-    for name, value in (("LONG", 0), ("TOO_LONG", 0), ("_BAND", 5), ("_GROUP", 3)):
+    for name, value in (("LONG", 0), ("TOO_LONG", 0), ("_BAND", 5), ("_GROUP", 3), ("_PICKS", 9)):
         monkeypatch.setattr(long_axes, name, value)
     monkeypatch.setattr(long_axes, "_stream", lambda *a, **k: seen.append(k["backward"]) or stream(*a, **k))
     monkeypatch.setattr(nearest, "_BLOCK", 7)
@@ -67,22 +68,45 @@ def test_bytes(like, streams):
 
 
 @pytest.mark.parametrize(
-    ("mode", "like", "streamed"),
+    ("mode", "like"),
     [
-        ("lanczos", "opencv", True),
-        ("lanczos5", "jax", True),
-        ("area", "torch", True),
-        ("area", "opencv", False),
-        ("hamming", "pillow", False),
+        *[("area", like) for like in ("onnx", "torch", "opencv", "pillow")],
+        *[(mode, "pillow") for mode in ("hamming", "mks2013", "mks2021")],
+        ("lanczos", "opencv"),
+        ("lanczos5", "jax"),
     ],
 )
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("int16", 1)])
-def test_a_filter_that_the_kernel_lacks_keeps_its_table(mode, like, streamed, dtype, tolerance, streams):
-    image = np.random.default_rng(0).uniform(-30_000, 30_000, (2, 30, 17)).astype(dtype)
+def test_every_filter_matches_its_table(mode, like, streams, random):
+    pairs = [*random.integers(1, 50, (12, 2)).tolist(), (1001, 1000), (24, 8), (49, 1), (6, 18)]
+    for turn, (n, m) in enumerate(pairs):
+        target = {"scales": [(m + 0.3) / n]} if turn < 4 else {"sizes": [m]}
+        assert_matches_the_table(random.random((4, n)), mode=mode, like=like, **target)
+    image = random.uniform(-30_000, 30_000, (2, 30, 17)).astype(np.int16)
     found = sp.resize(image, (11, 40), mode=mode, like=like).astype(float)
     with sp.backend("reference"):
-        assert np.abs(found - sp.resize(image, (11, 40), mode=mode, like=like)).max() <= tolerance
-    assert bool(streams) == streamed
+        assert np.abs(found - sp.resize(image, (11, 40), mode=mode, like=like)).max() <= 1
+    assert {False, True} == set(streams)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    "side", [(0.1, 0.8), (1.3, -0.2), (1, 0), (1 / 3, 1 / 3), (2, 3), (0, 1e300), (1e-30, 2 / 3)]
+)
+def test_crops_match_their_tables(side, mode, streams, random):
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 7.0, "mode": mode}
+    roi = side[0], -0.1, side[1], 0.9
+    for sizes in (1, 5), (9, 1), (61, 30):
+        assert_matches_the_table(random.random((23, 12)), sizes=sizes, roi=roi, **crop)
+    assert streams
+
+
+def assert_matches_the_table(array, **options):
+    found, pullback = sp.vjp(sp.resize, array, **options)
+    tensor, grad = torch.tensor(array, requires_grad=True), incoming(found.shape)
+    with sp.backend("reference"):
+        expected = sp.resize(tensor, **options)
+    expected.backward(torch.tensor(grad))
+    assert_close((found, pullback(grad)["input"]), (expected, tensor.grad), 1e-12, where=str(options))
 
 
 def test_behind_guard_pages():
@@ -107,6 +131,50 @@ def test_sound_takes_little_memory_beyond_its_result(mode):
     tracemalloc.stop()
     assert peak < 2.3 * found.nbytes
     assert_close(found, expected, 1e-8)
+
+
+def peak_memory(function):
+    cache.clear()
+    memory.release()
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "sizes", "options"),
+    [
+        *[
+            ([2_000_000], "f4", [700_001], {"mode": "area", "like": like})
+            for like in ("onnx", "opencv", "pillow")
+        ],
+        *[([2_000_000], "f4", [3], {"mode": mode}) for mode in ("area", "linear", "nearest", "hamming")],
+        ([2_000_000], "f4", [1_500_001], {}),
+        (
+            [2_000_000],
+            "f4",
+            [700_001],
+            {"coordinate_transformation_mode": "tf_crop_and_resize", "roi": (1, 0)},
+        ),
+        ([3000, 3000], "f2", [16, 16], {"mode": "area"}),
+        ([3000, 3000], "f2", [1, 1], {"mode": "area"}),
+    ],
+    ids=str,
+)
+def test_each_pass_takes_at_most_twice_the_input(shape, dtype, sizes, options):
+    signal = np.ones(shape, dtype)
+    result, pullback = sp.vjp(sp.resize, signal, sizes, **options)
+    pullback(result)  # compiles
+    assert peak_memory(lambda: sp.resize(signal, sizes, **options)) < 2 * signal.nbytes
+    assert peak_memory(lambda: pullback(result)) < 2 * signal.nbytes
+
+
+def test_nearest_skips_no_sample_beyond_what_float32_counts():
+    signal = np.arange(2**23 + 999, dtype=np.uint32).astype(np.uint8)
+    for like in "torch", "jax":
+        assert np.array_equal(sp.resize(signal, [2 * len(signal)], like=like), signal.repeat(2))
 
 
 def test_caches_are_bounded_in_bytes(monkeypatch):

@@ -186,7 +186,7 @@ def _resize(dice):
     size = dice.pick(dice.size(), dice.size(), [], dice.ints(1, 4, 4))
     axes = dice.random.permutation(len(size) + 2)[: dice.ints(1, 3)].tolist()
     mode = dice.pick("nearest", "linear", "cubic")
-    return {
+    choices = {
         "size": size,
         "channels": dice.pick(*WIDTHS),
         "axes": axes,
@@ -200,6 +200,10 @@ def _resize(dice):
         "roi": [dice.pick(0.0, 1.0, 0.3, -0.4, 1.7, 1e30, -1e300) for _ in 2 * axes],
         "extrapolation_value": dice.pick(0.0, -3.0),
     }
+    idle = ["exclude_outside" if mode == "nearest" else "nearest_mode"]
+    if choices["coordinate_transformation_mode"] != "tf_crop_and_resize":
+        idle += "roi", "extrapolation_value"
+    return {name: value for name, value in choices.items() if name not in idle}
 
 
 def _sampler(dice, operator, thorough):
@@ -310,6 +314,8 @@ def draw(operator, seed):
     if operator not in ("deform_attention", "resize", "grid_sample") and dice.chance(0.3):
         moved = {name: np.moveaxis(x, 1, -1) for name, x in case.arrays.items() if name in case.images}
         case = case.changed(**moved, data_format="NHWC")
+    elif operator in ("interpolate", "roi_align", "roi_align3d"):  # a narrow image looks channels-last
+        case = case.changed(data_format="NCHW")
 
     usual, mixed = dice.pick("float32", *DTYPES), dice.chance(0.2)
     if is_sampler and not thorough and (len(choices["size"]) != 2 or "linear" not in choices["mode"]):

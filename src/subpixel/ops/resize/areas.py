@@ -9,7 +9,7 @@ from subpixel.ops.resize.options import TORCH, Resize
 
 Rows = tuple[np.ndarray, np.ndarray]
 
-_SLIVER = 1e-3  # of a pixel
+SLIVER = 1e-3  # of a pixel
 
 
 def width(axis: Axis, options: Resize) -> int:
@@ -60,9 +60,7 @@ def _without_slivers(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     start = outputs * step
     index = start.astype(np.int64) + taps
     shares = np.minimum(start + step, index + 1) - np.maximum(start, index)
-    return index, np.where((shares > _SLIVER) & (index < axis.n), shares, 0) / np.minimum(
-        step, axis.n - start
-    )
+    return index, np.where((shares > SLIVER) & (index < axis.n), shares, 0) / np.minimum(step, axis.n - start)
 
 
 def _two_pixels(axis: Axis, outputs: np.ndarray) -> Rows:

@@ -18,7 +18,15 @@ from subpixel.gpu.launch import NARROW, kernel, launch
 from subpixel.gpu.tables import upload
 from subpixel.gpu.tiles import rounded
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_each_pass
+from subpixel.ops.resize.tables import (
+    LONG_SUM,
+    SUM_BLOCK,
+    AxisTaps,
+    axis_taps,
+    keeps_flat,
+    pass_order,
+    rounds_each_pass,
+)
 
 BLOCK = plans.Tile(128, 4)  # a thread has four results, whose taps are the same
 SAME_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -59,7 +67,8 @@ def forward(out: Tensor, input: Tensor, options: Resize) -> None:
     elif rounds_each_pass(options, input.dtype):
         _apply(out, input, pass_order(tables, options), input.dtype)
     else:
-        _apply(out, input, _cheapest(tables, out), buffers.sum_dtype(input.dtype))
+        flat = keeps_flat(options, input.itemsize, tables)
+        _apply(out, input, _cheapest(tables, out), buffers.sum_dtype(input.dtype), flat=flat)
     for table in tables:
         if table.outside is not None:
             _extrapolate(out, table, table.outside, options.extrapolation_value)
@@ -89,9 +98,17 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def _apply(
-    out: Tensor, source: Tensor, tables: Sequence[AxisTaps], between: torch.dtype, copy: bool = False
+    out: Tensor,
+    source: Tensor,
+    tables: Sequence[AxisTaps],
+    between: torch.dtype,
+    copy: bool = False,
+    flat: bool = False,
 ) -> None:
-    """Fill the dense ``out``, in its order in memory. With ``copy``, each row has one tap of 1 at most."""
+    """Fill the dense ``out``, in its order in memory. With ``copy``, each row has one tap of 1 at most.
+
+    With ``flat``, an output whose pixels are all equal gets their value.
+    """
     if not tables:
         return copying.copy(out, source)
     order = sorted(range(out.ndim), key=lambda axis: -out.stride()[axis])
@@ -121,6 +138,8 @@ def _apply(
             taps,
             Pass(table.n, table.m, outer, inner, parts[0], parts[1], cuts_outer),
             COPY=copy,
+            FLAT=flat,
+            CARRY=SUM_BLOCK if table.width > LONG_SUM else 0,
         )
         source = result
 
@@ -128,7 +147,7 @@ def _apply(
 def _arrays(table: AxisTaps, weights: Any) -> list[np.ndarray]:
     """Tap by tap, so that neighbouring outputs read neighbouring entries; row by row if those are uneven."""
     counts, starts, index, weight = np.diff(table.starts), table.starts[:-1], table.index, table.weight
-    width = int(counts.max())
+    width = table.width
     if 0 < width * table.m <= 4 * len(index):
         entries = np.minimum(starts + np.arange(width)[:, None], len(index) - 1)
         starts, index, weight = np.arange(table.m), index[entries], weight[entries]
@@ -158,7 +177,10 @@ def _pass(
     step: Pass,
     TILE: tl.constexpr,
     COPY: tl.constexpr,
+    FLAT: tl.constexpr,
+    CARRY: tl.constexpr,
 ) -> None:
+    """Every ``CARRY`` taps, a sum moves into ``earlier``, and goes on from what that lost by rounding."""
     PARTS: tl.constexpr = TILE[1]
     element = (first + tl.program_id(0)) * TILE[0] + tl.arange(0, TILE[0])
     line = element // step.inner_part
@@ -173,19 +195,42 @@ def _pass(
             tl.full((TILE[0],), 0, source.dtype.element_ty if COPY else table.weight.dtype.element_ty),
         )
 
+    earlier = totals
+    common = totals  # the value of all pixels so far, or NaN
     start, count = tl.load(table.starts + row, live, 0), tl.load(table.counts + row, live, 0)
     for tap in range(1 if COPY else tl.max(count)):
         used, entry = tap < count, start + tap * table.pitch
         place = (outer * step.n + tl.load(table.index + entry, used, 0)) * step.inner + inner
         weight = tl.load(table.weight + entry, used, 0.0)
         sums = ()
+        values = ()
         for k in tl.static_range(PARTS):
             value = tl.load(source + (place + k * (down * step.n * step.inner + along)), used & lives[k], 0)
             sums += (value if COPY else tl.fma(weight, value.to(weight.dtype), totals[k]),)
+            if FLAT:
+                value = value.to(weight.dtype)
+                is_same = (value == common[k]) | ~used
+                values += (tl.where(tap == 0, value, tl.where(is_same, common[k], float("nan"))),)
         totals = sums
+        if FLAT:
+            common = values
+        if CARRY > 0:  # noqa: SIM102
+            if tap % CARRY == CARRY - 1:
+                moved = ()
+                lost = ()
+                for k in tl.static_range(PARTS):
+                    both = earlier[k] + totals[k]
+                    moved += (both,)
+                    lost += (tl.where(both - both == 0, earlier[k] - both + totals[k], 0.0),)
+                earlier = moved
+                totals = lost
 
     for k in tl.static_range(PARTS):
         total = totals[k]
+        if CARRY > 0:
+            total += earlier[k]
+        if FLAT:
+            total = tl.where(common[k] == common[k], common[k], total)
         if not COPY and out.dtype.element_ty == tl.uint8:
             total = tl.minimum(tl.maximum(tl.floor(total + 0.5), 0.0), 255.0)
         if not COPY and out.dtype.element_ty == tl.uint16:

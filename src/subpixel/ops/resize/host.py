@@ -10,7 +10,7 @@ from torch import Tensor
 from subpixel.core.cache import cached
 from subpixel.ops.resize.axes import Axis, output_shape, resized_axes
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import axis_taps
+from subpixel.ops.resize.tables import axis_taps, keeps_flat
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -40,6 +40,7 @@ def agrees(input: Tensor, options: Resize) -> bool:
         suitable = (
             input.dtype in FLOATS and not in_halves and not torch.are_deterministic_algorithms_enabled()
         )
+    suitable = suitable and not keeps_flat(options, input.itemsize)
     return suitable and _call(tuple(input.shape), options) is not None
 
 

@@ -1,21 +1,33 @@
 """Resizing: apply the table of each axis in turn."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
+from subpixel.frameworks import adapters
 from subpixel.ops.resize.axes import output_shape
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_each_pass
+from subpixel.ops.resize.tables import (
+    LONG_SUM,
+    SUM_BLOCK,
+    AxisTaps,
+    axis_taps,
+    keeps_flat,
+    pass_order,
+    rounds_each_pass,
+)
 from subpixel.reference.arrays import Array, append_zero, take, widen
 
 
 def forward(input: Array, options: Resize) -> Array:
     xp, dtype, shape = array_namespace(input), input.dtype, output_shape(input.shape, options)
     if 0 in shape:
-        return xp.reshape(xp.astype(input, dtype, copy=True), shape)
+        return xp.reshape(
+            xp.astype(xp.reshape(input, (math.prod(input.shape),))[:0], dtype, copy=True), shape
+        )
     # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
     lengths = [
         int(n) if axis in options.axes or isinstance(n, int) else 1 for axis, n in enumerate(input.shape)
@@ -27,19 +39,16 @@ def forward(input: Array, options: Resize) -> Array:
     result = widen(input)[0] if half or not nearest else input
     rounds, each_pass = "int" in str(dtype) and not nearest, rounds_each_pass(options, dtype)
 
+    flat = keeps_flat(options, input.itemsize, tables)
     shrinking_first = sorted(tables, key=lambda table: table.m / table.n)
     for table in pass_order(tables, options) if each_pass else shrinking_first:
-        index, weight = _padded(table)
-        if nearest:
-            result = take(result, _like(np.minimum(index[:, 0], table.n - 1), input), table.axis)
-            continue
-        taps = take(append_zero(result, table.axis), _like(index, input), table.axis)
-        weight = weight if dtype == xp.float64 else weight.astype(np.float32)
-        result = xp.sum(taps * _along(table.axis, weight, input), axis=table.axis + 1)
+        result = _picked(result, table) if nearest else _blended(result, table, flat)
         if each_pass:
             result = _whole(result, dtype)
 
     result = xp.astype(_whole(result, dtype) if rounds else result, dtype, copy=not tables)
+    if half and nearest:  # a conversion changes the bits of a NaN
+        result = xp.where(xp.isnan(result), functools.reduce(_picked, shrinking_first, input), result)
     for table in tables:
         if table.outside is not None:
             fill = xp.asarray(_fill(options.extrapolation_value, input), dtype=dtype, device=device(input))
@@ -50,10 +59,56 @@ def forward(input: Array, options: Resize) -> Array:
     return result
 
 
+def _picked(input: Array, table: AxisTaps) -> Array:
+    return _read(input, np.minimum(_padded(table)[0][:, 0], table.n - 1), table)
+
+
+def _blended(input: Array, table: AxisTaps, flat: bool) -> Array:
+    """With ``flat``, an output whose pixels are all equal gets their value."""
+    xp, axis, (index, weight) = array_namespace(input), table.axis, _padded(table)
+    taps, before = _read(append_zero(input, axis), index, table), (slice(None),) * (axis + 1)
+    weight = _along(axis, weight if input.dtype == xp.float64 else weight.astype(np.float32), input)
+    if not flat:
+        return _sum(taps * weight, axis + 1)
+    first = adapters.of("input", taps).stop_gradient(taps[(*before, slice(1))])
+    is_flat = xp.all((taps == first) | (weight == 0), axis=axis + 1, keepdims=True) & xp.isfinite(first)
+    common = xp.where(is_flat, first, xp.zeros_like(first))
+    return common[(*before, 0)] + _sum((taps - common) * weight, axis + 1)
+
+
+def _read(input: Array, index: np.ndarray, table: AxisTaps) -> Array:
+    """The pixels at ``index``.
+
+    Frameworks add up a pixel's gradient term by term, which is inaccurate for many terms. So a pixel that
+    many outputs read is copied first, and the gradients of its copies meet in a proper sum.
+    """
+    xp, axis, shape = array_namespace(input), table.axis, tuple(input.shape)
+    readers = len(table.index) // (int(np.ptp(table.index)) + 1) if len(table.index) else 0
+    if readers > LONG_SUM and "float" in str(input.dtype):
+        low, high, count = int(table.index.min()), int(table.index.max()) + 1, readers // SUM_BLOCK
+        ends = [input[(*(slice(None),) * axis, part)] for part in (slice(low, high), slice(-1, None))]
+        pixels, length = xp.concat(ends, axis=axis), high - low + 1  # a missing tap reads the last
+        copies = xp.broadcast_to(
+            xp.expand_dims(pixels, axis=axis), (*shape[:axis], count, *pixels.shape[axis:])
+        )
+        input = xp.reshape(copies, (*shape[:axis], count * length, *shape[axis + 1 :]))
+        index = (np.minimum(index - low, length - 1).T + np.arange(table.m) % count * length).T
+    return take(input, _like(index, input), axis)
+
+
+def _sum(terms: Array, axis: int) -> Array:
+    """Many terms are added by halves: NumPy adds one after another along most axes."""
+    xp, before = array_namespace(terms), (slice(None),) * axis
+    while terms.shape[axis] > LONG_SUM:
+        terms = append_zero(terms, axis) if terms.shape[axis] % 2 else terms
+        half = terms.shape[axis] // 2
+        terms = terms[(*before, slice(half))] + terms[(*before, slice(half, None))]
+    return xp.sum(terms, axis=axis)
+
+
 def _padded(table: AxisTaps) -> tuple[np.ndarray, np.ndarray]:
     """The rows' indices and weights, filled up to one length with taps on pixel n."""
-    counts = np.diff(table.starts)
-    used = np.arange(max(counts.max(), 1)) < counts[:, None]
+    used = np.arange(max(table.width, 1)) < np.diff(table.starts)[:, None]
     index, weight = np.full(used.shape, table.n, np.int64), np.zeros(used.shape)
     index[used], weight[used] = table.index, table.weight
     return index, weight

@@ -18,6 +18,9 @@ from subpixel.ops.resize.options import TORCH, Resize
 BLOCK_TAPS = 2**16  # weights computed at once
 BYTES_PER_TAP = 64  # at the peak of building and transposing a table
 MAX_ELEMENTS = 2**40
+LONG_SUM = 64  # more terms than this are added in blocks, so that rounding errors do not pile up
+SUM_BLOCK = 32
+ROUNDING = 1e-13  # a distance this close to a whole number is that number
 
 # Magic Kernel Sharp is a quadratic spline, sharpened by these taps.
 _SHARPENING = {"mks2013": np.array([-1, 6, -1]) / 4, "mks2021": np.array([-1, 6, -35, 204, -35, 6, -1]) / 144}
@@ -39,6 +42,11 @@ class AxisTaps:
     def nbytes(self) -> int:
         """Together with its transpose."""
         return 8 * (self.n + self.m) + 32 * len(self.index)
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The most taps that an output has."""
+        return int(np.diff(self.starts).max())
 
     @functools.cached_property
     def transposed(self) -> "AxisTaps":
@@ -73,6 +81,24 @@ def rounds_each_pass(options: Resize, dtype: Any) -> bool:
     return options.like in TORCH and options.radius > 0 and str(dtype).endswith("uint8")
 
 
+def keeps_flat(options: Resize, itemsize: int, axes: Sequence[Axis | AxisTaps] = ()) -> bool:
+    """Whether an output whose pixels are all equal is given their value, which its sum may miss.
+
+    That is so in an area, and wherever the library is exact. Narrower types get there by their own rounding,
+    unless OpenCV drops slivers from the changing ``axes``.
+    """
+    if itemsize < 4:
+        if (options.mode, options.like) != ("area", "opencv"):
+            return False
+        parts = [float(scale).as_integer_ratio()[0] for scale in options.scales]
+        return max(parts or [1, *(a.m // math.gcd(a.n, a.m) for a in axes)]) * areas.SLIVER >= 1
+    if options.mode in ("nearest", "area"):
+        return options.mode == "area"
+    return options.like == "pillow" or (
+        options.like == "opencv" and (options.mode == "linear" or itemsize == 8)
+    )
+
+
 def pass_order(tables: Sequence[Any], options: Resize) -> tuple[Any, ...]:
     if len(tables) == 2 and starts_with_rows((tables[0].n, tables[0].m), (tables[1].n, tables[1].m), options):
         return tuple(tables)
@@ -97,11 +123,12 @@ def _copies(axis: Axis, same_shape: bool, options: Resize) -> bool:
 
 
 def _table(axis: Axis, shape: Sequence[int], options: Resize, enlarges: bool) -> AxisTaps:
-    outside = _outside(axis) if options.coordinate_transformation_mode == "tf_crop_and_resize" else None
-    inside = np.ones(axis.m, bool) if outside is None else ~outside
+    within, is_inside = inside(axis, options), np.zeros(axis.m, bool)
+    is_inside[within.start : within.stop] = True
+    outside = ~is_inside if len(within) < axis.m else None
     if options.mode == "nearest":
-        index = nearest_pixels(axis, shape, options)[inside]
-        return AxisTaps(axis.axis, axis.n, axis.m, _starts(inside), index, np.ones(len(index)), outside)
+        index = nearest_pixels(axis, shape, options)[is_inside]
+        return AxisTaps(axis.axis, axis.n, axis.m, _starts(is_inside), index, np.ones(len(index)), outside)
 
     weigh: Any = functools.partial(areas.rows, enlarges=enlarges) if options.mode == "area" else _filter_rows
     rows = max(BLOCK_TAPS // filter_width(axis, options), 1)
@@ -109,16 +136,21 @@ def _table(axis: Axis, shape: Sequence[int], options: Resize, enlarges: bool) ->
     for first in range(0, axis.m, rows):
         outputs = np.arange(first, min(first + rows, axis.m), dtype=np.int64)
         index, weight = weigh(axis, outputs, options)
-        kept = (weight != 0) & inside[outputs, None]
+        kept = (weight != 0) & is_inside[outputs, None]
         blocks.append((kept.sum(axis=1), index[kept], weight[kept]))
     counts, index, weight = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
     return AxisTaps(axis.axis, axis.n, axis.m, _starts(counts), index, weight, outside)
 
 
-def _outside(axis: Axis) -> np.ndarray | None:
-    floor, fraction = split(axis.origin, axis.step, np.arange(axis.m, dtype=np.int64))
-    outside = (floor < 0) | (floor + (fraction > 0) > axis.n - 1)
-    return outside if outside.any() else None
+def inside(axis: Axis, options: Resize) -> range:
+    """The outputs that lie in the input. Only a crop has others, which take ``extrapolation_value``."""
+    if options.coordinate_transformation_mode != "tf_crop_and_resize":
+        return range(axis.m)
+    if axis.step == 0:
+        return range(axis.m if 0 <= axis.origin <= axis.n - 1 else 0)
+    low, high = sorted((edge - axis.origin) / axis.step for edge in (0, axis.n - 1))
+    first = min(max(math.ceil(low), 0), axis.m)
+    return range(first, min(max(math.floor(high) + 1, first), axis.m))
 
 
 def _filter_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
@@ -141,6 +173,7 @@ def _filter_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.n
 
 def _filter(t: np.ndarray, options: Resize) -> np.ndarray:
     """The kernel at distances ``t``. One that interpolates is exactly 0 at every other pixel's centre."""
+    t = np.where(np.abs(t - t.round()) < ROUNDING, t.round(), t)
     if options.mode == "linear":
         return np.maximum(1 - t, 0)
     if options.mode == "cubic":

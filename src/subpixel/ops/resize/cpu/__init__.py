@@ -3,6 +3,7 @@
 The backward pass is the same kernel with transposed matrices, so it too only gathers.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,13 +15,26 @@ from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.resize.cpu import long_axes, picture_plan
 from subpixel.ops.resize.cpu.elastic import Elastic
 from subpixel.ops.resize.cpu.plan import Pass, passes, picks, tiling
-from subpixel.ops.resize.cpu.records import Blending, Picking
+from subpixel.ops.resize.cpu.records import Blending, Picking, Summing
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import AxisTaps, axis_taps, pass_order, rounds_each_pass
+from subpixel.ops.resize.tables import (
+    AxisTaps,
+    axis_taps,
+    changing_axes,
+    inside,
+    keeps_flat,
+    pass_order,
+    rounds_each_pass,
+)
 
 __all__ = ["Elastic", "backward", "forward"]
 
 _REALS = views.FLOAT32, views.FLOAT64
+_SCRATCH = 8 << 20  # bytes of tiles that any pass may have; a larger pass may have half its arrays' size
+
+
+class _TileTooLarge(Exception):
+    """Single outputs read so much of the input that a tile would be a copy of it."""
 
 
 def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | None:
@@ -28,34 +42,43 @@ def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | 
         layouts = [(array.shape, array.strides, array.dtype) for array in (out, input)]
         if program := picture_plan.program(options, threads.count(), *layouts):
             return program.apply([out, input])
-    if axes := long_axes.find(input.shape, options):
-        long_axes.forward(out, input, axes, options)
-        return None
-    tables = axis_taps(input.shape, options)
-    if options.mode == "nearest":
-        done = _apply(out, input, tables, _picking, out.dtype)
-    elif rounds_each_pass(options, input.dtype):
-        done = _apply(out, input, pass_order(tables, options), _blending, out.dtype, pairs=False)
-    else:
-        done = _apply(out, input, tables, _blending, views.real_type((input,)))
-    for table in tables:
-        if table.outside is not None:
-            outside, done = (slice(None),) * table.axis + (table.outside,), None
-            out[outside] = _as_stored(options.extrapolation_value, out.dtype)
+    done = _resample(out, input, options)
+    for axis in changing_axes(input.shape, options) if options.roi else ():
+        within = inside(axis, options)
+        if len(within) < axis.m:
+            lines, done = out.swapaxes(0, axis.axis), None
+            lines[: within.start] = lines[within.stop :] = _as_stored(options.extrapolation_value, out.dtype)
     return done
+
+
+def _resample(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done | None:
+    if not long_axes.is_needed(input.shape, options):
+        tables = axis_taps(input.shape, options)
+        if options.mode == "nearest":
+            return _apply(out, input, tables, _picking, out.dtype)
+        kind = _blending_flat if keeps_flat(options, input.itemsize, tables) else _blending
+        with contextlib.suppress(_TileTooLarge):
+            if rounds_each_pass(options, input.dtype):
+                return _apply(out, input, pass_order(tables, options), kind, out.dtype, pairs=False)
+            return _apply(out, input, tables, kind, views.real_type((input,)))
+    long_axes.forward(out, input, options)
+    return None
 
 
 def backward(grads: Sequence[np.ndarray], grad: np.ndarray, options: Resize) -> list[work.Done] | None:
     (result,), done = grads, None
-    axes, target = long_axes.find(result.shape, options), result
+    streams, target = long_axes.is_needed(result.shape, options), result
     if grad.dtype.kind == "c":  # nearest resizing takes complex numbers: pairs of reals
         target = np.empty((*result.shape, 2), result.real.dtype)
         grad = np.ascontiguousarray(grad)[..., None].view(target.dtype)
-    if axes:
-        long_axes.backward(target, grad, axes, options, grad.shape[: result.ndim])
-    else:
+    if not streams:
         tables = [table.transposed for table in axis_taps(result.shape, options)]
-        done = _apply(target, grad, tables, _blending, views.real_type((grad,)))
+        try:
+            done = _apply(target, grad, tables, _blending, views.real_type((grad,)))
+        except _TileTooLarge:
+            streams = True
+    if streams:
+        long_axes.backward(target, grad, options, grad.shape[: result.ndim])
     if target is not result:
         result[...] = target.view(result.dtype)[..., 0]
     return [done] if done else None
@@ -154,7 +177,13 @@ def _picking(target: np.ndarray, source: np.ndarray, step: Pass, count: int) -> 
     )
 
 
-def _blending(target: np.ndarray, source: np.ndarray, step: Pass, count: int) -> tuple[Any, work.Launch]:
+def _blending_flat(target: np.ndarray, source: np.ndarray, step: Pass, count: int) -> tuple[Any, work.Launch]:
+    return _blending(target, source, step, count, flat=True)
+
+
+def _blending(
+    target: np.ndarray, source: np.ndarray, step: Pass, count: int, flat: bool = False
+) -> tuple[Any, work.Launch]:
     real = views.real_type((source, target))
     workers = views.workers(count, (source.size + target.size) // 2)
     plan = tiling(step, real, workers)
@@ -181,7 +210,17 @@ def _blending(target: np.ndarray, source: np.ndarray, step: Pass, count: int) ->
         *[own.take(size * real.itemsize * need) for size, need in zip(plan.sizes, needed, strict=True)],
     )
     tasks = step.outer * plan.rows.band_count * plan.columns.band_count
-    records = (plan.rows, plan.columns, record)
+    if own.size > _SCRATCH // 8:
+        workers = min(workers, max(_SCRATCH, (source.nbytes + target.nbytes) // 2) // own.size)
+        if workers == 0:
+            raise _TileTooLarge
+    records, traits = (plan.rows, plan.columns, record), Summing(flat, plan.is_long)
     return plan, work.prepare(
-        f"{__package__}.blend:resample", real, tasks, records, workers=workers, private=own.size
+        f"{__package__}.blend:resample",
+        real,
+        tasks,
+        records,
+        workers=workers,
+        private=own.size,
+        traits=traits,
     )

@@ -17,15 +17,17 @@ from subpixel.cpu.kernels.vector import (
     cases,
     common_counts,
     constant,
-    fma,
     loop,
     minimum,
     permuted,
     size_of,
     spans,
+    when,
 )
 from subpixel.cpu.records import View
 from subpixel.ops.resize.cpu.records import Order
+from subpixel.ops.resize.cpu.sums import Sum
+from subpixel.ops.resize.tables import SUM_BLOCK
 
 _AHEAD = 2048  # bytes: results are written in order, and fetching their lines early hides the wait
 
@@ -34,15 +36,22 @@ def _sum_into(
     out: Pointer, count: Any, taps: Callable[[], Iterator[tuple[Pointer, Value]]], far: bool
 ) -> None:
     """``out`` becomes the weighted sum of the lines that ``taps`` yields."""
-    for span in spans(count, 8):
-        sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
+    keeps_flat, is_long = build.traits
+    for span in spans(count, 4 if keeps_flat else 8):
+        sums, terms = [Sum(lanes) for _, lanes in span], Cell(constant(0))
+        earlier = [Cell(constant(0, build.real, lanes)) for _, lanes in span] * is_long
         for line, weight in taps():
-            for cell, (at, lanes) in zip(sums, span, strict=True):
-                cell.value = fma((line + at).load(lanes), weight, cell.value)
-        for index, (cell, (at, _)) in enumerate(zip(sums, span, strict=True)):
+            for total, (at, lanes) in zip(sums, span, strict=True):
+                total.add((line + at).load(lanes), weight)
+            if is_long:
+                terms.value += 1
+                with when((terms.value % SUM_BLOCK).equals(0)):
+                    for total, cell in zip(sums, earlier, strict=True):
+                        total.move_into(cell)
+        for index, (total, (at, _)) in enumerate(zip(sums, span, strict=True)):
             if far and index * build.isa.vector_bytes % 64 == 0:
                 ((out + at).of(I8) + _AHEAD).prefetch()
-            (out + at).store(cell.value)
+            (out + at).store(total.result(earlier[index] if is_long else None))
 
 
 def _taps(
@@ -103,12 +112,11 @@ def _blend_both(
             (wide, inner >= wide), (8, None)
         ):  # pixels of fewer than 8 values are transposed instead
             for start in loop(0, inner, lanes):
-                at, total = minimum(start, inner - lanes), None
+                at, total = minimum(start, inner - lanes), Sum()
                 for pixel, weight in corners:
-                    total = fma((pixel + at).load(lanes), weight, total)
-                assert total is not None
+                    total.add((pixel + at).load(lanes), weight)
                 ((out + at).of(I8) + _AHEAD).prefetch()
-                (out + at).store(total)
+                (out + at).store(total.result())
 
     for row in loop(top, y[1]):
         down = rows.starts[row], rows.starts[row + 1]
@@ -135,11 +143,10 @@ def _shuffle_columns(
                 entries = [(chunk * taps + tap) * lanes for tap in range(taps)]
                 table = [((s.lanes.of(I32) + at).load(lanes), (s.weights + at).load(lanes)) for at in entries]
                 for row in loop(first, minimum(first + 8, rows)):
-                    window, total = (start + row * source_step).load(lanes), None
+                    window, total = (start + row * source_step).load(lanes), Sum()
                     for picks, weights in table:
-                        total = fma(permuted(window, picks), weights, total)
-                    assert total is not None
-                    (out + row * target_step).store(total)
+                        total.add(permuted(window, picks), weights)
+                    (out + row * target_step).store(total.result())
 
 
 @kernel

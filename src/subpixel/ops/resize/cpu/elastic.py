@@ -16,7 +16,7 @@ from subpixel.ops.resize.cpu.picture_plan import Lengths, Place, Roles
 from subpixel.ops.resize.cpu.records import Picking, Shuffles, Traits
 from subpixel.ops.resize.nearest import nearest_pixels
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import rounds_each_pass, starts_with_rows
+from subpixel.ops.resize.tables import keeps_flat, rounds_each_pass, starts_with_rows
 
 Layout = tuple[list[int], list[int]]  # a shape, and strides in bytes
 
@@ -114,7 +114,7 @@ class Elastic:
         )
         lengths, traits = (
             Lengths(*[made.number() for _ in Lengths._fields]),
-            Traits(self.dtype, self.channels),
+            Traits(self.dtype, self.channels, keeps_flat(self.options, self.size)),
         )
         planner = picture_plan.Planner(
             made, shape, self.options, self.threads, self.pictures, traits, self.size

@@ -1,8 +1,7 @@
 """Axes so long, as in sound, that their tables would cost more than resizing: they get none."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,123 +9,198 @@ from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.resize.axes import Axis
 from subpixel.ops.resize.cpu.records import Filter, Line, Stream
-from subpixel.ops.resize.nearest import nearest_pixels, pick_blocks
+from subpixel.ops.resize.nearest import pick_blocks
 from subpixel.ops.resize.options import TORCH, Resize
-from subpixel.ops.resize.tables import changing_axes, filter_width, pass_order, rounds_each_pass, stretch
+from subpixel.ops.resize.tables import (
+    changing_axes,
+    filter_width,
+    inside,
+    pass_order,
+    rounds_each_pass,
+    stretch,
+)
 
 LONG, TOO_LONG = 1 << 17, 1 << 20  # taps; up to the second, a table that serves a whole group of lines pays
 _GROUP = 16
 _BAND = 1 << 12  # pixels, on the longer side
-_FILTERS = {kind.name.lower(): kind for kind in Filter} | {"lanczos5": Filter.LANCZOS}  # that the kernel has
+_PICKS = 1 << 16  # held at once
+_COPIED = 1 << 18  # values that nearest copies at once
+_FINEST = 1 << 61  # the largest denominator
 
 
 @cached
-def find(shape: tuple[int, ...], options: Resize) -> list[Axis]:
-    """All the axes that change, if one is long; else none."""
-    if options.coordinate_transformation_mode == "tf_crop_and_resize":  # its outputs may run backwards
-        return []
-    axes = changing_axes(shape, options)
-    if not all(line_of(axis, options, np.empty(3))[0].width for axis in axes):
-        return []
-    limits = [LONG if math.prod(shape) < _GROUP * axis.n else TOO_LONG for axis in axes]
-    is_long = any(
-        axis.m * filter_width(axis, options) > most for axis, most in zip(axes, limits, strict=True)
+def is_needed(shape: tuple[int, ...], options: Resize) -> bool:
+    """Whether an axis that changes is long."""
+    return any(
+        max(axis.n, axis.m * filter_width(axis, options))
+        > (LONG if math.prod(shape) < _GROUP * axis.n else TOO_LONG)
+        for axis in changing_axes(shape, options)
     )
-    return sorted(axes, key=lambda axis: axis.m / axis.n) if is_long else []
 
 
-def line_of(axis: Axis, options: Resize, numbers: np.ndarray) -> tuple[Line, int, int]:
-    """With the floor and part of the first output. The width is 0 if the kernel cannot find the weights."""
-    (origin, below), (step, under) = axis.origin.as_integer_ratio(), axis.step.as_integer_ratio()
-    denominator = math.lcm(below, under)
-    if (
-        options.mode not in _FILTERS
-        or (options.mode == "area" and options.like not in TORCH)
-        or denominator >> 62
-    ):
-        return Line(axis.n, axis.m, 0, 0, 1, Filter.AREA, 0, False, 0, 0), 0, 0
+def line_of(
+    axis: Axis, options: Resize, numbers: np.ndarray, enlarges: bool = False
+) -> tuple[Line, int, int]:
+    """With the floor and part of the first output, or of its low edge in an area.
+
+    ``enlarges`` says whether any axis of the call grows.
+    """
+    origin, filter = 0 if options.mode == "area" else axis.origin, _filter(options, enlarges)
+    denominator = min(math.lcm(origin.denominator, axis.step.denominator), _FINEST)
     numbers[:] = options.cubic_coeff_a, 1 / stretch(axis, options), options.radius
-    filter = _FILTERS[options.mode], filter_width(axis, options), options.exclude_outside
-    whole, part = divmod(step * (denominator // under), denominator)
-    line = Line(axis.n, axis.m, whole, part, denominator, *filter, memory.address(numbers), 0)
-    return line, *divmod(origin * (denominator // below), denominator)
+    if options.mode == "area":
+        numbers[0] = axis.step if filter == Filter.CENTRES else axis.scale
+    whole, part = divmod(round(axis.step * denominator), denominator)
+    taps = filter, filter_width(axis, options), options.exclude_outside
+    line = Line(axis.n, axis.m, whole, part, denominator, *taps, memory.address(numbers), 0)
+    return line, *divmod(round(origin * denominator), denominator)
 
 
-def forward(out: np.ndarray, input: np.ndarray, axes: Sequence[Axis], options: Resize) -> None:
-    between = views.real_type((input,))
+def _filter(options: Resize, enlarges: bool) -> Filter:
+    if options.mode != "area":
+        return Filter.LANCZOS if options.mode == "lanczos5" else Filter[options.mode.upper()]
+    if options.like == "opencv":
+        return Filter.TWO_PIXELS if enlarges else Filter.WITHOUT_SLIVERS
+    return (
+        Filter.TOUCHED
+        if options.like in TORCH
+        else Filter.CENTRES
+        if options.like == "pillow"
+        else Filter.COVERED
+    )
+
+
+def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> None:
+    """Outputs beyond a crop are left to the caller."""
+    axes, between = _shrinking_first(input.shape, options), views.real_type((input,))
     if options.mode == "nearest":
         between = out.dtype
     elif rounds_each_pass(options, input.dtype):
         between, axes = out.dtype, pass_order(sorted(axes), options)
     for axis in axes:
         target = out if axis is axes[-1] else memory.empty(_with(input.shape, axis.axis, axis.m), between)
+        line, outputs = _ascending(axis, options)
         if options.mode == "nearest":
-            source = np.ascontiguousarray(input)
-            for outputs, picks in pick_blocks(axis, out.shape, options):
-                block = source.take(picks, axis.axis, mode="clip")
-                target.swapaxes(0, axis.axis)[outputs] = block.swapaxes(0, axis.axis)
-        else:
-            _stream(input, target, axis, options, None, backward=False)
+            _pick(target.swapaxes(0, axis.axis)[outputs], input, line, out.shape, options)
+        elif line.m:
+            source, result = _as_lines(input, target, axis, target.strides)
+            _stream(source, result[..., outputs], line, options, _enlarges(axes), backward=False)
         input = target
 
 
-def backward(
-    result: np.ndarray, grad: np.ndarray, axes: Sequence[Axis], options: Resize, shape: Sequence[int]
-) -> None:
-    """``shape`` is that of the forward pass's result."""
-    between = views.real_type((grad,))
+def backward(result: np.ndarray, grad: np.ndarray, options: Resize, shape: Sequence[int]) -> None:
+    """``shape`` is that of the forward pass's result. Any further axis is not resized."""
+    axes, between = _shrinking_first(result.shape[: len(shape)], options), views.real_type((grad,))
     for axis in reversed(axes):
         target = result if axis is axes[0] else memory.empty(_with(grad.shape, axis.axis, axis.n), between)
-        picks = nearest_pixels(axis, shape, options) if options.mode == "nearest" else None
-        _stream(target, grad, axis, options, picks, backward=True)
+        (line, kept), (inputs, outputs) = (
+            _ascending(axis, options),
+            _as_lines(target, grad, axis, target.strides),
+        )
+        if line.m == 0:
+            target[...] = np.zeros((), target.dtype)
+        elif options.mode != "nearest":
+            _stream(inputs, outputs[..., kept], line, options, _enlarges(axes), backward=True)
+        else:
+            for first, low, high, picks in _rounds(line, shape, options):
+                part, grads = line._replace(n=high - low, m=len(picks)), outputs[..., kept][..., first:]
+                _stream(inputs[..., low:high], grads, part, options, picks=picks - low, backward=True)
         grad = target
+
+
+def _shrinking_first(shape: Sequence[int], options: Resize) -> Sequence[Axis]:
+    return sorted(changing_axes(shape, options), key=lambda axis: axis.m / axis.n)
+
+
+def _enlarges(axes: Sequence[Axis]) -> bool:
+    return any(axis.scale > 1 for axis in axes)
 
 
 def _with(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
     return *shape[:axis], length, *shape[axis + 1 :]
 
 
-def _stream(
-    inputs: np.ndarray, outputs: np.ndarray, axis: Axis, options: Resize, picks: Any, backward: bool
-) -> None:
-    """Fill ``outputs`` from ``inputs``, or if ``backward`` the reverse. The one that is filled is dense."""
-    strides = (inputs if backward else outputs).strides
+def _ascending(axis: Axis, options: Resize) -> tuple[Axis, slice]:
+    """The outputs that lie in the input, from its low end on: as an axis, and as a slice of all."""
+    outputs = inside(axis, options)[:: -1 if axis.step < 0 else 1]
+    line = axis._replace(m=len(outputs), origin=axis.origin + outputs.start * axis.step, step=abs(axis.step))
+    if len(outputs) == 1 < axis.m:  # the step of a far crop may be beyond any integer
+        line = line._replace(step=axis.step * 0)
+    return line, slice(outputs.start, outputs.stop if outputs.stop >= 0 else None, outputs.step)
+
+
+def _pick(outputs: np.ndarray, input: np.ndarray, axis: Axis, shape: Sequence[int], options: Resize) -> None:
+    """The first axis of ``outputs`` is the resized one."""
+    source, count = np.ascontiguousarray(input), max(_COPIED * axis.n // input.size, 1)
+    for block, picks in pick_blocks(axis, shape, options):
+        for at in range(0, len(picks), count):
+            picked = source.take(picks[at : at + count], axis.axis, mode="clip")
+            outputs[block][at : at + count] = picked.swapaxes(0, axis.axis)
+
+
+def _rounds(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[tuple[int, int, int, np.ndarray]]:
+    """Cut the picks where the pixel changes. Each round has a first output, a range of inputs, and picks."""
+    first, low, count, held = 0, 0, 0, []
+    for _, picks in pick_blocks(axis, shape, options):
+        held.append(picks)
+        if (count := count + len(picks)) >= _PICKS and held[0][0] != picks[-1]:
+            joined, high = np.concatenate(held), int(picks[-1])
+            cut = int(joined.searchsorted(high))
+            yield first, low, high, joined[:cut]
+            first, low, count, held = first + cut, high, count - cut, [joined[cut:]]
+    yield first, low, axis.n, np.concatenate(held)
+
+
+def _as_lines(
+    inputs: np.ndarray, outputs: np.ndarray, axis: Axis, strides: Sequence[int]
+) -> list[np.ndarray]:
+    """Both as (outer, line, pixel). The one that will be filled is dense, and has these ``strides``."""
     order = sorted(range(len(strides)), key=lambda other: -strides[other])
     inner = math.prod(inputs.shape[other] for other in order[order.index(axis.axis) + 1 :])
-    inputs, outputs = (
+    return [
         array.transpose(order).reshape(-1, length, inner).transpose((0, 2, 1) if inner > 1 else (2, 0, 1))
         for array, length in ((inputs, axis.n), (outputs, axis.m))
-    )
-    real, width = views.real_type((inputs, outputs)), filter_width(axis, options)
-    numbers = np.empty(3)
-    line, floor, part = line_of(axis, options, numbers)
+    ]
+
+
+def _stream(
+    inputs: np.ndarray, outputs: np.ndarray, axis: Axis, options: Resize, enlarges: bool = False,
+    *, picks: np.ndarray | None = None, backward: bool,
+) -> None:  # fmt: skip
+    """Fill the lines of ``outputs`` from those of ``inputs``, or if ``backward`` the reverse."""
+    numbers, real, (outer, lines, _) = np.empty(3), views.FLOAT64, inputs.shape
+    line, floor, part = line_of(axis, options, numbers, enlarges)
     line = line._replace(picks=0 if picks is None else memory.address(picks))
-    origin, step = floor * line.denominator + part, line.whole * line.denominator + line.part
-    bands = np.array(_bands(axis, origin, step, line.denominator, width, picks, backward), np.int64)
-
-    outer, lines, _ = inputs.shape
-    span, own = int((bands[:, 3] - bands[:, 2]).max()), work.Private()
-    group = max(min(_GROUP, lines, 4 * _GROUP * _BAND // span), 1)
+    origin, is_wide = floor * line.denominator + part, backward and line.width > _BAND
+    bands, divisors = _bands(line, origin, picks, backward), np.empty(axis.m * is_wide)
+    span = min(int((bands[:, 3] - bands[:, 2]).max()), 2 * _BAND)
+    if not backward and line.whole > 16 * line.width:  # most pixels are not read
+        span = min(line.width, span)
+    group, own = min(_GROUP, lines), work.Private()
     record = Stream(
-        backward, views.view(inputs, real, backward), views.view(outputs, real, not backward), lines, group,
-        _BAND, memory.address(bands), len(bands), own.take(8 * width),
-        own.take(span * group * real.itemsize), own.take(_BAND * group * real.itemsize),
+        views.view(inputs, real, backward), views.view(outputs, real, not backward), lines, group, _BAND,
+        span, memory.address(bands), len(bands), memory.address(divisors),
+        *[own.take(8 * count) for count in (_BAND, group, span * group, _BAND * group)],
     )  # fmt: skip
-    tasks = outer * -(-lines // group) * len(bands)
-    workers = max(min(threads.count(), 2 * (inputs.nbytes + outputs.nbytes) // own.size), 1)
-    work.run(
-        work.prepare(
-            f"{__package__}.stream:stream", real, tasks, (line, record), workers=workers, private=own.size
-        )
-    )
+    workers = max(min(threads.count(), (inputs.nbytes + outputs.nbytes) // own.size), 1)
+
+    def run(name: str, tasks: int, record: Stream) -> None:
+        kernel = f"{__package__}.stream:{name}"
+        work.run(work.prepare(kernel, real, tasks, (line, record), workers=workers, private=own.size))
+
+    if is_wide:
+        singles = _bands(line, origin, None, False, 1)
+        run("add_weights", axis.m, record._replace(bands=memory.address(singles)))
+    run("scatter" if backward else "gather", outer * -(-lines // group) * len(bands), record)
 
 
-def _bands(
-    axis: Axis, origin: int, step: int, denominator: int, width: int, picks: Any, backward: bool
-) -> Sequence[tuple[int, ...]]:
+def _bands(line: Line, origin: int, picks: np.ndarray | None, backward: bool, size: int = 0) -> np.ndarray:
     """Cut the side that is written. On the other, a band may reach further than it needs to."""
-    n, m, reach, bands = axis.n, axis.m, width + 2, []
-    size = max(_BAND * min(n, m) // (m if backward else n), 1)
+    n, m, denominator, reach, bands = line.n, line.m, line.denominator, line.width + 2, []
+    step, size = (
+        line.whole * denominator + line.part,
+        size or max(_BAND * min(n, m) // (m if backward else n), 1),
+    )
     for start in range(0, n if backward else m, size):
         if not backward:
             first, last = start, min(start + size, m)
@@ -144,4 +218,4 @@ def _bands(
                 else m
             )
         bands.append((first, last, low, high, *divmod(origin + step * first, denominator)))
-    return bands
+    return np.array(bands, np.int64)

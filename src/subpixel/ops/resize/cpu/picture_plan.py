@@ -14,7 +14,15 @@ from subpixel.ops.resize.axes import HALF, Axis
 from subpixel.ops.resize.cpu import long_axes
 from subpixel.ops.resize.cpu.records import Band, Blend, Filter, Frame, Line, Tables, Traits
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import axis_taps, changing_axes, filter_width, pass_order, rounds_each_pass
+from subpixel.ops.resize.tables import (
+    LONG_SUM,
+    axis_taps,
+    changing_axes,
+    filter_width,
+    keeps_flat,
+    pass_order,
+    rounds_each_pass,
+)
 
 _MOST_VALUES = 1 << 20  # of the ring
 _ONE = Fraction(1)
@@ -81,6 +89,8 @@ def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: i
         return False
     if channels > 4 or (down + 4) * max(width, new_width) * channels > _MOST_VALUES:
         return False
+    if max(down, across) > LONG_SUM * {1: 64, 2: 2, 4: 1}[size]:  # narrow types need less accuracy
+        return False
     # Over many floats, `blend` is quicker at long filters.
     return size < 4 or across <= 8 or pictures * channels * height * width < 1 << 20
 
@@ -109,9 +119,8 @@ def program(options: Resize, threads: int, target: Any, source: Any) -> work.Pro
     if not (out and input) or input.channel or not pays(lines[0], lines[1], pictures, channels, size):
         return None
 
-    planner = Planner(
-        made, shape, options, threads, pictures, Traits(views.stored_name(dtype), channels), size
-    )
+    traits = Traits(views.stored_name(dtype), channels, keeps_flat(options, size, changing))
+    planner = Planner(made, shape, options, threads, pictures, traits, size)
     if planner.rounds and len(axes) == 2 and pass_order(changing, options)[0] is rows:
         row = columns.n * channels * size
         between = Place(made.take(pictures * rows.m * row), rows.m * row, row, 0)
@@ -215,13 +224,15 @@ class Planner:
         return is_mean and axis.n == 2 * axis.m and (axis.origin, axis.step) == (HALF, 2)
 
     def _line(self, axis: Axis, take: Any) -> tuple[Line, Band]:
-        """The band is filled here only if the kernel lacks the filter."""
+        """The band is filled here for the filters whose width is only a loose bound on their taps."""
         self.program.plan.append(numbers := np.zeros(3))
         line, floor, part = long_axes.line_of(axis, self.options, numbers)
+        if line.filter not in (Filter.TOUCHED, Filter.LINEAR, Filter.CUBIC, Filter.LANCZOS):
+            line = line._replace(width=0)
         tables = () if line.width or axis.step is _ONE else axis_taps(tuple(self.shape), self.options)
         if (known := next((table for table in tables if table.axis == axis.axis), None)) is None:
             if axis.step is _ONE or not line.width:  # the identity
-                line = line._replace(filter=Filter.AREA, width=1)
+                line = line._replace(filter=Filter.TOUCHED, width=1)
             taps = min(line.width, axis.n)
             return line, Band(
                 floor, part, self.options.antialias, taps, take(8 * axis.m), take(4 * axis.m * taps)

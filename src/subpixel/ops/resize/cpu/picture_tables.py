@@ -5,7 +5,7 @@ from typing import Any
 from subpixel.cpu.kernels.bridge import kernel
 from subpixel.cpu.kernels.copy import clear
 from subpixel.ops.resize.cpu.records import Line
-from subpixel.ops.resize.cpu.stream import weigh
+from subpixel.ops.resize.cpu.weights import advanced, weigh
 
 
 @kernel
@@ -21,13 +21,13 @@ def _fill(line: Any, band: Any, t: Any) -> None:
         )
     clear(band.weights, line.m * band.taps * (line.width > 0))
     for output in range(line.m * (line.width > 0)):
-        first, factor = weigh(line, weights, output, floor, part)
+        first, divisor = weigh(line, weights, output, floor, part, 0, line.width)
+        factor = 1 / divisor if divisor != 0 else 1.0
         band.firsts[output] = start = min(max(first, 0), line.n - band.taps)
         row = band.weights + (output * band.taps - start)
         for tap in range(line.width):
             row[min(max(first + tap, 0), line.n - 1)] += weights[tap] * factor
-        carry = part + line.part >= line.denominator
-        floor, part = floor + line.whole + carry, part + line.part - carry * line.denominator
+        floor, part = advanced(line, floor, part)
 
 
 @kernel

@@ -4,7 +4,7 @@ Columns come first, a few rows at a time, into a ring of rows from which the res
 each output pixel has a *slot* of four lanes, which a step fills with as many taps as fit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from subpixel.cpu.kernels.bridge import inlined, kernel, primitive
@@ -22,7 +22,6 @@ from subpixel.cpu.kernels.vector import (
     cases,
     constant,
     floor,
-    fma,
     joined,
     loop,
     maximum,
@@ -34,6 +33,9 @@ from subpixel.cpu.kernels.vector import (
     up_to,
     when,
 )
+from subpixel.ops.resize.cpu.sums import Sum, result_of
+
+_COMBINED_BY = Value.__add__, Value.__or__, Value.__and__  # for each of the parts of a sum
 
 
 def _rows_at_once() -> int:
@@ -47,7 +49,7 @@ def rows_at_once() -> Value:
 
 def _steps(lines: Sequence[Value], starts: Sequence[Value], count: int) -> list[list[Value]]:
     """[step][row], from one load for each slot."""
-    stored, channels = build.traits
+    stored, channels, _ = build.traits
     kind, advance = HELD_AS[stored], 4 // channels * channels
     size = 16 if kind == I8 else 4
     windows = [joined([(Pointer.at(line, kind) + start).load(size) for start in starts]) for line in lines]
@@ -65,15 +67,20 @@ def _as_ints(value: Value) -> Value:
     return Value(build.builder.bitcast(value.raw, constant(0, I32, value.lanes // 4).raw.type))
 
 
-def _pixels(sums: list[Value]) -> list[Value]:
+def _pixels(sums: list[Sum]) -> list[Value]:
     """The vectors of ``lanes`` pixels, from four vectors of their slots."""
+    kinds = zip(zip(*(total.parts for total in sums), strict=True), _COMBINED_BY, strict=False)
+    return [result_of(*parts) for parts in zip(*(_combined(*kind) for kind in kinds), strict=True)]
+
+
+def _combined(sums: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Sequence[Value]:
     channels, lanes = build.traits.channels, build.lanes
     if channels == 1:
         a, b, c, d = transposed(sums)
-        return [(a + b) + (c + d)]
+        return [combine(combine(a, b), combine(c, d))]
     if channels == 2:
         low, high = ([i // 4 * 4 + i % 4 // 2 * lanes + i % 2 + tap for i in range(lanes)] for tap in (0, 2))
-        return [shuffle(a, b, low) + shuffle(a, b, high) for a, b in (sums[:2], sums[2:])]
+        return [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in (sums[:2], sums[2:])]
     if channels == 4:
         return sums
     picks = [[i // 3 * 4 + i % 3 - v * lanes for i in range(v * lanes, (v + 1) * lanes)] for v in range(3)]
@@ -83,7 +90,7 @@ def _pixels(sums: list[Value]) -> list[Value]:
 @primitive
 def _across(p: Any, ring: Pointer, rounding: Value) -> None:
     """Resample the rows at ``p.lines``."""
-    (stored, channels), lanes = build.traits, build.lanes
+    (stored, channels, _), lanes = build.traits, build.lanes
     slots, taps, rows = lanes // 4, 4 // channels, _rows_at_once()
     lines, spreading = (
         [p.lines[row] for row in range(rows)],
@@ -94,7 +101,7 @@ def _across(p: Any, ring: Pointer, rounding: Value) -> None:
             found = []
             for vector in (4 * block + index for index in range(4)):
                 starts = [p.starts[vector * slots + slot] for slot in range(slots)]
-                sums = [Cell(constant(0, F32, lanes)) for _ in lines]
+                sums = [Sum(lanes) for _ in lines]
                 for first in loop(0, p.steps, unit):
                     loaded = _steps(lines, [start + first * (taps * channels) for start in starts], unit)
                     for step, values in enumerate(loaded):
@@ -102,40 +109,41 @@ def _across(p: Any, ring: Pointer, rounding: Value) -> None:
                             slots * taps
                         )
                         weight = shuffle(weight, weight, spreading)
-                        for cell, value in zip(sums, values, strict=True):
-                            _add(cell, value, weight)
+                        for total, value in zip(sums, values, strict=True):
+                            _add(total, value, weight)
                 found.append(sums)
-            pixels = [_pixels([sums[row].value for sums in found]) for row in range(rows)]
+            pixels = [_pixels([sums[row] for sums in found]) for row in range(rows)]
             _keep(p, ring + block * channels * lanes, pixels, rounding)
 
 
 @primitive
 def _across_windows(p: Any, ring: Pointer, rounding: Value) -> None:
     """The same for one channel, when a vector's taps lie close together."""
-    (stored, channels), lanes = build.traits, build.lanes
+    (stored, channels, _), lanes = build.traits, build.lanes
     if channels > 1 or lanes < 8:
         return
     lines = [Pointer.at(p.lines[row], HELD_AS[stored]) for row in range(_rows_at_once())]
     for count in up_to(p.windows, 3):
         for block in loop(0, p.blocks):
-            start, sums = p.starts[block * lanes], [Cell(constant(0, F32, lanes)) for _ in lines]
+            start, sums = p.starts[block * lanes], [Sum(lanes) for _ in lines]
             firsts = (p.starts + block * lanes).load(lanes).to(I32) - start.to(I32)
             rows = [
                 [decoded((x + start + k * lanes).load(lanes), stored) for k in range(count)] for x in lines
             ]
             for tap in loop(0, p.steps):
                 picks, weight = firsts + tap.to(I32), (p.across + (block * p.steps + tap) * lanes).load(lanes)
-                for cell, vectors in zip(sums, rows, strict=True):
+                for total, vectors in zip(sums, rows, strict=True):
                     value, *others = (permuted(vector, picks & (lanes - 1)) for vector in vectors)
                     for k, other in enumerate(others, 1):
                         value = select(picks >= k * lanes, other, value)
-                    _add(cell, value, weight)
-            _keep(p, ring + block * lanes, [[cell.value] for cell in sums], rounding)
+                    _add(total, value, weight)
+            _keep(p, ring + block * lanes, [[total.result()] for total in sums], rounding)
 
 
-def _add(total: Cell, value: Value, weight: Value) -> None:
-    added = fma(value, weight, total.value)  # a float without weight may be infinite
-    total.value = select(weight.equals(0), total.value, added) if "float" in build.traits.stored else added
+def _add(total: Sum, value: Value, weight: Value) -> None:
+    """A float without weight may be infinite."""
+    skips = "float" in build.traits.stored or build.traits.keeps_flat
+    total.add(value, weight, weight.equals(0) if skips else None)
 
 
 def _keep(p: Any, ring: Pointer, rows: list[list[Value]], rounding: Value) -> None:
@@ -166,13 +174,13 @@ def _down(p: Any, target: Value, width: Value, taps: Value) -> None:
         terms = [(Pointer.at(p.lines[tap], F32), p.shares[tap]) for tap in range(known)]
         for start in loop(0, length, vectors * lanes):
             at = minimum(start, length - vectors * lanes)
-            sums = [Cell(constant(0, F32, lanes)) for _ in range(vectors)]
+            sums = [Sum(lanes) for _ in range(vectors)]
             for line, weight in terms or ((Pointer.at(p.lines[t], F32), p.shares[t]) for t in loop(0, taps)):
-                for index, cell in enumerate(sums):
-                    cell.value = fma((line + at + index * lanes).load(lanes), weight, cell.value)
+                for index, total in enumerate(sums):
+                    total.add((line + at + index * lanes).load(lanes), weight)
             if build.isa.vector_bytes < 64:  # a store of a whole cache line does not wait for it
                 ((out + at).of(I8) + 1024).prefetch()
-            (out + at).store(_stored([cell.value for cell in sums]))
+            (out + at).store(_stored([total.result() for total in sums]))
 
 
 @inlined
@@ -188,7 +196,7 @@ def _readable(p: Any, line: Value, row: Value) -> Value:
 
 @primitive
 def _split(f: Any, target: Value) -> None:
-    stored, channels = build.traits
+    stored, channels, _ = build.traits
     for start in loop(0, f.width if channels > 1 else 0, 16):
         at = minimum(start, f.width - 16)
         pixels = (f.row.of(HELD_AS[stored]) + at * channels).load(16 * channels)

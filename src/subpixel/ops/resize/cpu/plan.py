@@ -8,10 +8,11 @@ import numpy as np
 from subpixel.core.cache import cached
 from subpixel.cpu import isa, memory
 from subpixel.ops.resize.cpu.records import Axis, Order, Shuffles
-from subpixel.ops.resize.tables import AxisTaps
+from subpixel.ops.resize.tables import LONG_SUM, AxisTaps
 
 _TILE = 1 << 13  # values in the buffer between the two axes
 _LINE = 1 << 11  # values in a row of a tile
+_SOURCE = 1 << 19  # values that a tile reads, unless a single output needs more
 _INNER = 1 << 10  # with more values a pixel, an axis is resampled as rows
 _TURN = 32
 _FUSED = 1.4  # how many more taps are worth doing to save the buffer between the axes
@@ -137,6 +138,7 @@ class Tiling(NamedTuple):
     shuffles: Shuffles
     order: Order
     turn: int
+    is_long: bool  # whether a sum has many terms
     sizes: tuple[int, ...]  # of its five buffers
     tables: list[np.ndarray]  # what the records point to
 
@@ -148,15 +150,17 @@ def tiling(step: Pass, real: np.dtype, workers: int) -> Tiling:
     fused = turn == 0 and _is_worth_fusing(step, rows_first)
     # Across, count the longer of input and output; down, the rows that the buffer between axes holds.
     values = _LINE * (1 if turn else 8)
-    across = max(
-        min(values // step.inner * new_width // max(width, new_width), new_width), min(new_width, 16)
-    )
+    fewest = max(min(16, _SOURCE // _TURN // step.inner * new_width // width), 1)
+    across = min(max(values // step.inner * new_width // max(width, new_width), fewest), new_width)
     across = -(-new_width // -(-new_width // across))
     line = step.inner * (across * width // new_width + 1 if rows_first else across)
     held = max(_TILE // line // _TURN * _TURN, _TURN if turn else 8)
     down = held if rows_first or isinstance(step.rows, int) else max((held - 4) * new_height // height, 1)
     if height <= held:
         down = new_height
+    down = min(
+        down, max(_SOURCE // (step.inner * (across * width // new_width + 1)) * new_height // height, 1)
+    )
     if workers > 1:
         others = step.outer * -(-new_width // across)
         down = min(down, -(-new_height // -(-4 * workers // others)))
@@ -172,9 +176,12 @@ def tiling(step: Pass, real: np.dtype, workers: int) -> Tiling:
         rows.resampled and columns.resampled and not fused
     )
     turn *= shuffles.chunks == 0
-    sizes = tall * wide, down * across, middle, turn * wide, turn * across
+    turned = min(turn, down if rows_first else tall)
+    sizes = tall * wide, down * across, middle, turned * wide, turned * across
+    terms = [1 if isinstance(taps, int) else taps.width for taps in (step.rows, step.columns)]
+    is_long = (math.prod(terms) if fused else max(terms)) > LONG_SUM
     order = Order.BOTH_AT_ONCE if fused else Order.ROWS_FIRST if rows_first else Order.COLUMNS_FIRST
-    return Tiling(rows, columns, shuffles, order, turn, sizes, tables)
+    return Tiling(rows, columns, shuffles, order, turn, is_long, sizes, tables)
 
 
 def _is_worth_fusing(step: Pass, rows_first: bool) -> bool:
@@ -239,7 +246,10 @@ def _shuffles(taps: AxisTaps, bands: np.ndarray, real: np.dtype, kept: list[np.n
     if lane.max() >= lanes:
         return Shuffles()
     places = np.stack([first - bands[:, :1], window - bands[:, 2:3]], -1)
-    weights = np.where(tap < counts[outputs], taps.weight[entry], 0)
+    # A short row repeats its last tap. Zero times an infinite pixel would be NaN, so the repeats share its
+    # weight, each as much as all before it, which adds up without rounding.
+    halvings = np.where(tap < counts[outputs] - 1, 0, most - np.maximum(tap, counts[outputs]))
+    weights = taps.weight[entry] * 0.5**halvings
     pairs = (places, np.int64), (lane, np.int32), (weights, real)
     kept += [np.ascontiguousarray(array, dtype) for array, dtype in pairs]
     return Shuffles(chunks, most, *map(memory.address, kept[-3:]))

@@ -83,10 +83,17 @@ class Picking(NamedTuple):
 
 class Filter(enum.IntEnum):
     NEAREST = 0
-    AREA = 1
-    LINEAR = 2
-    CUBIC = 3
-    LANCZOS = 4
+    TOUCHED = 1  # the areas, named as in ``areas``
+    COVERED = 2
+    CENTRES = 3
+    TWO_PIXELS = 4
+    WITHOUT_SLIVERS = 5
+    LINEAR = 6
+    CUBIC = 7
+    LANCZOS = 8
+    HAMMING = 9
+    MKS2013 = 10
+    MKS2021 = 11
 
 
 class Line(NamedTuple):
@@ -100,22 +107,31 @@ class Line(NamedTuple):
     filter: int  # a Filter
     width: int
     exclude_outside: int
-    numbers: Doubles  # the cubic coefficient, 1 / the filter's stretch, and its radius
+    numbers: Doubles  # the cubic coefficient or an area's scale, 1 / the filter's stretch, and its radius
     picks: Ints  # for nearest
 
 
 class Stream(NamedTuple):
-    backward: int
     inputs: View  # the input or its gradient, as (outer, line, pixel)
     outputs: View
     lines: int
-    group: int  # lines handled at once
-    chunk: int  # and outputs
+    group: int  # lines handled at once,
+    piece: int  # taps and outputs,
+    span: int  # and inputs
     bands: Ints  # [band]: first and last output, first and last input, the first output's floor and part
     band_count: int
+    divisors: Doubles  # [output], for the gradient of a filter that is wider than a piece
     weights: OwnDoubles
-    near: OwnReals  # [input of the band][line]
-    far: OwnReals  # [output of the chunk][line]
+    common: OwnDoubles  # [line]: the value of all pixels so far, or NaN
+    near: OwnDoubles  # [line][input]
+    far: OwnDoubles  # [line][output]
+
+
+class Summing(NamedTuple):
+    """Chooses a compiled variant for blending."""
+
+    keeps_flat: bool
+    is_long: bool
 
 
 class Traits(NamedTuple):
@@ -123,6 +139,7 @@ class Traits(NamedTuple):
 
     stored: str
     channels: int
+    keeps_flat: bool
 
 
 class Band(NamedTuple):
