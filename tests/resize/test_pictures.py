@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.peers import needs, require
 
 import subpixel as sp
+from subpixel.ops.resize import LIBRARIES
 
 BYTES = ["L", "RGB", "RGBX", "RGBa", "La", "CMYK", "YCbCr", "HSV", "LAB"]
 WORDS = {"I;16": "<u2", "I;16L": "<u2", "I;16B": ">u2", "I;16N": "=u2"}
@@ -84,8 +85,40 @@ def test_colours_are_weighed_by_alpha(mode, premultiplied, filter, picture, Imag
 
     same = sp.resize(image, (22, 29), mode=filter, like="pillow")
     assert same == image and same is not image
-    plain = sp.resize(np.asarray(image), (13, 40), mode=filter, like="opencv", data_format="HWC")
-    assert_array_equal(sp.resize(image, (13, 40), mode=filter, like="opencv"), plain)
+
+
+@pytest.mark.parametrize("like", LIBRARIES)
+@pytest.mark.parametrize("filter", FILTERS)
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+def test_a_transparent_pixel_lends_no_colour(mode, filter, like, Image):
+    image = Image.new(mode, (29, 22))
+    image.paste("white", (5, 4, 18, 15))
+    *colours, alpha = bands(sp.resize(image, (13, 40), mode=filter, like=like))
+    assert ((alpha > 0) & (alpha < 255)).any() and all((colour[alpha > 0] == 255).all() for colour in colours)
+
+
+@pytest.mark.parametrize("like", ["onnx", "pillow"])
+@pytest.mark.parametrize(
+    ("mode", "key", "ink"), [("RGB", (255, 0, 255), (9, 200, 9)), ("L", 7, 99), ("I;16", 7, 999)]
+)
+def test_a_colour_that_is_named_transparent_is_not_blended(mode, key, ink, like, Image):
+    image, cover = Image.new(mode, (29, 22), key), np.zeros((22, 29))
+    image.paste(Image.new(mode, (13, 11), ink), (5, 4))
+    image.info["transparency"], cover[4:15, 5:18] = key, 1
+    found = sp.resize(image, (13, 40), mode="cubic", like=like)
+    shown = sp.resize(cover, (13, 40), mode="cubic", like=like)[..., None] >= 0.5
+    assert_array_equal(np.atleast_3d(found), np.where(shown, ink, key))
+    assert (found.mode, found.info) == (mode, image.info)
+
+
+def test_the_value_beyond_a_crop_is_not_divided_by_alpha(Image):
+    crop = {
+        "coordinate_transformation_mode": "tf_crop_and_resize",
+        "roi": (0, 0, 1, 2),
+        "extrapolation_value": 99,
+    }
+    found = sp.resize(Image.new("LA", (3, 2), (255, 51)), (2, 5), mode="linear", **crop)
+    assert np.asarray(found)[1].tolist() == [[255, 51]] * 3 + [[99, 99]] * 2
 
 
 @pytest.mark.parametrize("filter", FILTERS)

@@ -1,17 +1,19 @@
 """PIL images as arrays, and back. This module is loaded only for a caller who has such an image."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import changing_axes
+from subpixel.ops.resize.tables import changing_axes, inside
 
 _UNBLENDED = ("1", "P", "PA")
 _PREMULTIPLIED = {"LA": "La", "RGBA": "RGBa"}
+_KEYED = ("L", "RGB", "I", "I;16", "I;16B")  # in which a file can name one colour as transparent
 _SIGNS = np.array([0, 128, 128], np.uint8)  # the last two bytes of LAB are signed
+
+Run = Callable[[np.ndarray, Resize], np.ndarray]
 
 
 def outline(image: Image.Image) -> np.ndarray:
@@ -20,7 +22,7 @@ def outline(image: Image.Image) -> np.ndarray:
     return np.broadcast_to(np.uint8(0), (image.height, image.width))
 
 
-def resized(image: Image.Image, options: Resize, run: Callable[[np.ndarray, Resize], Any]) -> Image.Image:
+def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
     """An image with the mode, palette and ``info`` of ``image``. ``run`` resizes an array."""
     if options.mode != "nearest" and image.mode in _UNBLENDED:
         if options.like != "pillow":
@@ -29,15 +31,17 @@ def resized(image: Image.Image, options: Resize, run: Callable[[np.ndarray, Resi
                 "or pass mode='nearest' or like='pillow'"
             )
         options = options._replace(mode="nearest", antialias=False, exclude_outside=False)
-    blends = options.mode != "nearest"
-    by_alpha = blends and options.like == "pillow" and image.mode in _PREMULTIPLIED
-    if by_alpha and changing_axes((image.height, image.width), options):
-        return resized(image.convert(_PREMULTIPLIED[image.mode]), options, run).convert(image.mode)
+    blends = options.mode != "nearest" and bool(changing_axes((image.height, image.width), options))
+    if blends and image.mode in _PREMULTIPLIED:
+        return _by_alpha(image, options, run)
 
     pixels = np.asarray(image)
-    if image.mode == "LAB":
+    key = image.info.get("transparency") if blends and image.mode in _KEYED else None
+    if key is not None and np.size(key) == len(image.getbands()) and not (shown := _shown(pixels, key)).all():
+        values = _around_key(pixels, shown, key, lambda x: run(x, options))
+    elif image.mode == "LAB":
         values = run(pixels ^ _SIGNS, options) ^ _SIGNS
-    elif image.mode == "I" and blends:
+    elif image.mode == "I" and options.mode != "nearest":
         values = run(pixels.astype(np.float64), options)
         values = np.trunc(np.nan_to_num(values + np.copysign(0.5, values))).clip(-(2**31), 2**31 - 1)
     else:
@@ -48,3 +52,32 @@ def resized(image: Image.Image, options: Resize, run: Callable[[np.ndarray, Resi
         result.putpalette(image.getpalette(image.palette.mode) or [], image.palette.mode)
     result.info = image.info.copy()
     return result
+
+
+def _by_alpha(image: Image.Image, options: Resize, run: Run) -> Image.Image:
+    """Colours are multiplied by their alpha while they are blended. What lies beyond a crop is not."""
+    result = resized(image.convert(_PREMULTIPLIED[image.mode]), options, run).convert(image.mode)
+    if not (options.roi and options.extrapolation_value):
+        return result
+    within = [range(result.height), range(result.width)]
+    for axis in changing_axes((image.height, image.width), options):
+        within[axis.axis] = inside(axis, options)
+    box = within[1].start, within[0].start, within[1].stop, within[0].stop
+    framed = resized(image, options._replace(mode="nearest", antialias=False), run)
+    framed.paste(result.crop(box), box)
+    return framed
+
+
+def _shown(pixels: np.ndarray, key: int | tuple[int, ...]) -> np.ndarray:
+    """(H, W, 1): whether a pixel has another colour than the transparent one."""
+    return (np.atleast_3d(pixels) != key).any(axis=2, keepdims=True)
+
+
+def _around_key(
+    pixels: np.ndarray, shown: np.ndarray, key: int | tuple[int, ...], run: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Blend only the pixels that are ``shown``. An output that they cover less than half is transparent."""
+    blended = run(np.dstack([np.atleast_3d(pixels) * shown, shown]).astype(np.float64))
+    colours, alpha, limits = blended[..., :-1], blended[..., -1:], np.iinfo(pixels.dtype)
+    colours = np.where(alpha >= 0.5, np.floor(colours / np.maximum(alpha, 0.5) + 0.5), key)
+    return colours.clip(limits.min, limits.max)
