@@ -4,17 +4,20 @@ An export is slow to start, so each one holds many calls, as outputs of one mode
 """
 
 import collections
+import io
 import subprocess
 import sys
 
 import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 from support.onnx_graphs import DYNAMO, in_onnxruntime, run_onnxruntime
 from torch.export import Dim
 
 import subpixel as sp
 from subpixel.core.record import OPERATORS
+from subpixel.ops.resize import COORDINATE_MODES, NEAREST_MODES
 
 pytestmark = DYNAMO
 IMAGE = dict.fromkeys((0, 2, 3), getattr(Dim, "DYNAMIC", None))
@@ -219,7 +222,7 @@ ONLY_AT_FIXED_SIZES = {
     "mode='lanczos'": interpolation(size=(5, 33), mode="lanczos", antialias=True),
     "antialias and align_corners": interpolation(size=5, mode="bilinear", antialias=True, align_corners=True),
     "like='opencv' and fractional scales": resizing(scales=(0.55, 1.3), mode="linear", like="opencv"),
-    "tf_half_pixel_for_nn": placed("tf_half_pixel_for_nn", sizes=(9, 9), nearest_mode="ceil"),
+    "tf_half_pixel_for_nn": placed("tf_half_pixel_for_nn", sizes=(9, 9), mode="linear"),
 }
 SHAPES = [(2, 3, 14, 26), (1, 3, 10, 20), (3, 3, 2, 3), (1, 3, 70, 90)]
 
@@ -243,12 +246,98 @@ def test_nearest_picks_are_the_same_for_many_pairs_of_lengths():
         "pillow": lambda x, size: sp.resize(x, size.shape, like="pillow"),
         "tensorflow": lambda x, size: sp.resize(x, size.shape, like="tensorflow"),
     }
+    calls |= {
+        "onnx": lambda x, size: sp.resize(x, size.shape),
+        "jax": lambda x, size: sp.resize(x, size.shape, like="jax"),
+        "one image": lambda x, size: sp.resize(x[0, 0], scales=(2.05, 1), like="torch"),
+        "mask": lambda x, size: sp.interpolate(x.long() + 2**53, scale_factor=2),
+        "kept by opencv": lambda x, size: sp.resize(x, scales=(1.1, 0.99), like="opencv"),
+    }
+    assert_same_picks(calls)
+
+
+def assert_same_picks(calls, model=None):
     lengths = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-    run = in_onnxruntime(export(calls, [torch.ones(2, 1, 5, 6), torch.ones(7, 8)], [IMAGE, lengths]))
-    for height, width, *size in torch.randint(1, 130, (400, 4)).tolist():
+    run = in_onnxruntime(model or export(calls, [torch.ones(2, 1, 5, 6), torch.ones(7, 8)], [IMAGE, lengths]))
+    sizes = torch.cat([torch.randint(1, 130, (300, 4)), torch.randint(1, 9, (40, 4))]) + torch.tensor(
+        [2, 2, 0, 0]
+    )
+    for height, width, *size in sizes.tolist():
         inputs = torch.arange(float(height * width)).reshape(1, 1, height, width), torch.ones(size)
         for (name, call), got in zip(calls.items(), run(*inputs), strict=True):
             assert torch.equal(got, call(*inputs)), (name, height, width, size)
+
+
+@pytest.mark.slow
+def test_exact_nearest_picks_in_every_coordinate_mode():
+    def call(coordinates, rounding, scales=None, **options):
+        options |= {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+        if coordinates == "tf_crop_and_resize":
+            options |= {"roi": (0.1, 4 / 3, 0.9, -0.25), "extrapolation_value": -1}
+        return lambda x, size: sp.resize(
+            x, None if scales else size.shape, scales, data_format="NCHW", **options
+        )
+
+    calls = {mode: call(mode, NEAREST_MODES[index % 4]) for index, mode in enumerate(COORDINATE_MODES)}
+    calls["float32 scales"] = call("half_pixel_symmetric", "round_prefer_floor", (0.7, 1.2))
+    calls["float64 scales"] = call("asymmetric", "ceil", (0.4, 5 / 3), like="torch")
+    calls["whole scales"] = call("align_corners", "floor", (2, 3))
+    calls["halved by lengths"] = call("half_pixel", "round_prefer_ceil", (0.5, 2), like="tensorflow")
+    calls["policy"] = call("half_pixel", "round_prefer_floor", keep_aspect_ratio_policy="not_smaller")
+    assert_same_picks(calls)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nearest_picks_with_the_torchscript_exporter():
+    calls = {
+        "sizes": lambda x, size: sp.interpolate(x, size.shape),
+        "exact": lambda x, size: sp.interpolate(x, size.shape, mode="nearest-exact"),
+        "scales": lambda x, size: sp.interpolate(x, scale_factor=(0.7, 2.04)),
+        "recomputed": lambda x, size: sp.interpolate(x, scale_factor=1.3, recompute_scale_factor=True),
+        "mask": lambda x, size: sp.interpolate(x[0].long() + 2**53, 41, mode="nearest-exact"),
+        "double": lambda x, size: sp.interpolate(x, scale_factor=2),
+    }
+    file, axes = io.BytesIO(), {"x": [0, 2, 3], "size": [0, 1]}
+    inputs = ([torch.ones(2, 1, 5, 6), torch.ones(7, 8)],)
+    torch.onnx.export(Calls(calls), inputs, file, dynamo=False, input_names=[*axes], dynamic_axes=axes)
+    model = onnx.load_from_string(file.getvalue())
+    assert operators(model)["Resize"] == 1
+    assert_same_picks(calls, model)
+
+
+@pytest.mark.slow
+def test_lengths_from_a_dynamic_scale_are_pythons():
+    def call(**options):
+        return lambda x: sp.interpolate(x, scale_factor=16 / x.shape[2], **options)
+
+    def network(x):
+        features = F.max_pool2d(F.conv2d(call(mode="bilinear")(x), torch.ones(2, 1, 3, 3), padding=1), 2)
+        return features.flatten(2).transpose(1, 2)
+
+    calls = {
+        "nearest": call(),
+        "exact": call(mode="nearest-exact"),
+        "area": call(mode="area"),
+        "network": network,
+    }
+    run = in_onnxruntime(export(calls, [torch.randn(2, 1, 6, 9)], [IMAGE]))
+    for height in range(2, 110):
+        x = torch.randn(1, 1, height, 3 * height - height % 2)
+        torch.testing.assert_close(run(x), [call(x) for call in calls.values()], rtol=1e-5, atol=1e-5)
+
+
+def test_exported_areas_keep_flat_regions_infinities_and_long_sums():
+    calls = {"dynamic": interpolation(size=(3, 2), mode="area")}
+    x = torch.full((1, 2, 7, 90_001), 0.1)
+    x[0, 1, :3], x[0, 1, 6, 9] = torch.rand(3, 90_001), torch.inf
+    fixed = {
+        "long": resizing(sizes=(3, 2), mode="area"),
+        "short": lambda x: sp.resize(x[..., :23], 5, mode="area"),
+    }
+    for each, dynamic in (calls, [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]), (fixed, None):
+        for found, call in zip(run_onnxruntime(export(each, [x], dynamic), x), each.values(), strict=True):
+            torch.testing.assert_close(found, call(x), rtol=3e-7, atol=0)
+            assert (found[0, 0] == x[0, 0, 0, 0]).all()
 
 
 def test_resize_at_fixed_sizes():

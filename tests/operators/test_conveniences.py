@@ -115,7 +115,6 @@ def test_an_error_names_its_cause(case, causes):
     assert [cause for cause in ("padding=1", "'NHWC'", "HWIO") if cause in str(raised.value)] == causes
 
 
-def test_dilation_has_no_effect_with_paddles_same():
-    with pytest.warns(UserWarning, match="dilation"):
-        found = BASIC["conv_transpose2d"].run(padding="same", dilation=2)
-    assert_close(found, BASIC["conv_transpose2d"].run(padding="same"), 0)
+def test_dilation_is_refused_with_paddles_same():
+    with pytest.raises(ValueError, match="dilation"):
+        BASIC["conv_transpose2d"].run(padding="SAME", dilation=2)

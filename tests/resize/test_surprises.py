@@ -117,10 +117,54 @@ def test_other_input_needs_no_data_format():
         ("nearest", {"exclude_outside": True}),
         ("area", {"exclude_outside": True}),
         ("area", {"antialias": False}),
+        ("area", {"antialias": 0}),
+        ("nearest", {"exclude_outside": 1}),
     ],
     ids=str,
 )
 def test_an_option_without_effect(mode, option):
-    with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
-        found = sp.resize(PHOTO[..., 0], (8, 9), mode=mode, **option)
-    assert np.array_equal(found, sp.resize(PHOTO[..., 0], (8, 9), mode=mode))
+    def call(x):
+        return sp.resize(x, (8, 9), mode=mode, **option)
+
+    for function in call, torch.compile(call, backend="eager"):
+        with pytest.raises(ValueError, match=f"{next(iter(option))} has no effect"):
+            function(torch.tensor(PHOTO[..., 0]))
+
+
+def test_layers_refuse_an_option_without_effect_when_they_are_built():
+    with pytest.raises(ValueError, match="dilation"):
+        sp.nn.ConvTranspose2d(2, 2, 3, padding="same", dilation=2)
+    with pytest.raises(ValueError, match="antialias"):
+        sp.nn.Upsample(scale_factor=2, antialias=True)
+
+
+def test_volumes_that_look_channels_last():
+    volume, boxes = torch.zeros(1, 8, 8, 8, 3), torch.zeros(1, 7)
+    for pool in sp.nn.RoIAlign3d(2), lambda *arguments: sp.roi_align3d(*arguments, 2):
+        with pytest.raises(ValueError, match="data_format"):
+            pool(volume, boxes)
+    assert sp.nn.RoIAlign(2)(volume[0], boxes[:, :5]).shape == (1, 8, 2, 2)  # as torchvision
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "area"])
+def test_jax_resizes_to_length_zero(mode, backend):
+    jax, image = require("jax"), np.ones((4, 5), np.float32)
+    tensor = torch.tensor(image, requires_grad=True)
+
+    def call(x):
+        return sp.resize(x, (0, 7), mode=mode, like="jax")
+
+    with sp.backend(backend):
+        assert call(image).shape == jax.jit(call)(image).shape == call(tensor).shape == (0, 7)
+        assert sp.resize(image, scales=0.1, mode=mode, like="jax").shape == (0, 0)
+        call(tensor).sum().backward()
+        assert jax.grad(lambda x: call(x).sum())(image).tolist() == tensor.grad.tolist() == [[0] * 5] * 4
+    assert not sp.vjp(sp.resize, image, (0, 7), mode=mode, like="jax")[1](np.ones((0, 7)))["input"].any()
+
+
+def test_torchs_area_resizes_to_length_zero():
+    image = torch.ones(1, 2, 4, 5)
+    for target in {"size": (0, 3)}, {"scale_factor": 0.22}:
+        expected = torch.nn.functional.interpolate(image, mode="area", **target)
+        assert sp.interpolate(image, mode="area", **target).shape == expected.shape

@@ -60,7 +60,8 @@ def layers():
             sp.nn.SecondOrderDeformableAlignment(4, 2, 3, padding=1, deform_groups=2),
             (image, torch.randn(2, 6, 5, 6), *flows),
         ),
-        "ConvTranspose2d-dilated": (sp.nn.ConvTranspose2d(4, 2, 3, 2, "same", dilation=2), (image,)),
+        # Format 2 holds this one with dilation=2, which had no effect.
+        "ConvTranspose2d-dilated": (sp.nn.ConvTranspose2d(4, 2, 3, 2, "same"), (image,)),
         "Upsample-narrow": (sp.nn.Upsample(scale_factor=2), (torch.randn(1, 6, 6, 3),)),
         "FairMOT-DCN": (fairmot.DCN(4, 2, (3, 3), 1, 1, deformable_groups=2), (image,)),
         "FairMOT-DCNv2": (

@@ -67,6 +67,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         stride, dilation = check.pair("stride", stride), check.pair("dilation", dilation)
         extra = check.pair("output_padding", output_padding, 0)
         form = conv_transpose.padding_form(padding, check.is_nhwc(data_format))
+        conv_transpose.check_dilation(dilation, form)
         source = None if input_size is None else check.pair("input_size", input_size)
         target = None if output_size is None else check.pair("output_size", output_size)
         if target is not None and extra != (0, 0):
@@ -108,6 +109,10 @@ class ConvTranspose2d(nn.ConvTranspose2d):
             input, self.weight, self.bias, window, (output_size, self.output_size), self.data_format
         )
         return result if self.activation is None else self.activation(result)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of format 2 may hold a dilation beside ``padding="same"``, which they never applied."""
+        super().__setstate__(state | {"dilation": (1, 1)} if state["padding"] == "same" else state)
 
     def __prepare_scriptable__(self) -> nn.Module:
         window = self.kernel_size, self.stride, self.padding, self.output_padding

@@ -26,7 +26,7 @@ class _RoIAlign(nn.Module):
         mode: str = "avg",
         position_sensitive: bool = False,
         box_grad: bool = False,
-        data_format: str = "NCHW",
+        data_format: str = check.UNSTATED,
     ) -> None:
         super().__init__()
         self.output_size = check.per_axis("output_size", output_size, self._rank)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
-from subpixel.ops.resize.interpolate import interpolate
+from subpixel.ops.resize.interpolate import checked_antialias, interpolate
 
 
 class Upsample(nn.Upsample):
@@ -26,7 +26,7 @@ class Upsample(nn.Upsample):
         if check.is_sequence(scale_factor):  # PyTorch's constructor knows tuples only
             scale_factor = tuple(scale_factor)
         super().__init__(size, scale_factor, mode, align_corners, recompute_scale_factor)
-        self.antialias = check.flag("antialias", antialias)
+        self.antialias = checked_antialias(antialias, mode)
         self.data_format = parts.data_format(data_format)
 
     def forward(self, input: Tensor) -> Tensor:

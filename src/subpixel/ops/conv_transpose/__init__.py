@@ -51,7 +51,7 @@ def conv_transpose2d(
             for each of the four axes, or a name in any letter case. ``"valid"`` is 0.
             ``"same_upper"`` and ``"same_lower"`` (ONNX's) give n·stride, cropping an odd remainder
             at the high or the low end. ``"same"`` is Paddle's: the padding that a forward
-            convolution of length n would take, with dilation reset to 1.
+            convolution of length n would take. It allows no dilation.
         output_padding: below the larger of stride and dilation.
         groups: a divisor of C.
         dilation: an int or (h, w).
@@ -77,9 +77,7 @@ def conv_transpose2d(
     if output_size is not None and extra != (0, 0):
         raise ValueError("give either output_size or output_padding, not both")
     form = padding_form(padding, nhwc)
-    if isinstance(form, str) and form == "same" and dilation != (1, 1):
-        check.warn(f"dilation {dilation} has no effect with padding='same'; padding='same_upper' keeps it")
-        dilation = (1, 1)
+    check_dilation(dilation, form)
     limits = max(stride[0], dilation[0]), max(stride[1], dilation[1])
     if extra[0] >= limits[0] or extra[1] >= limits[1]:
         raise ValueError(
@@ -129,6 +127,12 @@ def padding_form(padding: Any, nhwc: bool) -> str | tuple[int, ...]:
             raise ValueError(f"padding must be (0, 0) on the batch and channel axes, got {padding!r}")
         padding = padding[1:3] if nhwc else padding[2:]
     return check.padding(padding)
+
+
+def check_dilation(dilation: tuple[int, int], padding: str | tuple[int, ...]) -> None:
+    """Paddle, whose rule ``"same"`` is, ignores the dilation."""
+    if isinstance(padding, str) and padding == "same" and dilation != (1, 1):
+        raise check.no_effect(f"dilation {dilation}", "any padding but 'same', such as 'same_upper'")
 
 
 def _named_padding(name: str, n: int, kernel: int, stride: int, dilation: int, extra: int) -> tuple[int, int]:

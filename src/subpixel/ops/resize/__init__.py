@@ -10,7 +10,7 @@ from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.public import public
-from subpixel.ops.resize.options import INTEGERS, RADIUS, Resize
+from subpixel.ops.resize.options import INTEGERS, RADIUS, Resize, may_empty
 from subpixel.ops.resize.record import OPERATOR
 
 MODES = ("nearest", "area", "bilinear", "bicubic", *RADIUS)
@@ -66,8 +66,8 @@ def resize(
 
     Args:
         input: any dtype for nearest; otherwise floats, or uint8, uint16 or int16, which are rounded and
-            clamped. Or a PIL image, whose axes are (height, width). With ``like="pillow"``, palette and
-            bilevel images are resized by nearest in any mode, and colours are weighed by their alpha.
+            clamped. Or a PIL image, whose axes are (height, width). Its colours are weighed by their
+            alpha. With ``like="pillow"``, palette and bilevel images are resized by nearest in any mode.
         sizes: the new lengths, in the order of the axes; or one length for all.
         scales: in place of ``sizes``.
         mode: ``"nearest"``; ``"linear"`` or ``"bilinear"``; ``"cubic"`` or ``"bicubic"``; ``"area"``, which
@@ -97,6 +97,9 @@ def resize(
 
     Returns:
         An array with the kind, dtype and memory layout of ``input``; or an image with its mode.
+
+    Raises:
+        ValueError: also for an option that the others leave without effect, such as ``roi`` without cropping.
     """
     picture = input if _is_picture(input) else None
     if picture is not None:
@@ -132,6 +135,10 @@ def resize(
             f"coordinate_transformation_mode must be 'half_pixel' for mode 'area', got {coordinates!r}"
         )
     fill, filters = _fill_value(extrapolation_value), mode in RADIUS
+    if exclude_outside is not None:
+        exclude_outside = check.flag("exclude_outside", exclude_outside)
+    if antialias is not None:
+        antialias = check.flag("antialias", antialias)
     for option, is_given, is_used, condition in (
         ("roi", roi is not None, cropping, _CROPPING),
         ("extrapolation_value", fill != 0, cropping, _CROPPING),
@@ -141,7 +148,7 @@ def resize(
         ("antialias", antialias is False and mode == "area", filters, _FILTERING),
     ):
         if is_given and not is_used:
-            check.warn(f"{option} has no effect here: it goes with {condition}")
+            raise check.no_effect(option, condition)
     if nearest_mode is None:
         from_edge = coordinates in ("asymmetric", "tf_half_pixel_for_nn")
         nearest_mode = (
@@ -150,7 +157,7 @@ def resize(
     beyond_onnx = filters and mode not in ("linear", "cubic")
     if antialias is None:
         antialias = filters and (like in ("pillow", "jax") or (beyond_onnx and like in ("onnx", "torch")))
-    antialias = check.flag("antialias", antialias) and mode != "area"
+    antialias = antialias and mode != "area"
     if antialias and mode == "nearest":
         raise ValueError(f"antialias goes with {_FILTERING}, not with 'nearest'")
     as_pillow = (
@@ -164,13 +171,13 @@ def resize(
 
     options = Resize(
         axes,
-        () if sizes is None else checked_sizes("sizes", sizes, input.shape, axes),
+        () if sizes is None else checked_sizes("sizes", sizes, input.shape, axes, may_empty(like, mode)),
         () if scales is None else checked_scales("scales", scales, len(axes)),
         mode,
         coordinates,
         check.choice("nearest_mode", nearest_mode, NEAREST_MODES),
         check.real("cubic_coeff_a", cubic_coeff_a),
-        as_pillow if exclude_outside is None else check.flag("exclude_outside", exclude_outside),
+        as_pillow if exclude_outside is None else exclude_outside,
         antialias,
         _roi(roi, len(axes)) if cropping else (),
         fill,
@@ -240,12 +247,14 @@ def _without_symbolic_axes(shape: Sequence[Any], options: Resize) -> Resize:
     return options.only(kept)
 
 
-def checked_sizes(name: str, value: Any, shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
-    """One length an axis. An axis is empty after resizing exactly if it was before."""
+def checked_sizes(
+    name: str, value: Any, shape: Sequence[int], axes: Sequence[int], may_be_zero: bool
+) -> tuple[int, ...]:
+    """One length an axis. An empty axis stays empty."""
     sizes = []
     for axis, size in zip(axes, _each_axis(name, value, len(axes))):  # noqa: B905
         empty = shape[axis] == 0
-        sizes.append(check.integer(name, size, 0 if empty else 1))
+        sizes.append(check.integer(name, size, 0 if empty or may_be_zero else 1))
         if empty and sizes[-1] != 0:
             raise ValueError(f"{name} asks for length {size} from an empty axis of input {tuple(shape)}")
     return tuple(sizes)

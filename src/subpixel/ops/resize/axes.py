@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from subpixel.ops.resize.options import TORCH, Resize
+from subpixel.ops.resize.options import TORCH, Resize, may_empty
 
 MAX_LENGTH = 2**31 - 8
 HALF, _ZERO = Fraction(1, 2), Fraction(0)
@@ -37,12 +37,12 @@ def output_shape(input_shape: Sequence[int], options: Resize) -> tuple[int, ...]
         name = "min" if options.keep_aspect_ratio_policy == "not_larger" else "max"
         wanted = [_extreme(name, [(2 * n * a + b) // (2 * b) for a, b in ratios]) for n in lengths]
 
-    shape = list(input_shape)
+    shape, low = list(input_shape), 0 if may_empty(options.like, options.mode) else 1
     for axis, n, m in zip(options.axes, lengths, wanted, strict=True):
-        if isinstance(n, int) and isinstance(m, int) and n > 0 and not 1 <= m <= MAX_LENGTH:
+        if isinstance(n, int) and isinstance(m, int) and n > 0 and not low <= m <= MAX_LENGTH:
             given = f"scales {tuple(options.scales)}" if options.scales else f"sizes {tuple(options.sizes)}"
             raise ValueError(
-                f"{given} take an axis of length {n} to length {m}, expected from 1 to {MAX_LENGTH}"
+                f"{given} take an axis of length {n} to length {m}, expected from {low} to {MAX_LENGTH}"
             )
         shape[axis] = m
     return tuple(shape)
@@ -66,7 +66,7 @@ def resized_axes(input_shape: Sequence[int], options: Resize) -> list[Axis]:
     return sorted(
         Axis(axis, n, shape[axis], scale, *_line(n, shape[axis], scale, roi[i :: len(scales)], options))
         for i, (axis, n, scale) in enumerate(zip(options.axes, lengths, scales, strict=True))
-        if n > 0
+        if n > 0 and shape[axis] > 0
     )
 
 

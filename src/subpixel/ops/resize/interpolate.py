@@ -10,7 +10,7 @@ from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.public import public
 from subpixel.ops.resize import checked_scales, checked_sizes, resize_call
-from subpixel.ops.resize.options import Resize
+from subpixel.ops.resize.options import Resize, may_empty
 
 # For each of PyTorch's modes: the filter, and the ranks of input that it takes.
 MODES = {
@@ -42,9 +42,9 @@ def interpolate(
 ) -> Array:
     """Resize the spatial axes of a batch, as ``torch.nn.functional.interpolate`` does.
 
-    The nearest modes pick the pixels that PyTorch picks on a CPU for contiguous input. The gradient
+    The nearest modes pick the pixels that PyTorch picks on a CPU for contiguous float32 input. The gradient
     is always the exact transpose of the result. PyTorch's function itself serves quantised tensors
-    and ``torch.jit.trace``.
+    and most calls under ``torch.jit.trace``.
 
     Args:
         input: (N, C, ...) with one to three spatial axes. Any dtype for the nearest modes; otherwise
@@ -66,7 +66,10 @@ def interpolate(
     nhwc = check.is_nhwc(data_format)
     is_tensor = framework.KIND == "a PyTorch tensor"
     arguments = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    if is_tensor and (framework.is_special(input) or adapters.is_tracing()):
+    is_traced = is_tensor and adapters.is_tracing()
+    if is_tensor and (
+        framework.is_special(input) or (is_traced and mode not in ("nearest", "nearest-exact"))
+    ):
         return _by_pytorch(input, nhwc, *arguments)
     kind, ranks = MODES[check.choice("mode", mode, MODE_NAMES)]
     if input.ndim not in ranks:
@@ -75,9 +78,7 @@ def interpolate(
     aligned = align_corners is not None and check.flag("align_corners", align_corners)
     if (align_corners is not None and kind in ("nearest", "area")) or (aligned and kind == "lanczos"):
         raise ValueError(f"align_corners goes with the linear modes and 'bicubic', not with {mode!r}")
-    antialias = antialias is not None and check.flag("antialias", antialias)
-    if antialias and mode not in ("bilinear", "bicubic", "lanczos"):
-        raise ValueError(f"antialias goes with 'bilinear', 'bicubic' and 'lanczos', not with {mode!r}")
+    antialias = antialias is not None and checked_antialias(antialias, mode)
     if mode == "lanczos" and not antialias:
         raise ValueError("mode 'lanczos' requires antialias=True")
     recompute = recompute_scale_factor is not None and check.flag(
@@ -100,21 +101,28 @@ def interpolate(
         given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * len(axes)
         if len(given) == len(axes) and symbolic.is_among(given):
             if recompute or aligned or kind == "area":  # then only the lengths matter
-                size = [math.floor(input.shape[axis] * given[index]) for index, axis in enumerate(axes)]
-            elif antialias or not input.is_floating_point():
+                size = symbolic.lengths(input, axes, given)
+            elif antialias or not (input.is_floating_point() or kind == "nearest"):
                 return _by_pytorch(input, nhwc, *arguments)
             else:
                 return symbolic.scaled(input, axes, given, mode)
     sizes: tuple[int, ...] = ()
     scales: tuple[float, ...] = ()
     if size is not None:
-        sizes = checked_sizes("size", size, input.shape, axes)
+        sizes = checked_sizes("size", size, input.shape, axes, may_empty("torch", kind))
     else:
         scales = checked_scales("scale_factor", scale_factor, len(axes))
-        if recompute or adapters.is_concrete():
-            lengths = [_scaled(input.shape[axis], scales[i]) for i, axis in enumerate(axes)]
-            if recompute:
-                sizes, scales = tuple(lengths), ()
+    if is_traced:
+        from subpixel.ops.resize import symbolic
+
+        if symbolic.is_traced_alike(input, scales if mode == "nearest" else ()):
+            return _by_pytorch(input, nhwc, *arguments)
+        return symbolic.traced_nearest(input, axes, sizes, scales, mode, recompute)
+    if size is None and (recompute or adapters.is_concrete()):
+        low = 0 if may_empty("torch", kind) else 1
+        lengths = [_scaled(input.shape[axis], scales[i], low) for i, axis in enumerate(axes)]
+        if recompute:
+            sizes, scales = tuple(lengths), ()
 
     options = Resize(
         axes,
@@ -132,6 +140,12 @@ def interpolate(
         "torch",
     )
     return resize_call(framework, input, options, nhwc, scale_factor is None)
+
+
+def checked_antialias(antialias: bool, mode: str) -> bool:
+    if check.flag("antialias", antialias) and mode not in ("bilinear", "bicubic", "lanczos"):
+        raise ValueError(f"antialias goes with 'bilinear', 'bicubic' and 'lanczos', not with {mode!r}")
+    return bool(antialias)
 
 
 def _by_pytorch(input: Array, nhwc: bool, *arguments: Any) -> Array:
@@ -156,10 +170,10 @@ def _autocast(input: Array, mode: str) -> Array:
     return input.float() if widened and torch.is_autocast_enabled(device) else input
 
 
-def _scaled(length: int, scale: float) -> int:
-    if adapters.is_concrete() and isinstance(length, int) and not 1 <= length * scale <= check.LIMIT:
+def _scaled(length: int, scale: float, low: int) -> int:
+    if adapters.is_concrete() and isinstance(length, int) and not low <= length * scale <= check.LIMIT:
         raise ValueError(
             f"scale_factor {scale} takes an axis of length {length} to {length * scale:g}, "
-            f"expected from 1 to {check.LIMIT}"
+            f"expected from {low} to {check.LIMIT}"
         )
     return math.floor(length * scale)

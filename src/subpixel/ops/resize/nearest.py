@@ -8,6 +8,7 @@ from subpixel.ops.resize.axes import HALF, Axis, split
 from subpixel.ops.resize.options import PILLOW, TORCH, Resize
 
 TORCH_SMALL = 128  # PyTorch has a separate CPU kernel for images of up to this height plus width
+FLOAT32_INDICES = 2**24  # on a longer axis, float32 would skip and repeat whole pixels
 _BLOCK = 2**13  # outputs computed at once
 
 
@@ -29,33 +30,42 @@ def pick_blocks(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[t
         yield slice(first, first + _BLOCK), picks.clip(0, axis.n - 1, out=picks)
 
 
+def arithmetic(options: Resize) -> str:
+    """The library whose rounding errors decide the picks; ``"onnx"`` if they are exact."""
+    rule = options.coordinate_transformation_mode, options.nearest_mode
+    if rule == ("asymmetric", "floor"):
+        return "onnx" if options.like in (*PILLOW, "jax") else options.like
+    return options.like if rule == ("half_pixel", "round_prefer_ceil") else "onnx"
+
+
+def torch_image(rank: int, options: Resize) -> Sequence[int]:
+    """The height and width by which PyTorch chooses its kernel; none if this is not an image."""
+    return options.axes if len(options.axes) == 2 else (2, 3) if rank == 4 else ()
+
+
 def _positions(
     axis: Axis, outputs: np.ndarray, last: float, shape: Sequence[int], options: Resize
 ) -> np.ndarray:
     """What the library truncates to an index. ``last`` is that of the output before."""
-    rule = options.coordinate_transformation_mode, options.nearest_mode
-    centred = rule == ("half_pixel", "round_prefer_ceil")
-    like = options.like if centred or rule == ("asymmetric", "floor") else "onnx"
-    if like in TORCH:
-        image = (2, 3) if len(shape) == 4 and len(options.axes) != 2 else options.axes
-        small = len(image) == 2 and sum(shape[side] for side in image) <= TORCH_SMALL
-        positions = _torch(axis, outputs, centred, small, like == "torch_float64")
-    elif like == "opencv" and not centred:
-        positions = outputs * (1 / float(axis.scale))
-    elif like in ("opencv", "pillow") and centred:  # both add up the steps, and so the rounding errors
+    like, centred = arithmetic(options), options.nearest_mode == "round_prefer_ceil"
+    if like == "onnx":
+        return _exact(axis, outputs, options.nearest_mode)
+    if like == "opencv" and not centred:
+        return outputs * (1 / float(axis.scale))
+    if like in ("opencv", "pillow"):  # both add up the steps, and so the rounding errors
         steps = np.full(len(outputs), float(axis.step))
         steps[0] += last
-        positions = np.cumsum(steps)
-    elif like in PILLOW and centred:  # its 16-bit images take the path of a general transform
-        positions = (outputs + 0.5) * float(axis.step)
-    elif like == "tensorflow":
-        positions = (outputs + 0.5 * centred).astype(np.float32) * np.float32(axis.step)
-    elif like == "jax" and centred:  # XLA turns its division into a product with the reciprocal
+        return np.cumsum(steps)
+    if like in PILLOW or max(axis.n, axis.m) > FLOAT32_INDICES:
+        return (outputs + 0.5 * centred) * float(axis.step)
+    if like in TORCH:
+        image = torch_image(len(shape), options)
+        small = len(image) == 2 and sum(shape[side] for side in image) <= TORCH_SMALL
+        return _torch(axis, outputs, centred, small, like == "torch_float64")
+    step = np.float32(axis.step)
+    if like == "jax":  # XLA turns its division into a product with the reciprocal
         step = np.float32(axis.n) * (np.float32(1) / np.float32(axis.n * axis.scale))
-        positions = (outputs + 0.5).astype(np.float32) * step
-    else:
-        positions = _exact(axis, outputs, options.nearest_mode)
-    return positions
+    return (outputs + 0.5 * centred).astype(np.float32) * step
 
 
 def _exact(axis: Axis, outputs: np.ndarray, nearest_mode: str) -> np.ndarray:

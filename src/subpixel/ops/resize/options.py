@@ -11,6 +11,11 @@ INTEGERS = ("uint8", "uint16", "int16")  # that every mode takes
 RADIUS = {"linear": 1, "cubic": 2, "lanczos": 3, "lanczos5": 5, "hamming": 1, "mks2013": 2.5, "mks2021": 4.5}
 
 
+def may_empty(like: str, mode: str) -> bool:
+    """Whether the library resizes to length 0. The others refuse that."""
+    return like == "jax" or (like in TORCH and mode == "area")
+
+
 class Resize(NamedTuple):
     axes: Sequence[int]  # distinct and not negative
     sizes: Sequence[int]  # one an axis, before the aspect policy; empty when there are scales

@@ -1,6 +1,8 @@
-"""``interpolate`` by a scale that ``torch.export`` keeps symbolic, such as ``16 / x.shape[2]``.
+"""``interpolate`` as tensor code, for programs that cannot hold the operator.
 
-An operator's schema holds only plain floats, and so would fix the size. Tensor code does not.
+An operator's schema holds only plain floats, and so would fix a scale that ``torch.export`` keeps symbolic,
+such as ``16 / x.shape[2]``. And a trace holds PyTorch's function, whose nearest modes take few dtypes and
+become a node that picks other pixels in ONNX.
 """
 
 import math
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
 
-from subpixel.ops.resize.nearest import TORCH_SMALL
+from subpixel.ops.resize.nearest import FLOAT32_INDICES, TORCH_SMALL
 
 has_static_value = getattr(symbolic_shapes, "has_static_value", None)
 
@@ -24,53 +26,115 @@ def is_among(scales: Sequence[Any]) -> bool:
     )
 
 
+def lengths(input: Tensor, axes: Sequence[int], scales: Sequence[Any]) -> list[Any]:
+    """Those of the result. The ONNX exporter computes sizes in float32, so there a tensor gives them."""
+    if not torch.onnx.is_in_onnx_export():
+        return [math.floor(input.shape[axis] * scales[index]) for index, axis in enumerate(axes)]
+    found = []
+    for index, axis in enumerate(axes):
+        found.append((_exact(scales[index], input, axes) * _wide(input.shape[axis], input)).long().item())
+        torch._check(found[-1] >= 1)
+    return found
+
+
 def scaled(input: Tensor, axes: Sequence[int], scales: Sequence[Any], mode: str) -> Tensor:
     """Without aligned corners or antialiasing."""
-    result = (
-        input if mode.startswith("nearest") else input.to(torch.promote_types(input.dtype, torch.float32))
-    )
-    sides = [math.floor(input.shape[axis] * scales[index]) for index, axis in enumerate(axes)]
+    sides, steps = lengths(input, axes, scales), [_exact(scale, input, axes).reciprocal() for scale in scales]
+    if mode.startswith("nearest"):
+        return _nearest(input, axes, sides, steps, mode)
+    result = input.to(torch.promote_types(input.dtype, torch.float32))
     for index, axis in enumerate(axes):
-        result = _along(result, axis, 1 / _exact(scales[index], input, axes), sides[index], sides, mode)
+        result = _blended(result, axis, steps[index], sides[index], mode)
     return result.to(input.dtype)
+
+
+def is_traced_alike(input: Tensor, scales: Sequence[Any]) -> bool:
+    """Whether a trace of PyTorch's function picks as for a float32 image, and keeps doing so in ONNX."""
+    if input.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.uint8):
+        return False
+    is_whole = bool(scales) and all(not isinstance(s, Tensor) and s in (1, 2, 4, 8, 16, 32) for s in scales)
+    return is_whole or not torch.onnx.is_in_onnx_export()
+
+
+def traced_nearest(
+    input: Tensor,
+    axes: Sequence[int],
+    sizes: Sequence[Any],
+    scales: Sequence[Any],
+    mode: str,
+    recompute: bool,
+) -> Tensor:
+    """By ``sizes`` or else by ``scales``, either of which the trace may follow."""
+    given = [_wide(input.shape[axis], input) for axis in axes]
+    factors = [_wide(scale, input) for scale in scales]
+    sides = sizes or [(n * factor).long()[0] for n, factor in zip(given, factors, strict=True)]
+    if sizes or recompute:
+        return _nearest(
+            input, axes, sides, [n / _wide(m, input) for n, m in zip(given, sides, strict=True)], mode
+        )
+    return _nearest(input, axes, sides, [factor.reciprocal() for factor in factors], mode)
+
+
+def _wide(number: Any, like: Tensor) -> Tensor:
+    """A plain, symbolic or traced number, as a float64 tensor with an axis: ONNX would narrow a scalar."""
+    if isinstance(number, Tensor):
+        return number.reshape(1).to(like.device, torch.float64)
+    if is_among([number]):
+        return torch.ones(1, dtype=torch.float64, device=like.device) * number
+    return torch.tensor([number], dtype=torch.float64, device=like.device)
 
 
 def _exact(scale: Any, input: Tensor, axes: Sequence[int]) -> Tensor:
     """``scale`` in float64. The ONNX exporter divides in float32: its quotient by a side is done again."""
-    wide = torch.ones((), dtype=torch.float64, device=input.device) * scale
-    for axis in axes if torch.onnx.is_in_onnx_export() else ():
-        quotient = (wide * input.shape[axis]).round() / input.shape[axis]
+    wide = _wide(scale, input)
+    for axis in axes if torch.onnx.is_in_onnx_export() and is_among([scale]) else ():
+        side = _wide(input.shape[axis], input)
+        quotient = (wide * side).round() / side
         wide = torch.where(quotient.float() == wide.float(), quotient, wide)
     return wide
 
 
-def _along(input: Tensor, axis: int, step: Tensor, m: int, sides: Sequence[int], mode: str) -> Tensor:
-    n = input.shape[axis]
-    outputs = torch.arange(m, device=input.device)
-    length = torch.full_like(outputs, m)
+def _narrow(x: Tensor) -> Tensor:
+    """Round float64 to the nearest float32. An optimiser may fuse two casts that nothing stands between."""
+    return x.float().neg().double().neg()
 
-    def pixels(index: Tensor) -> Tensor:
-        return input.index_select(axis, index.long().clamp(0, n - 1))
 
-    if mode.startswith("nearest"):  # in float32, as PyTorch
-        index = ((outputs.float() + 0.5 * (mode != "nearest")) * step.float()).long()
-        if mode == "nearest" and len(sides) == 2:  # the shortcuts of its kernel for small images
-            is_small = torch.full_like(outputs, sides[0] + sides[1]) <= TORCH_SMALL
-            index = torch.where(is_small & (length == n), outputs, index)
-            index = torch.where(is_small & (length == 2 * n), outputs // 2, index)
-        return pixels(index)
-    position = (outputs.double() + 0.5) * step - 0.5
+def _nearest(
+    input: Tensor, axes: Sequence[int], sides: Sequence[Any], steps: Sequence[Tensor], mode: str
+) -> Tensor:
+    """The picks of ``ops.resize.nearest``."""
+    wanted, result = [_wide(side, input) for side in sides], input
+    for index, axis in enumerate(axes):
+        n, m = _wide(input.shape[axis], input), wanted[index]
+        centres = torch.arange(sides[index], device=input.device).double() + 0.5 * (mode != "nearest")
+        small = large = centres * _narrow(steps[index])
+        if mode == "nearest":
+            small = torch.where((m == n) | (m == n + n), centres * (n / m), small)
+        else:
+            large = _narrow(large - 0.5) + 0.5
+        narrow = _narrow(
+            torch.where(wanted[0] + wanted[1] <= TORCH_SMALL, small, large) if len(axes) == 2 else large
+        )
+        positions = torch.where((n > FLOAT32_INDICES) | (m > FLOAT32_INDICES), centres * steps[index], narrow)
+        result = result.index_select(axis, torch.where(positions < n, positions, n - 1).long())
+    return result
+
+
+def _blended(input: Tensor, axis: int, step: Tensor, m: int, mode: str) -> Tensor:
+    n, outputs = input.shape[axis], torch.arange(m, device=input.device).double()
+    position = (outputs + 0.5) * step - 0.5
     if mode != "bicubic":  # PyTorch copies an axis that keeps its length
-        position = torch.where(length == n, outputs.double(), position)
+        position = torch.where(_wide(m, input) == _wide(n, input), outputs, position)
     low = position.floor()
     t = (position - low).to(input.dtype).reshape(-1, *[1] * (input.ndim - 1 - axis))
-    if mode != "bicubic":
-        return pixels(low) * (1 - t) + pixels(low + 1) * t
-    near = [(1.25 * d - 2.25) * d * d + 1 for d in (t, 1 - t)]
-    far = [-0.75 * (d - 1) * (d - 2) ** 2 for d in (1 + t, 2 - t)]
-    return (
-        pixels(low - 1) * far[0]
-        + pixels(low) * near[0]
-        + pixels(low + 1) * near[1]
-        + pixels(low + 2) * far[1]
-    )
+    weights = {0: 1 - t, 1: t}
+    if mode == "bicubic":
+        weights = {tap: (1.25 * d - 2.25) * d * d + 1 for tap, d in ((0, t), (1, 1 - t))}
+        weights |= {tap: -0.75 * (d - 1) * (d - 2) ** 2 for tap, d in ((-1, 1 + t), (2, 2 - t))}
+    terms = [  # a pixel without weight may be infinite
+        torch.where(
+            weight == 0, weight, input.index_select(axis, (low + tap).long().clamp(0, n - 1)) * weight
+        )
+        for tap, weight in weights.items()
+    ]
+    return sum(terms[1:], terms[0])

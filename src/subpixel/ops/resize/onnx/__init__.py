@@ -12,7 +12,8 @@ from onnxscript import opset19
 from subpixel.core import onnx_nodes as v
 from subpixel.core.onnx_nodes import Size, Value
 from subpixel.ops.resize.axes import output_shape, resized_axes, stored
-from subpixel.ops.resize.onnx import taps
+from subpixel.ops.resize.nearest import torch_image
+from subpixel.ops.resize.onnx import picks, taps
 from subpixel.ops.resize.options import TORCH, Resize
 from subpixel.ops.resize.tables import axis_taps
 
@@ -32,19 +33,27 @@ def forward(input: Value, options: Resize) -> Value:
         shape = tuple(n if isinstance(n, int) else 1 for n in input.shape)
         if options.scales_by_lengths:
             options = _with_sizes(options, [output_shape(shape, options)[axis] for axis in options.axes])
-        if _foreign_option(options) or not _node_is_exact(shape, options):
+        if _foreign_option(options) or not _has_kernel(input) or not _node_is_exact(shape, options):
             return taps.from_tables(input, axis_taps(shape, options), options)
         return _node(input, options, [output_shape(shape, options)[axis] for axis in options.axes])
 
-    lengths = _lengths(input, options)
+    if (
+        options.mode == "nearest"
+        and _has_kernel(input)
+        and _whole_scales_are_exact(len(input.shape), options)
+    ):
+        return _node(input, options, _lengths(input, options))
+    lengths = (
+        _lengths(input, options) if options.keep_aspect_ratio_policy == "stretch" else _fitted(input, options)
+    )
+    if options.mode == "nearest":
+        return picks.nearest(
+            input, lengths, _with_sizes(options, lengths) if options.scales_by_lengths else options
+        )
     if options.scales_by_lengths and not all(float(scale).is_integer() for scale in options.scales or [0.5]):
-        if options.keep_aspect_ratio_policy != "stretch":
-            lengths = _fitted(input, options)
         options = _with_sizes(options, lengths)
     if options.mode == "area" and options.like in TORCH:
         return taps.area(input, lengths, options)
-    if taps.has_own_picks(options) and not _whole_scales_are_exact(len(input.shape), options):
-        return taps.nearest(input, lengths, options)
     if foreign := _foreign_option(options):
         raise v.refusal(f"resizing with {foreign} at a dynamic size", "fix the size of the resized axes")
     return _node(input, options, lengths)
@@ -70,7 +79,15 @@ def _simplified(shape: Sequence[Size], options: Resize) -> Resize:
     else:
         pairs = enumerate(zip(options.axes, options.sizes, strict=True))
         kept = [i for i, (axis, m) in pairs if not (isinstance(m, int) and m == shape[axis])]
-    return options.only(kept)
+    simple = options.only(kept)
+    before, after = (sorted(torch_image(len(shape), each)) for each in (options, simple))
+    sways_picks = options.mode == "nearest" and options.like in TORCH and before != after
+    return options if sways_picks and kept else simple
+
+
+def _has_kernel(input: Value) -> bool:
+    """Runtimes have no Resize for masks of other integers, or of truth values."""
+    return input.dtype.is_floating_point() or input.dtype.name in ("UINT8", "INT8", "INT32")
 
 
 def _foreign_option(options: Resize) -> str | None:
@@ -109,8 +126,16 @@ def _node_is_exact(shape: tuple[int, ...], options: Resize) -> bool:
 
 
 def _whole_scales_are_exact(rank: int, options: Resize) -> bool:
-    """Whether the node gives a library's nearest picks at any size. With scales, size does not matter."""
-    if not options.scales or options.like.startswith("pillow") or _foreign_option(options):
+    """Whether the node gives a library's nearest picks at any size. With scales, size does not matter.
+
+    That ends where float32 loses half pixels, which a signal may reach but an image does not.
+    """
+    if len(options.scales) < 2 or options.like.startswith("pillow") or _foreign_option(options):
+        return False
+    if options.coordinate_transformation_mode not in _FROM_SCALE[:2]:
+        return False
+    # These libraries find the scale from the lengths, and XLA's reciprocal errs differently at each.
+    if options.like == "jax" or (options.scales_by_lengths and min(options.scales) < 1):
         return False
     if not all(scale in (0.125, 0.25, 0.5) or (scale % 1 == 0 and scale <= 32) for scale in options.scales):
         return False
@@ -126,7 +151,8 @@ def _lengths(input: Value, options: Resize) -> list[Size]:
     """The length of each resized axis of the result, before any aspect policy."""
     lengths = list(options.sizes)
     for axis, scale in zip(options.axes, options.scales, strict=False):
-        dtype = v.DOUBLE if options.like in (*TORCH, "opencv") else v.FLOAT
+        is_wide = options.like in (*TORCH, "opencv") or stored(scale, options.like) * 256 % 1 == 0
+        dtype = v.DOUBLE if is_wide else v.FLOAT
         product = op.Mul(
             v.scalar(v.length(input, axis), dtype), v.constant(stored(scale, options.like), dtype)
         )
