@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Values of `like`. Two libraries pick other nearest pixels for one dtype, which is then part of the name.
+# Values of `like`. Only exported programs of formats 1 and 2 hold a name with a dtype, and keep the nearest
+# pixels that the library picks for that dtype.
 TORCH = ("torch", "torch_float64")
 PILLOW = ("pillow", "pillow_uint16")
 
