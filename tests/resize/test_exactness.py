@@ -51,6 +51,14 @@ def test_the_slivers_that_opencv_drops_do_not_darken_a_flat_region(dtype, run):
     assert (found == (255 if dtype == "uint8" else 2047)).all()
 
 
+@pytest.mark.parametrize("like", ["onnx", "torch", "opencv", "pillow"])
+def test_halving_keeps_every_level(like, run, random):
+    for shape in (1, 1, 30, 40), (1, 3, 30, 40), (1, 24, 9, 9), (99, 1, 3, 4):
+        levels = random.random((shape[0], *shape[2:], shape[1]), np.float32).transpose(0, 3, 1, 2)
+        image = levels.transpose(0, 2, 3, 1).repeat(2, 1).repeat(2, 2).transpose(0, 3, 1, 2)
+        assert_array_equal(run(sp.resize, image, scales=0.5, mode="area", like=like), levels)
+
+
 def test_long_signals_and_volumes_stay_flat(run):
     for shape, size in ((1, 1, 300_007), 777), ((1, 1, 300_007), 2), ((1, 2, 9, 20, 31), (4, 7, 13)):
         assert (run(sp.interpolate, np.full(shape, 0.1), size, mode="area") == 0.1).all()

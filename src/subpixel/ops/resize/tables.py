@@ -84,19 +84,20 @@ def rounds_each_pass(options: Resize, dtype: Any) -> bool:
 def keeps_flat(options: Resize, itemsize: int, axes: Sequence[Axis | AxisTaps] = ()) -> bool:
     """Whether an output whose pixels are all equal is given their value, which its sum may miss.
 
-    That is so in an area, and wherever the library is exact. Narrower types get there by their own rounding,
-    unless OpenCV drops slivers from the changing ``axes``.
+    That is so in an area, and wherever the library is exact. Halving needs no help, and narrower types get
+    there by their own rounding, unless OpenCV drops slivers from the changing ``axes``.
     """
+    is_area, is_opencv = options.mode == "area", options.like == "opencv"
+    if not is_area:
+        is_exact = options.like == "pillow" or (is_opencv and (options.mode == "linear" or itemsize == 8))
+        return is_exact and options.mode != "nearest" and itemsize >= 4
+    if options.scales or options.keep_aspect_ratio_policy != "stretch":
+        parts = [float(scale).as_integer_ratio()[0] for scale in options.scales] or [a.m for a in axes]
+    else:
+        parts = [axis.m // math.gcd(axis.n, axis.m) for axis in axes]
     if itemsize < 4:
-        if (options.mode, options.like) != ("area", "opencv"):
-            return False
-        parts = [float(scale).as_integer_ratio()[0] for scale in options.scales]
-        return max(parts or [1, *(a.m // math.gcd(a.n, a.m) for a in axes)]) * areas.SLIVER >= 1
-    if options.mode in ("nearest", "area"):
-        return options.mode == "area"
-    return options.like == "pillow" or (
-        options.like == "opencv" and (options.mode == "linear" or itemsize == 8)
-    )
+        return is_opencv and max(parts, default=1) * areas.SLIVER >= 1
+    return not all(axis.n == 2 * axis.m for axis in axes) or max(parts, default=1) > 1
 
 
 def pass_order(tables: Sequence[Any], options: Resize) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ from subpixel.ops.resize.tables import (
 
 LONG, TOO_LONG = 1 << 17, 1 << 20  # taps; up to the second, a table that serves a whole group of lines pays
 _GROUP = 16
-_BAND = 1 << 12  # pixels, on the longer side
+_BAND = 4104  # pixels, on the longer side. Lines a power of two apart would evict each other from the cache
 _PICKS = 1 << 16  # held at once
 _COPIED = 1 << 18  # values that nearest copies at once
 _FINEST = 1 << 61  # the largest denominator

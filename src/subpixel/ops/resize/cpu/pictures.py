@@ -67,9 +67,9 @@ def _as_ints(value: Value) -> Value:
     return Value(build.builder.bitcast(value.raw, constant(0, I32, value.lanes // 4).raw.type))
 
 
-def _pixels(sums: list[Sum]) -> list[Value]:
-    """The vectors of ``lanes`` pixels, from four vectors of their slots."""
-    kinds = zip(zip(*(total.parts for total in sums), strict=True), _COMBINED_BY, strict=False)
+def _pixels(sums: list[list[Value]]) -> list[Value]:
+    """The vectors of ``lanes`` pixels, from the parts of the sums in four vectors of their slots."""
+    kinds = zip(zip(*sums, strict=True), _COMBINED_BY, strict=False)
     return [result_of(*parts) for parts in zip(*(_combined(*kind) for kind in kinds), strict=True)]
 
 
@@ -111,7 +111,7 @@ def _across(p: Any, ring: Pointer, rounding: Value) -> None:
                         weight = shuffle(weight, weight, spreading)
                         for total, value in zip(sums, values, strict=True):
                             _add(total, value, weight)
-                found.append(sums)
+                found.append([[total.result()] if taps == 1 else total.parts for total in sums])
             pixels = [_pixels([sums[row] for sums in found]) for row in range(rows)]
             _keep(p, ring + block * channels * lanes, pixels, rounding)
 

@@ -6,7 +6,7 @@ from typing import Any
 from subpixel.cpu.kernels.bridge import kernel
 from subpixel.cpu.kernels.copy import clear
 from subpixel.cpu.kernels.move import move
-from subpixel.ops.resize.cpu.weights import advanced, weigh
+from subpixel.ops.resize.cpu.weights import advanced, is_between_two, weigh
 
 
 @kernel
@@ -44,6 +44,14 @@ def gather(line: Any, s: Any, task: int) -> None:
     low, high, floor, part = 0, 0, band[4], band[5]  # `near` holds the pixels from low to high
     for output in range(band[0], band[1]):
         far, begin, divisor, is_first = s.far + (output - band[0]), 0, 0.0, True
+        fraction = part / line.denominator
+        if low <= floor < high - 1 and is_between_two(line, floor, fraction):
+            for at in range(lines):
+                pixels = s.near + (at * s.span + floor - low)
+                left, right = pixels[0], pixels[1]
+                far[at * s.piece] = left if left == right else (1 - fraction) * left + fraction * right
+            floor, part = advanced(line, floor, part)
+            continue
         while begin < line.width:
             count = min(s.piece, line.width - begin)
             first, share = weigh(line, s.weights, output, floor, part, begin, count)

@@ -75,6 +75,13 @@ def _box(line: Any, output: int, floor: int, part: int) -> tuple[int, int, float
 
 
 @kernel
+def is_between_two(line: Any, floor: int, fraction: float) -> bool:
+    """The commonest case: the pixels at ``floor`` and after it weigh ``1 − fraction`` and ``fraction``."""
+    is_plain = line.filter == Filter.LINEAR and line.numbers[1] == 1
+    return is_plain and 0 <= floor < line.n - 1 and ROUNDING <= fraction <= 1 - ROUNDING
+
+
+@kernel
 def weigh(
     line: Any, weights: Any, output: int, floor: int, part: int, begin: int, count: int
 ) -> tuple[int, float]:
@@ -92,8 +99,7 @@ def weigh(
             weights[tap] = head if pixel == first else 1.0 if pixel < last else tail if pixel == last else 0.0
         return first, divisor if begin == 0 else 0.0
     fraction, before = part / line.denominator, line.width // 2 - 1
-    is_plain = line.filter == Filter.LINEAR and line.numbers[1] == 1 and count == 2  # the commonest
-    if is_plain and 0 <= floor < line.n - 1 and ROUNDING <= fraction <= 1 - ROUNDING:
+    if count == 2 and is_between_two(line, floor, fraction):
         weights[0], weights[1] = 1 - fraction, fraction
         return floor, 1.0
     # A whole pixel beyond the border, a filter that interpolates would have no weight left inside.
