@@ -3,7 +3,6 @@
 import math
 import numbers
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +15,6 @@ LIMIT = 2**31 - 8  # of an axis and of an integer option: kernels hold coordinat
 
 # A default for ``data_format``. It equals "NCHW" but is not that object, so a call shows if it was given.
 UNSTATED = "".join(["NC", "HW"])
-
-warned = 0  # how often
 
 IntOrPair = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
@@ -108,14 +105,6 @@ def has_pixels(*size: int) -> None:
     for length in size:
         if length == 0:
             raise ValueError(f"input must have at least one pixel on each spatial axis, got {size}")
-
-
-def warn(message: str) -> None:
-    """Warn the caller of a public operator, which calls this. A warning would stop ``torch.compile``."""
-    global warned
-    if adapters.is_concrete():
-        warned += 1
-        warnings.warn(message, stacklevel=4)
 
 
 def refuse_unstated_channels_last(name: str, shape: Sequence[int], spatial: int, data_format: str) -> None:

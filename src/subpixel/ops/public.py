@@ -12,7 +12,6 @@ from typing import Any, ParamSpec
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters, shortcut
-from subpixel.ops import arguments as check
 
 P = ParamSpec("P")
 
@@ -29,7 +28,7 @@ def public(
 
     ``torch.fx`` records the operator as one node. An error names those of ``mistakes`` that explain it.
     TorchScript, which cannot read the checks, compiles the function named ``scripted`` in its place.
-    A repeated call skips the checks, unless they warn, or the function ``reads_values`` of its operands.
+    A repeated call skips the checks, unless the function ``reads_values`` of its operands.
     """
 
     def decorate(bind: Callable[P, Any]) -> Callable[P, Array]:
@@ -37,7 +36,7 @@ def public(
         def operator(*args: P.args, **kwargs: P.kwargs) -> Array:
             key = None
             if not reads_values and adapters.is_concrete():
-                (key, arrays), warned = shortcut.identify(bind, args, kwargs), check.warned
+                key, arrays = shortcut.identify(bind, args, kwargs)
                 if key and (result := shortcut.attempt(key, arrays)) is not None:
                     return result
             try:
@@ -53,7 +52,7 @@ def public(
             if not isinstance(call, Call):
                 return call
             result = call.framework.run(call)
-            if key and warned == check.warned:
+            if key:
                 shortcut.learn(key, call, arrays, result)
             return result
 
