@@ -99,8 +99,8 @@ def test_any_strides(backend, mode, random):
     views = base[:, ::-1, ::2, ::-1], base.transpose(3, 2, 1, 0), np.broadcast_to(base[:, :1, :1], base.shape)
     with sp.backend(backend):
         for view in views:
-            expected = sp.resize(view.copy(), (4, 9), mode=mode)
-            assert_allclose(sp.resize(view, (4, 9), mode=mode), expected, 0, 1e-14)
+            expected = sp.resize(view.copy(), (4, 9), mode=mode, data_format="NCHW")
+            assert_allclose(sp.resize(view, (4, 9), mode=mode, data_format="NCHW"), expected, 0, 1e-14)
 
 
 @each_mode

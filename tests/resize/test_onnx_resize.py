@@ -65,7 +65,8 @@ def draw(random, mode, coordinates):
         options["nearest_mode"] = str(random.choice(list(ROUNDINGS)))
     else:
         options["antialias"], options["exclude_outside"] = (random.random(2) < 0.5).tolist()
-        options["cubic_coeff_a"] = float(random.choice([-0.5, -0.75, -1.0]))
+        slope = float(random.choice([-0.5, -0.75, -1.0]))
+        options |= {"cubic_coeff_a": slope} if mode == "cubic" else {}
     if coordinates == "tf_crop_and_resize":
         options |= {"roi": random.uniform(-0.2, 1.2, 2 * len(axes)).tolist(), "extrapolation_value": 9.0}
     return random.standard_normal(shape), options

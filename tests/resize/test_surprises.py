@@ -138,6 +138,12 @@ def test_layers_refuse_an_option_without_effect_when_they_are_built():
         sp.nn.Upsample(scale_factor=2, antialias=True)
 
 
+def test_integer_boxes_are_exact_on_float64_features():
+    ramp, boxes = np.arange(64.0).reshape(1, 1, 8, 8), np.array([[0, 2**24 + 1, 0, 2**25 + 3, 2**24 + 1]])
+    found, expected = (sp.roi_align(ramp, rows, 2, 2.0**-23) for rows in (boxes, boxes / 1))
+    assert np.array_equal(found, expected)
+
+
 def test_volumes_that_look_channels_last():
     volume, boxes = torch.zeros(1, 8, 8, 8, 3), torch.zeros(1, 7)
     for pool in sp.nn.RoIAlign3d(2), lambda *arguments: sp.roi_align3d(*arguments, 2):

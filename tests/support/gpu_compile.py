@@ -101,6 +101,7 @@ def resizing():
 
     def call(input):
         passes = [sp.resize(input, sizes, mode="cubic") for sizes in ((5,), (5, 6, 7))]
+        passes.append(sp.resize(input.flatten(1), [1], mode="area"))  # a long sum that keeps flat regions
         return sum(result.float().sum() for result in (*passes, sp.resize(input, 5)))
 
     return call, [randn(2, 3, 4)]

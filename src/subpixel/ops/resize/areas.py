@@ -10,6 +10,8 @@ from subpixel.ops.resize.options import TORCH, Resize
 Rows = tuple[np.ndarray, np.ndarray]
 
 SLIVER = 1e-3  # of a pixel
+TRACE = 2.0**-50  # the share of a sliver: too small to change a sum, but it decides whether a region is flat
+NOISE = 1e-9  # a smaller share is a rounding error
 
 
 def width(axis: Axis, options: Resize) -> int:
@@ -60,7 +62,8 @@ def _without_slivers(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     start = outputs * step
     index = start.astype(np.int64) + taps
     shares = np.minimum(start + step, index + 1) - np.maximum(start, index)
-    return index, np.where((shares > SLIVER) & (index < axis.n), shares, 0) / np.minimum(step, axis.n - start)
+    shares = np.where(shares > SLIVER, shares, TRACE * (shares > NOISE))
+    return index, np.where(index < axis.n, shares, 0) / np.minimum(step, axis.n - start)
 
 
 def _two_pixels(axis: Axis, outputs: np.ndarray) -> Rows:

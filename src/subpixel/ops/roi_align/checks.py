@@ -107,7 +107,9 @@ def _rows(framework: Any, input: Array, name: str, array: Array, columns: int, m
     dtype = framework.dtype_name(array)
     if dtype not in check.FLOATS and not dtype.startswith(("int", "uint")):
         raise TypeError(f"{name} must hold floats or integers, got {dtype}")
-    return array if dtype in ("float32", "float64") else framework.cast(array, "float32")
+    if dtype in ("float32", "float64"):
+        return array
+    return framework.cast(array, "float64" if framework.dtype_name(input) == "float64" else "float32")
 
 
 def _check_indices(rows: Any, images: int) -> None:

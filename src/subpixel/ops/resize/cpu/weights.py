@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from subpixel.cpu.kernels.bridge import kernel
-from subpixel.ops.resize.areas import SLIVER
+from subpixel.ops.resize.areas import NOISE, SLIVER, TRACE
 from subpixel.ops.resize.cpu.records import Filter
 from subpixel.ops.resize.tables import ROUNDING
 
@@ -41,6 +41,11 @@ def _filter(line: Any, t: float) -> float:
 
 
 @kernel
+def _unless_sliver(share: float) -> float:
+    return share if share > SLIVER else TRACE * (share > NOISE)
+
+
+@kernel
 def _box(line: Any, output: int, floor: int, part: int) -> tuple[int, int, float, float, float]:
     """An area's first and last pixel, their weights, and the divisor. Pixels between them weigh 1."""
     number, head, tail = line.numbers[0], 1.0, 1.0
@@ -70,7 +75,7 @@ def _box(line: Any, output: int, floor: int, part: int) -> tuple[int, int, float
         start = output * step
         first, last = int(start), min(int(start + step), line.n - 1)
         head, tail = min(start + step, first + 1) - start, min(start + step, last + 1) - last
-        return first, last, head * (head > SLIVER), tail * (tail > SLIVER), min(step, line.n - start)
+        return first, last, _unless_sliver(head), _unless_sliver(tail), min(step, line.n - start)
     return first, last, head, tail, head + tail + (last - first - 1) if last > first else head
 
 
