@@ -101,7 +101,7 @@ def resizing():
 
     def call(input):
         passes = [sp.resize(input, sizes, mode="cubic") for sizes in ((5,), (5, 6, 7))]
-        passes.append(sp.resize(input.flatten(1), [1], mode="area"))  # a long sum that keeps flat regions
+        passes.append(sp.resize(input.repeat(1, 1, 20), [1], mode="area"))  # a long sum that keeps flat
         return sum(result.float().sum() for result in (*passes, sp.resize(input, 5)))
 
     return call, [randn(2, 3, 4)]

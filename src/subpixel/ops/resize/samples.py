@@ -34,12 +34,15 @@ def _draw_resize(dice: Dice) -> dict[str, Any]:
         "mode": dice.pick("linear", "cubic"),
         "antialias": dice.pick(False, True),
         "exclude_outside": dice.pick(False, True),
+        "data_format": "NCHW",  # a narrow image looks channels-last
     }
 
 
 def _draw_interpolate(dice: Dice) -> dict[str, Any]:
     mode = dice.pick("nearest", "nearest-exact", "bilinear", "bicubic", "area")
-    return {"channels": dice.width(), "size": dice.integers(1, 7), "to": dice.integers(1, 12), "mode": mode}
+    channels, size = dice.width(), dice.integers(1, 7)
+    size = size[::-1] if size[1] <= 4 < size[0] else size  # or it would look channels-last
+    return {"channels": channels, "size": size, "to": dice.integers(1, 12), "mode": mode}
 
 
 _resize, _interpolate = partial(_case, resize), partial(_case, interpolate)

@@ -81,9 +81,10 @@ def _build_volume(rng: np.random.Generator, image: np.ndarray, **choices: Any) -
 
 
 def _draw(dice: Dice, rank: int = 2) -> dict[str, Any]:
+    channels, size = dice.width(), dice.integers(1, 12 if rank == 2 else 6, rank)
     return {
-        "channels": dice.width(),
-        "size": dice.integers(1, 12 if rank == 2 else 6, rank),
+        "channels": channels,
+        "size": size[::-1] if size[-1] <= 4 < min(size[:-1]) else size,  # or it would look channels-last
         "output_size": dice.integers(1, 3, rank),
         "boxes": dice.integer(1, 5),
         "sampling_ratio": dice.pick(-1, 0, 1, 2, 3),
