@@ -14,7 +14,7 @@ from support.worker import Worker
 import subpixel as sp
 from subpixel.core import cache
 from subpixel.cpu import memory
-from subpixel.ops.resize import COORDINATE_MODES, nearest
+from subpixel.ops.resize import COORDINATE_MODES, cpu, nearest
 from subpixel.ops.resize.cpu import long_axes
 
 
@@ -159,6 +159,7 @@ def peak_memory(function):
             {"coordinate_transformation_mode": "tf_crop_and_resize", "roi": (1, 0)},
         ),
         ([3000, 3000], "f2", [16, 16], {"mode": "area"}),
+        ([260, 260, 260], "f2", [240, 240, 240], {"mode": "area"}),
         ([3000, 3000], "f2", [1, 1], {"mode": "area"}),
     ],
     ids=str,
@@ -169,6 +170,16 @@ def test_each_pass_takes_at_most_twice_the_input(shape, dtype, sizes, options):
     pullback(result)  # compiles
     assert peak_memory(lambda: sp.resize(signal, sizes, **options)) < 2 * signal.nbytes
     assert peak_memory(lambda: pullback(result)) < 2 * signal.nbytes
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "channels_last", "NHWC"])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_large_volume_of_a_narrow_type_goes_in_slabs(layout, batch, monkeypatch):
+    monkeypatch.setattr(cpu, "_WHOLE", 0)
+    cache.clear()
+    for to in (19, 4, 9), (3, 11, 2):
+        case = make("interpolate", 0, batch, size=(30, 7, 6), to=to, mode="trilinear").to(layout=layout)
+        assert_close(evaluate(case, "numpy", "float16"), reference(case), 4e-3)
 
 
 def test_nearest_skips_no_sample_beyond_what_float32_counts():

@@ -14,7 +14,7 @@ from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.resize.cpu import long_axes, picture_plan
 from subpixel.ops.resize.cpu.elastic import Elastic
-from subpixel.ops.resize.cpu.plan import Pass, passes, picks, tiling
+from subpixel.ops.resize.cpu.plan import Pass, passes, picks, slabs, tiling
 from subpixel.ops.resize.cpu.records import Blending, Picking, Summing
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
@@ -30,6 +30,7 @@ from subpixel.ops.resize.tables import (
 __all__ = ["Elastic", "backward", "forward"]
 
 _REALS = views.FLOAT32, views.FLOAT64
+_WHOLE = 1 << 24  # values. A larger volume of a narrow type is never held in float32 all at once
 _SCRATCH = 8 << 20  # bytes of tiles that any pass may have; a larger pass may have half its arrays' size
 
 
@@ -60,7 +61,7 @@ def _resample(out: np.ndarray, input: np.ndarray, options: Resize) -> work.Done 
         with contextlib.suppress(_TileTooLarge):
             if rounds_each_pass(options, input.dtype):
                 return _apply(out, input, pass_order(tables, options), kind, out.dtype, pairs=False)
-            return _apply(out, input, tables, kind, views.real_type((input,)))
+            return _blend(out, input, tables, kind)
     long_axes.forward(out, input, options)
     return None
 
@@ -74,7 +75,7 @@ def backward(grads: Sequence[np.ndarray], grad: np.ndarray, options: Resize) -> 
     if not streams:
         tables = [table.transposed for table in axis_taps(result.shape, options)]
         try:
-            done = _apply(target, grad, tables, _blending, views.real_type((grad,)))
+            done = _blend(target, grad, tables, _blending)
         except _TileTooLarge:
             streams = True
     if streams:
@@ -94,6 +95,20 @@ def _as_stored(value: float, dtype: np.dtype) -> Any:
     stored, wide = np.empty((1, 1, 1), dtype), np.array([value], np.float64)
     work.run(views.copying(stored, memory.address(wide), views.FLOAT64, 1, writes=True))
     return stored[0, 0, 0]
+
+
+def _blend(out: np.ndarray, input: np.ndarray, tables: Sequence[AxisTaps], kind: Any) -> work.Done | None:
+    """Take ``input`` through every table, and round only the result."""
+    real = views.real_type((input,))
+    if len(tables) < 3 or input.dtype == real or max(input.size, out.size) <= _WHOLE:
+        return _apply(out, input, tables, kind, real)
+    before = (slice(None),) * tables[0].axis
+    for outputs, inputs, table in slabs(tables[0], 8):
+        place = out[(*before, outputs)]
+        part = place if place.flags.c_contiguous else np.empty_like(place)
+        _apply(part, input[(*before, inputs)], [table, *tables[1:]], kind, real)
+        place[...] = part
+    return None
 
 
 def _apply(

@@ -35,7 +35,8 @@ from subpixel.cpu.kernels.vector import (
 )
 from subpixel.ops.resize.cpu.sums import Sum, result_of
 
-_COMBINED_BY = Value.__add__, Value.__or__, Value.__and__  # for each of the parts of a sum
+# For each of the parts of a sum.
+_COMBINED_BY: list[Callable[[Value, Value], Value]] = [Value.__add__, Value.__or__, Value.__and__]
 
 
 def _rows_at_once() -> int:

@@ -64,6 +64,20 @@ def passes(
     return tuple(found)
 
 
+@cached
+def slabs(table: AxisTaps, count: int) -> list[tuple[slice, slice, AxisTaps]]:
+    """Cut an axis into about ``count`` parts: the outputs of each, its inputs, and its own table."""
+    found = []
+    for first, last, low, high in _bands(table, -(-table.m // count)).tolist():
+        starts, high = table.starts[first : last + 1], max(high, low + 1)
+        taps = slice(starts[0], starts[-1])
+        rows = starts - starts[0], table.index[taps] - low, table.weight[taps]
+        found.append(
+            (slice(first, last), slice(low, high), AxisTaps(table.axis, high - low, last - first, *rows))
+        )
+    return found
+
+
 def _is_small(pair: list[AxisTaps]) -> bool:
     """Whether a plane's rows are too short for vectors, so that they should run across planes."""
     rows, columns = pair
