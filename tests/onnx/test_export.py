@@ -211,7 +211,7 @@ SPELLED_OUT = {
     "torch's picks, large": interpolation(size=(46, 122)),
     "torch's exact picks": interpolation(size=(41, 41), mode="nearest-exact"),
     "torch's exact picks, large": interpolation(size=(141, 41), mode="nearest-exact"),
-    "float64 picks": lambda x: sp.interpolate(x.double(), (46, 122)),
+    "torch's float64 picks": lambda x: sp.interpolate(x.double(), (46, 122)),
     "torch's shortcut": interpolation(scale_factor=(2.05, 1.1)),
     "area": interpolation(size=(3, 17), mode="area"),
     "opencv's picks": resizing(scales=(1.5, 0.7), like="opencv"),

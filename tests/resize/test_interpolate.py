@@ -34,9 +34,6 @@ each_form = pytest.mark.parametrize(
 
 
 def torchs(array, *args, **options):
-    if options.get("mode", "nearest").startswith("nearest"):  # every dtype gets its picks for float32
-        places = torch.arange(array.size, dtype=torch.float32).reshape(array.shape)
-        return array.ravel()[F.interpolate(places, *args, **options).long().numpy()]
     return F.interpolate(torch.from_numpy(array), *args, **options).numpy()
 
 
@@ -89,7 +86,7 @@ def test_uint8_works_in_every_mode(rank, options, run_anywhere, random):
 @pytest.mark.parametrize("leading", [(), (1,), (130,), (1, 1)], ids=str)
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_picks_the_pixels_that_torch_picks(mode, leading, dtype, run):
-    """Its kernels for small and large images settle ties in different ways."""
+    """Its kernels for small and large images, and for float64, settle ties in different ways."""
     fused = (
         platform.machine() not in ("x86_64", "AMD64") or torch.backends.cpu.get_cpu_capability() != "DEFAULT"
     )

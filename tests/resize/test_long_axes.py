@@ -119,8 +119,8 @@ def test_behind_guard_pages():
 
 @pytest.mark.parametrize("mode", ["linear", "nearest", "area"])
 def test_sound_takes_little_memory_beyond_its_result(mode):
-    signal = torch.randn(1, 1, 960_000).double()  # every dtype gets PyTorch's nearest picks for float32
-    expected = F.interpolate(signal.float() if mode == "nearest" else signal, 2_650_001, mode=mode).double()
+    signal = torch.randn(1, 1, 960_000, dtype=torch.float64)
+    expected = F.interpolate(signal, 2_650_001, mode=mode)
     if mode == "linear":  # PyTorch finds the pixel in float32
         positions = (np.arange(2_650_001) + 0.5) * 960_000 / 2_650_001 - 0.5
         expected = np.interp(positions, np.arange(960_000), signal[0, 0])[None, None]

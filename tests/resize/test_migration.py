@@ -92,8 +92,6 @@ def test_a_row_gives_the_librarys_result(library, theirs, ours, draws, longest, 
     for dtype, bound in bounds.items():
         if (dtype == "uint16" and "reduce" in theirs) or (dtype == "int16" and "(image)" in theirs):
             continue  # Pillow has no such thing
-        if dtype == "uint16" and theirs.endswith("Image.NEAREST)"):
-            continue  # Pillow picks other pixels than for other types, and we do not
         for _ in range(draws // 4 if library == "JAX" else draws):  # it compiles for each size
             names = draw(random, library, dtype, longest)
             expected, found = eval(theirs, names), eval(ours, names)

@@ -47,16 +47,8 @@ def bands(image):
 def test_nearest_gives_pillows_image(mode, picture, Image, random, kernel_calls):
     image = picture(mode)
     image.info["dpi"] = 72, 72
-    places = Image.fromarray(np.arange(image.height * image.width, dtype=np.int32).reshape(image.height, -1))
     for h, w in random.integers(1, 50, (6, 2)).tolist():
-        expected = image.resize((w, h), Image.NEAREST)
-        if mode in WORDS:  # Pillow settles their ties in another way than those of all other modes
-            expected.frombytes(
-                np.frombuffer(image.tobytes(), WORDS[mode])[
-                    np.asarray(places.resize((w, h), Image.NEAREST))
-                ].tobytes()
-            )
-        assert sp.resize(image, (h, w), like="pillow") == expected
+        assert sp.resize(image, (h, w), like="pillow") == image.resize((w, h), Image.NEAREST)
     assert kernel_calls["cpu.resize.forward"]
 
 

@@ -35,12 +35,12 @@ def test_a_library_that_knows_only_sizes_scales_each_axis_by_its_own(target, bac
 
 
 @pytest.mark.parametrize("dtype", ["u1", "<u2", ">u2", "i2", "i4", "f4", "?"])
-def test_every_dtype_gets_the_pixels_that_pillow_picks_for_bytes(dtype):
+def test_pillows_nearest_picks_for_each_dtype(dtype):
     image = require("PIL.Image")
     for n in range(2, 14):
         for m in range(1, 40):
             row = (np.arange(n) % (2 if dtype == "?" else 99)).astype(dtype)[None]
-            expected = np.array(image.fromarray(row.astype("u1")).resize((m, 1), image.NEAREST))
+            expected = np.array(image.fromarray(row).resize((m, 1), image.NEAREST))
             assert np.array_equal(sp.resize(row, (1, m), like="pillow"), expected), (n, m)
 
 

@@ -224,7 +224,10 @@ def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool, elast
         options = _without_symbolic_axes(input.shape, options)
     as_nchw = nhwc and input.ndim == 4
     axes = tuple([(0, 2, 3, 1)[axis] for axis in options.axes]) if as_nchw else options.axes
-    fields: Any = [axes, *[*options][1:]]  # PyTorch 2.6 cannot trace a named tuple's slice
+    like = options.like
+    if options.mode == "nearest" and (like, dtype) in (("torch", "float64"), ("pillow", "uint16")):
+        like = f"{like}_{dtype}"
+    fields: Any = [axes, *[*options][1:-1], like]  # PyTorch 2.6 cannot trace a named tuple's slice
     return Call(framework, OPERATOR, (input,), Resize(*fields), as_nchw, False, elastic)
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Values of `like`. Only exported programs of formats 1 and 2 hold a name with a dtype, and keep the nearest
-# pixels that the library picks for that dtype.
+# Values of `like`. Two libraries pick other nearest pixels for one dtype, which is then part of the name.
 TORCH = ("torch", "torch_float64")
 PILLOW = ("pillow", "pillow_uint16")
 
