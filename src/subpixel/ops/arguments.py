@@ -29,10 +29,6 @@ _PADDINGS = {
 }
 
 
-class OutOfBounds(ValueError):
-    """A call for which other libraries read beyond an array, so that ``patch`` never hands it back."""
-
-
 def float_arrays(
     required: dict[str, Array], optional: dict[str, Array | None] | None = None, others: Sequence[Any] = ()
 ) -> Any:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from subpixel.core import first_use
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
@@ -103,8 +104,7 @@ def resize(
     """
     picture = input if _is_picture(input) else None
     if picture is not None:
-        from subpixel.ops.resize import pictures
-
+        pictures = first_use.module("subpixel.ops.resize.pictures")
         input = pictures.outline(picture)
     framework = adapters.of("input", input)
     nhwc = _is_nhwc(data_format, input.shape) and picture is None

@@ -43,17 +43,20 @@ class AxisTaps:
         """Together with its transpose."""
         return 8 * (self.n + self.m) + 32 * len(self.index)
 
-    @functools.cached_property
+    @property
     def width(self) -> int:
         """The most taps that an output has."""
         return int(np.diff(self.starts).max())
 
-    @functools.cached_property
+    @property
     def transposed(self) -> "AxisTaps":
-        order = np.argsort(self.index, kind="stable")
-        rows = np.repeat(np.arange(self.m, dtype=np.int64), np.diff(self.starts))
-        starts = _starts(np.bincount(self.index, minlength=self.n))
-        return AxisTaps(self.axis, self.m, self.n, starts, rows[order], self.weight[order])
+        """It is kept. Up to Python 3.11 ``cached_property`` takes a lock, which a fork could inherit."""
+        if "transpose" not in vars(self):
+            order = np.argsort(self.index, kind="stable")
+            rows = np.repeat(np.arange(self.m, dtype=np.int64), np.diff(self.starts))[order]
+            starts = _starts(np.bincount(self.index, minlength=self.n))
+            vars(self)["transpose"] = AxisTaps(self.axis, self.m, self.n, starts, rows, self.weight[order])
+        return vars(self)["transpose"]
 
 
 @cached

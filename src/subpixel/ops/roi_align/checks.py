@@ -115,6 +115,4 @@ def _rows(framework: Any, input: Array, name: str, array: Array, columns: int, m
 def _check_indices(rows: Any, images: int) -> None:
     if rows is not None and isinstance(images, int) and not (valid := rows[:, 0] < images).all():
         box = int(valid.argmin())
-        raise check.OutOfBounds(
-            f"boxes: box {box} has image index {rows[box, 0]:g}, expected one below {images}"
-        )
+        raise ValueError(f"boxes: box {box} has image index {rows[box, 0]:g}, expected one below {images}")
