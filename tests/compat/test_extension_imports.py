@@ -21,7 +21,7 @@ from support.peers import require
 from torch.testing import assert_close
 
 import subpixel
-from subpixel.compat.extensions.finder import Finder, StandIn
+from subpixel.compat.hooks.stand_ins import Finder, StandIn
 
 BINARY = importlib.machinery.EXTENSION_SUFFIXES[0]
 MSDA = "MultiScaleDeformableAttention"

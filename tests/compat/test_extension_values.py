@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from support.peers import require
 from torch.testing import assert_close
 
-from subpixel.compat.extensions import attention, basicsr, dcnv2, dcnv3, dcnv4
+from subpixel.compat.operators import attention
+from subpixel.compat.targets import basicsr, dcnv2, dcnv4
+from subpixel.compat.targets import internimage as dcnv3
 
 SHAPES = torch.tensor([[4, 5], [2, 3]])
 WINDOW = 3, 2, 2, 1, 1, 2, 1, 2  # kernel, stride, padding and dilation: from 6 × 5 pixels to 3 × 7
@@ -251,7 +253,7 @@ def test_pooling_of_no_boxes_and_wild_ones(kernel_calls):
 
 @pytest.fixture
 def rotated_ops():
-    importlib.import_module("subpixel.compat.extensions.detectron2").prepare(False)
+    importlib.import_module("subpixel.compat.targets.detectron2").prepare(False)
     return torch.ops.detectron2
 
 

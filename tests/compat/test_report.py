@@ -14,7 +14,7 @@ from support.peers import require
 from torch.testing import assert_close
 
 import subpixel as sp
-from subpixel.compat import edits, tally
+from subpixel.compat.hooks import counters, edits
 
 BOXES = torch.tensor([[0, 1, 1, 4, 4.5]])
 POOL = "torchvision.ops.roi_align"
@@ -34,7 +34,7 @@ def reasons(name):
 def clock(monkeypatch):
     """A clock that moves only when ``clock.now`` is changed."""
     fake = types.SimpleNamespace(now=1.0, perf_counter=lambda: fake.now)
-    monkeypatch.setattr(tally, "time", fake)
+    monkeypatch.setattr(counters, "time", fake)
     return fake
 
 
@@ -81,15 +81,15 @@ def test_time_goes_to_the_innermost_call_in_both_passes(clock, monkeypatch):
             return gradient, None
 
     def loading():
-        monkeypatch.setattr(tally, "_kernels", lambda: -1)
+        monkeypatch.setattr(counters, "_kernels", lambda: -1)
         clock.now += 45
 
     with patched():
-        inner = tally.counted("inner", lambda parts: Costing.apply(parts[0], 1))
-        outer = tally.counted("outer", lambda x: (Costing.apply(inner([Costing.apply(x, 1)]), 1), None))
+        inner = counters.counted("inner", lambda parts: Costing.apply(parts[0], 1))
+        outer = counters.counted("outer", lambda x: (Costing.apply(inner([Costing.apply(x, 1)]), 1), None))
         before = Costing.apply(torch.ones(1, requires_grad=True), 1)
         Costing.apply(outer(x=before)[0], 1).backward()
-        tally.counted("inner", loading)()
+        counters.counted("inner", loading)()
     clock.now += 1000
     assert sp.patch_report().seconds == 100
     assert dataclasses.astuple(row("inner"))[1:6] == (2, 1, 10, 45, 0.56)
@@ -97,13 +97,13 @@ def test_time_goes_to_the_innermost_call_in_both_passes(clock, monkeypatch):
 
 
 def test_a_gpu_is_named_as_a_reason_and_as_untimed():
-    from subpixel.compat import routing
+    from subpixel.compat.hooks import pytorch, router
 
     class OnGpu(torch.Tensor):
         device, is_cpu = torch.device("cuda"), False
 
     with patched():
-        routed = routing.route(lambda x: "theirs", lambda x: "ours", routing.Original(), "pool")
+        routed = router.route(lambda x: "theirs", lambda x: "ours", pytorch.Original(), "pool")
         assert routed(torch.ones(1).as_subclass(OnGpu)) == "theirs"
         sp.patch(cuda=True)
         assert routed(torch.ones(1).as_subclass(OnGpu)) == "ours"
@@ -123,11 +123,11 @@ def test_threads_lose_no_count_and_reasons_are_bounded():
         together.wait()
         for turn in range(2000):
             function()
-            tally.left("f", f"shape {thread} {turn}\n" * 50, 1)
+            counters.left("f", f"shape {thread} {turn}\n" * 50, 1)
 
     together = threading.Barrier(4)
     with patched(), ThreadPoolExecutor(4) as pool:
-        function = tally.counted("f", lambda: None)
+        function = counters.counted("f", lambda: None)
         list(pool.map(work, range(4)))
     assert row("f").calls == sum(reasons("f").values()) == 8000
     assert len(reasons("f")) == 9 and all(len(why) <= 200 and "\n" not in why for why in reasons("f"))
@@ -145,7 +145,7 @@ def test_counting_neither_breaks_a_graph_nor_recompiles_it():
         compiled(image)
         assert "only from compiled graphs" in str(sp.patch_report())
         for turn in range(3):
-            tally.left(f"name {turn}", "why")
+            counters.left(f"name {turn}", "why")
             assert_close(compiled(image), model(image))
     assert len(graphs) == 1 and "subpixel" in graphs[0].code
     assert (row(POOL).calls, row(POOL).compiled) == (3, True)

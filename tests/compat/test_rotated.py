@@ -10,7 +10,7 @@ from support.peers import require
 from torch.testing import assert_close
 
 import subpixel as sp
-from subpixel.compat import rotated
+from subpixel.compat.operators import rotated
 
 shapely, affinity = require("shapely"), require("shapely.affinity")
 

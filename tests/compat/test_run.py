@@ -33,7 +33,7 @@ def test_errors(python, tmp_path):
 def test_children_and_their_children_are_patched_before_the_script_loads(python, tmp_path, method):
     (tmp_path / "train.py").write_text(f"""
 import multiprocessing
-from subpixel.compat.edits import state
+from subpixel.compat.hooks.edits import state
 AT_IMPORT = state.active, state.cuda, state.functional, state.replace_extensions
 
 def descend(depth):

@@ -10,7 +10,7 @@ from support.modules import with_gradients
 from support.peers import require
 from torch.testing import assert_close
 
-from subpixel.compat import suppression
+from subpixel.compat.operators import suppression
 
 ops = require("torchvision").ops
 

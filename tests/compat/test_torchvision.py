@@ -10,7 +10,7 @@ from support.peers import require
 from torch.testing import assert_close
 
 import subpixel
-from subpixel.compat import routing
+from subpixel.compat.hooks import pytorch, router
 
 torchvision = require("torchvision")
 ops = torchvision.ops
@@ -130,11 +130,11 @@ def test_quantized_input_and_fx_proxies_keep_the_original(x):
 @pytest.mark.parametrize(
     ("device", "original", "cuda", "ours"),
     [
-        ("cuda", routing.Original(), False, False),
-        ("cuda", routing.Original(), True, True),
-        ("cuda", routing.Original(lacks=("cuda",)), False, True),
-        ("cuda", routing.Original(works=False), False, True),
-        ("mps", routing.Original(), True, False),
+        ("cuda", pytorch.Original(), False, False),
+        ("cuda", pytorch.Original(), True, True),
+        ("cuda", pytorch.Original(lacks=("cuda",)), False, True),
+        ("cuda", pytorch.Original(works=False), False, True),
+        ("mps", pytorch.Original(), True, False),
     ],
 )
 def test_a_working_gpu_kernel_stays_unless_asked(device, original, cuda, ours):
@@ -144,7 +144,9 @@ def test_a_working_gpu_kernel_stays_unless_asked(device, original, cuda, ours):
     Elsewhere.device = types.SimpleNamespace(type=device)
     with patched(cuda=cuda):
         assert (
-            routing.route(lambda x: False, lambda x: True, original)(torch.ones(1).as_subclass(Elsewhere))
+            router.route(lambda x: False, lambda x: True, original, "pool")(
+                torch.ones(1).as_subclass(Elsewhere)
+            )
             == ours
         )
 

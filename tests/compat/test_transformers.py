@@ -7,7 +7,7 @@ from support.modules import assert_same_gradients, gradients_of, patched, random
 from support.peers import OWN_BACKBONE, require
 from torch.testing import assert_close
 
-import subpixel.compat
+from subpixel.compat.targets import transformers as target
 
 SMALL = {"d_model": 32, "num_queries": 6, "num_labels": 3, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
 STAGES = {
@@ -96,5 +96,5 @@ def test_an_unknown_signature_is_left_alone():
     module.multi_scale_deformable_attention = theirs = lambda value, locations: value
     code = theirs.__code__
     with patched(), pytest.warns(UserWarning, match="alone"):
-        subpixel.compat._edit(module)
+        target.edit(module)
         assert theirs.__code__ is code

@@ -1,31 +1,16 @@
 """Run existing code on subpixel: torchvision, mmcv, transformers and research repositories.
 
-``import subpixel`` loads this package, so the modules that need PyTorch load only when one of the
-libraries that they edit does.
+``import subpixel`` loads this package, so a target's file, which needs PyTorch, loads only with its library.
 """
 
-import contextlib
 import dataclasses
-import importlib
-import re
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
-from subpixel.compat import edits, extensions, tally
-from subpixel.compat.imports import AfterImport
-from subpixel.compat.libraries import LIBRARIES
+from subpixel.compat.hooks import counters, edits, stand_ins
+from subpixel.compat.hooks.imports import Watcher
+from subpixel.compat.hooks.table import TARGETS
 from subpixel.compat.report import Left, Report
 from subpixel.ops import arguments as check
-
-WATCHED = re.compile(
-    "|".join(
-        [library.prepared for library in LIBRARIES.values() if library.prepared]
-        + [rf"{name}\.{target.module}" for name, library in LIBRARIES.items() for target in library.targets]
-    )
-)
-_functional = contextlib.ExitStack()  # undoes that option alone
 
 
 def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: bool = False) -> None:
@@ -45,15 +30,18 @@ def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: b
     vars(edits.state).update({name: check.flag(name, value) for name, value in options.items()}, active=True)
     try:
         if not before.active:
-            tally.start()
+            counters.start()
             _forget_failed_import("torchvision")
-            edits.on_undo(_functional.close)
-            _watch(WATCHED, _edit, edits.on_undo)
-        extensions.install()
+            stand_ins.Finder().install(edits.undo)
+        stand_ins.adopt_loaded_modules()
+        if not before.active:
+            Watcher([target for target in TARGETS if not target.functional]).install(edits.undo)
+        else:  # ``replace_extensions`` may have changed
+            Watcher([target for target in TARGETS if target.marker]).edit_loaded_modules()
         if not edits.state.functional:
-            _functional.close()
+            edits.undo_functional.close()
         elif not (before.active and before.functional):
-            _watch(re.compile("torch"), _take_functional, _functional.callback)
+            Watcher([target for target in TARGETS if target.functional]).install(edits.undo_functional)
     except BaseException:
         unpatch()
         raise
@@ -62,8 +50,9 @@ def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: b
 def unpatch() -> None:
     """Undo :func:`patch`. Without one it does nothing."""
     edits.state.active = False
-    edits.undo_all()
-    tally.stop()
+    edits.undo_functional.close()
+    edits.undo.close()
+    counters.stop()
 
 
 def patch_report() -> Report:
@@ -75,35 +64,15 @@ def patch_report() -> Report:
         A dataclass of ``seconds``; ``replaced``, with the calls and times of each replacement; and ``left``,
         with what stayed with the original and why.
     """
-    report = tally.report()
+    report = counters.report()
     if report.seconds and not edits.state.functional and "torch" in sys.modules:
         why = "no --functional or patch(functional=True)"
         report.left += [Left(f"torch.nn.functional.{name}", why) for name in ("grid_sample", "interpolate")]
     return report
 
 
-def _watch(names: re.Pattern[str], edit: Callable[[ModuleType], None], on_undo: Callable[..., Any]) -> None:
-    """Edit the modules with these names: those that are loaded, and the others once they are."""
-    hook = AfterImport(names, edit)
-    sys.meta_path.insert(0, hook)
-    on_undo(hook.remove)
-    for name in sorted(filter(names.fullmatch, list(sys.modules))):
-        if (module := sys.modules.get(name)) is not None:
-            edit(module)
-
-
-def _take_functional(torch: ModuleType) -> None:
-    importlib.import_module(f"{__name__}.functional").take_over(_functional)
-
-
-def _edit(module: ModuleType) -> None:
-    library = module.__name__.partition(".")[0]
-    routing, replacements = (importlib.import_module(f"{__name__}.{name}") for name in ("routing", library))
-    routing.edit(module, LIBRARIES[library], replacements)
-
-
 def _forget_failed_import(package: str) -> None:
-    """A failed import leaves submodules behind that would make the next attempt fail too."""
+    """Drop the submodules that a failed import left behind, which would make the next attempt fail too."""
     if package not in sys.modules:
         for name in [name for name in list(sys.modules) if name.startswith(f"{package}.")]:
             del sys.modules[name]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @dataclasses.dataclass
 class Replaced:
-    """One replacement. Times are in seconds, by the wall clock, summed over threads."""
+    """The calls of one replacement. Times are in seconds, by the wall clock, summed over threads."""
 
     name: str
     calls: int = 0
@@ -30,7 +30,7 @@ class Left:
 
 @dataclasses.dataclass
 class Report:
-    """``seconds`` run from ``patch()`` until now, or until ``unpatch()``. They are 0 without a patch."""
+    """What the patch did in the ``seconds`` until now or until ``unpatch()``, which are 0 without a patch."""
 
     seconds: float
     replaced: list[Replaced]
@@ -40,6 +40,7 @@ class Report:
         return "\n".join(self._lines()) if self.seconds else "subpixel: patch() has not been called."
 
     def _lines(self) -> Iterator[str]:
+        """Yield the text: a summary, the table of calls, what was never run or was left, and notes."""
         called = [row for row in self.replaced if row.calls]
         compiled = [row.name for row in self.replaced if row.compiled]
         yield f"subpixel: {self._summary()}"
@@ -83,6 +84,7 @@ def _names(title: str, names: list[str]) -> Iterator[str]:
 
 
 def _table(rows: list[Replaced]) -> Iterator[str]:
+    """Yield the lines of a table with a row for each replacement."""
     width = max(len(name) for name in ("Replaced", *(row.name for row in rows)))
     line = f"{{:<{width}}} {{:>9}} {{:>11}} {{:>11}} {{:>11}} {{:>7}}".format
     yield line("Replaced", "Calls", "Forward", "Backward", "Warm-up", "Share")

@@ -17,7 +17,8 @@ def new_empty_tensor(input: Tensor, shape: Sequence[int]) -> Tensor:
     return input.reshape(shape)  # both have no elements
 
 
-def output_size(dim: int, input: Tensor, size: Any, scale_factor: Any) -> Any:
+def output_size(dim: int, input: Tensor, size: object, scale_factor: Any) -> object:
+    """Return ``size``, or else the input's ``dim`` spatial lengths times ``scale_factor``."""
     if size is not None:
         return size
     factors = scale_factor if check.is_sequence(scale_factor) else [scale_factor] * dim

@@ -1,0 +1,1 @@
+"""The machinery of ``patch()``. Only ``pytorch`` imports a framework."""

@@ -1,0 +1,84 @@
+"""The table of all that ``patch()`` serves. To add a target, write its file and give it a row here."""
+
+import importlib
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+
+class Target(NamedTuple):
+    """A library or repository. Module names are regular expressions, which must match in full.
+
+    Attributes:
+        file: its module in ``compat.targets``, which is imported when one of the names below is.
+        edits: the modules that the file's ``edit(module)`` gets, before their importers take names from them.
+        surrounds: the modules whose code runs inside the file's context manager ``surround()``.
+        supplies: the module that gets a stand-in. That has the file's ``FUNCTIONS``, which the report counts,
+            and its ``EXTRAS`` as they are. The file's ``prepare(works)`` runs next. Each is optional.
+        kind: what the real module is. A ``"repository"``'s or ``"library"``'s is compiled, and gets a
+            stand-in also if it fails to load. A ``"python"`` module gets one only if it is absent.
+        marker: an attribute that tells a repository's working module from others of that name. Only a target
+            with a marker follows ``replace_extensions``, so each ``patch()`` calls its ``edit`` again.
+        importer_words: for a common name, patterns that the importer's code must contain to get the stand-in.
+        functional: whether the target is served only under ``patch(functional=True)``.
+    """
+
+    file: str
+    edits: str = ""
+    surrounds: str = ""
+    supplies: str = ""
+    kind: Literal["repository", "library", "python"] = "repository"
+    marker: str = ""
+    importer_words: tuple[str, ...] = ()
+    functional: bool = False
+
+    def load(self) -> ModuleType:
+        """Import the target's file."""
+        return importlib.import_module(f"subpixel.compat.targets.{self.file}")
+
+
+_ANY_PACKAGE = r"(?:\w+\.)*"
+
+TARGETS = (
+    Target("torch_functional", edits="torch", functional=True),
+    Target("torchvision", edits=r"torchvision\.(extension|ops|ops\.(boxes|deform_conv|(ps_)?roi_align))"),
+    Target("mmcv", edits=r"mmcv|mmcv\.ops\.\w+", supplies=r"mmcv\._ext", kind="library"),
+    Target("transformers", edits=r"transformers\.models\.[\w.]+\.modeling_\w+"),
+    Target(
+        "deformable_detr",
+        edits=_ANY_PACKAGE + r"GroundingDINO\.ms_deform_attn",
+        supplies=r"MultiScaleDeformableAttention|groundingdino\._C",
+        marker="ms_deform_attn_forward",
+    ),
+    Target("internimage", edits=_ANY_PACKAGE + "dcnv3_func", supplies="DCNv3", marker="dcnv3_forward"),
+    Target(
+        "pkg_resources", supplies="pkg_resources", kind="python", importer_words=("DCNv3", "get_distribution")
+    ),
+    Target(
+        "dcnv4",
+        surrounds=_ANY_PACKAGE + "flash_deform_attn_func",
+        supplies=r"DCNv4\.ext",
+        marker="dcnv4_forward",
+    ),
+    Target(
+        "dcnv2",
+        edits=_ANY_PACKAGE + "dcn_v2_func",
+        supplies=_ANY_PACKAGE + "_ext",
+        marker="dcn_v2_forward",
+        importer_words=(r"dcn_v2_\w*(for|back)ward",),
+    ),
+    Target("fairmot", supplies="dcn_v2", kind="python"),
+    Target(
+        "basicsr",
+        edits=r"basicsr\.ops\.dcn\.deform_conv",
+        surrounds=r"basicsr\.ops\.(dcn\.deform_conv|fused_act\.fused_act|upfirdn2d\.upfirdn2d)",
+        supplies=r"basicsr\.ops\.dcn\.deform_conv_ext",
+        marker="deform_conv_forward",
+    ),
+    Target(
+        "detectron2",
+        edits=r"detectron2\.layers\.(deform_conv|roi_align_rotated)",
+        surrounds=r"detectron2\.evaluation\.fast_eval_api",
+        supplies=r"detectron2\._C",
+        marker="deform_conv_forward",
+    ),
+)

@@ -1,0 +1,1 @@
+"""The operators that the targets share, on PyTorch tensors. They work the same with or without a patch."""
