@@ -128,7 +128,7 @@ def test_mmcv_finds_levels_at_their_start_indices(mmcv_ops):
 
 
 def test_a_compiled_mmcv_has_no_kernels_for_mps():
-    abilities = require("subpixel.compat.targets.mmcv_ext").abilities(require("support.mmcv_extension"))
+    abilities = require("subpixel.compat.targets.mmcv").abilities(require("support.mmcv_extension"))
     assert abilities.works and {"mps", "xpu"} <= set(abilities.lacks) and "cpu" not in abilities.lacks
 
 

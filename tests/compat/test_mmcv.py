@@ -73,6 +73,8 @@ def test_group_counts_must_match_the_shapes(mmcv_ops):
         mmcv_ops.deform_conv2d(randn(1, 2, 2, 2), randn(1, 4, 2, 2), randn(2, 2, 1, 1))
     with pytest.raises(ValueError, match="groups = 1"):
         mmcv_ops.deform_conv2d(randn(1, 2, 2, 2), randn(1, 2, 2, 2), randn(2, 1, 1, 1))
+    with pytest.raises(ValueError, match="multiple of groups = 3"):  # and not run in 4 groups of 2
+        mmcv_ops.deform_conv2d(randn(1, 8, 2, 2), randn(1, 2, 2, 2), randn(12, 2, 1, 1), 1, 0, 1, 3)
 
 
 def test_roi_align(mmcv_ops):

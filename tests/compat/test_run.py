@@ -3,7 +3,6 @@
 import socket
 
 import pytest
-from support.peers import require
 
 RUN = ("-m", "subpixel", "run")
 
@@ -53,13 +52,14 @@ if __name__ == "__main__":
 
 
 def test_under_torchrun_with_spawned_workers(python, tmp_path):
-    require("mmcv")
     (tmp_path / "train.py").write_text("""
 import os, sys, torch
-from mmcv.ops import roi_align
+from MultiScaleDeformableAttention import ms_deform_attn_forward
 
 def pool(batch):
-    return roi_align(torch.arange(16.0).view(1, 1, 4, 4), torch.tensor([[0.0, 1, 1, 2, 2]]), 1).item()
+    value, levels = torch.tensor([4.0, 6]).view(1, 2, 1, 1), (torch.tensor([[1, 2]]), torch.tensor([0]))
+    samples = torch.full((1, 1, 1, 1, 1, 2), 0.5), torch.ones(1, 1, 1, 1, 1)
+    return ms_deform_attn_forward(value, *levels, *samples, 64).item()
 
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])

@@ -91,6 +91,17 @@ def test_a_point_count_for_each_level(points, method, calls, kernel_calls):
     assert kernel_calls["cpu.deform_attention.forward"] == calls
 
 
+def test_a_form_that_subpixel_lacks_stays_in_one_compiled_graph(kernel_calls):
+    attend = modeling("rt_detr_v2").multi_scale_deformable_attention_v2
+    samples = torch.rand(2, 5, 2, 6, 2), torch.rand(2, 5, 2, 6)
+    arguments = torch.randn(2, 21, 2, 4), LEVELS, *samples, [2, 4], "discrete"
+    torch.compiler.reset()
+    with patched():
+        found = torch.compile(lambda: attend(*arguments), fullgraph=True, backend="eager")()
+    assert_close(found, attend(*arguments))
+    assert not kernel_calls
+
+
 def test_an_unknown_signature_is_left_alone():
     module = types.ModuleType("transformers.models.future.modeling_future")
     module.multi_scale_deformable_attention = theirs = lambda value, locations: value

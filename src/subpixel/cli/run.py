@@ -18,6 +18,7 @@ from subpixel.compat import patch, patch_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options and its script or module."""
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.epilog = "Under torchrun: torchrun --nproc-per-node 2 -m subpixel run SCRIPT [ARGS ...]"
     parser.add_argument("--cuda", action="store_true", help="also replace CUDA kernels that work")
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    """Exceptions of the script, ``SystemExit`` among them, pass through."""
+    """Patch, and run the script as ``__main__``. Its exceptions, ``SystemExit`` among them, pass through."""
     by_name = args.module is not None
     command = [*args.module, *args.command] if by_name else args.command[args.command[:1] == ["--"] :]
     if not command or not (by_name or os.path.exists(command[0])):
@@ -85,24 +86,19 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """A module, or a package's ``__main__``."""
+    """Find the module to run for ``-m name``: that module, or a package's ``__main__``."""
     try:
         spec = importlib.util.find_spec(name)
     except ImportError as error:
-        if error.name is not None and not f"{name}.".startswith(
-            f"{error.name}."
-        ):  # its package lacks something
-            raise
+        if error.name is not None and not f"{name}.".startswith(f"{error.name}."):
+            raise  # its package lacks something else
         return None
-    return (
-        _find(f"{name}.__main__")
-        if spec is not None and spec.submodule_search_locations is not None
-        else spec
-    )
+    is_package = spec is not None and spec.submodule_search_locations is not None
+    return _find(f"{name}.__main__") if is_package else spec
 
 
 def _report(process: int) -> None:
-    """The script may have forked, or closed or replaced its streams."""
+    """Print the report at exit, although the script may have forked, or closed or replaced its streams."""
     if os.getpid() == process and sys.__stderr__ is not None:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
@@ -111,6 +107,7 @@ def _report(process: int) -> None:
 
 
 def _refuse(problem: str) -> int:
+    """Print what is wrong with the command line, and return the exit status for that."""
     atexit.unregister(_report)
     print(f"subpixel run: {problem}", file=sys.stderr)
     return 2
@@ -125,7 +122,7 @@ def patch_with_children(options: dict[str, bool]) -> None:
     patch(**options)
     prepare = multiprocessing.spawn.get_preparation_data
 
-    def prepare_patched(name: str) -> dict[str, Any]:
+    def prepare_patched(name: str) -> dict[str, object]:
         return {**prepare(name), "subpixel": _PatchWhenUnpickled(options)}
 
     multiprocessing.spawn.get_preparation_data = prepare_patched
@@ -136,8 +133,10 @@ def patch_with_children(options: dict[str, bool]) -> None:
 
 
 class _PatchWhenUnpickled:
+    """An object that patches the process that unpickles it."""
+
     def __init__(self, options: dict[str, bool]) -> None:
         self.options = options
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return patch_with_children, (self.options,)

@@ -64,11 +64,13 @@ def finish_rebinds() -> None:
 
 
 def _rebind(pairs: list[tuple[object, object]]) -> None:
+    """In the globals of every loaded module, exchange the first object of each pair for the second."""
     new = {id(old): new for old, new in pairs}
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
-            names.update({name: new[id(value)] for name, value in list(names.items()) if id(value) in new})
+            if not new.keys().isdisjoint(map(id, names.values())):  # far quicker than the loop
+                names.update({name: new[id(old)] for name, old in list(names.items()) if id(old) in new})
 
 
 def known_as(function: Function, module: str, name: str) -> Function:

@@ -33,6 +33,7 @@ class Hook:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        """Ask the later entries about one of this hook's names, and adapt their answer."""
         if not self.names.fullmatch(name) or self not in sys.meta_path:
             return None
         later = [
@@ -119,6 +120,7 @@ class Watcher(Hook):
         self._edit([module])
 
     def _edit(self, modules: Sequence[ModuleType]) -> None:
+        """Give each module to the targets that edit it."""
         try:
             for module, target in itertools.product(modules, self.targets):
                 if re.fullmatch(target.edits, module.__name__):

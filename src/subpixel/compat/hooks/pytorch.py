@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from subpixel.frameworks.torch import flops, releases
 from subpixel.frameworks.torch.adapter import is_special
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Original(Policy):
     """The policy for a library's function. If it works, it keeps the calls that are recorded or measured.
 
@@ -24,7 +25,8 @@ class Original(Policy):
     works: bool = True
     lacks: tuple[str, ...] = ()  # the device types for which it has no kernel
     crash_check: Function | None = None  # the body of ``check_safe``
-    refusals = (TypeError, ValueError, IndexError, AttributeError)  # the last two precede our checks
+    # The last two come before our checks, as for None in place of a tensor.
+    refusals: ClassVar[tuple[type[Exception], ...]] = (TypeError, ValueError, IndexError, AttributeError)
 
     def why_left(self, arguments: Sequence[object]) -> str | None:
         tensors = [value for value in arguments if isinstance(value, Tensor)]

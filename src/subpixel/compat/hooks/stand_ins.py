@@ -52,6 +52,7 @@ class Finder(Hook):
         super().__init__([target.supplies for target in TARGETS])
 
     def adapt(self, name: str, spec: ModuleSpec | None) -> ModuleSpec | None:
+        """Return a stand-in's spec for an absent module, or the real one, set to fall back to a stand-in."""
         target = _target(name)
         if target.importer_words and not _importer_has(target.importer_words, name.rpartition(".")[0]):
             return spec
@@ -204,7 +205,7 @@ def is_served(module: object) -> bool:
     return edits.state.active and (isinstance(module, StandIn) or edits.state.replace_extensions)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class WhileServed(Policy):
     """The policy that gives subpixel every call, on any device, for as long as it serves ``module``."""
 

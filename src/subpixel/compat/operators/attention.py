@@ -41,7 +41,7 @@ def bind(
 
 
 ms_deform_attn_forward, ms_deform_attn_backward = passes.pair(
-    bind, gradients=("value", "sampling_loc", "attn_weight"), grad_after="attn_weight"
+    "ms_deform_attn", bind, gradients=("value", "sampling_loc", "attn_weight"), grad_after="attn_weight"
 )
 
 

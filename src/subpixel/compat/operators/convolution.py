@@ -29,6 +29,7 @@ def _bind(
     deformable_groups: int, input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None = None,
     bias: Tensor | None = None, convention: str = "mmcv",
 ) -> Call:  # fmt: skip
+    """Return the operator's call. Without ``kernel``, its size is the weight's."""
     call = BINDERS[deform_conv2d](
         input, offset, weight, bias, stride, padding, dilation, mask, convention=convention
     )
@@ -43,6 +44,8 @@ def check_groups(
     """Check the group counts and kernel size against the shapes, from which our operator infers them."""
     rows, columns = kernel or weight.shape[2:]
     filters = (weight.shape[0], input.shape[1] // check.integer("groups", groups, 1), rows, columns)
+    if input.shape[1] % groups:
+        raise ValueError(f"input has {input.shape[1]} channels, expected a multiple of groups = {groups}")
     check.shape("weight", weight, filters, f"O, C/groups, kh, kw with groups = {groups}")
     channels = (offset.shape[0], 2 * deformable_groups * rows * columns, *offset.shape[2:])
     check.shape(

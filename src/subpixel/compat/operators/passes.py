@@ -56,15 +56,15 @@ def backward(bind: Binder, grad: Tensor, *arguments: object, wanted: Sequence[in
     return [gradient.detach().contiguous() for gradient in found]
 
 
-def pair(bind: Binder, *, gradients: Sequence[str], grad_after: str) -> tuple[Function, Function]:
-    """Make a compiled module's forward and backward function from a binder with the former's parameters.
+def pair(name: str, bind: Binder, *, gradients: Sequence[str], grad_after: str) -> tuple[Function, Function]:
+    """Make a compiled module's ``<name>_forward``, with the binder's parameters, and ``<name>_backward``.
 
     The backward function takes ``grad_output`` too, right after the parameter ``grad_after``. It returns the
     gradients of the parameters that ``gradients`` names.
     """
-    signature = inspect.signature(bind).replace(return_annotation=inspect.Signature.empty)
-    names, parameters = list(signature.parameters), list(signature.parameters.values())
-    place, wanted = names.index(grad_after) + 1, [names.index(name) for name in gradients]
+    signature = inspect.signature(bind).parameters
+    names, parameters = list(signature), list(signature.values())
+    place, wanted = names.index(grad_after) + 1, [names.index(each) for each in gradients]
     parameters.insert(place, inspect.Parameter("grad_output", inspect.Parameter.POSITIONAL_OR_KEYWORD))
 
     def run_backward(*arguments: Any) -> list[Tensor]:
@@ -72,18 +72,22 @@ def pair(bind: Binder, *, gradients: Sequence[str], grad_after: str) -> tuple[Fu
         check.float_arrays({names[index]: others[index] for index in wanted})
         return backward(bind, grad, *others, wanted=wanted)
 
-    run_forward = with_signature(functools.partial(forward, bind), signature)
-    return run_forward, with_signature(run_backward, signature.replace(parameters=parameters))
+    return (
+        with_signature(functools.partial(forward, bind), f"{name}_forward", list(signature.values())),
+        with_signature(run_backward, f"{name}_backward", parameters),
+    )
 
 
-def with_signature(function: Function, signature: inspect.Signature) -> Function:
-    """Wrap a function that takes its arguments by position, so that it takes them as ``signature`` says."""
-    count = len(signature.parameters)
+def with_signature(function: Function, name: str, parameters: Sequence[inspect.Parameter]) -> Function:
+    """Wrap a function that takes its arguments by position, so that it has this name and these parameters."""
+    signature = inspect.Signature(parameters)
+    least, most = sum(each.default is each.empty for each in parameters), len(parameters)
 
     def named(*args: object, **kwargs: object) -> object:
-        return function(*(signature.bind(*args, **kwargs).args if kwargs or len(args) != count else args))
+        is_plain = not kwargs and least <= len(args) <= most  # binding is slow
+        return function(*(args if is_plain else signature.bind(*args, **kwargs).args))
 
-    vars(named)["__signature__"] = signature
+    named.__name__, vars(named)["__signature__"] = name, signature
     return named
 
 

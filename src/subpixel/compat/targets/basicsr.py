@@ -56,14 +56,9 @@ def surround() -> contextlib.AbstractContextManager[None]:
 
 
 def deform_conv_forward(
-    input: Tensor,
-    weight: Tensor,
-    offset: Tensor,
-    output: Tensor,
-    columns: Tensor,
-    ones: Tensor,
+    input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, columns: Tensor, ones: Tensor,
     *numbers: int,
-) -> int:
+) -> int:  # fmt: skip
     """Fill ``output``. Here and below, ``columns`` and ``ones`` are the original's scratch space."""
     bind, _ = _settings(numbers, "im2col_step", width_first=True)
     _write({"output": output}, [passes.forward(bind, input, offset, weight)])

@@ -53,8 +53,9 @@ def dcn_v2_psroi_pooling_backward(
 
 
 dcn_v2_forward, dcn_v2_backward = passes.pair(
-    _bind, gradients=("input", "offset", "mask", "weight", "bias"), grad_after="mask"
+    "dcn_v2", _bind, gradients=("input", "offset", "mask", "weight", "bias"), grad_after="mask"
 )
-FUNCTIONS = {"dcn_v2_forward": dcn_v2_forward, "dcn_v2_backward": dcn_v2_backward}
-FUNCTIONS |= by_name(dcn_v2_psroi_pooling_forward, dcn_v2_psroi_pooling_backward)
+FUNCTIONS = by_name(
+    dcn_v2_forward, dcn_v2_backward, dcn_v2_psroi_pooling_forward, dcn_v2_psroi_pooling_backward
+)
 EXTRAS = {"dcn_v2": StandIn("_ext.dcn_v2")}  # CenterNet imports this, for the classes that ``edit`` replaces

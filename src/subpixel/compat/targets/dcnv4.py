@@ -61,14 +61,14 @@ def _bind_attention(
 
 
 dcnv4_forward, dcnv4_backward = passes.pair(
-    _bind_dcn, gradients=("input", "offset_mask"), grad_after="im2col_step"
+    "dcnv4", _bind_dcn, gradients=("input", "offset_mask"), grad_after="im2col_step"
 )
 flash_deform_attn_forward, flash_deform_attn_backward = passes.pair(
-    _bind_attention, gradients=("value", "sampling_loc_attn"), grad_after="sampling_loc_attn"
+    "flash_deform_attn",
+    _bind_attention,
+    gradients=("value", "sampling_loc_attn"),
+    grad_after="sampling_loc_attn",
 )
-FUNCTIONS = {
-    "dcnv4_forward": dcnv4_forward,
-    "dcnv4_backward": dcnv4_backward,
-    "flash_deform_attn_forward": flash_deform_attn_forward,
-    "flash_deform_attn_backward": flash_deform_attn_backward,
-}
+FUNCTIONS = stand_ins.by_name(
+    dcnv4_forward, dcnv4_backward, flash_deform_attn_forward, flash_deform_attn_backward
+)

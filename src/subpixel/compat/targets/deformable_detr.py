@@ -6,10 +6,7 @@ from subpixel.compat.hooks import router, stand_ins
 from subpixel.compat.hooks.pytorch import Original
 from subpixel.compat.operators.attention import attend, ms_deform_attn_backward, ms_deform_attn_forward
 
-FUNCTIONS = {
-    "ms_deform_attn_forward": ms_deform_attn_forward,
-    "ms_deform_attn_backward": ms_deform_attn_backward,
-}
+FUNCTIONS = stand_ins.by_name(ms_deform_attn_forward, ms_deform_attn_backward)
 
 
 def edit(module: ModuleType) -> None:

@@ -57,7 +57,7 @@ def _in_radians(name: str, boxes: Tensor, columns: int) -> Tensor:
 
 
 def _exact(name: str, boxes: Tensor) -> Tensor:
-    """Convert boxes to radians in float64, so that a turn by 90° is exact. No boxes may have any shape."""
+    """Convert to radians in float64, so that a turn by 90° is exact. An empty tensor may have any shape."""
     boxes = boxes if boxes.numel() else boxes.reshape(0, 5)
     return _in_radians(name, boxes if boxes.device.type == "mps" else boxes.double(), 5)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from subpixel.compat.hooks import router
+from subpixel.compat.hooks import router, stand_ins
 from subpixel.compat.hooks.errors import UNSUPPORTED, Declined
 from subpixel.compat.hooks.pytorch import Original
 from subpixel.compat.operators import passes
@@ -50,9 +50,9 @@ def bind(
 
 
 dcnv3_forward, dcnv3_backward = passes.pair(
-    bind, gradients=("input", "offset", "mask"), grad_after="offset_scale"
+    "dcnv3", bind, gradients=("input", "offset", "mask"), grad_after="offset_scale"
 )
-FUNCTIONS = {"dcnv3_forward": dcnv3_forward, "dcnv3_backward": dcnv3_backward}
+FUNCTIONS = stand_ins.by_name(dcnv3_forward, dcnv3_backward)
 
 
 def dcnv3_core_pytorch(

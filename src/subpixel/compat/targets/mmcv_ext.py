@@ -3,20 +3,15 @@
 Most write into their caller's tensors. As in mmcv, a gradient that is scattered is added to what is there.
 """
 
-import dataclasses
-import functools
-import importlib
 import importlib.util
 import inspect
 import math
-from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from subpixel.compat.hooks import edits, router, stand_ins
-from subpixel.compat.hooks.errors import Function, as_compiled
-from subpixel.compat.hooks.pytorch import Original
+from subpixel.compat.hooks.errors import Function
+from subpixel.compat.hooks.stand_ins import by_name
 from subpixel.compat.operators import (
     attention,
     masked_conv,
@@ -33,94 +28,11 @@ from subpixel.compat.operators.tensors import check_rois, wide
 from subpixel.compat.targets import basicsr
 from subpixel.ops import arguments as check
 
-NAME = "mmcv._ext"
-
-
-def _unsupplied(name: str) -> Function:
-    """Be the stand-in's ``__getattr__``: mmcv asks for every operator at import, and gets one that raises."""
-    if name.startswith("_"):
-        raise AttributeError(name)
-
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        reason = "does not supply it" if edits.state.active else "has been undone"
-        raise NotImplementedError(
-            f"mmcv's operator {name} needs a compiled mmcv, and subpixel.patch() {reason}"
-        )
-
-    return refuse
-
-
-EXTRAS = {
-    "__getattr__": _unsupplied,
-    "get_compiler_version": lambda: "n/a",  # for mmcv.utils.collect_env
-    "get_compiling_cuda_version": lambda: "n/a",
-}
-
-
-def route_kernels() -> None:
-    """Route the ``REPLACED`` functions of a working module, or all functions of its stand-in."""
-    try:
-        extension = importlib.import_module(NAME)
-    except ModuleNotFoundError:  # the program has blocked it in ``sys.modules``
-        extension = stand_ins.supply(NAME)
-    if isinstance(extension, stand_ins.StandIn):  # for good: mmcv keeps it from one patch() to the next
-        for name, ours in (REPLACED | SUPPLIED).items():
-            routed = router.route(_unsupplied(name), as_compiled(ours), router.Policy(), f"{NAME}.{name}")
-            setattr(extension, name, routed)
-        return
-    for name, ours in REPLACED.items():
-        if (theirs := getattr(extension, name, None)) is not None:
-            policy = dataclasses.replace(
-                abilities(extension), crash_check=functools.partial(_check_safe, ours)
-            )
-            edits.set_attribute(
-                extension, name, router.route(theirs, as_compiled(ours), policy, f"{NAME}.{name}")
-            )
-
-
-def abilities(extension: object) -> Original:
-    """Say whether this ``mmcv._ext`` works, and for which devices it has no kernels."""
-    if isinstance(extension, stand_ins.StandIn):
-        return Original(works=False)
-    version = getattr(extension, "get_compiling_cuda_version", lambda: "")()
-    return Original(lacks=("meta", "mps", "xpu", *["cuda"] * (version == "not available")))
-
-
-def _check_safe(ours: Function, refusal: Exception, /, *args: object, **kwargs: object) -> None:
-    """Raise the refusal unless the tensors are large enough for mmcv's kernel, which checks little."""
-    try:
-        given = inspect.signature(ours).bind(*args, **kwargs).arguments
-    except TypeError:  # the kernel refuses it likewise, or is of a version with other arguments
-        return
-    result = given.get("output", given.get("grad_output", given.get("gradOutput")))
-    image = given.get("input", given.get("grad_input"))
-    if not (isinstance(image, Tensor) and isinstance(result, Tensor) and image.ndim == result.ndim == 4):
-        raise refusal
-    if "rois" in given:
-        rois, size = given["rois"], (given["aligned_height"], given["aligned_width"])
-        buffers = [result, *[given[name] for name in ("argmax_y", "argmax_x") if given["pool_mode"] == 0]]
-        if not roi_align.has_columns(rois, 5) or any(
-            x.shape != (len(rois), image.shape[1], *size) for x in buffers
-        ):
-            raise refusal
-        return roi_align.check_safe(image, rois, given["spatial_scale"])
-    divisors = "group", "deformable_group", "stride_h", "stride_w", "im2col_step"
-    if any(given.get(name, 1) < 1 for name in divisors):
-        raise refusal
-    if "mask" in given:  # the convolution without one checks its shapes
-        groups, (batch, channels) = given["deformable_group"], image.shape[:2]
-        samples = groups * given["kernel_h"] * given["kernel_w"] * math.prod(result.shape[2:])
-        for name, each in {"offset": 2, "grad_offset": 2, "mask": 1, "grad_mask": 1}.items():
-            if name in given and (len(given[name]) < batch or given[name].shape[1:].numel() < each * samples):
-                raise refusal
-        if channels < groups or channels % groups:
-            raise refusal
-
 
 def _named(function: Function, names: str) -> Function:
     """Wrap ``function`` so that its arguments may also be given by these names."""
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names.split()]
-    return passes.with_signature(function, inspect.Signature(parameters))
+    return passes.with_signature(function, function.__name__, parameters)
 
 
 def buffer_start(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -134,14 +46,12 @@ def buffer_start(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor[: shape[0]].flatten(1)[:, : math.prod(shape[1:])].reshape(shape)
 
 
-def _starts(offset: Tensor, mask: Tensor, result: Tensor, numbers: tuple[int, ...]) -> list[Tensor]:
+def _starts(offset: Tensor, mask: Tensor, result: Tensor, numbers: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Cut the offset and the mask to size, since the modulated convolution checks neither."""
     check.float_arrays({"offset": offset, "mask": mask, "output": result})
     (batch, _, *size), taps = check.image("output", result, False), numbers[0] * numbers[1] * numbers[9]
-    return [
-        buffer_start("offset", offset, (batch, 2 * taps, *size)),
-        buffer_start("mask", mask, (batch, taps, *size)),
-    ]
+    offset = buffer_start("offset", offset, (batch, 2 * taps, *size))
+    return offset, buffer_start("mask", mask, (batch, taps, *size))
 
 
 def _modulated_forward(
@@ -171,6 +81,7 @@ def ms_deform_attn_backward(
     attention_weights: Tensor, grad_output: Tensor, grad_value: Tensor, grad_sampling_loc: Tensor,
     grad_attn_weight: Tensor, im2col_step: int,
 ) -> None:  # fmt: skip
+    """Add to ``grad_value``, and fill the gradients of the locations and the weights."""
     levels, samples = (value_spatial_shapes, value_level_start_index), (sampling_locations, attention_weights)
     grads = attention.ms_deform_attn_backward(value, *levels, *samples, grad_output, im2col_step)
     buffers = {"grad_value": grad_value, "grad_sampling_loc": grad_sampling_loc}
@@ -229,6 +140,7 @@ def roi_pool_forward(
     input: Tensor, rois: Tensor, output: Tensor, argmax: Tensor, pooled_height: int, pooled_width: int,
     spatial_scale: float,
 ) -> None:  # fmt: skip
+    """Fill ``output``, and ``argmax`` with the number of the pixel that each bin took."""
     winners = roi_pool.roi_pool_argmax(input, rois, (pooled_height, pooled_width), spatial_scale)
     check.shape("argmax", argmax, tuple(winners.shape), "the result's")
     passes.write({"output": output}, [roi_pool.pick(input, rois, winners)])
@@ -239,6 +151,7 @@ def roi_pool_backward(
     grad_output: Tensor, rois: Tensor, argmax: Tensor, grad_input: Tensor, pooled_height: int,
     pooled_width: int, spatial_scale: float,
 ) -> None:  # fmt: skip
+    """Add each bin's gradient to the pixel of ``grad_input`` that ``argmax`` numbers."""
     images = _images(rois, grad_input, grad_output, argmax=argmax)
     if (images < 0).any() or (argmax >= grad_input.shape[2:].numel()).any():
         raise ValueError("rois and argmax must point into grad_input")
@@ -273,10 +186,9 @@ def deform_roi_pool_backward(
     grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor, grad_input: Tensor, grad_offset: Tensor,
     pooled_height: int, pooled_width: int, spatial_scale: float, sampling_ratio: int, gamma: float,
 ) -> None:  # fmt: skip
-    options = (pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma
-    grads = passes.recomputed(
-        roi_pool.deform_roi_pool, grad_output, input, rois, offset, *options, wanted=(0, 2)
-    )
+    """Add to ``grad_input`` and ``grad_offset``."""
+    arguments = input, rois, offset, (pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma
+    grads = passes.recomputed(roi_pool.deform_roi_pool, grad_output, *arguments, wanted=(0, 2))
     buffers = {"grad_input": grad_input, "grad_offset": grad_offset}
     passes.write(buffers, grads, added=buffers)
 
@@ -369,7 +281,7 @@ _MODULATED = (
 )
 
 # These also take the place of a compiled mmcv's.
-REPLACED = stand_ins.by_name(roi_align_forward, roi_align_backward, ms_deform_attn_backward) | {
+REPLACED = by_name(roi_align_forward, roi_align_backward, ms_deform_attn_backward) | {
     "ms_deform_attn_forward": _named(
         attention.ms_deform_attn_forward,
         "value value_spatial_shapes value_level_start_index sampling_locations attention_weights im2col_step",
@@ -396,7 +308,7 @@ REPLACED = stand_ins.by_name(roi_align_forward, roi_align_backward, ms_deform_at
 }
 
 # A compiled mmcv keeps its own.
-SUPPLIED = stand_ins.by_name(
+SUPPLIED: dict[str, Function] = by_name(
     roi_pool_forward, roi_pool_backward, roi_align_rotated_forward, deform_roi_pool_forward,
     deform_roi_pool_backward, carafe_forward, carafe_backward, carafe_naive_forward, carafe_naive_backward,
     sigmoid_focal_loss_forward, sigmoid_focal_loss_backward, nms, suppression.nms_match, nms_rotated,

@@ -148,7 +148,7 @@ def _nearest(mode: str, input: Tensor, size: Any, scales: Scales) -> Tensor:
     lengths = _lengths(input, size, scales)
     if not input.is_cpu:
         raise Declined("nearest on a GPU, where PyTorch picks other pixels")
-    for n, m, scale in zip(input.shape[2:], lengths, scales or [None] * len(lengths), strict=True):
+    for n, m, scale in zip(input.shape[2:], lengths, scales or [0] * len(lengths), strict=True):
         if m > _LONGEST or _has_ties(n, m, scale or m / n, mode == "nearest-exact"):
             raise Declined("nearest at a ratio where rounding picks the pixel")
     return _resize(mode, False, input, size, None, scales)

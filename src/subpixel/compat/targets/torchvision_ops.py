@@ -11,6 +11,7 @@ from subpixel.compat.hooks.errors import Function
 from subpixel.compat.operators import convolution, passes, suppression
 from subpixel.compat.operators.roi_align import bind
 from subpixel.compat.targets import detectron2
+from subpixel.core.call import Call
 from subpixel.ops import arguments as check
 
 _bind_sensitive = functools.partial(bind, aligned=True, sensitive=True)
@@ -41,32 +42,30 @@ def _ps_roi_align_backward(
     grad: Tensor, rois: Tensor, channels: Tensor, scale: float, *numbers: int
 ) -> Tensor:
     height, width, ratio, *shape = numbers
-    return passes.backward(_bind_sensitive, grad, grad.new_empty(shape), rois, (height, width), scale, ratio)[
-        0
-    ]
+    options = rois, (height, width), scale, ratio
+    return passes.backward(_bind_sensitive, grad, grad.new_empty(shape), *options)[0]
 
 
-def deform_conv2d(*arguments: Any) -> Tensor:
-    return passes.forward(*_convolution(*arguments))
+def _bind_convolution(
+    input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *numbers: int
+) -> Call:
+    """Check the arguments of ``torch.ops.torchvision.deform_conv2d``, and return the operator's call."""
+    check.rank("weight", weight, 4, "O, C/groups, kh, kw")
+    *window, groups, offset_groups, use_mask = numbers
+    convolve = convolution.binder([*weight.shape[2:], *window], groups, offset_groups, "torchvision")
+    return convolve(input, offset, weight, mask if use_mask else None, bias)
+
+
+def deform_conv2d(input: Tensor, *arguments: object) -> Tensor:
+    return passes.forward(_bind_convolution, input, *arguments)
 
 
 def _deform_conv2d_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """Return the gradients of input, weight, offset, mask and bias."""
-    call, *tensors = _convolution(*arguments)
-    if tensors[3] is not None:
-        return tuple(passes.backward(call, grad, *tensors, wanted=[0, 2, 1, 3, 4]))
-    *first, bias = passes.backward(call, grad, *tensors, wanted=[0, 2, 1, 4])
+    """Return the gradients of input, weight, offset, mask and bias. That of an unused mask is zeros."""
+    if arguments[-1]:
+        return tuple(passes.backward(_bind_convolution, grad, *arguments, wanted=range(5)))
+    *first, bias = passes.backward(_bind_convolution, grad, *arguments, wanted=(0, 1, 2, 4))
     return *first, torch.zeros_like(arguments[3]), bias
-
-
-def _convolution(
-    input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *numbers: int
-) -> tuple[Any, ...]:
-    """Turn the operator's arguments into a binder, followed by the tensors in the binder's order."""
-    check.rank("weight", weight, 4, "O, C/groups, kh, kw")
-    *window, groups, offset_groups, use_mask = numbers
-    call = convolution.binder([*weight.shape[2:], *window], groups, offset_groups, "torchvision")
-    return call, input, offset, weight, mask if use_mask else None, bias
 
 
 _POOLED = "float spatial_scale, SymInt pooled_height, SymInt pooled_width"
