@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from subpixel import sparse as sparse
     from subpixel import testing as testing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "backend",

@@ -2,10 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
-P = ParamSpec("P")
-Result = TypeVar("Result")
+from subpixel.ops.public import P, Result, with_own_code
 
 
 class ArgumentError(ValueError, TypeError, RuntimeError):
@@ -24,6 +22,4 @@ def raises_as_scipy(function: Callable[P, Result]) -> Callable[P, Result]:
                 raise
             raise ArgumentError(*error.args).with_traceback(error.__traceback__) from error.__cause__
 
-    # torch.compile's limit on recompiling goes by the code object.
-    checked.__code__ = checked.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
-    return checked
+    return with_own_code(checked, function.__name__)

@@ -7,13 +7,14 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters, shortcut
 
 P = ParamSpec("P")
+Result = TypeVar("Result")
 
 Mistake = Callable[[dict[str, Any]], tuple[dict[str, Any], str] | None]
 """From a refused call's arguments: a correction that may apply, and what to say if it does."""
@@ -56,14 +57,19 @@ def public(
                 shortcut.learn(key, call, arrays, result)
             return result
 
-        # Profilers and torch.compile's limit on recompiling go by the code object.
-        operator.__code__ = operator.__code__.replace(co_name=bind.__name__)  # type: ignore[attr-defined]
+        with_own_code(operator, bind.__name__)
         if scripted:
             vars(operator)["__prepare_scriptable__"] = lambda: _scriptable(pkgutil.resolve_name(scripted))
         BINDERS[operator] = bind
         return operator
 
     return decorate
+
+
+def with_own_code(wrapper: Callable[P, Result], name: str) -> Callable[P, Result]:
+    """Give a wrapper a named code object of its own: profilers and the limit on recompiling go by that."""
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    return wrapper
 
 
 def _scriptable(function: Any) -> Any:

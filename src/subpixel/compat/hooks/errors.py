@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from subpixel.ops.public import with_own_code
+
 Function = Callable[..., Any]
 
 
@@ -36,9 +38,3 @@ def as_compiled(function: Function) -> Function:
             raise WrongType(*error.args).with_traceback(error.__traceback__) from None
 
     return with_own_code(compiled, compiled.__name__)
-
-
-def with_own_code(wrapper: Function, name: str) -> Function:
-    """Give a wrapper a named code object of its own: profilers and the limit on recompiling go by that."""
-    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    return wrapper

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import ClassVar
 
 from subpixel.compat.hooks import counters, edits
-from subpixel.compat.hooks.errors import Declined, Function, with_own_code
+from subpixel.compat.hooks.errors import Declined, Function
 from subpixel.frameworks.adapters import is_concrete
+from subpixel.ops.public import with_own_code
 
 UNREPORTED = ""  # as a reason: the original keeps the call, and the report does not mention it
 

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from subpixel.compat import suppression
-from subpixel.compat.rotated import nms_rotated
+from subpixel.compat.operators import suppression
+from subpixel.compat.operators.rotated import nms_rotated
 from subpixel.onnx.converters.table import Fixed, Ints, converts, scalar
 from subpixel.onnx.converters.traced import refuse_tracing
 

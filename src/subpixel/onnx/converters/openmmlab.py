@@ -9,8 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from subpixel.compat.mmcv_sampling import carafe, deform_roi_pool
-from subpixel.compat.rotated import roi_align_rotated
+from subpixel.compat.operators.carafe import carafe
+from subpixel.compat.operators.roi_pool import deform_roi_pool
+from subpixel.compat.operators.rotated import roi_align_rotated
 from subpixel.frameworks.torch.releases import is_exporting
 from subpixel.onnx.converters.grids import grid_sample_node
 from subpixel.onnx.converters.indexing import gather_nd
