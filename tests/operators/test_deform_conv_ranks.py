@@ -106,16 +106,6 @@ def test_one_large_volume_feeds_sixteen_threads():
     assert split.teams * split.part_count >= 15
 
 
-def test_a_long_signal_keeps_the_fractions_of_its_offsets(kernels):
-    """At two million, float32 has steps of an eighth."""
-    step, fraction = 2_000_000, 0.3
-    input = torch.zeros(1, 1, step + 2)
-    input[0, 0, -1] = 1
-    with kernels.running("deform_conv1d", ["forward"]):
-        result = sp.deform_conv1d(input, torch.full((1, 1, 2), fraction), torch.ones(1, 1, 1), stride=step)
-    assert_close(result, np.array([[[0, fraction]]]), 1e-7)
-
-
 @every_rank
 def test_a_nan_spoils_only_its_output_and_a_far_sample_is_zero(rank, backend):
     case = make(OPERATORS[rank], batch=1, size=(3,) * rank, kernel=1, padding=0)

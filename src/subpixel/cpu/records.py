@@ -127,7 +127,7 @@ class Geometry(NamedTuple):
     terms: int  # of the mask: 0, 1, or as many as corners for a jet
     x_first: int  # whether a position's numbers are in the reverse order of the axes
     edge: int  # whether the last pixel of an axis extends to the border
-    tap_reals: Reals  # [tap]: each axis's start, each axis's scale, lowest coordinate that is inside
+    tap_reals: Reals  # [tap]: the axes' whole starts, their rests, their scales; lowest coordinate inside
     tap_ints: Ints  # [tap]: each axis's length and the first pixel of the map that it samples
     filters: int
     outputs: int  # of one filter
@@ -200,6 +200,8 @@ class Split(NamedTuple):
     filter_channels: int
     group_channels: int
     pixels: int  # of the image
+    held: int  # pixels of a window
+    firsts: Ints  # [band]: the first of those
     widest: int  # part
     slice: int
     packed_size: int

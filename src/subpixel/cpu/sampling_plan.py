@@ -5,8 +5,7 @@ Plans depend on shapes and the thread count alone, which is why results repeat b
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,14 +24,71 @@ _TILE = 96
 _TILE_BYTES = 320 << 10  # what a tile's buffers should fit in
 _THREAD_BYTES = 12 << 20  # what each thread may add to the memory in use
 
+_Sizes = TypeVar("_Sizes", int, np.ndarray)
 
-class Tap(NamedTuple):
-    """The first output pixel samples at ``start + scale·offset`` of a map that starts at pixel ``first``."""
 
-    start: tuple[float, ...]
-    scale: tuple[float, ...]
-    size: tuple[int, ...]
-    first: int = 0
+class Window(NamedTuple):
+    """Taps on a grid over one map.
+
+    On an axis, the first output's tap i is at ``centre − padding + scale·(i·dilation − centre + offset)``.
+    """
+
+    size: tuple[int, ...]  # of the map
+    kernel: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]  # at the low ends
+    centre: tuple[int, ...]
+    scale: float = 1
+    by_columns: bool = False  # whether the first axis counts fastest
+    skipped: tuple[int, ...] = ()  # places in the grid that have no tap
+
+    @property
+    def number(self) -> int:
+        return math.prod(self.kernel) - len(self.skipped)
+
+    @property
+    def longest(self) -> int:
+        return max(self.size)
+
+    @property
+    def reach(self) -> float:
+        axes = zip(self.kernel, self.dilation, self.padding, self.centre, strict=True)
+        return max(abs(c - p + self.scale * (i * d - c)) for k, d, p, c in axes for i in (0, k - 1))
+
+    @np.errstate(over="ignore")
+    def fill(self, reals: np.ndarray, ints: np.ndarray) -> None:
+        """Write ``Geometry.tap_reals`` as [tap][field][axis], and ``Geometry.tap_ints``."""
+        places = np.delete(np.arange(math.prod(self.kernel)), self.skipped)
+        indices = np.stack(np.unravel_index(places, self.kernel, "F" if self.by_columns else "C"), 1)
+        spread = float(self.scale) * (indices * self.dilation - self.centre)
+        reals[:, 1], reals[:, 0] = np.modf(np.subtract(self.centre, self.padding) + spread)
+        reals[:, 2], ints[:] = self.scale, (*self.size, 0)
+
+
+class Pyramid(NamedTuple):
+    """Some taps on each of several maps, whose outer edges are at offsets of 0 and 1."""
+
+    levels: tuple[tuple[int, int], ...]
+    points: int
+
+    @property
+    def number(self) -> int:
+        return len(self.levels) * self.points
+
+    @property
+    def longest(self) -> int:
+        return max(map(max, self.levels))
+
+    @property
+    def reach(self) -> float:
+        return 0.5
+
+    def fill(self, reals: np.ndarray, ints: np.ndarray) -> None:
+        """As :meth:`Window.fill`."""
+        sizes = np.array(self.levels, np.int64)
+        firsts = np.cumsum(areas := sizes.prod(1)) - areas
+        ints[:] = np.column_stack([sizes, firsts]).repeat(self.points, 0)
+        reals[:, 0], reals[:, 1], reals[:, 2] = 0, -0.5, ints[:, :2]
 
 
 class Problem(NamedTuple):
@@ -42,7 +98,7 @@ class Problem(NamedTuple):
     image_pixels: int
     size: tuple[int, ...]  # of the result
     stride: tuple[int, ...]
-    taps: tuple[Tap, ...]
+    taps: Window | Pyramid
     groups: int = 1
     filters: int = 1
     outputs: int = 1  # of one filter
@@ -59,17 +115,17 @@ class Plan(NamedTuple):
     transposed_size: int
     panel_size: int  # of the deepest product
     product_count: int
-    cuts: tuple[tuple[int, int, int], ...]  # where parts may start or end: block, channel, packed offset
+    cuts: np.ndarray  # where parts may start or end: block, channel, packed offset
     tables: tuple[np.ndarray, ...]  # what the record points to
 
 
 def extent(problem: Problem) -> float:
     """How far coordinates reach at zero offset. The kernels hold them in 32 bits."""
-    longest = max(max(tap.size) for tap in problem.taps)
+    longest = problem.taps.longest
     if longest > _LONGEST:
         raise ValueError(f"input may be at most {_LONGEST} pixels long on each axis, got {longest}")
     steps = max(length * stride for length, stride in zip(problem.size, problem.stride, strict=True))
-    return max(longest, steps, *[abs(start) for tap in problem.taps for start in tap.start])
+    return max(longest, steps, problem.taps.reach)
 
 
 @cached
@@ -87,11 +143,7 @@ def convolution(
 ) -> tuple[Problem, float]:
     """The engine's problem for these shapes, and how far its coordinates reach."""
     (images, channels), filters = image[:2], image[1] // weight[1]
-    starts = [
-        [i * step - low for i in range(count)]
-        for count, step, low in zip(weight[2:], dilation, padding[::2], strict=True)
-    ]
-    taps = tuple(Tap(start, (1,) * len(size), image[2:]) for start in itertools.product(*starts))
+    taps = Window(image[2:], weight[2:], dilation, padding[::2], (0,) * len(size))
     traits = Traits("depthwise" if weight[0] == channels == filters else "matrix", corners)
     problem = Problem(
         traits, images, channels, math.prod(image[2:]), size, stride, taps,
@@ -100,7 +152,7 @@ def convolution(
     return problem, extent(problem)
 
 
-def _round_up(value: int, unit: int) -> int:
+def _round_up(value: _Sizes, unit: int) -> _Sizes:
     return -(-value // unit) * unit
 
 
@@ -109,39 +161,34 @@ def unaliased(count: int) -> int:
     return _round_up(count, 16) | 16
 
 
-def _slices(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
-    """Cut a range into about equal pieces of whole cache lines."""
-    size = _round_up(-(-(stop - start) // -(-(stop - start) // most)), 16)
-    return ((first, min(first + size, stop)) for first in range(start, stop, size))
-
-
-def _blocks(problem: Problem) -> list[tuple[int, int]]:
-    """Ranges of channels: part of one filter or group, or several whole filters."""
-    channels, taps = problem.channels, len(problem.taps)
+def _blocks(problem: Problem) -> np.ndarray:
+    """The first channel of each block, which is part of one filter or group, or several whole filters."""
+    channels, taps = problem.channels, problem.taps.number
     if problem.traits.mixing != "matrix":
         unit, most = channels // problem.groups, 128
     else:
         unit, most = channels // problem.filters, max(_COLUMNS[problem.traits.rank] // taps // 16 * 16, 16)
         unit *= max(most // unit, 1)
-    return [
-        cut for first in range(0, channels, unit) for cut in _slices(first, min(first + unit, channels), most)
-    ]
+    size = _round_up(-(-unit // -(-unit // most)), 16)  # about equal pieces of whole cache lines
+    return np.add.outer(np.arange(0, channels, unit), np.arange(0, unit, size)).ravel()
 
 
-def _pieces(start: int, stop: int, unit: int) -> Iterator[tuple[int, int, int]]:
-    """Cut a range at the multiples of ``unit``, as (multiple, start, stop)."""
-    for index in range(start // unit, (stop - 1) // unit + 1):
-        yield index, max(start, index * unit), min(stop, (index + 1) * unit)
+def _cut(starts: np.ndarray, unit: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut ranges of channels at the multiples of ``unit`` too. Returns the pieces' starts and lengths."""
+    is_edge = np.zeros(channels + 1, bool)
+    is_edge[starts] = is_edge[::unit] = True
+    edges = np.flatnonzero(is_edge)
+    return edges[:-1], edges[1:] - edges[:-1]
 
 
-def _slice(problem: Problem, runs: Sequence[tuple[int, ...]]) -> int:
+def _slice(problem: Problem, widths: np.ndarray) -> int:
     """The width of narrow runs, if copying the image into one slice a run pays; else 0.
 
     A narrow run reads a small part of each pixel, and so uses a small part of the cache's sets.
     """
-    width, samples = runs[0][2], math.prod(problem.size) * len(problem.taps)
-    regular = all(run[2] == width for run in runs) and 4 <= width <= _SLICE
-    regular = regular and len(runs) >= _SLICES[problem.traits.rank]
+    width, samples = int(widths[0]), math.prod(problem.size) * problem.taps.number
+    regular = bool((widths == width).all()) and 4 <= width <= _SLICE
+    regular = regular and len(widths) >= _SLICES[problem.traits.rank]
     regular = regular and (problem.image_pixels + 1) * width * 8 < 2**31  # offsets are 32-bit
     return width if regular and problem.traits.corners > 1 and samples >= 8 * problem.image_pixels else 0
 
@@ -163,34 +210,28 @@ def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
 
 @cached
 def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
-    target, size, taps = isa.current(), real.itemsize, len(problem.taps)
+    target, size, taps = isa.current(), real.itemsize, problem.taps.number
     lanes, matrix = target.lanes(size), problem.traits.mixing == "matrix"
     wide = target.block_vectors * lanes
     padded = _round_up(problem.outputs, lanes) if matrix else 1
     panel, output_step = min(padded, wide), unaliased(problem.filters * padded)
     filter_channels, group_channels = problem.channels // problem.filters, problem.channels // problem.groups
 
-    runs: list[tuple[int, ...]] = []
-    blocks, products, cuts = [(0, 0)], [], []
-    packed = transposed = columns = deepest = 0
-    for start, stop in _blocks(problem):
-        if problem.groups == 1 or start % group_channels == 0:
-            cuts.append((len(blocks) - 1, start, packed))
-        for index, low, high in _pieces(start, stop, filter_channels if matrix else problem.channels):
-            column, depth = (low - start) * taps, (high - low) * taps
-            for group, first, last in _pieces(low, high, group_channels):
-                if taps == 1 and len(runs) > blocks[-1][0] and runs[-1][0] == group:  # its columns go on
-                    runs[-1] = group, runs[-1][1], last - runs[-1][1], *runs[-1][3:]
-                else:
-                    runs.append((group, first, last - first, column + first - low, high - low))
-            if matrix:
-                products.append((index, low % filter_channels, high - low, column, packed, transposed))
-                deepest = max(deepest, _round_up(depth, target.block_rows))
-                packed += _round_up(depth, target.block_rows) * _round_up(padded, panel)
-                transposed += _round_up(depth, wide) * problem.outputs
-                columns = max(columns, column + depth)
-        blocks.append((len(runs), len(products)))
-    cuts.append((len(blocks) - 1, problem.channels, packed))
+    # Filters cut the blocks into products, and groups cut those into runs. With one tap, columns go on.
+    starts, channels = _blocks(problem), problem.channels
+    lows, counts = _cut(starts, filter_channels if matrix else channels, channels)
+    firsts, widths = _cut(lows if taps > 1 else starts, group_channels, channels)
+    offsets = (lows - starts[starts.searchsorted(lows, "right") - 1]) * taps  # each product's first column
+    owners, depths = lows.searchsorted(firsts, "right") - 1, counts * taps * matrix
+    runs = firsts // group_channels, firsts, widths, offsets[owners] + firsts - lows[owners], counts[owners]
+    heights, bounds = _round_up(depths, target.block_rows), np.append(starts, channels)
+    plain = np.append(0, heights.cumsum()) * _round_up(padded, panel)
+    turned = np.append(0, _round_up(depths, wide).cumsum()) * problem.outputs
+    products = lows // filter_channels, lows % filter_channels, counts, offsets, plain[:-1], turned[:-1]
+    blocks = firsts.searchsorted(bounds), lows.searchsorted(bounds)
+    cuts = np.stack([np.arange(len(bounds)), bounds, plain[blocks[1]]], 1, dtype=np.int64)
+    cuts = cuts if problem.groups == 1 else cuts[bounds % group_channels == 0]
+    packed, transposed, deepest, columns = (int(x.max()) for x in (plain, turned, heights, offsets + depths))
     if problem.traits.mixing == "depthwise":
         packed = taps * output_step
 
@@ -210,14 +251,17 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
 
     border = problem.border
     lowest = border.low if border.includes_low else np.nextafter(real.type(border.low), real.type(np.inf))
+    rank = problem.traits.rank
+    reals, ints = np.full((taps, 3 * rank + 1), lowest, real), np.empty((taps, rank + 1), np.int64)
+    problem.taps.fill(reals[:, :-1].reshape(taps, 3, rank), ints)
     tables = (
-        np.array([(*tap.start, *tap.scale, lowest) for tap in problem.taps], real),
-        np.array([(*tap.size, tap.first) for tap in problem.taps], np.int64),
+        reals,
+        ints,
         np.array([*zip(problem.size, problem.stride, strict=True)], np.int64),
-        *[np.array(rows, np.int64) for rows in (blocks, runs, products)],
+        *[np.stack(fields, 1, dtype=np.int64) for fields in (blocks, runs, products)],
     )
     tap_reals, tap_ints, axes, block_table, run_table, product_table = map(memory.address, tables)
-    width, own = _slice(problem, runs), Private()
+    width, own = _slice(problem, widths), Private()
     geometry = Geometry(
         pixels=pixels,
         axes=axes,
@@ -235,7 +279,7 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         tile=tile,
         tiles=-(-pixels // tile),
         blocks=block_table,
-        block_count=len(blocks) - 1,
+        block_count=len(starts),
         runs=run_table,
         products=product_table,
         padded=padded,
@@ -261,15 +305,29 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
         span=own.take(16),
     )
     record = Sampling(geometry, tiling, buffers)
-    return Plan(
-        record, own.size, workers, packed, transposed, deepest * panel, len(products), tuple(cuts), tables
-    )
+    return Plan(record, own.size, workers, packed, transposed, deepest * panel, len(lows), cuts, tables)
 
 
 class Share(NamedTuple):
     record: Split
     windows: int  # reals in all windows
-    table: np.ndarray
+    tables: tuple[np.ndarray, ...]
+
+
+def _window(problem: Problem, tiling: Tiling, bands: int) -> tuple[np.ndarray, int]:
+    """The first pixel of each band's window, and the pixels of a window. Offsets may reach any."""
+    taps = problem.taps
+    if problem.traits.corners > 1 or not isinstance(taps, Window):
+        return np.zeros(bands, np.int64), problem.image_pixels
+    (height, width), (rows, columns), stride = taps.size, problem.size, problem.stride[0]
+    top, span = -taps.padding[0], (taps.kernel[0] - 1) * taps.dilation[0] + 1
+    if bands == 1:  # it slides, and also takes the rows before the first tap and those after the last
+        held = (tiling.tile // columns + 1) * stride + max(span, top, height - (rows - 1) * stride - top)
+        return np.zeros(1, np.int64), min(held, height) * width
+    tiles = np.arange(bands + 1, dtype=np.int64) * tiling.tiles // bands
+    edges = tiles * tiling.tile // columns * stride + top
+    firsts, lasts = edges[:-1].clip(0, height), (edges[1:] + span).clip(0, height)
+    return firsts * width, int((lasts - firsts).max()) * width
 
 
 @cached
@@ -291,7 +349,7 @@ def share(
     )
     shared_planes = (problem.groups == 1) * (problem.traits.rank + problem.terms) * record.problem.taps
 
-    def cost(bands: int, parts: list[tuple[int, int, int]], teams: int) -> float:
+    def cost(bands: int, parts: list[list[int]], teams: int) -> float:
         """The time that the slowest thread takes, roughly in cycles."""
         count, widest = len(parts) - 1, max(b[1] - a[1] for a, b in itertools.pairwise(parts))
         copies = images * record.problem.pixels * shared_planes * count * (count > 1)
@@ -309,7 +367,7 @@ def share(
 
     options = []
     for wanted in range(1, min(workers, len(whole.cuts) - 1) + 1):
-        parts = [whole.cuts[index * (len(whole.cuts) - 1) // wanted] for index in range(wanted + 1)]
+        parts = whole.cuts[np.arange(wanted + 1) * (len(whole.cuts) - 1) // wanted].tolist()
         most = workers // wanted
         for bands in sorted({1, 2, 3, 4, most, -(-most // images), most // np.gcd(most, images).item()}):
             if bands <= record.tiling.tiles:
@@ -319,6 +377,7 @@ def share(
 
     table, count = np.array(parts, np.int64), len(parts) - 1
     step = max(b[1] - a[1] for a, b in itertools.pairwise(parts))
+    firsts, held = _window(problem, record.tiling, bands)
     split = Split(
         images=images,
         bands=bands,
@@ -329,12 +388,12 @@ def share(
         filter_channels=problem.channels // problem.filters,
         group_channels=problem.channels // problem.groups,
         pixels=problem.image_pixels,
+        held=held + 1,  # with a spare one
+        firsts=memory.address(firsts),
         widest=step,
         slice=record.tiling.slice,
         packed_size=whole.packed_size,
     )
     return Share(
-        split,
-        image * (teams if bands == 1 else images * bands) * count * (problem.image_pixels + 1) * step,
-        table,
+        split, image * (teams if bands == 1 else images * bands) * count * split.held * step, (table, firsts)
     )

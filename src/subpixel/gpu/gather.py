@@ -99,7 +99,7 @@ class _Pass:
         units = image.shape[-2] * image.shape[-1] // (window.groups * unit)
         lanes = min(1 << (units - 1).bit_length(), LANES if sink is None or unit == 1 else ADDING_LANES)
         threads = THREADS if sink is None or weighted else device.target().warp_size
-        tile, pixels = Tile(threads // lanes, lanes * unit, threads), chunk.images * chunk.pixels
+        tile, pixels = Tile(threads // lanes, lanes * unit, threads, roomy=True), chunk.images * chunk.pixels
 
         self.tiles = (
             blocks(pixels, tile.rows) * window.groups

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from subpixel.gpu.launch import device_function
+from subpixel.gpu.launch import INTERPRETED, device_function
 from subpixel.gpu.taps import Field, Slopes, Taps, Window
 from subpixel.gpu.tiles import Corners, rounded
+
+SNAP = tl.constexpr(2.0**-16)  # a position that rounds up to a whole pixel from this near lies on it
 
 
 class Rows(NamedTuple):
@@ -33,7 +35,8 @@ class Plane(NamedTuple):
     lengths: Any
     steps: Any  # in elements
     scales: Any
-    origins: Any  # the position of each row
+    origins: Any  # the pixel of each row, in int64
+    stretch: Any  # the scale of a window's grid, in float64
 
 
 class Place(NamedTuple):
@@ -59,17 +62,16 @@ class Samples(NamedTuple):
 @device_function
 def whole_image(taps: Taps, rows: Rows, pitch: tl.tensor, scale: tl.tensor, REAL: tl.constexpr) -> Plane:
     """Of a packed image with ``pitch`` elements a pixel."""
-    # Signals are long enough for float32 to lose most of an offset's fraction.
-    KIND: tl.constexpr = tl.float64 if len(taps.axes) == 1 else REAL
     return Plane(
         rows.image * taps.window.area * pitch,
         [axis.length for axis in taps.axes],
         [axis.step * pitch for axis in taps.axes],
-        [tl.full((), scale, KIND) for axis in taps.axes],
+        [tl.full((), scale, REAL) for axis in taps.axes],
         [
-            ((rows.pixel // axis.every % axis.outputs).to(tl.int64) * axis.stride + axis.origin).to(KIND)
+            (rows.pixel // axis.every % axis.outputs).to(tl.int64) * axis.stride + axis.origin
             for axis in taps.axes
         ],
+        tl.full((), scale, tl.float64),
     )
 
 
@@ -92,10 +94,10 @@ def level_of(
     fits = (height > 0) & (width > 0) & (height.to(tl.float32) * width.to(tl.float32) < 2.0**62)
     fits &= tl.where(last, height * width == room, height * width <= room)
     height, width = tl.where(fits, height, 0).to(start.dtype), tl.where(fits, width, 0).to(start.dtype)
-    unit, origin = tl.where(fits, 1.0, float("nan")).to(REAL), tl.full((), -0.5, REAL)
+    unit, origin = tl.where(fits, 1.0, float("nan")).to(REAL), tl.full((), 0, tl.int64)
     first = (rows.image * taps.window.area + start) * pitch
     plane = Plane(
-        first, (width, height), (pitch, width * pitch), (unit * width, unit * height), (origin, origin)
+        first, (width, height), (pitch, width * pitch), (unit * width, unit * height), (origin, origin), unit
     )
     return plane, start + height * width
 
@@ -115,15 +117,22 @@ def locate(
     places = ()
     rest = tap + (tap >= taps.window.skipped).to(tl.int32)
     for a in tl.static_range(RANK - 1, -1, -1):
-        position, scale, axis = plane.origins[a], plane.scales[a], taps.axes[a]
+        pixel, scale, axis = plane.origins[a], plane.scales[a], taps.axes[a]
+        offset = tl.load(_at(taps.offset, rows, tap, a), rows.live, 0.0).to(REAL)
         if SLIDES:
             index = rest
             if a > 0:
                 rest = index // axis.taps
                 index -= rest * axis.taps
-            position += scale * (index.to(tl.int64) * axis.dilation - axis.centre).to(scale.dtype)
-        position += scale * tl.load(_at(taps.offset, rows, tap, a), rows.live, 0.0).to(scale.dtype)
-        places = (_place(position, plane.lengths[a], scale, taps.window, SLIDES, REAL),) + places  # noqa: RUF005
+            start, beyond = _stretched(index.to(tl.int64) * axis.dilation - axis.centre, plane.stretch, REAL)
+            pixel, move = pixel + start, scale * offset + beyond
+            whole = tl.floor(move)
+            fraction = move - whole
+        else:
+            move = scale * offset - 0.5
+            whole, fraction = _unrounded(tl.floor(move), offset, scale)
+        place = _place(pixel, whole, fraction, move != move, plane.lengths[a], scale, taps.window, SLIDES)
+        places = (place,) + places  # noqa: RUF005
     places = [Place(*place) for place in places]  # in Triton 3.6, joining tuples drops their members' names
 
     first, inside, unknown = plane.start, rows.live, places[0].unknown
@@ -203,24 +212,48 @@ def _at(field: Field, rows: Rows, tap: tl.tensor, LEAD: tl.constexpr) -> tl.tens
 
 
 @device_function
+def _stretched(distance: tl.tensor, stretch: tl.tensor, REAL: tl.constexpr) -> tl.tuple:
+    """The whole part of ``distance·stretch``, and its fraction."""
+    fraction = tl.full((), 0, REAL)
+    if stretch != 1:  # most GPUs are slow in float64
+        exact = distance.to(tl.float64) * stretch
+        whole = tl.where(tl.abs(exact) < 2.0**61, tl.floor(exact), 0.0)
+        distance, fraction = whole.to(tl.int64), (exact - whole).to(REAL)
+    return distance, fraction
+
+
+@device_function
+def _unrounded(whole: tl.tensor, location: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """The whole part and the fraction of ``location·length − 0.5``, given the floor of its rounded value."""
+    KIND: tl.constexpr = tl.float64 if INTERPRETED else whole.dtype  # the interpreter rounds the product
+    fraction = tl.fma(location.to(KIND), length.to(KIND), -0.5 - whole.to(KIND)).to(whole.dtype)
+    carry = tl.where((fraction < -SNAP) | (fraction > 1), tl.floor(fraction), 0.0)
+    return whole + carry, tl.maximum(fraction - carry, 0.0)
+
+
+@device_function
 def _place(
-    position: tl.tensor,
+    pixel: tl.tensor,
+    whole: tl.tensor,
+    fraction: tl.tensor,
+    unknown: tl.tensor,
     length: tl.tensor,
-    scale: tl.tensor,
+    slope: tl.tensor,
     window: Window,
     MAY_CLAMP: tl.constexpr,
-    REAL: tl.constexpr,
 ) -> Place:
-    border = tl.where(window.clamped, 0.0, -1.0)
-    inside = ((position > border) | (window.closed & (position == border))) & (position < length)
-    safe = tl.where(inside, position, 0.0)
-    floor = tl.floor(safe)
-    low = floor.to(length.dtype)
-    fraction, slope, has_high = (safe - floor).to(REAL), scale.to(REAL), low < length - 1
+    """At ``pixel + whole + fraction``. The first two add up as integers, so the last loses nothing."""
+    fits, border = tl.abs(whole) < 2.0**62, tl.where(window.clamped, 0, -1)
+    pixel += tl.where(fits, whole, 0.0).to(tl.int64)
+    inside = (
+        fits & ((pixel > border) | ((pixel == border) & (window.closed | (fraction > 0)))) & (pixel < length)
+    )
+    low, fraction = tl.where(inside, pixel, 0).to(length.dtype), tl.where(inside, fraction, 0.0)
+    has_high = low < length - 1
     if MAY_CLAMP:
         held = window.clamped & ~has_high
         fraction, slope = tl.where(held, 0.0, fraction), tl.where(held, 0.0, slope)
-    return Place(low, fraction, slope, (low >= 0) & (low < length), has_high, inside, position != position)
+    return Place(low, fraction, slope, (low >= 0) & (low < length), has_high, inside, unknown)
 
 
 @device_function

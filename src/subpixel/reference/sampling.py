@@ -18,6 +18,21 @@ class Maps(NamedTuple):
     size: Sequence[Array | int]
 
 
+class Position(NamedTuple):
+    """``pixel + offset`` on one axis. The two are kept apart, so that the offset keeps its fraction."""
+
+    pixel: Array  # integers
+    offset: Array
+
+
+class Place(NamedTuple):
+    """Where samples lie on one axis."""
+
+    inside: Array
+    low: Array  # the pixel below,
+    beyond: Array  # and how far beyond it
+
+
 def group_maps(input: Array, groups: int, trailing: int) -> Maps:
     """A map for each image and group of channels, for positions of shape (N, groups, *trailing)."""
     xp = array_namespace(input)
@@ -29,28 +44,27 @@ def group_maps(input: Array, groups: int, trailing: int) -> Maps:
     return Maps(append_zero(pixels, 0), start * area, size)
 
 
-def locate(p: Array, n: Array | int, border: Border) -> tuple[Array, Array, Array]:
-    """Whether ``p`` is in range on an axis of length ``n``, the pixel below it, and how far beyond.
+def locate(position: Position, n: Array | int, border: Border) -> Place:
+    """On an axis of length ``n``. The floor has no slope, so slopes at whole numbers are from the right."""
+    xp = array_namespace(position.offset)
+    fits = xp.abs(position.offset) < (2.0**30 if position.pixel.dtype == xp.int32 else 2.0**62)
+    offset = xp.where(fits, position.offset, 0.0)
+    whole = xp.floor(offset)
+    low, beyond = position.pixel + as_index(whole), offset - whole
+    high = xp.where(beyond > 0, low + 1, low)
+    inside = fits & (low >= border.low if border.includes_low else high > border.low)
+    inside = inside & (high <= n if border.includes_high else low < n)
+    if not border.clamps:
+        return Place(inside, low, xp.where(inside, beyond, 0.0))
+    between = (low >= 0) & (low < n - 1)
+    return Place(inside, xp.where(low < 0, 0, xp.where(between, low, n - 1)), xp.where(between, beyond, 0.0))
 
-    The floor has no slope, so derivatives at whole numbers are those from the right.
-    """
-    xp = array_namespace(p)
-    inside = (p >= border.low if border.includes_low else p > border.low) & (
-        p <= n if border.includes_high else p < n
-    )
-    p = xp.where(inside, p, 0.0)
-    if border.clamps:
-        p = xp.where(p < 0, 0.0, xp.where(p >= n - 1, n - 1.0, p))
-    low = xp.floor(p)
-    return inside, as_index(low), p - low
 
-
-def corners(maps: Maps, position: Sequence[Array], border: Border) -> list[Array]:
+def corners(maps: Maps, places: Sequence[Place]) -> list[Array]:
     """Weight times pixel for the corners of each sample, in row-major order, with channels last."""
-    xp, zero = array_namespace(position[0]), maps.pixels.shape[0] - 1
+    xp, zero = array_namespace(maps.pixels), maps.pixels.shape[0] - 1
     found: list[tuple[Array, Array, Array]] = []  # each corner's place in its map, weight and existence
-    for p, n in zip(position, maps.size, strict=True):
-        inside, low, beyond = locate(p, n, border)
+    for (inside, low, beyond), n in zip(places, maps.size, strict=True):
         sides = [
             (i, share, inside & (i >= 0) & (i < n)) for i, share in ((low, 1 - beyond), (low + 1, beyond))
         ]
@@ -67,11 +81,11 @@ def corners(maps: Maps, position: Sequence[Array], border: Border) -> list[Array
     return terms
 
 
-def sample(maps: Maps, position: Sequence[Array], border: Border) -> Array:
+def sample(maps: Maps, position: Sequence[Position], border: Border) -> Array:
     """The samples at one coordinate an axis, with channels last: 0 out of range, NaN at a NaN position."""
-    xp = array_namespace(position[0])
-    unknown = xp.isnan(position[0])
+    xp = array_namespace(maps.pixels)
+    unknown = xp.isnan(position[0].offset)
     for p in position[1:]:
-        unknown = unknown | xp.isnan(p)
-    first, *others = corners(maps, position, border)
+        unknown = unknown | xp.isnan(p.offset)
+    first, *others = corners(maps, [locate(p, n, border) for p, n in zip(position, maps.size, strict=True)])
     return xp.where(unknown[..., None], math.nan, sum(others, first))

@@ -25,6 +25,7 @@ from subpixel.cpu.kernels.vector import (
     build,
     cases,
     constant,
+    floor,
     fma,
     folded,
     joined,
@@ -37,6 +38,8 @@ from subpixel.cpu.kernels.vector import (
     transposed,
     when,
 )
+
+_SNAP = 2.0**-16  # a position that rounds up to a whole pixel from this near lies on it
 
 
 def entry(plan: Any, pixel: Value, tap: Any) -> Value:
@@ -75,8 +78,8 @@ class _Tap:
     def __init__(self, plan: Any, group: Value, tap: Value) -> None:
         problem, rank = plan.problem, build.traits.rank
         self.plan, plane, count = plan, group * problem.taps + tap, problem.groups * problem.taps
-        *reals, self.lowest = (problem.tap_reals[(2 * rank + 1) * tap + i] for i in range(2 * rank + 1))
-        self.starts, self.scales = reals[:rank], reals[rank:]
+        *reals, self.lowest = (problem.tap_reals[(3 * rank + 1) * tap + i] for i in range(3 * rank + 1))
+        self.starts, self.rests, self.scales = reals[:rank], reals[rank : 2 * rank], reals[2 * rank :]
         *self.lengths, self.first = (problem.tap_ints[(rank + 1) * tap + i] for i in range(rank + 1))
 
         def stored(start: Value, x_first: int, x_last: int, step: Any = 1) -> Pointer:
@@ -90,21 +93,36 @@ class _Tap:
         ]
 
     def axes(self, pixel: Value) -> list[_Axis]:
-        # Signals are long enough for float32 to lose most of an offset's fraction.
-        kind, found = F64 if build.traits.rank == 1 else build.real, []
+        """Only whole numbers are added to an index, so that it costs a position none of its fraction.
+
+        Those sums are exact: the planner computes in float64 where float32 would not hold them.
+        """
+        found = []
         for axis, length in enumerate(self.lengths):
             origins = self.plan.own.origins + axis * self.plan.tiling.plane_step
-            position = ((origins + pixel).load(build.lanes) + self.starts[axis]).to(kind)
-            if build.traits.corners > 1:
-                moves = (self.offsets[axis] + pixel).load(build.lanes) * self.scales[axis]
-                position = position + moves.to(kind)
-            inside = (position >= self.lowest.to(kind)) & (position < length.to(kind))
-            safe = select(inside, position, 0)
-            low = safe.to(I32)
-            low = low + (low.to(kind) > safe).to(I32)  # true is −1: round down, not towards zero
-            fraction = select(position.is_nan(), position, safe - low.to(kind))
-            found.append(_Axis(inside, low, fraction.to(build.real)))
+            move, whole, fraction = self._move(axis, pixel)
+            low = (origins + pixel).load(build.lanes) + self.starts[axis] + whole
+            inside = (select(fraction > 0, low + 0.5, low) >= self.lowest) & (low < length.to(build.real))
+            fraction = select(inside | move.is_nan(), fraction, 0)
+            found.append(_Axis(inside, select(inside, low, 0).to(I32), fraction))
         return found
+
+    def _move(self, axis: int, pixel: Value) -> tuple[Value, Value, Value]:
+        """How far the samples lie from their whole starts, with the whole part of that and the fraction."""
+        if build.traits.corners == 1:
+            return (constant(0, build.real, build.lanes),) * 3
+        offset = (self.offsets[axis] + pixel).load(build.lanes)
+        if build.traits.mixing != "sum":  # a convolution has neither scales nor rests
+            whole = floor(offset)
+            return offset, whole, offset - whole
+        scale, rest = self.scales[axis], self.rests[axis]
+        move = offset * scale + rest
+        whole = floor(move)
+        kind = F64 if build.isa.name == "sse2" else build.real  # the product must not be rounded
+        fraction = fma(offset.to(kind), scale.to(kind), (rest - whole).to(kind)).to(build.real)
+        is_before = fraction < -_SNAP
+        fraction = select(is_before, fraction + 1, select(fraction < 0, 0, fraction))
+        return move, select(is_before, whole - 1, whole), fraction
 
     def jet(self, pixel: Value) -> list[Value]:
         return [(plane + pixel).load(build.lanes) for plane in self.mask]

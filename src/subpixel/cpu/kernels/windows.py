@@ -1,6 +1,6 @@
 """Windows: where one task adds up its share of an image's gradient, away from all other tasks.
 
-A window spans the whole image, but only the pixels that samples reach are ever touched.
+With offsets a window spans the whole image, but only the pixels that samples reach are ever touched.
 """
 
 from typing import Any, NamedTuple
@@ -29,8 +29,9 @@ def window_of(s: Any, g: Any, slot: int, image: int) -> Window:
         return Window(
             g.windows + (image * s.pixels * s.channels + channel), channel, 1, channels, s.channels, 0
         )
-    start, width = g.windows + slot * (s.pixels + 1) * s.widest, s.slice or channels
-    return Window(start, channel, channels // width, width, width, (s.pixels + 1) * width)
+    width, first = s.slice or channels, s.firsts[slot // s.part_count % s.bands]
+    start = g.windows + (slot * s.held * s.widest - first * width)
+    return Window(start, channel, channels // width, width, width, s.held * width)
 
 
 @kernel

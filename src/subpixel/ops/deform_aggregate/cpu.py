@@ -8,8 +8,8 @@ import numpy as np
 from subpixel.core.cache import cached
 from subpixel.cpu import sampling, views, work
 from subpixel.cpu.records import Traits
-from subpixel.cpu.sampling_plan import Problem, Tap, extent
-from subpixel.ops.deform_aggregate.record import DeformAggregate, tap_places
+from subpixel.cpu.sampling_plan import Problem, Window, extent
+from subpixel.ops.deform_aggregate.record import DeformAggregate
 
 
 def forward(
@@ -49,11 +49,16 @@ def _problem(
 def _aggregation(
     image: tuple[int, ...], offset: tuple[int, ...], terms: int, options: DeformAggregate
 ) -> tuple[Problem, float]:
-    (images, channels, height, width), scale = image, options.offset_scale
-    taps = tuple(Tap(start, (scale, scale), (height, width)) for start in tap_places(options))
+    (images, channels, height, width), (rows, columns) = image, options.kernel_size
+    (dy, dx), middle = options.dilation, columns // 2 * rows + rows // 2
+    taps = Window(
+        (height, width), (rows, columns), (dy, dx), tuple(options.padding[::2]),
+        (dy * (rows - 1) // 2, dx * (columns - 1) // 2), options.offset_scale,
+        by_columns=True, skipped=(middle,) * options.remove_center,
+    )  # fmt: skip
     problem = Problem(
         Traits("sum", 4), images, channels, height * width, offset[2:],
-        tuple(options.stride), taps, groups=offset[1] // (2 * len(taps)),
+        tuple(options.stride), taps, groups=offset[1] // (2 * taps.number),
         filters=channels, terms=terms, x_first=True,
     )  # fmt: skip
     return problem, extent(problem)

@@ -8,7 +8,7 @@ import numpy as np
 from subpixel.core.borders import CLOSED
 from subpixel.cpu import sampling, views
 from subpixel.cpu.records import Traits
-from subpixel.cpu.sampling_plan import Problem, Tap, extent
+from subpixel.cpu.sampling_plan import Problem, Pyramid, extent
 from subpixel.ops.deform_attention.record import check_levels
 
 
@@ -55,13 +55,10 @@ def _problem(
     images, length, heads, width = value.shape
     levels = shapes.tolist()
     check_levels(levels, length)  # a traced call could not read them
-    taps, first = [], 0
-    for h, w in levels:
-        taps += [Tap((-0.5, -0.5), (h, w), (h, w), first)] * locations.shape[4]
-        first += h * w
+    taps = Pyramid(tuple(map(tuple, levels)), locations.shape[4])
     arrays = _arrays(value, locations, weights)
     problem = Problem(
-        Traits("sum", 4), images, heads * width, length, (1, locations.shape[1]), (0, 0), tuple(taps),
+        Traits("sum", 4), images, heads * width, length, (1, locations.shape[1]), (0, 0), taps,
         groups=heads, filters=heads * width, terms=sampling.mask_terms(weights, jet), x_first=True,
         border=CLOSED.for_kernels(slopes),
     )  # fmt: skip

@@ -1,11 +1,16 @@
 """Deformable attention: sample all levels at once, then sum with the weights."""
 
+import math
+
 from array_api_compat import array_namespace, device
 
 from subpixel.core.borders import CLOSED
 from subpixel.ops.deform_attention.record import DeformAttention
 from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, widen
-from subpixel.reference.sampling import Maps, sample
+from subpixel.reference.loops import loops_for
+from subpixel.reference.sampling import Maps, Position, sample
+
+SNAP = 2.0**-16  # a position that rounds up to a whole pixel from this near lies on it
 
 
 def forward(value: Array, locations: Array, weights: Array, shapes: Array, options: DeformAttention) -> Array:
@@ -19,8 +24,20 @@ def forward(value: Array, locations: Array, weights: Array, shapes: Array, optio
     head_start = (count(batch, value, 4) * heads + count(heads, value, 2)) * length
     level_start = xp.cumulative_sum(height * width, axis=0) - height * width
     maps = Maps(append_zero(pixels, 0), head_start + level_start, (height, width))
-    y = locations[..., 1] * as_float(height, value) - 0.5
-    x = locations[..., 0] * as_float(width, value) - 0.5
+    y, x = _position(locations[..., 1], height), _position(locations[..., 0], width)
 
     result = xp.sum(sample(maps, (y, x), CLOSED) * weights[..., None], axis=(3, 4))
     return xp.astype(xp.reshape(result, (batch, locations.shape[1], heads * channels)), dtype, copy=False)
+
+
+def _position(location: Array, n: Array) -> Position:
+    """``location·n − 0.5``. Each factor is cut in two, so that float32 holds the four products."""
+    xp = array_namespace(location)
+    is_near = xp.abs(location) < 2
+    near = xp.where(is_near, location, 0.0)
+    pixel, coarse = xp.floor(near * as_float(n, near) - 0.5), xp.floor(near * 4096) / 4096
+    fine, high, low = near - coarse, as_float(n - n % 4096, near), as_float(n % 4096, near)
+    beyond = coarse * high - pixel + coarse * low + fine * high - 0.5 + fine * low
+    beyond = beyond - loops_for(near).constant(xp.where((beyond < 0) & (beyond >= -SNAP), beyond, 0.0))
+    far = xp.where(xp.isnan(location), math.nan, xp.full_like(near, math.inf))
+    return Position(as_index(pixel), xp.where(is_near, beyond, far))

@@ -5,8 +5,8 @@ import math
 from array_api_compat import array_namespace
 
 from subpixel.ops.deform_conv.record import BORDERS, DeformConv
-from subpixel.reference.arrays import Array, as_float, count, move_axis, widen
-from subpixel.reference.sampling import group_maps, sample
+from subpixel.reference.arrays import Array, count, move_axis, widen
+from subpixel.reference.sampling import Position, group_maps, sample
 
 
 def forward(
@@ -23,10 +23,10 @@ def forward(
     for axis in range(rank):
         origins = count(size[axis], input, rank - 1 - axis) * options.stride[axis] - options.padding[2 * axis]
         places = origins + count(kernel[axis], input, 2 * rank - 1 - axis) * options.dilation[axis]
-        position.append(as_float(places, input) + offset[axis, ...])
+        position.append(Position(places, offset[axis, ...]))
     samples = sample(group_maps(input, offset_groups, 2 * rank), position, BORDERS[options.convention])
     if mask is not None:
-        samples = samples * xp.reshape(mask, (*position[0].shape, 1))
+        samples = samples * xp.reshape(mask, (*offset.shape[1:], 1))
 
     samples = xp.reshape(move_axis(samples, -1, 2), (batch, groups, inputs * taps, math.prod(size)))
     result = xp.reshape(weight, (groups, outputs // groups, inputs * taps)) @ samples

@@ -7,7 +7,6 @@ from typing import Any
 
 from array_api_compat import array_namespace, device
 
-from subpixel.core.borders import MARGIN
 from subpixel.ops.roi_align.record import RoIAlign
 from subpixel.ops.roi_align.reference.grid import NEAR_A_PIXEL, Grid, grid, pixel_weights, window
 from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, move_axis, widen
@@ -53,6 +52,10 @@ def forward(input: Array, boxes: Array, jet: None, selector: Array | None, optio
     return xp.astype(move_axis(result, -1, 1), dtype, copy=False)
 
 
+def uses_matrices(options: RoIAlign) -> bool:
+    return options.mode == "avg" and not 0 < options.sampling_ratio <= FEW_SAMPLES
+
+
 def _along(array: Array, axis: int, rank: int) -> Array:
     """(boxes, bins, n) with an axis for the bins of each dimension."""
     return array[(slice(None), *[None] * axis, slice(None), *[None] * (rank - 1 - axis))]
@@ -83,11 +86,11 @@ class _Samples:
         rank = self.rank
         for axis, parts in enumerate(self.input.shape[2:-rank]):
             image = image * parts + count(parts, image, rank - axis)
-        position = [
-            Grid(*(_along(field, axis, rank) for field in grids[axis])).position(numbers[axis])
+        places = [
+            Grid(*(_along(field, axis, rank) for field in grids[axis])).place(numbers[axis], self.size[axis])
             for axis in range(rank)
         ]
-        return corners(Maps(pixels, image * math.prod(self.size), self.size), position, MARGIN)
+        return corners(Maps(pixels, image * math.prod(self.size), self.size), places)
 
     def __call__(self, image: Array, grids: list[Grid]) -> Array:
         ratio, rank = self.options.sampling_ratio, self.rank

@@ -6,27 +6,35 @@ from array_api_compat import array_namespace
 
 from subpixel.core.borders import MARGIN
 from subpixel.ops.roi_align.record import RoIAlign
-from subpixel.reference.arrays import Array, as_float, count
-from subpixel.reference.sampling import locate
+from subpixel.reference.arrays import Array, as_float, as_index, count
+from subpixel.reference.sampling import Place, Position, locate
 
 MAX_SAMPLES = 2.0**40
 # Adaptive samples are over half a pixel apart, so a pixel's weight comes from at most this many.
 NEAR_A_PIXEL = 7
+NEAR = 2.0**-10  # how far torchvision's rounding may move a sample onto the map, or off it
 
 
 class Grid(NamedTuple):
     """Arrays of shape (boxes, bins or 1, 1). Sample numbers are floats: they can pass 2³¹."""
 
+    anchor: Array  # the pixel from which positions count, so that a far box keeps their fractions
     origin: Array  # of each bin
+    rounded: Array  # the origin as torchvision has it, from pixel 0
     size: Array  # of a bin
     samples: Array  # in a bin; at least 1
     usable: Array  # False for a box without samples, or without finite extent
 
-    def position(self, number: Array) -> Array:
-        return self.origin + (number + 0.5) * self.size / self.samples
+    def place(self, number: Array, n: int) -> Place:
+        xp, step = array_namespace(self.origin), (number + 0.5) * self.size / self.samples
+        position, rounded = self.origin + step, self.rounded + step
+        inside, low, beyond = locate(Position(self.anchor, position), n, MARGIN)
+        is_near = xp.abs(rounded - as_float(self.anchor, rounded) - position) < NEAR
+        return Place(xp.where(is_near, (rounded >= -1) & (rounded <= n), inside), low, beyond)
 
-    def number(self, position: Array | float, last: Array) -> Array:
-        """The last sample at or before ``position``, kept from 0 to ``last``."""
+    def number(self, pixel: Array | int, beyond: float, last: Array) -> Array:
+        """The last sample at or before ``pixel + beyond``, kept from 0 to ``last``."""
+        position = as_float(pixel - self.anchor, self.origin) + beyond
         xp = array_namespace(self.origin)
         step = xp.where(self.size > 0, self.size, 1.0) / self.samples
         number = xp.floor((position - self.origin) / step - 0.5)
@@ -41,8 +49,9 @@ def grid(low: Array, high: Array, bins: int, options: RoIAlign) -> Grid:
     if options.sampling_ratio == 0:
         usable = usable & (high - low <= MAX_SAMPLES * bins)
     shift = 0.5 if options.aligned else 0.0
-    start = xp.where(usable, low, 0.0) - shift
-    length = xp.where(usable, high, 0.0) - shift - start
+    anchor = xp.floor(xp.where(usable & (low > 0) & (low < 2.0**30), low, 0.0))
+    start = xp.where(usable, low, 0.0) - anchor - shift
+    length = xp.where(usable, high, 0.0) - anchor - shift - start
     if not options.aligned:
         length = xp.where(length < 1, 1.0, length)
 
@@ -51,8 +60,9 @@ def grid(low: Array, high: Array, bins: int, options: RoIAlign) -> Grid:
 
     size = length / divisor(bins)
     samples = divisor(options.sampling_ratio) if options.sampling_ratio else xp.ceil(size)
-    origin = start + as_float(count(bins, low, 1), low) * size
-    return Grid(origin, size, xp.where(samples > 0, samples, 1.0), usable & (samples > 0))
+    steps = as_float(count(bins, low, 1), low) * size
+    origins = as_index(anchor), start + steps, start + anchor + steps
+    return Grid(*origins, size, xp.where(samples > 0, samples, 1.0), usable & (samples > 0))
 
 
 def pixel_weights(grid: Grid, n: int, options: RoIAlign) -> Array:
@@ -60,9 +70,9 @@ def pixel_weights(grid: Grid, n: int, options: RoIAlign) -> Array:
     xp = array_namespace(grid.origin)
     pixel, near = count(n, grid.origin), options.sampling_ratio or NEAR_A_PIXEL
     last = xp.where(grid.samples > near, grid.samples - near, 0.0)
-    first = grid.number(as_float(pixel, grid.origin) - 1, last)
+    first = grid.number(pixel, -1, last)
     number = first + as_float(count(near, first, 3), first)
-    inside, low, beyond = locate(grid.position(number), n, MARGIN)
+    inside, low, beyond = grid.place(number, n)
     weight = xp.where(low == pixel, 1 - beyond, xp.where(low + 1 == pixel, beyond, 0.0))
     return xp.sum(xp.where(inside & (number < grid.samples), weight, 0.0), axis=0) / grid.samples
 
@@ -76,5 +86,5 @@ def window(grid: Grid, n: int, options: RoIAlign) -> tuple[Array, Array, int]:
     last = grid.samples - 1
     if options.sampling_ratio:
         return xp.zeros_like(grid.origin), last + xp.zeros_like(grid.origin), options.sampling_ratio
-    first, bound = grid.number(-1.5, last), 2 * n + 10
-    return first, xp.minimum(grid.number(n + 1.5, last), first + (bound - 1)), bound
+    first, bound = grid.number(0, -1.5, last), 2 * n + 10
+    return first, xp.minimum(grid.number(n, 1.5, last), first + (bound - 1)), bound
