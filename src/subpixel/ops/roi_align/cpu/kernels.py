@@ -18,11 +18,26 @@ import numpy as np
 from subpixel.cpu.kernels.bridge import inlined, kernel, pointer_at, primitive
 from subpixel.cpu.kernels.copy import clear, real_size
 from subpixel.cpu.kernels.move import move
-from subpixel.cpu.kernels.vector import Cell, Pointer, Value, build, constant, fma, loop, select, spans, when
+from subpixel.cpu.kernels.vector import (
+    F64,
+    Cell,
+    Pointer,
+    Value,
+    build,
+    cases,
+    constant,
+    fma,
+    loop,
+    select,
+    spans,
+    when,
+)
 from subpixel.cpu.records import View
 from subpixel.ops.roi_align.cpu.records import Mode
 
 _MOST_SAMPLES = 2.0**40  # of a bin on one axis; beyond that a box counts as infinite
+_NEAR = 2.0**-10  # a sample that is this near a jump of its value may be meant to lie on it
+_LONG = 1024  # a bin with more taps is summed in float64
 
 
 class Taps(NamedTuple):
@@ -32,7 +47,7 @@ class Taps(NamedTuple):
     starts: Any  # [bin + 1]
     pixels: Any
     weights: Any
-    plain: Any  # the weights without the jet
+    plain: Any  # the weights without the jet; for an average, what rounding took from them
 
 
 class Bins(NamedTuple):
@@ -67,7 +82,10 @@ def _rounded(value: float, narrow: bool) -> float:
 
 @kernel
 def _list_taps(a: Any, taps: Any, box: int, axis: int, size: int, bins: int, wanted: Any) -> None:
-    """Follows torchvision's arithmetic step by step, since ties decide which samples count. Axis 0 is x."""
+    """Axis 0 is x. Positions are float64, so that a far box keeps their fractions.
+
+    Ties decide how many samples there are and which count, so that follows torchvision's rounding.
+    """
     rank = a.boxes.rank
     corner = a.boxes.rows + ((2 * rank + 1) * box + 1 + axis)
     narrow, shift = a.boxes.narrow != 0, 0.5 * a.boxes.aligned
@@ -79,7 +97,9 @@ def _list_taps(a: Any, taps: Any, box: int, axis: int, size: int, bins: int, wan
     extent = _rounded((length if stretches else 1.0) / bins, narrow)
     grid = float(a.boxes.ratio) if a.boxes.ratio else np.ceil(extent)
     count = int(grid) if finite and 0 < grid <= _MOST_SAMPLES else 0
-    narrow = narrow and count <= 65536
+    exact_start = corner[0] * a.boxes.scale[0] - shift
+    exact_length = corner[rank] * a.boxes.scale[0] - shift - exact_start
+    exact_extent = (exact_length if a.boxes.aligned else max(exact_length, 1.0)) / bins
     jet = a.boxes.jets + 3 * (rank * box + rank - 1 - axis)
     value, by_low, by_high = (jet[0], jet[1], jet[2]) if a.boxes.has_jets else (1.0, 0.0, 0.0)
     share = 1.0 / count if a.mode == Mode.AVG else 1.0
@@ -87,16 +107,19 @@ def _list_taps(a: Any, taps: Any, box: int, axis: int, size: int, bins: int, wan
     used = 0
     for index in range(wanted.first, wanted.last):
         taps.starts[index] = begin = used
-        origin = _rounded(start + _rounded(index * extent, narrow), narrow)
+        origin = exact_start + index * exact_extent
         low, high = 0, count
         if a.boxes.ratio == 0 and count > 8:  # keep to the samples on the map, and a few on either side
-            low = int(min(max((-1 - origin) / extent * grid - 3, 0.0), grid - 1))
-            high = int(min(max((size - origin) / extent * grid + 3, 1.0), grid))
+            low = int(min(max((-1 - origin) / exact_extent * grid - 3, 0.0), grid - 1))
+            high = int(min(max((size - origin) / exact_extent * grid + 3, 1.0), grid))
         for sample in range(low, high):
             if used + 2 > a.own.capacity:
                 break
-            at = _rounded(origin + _rounded(_rounded((sample + 0.5) * extent, narrow) / grid, narrow), narrow)
-            if not -1 <= at <= size:
+            at = tested = origin + (sample + 0.5) * exact_extent / grid
+            if min(abs(at + 1), abs(at - size)) < _NEAR and count <= 65536:
+                tested = _rounded(_rounded((sample + 0.5) * extent, narrow) / grid, narrow)
+                tested = _rounded(_rounded(start + _rounded(index * extent, narrow), narrow) + tested, narrow)
+            if not -1 <= tested <= size:
                 if a.mode != Mode.AVG and (used == begin or taps.pixels[used - 1] >= 0):
                     taps.pixels[used] = taps.pixels[used + 1] = -1
                     used += 2
@@ -115,10 +138,12 @@ def _list_taps(a: Any, taps: Any, box: int, axis: int, size: int, bins: int, wan
                     if taps.pixels[earlier] == target:
                         place = earlier
                 if place == used:
-                    taps.pixels[used], taps.weights[used], taps.plain[used] = target, weight, plain
+                    taps.pixels[used] = target
                     used += 1
                 else:
-                    taps.weights[place] += weight
+                    weight = weight + taps.weights[place] + taps.plain[place]
+                taps.weights[place] = weight
+                taps.plain[place] = weight - taps.weights[place] if a.mode == Mode.AVG else plain
     taps.starts[wanted.last] = used
 
 
@@ -151,12 +176,14 @@ def average(
     step: Value,
 ) -> None:
     for row, column, out, span in _bins(rows, columns, tile, channels):
-        sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
-        for pixel, weight in _bin_taps(y, x, row, column, slab, width * step, step):
-            for cell, (at, lanes) in zip(sums, span, strict=True):
-                cell.value = fma((pixel + at).load(lanes), weight, cell.value)
-        for cell, (at, _) in zip(sums, span, strict=True):
-            (out + at).store(cell.value)
+        taps = (y.starts[row + 1] - y.starts[row]) * (x.starts[column + 1] - x.starts[column])
+        for kind in cases((build.real, taps <= _LONG), (F64, None)):
+            sums = [Cell(constant(0, kind, lanes)) for _, lanes in span]
+            for pixel, weight in _bin_taps(y, x, row, column, slab, width * step, step):
+                for cell, (at, lanes) in zip(sums, span, strict=True):
+                    cell.value = fma((pixel + at).load(lanes).to(kind), weight.to(kind), cell.value)
+            for cell, (at, _) in zip(sums, span, strict=True):
+                (out + at).store(cell.value.to(build.real))
 
 
 @primitive

@@ -17,7 +17,7 @@ from subpixel.ops.roi_align.gpu.geometry import Pooling
 from subpixel.ops.roi_align.record import RoIAlign, parts
 
 # In the wide tile a thread holds 16 channels, which share the work of placing a sample.
-NARROW, WIDE = Tile(16, 32, roomy=True), Tile(8, 128, threads=64)
+NARROW, WIDE = Tile(16, 32, roomy=True), Tile(8, 128, threads=64, roomy=True)
 
 
 def forward(

@@ -19,6 +19,7 @@ from subpixel.gpu.launch import device_function
 from subpixel.gpu.tiles import Corners
 
 MAX_SAMPLES = tl.constexpr(2**40)  # in one bin, on one axis; a box with more is empty
+NEAR = tl.constexpr(2.0**-10)  # how far torchvision's rounding may move a sample onto the map, or off it
 # After the contiguous axis, Triton deals threads out from the last axis; before 3.7, from the first.
 FILLS_OUTWARDS = tl.constexpr(not triton.__version__.startswith(("3.5.", "3.6.")))
 
@@ -45,7 +46,9 @@ class Pooling(NamedTuple):
 class Axis(NamedTuple):
     """The samples of each bin of a tile on one axis. Step s visits sample ``first + s·stride``."""
 
+    anchor: Any  # the pixel from which positions count, so that a far box keeps their fractions
     start: Any
+    rounded: Any  # the start as torchvision has it, from pixel 0
     length: Any  # of a bin
     count: Any  # its samples, as a float
     first: Any
@@ -139,15 +142,18 @@ def neighbours(axis: Axis, step: tl.tensor, JET: tl.constexpr) -> Neighbours:
     sample = axis.first + step * axis.stride
     exists = sample < axis.end + axis.stride - 1
     middle = tl.minimum(sample, axis.end - 1).to(axis.start.dtype) + 0.5
-    position = axis.start + _divide(middle * axis.length, axis.count)
-    inside = exists & (position >= -1) & (position <= axis.size)
-    clamped = tl.where(inside & (position > 0), position, 0.0)
-    low = tl.minimum(clamped.to(axis.size.dtype), axis.size - 1)
+    along, anchor = _divide(middle * axis.length, axis.count), axis.anchor.to(middle.dtype)
+    position, rounded = axis.start + along, axis.rounded + along - anchor
+    tested = tl.where(tl.abs(rounded - position) < NEAR, rounded, position)
+    inside = exists & (tested >= -1 - anchor) & (tested <= (axis.size - axis.anchor).to(middle.dtype))
+    whole = tl.floor(tl.where(inside, position, 0.0))
+    pixel = axis.anchor + whole.to(axis.size.dtype)
+    low = tl.minimum(tl.maximum(pixel, 0), axis.size - 1)
     has_high = inside & (low < axis.size - 1)
-    high_weight = tl.where(has_high, clamped - low.to(clamped.dtype), 0.0)
+    high_weight = tl.where(has_high & (pixel >= 0), position - whole, 0.0)
     low_weight = tl.where(inside, 1 - high_weight, 0.0)
     if JET:
-        gain = tl.where(has_high & (position >= 0), axis.gain + axis.gain_step * middle, 0.0)
+        gain = tl.where(has_high & (pixel >= 0), axis.gain + axis.gain_step * middle, 0.0)
         low_weight, high_weight = axis.value * low_weight - gain, axis.value * high_weight + gain
     return Neighbours(low, (inside, has_high), (low_weight, high_weight), exists)
 
@@ -197,17 +203,18 @@ def _axis(
 ) -> Axis:
     dtype: tl.constexpr = low.dtype
     shift = tl.where(pooling.aligned, 0.5, 0.0).to(dtype)
-    start = low * scale - shift
-    extent = (high * scale - shift) - start
+    anchor = _at_most(low * scale, size.to(dtype)).to(size.dtype)
+    start = low * scale - anchor.to(dtype) - shift
+    extent = (high * scale - anchor.to(dtype) - shift) - start
     free = pooling.aligned | (extent >= 1)
     length = _divide(tl.where(free, extent, 1.0), bins.to(dtype))
     count = tl.where(pooling.ratio > 0, pooling.ratio.to(dtype), tl.ceil(length))
     usable = (tl.abs(extent) < float("inf")) & (count > 0) & (count <= MAX_SAMPLES)
     total = tl.where(usable, count, 0.0).to(tl.int64)
     count = tl.where(usable, count, 1.0)
-    start += bin.to(dtype) * length
+    start, rounded = start + bin.to(dtype) * length, start + anchor.to(dtype) + bin.to(dtype) * length
 
-    first, end, stride = _near_the_map(start, length, count, size)
+    first, end, stride = _near_the_map(start, length, count, -anchor, size - anchor)
     whole = (pooling.ratio > 0) | (total < 2)
     first, stride = tl.where(whole, 0, tl.minimum(first, total - 1)), tl.where(whole, 1, stride)
     end = tl.where(used, tl.where(whole, total, tl.maximum(end, first + 1)), first - stride)
@@ -218,11 +225,14 @@ def _axis(
     by_high = tl.load(jet + 2, pooling.has_jet, 0.0) * scale
     per_bin = _divide(tl.where(free, by_high - by_low, 0.0), bins.to(dtype))
     gain = by_low + per_bin * bin.to(dtype)
-    return Axis(start, length, count, first, end, stride, steps, size, value, gain, _divide(per_bin, count))
+    step = _divide(per_bin, count)
+    return Axis(anchor, start, rounded, length, count, first, end, stride, steps, size, value, gain, step)
 
 
 @device_function
-def _near_the_map(start: tl.tensor, length: tl.tensor, count: tl.tensor, size: tl.tensor) -> tl.tuple:
+def _near_the_map(
+    start: tl.tensor, length: tl.tensor, count: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tl.tuple:
     """A range of a bin's adaptive samples that holds all those on the map, so that the map bounds the work.
 
     It has some more at each end, which compete for a maximum on behalf of all that are outside.
@@ -230,8 +240,8 @@ def _near_the_map(start: tl.tensor, length: tl.tensor, count: tl.tensor, size: t
     """
     rounding = tl.abs(start) * (2.0**-24 if start.dtype == tl.float32 else 2.0**-53)
     density, slack = count / length, 8 * rounding + 3
-    first = _at_most((-1 - slack - start) * density, count)
-    end = _at_most((size + slack + 1 - start) * density, count)
+    first = _at_most((low - 1 - slack - start) * density, count)
+    end = _at_most((high + slack + 1 - start) * density, count)
     return first, end, tl.maximum(_at_most(rounding, count), 1)
 
 

@@ -104,9 +104,14 @@ def _visit(
                 for row in range(region.y.steps):
                     y, next_y = merged(next_y, neighbours(region.y, row + 1, JET))
                     next_x = neighbours(region.x, 0, JET)
+                    line = (
+                        tl.full(values.shape, 0, values.dtype) if sink is None else values
+                    )  # sums by rows round less
                     for column in range(region.x.steps):
                         x, next_x = merged(next_x, neighbours(region.x, column + 1, JET))
-                        values = _sample(values, image, sink, region, corners_of(region, z, y, x, side, RANK))
+                        line = _sample(line, image, sink, region, corners_of(region, z, y, x, side, RANK))
+                    if sink is None:
+                        values += line
     return values
 
 
