@@ -76,8 +76,18 @@ def test_output_size_out_of_range_names_the_range(size):
         {"kernel": 2, "padding": (4, 3, 0, 5)},
         {"stride": 1, "dilation": 3, "output_padding": 2},
         {"size": (2, 2), "kernel": 27, "stride": 1, "outputs": 1},
+        {"size": (2, 3), "kernel": (90, 130), "stride": (70, 140), "channels": 2, "groups": 2, "outputs": 1},
     ],
-    ids=["depthwise", "multiplier", "one-pixel", "gaps", "deep-crop", "dilated-extension", "large-kernel"],
+    ids=[
+        "depthwise",
+        "multiplier",
+        "one-pixel",
+        "gaps",
+        "deep-crop",
+        "dilated-extension",
+        "large-kernel",
+        "vast-kernel",
+    ],
 )
 def test_awkward_shapes(shapes, backend):
     case = make("conv_transpose2d", **shapes)

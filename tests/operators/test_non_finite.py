@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
+from support import oracles
 from support.cases import VARIANTS, each, make, sampled
 from support.evaluation import assert_close, reference, widen
+from support.peers import require
+
+import subpixel as sp
 
 DEFORMABLE = {
     **{name: make("deform_conv2d", convention=name) for name in ("torchvision", "mxnet")},
@@ -108,3 +112,34 @@ def test_a_maximum_does_not_hide_a_non_finite_pixel(mode, value, backend):
     expected = widen(reference(case)["output"])
     case.arrays["input"][0, 1, 2, 1] = expected[0, 1, 0, 0] = value
     assert_close(backend.forward(case), expected)
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("size", [(5, 7), (9, 230)], ids=str)
+@pytest.mark.parametrize(
+    "window", [{"stride": 1}, {"dilation": 2, "output_padding": 1}, {"stride": 3}], ids=str
+)
+def test_a_non_finite_weight_spoils_only_the_outputs_that_its_tap_reaches(window, size, value, backend):
+    case = make("conv_transpose2d", size=size, groups=2, **window)
+    positions = [0, case.arrays["weight"].size - 1]
+    clean = widen(oracles.conv_transpose2d(**case.to("torch").arrays, **case.options))
+    reached = widen(reference(with_values(case, "weight", positions, 1e6))["output"]) - clean
+    actual = backend.forward(with_values(case, "weight", positions, value))
+    assert_close(actual[np.abs(reached) < 1e-9], clean[np.abs(reached) < 1e-9])
+    assert not np.isfinite(actual[np.abs(reached) >= 1e-9]).any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_exported_roi_align_keeps_a_non_finite_gradient_to_its_bin(dtype, quick_compiler):
+    """``jax.export`` takes the path of JAX's GPUs, on which an average is a product of matrices."""
+    jax, export = require("jax"), require("jax.export")
+    input, boxes = np.ones((2, 1, 9, 9), dtype), np.array([[0, 0.2, 0.2, 7.4, 7.4]], np.float32)
+    grad = np.array([[[[np.inf, 1], [1, 1]]]], dtype)
+
+    def gradient(input, grad):
+        return jax.vjp(lambda input: sp.roi_align(input, boxes, 2), input)[1](grad)[0]
+
+    found = widen(export.export(jax.jit(gradient))(input, grad).call(input, grad))
+    wanted = widen(gradient(input, grad))
+    assert (np.isfinite(found) == np.isfinite(wanted)).all() and not np.isfinite(wanted).all()
+    assert_close(found[np.isfinite(wanted)], wanted[np.isfinite(wanted)], 2e-3)

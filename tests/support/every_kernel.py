@@ -41,6 +41,12 @@ def calls(every):
     for channels, outputs, groups, size in (83, 35, 1, (3, 4)), (3, 7, 1, (9, 31)), (37, 1, 37, (5, 6)):
         arrays = {"input": normal(1, channels, *size), "weight": normal(channels, outputs, 4, 4)}
         yield sp.conv_transpose2d, arrays, {"stride": 2, "padding": 1, "groups": groups}
+    if every:
+        yield (
+            sp.conv_transpose2d,
+            {"input": normal(1, 3, 2, 7), "weight": normal(3, 2, 3, 70)},
+            {"stride": 200},
+        )
     arrays = {"input": normal(1, 9, 12, 64), "offset": offsets(1, 9, 12, 72), "mask": normal(1, 9, 12, 36)}
     yield sp.deform_aggregate, arrays, {"kernel_size": 3, "padding": 1}
     boxes = np.array([[0, 1.3, 2.2, 14.6, 11.1], [1, -3.1, 4.4, 9.7, 25.3]], np.float32)

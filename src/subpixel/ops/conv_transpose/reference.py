@@ -22,9 +22,16 @@ def forward(input: Array, weight: Array, bias: Array | None, options: ConvTransp
 
     size = transposed_size((height, width), (kh, kw), options)
     for axis, (k, n) in enumerate([(kh, height), (kw, width)]):
-        stride, tap = options.stride[axis], count(k, input, 1)
-        place = count(size[axis], input) + options.padding[2 * axis] - tap * options.dilation[axis]
-        exists = (place >= 0) & (place % stride == 0) & (place // stride < n)
-        index = xp.where(exists, tap * n + place // stride, k * n)
+        (stride, dilation), start = (options.stride[axis], options.dilation[axis]), options.padding[2 * axis]
+        place, reaching = count(size[axis], input) + start, dilation * (k - 1) // stride + 1
+        reaching = min(reaching, n) if isinstance(n, int) else reaching
+        if reaching < k:  # fewer pixels reach an output than there are taps
+            pixel = xp.where(place // stride < n, place // stride, n - 1) - count(reaching, input, 1)
+            tap = (place - pixel * stride) // dilation
+        else:
+            tap = count(k, input, 1)
+            pixel = (place - tap * dilation) // stride
+        exists = (pixel * stride + tap * dilation == place) & (pixel >= 0) & (pixel < n) & (tap < k)
+        index = xp.where(exists, tap * n + pixel, k * n)
         result = xp.sum(take(append_zero(result, 2 + axis), index, 2 + axis), axis=2 + axis)
     return xp.astype(result if bias is None else result + bias[:, None, None], dtype, copy=False)

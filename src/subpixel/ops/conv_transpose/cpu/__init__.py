@@ -1,6 +1,6 @@
 """Transposed convolution on the CPU. Each pass goes to the kernels whose plan costs least.
 
-``windows`` takes any call; the others decline one whose tiles would be too large.
+``rows`` takes any call; the others decline one for which they would need too much memory.
 """
 
 from collections.abc import Sequence
@@ -10,12 +10,18 @@ import numpy as np
 
 from subpixel.core.cache import cached
 from subpixel.cpu import threads, views, work
-from subpixel.ops.conv_transpose.cpu import columns_plan, depthwise_plan, planes_plan, windows
+from subpixel.ops.conv_transpose.cpu import columns_plan, depthwise_plan, planes_plan, rows_plan, windows
 from subpixel.ops.conv_transpose.cpu.problem import Pass, Problem
 from subpixel.ops.conv_transpose.cpu.records import Axis
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
-PLANS: tuple[Any, ...] = (planes_plan.Plan, depthwise_plan.Plan, columns_plan.Forward, columns_plan.Backward)
+PLANS: tuple[Any, ...] = (
+    planes_plan.Plan,
+    depthwise_plan.Plan,
+    columns_plan.Forward,
+    columns_plan.Backward,
+    rows_plan.Plan,
+)
 
 
 def forward(
@@ -66,6 +72,8 @@ def _program(step: Pass, axes: Any, groups: int, count: int, layouts: Any) -> wo
     program = work.Program()
     result, input, weight, *bias = (program.array(*layout) for layout in layouts)
     down, across = map(Axis, *axes)
+    if across.n == across.m == across.kernel == 1:  # one column lies in memory as one row does
+        down, across = across, down
     real = views.real_type((result, input, weight, *bias))
     problem = Problem(program, step, real, count, groups, (down, across), input, weight, result, *bias)
     best = min((plan(problem) for plan in PLANS), key=lambda plan: plan.cost)

@@ -48,7 +48,7 @@ def _multiply(c: Any, input: Any, pixels: int, start: int, outputs: int, taps: i
 
 
 @kernel
-def _inside(axis: Any, index: int) -> tuple[int, int, int]:
+def inside(axis: Any, index: int) -> tuple[int, int, int]:
     """Where an input's first tap lands; the first and the last tap that land in the result."""
     start, dilation = index * axis.stride - axis.padding, axis.dilation
     return start, max(-(start // dilation), 0), min((axis.m - start + dilation - 1) // dilation, axis.kernel)
@@ -73,9 +73,9 @@ def spread(c: Any, down: Any, across: Any, task: int) -> None:
         else:
             clear(c.sums, down.m * across.m * c.block)
         for y in range(down.n):
-            top, low, high = _inside(down, y)
+            top, low, high = inside(down, y)
             for x in range(across.n):
-                left, begin, end = _inside(across, x)
+                left, begin, end = inside(across, x)
                 pixel = image * pixels + y * across.n + x
                 source = c.turned if c.taps_inner else c.products + pixel * c.product_step
                 if c.taps_inner:
@@ -90,10 +90,10 @@ def spread(c: Any, down: Any, across: Any, task: int) -> None:
 @kernel
 def gather(g: Any, down: Any, across: Any, task: int) -> None:
     """The columns of one row of the input: what its taps meet in the result's gradient."""
-    (top, low, high), taps = _inside(down, task % down.n), down.kernel * across.kernel
+    (top, low, high), taps = inside(down, task % down.n), down.kernel * across.kernel
     image = g.grad + task // down.n * down.m * across.m * g.outputs
     for x in range(across.n):
-        (left, begin, end), pixel = _inside(across, x), task * across.n + x
+        (left, begin, end), pixel = inside(across, x), task * across.n + x
         if (high - low) * (end - begin) < taps or high < low:
             clear(g.window, taps * g.outputs)
         for i in range(low, high):

@@ -1,6 +1,6 @@
 """Plan a pass of a depthwise convolution, with vectors across its channels."""
 
-import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +11,32 @@ from subpixel.ops.conv_transpose.cpu.records import Axis, Depthwise, Pixels
 _TILE_BYTES = 256 << 10
 _MOST_TAPS = 1 << 16  # in the table of an axis
 
-Taps = list[tuple[int, int]]  # the index in the kernel, and in the source
 
+class _Taps(NamedTuple):
+    """Those of one axis, sorted by their index in the target."""
 
-def _taps(axis: Axis, forward: bool) -> list[Taps]:
-    """Of each index of the target."""
-    found: list[Taps] = [[] for _ in range(axis.m if forward else axis.n)]
-    for tap, start in enumerate(axis.starts):
-        for index in range(max(ceil(-start, axis.stride), 0), min(ceil(axis.m - start, axis.stride), axis.n)):
-            target, source = (start + index * axis.stride, index)[:: 1 if forward else -1]
-            found[target].append((tap, source))
-    return found
+    starts: np.ndarray  # [target + 1]: the first tap
+    places: np.ndarray  # [tap]: in the kernel,
+    sources: np.ndarray  # and in the source
+
+    @classmethod
+    def of(cls, axis: Axis, forward: bool) -> "_Taps":
+        results = np.add.outer(axis.starts, np.arange(axis.n, dtype=np.int64) * axis.stride)
+        places, inputs = np.nonzero((results >= 0) & (results < axis.m))
+        targets, sources = (results[places, inputs], inputs)[:: 1 if forward else -1]
+        order, length = targets.argsort(kind="stable"), axis.m if forward else axis.n
+        return cls(targets[order].searchsorted(np.arange(length + 1)), places[order], sources[order])
+
+    def table(self, step: int) -> np.ndarray:
+        return np.stack([self.places * step, self.sources], 1)
+
+    def runs(self, stride: int) -> np.ndarray:
+        """Targets that are ``stride`` apart and have the same taps, as ``Depthwise.runs``."""
+        order = (np.arange(len(self.starts) - 1) % stride).argsort(kind="stable")
+        first, last = self.starts[order], self.starts[order + 1]
+        kinds = np.stack([order % stride, last - first, np.append(self.places, 0)[first] * (first < last)])
+        at = np.flatnonzero(np.append(True, np.diff(kinds).any(0)))
+        return np.stack([order[at], np.diff(at, append=len(order)), first[at], last[at]], 1)
 
 
 class Plan:
@@ -47,19 +62,20 @@ class Plan:
 
     def write(self) -> None:
         """Add the launches to the program."""
-        problem, (down, across), size = self.problem, self.problem.axes, self.problem.real.itemsize
+        problem, across, size = self.problem, self.problem.axes[1], self.problem.real.itemsize
         (channels, _, taps), own = problem.weight.shape, work.Private()
-        step, rows = ceil(channels, 16) * 16, _taps(down, self.forward)
-        turn = 1 if self.forward else -1
+        rows, columns = (_Taps.of(axis, self.forward) for axis in problem.axes)
+        step, count, turn = ceil(channels, 16) * 16, len(rows.starts) - 1, 1 if self.forward else -1
         arrays, widths = (problem.input, problem.result)[::turn], (across.n, across.m)[::turn]
         strides = (1, across.stride)[::turn]
 
-        height = _TILE_BYTES * len(rows) // (arrays[0].shape[2] * step * size)
-        height = even(len(rows), min(height, len(rows) * len(problem.input) // (4 * problem.workers)))
+        height = _TILE_BYTES * count // (arrays[0].shape[2] * step * size)
+        height = even(count, min(height, count * len(problem.input) // (4 * problem.workers)))
         bands = []
-        for first in range(0, len(rows), height):
-            read = [source for row in rows[first : first + height] for _, source in row] or [0]
-            bands.append((first, min(first + height, len(rows)), min(read), max(read) + 1))
+        for first in range(0, count, height):
+            last = min(first + height, count)
+            read = rows.sources[rows.starts[first] : rows.starts[last]].tolist() or [0]
+            bands.append((first, last, min(read), max(read) + 1))
         sides = []
         for array, width, held in zip(arrays, widths, (max(b[3] - b[2] for b in bands), 1), strict=True):
             in_place = views.is_usable(array, problem.real)
@@ -67,15 +83,14 @@ class Plan:
             tile = own.take(0 if in_place else held * width * step * size)
             sides.append(Pixels(view, in_place, width, array.strides[2] // size if in_place else step, tile))
 
-        runs, column_taps = self._runs(strides[1], step)
+        runs = columns.runs(strides[1])
         jobs = len(problem.input) * len(bands)
         teams = problem.teams(jobs) if problem.step is Pass.WEIGHT else 1
         weights = problem.program.take((teams * taps + 1) * step * size)
         record = Depthwise(
             sides[0], sides[1], channels, len(problem.input), len(bands), problem.table(bands),
-            problem.table([0, *itertools.accumulate(map(len, rows))]),
-            problem.table([(tap * across.kernel * step, source) for row in rows for tap, source in row]),
-            len(runs), problem.table(runs), problem.table(column_taps), strides[0], strides[1],
+            problem.table(rows.starts), problem.table(rows.table(across.kernel * step)),
+            len(runs), problem.table(runs), problem.table(columns.table(step)), strides[0], strides[1],
             weights, step, taps, teams, own.take(32 * size),
         )  # fmt: skip
         by_tap = problem.weight.transpose(1, 0, 2)
@@ -89,16 +104,3 @@ class Plan:
         problem.program.run(views.copying(bias[None, :, None], weights, problem.real, 1))
         problem.program.run(views.copying(by_tap, weights + step * size, problem.real, 1, step=step))
         problem.launch("depthwise:convolve", jobs, record, private=own.size)
-
-    def _runs(self, stride: int, step: int) -> tuple[list[tuple[int, ...]], Taps]:
-        """Target columns that are ``stride`` apart and have the same taps, with those of each first one."""
-        columns = _taps(self.problem.axes[1], self.forward)
-        runs: list[tuple[int, ...]] = []
-        taps: Taps = []
-        for phase in range(min(stride, len(columns))):
-            indices = range(phase, len(columns), stride)
-            for _, run in itertools.groupby(indices, lambda index: [tap[0] for tap in columns[index]]):
-                first, *others = run
-                runs.append((first, 1 + len(others), len(taps), len(taps) + len(columns[first])))
-                taps += [(tap * step, source) for tap, source in columns[first]]
-        return runs, taps

@@ -3,6 +3,7 @@
 Split into phases, all three passes have stride 1. Tiles have a margin of zeros, so loops have no borders.
 """
 
+import math
 from typing import Any
 
 from subpixel.cpu.kernels.bridge import inlined, kernel, primitive
@@ -135,24 +136,46 @@ def pack(parts: Any, w: Any, task: int) -> None:
 
 
 @kernel
+def _mend(p: Any, parts: Any, job: int, phase: int, out: Any, source: Any, weights: Any, step: int) -> None:
+    """Sum one plane's NaNs again without the margin, if a weight that is not finite has met its zeros."""
+    first, last, side, is_finite = parts.phases[phase], parts.phases[phase + 1], p.source, True
+    for term in range(first, last):
+        is_finite &= abs(weights[(term + 1) * step]) < math.inf
+    top = job // p.tiles_across % p.tiles_down * p.target.rows + side.top
+    left = job % p.tiles_across * p.target.columns + side.left
+    for spot in range(0 if is_finite else p.target.rows * p.pitch):
+        if spot % p.pitch >= p.target.columns or out[spot] == out[spot]:
+            continue
+        total = weights[0]
+        for term in range(first, last):
+            plane, place = parts.reach[term] // side.plane, parts.reach[term] % side.plane + spot
+            y = (top + place // p.pitch) * side.down + plane // side.across % side.down
+            x = (left + place % p.pitch) * side.across + plane % side.across
+            if 0 <= y < side.height and 0 <= x < side.width:
+                total += weights[(term + 1) * step] * source[parts.reach[term] + spot]
+            if total != total:
+                break
+        out[spot] = total
+
+
+@kernel
 def convolve(p: Any, parts: Any, task: int) -> None:
     """One tile of one part."""
     jobs, source, target = p.images * p.tiles_down * p.tiles_across, p.source, p.target
     job, (first_group, groups, first, count) = task % jobs, _part(parts, task // jobs, target.group)
     _move_tile(p, source, job, first_group * source.group, groups * source.group, 1)
-    size, vectors = _block_size(count), _vectors(p, job)
+    size, vectors, phases = _block_size(count), _vectors(p, job), target.down * target.across
     for group in range(groups):
+        pixels = source.tile + group * source.group * source.down * source.across * source.plane
         for block in range((count + size - 1) // size):
             channel = (first_group + group) * target.group + first + block * size
-            _sum_terms(
-                p,
-                parts,
-                target.tile + (group * count + block * size) * target.down * target.across * target.plane,
-                source.tile + group * source.group * source.down * source.across * source.plane,
-                parts.packed + channel * (parts.depth + 1),
-                min(size, count - block * size),
-                vectors,
-            )
+            out = target.tile + (group * count + block * size) * phases * target.plane
+            weights, rows = parts.packed + channel * (parts.depth + 1), min(size, count - block * size)
+            _sum_terms(p, parts, out, pixels, weights, rows, vectors)
+            for index in range(rows * phases):  # a weight that is not finite spoils every pixel of its plane
+                plane = out + index * target.plane
+                if not abs(plane[0]) < math.inf:
+                    _mend(p, parts, job, index % phases, plane, pixels, weights + index // phases, rows)
     _move_tile(p, target, job, first_group * target.group + first, groups * count, 0)
 
 

@@ -15,20 +15,16 @@ _SHARE = 64  # target channels
 
 
 class _Line(NamedTuple):
-    """An axis in phases. Tap i of the kernel is in ``phases[i]`` of the strided side."""
+    """An axis in phases."""
 
     length: int  # of a phase of the target
-    phases: list[int]
-    offsets: list[int]  # in the source's tile
-    first: int  # where that tile starts
+    first: int  # where the source's tile starts,
+    halo: int  # and by how much it is longer than the target's
 
     @classmethod
     def of(cls, axis: Axis, forward: bool) -> "_Line":
-        shifts = [start // axis.stride * (-1 if forward else 1) for start in axis.starts]
-        first, phases = min(shifts), [start % axis.stride for start in axis.starts]
-        return cls(
-            ceil(axis.m, axis.stride) if forward else axis.n, phases, [s - first for s in shifts], first
-        )
+        low, high = ((tap * axis.dilation - axis.padding) // axis.stride for tap in (0, axis.kernel - 1))
+        return cls(ceil(axis.m, axis.stride), -high, high - low) if forward else cls(axis.n, low, high - low)
 
 
 class Plan:
@@ -58,9 +54,9 @@ class Plan:
         widest = max(pixels // min(down.length, 3), 96)
         self.columns = min(ceil(even(across.length, widest), 16) * 16, across.length)
         self.rows = even(down.length, ceil(pixels, self.columns))
-        self.pitch, self.tiles = self.columns + max(across.offsets), ceil(across.length, self.columns)
+        self.pitch, self.tiles = self.columns + across.halo, ceil(across.length, self.columns)
         self.jobs = len(problem.input) * ceil(down.length, self.rows) * self.tiles
-        self.bytes = self.bundle * pixel * ((self.rows + max(down.offsets)) * self.pitch + 48)
+        self.bytes = self.bundle * pixel * ((self.rows + down.halo) * self.pitch + 48)
 
     @property
     def has_margin(self) -> bool:
@@ -89,10 +85,10 @@ class Plan:
         woven = own.take(
             strided.chunk * strided.down * strided.across * strided.plane * problem.real.itemsize
         )
-        spots, covering = [0], [0]
+        spots, covering, lanes = [0], [0], problem.lanes
         for row in range(self.rows):
-            start = max(row * self.pitch, spots[-1] + problem.lanes if row else problem.lanes)
-            spots += range(start, row * self.pitch + self.columns, problem.lanes)
+            start = max(row * self.pitch, spots[-1] + lanes)
+            spots += range(start, row * self.pitch + self.columns, lanes)
             covering.append(len(spots))
         planes = Planes(
             source, target, self.pitch, ceil(self.lines[0].length, self.rows), self.tiles, len(problem.input),
@@ -123,7 +119,7 @@ class Plan:
         height, width = (axis.n if array is problem.input else axis.m for axis in problem.axes)
         corner, rows, columns = (0, 0), self.rows, self.columns
         if index == 0:
-            corner, rows, columns = (down.first, across.first), rows + max(down.offsets), self.pitch
+            corner, rows, columns = (down.first, across.first), rows + down.halo, self.pitch
         plane, channels = unaliased(rows * self.pitch + 16), self.bundle * (self.sources, self.share)[index]
         return Side(
             views.view(array, problem.real, index == 1 and problem.step is not Pass.WEIGHT),
@@ -136,8 +132,10 @@ class Plan:
     def _parts(self, source: Side) -> tuple[Parts, np.ndarray]:
         """With the order of the terms, which are numbered by (source channel, tap)."""
         problem, (down, across), strides = self.problem, self.lines, self.strides[self.forward]
-        phase = np.add.outer(np.multiply(down.phases, strides[1]), across.phases).ravel()
-        offset = np.add.outer(np.multiply(down.offsets, self.pitch), across.offsets).ravel()
+        turn = -1 if self.forward else 1
+        (dy, row), (dx, column) = (np.divmod(axis.starts, axis.stride) for axis in problem.axes)
+        phase = np.add.outer(row * strides[1], column).ravel()
+        offset = np.add.outer((turn * dy - down.first) * self.pitch, turn * dx - across.first).ravel()
         channel, count = np.arange(self.sources)[:, None], strides[0] * strides[1]
         if self.forward:
             reach, phase = (channel * source.plane + offset).ravel(), np.tile(phase, self.sources)

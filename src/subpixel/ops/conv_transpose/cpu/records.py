@@ -5,6 +5,8 @@ In the forward pass those are the input and the result; for the input's gradient
 
 from typing import NamedTuple
 
+import numpy as np
+
 from subpixel.cpu.records import Ints, OwnReals, Reals, View
 
 
@@ -17,9 +19,9 @@ class Axis(NamedTuple):
     padding: int  # at the low end
 
     @property
-    def starts(self) -> list[int]:
+    def starts(self) -> np.ndarray:
         """Where each tap puts the first input."""
-        return [tap * self.dilation - self.padding for tap in range(self.kernel)]
+        return np.arange(self.kernel, dtype=np.int64) * self.dilation - self.padding
 
 
 # ---- Vectors across pixels
@@ -172,3 +174,23 @@ class Outer(NamedTuple):
     chunk: int  # and its terms
     left: OwnReals  # [channel][pixel]
     sums: OwnReals
+
+
+# ---- Vectors along the rows of a large kernel
+
+
+class Rows(NamedTuple):
+    input: View
+    weight: View  # as (channel, output, tap)
+    result: View
+    bias: View
+    images: int
+    groups: int
+    channels: int  # of a group
+    outputs: int
+    block: int  # the most pixels and channels of one product,
+    span: int  # and its most taps
+    inputs: OwnReals  # [pixel][channel]
+    weights: OwnReals  # [channel][tap]; for the input's gradient, [tap][channel]
+    terms: OwnReals  # [pixel][tap]
+    line: OwnReals  # one row of the result

@@ -1,6 +1,7 @@
 """Transposed convolution on the sampling engine, as the adjoint of a convolution with whole-pixel taps."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,21 @@ from subpixel.ops.conv_transpose.cpu import problem as call
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
 _PLANNING = 300_000  # what Python takes in each call
+_PIECE_BYTES = 4 << 20  # of the result's gradient, that are transposed at once for each thread
+_TAP_BYTES = 8192  # the most that a worker needs for each tap, in tables and panels
 
 
 def cost(problem: call.Problem) -> float:
     """Roughly, in multiplications of vectors."""
     (images, channels, pixels), (_, outputs, taps) = problem.input.shape, problem.weight.shape
     lanes, groups = problem.lanes, problem.groups
+    padded = call.ceil(channels // groups, lanes) * lanes if (channels, outputs) != (groups, 1) else 1
+    packed = call.ceil(groups * outputs, 16) * 16 * taps * padded
+    if max(taps * _TAP_BYTES, (packed - 2 * problem.weight.size) * problem.real.itemsize) > call.MOST_BYTES:
+        return np.inf
     tap = groups * (outputs * call.ceil(channels // groups, lanes) * 1.05 + 25 + 4 * outputs / lanes)
-    moved = 6 * (problem.input.size + problem.result.size) + 12 * problem.weight.size
-    return images * pixels * taps * tap + moved / lanes + _PLANNING
+    moved = sum(6 * x.size * max(lanes // x.shape[1], 1) for x in (problem.input, problem.result))
+    return images * pixels * taps * tap + (moved + 12 * problem.weight.size) / lanes + _PLANNING
 
 
 def forward(
@@ -34,20 +41,64 @@ def forward(
 def backward(
     grads: Sequence[Any], grad: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose
 ) -> None:
-    problem, reach = _adjoint(grad, input, weight, options)
+    """Both gradients read ``grad`` channels-last. If it has to be transposed, that is done piece by piece."""
+    (d_input, d_weight), (_, reach) = grads, _adjoint(grad, input, weight, options)
     real = views.real_type((input, weight), reach)
-    arrays = sampling.flattened(grad, None, None, weight)
+    pieces = list(_pieces(grad, input, weight, options, real))
+    if len(pieces) == 1:
+        return _backward(d_input, d_weight, grad, input, weight, options, real)
+    total, part = (None, None) if d_weight is None else memory.empty((2, *weight.shape), real)
+    for number, (inputs, results, cropped) in enumerate(pieces):
+        destinations = None if d_input is None else d_input[inputs], part if number else total
+        _backward(*destinations, grad[results], input[inputs], weight, cropped, real)
+        if number and total is not None:
+            with np.errstate(all="ignore"):
+                total += part
+    if total is not None:
+        sampling.sum_into(views.flat(d_weight), views.flat(total)[None])
+
+
+def _pieces(
+    grad: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose, real: np.dtype
+) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], ConvTranspose]]:
+    """Some images or rows of the input, those of the result that they reach, and the options between them."""
+    (images, _, n, _), (_, outputs, m, width), stride = input.shape, grad.shape, options.stride[0]
+    top, span = options.padding[0], (weight.shape[2] - 1) * options.dilation[0] + 1
+    most = max(threads.count() * _PIECE_BYTES // real.itemsize, 16 * weight.size)  # each packs the weights
+    rows = max(most // (outputs * width * stride), call.ceil(4 * span, stride))
+    if grad.dtype == real and (grad.strides[1] == real.itemsize or outputs == 1):
+        rows = images * n
+    together, rows = call.even(images, rows // n), call.even(n, rows)
+    for image, first in itertools.product(range(0, images, together), range(0, n, rows)):
+        start, batch = first * stride - top, (slice(image, image + together), slice(None))
+        low = min(max(start, 0), m - 1)
+        high = max(start + (rows - 1) * stride + span, low + 1)
+        cropped = options._replace(padding=(low - start, *options.padding[1:]))
+        yield (*batch, slice(first, first + rows)), (*batch, slice(low, high)), cropped
+
+
+def _backward(
+    d_input: np.ndarray | None,
+    d_weight: np.ndarray | None,
+    grad: np.ndarray,
+    input: np.ndarray,
+    weight: np.ndarray,
+    options: ConvTranspose,
+    real: np.dtype,
+) -> None:
+    problem, arrays = _adjoint(grad, input, weight, options)[0], sampling.flattened(grad, None, None, weight)
     with memory.scratch() as scratch:
-        if not views.is_usable(arrays.image, real):  # both gradients read it: transpose it once
+        if not views.is_usable(arrays.image, real):
             images, channels, pixels = arrays.image.shape
             staged = scratch.array((images, pixels, channels), real)
             work.run(views.copying(arrays.image, memory.address(staged), real, threads.count()))
             arrays = arrays._replace(image=staged.transpose(0, 2, 1))
-        if grads[0] is not None:
-            sampling.forward(problem, real, views.flat(grads[0]), arrays, None)
-        if grads[1] is not None:
-            destinations = sampling.Arrays(weight=views.flat(grads[1]))
-            sampling.backward(problem, real, destinations, views.flat(input), arrays)
+        if d_input is not None:
+            sampling.forward(problem, real, views.flat(d_input), arrays, None)
+        if d_weight is not None:
+            sampling.backward(
+                problem, real, sampling.Arrays(weight=views.flat(d_weight)), views.flat(input), arrays
+            )
 
 
 def _adjoint(
