@@ -1,14 +1,13 @@
-"""Each model-sized call has work for 16 threads, within the promised memory."""
-
-import tracemalloc
+"""Each model-sized call has work for 16 threads, within the promised memory, on any instruction set."""
 
 import numpy as np
 import pytest
+from support.planning import planning
+from support.scaling import allowed_bytes, peak_bytes
 
 import subpixel as sp
 from subpixel.catalog import OPERATORS
-from subpixel.cpu import memory, native, work
-from subpixel.cpu.records import Header
+from subpixel.cpu import isa
 
 THREADS = 16
 MAIN = {"forward", "backward", "merge", "pool", "resample", "pick", "gather", "dot", "scatter"}
@@ -21,51 +20,40 @@ ROWS = [
 ]
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """(kernel, workers, tasks) of every launch."""
-    seen, start = [], work._start
+def is_whole(case):
+    return next(iter(case.arrays.values())).dtype.kind != "f"
 
-    def recorded(launch, words, scratch):
-        (name,) = (key[0] for key, loaded in native._loaded.items() if loaded[1] is launch.entry)
-        seen.append((name.rpartition(":")[2], launch.workers, words[Header._fields.index("tasks")]))
-        start(launch, words, scratch)
 
-    monkeypatch.setattr(work, "_start", recorded)
-    sp.set_num_threads(THREADS)
-    yield seen
-    sp.set_num_threads(None)
-    memory.release()
+def step(case):
+    if is_whole(case):
+        return [case.run()]
+    output, pullback = sp.vjp(case.function, **case.arrays, **case.options)
+    return [output, *pullback(output).values()]
 
 
 @pytest.mark.parametrize("row", ROWS)
-def test_sixteen_threads_are_fed_within_the_memory_bound(row, launches):
+def test_sixteen_threads_are_fed_within_the_memory_bound(row):
     case = row.build().to("numpy", "float32")
+    for name in isa.KNOWN:
+        with planning(name, THREADS) as launches:
+            results = step(case)
+            heavy = [launch for launch in launches if launch.kernel.partition(":")[2] in MAIN]
+            assert peak_bytes(lambda: step(case)) <= allowed_bytes(case.arrays.values(), results, THREADS), (
+                name
+            )
+        assert len(heavy) >= 2 - is_whole(case), name
+        # The smallest of the others are not worth waking every thread for.
+        fewest = THREADS if case.operator.startswith("deform_conv") else THREADS // 2
+        assert all(launch.workers >= fewest for launch in heavy), (name, heavy)
 
-    is_whole = next(iter(case.arrays.values())).dtype.kind != "f"
 
-    def step():
-        if is_whole:
-            return [case.run()]
-        output, pullback = sp.vjp(case.function, **case.arrays, **case.options)
-        return [output, *pullback(output).values()]
-
-    expected = step()  # compiles
-    memory.release()
-    launches.clear()
-    tracemalloc.start()
-    results = step()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-
-    produced = sum(array.nbytes for array in results)
-    size = produced + sum(array.nbytes for array in case.arrays.values())
-    assert peak - produced <= 2 * size + THREADS * 16e6
-    heavy = [launch for launch in launches if launch[0] in MAIN]
-    assert len(heavy) >= 2 - is_whole
-    if case.operator.startswith("deform_conv"):
-        assert all(workers == THREADS for _, workers, _ in heavy), heavy
-    else:  # the smallest of these are not worth waking every thread for
-        assert all(workers >= THREADS // 2 for _, workers, _ in heavy), heavy
-    for got, wanted in zip(results, expected, strict=True):
-        np.testing.assert_array_equal(got, wanted)
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ROWS)
+def test_sixteen_threads_give_the_same_bits_again(row):
+    case = row.build().to("numpy", "float32")
+    sp.set_num_threads(THREADS)
+    try:
+        for got, wanted in zip(step(case), step(case), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+    finally:
+        sp.set_num_threads(None)

@@ -2,6 +2,20 @@
 
 import pytest
 from support import kernel_choices
+from support.planning import planning
+
+from subpixel.cpu import isa
+
+
+@pytest.fixture(params=["run", *isa.KNOWN])
+def launch(request):
+    """Runs a call on this processor, or only plans it for one of the instruction sets."""
+    if request.param == "run":
+        yield request.getfixturevalue("worker")
+        return
+    with planning(request.param, 1):
+        yield lambda function, *arguments: function(*arguments, checks=False)
+
 
 SEEDS = pytest.mark.parametrize(
     "seeds", [range(24), pytest.param(range(24, 200), marks=pytest.mark.slow)], ids=["few", "many"]
@@ -16,16 +30,18 @@ SEEDS = pytest.mark.parametrize(
         ("depthwise_plan.Plan", {"depthwise:convolve", "depthwise:correlate"}),
         ("columns_plan.Forward", {"columns:spread"}),
         ("columns_plan.Backward", {"lean:multiply", "columns:correlate"}),
+        ("rows_plan.Plan", {"rows:spread", "rows:gather", "rows:correlate"}),
+        ("windows", {"sampling:forward", "sampling:backward"}),
     ],
 )
-def test_each_plan_of_a_transposed_convolution(plan, kernels, seeds, worker):
-    launched = [worker(kernel_choices.transposed_convolution, (plan,), seed) for seed in seeds]
+def test_each_plan_of_a_transposed_convolution(plan, kernels, seeds, launch):
+    launched = [launch(kernel_choices.transposed_convolution, (plan,), seed) for seed in seeds]
     assert sum(kernels <= names for names in launched) > 0.8 * len(seeds)
 
 
 @SEEDS
-def test_a_deformable_convolution_that_leaves_its_weights_in_place(seeds, worker):
-    launched = [worker(kernel_choices.small_map, seed) for seed in seeds]
+def test_a_deformable_convolution_that_leaves_its_weights_in_place(seeds, launch):
+    launched = [launch(kernel_choices.small_map, seed) for seed in seeds]
     assert sum("lean:multiply" in names for names in launched) > 0.6 * len(seeds)
 
 
@@ -40,7 +56,7 @@ QUICK = [("uint8", 1), ("uint8", 3), ("uint8", 4), ("float32", 1), ("float32", 2
         for channels in (1, 2, 3, 4)
     ],
 )
-def test_pictures(dtype, channels, worker):
-    launched = [worker(kernel_choices.picture, dtype, channels, seed) for seed in range(64)]
+def test_pictures(dtype, channels, launch):
+    launched = [launch(kernel_choices.picture, dtype, channels, seed) for seed in range(64)]
     assert sum("pictures:resize" in names for names in launched) > 30
     assert any("pictures:halve" in names for names in launched) == (dtype == "uint8")

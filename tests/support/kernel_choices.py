@@ -1,10 +1,12 @@
 """Random calls for the CPU kernels that only some shapes reach, against the reference and behind guard pages.
 
-Each function runs in a `support.worker`, and returns the kernels that were launched.
+Each function returns the kernels that were launched. It runs in a `support.worker`, or else under
+`support.planning`, where there are no values to check.
 """
 
 import contextlib
 import math
+import pkgutil
 from unittest import mock
 
 import ml_dtypes
@@ -68,7 +70,7 @@ def in_float64(arrays):
     }
 
 
-def transposed_convolution(plans, seed):
+def transposed_convolution(plans, seed, checks=True):
     dice = Dice(np.random.default_rng(seed))
     groups = dice.pick(1, 1, 2, 5) if plans != ("columns_plan.Backward",) else 1
     channels, outputs = (dice.pick(1, 2, 3, 7, 16, 21, 70 if groups == 1 else 5) for _ in range(2))
@@ -78,6 +80,11 @@ def transposed_convolution(plans, seed):
     size = dice.pick(
         dice.integers(1, 9), dice.integers(5, 20), [2, 230] if "planes" in plans[0] else [16, 16]
     )
+    if plans == ("windows",) and seed % 2:  # tall enough to be cut into pieces and bands
+        size, channels = [dice.integer(30, 90), dice.integer(3, 12)], min(channels, 7)
+    if plans == ("rows_plan.Plan",) and seed % 4 == 1:  # more pixels and taps than one product takes
+        size, kernel = [2, dice.pick(3, 53)], [2, dice.pick(40, 300)]
+        channels, outputs, stride = min(channels, 3), min(outputs, 3), [stride[0], dice.pick(1, 7, 310)]
     lengths = [
         (n - 1) * s + d * (k - 1) + 1 for n, s, d, k in zip(size, stride, dilation, kernel, strict=True)
     ]
@@ -98,29 +105,34 @@ def transposed_convolution(plans, seed):
     }
     if dice.pick(False, True):
         arrays["bias"] = normal(groups * outputs).astype(arrays["input"].dtype)
+    sides, extra = np.reshape(options["padding"], (2, 2)).sum(1), options["output_padding"]
+    grad = laid_out(dice, normal((len(arrays["input"]), groups * outputs, *(lengths - sides + extra))), dtype)
+    if seed % 5 == 0:
+        grad[0, 0, -1, -1] = math.inf
+
+    chosen = [pkgutil.resolve_name(f"{transposed.__name__}.{name}") for name in plans if name != "windows"]
+    with (
+        launches() as names,
+        fenced(dice),
+        mock.patch.object(transposed, "PLANS", chosen or transposed.PLANS),
+        mock.patch.object(transposed.windows, "cost", lambda _: math.inf if chosen else 0),
+        mock.patch.object(transposed.windows, "_PIECE_BYTES", 0),
+    ):
+        result, pullback = sp.vjp(sp.conv_transpose2d, **arrays, **options)
+        grads = pullback(grad)
+    if not checks:
+        return names
     leaves = in_float64(arrays)
     with sp.backend("reference"):
         wanted = sp.conv_transpose2d(**leaves, **options)
-    grad = laid_out(dice, normal(wanted.shape), dtype)
-    if seed % 5 == 0:
-        grad[0, 0, -1, -1] = math.inf
     wanted.backward(torch.from_numpy(grad.astype(np.float64)))
-
-    chosen = [getattr(getattr(transposed, name.split(".")[0]), name.split(".")[1]) for name in plans]
-    forcing = (
-        mock.patch.object(transposed, "PLANS", chosen),
-        mock.patch.object(transposed.windows, "cost", lambda _: math.inf),
-    )
-    with launches() as names, fenced(dice), forcing[0], forcing[1]:
-        result, pullback = sp.vjp(sp.conv_transpose2d, **arrays, **options)
-        grads = pullback(grad)
     assert_near(result, wanted, dtype, (seed, options))
     for name in ("input", "weight"):
         assert_near(grads[name], leaves[name].grad, dtype, (seed, name, options))
     return names
 
 
-def small_map(seed):
+def small_map(seed, checks=True):
     dice = Dice(np.random.default_rng(seed))
     groups, kernel, size, batch = (
         dice.pick(1, 1, 3),
@@ -140,12 +152,14 @@ def small_map(seed):
     }
     with launches() as names, fenced(dice), mock.patch.object(sampling, "_LEAN_WEIGHTS", 0):
         result = sp.deform_conv2d(**arrays, padding=1)
+    if not checks:
+        return names
     with sp.backend("reference"):
         assert_near(result, sp.deform_conv2d(**in_float64(arrays), padding=1), dtype, seed)
     return names
 
 
-def picture(dtype, channels, seed):
+def picture(dtype, channels, seed, checks=True):
     dice = Dice(np.random.default_rng([seed, channels]))
     size, mode = (
         dice.integers(16, 90),
@@ -173,6 +187,8 @@ def picture(dtype, channels, seed):
         image = image[0]
     with launches() as names, fenced(dice):
         result = sp.resize(image, sizes, **options)
+    if not checks:
+        return names
     with sp.backend("reference"):
         wanted = sp.resize(image if is_whole else image.astype(np.float64), sizes, **options)
     if is_whole:  # ties may round either way, after each axis

@@ -62,6 +62,12 @@ def peak_bytes(step):
         tracemalloc.stop()
 
 
+def allowed_bytes(inputs, results, threads):
+    """The results, and beyond them twice the size of all arrays and 16 MB a thread."""
+    given, made = (sum(array.nbytes for array in arrays) for arrays in (inputs, results))
+    return made + 2 * (given + made) + threads * 16e6
+
+
 def seconds(step, repeats=7):
     def once():
         start = time.perf_counter()
