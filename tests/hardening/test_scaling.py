@@ -23,8 +23,8 @@ def test_memory_grows_no_faster_than_the_work(operator):
             usual = peak_bytes(steps[0])
             workers = min(launch.workers for launch in launches if launch.private)
             tenfold = peak_bytes(steps[1])
-        # Threads that only the larger call wakes bring buffers of their own.
-        woken = max((launch.workers - workers) * launch.private for launch in launches)
+        # Of 16 threads, some wake only for the larger call, and bring buffers of their own.
+        woken = max((launch.workers - workers) * launch.private for launch in launches) * (machine[1] == 16)
         assert usual < tenfold <= 10.5 * usual + woken, machine
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support.cases import make
-from support.evaluation import assert_close, reference, widen
+from support.evaluation import assert_close, evaluate, reference, widen
+from support.peers import require
 
 import subpixel as sp
 from subpixel.catalog import Case
@@ -97,13 +98,15 @@ def test_a_far_box_keeps_the_fractions_of_its_samples(options, column, backend):
 @pytest.mark.parametrize(
     ("convention", "values", "slopes"),
     [
-        ("torchvision", [0, 0, 10, 10, 40, 0, 0], [0, 10, 10, 10, 20, -40, 0]),
-        ("mmcv", [0, 0, 10, 10, 40, 0, 0], [0, 10, 10, 10, 20, -40, 0]),
-        ("mxnet", [0, 0, 0, 10, 40, 40, 0], [0, 0, 0, 10, 20, 0, 0]),
+        ("torchvision", [0, 0, 10, 10, 40, 0, 0], [10, 10, 10, 10, -40, 0, 0]),
+        ("mmcv", [0, 0, 10, 10, 40, 0, 0], [0, 0, 10, 10, -40, 0, 0]),
+        ("mxnet", [0, 0, 0, 10, 40, 0, 0], [0, 0, 0, 10, 0, 0, 0]),
     ],
 )
-def test_a_tiny_offset_decides_the_side_of_a_whole_pixel(convention, values, slopes, backend):
-    """Around −1, 0, 2 and 3 on the row [10, 20, 40]."""
+def test_a_tiny_offset_that_the_sum_rounds_away_leaves_a_sample_on_its_pixel(
+    convention, values, slopes, backend
+):
+    """Around −1, 0, 2 and 3 on the row [10, 20, 40]. Only beside 0 does the offset survive the sum."""
     sides = [(-1, -1), (-1, 1), (0, -1), (0, 1), (2, -1), (3, -1), (3, 1)]
     offset = np.zeros((7, 2, 1, 5))
     for image, (place, side) in enumerate(sides):
@@ -117,6 +120,14 @@ def test_a_tiny_offset_decides_the_side_of_a_whole_pixel(convention, values, slo
     found, moved = backend.evaluate(case, "float32", grad=np.ones((7, 1, 1, 5))), offset[:, 1] != 0
     assert_close(widen(found["output"])[:, 0][moved], np.array(values, float), 1e-7)
     assert_close(widen(found["offset"])[:, 1][moved], np.array(slopes, float), 1e-7)
+
+
+def test_the_first_steps_of_training_have_torchvisions_slopes(backend):
+    """Offsets start at 0, and are then so small that the pixel's index rounds some of them away."""
+    case = make("deform_conv2d", batch=1, channels=1, size=(6, 70), kernel=3, stride=1, padding=1, dilation=1)
+    case = case.changed(offset=1e-6 * np.random.default_rng(0).standard_normal(case.arrays["offset"].shape))
+    expected = evaluate(case, "torch", "float32", function=require("torchvision").ops.deform_conv2d)
+    assert_close(backend.evaluate(case, "float32"), expected, 1e-5)
 
 
 @pytest.mark.parametrize(

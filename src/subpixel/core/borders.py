@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+# Slopes jump at whole pixels, and other libraries round a position. So one that their sum rounds up to a
+# whole pixel lies on that pixel here too, unless it is further away than this.
+SNAP = 2.0**-16
+
 
 class Border(NamedTuple):
     low: int  # inside is low < p < n,

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from subpixel.core import borders
 from subpixel.gpu.launch import INTERPRETED, device_function
 from subpixel.gpu.taps import Field, Slopes, Taps, Window
 from subpixel.gpu.tiles import Corners, rounded
 
-SNAP = tl.constexpr(2.0**-16)  # a position that rounds up to a whole pixel from this near lies on it
+SNAP = tl.constexpr(borders.SNAP)
 
 
 class Rows(NamedTuple):
@@ -127,7 +128,10 @@ def locate(
             start, beyond = _stretched(index.to(tl.int64) * axis.dilation - axis.centre, plane.stretch, REAL)
             pixel, move = pixel + start, scale * offset + beyond
             whole = tl.floor(move)
-            fraction = move - whole
+            fraction, total, low = move - whole, pixel.to(REAL) + move, pixel.to(REAL) + whole
+            is_on_next = (total >= low + 1) & (fraction >= 1 - SNAP)
+            whole = tl.where(is_on_next, whole + 1, whole)
+            fraction = tl.where(is_on_next | (total == -1), 0.0, fraction)  # −1 may be outside
         else:
             move = scale * offset - 0.5
             whole, fraction = _unrounded(tl.floor(move), offset, scale)

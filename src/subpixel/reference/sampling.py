@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from subpixel.core.borders import Border
-from subpixel.reference.arrays import Array, append_zero, as_index, count, take
+from subpixel.core.borders import SNAP, Border
+from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, take
+from subpixel.reference.loops import loops_for
 
 
 class Maps(NamedTuple):
@@ -81,11 +82,20 @@ def corners(maps: Maps, places: Sequence[Place]) -> list[Array]:
     return terms
 
 
+def _snapped(position: Position) -> Position:
+    """Follows a rounded sum onto a whole pixel, from just below it, and onto −1, which may be outside."""
+    xp, offset = array_namespace(position.offset), position.offset
+    total, miss = as_float(position.pixel, offset) + offset, xp.round(offset) - offset
+    is_on = (total == -1) | ((total == xp.floor(total)) & (miss > 0) & (miss <= SNAP))
+    return position._replace(offset=offset + loops_for(offset).constant(xp.where(is_on, miss, 0.0)))
+
+
 def sample(maps: Maps, position: Sequence[Position], border: Border) -> Array:
     """The samples at one coordinate an axis, with channels last: 0 out of range, NaN at a NaN position."""
     xp = array_namespace(maps.pixels)
     unknown = xp.isnan(position[0].offset)
     for p in position[1:]:
         unknown = unknown | xp.isnan(p.offset)
-    first, *others = corners(maps, [locate(p, n, border) for p, n in zip(position, maps.size, strict=True)])
+    places = [locate(_snapped(p), n, border) for p, n in zip(position, maps.size, strict=True)]
+    first, *others = corners(maps, places)
     return xp.where(unknown[..., None], math.nan, sum(others, first))

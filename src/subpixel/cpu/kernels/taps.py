@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from subpixel.core.borders import SNAP
 from subpixel.cpu.kernels.bridge import inlined, primitive
 from subpixel.cpu.kernels.vector import (
     F64,
@@ -38,8 +39,6 @@ from subpixel.cpu.kernels.vector import (
     transposed,
     when,
 )
-
-_SNAP = 2.0**-16  # a position that rounds up to a whole pixel from this near lies on it
 
 
 def entry(plan: Any, pixel: Value, tap: Any) -> Value:
@@ -101,8 +100,12 @@ class _Tap:
         for axis, length in enumerate(self.lengths):
             origins = self.plan.own.origins + axis * self.plan.tiling.plane_step
             move, whole, fraction = self._move(axis, pixel)
-            low = (origins + pixel).load(build.lanes) + self.starts[axis] + whole
-            inside = (select(fraction > 0, low + 0.5, low) >= self.lowest) & (low < length.to(build.real))
+            start = (origins + pixel).load(build.lanes) + self.starts[axis]
+            low, rounded = start + whole, start + move
+            if build.traits.corners > 1:
+                is_on_next = (rounded >= low + 1) & (fraction >= 1 - SNAP)
+                low, fraction = select(is_on_next, low + 1, low), select(is_on_next, 0, fraction)
+            inside = (select(rounded > low, low + 0.5, low) >= self.lowest) & (low < length.to(build.real))
             fraction = select(inside | move.is_nan(), fraction, 0)
             found.append(_Axis(inside, select(inside, low, 0).to(I32), fraction))
         return found
@@ -120,7 +123,7 @@ class _Tap:
         whole = floor(move)
         kind = F64 if build.isa.name == "sse2" else build.real  # the product must not be rounded
         fraction = fma(offset.to(kind), scale.to(kind), (rest - whole).to(kind)).to(build.real)
-        is_before = fraction < -_SNAP
+        is_before = fraction < -SNAP
         fraction = select(is_before, fraction + 1, select(fraction < 0, 0, fraction))
         return move, select(is_before, whole - 1, whole), fraction
 

@@ -4,13 +4,11 @@ import math
 
 from array_api_compat import array_namespace, device
 
-from subpixel.core.borders import CLOSED
+from subpixel.core.borders import CLOSED, SNAP
 from subpixel.ops.deform_attention.record import DeformAttention
 from subpixel.reference.arrays import Array, append_zero, as_float, as_index, count, widen
 from subpixel.reference.loops import loops_for
 from subpixel.reference.sampling import Maps, Position, sample
-
-SNAP = 2.0**-16  # a position that rounds up to a whole pixel from this near lies on it
 
 
 def forward(value: Array, locations: Array, weights: Array, shapes: Array, options: DeformAttention) -> Array:
@@ -27,6 +25,8 @@ def forward(value: Array, locations: Array, weights: Array, shapes: Array, optio
     y, x = _position(locations[..., 1], height), _position(locations[..., 0], width)
 
     result = xp.sum(sample(maps, (y, x), CLOSED) * weights[..., None], axis=(3, 4))
+    fits = (xp.sum(height * width) == length) & xp.all(shapes > 0)  # a traced call could not check that
+    result = xp.where(fits, result, math.nan)
     return xp.astype(xp.reshape(result, (batch, locations.shape[1], heads * channels)), dtype, copy=False)
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from subpixel.core.record import Array
+from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.roi_align.record import RoIAlign
 
@@ -109,7 +110,12 @@ def _rows(framework: Any, input: Array, name: str, array: Array, columns: int, m
         raise TypeError(f"{name} must hold floats or integers, got {dtype}")
     if dtype in ("float32", "float64"):
         return array
-    return framework.cast(array, "float64" if framework.dtype_name(input) == "float64" else "float32")
+    is_long = (
+        "int" in dtype and adapters.is_concrete() and any(type(n) is int and n > 2**24 for n in input.shape)
+    )  # float32 would round
+    return framework.cast(
+        array, "float64" if is_long or framework.dtype_name(input) == "float64" else "float32"
+    )
 
 
 def _check_indices(rows: Any, images: int) -> None:
