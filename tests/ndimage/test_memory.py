@@ -73,7 +73,7 @@ def test_a_tensor_is_neither_converted_nor_copied(scipy, monkeypatch):
 
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_an_output_array_is_written_where_it_lies(order, scipy, monkeypatch):
-    monkeypatch.setattr(in_place, "_PIECE", 20_000)
+    monkeypatch.setattr(in_place, "PIECE", 20_000)
     volume, output = VOLUME[:45, :50, :55], np.empty(VOLUME.shape, ">f4", order)
     points = np.indices(VOLUME.shape) / 2.1
     for name, argument in ("zoom", 2), ("map_coordinates", points):
@@ -94,7 +94,7 @@ def test_a_spline_needs_no_more_memory_than_scipys(scipy):
 
 @pytest.mark.parametrize("axes", [(0, 1), (0, 2), (1, 2)])
 def test_planes_are_filtered_a_few_at_a_time(axes, scipy, monkeypatch):
-    monkeypatch.setattr(in_place, "_PIECE", 20_000)
+    monkeypatch.setattr(in_place, "PIECE", 20_000)
     volume = VOLUME[:50, :60].astype("f8")
     found, held = peak(sp.ndimage.rotate, volume, 20, axes, False)
     np.testing.assert_allclose(found, scipy.rotate(volume, 20, axes, False), atol=1e-9)

@@ -14,14 +14,14 @@ from subpixel.core.taps import Sampler
 from subpixel.frameworks import kernels
 from subpixel.ops.sample.record import SAMPLE, WARP
 
-_PIECE = 1 << 21  # elements of a temporary array, where the work can be cut up
+PIECE = 1 << 21  # elements of a temporary array, where the work can be cut up
 _TOGETHER = 16  # channels that lie side by side are quicker in runs of at least this many
 
 
 def sample(out: np.ndarray, image: np.ndarray, coordinates: np.ndarray, options: Sampler) -> None:
     """Fill ``out`` with ``image`` at ``coordinates``, which has an array like ``out`` for each axis."""
     target = _joined(out, [0, 0, out.ndim]) if _is_written(out, image, options) else None
-    if target is None and out.size > _PIECE and len(out) > 1 and not options.is_filtered:
+    if target is None and out.size > PIECE and len(out) > 1 and not options.is_filtered:
         for piece in _pieces(len(out), out.size):
             sample(out[piece], image, coordinates[:, piece], options)
         return
@@ -41,7 +41,7 @@ def warp(
     target = _joined(out.transpose(order), groups) if _is_written(out, image, options) else None
     source = _joined(image.transpose(order), [0, len(others), *[1] * len(axes)])
     size = max(out.size, image.size)
-    if size > _PIECE and (target is None or source is None or options.is_filtered):
+    if size > PIECE and (target is None or source is None or options.is_filtered):
         for axis in sorted(others, key=lambda axis: -abs(image.strides[axis])):
             fewest = _TOGETHER if abs(image.strides[axis]) == image.itemsize else 1
             if len(pieces := _pieces(out.shape[axis], size, fewest)) > 1:
@@ -49,7 +49,7 @@ def warp(
                     index = (*[slice(None)] * axis, piece)
                     warp(out[index], image[index], matrix, axes, options)
                 return
-    if target is None and out.size > _PIECE and out.shape[axes[0]] > 1 and not options.is_filtered:
+    if target is None and out.size > PIECE and out.shape[axes[0]] > 1 and not options.is_filtered:
         first, *rest = options.origin or [0.0] * len(axes)
         for piece in _pieces(out.shape[axes[0]], out.size):
             moved = options._replace(origin=(first + piece.start, *rest))
@@ -71,7 +71,7 @@ def warp(
 
 def _pieces(length: int, size: int, fewest: int = 1) -> list[slice]:
     """Cuts an axis of an array that has ``size`` elements."""
-    step = max(_PIECE * length // size, fewest)
+    step = max(PIECE * length // size, fewest)
     return [slice(start, start + step) for start in range(0, length, step)]
 
 

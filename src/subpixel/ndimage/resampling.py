@@ -218,6 +218,10 @@ class Resampling:
         arrays, out = self.arrays, self.buffer
         if 0 in shape or not all(0 < n <= check.LIMIT for n in self.shape):
             return None
+        is_alike = out is None and self.dtype == arrays.dtype != "bool" and not self.is_swapped
+        is_small = max(math.prod(shape), math.prod(self.shape)) <= in_place.PIECE
+        if is_alike and is_small and arrays.library != "jax.numpy":  # the operator is quicker to call
+            return None
         if not (views := arrays.in_memory(arrays.input, where, out)):
             return None
         image, where, target = views

@@ -92,40 +92,38 @@ class _Tap:
         ]
 
     def axes(self, pixel: Value) -> list[_Axis]:
-        """Only whole numbers are added to an index, so that it costs a position none of its fraction.
+        """The rounded position only finds the pixel. The fraction comes from the offset, and so stays whole.
 
-        Those sums are exact: the planner computes in float64 where float32 would not hold them.
+        Sums of whole numbers are exact: the planner computes in float64 where float32 would not hold them.
         """
         found = []
         for axis, length in enumerate(self.lengths):
             origins = self.plan.own.origins + axis * self.plan.tiling.plane_step
-            move, whole, fraction = self._move(axis, pixel)
-            start = (origins + pixel).load(build.lanes) + self.starts[axis]
-            low, rounded = start + whole, start + move
+            low = rounded = (origins + pixel).load(build.lanes) + self.starts[axis]
+            fraction = constant(0, build.real, build.lanes)
             if build.traits.corners > 1:
-                is_on_next = (rounded >= low + 1) & (fraction >= 1 - SNAP)
-                low, fraction = select(is_on_next, low + 1, low), select(is_on_next, 0, fraction)
-            inside = (select(rounded > low, low + 0.5, low) >= self.lowest) & (low < length.to(build.real))
-            fraction = select(inside | move.is_nan(), fraction, 0)
+                rounded, low, fraction = self._moved(
+                    low, axis, (self.offsets[axis] + pixel).load(build.lanes)
+                )
+            inside = (rounded >= self.lowest) & (low < length.to(build.real))
+            fraction = select(inside | rounded.is_nan(), fraction, 0)
             found.append(_Axis(inside, select(inside, low, 0).to(I32), fraction))
         return found
 
-    def _move(self, axis: int, pixel: Value) -> tuple[Value, Value, Value]:
-        """How far the samples lie from their whole starts, with the whole part of that and the fraction."""
-        if build.traits.corners == 1:
-            return (constant(0, build.real, build.lanes),) * 3
-        offset = (self.offsets[axis] + pixel).load(build.lanes)
-        if build.traits.mixing != "sum":  # a convolution has neither scales nor rests
-            whole = floor(offset)
-            return offset, whole, offset - whole
+    def _moved(self, start: Value, axis: int, offset: Value) -> tuple[Value, Value, Value]:
+        """The rounded position of samples, the pixel below each, and how far beyond that it lies."""
         scale, rest = self.scales[axis], self.rests[axis]
-        move = offset * scale + rest
-        whole = floor(move)
-        kind = F64 if build.isa.name == "sse2" else build.real  # the product must not be rounded
-        fraction = fma(offset.to(kind), scale.to(kind), (rest - whole).to(kind)).to(build.real)
-        is_before = fraction < -SNAP
+        is_scaled = build.traits.mixing == "sum"  # a convolution has neither scales nor rests
+        rounded = start + (offset * scale + rest if is_scaled else offset)
+        low = floor(rounded)
+        if is_scaled:
+            kind = F64 if build.isa.name == "sse2" else build.real  # the product must not be rounded
+            fraction = fma(offset.to(kind), scale.to(kind), (start - low + rest).to(kind)).to(build.real)
+        else:
+            fraction = offset + (start - low)
+        is_before = (fraction < -SNAP) & (low > 0)
         fraction = select(is_before, fraction + 1, select(fraction < 0, 0, fraction))
-        return move, select(is_before, whole - 1, whole), fraction
+        return rounded, select(is_before, low - 1, low), fraction
 
     def jet(self, pixel: Value) -> list[Value]:
         return [(plane + pixel).load(build.lanes) for plane in self.mask]
