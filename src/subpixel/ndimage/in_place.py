@@ -15,7 +15,7 @@ from subpixel.frameworks import kernels
 from subpixel.ops.sample.record import SAMPLE, WARP
 
 PIECE = 1 << 21  # elements of a temporary array, where the work can be cut up
-_TOGETHER = 16  # channels that lie side by side are quicker in runs of at least this many
+_TOGETHER = 16  # channels that lie side by side are quicker in runs of this many
 
 
 def sample(out: np.ndarray, image: np.ndarray, coordinates: np.ndarray, options: Sampler) -> None:
@@ -41,10 +41,11 @@ def warp(
     target = _joined(out.transpose(order), groups) if _is_written(out, image, options) else None
     source = _joined(image.transpose(order), [0, len(others), *[1] * len(axes)])
     size = max(out.size, image.size)
-    if size > PIECE and (target is None or source is None or options.is_filtered):
+    needs_copy = target is None or source is None
+    if size > (PIECE if needs_copy else 4 * PIECE) and (needs_copy or options.is_filtered):
         for axis in sorted(others, key=lambda axis: -abs(image.strides[axis])):
-            fewest = _TOGETHER if abs(image.strides[axis]) == image.itemsize else 1
-            if len(pieces := _pieces(out.shape[axis], size, fewest)) > 1:
+            unit = _TOGETHER if abs(image.strides[axis]) == image.itemsize else 1
+            if len(pieces := _pieces(out.shape[axis], size, unit)) > 1:
                 for piece in pieces:
                     index = (*[slice(None)] * axis, piece)
                     warp(out[index], image[index], matrix, axes, options)
@@ -69,9 +70,9 @@ def warp(
         _deliver(out.transpose(order), result.reshape([out.shape[axis] for axis in order]))
 
 
-def _pieces(length: int, size: int, fewest: int = 1) -> list[slice]:
-    """Cuts an axis of an array that has ``size`` elements."""
-    step = max(PIECE * length // size, fewest)
+def _pieces(length: int, size: int, unit: int = 1) -> list[slice]:
+    """Cuts an axis of an array that has ``size`` elements, at multiples of ``unit``."""
+    step = max(PIECE * length // size // unit, 1) * unit
     return [slice(start, start + step) for start in range(0, length, step)]
 
 

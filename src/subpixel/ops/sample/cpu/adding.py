@@ -82,7 +82,10 @@ def _add(places: Sequence[tuple[Value, Any, Any]], weight: Value, values: Sequen
     """A place is an address, and further bytes and reals. All loads come first, as planes often alias."""
     pixels = [(Pointer.at(address, I8) + offset).of(build.real) + more for address, offset, more in places]
     lanes = [max(value.lanes, weight.lanes) for value in values]
-    sums = [fma(value, weight, pixel.load(n)) for pixel, value, n in zip(pixels, values, lanes, strict=True)]
+    sums = []
+    for pixel, value, n in zip(pixels, values, lanes, strict=True):
+        old = pixel.load(n)  # a tap of weight 0 gets nothing, even of a NaN
+        sums.append(select(weight.spread(n).equals(0), old, fma(value, weight, old)))
     for pixel, total in zip(pixels, sums, strict=True):
         pixel.store(total)
 

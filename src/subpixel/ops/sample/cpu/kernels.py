@@ -3,7 +3,6 @@
 One source serves every rank, mode and dtype, which are traits of the compiled variant.
 """
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,18 +76,17 @@ def _ahead(table: Table, rows: Any, item: Value, first: Value, values: Value) ->
     return Ahead(values, rows.array.pixel, [upcoming + axis * apart for axis in range(table.rank)], step)
 
 
-def _locate(table: Table, count: Value, slab: Slab | None = None, in_full: Value | None = None) -> None:
-    if build.traits.direct:
-        nearest.locate(table, count, slab)
-    else:
-        table.locate(count, slab, in_full)
+def _locate(table: Table, count: Value, slab: Slab | None = None) -> None:
+    (nearest.locate if build.traits.direct else Table.locate)(table, count, slab)
 
 
 def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
     positions.place(table, item, first, count)
-    with when(pixels.run.equals(0)) if build.traits.direct else contextlib.nullcontext():
-        _locate(table, count)
+    needs_table = Cell(pixels.run.equals(0) if build.traits.direct else count > 0)
     for channel in loop(0, pixels.channels, rows.block):
+        with when(needs_table.value):
+            _locate(table, count)
+        needs_table.value = constant(0) > 0
         start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
         block = Block(start, minimum(rows.block, pixels.channels - channel), pixels.channel_step)
         tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
@@ -105,7 +103,7 @@ def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count
                 reading.across_positions(table, block, pixels.run, tile.values, ahead)
         if build.traits.verb == "gather":
             if table.taps > 1:
-                non_finite.sum_again(table, block, count, tile.values, pixels.run > 0)
+                needs_table.value = non_finite.sum_again(table, block, count, tile.values, pixels.run > 0)
             tile.move()
 
 
@@ -182,16 +180,12 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
                     kept.value = adding.pick(table, slab, count, slabs.picks + PLANE)
             picks = slabs.picks + select(all_kept.value, constant(0), PLANE)
             with when(kept.value > 0):
+                _locate(table, kept.value, slab)
                 for channel in loop(low, high, rows.block):
                     start = window + (channel - low) * pixels.channel_step - slab.start * axis.step
                     block = Block(start, minimum(rows.block, high - channel), pixels.channel_step)
                     tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
                     tile.move()
-                    has_gaps = constant(0) > 0
-                    if not build.traits.direct:
-                        has_gaps = non_finite.is_among(tile.values, block.channels, count, by_planes)
-                    with when(channel.equals(low) | has_gaps):  # only plain vectors add to taps of weight 0
-                        _locate(table, kept.value, slab, has_gaps)
                     ahead = _ahead(table, rows, item, first, tile.address + rows.tile * rows.array.pixel)
                     for is_planar in cases((True, by_planes), (False, None)):
                         if build.traits.direct:

@@ -5,25 +5,18 @@ that they leave NaN or infinite is summed again, one tap at a time.
 """
 
 from subpixel.cpu.kernels.move import decoded
-from subpixel.cpu.kernels.vector import Cell, Value, build, constant, fma, loop, select, spans, when
+from subpixel.cpu.kernels.vector import Cell, Value, build, constant, fma, loop, select, when
 from subpixel.ops.sample.cpu.reading import Block, Place, Values, pixels_at, stepped
 from subpixel.ops.sample.cpu.records import Constant
 from subpixel.ops.sample.cpu.table import Table, is_finite
 
 
-def is_among(values: Values, channels: Value, count: Value, by_positions: Value) -> Value:
-    """Whether a tile may hold a value that is not finite."""
-    sums = [Cell(constant(0, build.real, build.lanes)) for _ in range(4)]
-    for row in loop(0, select(by_positions, channels, count)):
-        for span in spans(select(by_positions, count, channels), len(sums)):
-            for total, (at, lanes) in zip(sums, span, strict=False):
-                total.value += (values.start + row * values.step + at).load(lanes).widened(build.lanes)
-    return ~is_finite(sum((total.value for total in sums[1:]), sums[0].value)).all()
+def sum_again(table: Table, block: Block, count: Value, values: Values, by_positions: Value) -> Value:
+    """Correct the results of a tile that are not finite, if the table's checksum shows that there are any.
 
-
-def sum_again(table: Table, block: Block, count: Value, values: Values, by_positions: Value) -> None:
-    """Correct the results of a tile that are not finite, if the table's checksum shows that there are any."""
-    with when(~is_finite(table.checksum.value).all()):
+    Returns whether it does. The table must then be filled anew before it serves other channels.
+    """
+    with when(has_gaps := ~is_finite(table.checksum.value).all()):
         table.checksum.value = constant(0, build.real, table.checksum.value.lanes)
         position_step = select(by_positions, constant(1), values.step)
         channel_step = select(by_positions, values.step, 1)
@@ -37,6 +30,7 @@ def sum_again(table: Table, block: Block, count: Value, values: Values, by_posit
                         located.value = vector
                     with when(table.absent[at].equals(0)):
                         result.store(_sample(table, block.start + channel * block.channel_step, at))
+    return has_gaps
 
 
 def _sample(table: Table, image: Value, at: Value) -> Value:

@@ -79,7 +79,7 @@ class _Planner:
         if positions is None:
             positions = self.kept(np.reshape(options.numbers, (1, -1, self.rank + 1)))
         size = [n - 2 * options.margin * problem.unfiltered for n in image.shape[2:]]
-        self.axes, self.slack = taps.axes(options, size), options.slack(size)
+        self.axes, self.slack = taps.axes(options, size), options.slack(size) * problem.is_matrix
         self.filters = options.is_filtered and not problem.unfiltered
 
         described = max(image.itemsize, rows.itemsize), image.dtype.kind in "biu" or rows.dtype.kind in "iu"
@@ -205,6 +205,7 @@ class _Planner:
         verb, derives = self.problem.verb, any(self.options.orders)
         span = sum(axis.n * max(abs(step), 1) for axis, step in zip(self.axes, steps, strict=True))
         is_rounded = stored.kind in "iu" and self.real == views.FLOAT32 and self.taps > 1  # so flat anyway
+        may_round = self.options.is_grid and self.taps > 2  # as PyTorch's bicubic sum does, which is quicker
         traits = Traits(
             verb=verb,
             rank=self.rank,
@@ -213,7 +214,7 @@ class _Planner:
             precise=self.precise,
             large=span >= _LARGE,
             direct=self.taps == 1 and self.options.border in ("constant", "clamp") and not derives,
-            level=verb == "gather" and not derives and not is_rounded,
+            level=verb == "gather" and not (derives or is_rounded or may_round),
         )
         options: dict[str, Any] = {"workers": self.workers, "private": self.own.size, "traits": traits}
         self.program.run(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))

@@ -9,7 +9,6 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
-    absolute,
     build,
     cases,
     constant,
@@ -103,12 +102,16 @@ def place(table: Table, item: Value, first: Value, count: Value) -> None:
                         moved = (given + axis * PLANE + at).load(lanes) + whole
                         (table.positions + axis * PLANE + at).store(moved)
             for height in _matrix_rows(table):
-                starts, slack = _line_starts(table, height, index), axis_numbers(geometry, 0).slack
+                starts = _line_starts(table, height, index)
                 for at, column in _indices(table, start, stop, index[-1]):
                     sums = [total + column * factor for total, factor in starts]
                     for axis in range(rank):
                         p = _divided(sums[axis], sums[rank]) if height > rank else sums[axis]
-                        (table.positions + axis * PLANE + at).store(_snapped(p, slack))
+                        (table.positions + axis * PLANE + at).store(p)
+    if build.traits.verb == "dot":  # slopes jump at whole numbers. Values differ only at a border or a NaN
+        with when(source > Source.FLOW):
+            for at in loop(0, count, lanes):
+                table.snap(at)
 
 
 def _grid_to_pixels(table: Table, numbers: Any, plane: Pointer, count: Value) -> None:
@@ -125,14 +128,6 @@ def _grid_to_pixels(table: Table, numbers: Any, plane: Pointer, count: Value) ->
 def _divided(total: Value, depth: Value) -> Value:
     """At a depth of 0 every position is infinite, 0/0 included."""
     return select(total.equals(0) & depth.equals(0), 1, total) / depth
-
-
-def _snapped(p: Value, slack: Value) -> Value:
-    """The whole number that ``p`` is but for rounding errors, or else ``p``."""
-    if not build.traits.precise or build.traits.direct:  # neither shows in the result
-        return p
-    whole = (p + 1.5 * 2.0**52) - 1.5 * 2.0**52
-    return select(absolute(p - whole) <= slack, whole, p)
 
 
 def deliver(table: Table, slopes: Any, item: Value, first: Value, count: Value, sums: Pointer) -> None:

@@ -101,11 +101,43 @@ class _Sum(NamedTuple):
     row: Callable[[Place], list[list[Value]]]
     most: int = _UNROLLED
 
+    def total(self) -> list[Value]:
+        """The weighted sum of each vector; for dot, that of the one and then its slopes, last axis first.
+
+        To keep a flat region exactly flat, it is the central tap plus the weighted differences from that.
+        """
+        table, place = self.table, Place(0)
+        if not build.traits.level:
+            return self.over(place)
+        if table.taps <= 2:
+            return self.between_pairs(place)
+        for axis in range(table.rank - 1):
+            place = self.step(place, axis, (table.taps - 1) // 2)
+        centres = self.row(place)[(table.taps - 1) // 2]
+
+        def differences(place: Place) -> list[list[Value]]:
+            return [[x - centre for x, centre in zip(tap, centres, strict=True)] for tap in self.row(place)]
+
+        sums = self._replace(row=differences).over(Place(0))
+        return [centre + total for centre, total in zip(centres, sums, strict=True)]
+
+    def between_pairs(self, place: Place, axis: int = 0) -> list[Value]:
+        """With at most two taps an axis, the first plus a share of the way to the second."""
+        table = self.table
+        if axis == table.rank - 1:
+            first, *others = self.row(place)
+        else:
+            first, *others = (
+                self.between_pairs(self.step(place, axis, tap), axis + 1) for tap in range(table.taps)
+            )
+        for second in others:
+            share = (table.weight(axis, 0, 1) + self.at).load(self.lanes)
+            first = [fma(high - low, share, low) for low, high in zip(first, second, strict=True)]
+        return first
+
     def over(self, place: Place, axis: int = 0) -> list[Value]:
-        """The weighted sum of each vector; for dot, that of the one and then its slopes, last axis first."""
+        """The plain sums over the axes from ``axis`` on."""
         table, is_dot = self.table, build.traits.verb == "dot"
-        if build.traits.level:
-            return self.around_centre(place, axis)
         widths = [*self.widths, *self.widths * is_dot * (table.rank - axis)]
         cells = [Cell(constant(-0.0, build.real, lanes)) for lanes in widths]
         row = self.row(place) if axis == table.rank - 1 else []
@@ -118,25 +150,6 @@ class _Sum(NamedTuple):
             for cell, (value, weight) in zip(cells, terms, strict=True):
                 cell.value = fma(value, weight, cell.value)
         return [cell.value for cell in cells]
-
-    def around_centre(self, place: Place, axis: int) -> list[Value]:
-        """The same sums, as the central tap plus the weighted differences from it. A flat region has none."""
-        table, middle = self.table, (self.table.taps - 1) // 2
-        centres, sums = ([Cell(constant(0, build.real, lanes)) for lanes in self.widths] for _ in range(2))
-        row = self.row(place) if axis == table.rank - 1 else []
-        for turn in taps_of(table, axis, self.most):  # the central tap comes first
-            tap = (turn + middle) % table.taps
-            inner = row[tap] if row else self.around_centre(self.step(place, axis, tap), axis + 1)
-            weight = (table.weight(axis, 0, tap) + self.at).load(self.lanes)
-            for centre, total, value in zip(centres, sums, inner, strict=True):
-                if isinstance(turn, int) and turn == 0:
-                    centre.value = total.value = value
-                    continue
-                if not isinstance(turn, int):
-                    centre.value = select(turn > 0, centre.value, value)
-                    total.value = select(turn > 0, total.value, value)
-                total.value = fma(value - centre.value, weight, total.value)
-        return [total.value for total in sums]
 
     def step(self, place: Place, axis: int, tap: Any) -> Place:
         return stepped(self.table, place, axis, tap, self.at, self.lanes, self.plain)
@@ -213,7 +226,7 @@ def _plain_vector(table: Table, images: Sequence[Value], at: Value, planes: Sequ
         return [_dotted(found[first : first + channels], grads) for first in range(0, len(found), channels)]
 
     widths, most = [lanes] * (1 if is_dot else channels), _UNROLLED if channels == 1 else 4
-    found = _Sum(table, at, lanes, True, widths, row, most).over(Place(0))
+    found = _Sum(table, at, lanes, True, widths, row, most).total()
     if is_dot:
         _add_slopes(table, at, found[1:])
         return
@@ -272,7 +285,7 @@ def _border_vector(table: Table, image: Value, at: Value, plane: Pointer) -> lis
             found.append(_dotted([select(exists, decoded(pixels, build.traits.stored), fill)], grads))
         return found
 
-    return _Sum(table, at, lanes, False, [lanes], row, 4).over(Place(0))
+    return _Sum(table, at, lanes, False, [lanes], row, 4).total()
 
 
 def positions_of(table: Table, plain: bool, count: Value) -> Iterator[Value]:
@@ -310,7 +323,7 @@ def _position(
         return found
 
     widths = [lanes for _, lanes in span[: 1 if is_dot else None]]
-    found = _Sum(table, at, 1, plain, widths, row, 8 if plain else 0).over(Place(0))
+    found = _Sum(table, at, 1, plain, widths, row, 8 if plain else 0).total()
     if is_dot:
         _add_slopes(table, at, [folded(slope, 1, Value.__add__) for slope in found[1:]])
         return

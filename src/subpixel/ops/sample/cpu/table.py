@@ -111,11 +111,8 @@ class Table:
         for index in loop(listed - listed % size, listed) if size > 1 else ():
             yield [self.own.lists[index]]
 
-    def locate(self, count: Value, slab: Slab | None = None, in_full: Value | None = None) -> None:
-        """Fill the table for the first ``count`` positions, and for the copies that round them up.
-
-        Where ``in_full`` holds, no vector counts as plain.
-        """
+    def locate(self, count: Value, slab: Slab | None = None) -> None:
+        """Fill the table for the first ``count`` positions, and for the copies that round them up."""
         geometry, kind, lanes = self.geometry, position_kind(), self.lanes
         numbers = [axis_numbers(geometry, axis) for axis in range(self.rank)]
         counts = [axis_counts(geometry, axis, offset_kind()) for axis in range(self.rank)]
@@ -133,7 +130,7 @@ class Table:
             p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
             tests = [(value > low) & (value < high) for value, (low, high) in zip(p, bounds, strict=True)]
             is_plain = every(tests).all() if slab is None else every(tests).all() & (at + lanes <= count)
-            for plain in cases((True, is_plain if in_full is None else is_plain & ~in_full), (False, None)):
+            for plain in cases((True, is_plain), (False, None)):
                 listed = self._listed[plain]
                 (self.own.lists + listed.value + (0 if plain else _LISTED)).store(at)
                 listed.value = listed.value + 1
@@ -150,6 +147,7 @@ class Table:
     def locate_each_tap(self, at: Value, slab: Slab | None = None) -> None:
         """Fill the table for the vector of positions that starts at ``at``, as for one that is not plain."""
         geometry, lanes = self.geometry, self.lanes
+        self.snap(at)
         p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
         numbers = [axis_numbers(geometry, axis) for axis in range(self.rank)]
         inside = every([(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, numbers, strict=True)])
@@ -159,6 +157,13 @@ class Table:
         (self.absent + at).store(select(inside, constant(0, I32), 1))
         with when(~(~inside).all()):
             self._locate_near_border(at, slab)
+
+    def snap(self, at: Value) -> None:
+        """Move each position of a vector that is a whole number but for rounding errors onto that number."""
+        for axis in range(self.rank * build.traits.precise):
+            p = (plane := self.positions + axis * PLANE + at).load(self.lanes)
+            whole = (p + 1.5 * 2.0**52) - 1.5 * 2.0**52
+            plane.store(select(absolute(p - whole) <= axis_numbers(self.geometry, 0).slack, whole, p))
 
     def split(self, p: Value) -> tuple[Value, Value]:
         """The whole number that places the taps, and the fraction beyond it."""
@@ -207,8 +212,6 @@ class Table:
                 turned = select((j >= counts.n) & (counts.period > 0), counts.turn - j, j)
                 pixel = minimum(maximum(turned, 0), counts.n - 1)
                 exists = (pixel.equals(j) | counts.blank.equals(0)) & (pixel >= low) & (pixel < high)
-                if build.traits.verb == "scatter":  # a tap of weight 0 gets nothing, even of a NaN
-                    exists = exists & ~(self.weight(axis, 0, tap) + at).load(lanes).equals(0)
                 (self.offset(axis, tap) + at).store(select(exists, pixel * counts.step, missing()))
                 j = select((j + 1).equals(counts.period), 0, j + 1)
 
