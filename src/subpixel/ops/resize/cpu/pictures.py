@@ -4,6 +4,7 @@ Columns come first, a few rows at a time, into a ring of rows from which the res
 each output pixel has a *slot* of four lanes, which a step fills with as many taps as fit.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ from subpixel.cpu.kernels.vector import (
 from subpixel.ops.resize.cpu.sums import Sum, result_of
 
 # For each of the parts of a sum.
-_COMBINED_BY: list[Callable[[Value, Value], Value]] = [Value.__add__, Value.__or__, Value.__and__]
+_COMBINED_BY: list[Callable[[Value, Value], Value]] = [operator.add, operator.or_, operator.and_]
 
 
 def _rows_at_once() -> int:
