@@ -239,6 +239,7 @@ def test_whatever_else_scipy_takes(scipy):
     ours_and_theirs("map_coordinates", IMAGE, torch.tensor(points))
     ours_and_theirs("map_coordinates", IMAGE, list(torch.tensor(points)))
     ours_and_theirs("shift", IMAGE, torch.tensor([0.5, 1.25]))
+    ours_and_theirs("zoom", IMAGE, (True, 2), torch.empty(7, 18))
     ours_and_theirs("zoom", IMAGE, {"y": 2, "x": 1.5}.values(), order=True)
     ours_and_theirs("rotate", IMAGE, 20, {0: "y", 1: "x"}.keys(), output=">f4")
     ours_and_theirs("zoom", IMAGE.astype(">f8"), 1, output=np.dtype(">f4"))

@@ -155,7 +155,7 @@ class Arrays:
                     item = float(adapters.of(name, item).stop_gradient(item))
                 except (TypeError, RuntimeError) as error:
                     raise TypeError(f"{name} decides the result's shape, so it cannot be traced") from error
-            number = check.real(name, item)
+            number = check.real(name, int(item) if isinstance(item, (bool, np.bool_)) else item)
             found.append(item if isinstance(item, np.floating) else plain(number))
         return found
 

@@ -15,6 +15,7 @@ from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory
+from subpixel.frameworks import adapters
 from subpixel.ndimage import in_place
 from subpixel.ndimage.arrays import INTEGERS, PARTS, REALS, Arrays, Number, plain
 from subpixel.ops import arguments as check
@@ -54,6 +55,8 @@ class Resampling:
         self.mode, self.border = _ORDERS[order], _BORDERS[check.choice("mode", mode, _MODES)]
         self.blurs = order > 1 and not prefilter
         self.fills = _fills(cval, arrays.dtype in PARTS)
+        if arrays.library == "numpy" and adapters.is_tensor(output):
+            output = output.numpy()  # as in SciPy, its memory is filled
         self.buffer = (
             output if hasattr(output, "shape") and not isinstance(output, (type, np.dtype)) else None
         )
