@@ -45,9 +45,11 @@ def test_repeated_calls_equal_first_calls(sample, planned):
     planned.clear()
     results = [case.run(**arrays) for case, arrays in zip(variants, others, strict=True)]
     # These plan by the values of levels or by which arrays are the same, or fill what is outside afterwards.
+    # A splat through a spline looks at whether its values are finite.
     selects = sample.options.get("mode") in ("max", "onnx_max")
     sorts_planes = sample.operator == "roi_align3d" and sample.options.get("position_sensitive")
-    replayed = not (sample.operator == "deform_attention" or selects or sorts_planes or sample.name == "crop")
+    reads = sample.operator == "deform_attention" or (sample.operator, sample.name) == ("splat", "spline3")
+    replayed = not (reads or selects or sorts_planes or sample.name == "crop")
     assert (len(planned) < len(variants)) == replayed
     for case, arrays, result in zip(variants, others, results, strict=True):
         cache.clear()

@@ -63,6 +63,10 @@ def test_the_reference_runs_with_one_warning(cause, monkeypatch, kernel_calls):
     expected = [derivatives("reference", *case) for case in cases]
     if DEVICE == "cpu":  # have these go where GPU tensors do
         monkeypatch.setitem(operators.backends._DECLINES, "cpu", lambda request: "declines")
+        gpu = operators.backends._DECLINES["gpu"]
+        monkeypatch.setitem(
+            operators.backends._DECLINES, "gpu", lambda call: gpu(call._replace(device="cuda"))
+        )
         monkeypatch.setattr(operators, "_ON_CPU", ())
     with pytest.warns(UserWarning, match=cause) as caught:
         actual = [derivatives(None, *case) for case in cases]

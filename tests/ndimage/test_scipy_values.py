@@ -211,7 +211,7 @@ def test_complex_numbers(compare):
     image = IMAGE + 1j * IMAGE[::-1]
     compare("rotate", image, 25, cval=1 - 2j)
     compare("shift", image.astype(np.complex64), 0.4, mode="grid-constant", cval=2j)
-    compare("map_coordinates", image, [[1.5, 2], [0.3, 20]], np.complex64)
+    compare("map_coordinates", image, [[1.5, 2], [0.3, 20]], output=np.complex64)
     with pytest.warns(UserWarning, match="promoting"):
         assert sp.ndimage.zoom(image, 2, np.float32).dtype == np.complex64
 

@@ -28,20 +28,7 @@ class Parent(nn.Module):
 def layers():
     require("onnx")
     found = require("stored.write").layers()
-    del found["imported"]
-    for rank in (1, 3):
-        x, offset = (torch.randn(2, channels, *[3] * rank) for channels in (2, rank))
-        found[f"DeformConv{rank}d"] = getattr(sp.nn, f"DeformConv{rank}d")(2, 3, 1), (x, offset)
-        for name in (f"DeformConv{rank}dPack", f"ModulatedDeformConv{rank}dPack"):
-            found[name] = getattr(sp.nn, name)(2, 3, 2), (x,)
-    found["SecondOrderDeformableAlignment"] = (
-        sp.nn.SecondOrderDeformableAlignment(2, 1, 3, padding=1, deform_groups=2),
-        tuple(torch.randn(2, channels, 4, 5) for channels in (2, 3, 2, 2)),
-    )
-    found["RoIAlign3d"] = (
-        sp.nn.RoIAlign3d(2, 1.0, 2),
-        (torch.randn(2, 2, 3, 4, 5), torch.tensor([[1, 0.5, 0.5, 0.2, 3, 3, 2]])),
-    )
+    found = {name: each for name, each in found.items() if not name.startswith(("imported", "FairMOT"))}
     assert {type(part).__name__ for layer, _ in found.values() for part in layer.modules()} >= set(
         sp.nn.__all__
     )

@@ -157,8 +157,8 @@ def test_float16_overflows_only_if_the_result_does(size):
 
 def test_nan_goes_where_it_does_in_an_oracle():
     # Both oracles keep or drop a NaN in a maximum by its place. Upsample has only ONNX Runtime, which
-    # spreads one through weights of 0 where the reference's Resize does not.
-    unsettled = ["MaxPool", "ScatterElements", "Upsample"] + ["Resize"] * older("onnx", "1.24")
+    # spreads one through weights of 0 where the reference's Resize does not. In GridSample both do.
+    unsettled = ["GridSample", "MaxPool", "ScatterElements", "Upsample"] + ["Resize"] * older("onnx", "1.24")
     newest = [
         (name, *versions(name)[-1]) for name in OPERATORS if name not in unsettled and "Cast" not in name
     ]

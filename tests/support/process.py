@@ -52,7 +52,7 @@ def too_large(operator, kind):
             "resize": lambda n: (vast(2, 4, 3, 3), (n, n)),
             "sample": lambda n: (image, vast(1, n, n, 2)),
             "grid_sample": lambda n: (image, vast(1, n, n, 2)),
-            "warp": lambda n: (vast(1, n, 1), vast(n, 1, 1)),
+            "warp": lambda n: (vast(1, n, 5), vast(n, 1, 5)),
             "splat": lambda n: (image, vast(1, 3, 3, 2), n),
         }
         if n > 2**29 and operator in ("deform_conv2d", "deform_aggregate", "sample", "grid_sample"):

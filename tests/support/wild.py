@@ -314,7 +314,13 @@ def draw(operator, seed):
     if operator not in ("deform_attention", "resize", "grid_sample") and dice.chance(0.3):
         moved = {name: np.moveaxis(x, 1, -1) for name, x in case.arrays.items() if name in case.images}
         case = case.changed(**moved, data_format="NHWC")
-    elif operator in ("interpolate", "roi_align", "roi_align3d"):  # a narrow image looks channels-last
+    elif operator in (
+        "interpolate",
+        "roi_align",
+        "roi_align3d",
+        "sample",
+        "warp",
+    ):  # it may look channels-last
         case = case.changed(data_format="NCHW")
 
     usual, mixed = dice.pick("float32", *DTYPES), dice.chance(0.2)

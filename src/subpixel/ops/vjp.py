@@ -156,6 +156,8 @@ def _copy(array: Array) -> Array:
     """A copy in the same memory order. An axis that is broadcast stays so."""
     import numpy as np
 
+    if array.size == 0:  # its strides may be 0 though nothing is broadcast
+        return array
     stored = np.asarray(array)[tuple(slice(None if stride else 1) for stride in array.strides)]
     return np.broadcast_to(stored.copy("K"), array.shape) if stored.size < array.size else stored.copy("K")
 

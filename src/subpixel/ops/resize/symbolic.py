@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
 
+from subpixel.frameworks.torch.private import find
 from subpixel.ops.resize.nearest import FLOAT32_INDICES, TORCH_SMALL
 
+_promise = find("torch._check")  # tells the exporter what holds for a size that comes from data
 has_static_value = getattr(symbolic_shapes, "has_static_value", None)
 
 
@@ -33,7 +35,8 @@ def lengths(input: Tensor, axes: Sequence[int], scales: Sequence[Any]) -> list[A
     found = []
     for index, axis in enumerate(axes):
         found.append((_exact(scales[index], input, axes) * _wide(input.shape[axis], input)).long().item())
-        torch._check(found[-1] >= 1)
+        if _promise is not None:
+            _promise(found[-1] >= 1)
     return found
 
 
