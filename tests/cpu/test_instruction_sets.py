@@ -16,7 +16,8 @@ import torch
 from support import every_kernel
 
 import subpixel as sp
-from subpixel.cpu import isa, native, records
+from subpixel.cpu import isa, native
+from subpixel.cpu.deformable import records
 from subpixel.cpu.kernels import compiler
 
 
@@ -80,7 +81,7 @@ def test_the_tile_product_stays_in_full_width_registers(name, triple, fma):
     machine = native.machine(target, triple)
     kinds = records.Sampling, records.Operands
     module = compiler.build(
-        "subpixel.cpu.kernels.sampling:forward", "f", records.Traits("matrix", 4), kinds, target, machine
+        "subpixel.cpu.deformable.kernels:forward", "f", records.Traits("matrix", 4), kinds, target, machine
     )
     product = re.search(r"^subpixel_multiply\w+:(.*?)func_end", machine.emit_assembly(module), re.S | re.M)[1]
     loops = collections.defaultdict(str)

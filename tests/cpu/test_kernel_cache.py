@@ -98,4 +98,4 @@ def test_a_new_shape_compiles_nothing():
     for shape in [(3, 65, 7, 9, 1, 5), (1, 32, 40, 30, 5, 4), (2, 3, 130, 12, 3, 1)]:
         train(*shape)
     # That one sums the bands of an image.
-    assert {key[0] for key in set(native._loaded) - before} <= {"subpixel.cpu.kernels.windows:merge"}
+    assert {key[0] for key in set(native._loaded) - before} <= {"subpixel.cpu.deformable.accumulators:merge"}

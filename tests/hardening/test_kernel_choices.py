@@ -29,9 +29,9 @@ SEEDS = pytest.mark.parametrize(
         ("planes_plan.Plan", {"planes:convolve", "planes:correlate"}),
         ("depthwise_plan.Plan", {"depthwise:convolve", "depthwise:correlate"}),
         ("columns_plan.Forward", {"columns:spread"}),
-        ("columns_plan.Backward", {"lean:multiply", "columns:correlate"}),
+        ("columns_plan.Backward", {"unpacked:multiply", "columns:correlate"}),
         ("rows_plan.Plan", {"rows:spread", "rows:gather", "rows:correlate"}),
-        ("windows", {"sampling:forward", "sampling:backward"}),
+        ("windows", {"kernels:forward", "kernels:backward"}),
     ],
 )
 def test_each_plan_of_a_transposed_convolution(plan, kernels, seeds, launch):
@@ -42,7 +42,7 @@ def test_each_plan_of_a_transposed_convolution(plan, kernels, seeds, launch):
 @SEEDS
 def test_a_deformable_convolution_that_leaves_its_weights_in_place(seeds, launch):
     launched = [launch(kernel_choices.small_map, seed) for seed in seeds]
-    assert sum("lean:multiply" in names for names in launched) > 0.6 * len(seeds)
+    assert sum("unpacked:multiply" in names for names in launched) > 0.6 * len(seeds)
 
 
 QUICK = [("uint8", 1), ("uint8", 3), ("uint8", 4), ("float32", 1), ("float32", 2), ("float32", 3)]

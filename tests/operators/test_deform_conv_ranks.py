@@ -8,7 +8,8 @@ from support.convolutions import by_grid_sample
 from support.evaluation import assert_close, assert_identical, derivatives, evaluate, reference, tensors
 
 import subpixel as sp
-from subpixel.cpu import sampling_plan, views
+from subpixel.cpu import views
+from subpixel.cpu.deformable import plan
 
 OPERATORS = {1: "deform_conv1d", 3: "deform_conv3d"}
 every_rank = pytest.mark.parametrize("rank", OPERATORS)
@@ -98,11 +99,11 @@ def test_any_split_of_the_work(choices, threads, kernel_calls, monkeypatch):
 
 def test_one_large_volume_feeds_sixteen_threads():
     size = (64, 128, 128)
-    problem, _ = sampling_plan.convolution(
+    problem, _ = plan.convolution(
         (1, 32, *size), (32, 32, 3, 3, 3), size, (1,) * 3, (1,) * 6, (1,) * 3, 8, 1, 1
     )
     planes = 4 * 27 * 4 * int(np.prod(size))  # bytes of the offsets and the mask
-    split = sampling_plan.share(problem, views.FLOAT32, 16, True, True, 4 * planes).record
+    split = plan.share(problem, views.FLOAT32, 16, True, True, 4 * planes).record
     assert split.teams * split.part_count >= 15
 
 

@@ -16,7 +16,7 @@ import torch
 import subpixel as sp
 from subpixel.core import cache
 from subpixel.core.draw import Dice
-from subpixel.cpu import sampling, work
+from subpixel.cpu import deformable, work
 from subpixel.ops.conv_transpose import cpu as transposed
 from support import guards
 
@@ -150,7 +150,7 @@ def small_map(seed, checks=True):
         "weight": laid_out(dice, normal((outputs, channels, kernel, kernel)), dtype),
         "bias": normal(outputs).astype(dtype),
     }
-    with launches() as names, fenced(dice), mock.patch.object(sampling, "_LEAN_WEIGHTS", 0):
+    with launches() as names, fenced(dice), mock.patch.object(deformable, "_LEAN_WEIGHTS", 0):
         result = sp.deform_conv2d(**arrays, padding=1)
     if not checks:
         return names

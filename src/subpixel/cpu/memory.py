@@ -46,6 +46,11 @@ def borrowed(
     return np.ndarray(shape, dtype, _EVERYTHING, start - _LINE, strides)
 
 
+def unaliased(count: int) -> int:
+    """A row length of an odd number of cache lines, so that a column spreads over the cache's sets."""
+    return (count + -count % 16) | 16
+
+
 class Scratch:
     """One thread's scratch memory. What is taken inside a ``with`` block lives until its end."""
 

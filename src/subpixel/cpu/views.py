@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from subpixel.cpu import memory, native, work
+from subpixel.cpu import memory, native, threads, work
 from subpixel.cpu.records import Copy, Sum, View
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -106,4 +106,15 @@ def copying(
     tasks = images * -(-pixels // tile)
     return work.prepare(
         "subpixel.cpu.kernels.copy:copy", real, tasks, (record,), workers=workers(threads, array.size)
+    )
+
+
+def sum_into(out: np.ndarray, parts: np.ndarray) -> None:
+    """Write the sum of ``parts``, which are reals, in the dtype and layout of ``out``."""
+    total = memory.empty(out.shape, parts.dtype)
+    with np.errstate(all="ignore"):
+        parts.sum(0, out=total)
+    # Channels and pixels swap roles, since a copy takes its reals with the last axis outermost.
+    work.run(
+        copying(out.transpose(0, 2, 1), memory.address(total), total.dtype, threads.count(), writes=True)
     )

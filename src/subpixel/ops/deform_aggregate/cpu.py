@@ -1,4 +1,4 @@
-"""Deformable aggregation on the sampling engine: samples are summed with no weights."""
+"""Deformable aggregation on the deformable engine: samples are summed with no weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from subpixel.core.cache import cached
-from subpixel.cpu import sampling, views, work
-from subpixel.cpu.records import Traits
-from subpixel.cpu.sampling_plan import Problem, Window, extent
+from subpixel.cpu import deformable, views, work
+from subpixel.cpu.deformable.plan import Problem, Window, extent
+from subpixel.cpu.deformable.records import Traits
 from subpixel.ops.deform_aggregate.record import DeformAggregate
 
 
@@ -21,7 +21,7 @@ def forward(
     jet: bool = False,
 ) -> work.Done:
     problem, real, arrays = _problem(input, offset, mask, options, jet)
-    return sampling.forward(problem, real, views.flat(out), arrays, None)
+    return deformable.forward(problem, real, views.flat(out), arrays, None)
 
 
 def backward(
@@ -34,14 +34,14 @@ def backward(
     jet: bool = False,
 ) -> list[work.Done]:
     problem, real, arrays = _problem(input, offset, mask, options, jet)
-    return [sampling.backward(problem, real, sampling.flattened(*grads), views.flat(grad), arrays)]
+    return [deformable.backward(problem, real, deformable.flattened(*grads), views.flat(grad), arrays)]
 
 
 def _problem(
     input: np.ndarray, offset: np.ndarray, mask: np.ndarray, options: DeformAggregate, jet: bool
-) -> tuple[Problem, np.dtype, sampling.Arrays]:
-    arrays = sampling.flattened(input, offset, mask)
-    problem, reach = _aggregation(input.shape, offset.shape, sampling.mask_terms(mask, jet), options)
+) -> tuple[Problem, np.dtype, deformable.Arrays]:
+    arrays = deformable.flattened(input, offset, mask)
+    problem, reach = _aggregation(input.shape, offset.shape, deformable.mask_terms(mask, jet), options)
     return problem, views.real_type(arrays, reach), arrays
 
 

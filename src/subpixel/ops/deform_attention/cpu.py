@@ -1,4 +1,4 @@
-"""Deformable attention on the sampling engine: heads are its groups and queries its pixels."""
+"""Deformable attention on the deformable engine: heads are its groups and queries its pixels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from subpixel.core.borders import CLOSED
-from subpixel.cpu import sampling, views
-from subpixel.cpu.records import Traits
-from subpixel.cpu.sampling_plan import Problem, Pyramid, extent
+from subpixel.cpu import deformable, views
+from subpixel.cpu.deformable.plan import Problem, Pyramid, extent
+from subpixel.cpu.deformable.records import Traits
 from subpixel.ops.deform_attention.record import check_levels
 
 
@@ -22,7 +22,7 @@ def forward(
     jet: bool = False,
 ) -> None:
     problem, real, arrays = _problem(value, locations, weights, shapes, jet, slopes=jet)
-    sampling.forward(problem, real, out.swapaxes(1, 2), arrays, None)
+    deformable.forward(problem, real, out.swapaxes(1, 2), arrays, None)
 
 
 def backward(
@@ -36,12 +36,12 @@ def backward(
     jet: bool = False,
 ) -> None:
     problem, real, arrays = _problem(value, locations, weights, shapes, jet, slopes=True)
-    sampling.backward(problem, real, _arrays(*grads), grad.swapaxes(1, 2), arrays)
+    deformable.backward(problem, real, _arrays(*grads), grad.swapaxes(1, 2), arrays)
 
 
-def _arrays(*arrays: np.ndarray | None) -> sampling.Arrays:
+def _arrays(*arrays: np.ndarray | None) -> deformable.Arrays:
     """Merge the axes from the heads on into channels, and put those before the pixels."""
-    return sampling.Arrays(
+    return deformable.Arrays(
         *[
             None if array is None else array.reshape(*array.shape[:-inner], -1).swapaxes(-1, -2)
             for array, inner in zip(arrays, (2, 4, 3), strict=True)
@@ -51,7 +51,7 @@ def _arrays(*arrays: np.ndarray | None) -> sampling.Arrays:
 
 def _problem(
     value: np.ndarray, locations: np.ndarray, weights: np.ndarray, shapes: np.ndarray, jet: bool, slopes: bool
-) -> tuple[Problem, np.dtype, sampling.Arrays]:
+) -> tuple[Problem, np.dtype, deformable.Arrays]:
     images, length, heads, width = value.shape
     levels = shapes.tolist()
     check_levels(levels, length)  # a traced call could not read them
@@ -59,7 +59,7 @@ def _problem(
     arrays = _arrays(value, locations, weights)
     problem = Problem(
         Traits("sum", 4), images, heads * width, length, (1, locations.shape[1]), (0, 0), taps,
-        groups=heads, filters=heads * width, terms=sampling.mask_terms(weights, jet), x_first=True,
+        groups=heads, filters=heads * width, terms=deformable.mask_terms(weights, jet), x_first=True,
         border=CLOSED.for_kernels(slopes),
     )  # fmt: skip
     return problem, views.real_type(arrays, extent(problem)), arrays

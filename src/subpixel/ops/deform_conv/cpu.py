@@ -1,4 +1,4 @@
-"""Deformable convolution on the sampling engine."""
+"""Deformable convolution on the deformable engine."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import memory, sampling, views, work
-from subpixel.cpu.sampling_plan import Problem, convolution
+from subpixel.cpu import deformable, memory, views, work
+from subpixel.cpu.deformable.plan import Problem, convolution
 from subpixel.ops.deform_conv.record import BORDERS, DeformConv
 
 _MOST_REPEATS = 8
@@ -24,11 +24,11 @@ def forward(
     jet: bool = False,
 ) -> work.Done:
     input, rank = _repeated(input, _multiplier(input, weight)), input.ndim - 2
-    arrays = sampling.flattened(input, offset, mask, weight, rank=rank)
-    terms = sampling.mask_terms(mask, jet)
+    arrays = deformable.flattened(input, offset, mask, weight, rank=rank)
+    terms = deformable.mask_terms(mask, jet)
     problem, reach = _problem(input, offset, weight, terms, options, slopes=jet)
     real = views.real_type((*arrays, bias), reach)
-    return sampling.forward(problem, real, views.flat(out, rank), arrays, bias)
+    return deformable.forward(problem, real, views.flat(out, rank), arrays, bias)
 
 
 def backward(
@@ -43,14 +43,14 @@ def backward(
 ) -> list[work.Done] | None:
     multiplier, d_input = _multiplier(input, weight), grads[0]
     input, rank = _repeated(input, multiplier), input.ndim - 2
-    arrays = sampling.flattened(input, offset, mask, weight, rank=rank)
-    problem, reach = _problem(input, offset, weight, sampling.mask_terms(mask, jet), options, slopes=True)
-    real, destinations = views.real_type(arrays, reach), sampling.flattened(*grads, rank=rank)
+    arrays = deformable.flattened(input, offset, mask, weight, rank=rank)
+    problem, reach = _problem(input, offset, weight, deformable.mask_terms(mask, jet), options, slopes=True)
+    real, destinations = views.real_type(arrays, reach), deformable.flattened(*grads, rank=rank)
     if multiplier == 1 or d_input is None:
-        return [sampling.backward(problem, real, destinations, views.flat(grad, rank), arrays)]
+        return [deformable.backward(problem, real, destinations, views.flat(grad, rank), arrays)]
     repeated = memory.empty(arrays.image.shape, real)
-    sampling.backward(problem, real, destinations._replace(image=repeated), views.flat(grad, rank), arrays)
-    sampling.sum_into(
+    deformable.backward(problem, real, destinations._replace(image=repeated), views.flat(grad, rank), arrays)
+    views.sum_into(
         destinations.image,
         repeated.reshape(len(input), -1, multiplier, repeated.shape[2]).transpose(2, 0, 1, 3),
     )

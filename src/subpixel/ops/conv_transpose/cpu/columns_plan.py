@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import isa, lean, views, work
-from subpixel.cpu.sampling_plan import unaliased
+from subpixel.cpu import isa, views, work
+from subpixel.cpu.deformable import unpacked_plan
+from subpixel.cpu.memory import unaliased
 from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Pass, Problem, ceil, even
 from subpixel.ops.conv_transpose.cpu.records import Columns, Gathering, Outer
 
@@ -87,7 +88,7 @@ class Forward:
 
 class Backward:
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.matrix = problem, lean.as_matrix(problem.weight)
+        self.problem, self.matrix = problem, unpacked_plan.as_matrix(problem.weight)
         self.total = len(problem.input) * problem.input.shape[2]
 
     @property
@@ -117,7 +118,7 @@ class Backward:
         (images, channels, pixels), depth = problem.input.shape, problem.weight[0].size
         grad, columns = (
             program.take(problem.result.size * size),
-            lean.columns(program, problem.weight, self.total, real),
+            unpacked_plan.columns(program, problem.weight, self.total, real),
         )
         program.run(views.copying(problem.result, grad, real, problem.threads))
         record: Any = Gathering(grad, problem.weight.shape[1], columns, 0)
@@ -126,7 +127,7 @@ class Backward:
         problem.launch("columns:gather", tasks, record, *problem.axes, private=depth * size, workers=workers)
         assert self.matrix is not None
         if problem.step is Pass.INPUT:
-            launch, table = lean.multiplying(
+            launch, table = unpacked_plan.multiplying(
                 problem.input, self.matrix, columns, views.ABSENT, real, problem.threads
             )
             program.plan.append(table)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from subpixel.cpu import isa, memory, views, work
-from subpixel.cpu.sampling_plan import unaliased
+from subpixel.cpu.memory import unaliased
 from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Pass, Problem, ceil, even, is_planar
 from subpixel.ops.conv_transpose.cpu.records import Axis, Packing, Parts, Planes, Side, Sums
 

@@ -1,4 +1,4 @@
-"""Transposed convolution on the sampling engine, as the adjoint of a convolution with whole-pixel taps."""
+"""Transposed convolution on the deformable engine, as the adjoint of a convolution with whole-pixel taps."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import memory, sampling, threads, views, work
-from subpixel.cpu.sampling_plan import Problem, convolution
+from subpixel.cpu import deformable, memory, threads, views, work
+from subpixel.cpu.deformable.plan import Problem, convolution
 from subpixel.ops.conv_transpose.cpu import problem as call
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
@@ -34,8 +34,8 @@ def forward(
 ) -> None:
     problem, reach = _adjoint(out, input, weight, options)
     real = views.real_type((input, weight, bias), reach)
-    arrays = sampling.Arrays(weight=views.flat(weight))
-    sampling.backward(problem, real, sampling.flattened(out), views.flat(input), arrays, bias)
+    arrays = deformable.Arrays(weight=views.flat(weight))
+    deformable.backward(problem, real, deformable.flattened(out), views.flat(input), arrays, bias)
 
 
 def backward(
@@ -55,7 +55,7 @@ def backward(
             with np.errstate(all="ignore"):
                 total += part
     if total is not None:
-        sampling.sum_into(views.flat(d_weight), views.flat(total)[None])
+        views.sum_into(views.flat(d_weight), views.flat(total)[None])
 
 
 def _pieces(
@@ -86,7 +86,10 @@ def _backward(
     options: ConvTranspose,
     real: np.dtype,
 ) -> None:
-    problem, arrays = _adjoint(grad, input, weight, options)[0], sampling.flattened(grad, None, None, weight)
+    problem, arrays = (
+        _adjoint(grad, input, weight, options)[0],
+        deformable.flattened(grad, None, None, weight),
+    )
     with memory.scratch() as scratch:
         if not views.is_usable(arrays.image, real):
             images, channels, pixels = arrays.image.shape
@@ -94,10 +97,10 @@ def _backward(
             work.run(views.copying(arrays.image, memory.address(staged), real, threads.count()))
             arrays = arrays._replace(image=staged.transpose(0, 2, 1))
         if d_input is not None:
-            sampling.forward(problem, real, views.flat(d_input), arrays, None)
+            deformable.forward(problem, real, views.flat(d_input), arrays, None)
         if d_weight is not None:
-            sampling.backward(
-                problem, real, sampling.Arrays(weight=views.flat(d_weight)), views.flat(input), arrays
+            deformable.backward(
+                problem, real, deformable.Arrays(weight=views.flat(d_weight)), views.flat(input), arrays
             )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from subpixel.core import first_use
 from subpixel.core.cache import cached
 from subpixel.core.taps import TAPS, Sampler
-from subpixel.cpu import memory, sampling, threads, views, work
+from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.sample.cpu.plan import Arrays, Problem, program, task_length
 
 _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
@@ -60,7 +60,7 @@ def backward(
         tasks = -(-count // task_length(len(grad), count, threads.count()))
         sums = memory.empty((len(grad), tasks, width * width), np.float64)
         where.run("dot", image, rows, sums)
-        sampling.sum_into(d_matrix, sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1))
+        views.sum_into(d_matrix, sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1))
     return None if d_matrix is not None or (d_input is not None and options.is_filtered) else done
 
 
@@ -73,7 +73,7 @@ def _write(out: np.ndarray, compute: Callable[[Any], np.ndarray]) -> None:
     """Fill ``out`` by the reference's prefilter, which is imported only now."""
     splines = first_use.module("subpixel.reference.splines")
     with np.errstate(all="ignore"):
-        sampling.sum_into(_flat(out), _flat(compute(splines))[None])
+        views.sum_into(_flat(out), _flat(compute(splines))[None])
 
 
 class _Where:
@@ -169,4 +169,4 @@ def _for_each_item(target: np.ndarray, items: int, real: np.dtype) -> Iterator[n
         yield target
     else:
         yield (each := memory.empty((items, *target.shape[1:]), real))
-        sampling.sum_into(target, each.reshape(len(target), -1, *target.shape[1:]).swapaxes(0, 1))
+        views.sum_into(target, each.reshape(len(target), -1, *target.shape[1:]).swapaxes(0, 1))

@@ -1,15 +1,12 @@
-"""The sampling engine's kernels. A tile of output pixels goes through one block of channels at a
+"""The deformable engine's kernels. A tile of output pixels goes through one block of channels at a
 time, so its samples never leave the cache and no column buffer exists.
 """
 
 import math
 from typing import Any
 
-from subpixel.cpu.kernels.bridge import kernel, pointer_at
-from subpixel.cpu.kernels.copy import add_rows, address_of, clear, fill_rows, real_size
-from subpixel.cpu.kernels.move import move
-from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width, whole_blocks
-from subpixel.cpu.kernels.samples import (
+from subpixel.cpu.deformable.accumulators import deliver, prepare, slid, window_of
+from subpixel.cpu.deformable.samples import (
     all_three,
     dot,
     gather,
@@ -20,8 +17,11 @@ from subpixel.cpu.kernels.samples import (
     rank,
     scatter,
 )
-from subpixel.cpu.kernels.taps import Image, Upcoming, differentiate, lane_count, locate, locate_both
-from subpixel.cpu.kernels.windows import deliver, prepare, slid, window_of
+from subpixel.cpu.deformable.taps import Image, Upcoming, differentiate, lane_count, locate, locate_both
+from subpixel.cpu.kernels.bridge import kernel, pointer_at
+from subpixel.cpu.kernels.copy import add_rows, address_of, clear, fill_rows, real_size
+from subpixel.cpu.kernels.move import move
+from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width, whole_blocks
 from subpixel.cpu.records import View
 
 

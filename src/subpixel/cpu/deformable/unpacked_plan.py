@@ -6,8 +6,9 @@ That needs *columns* in the weights' own order: for each pixel a row of (channel
 import numpy as np
 
 from subpixel.cpu import isa, memory, views, work
-from subpixel.cpu.records import Lean, View
-from subpixel.cpu.sampling_plan import unaliased
+from subpixel.cpu.deformable.records import Lean
+from subpixel.cpu.memory import unaliased
+from subpixel.cpu.records import View
 
 _CHUNK = 4096  # bytes of a row
 _TILE = 96
@@ -51,5 +52,5 @@ def multiplying(
         own.take(share * tile * size), own.take(6 * chunk * size),
     )  # fmt: skip
     tasks = -(-rows // share) * -(-total // tile)
-    name = "subpixel.cpu.kernels.lean:multiply"
+    name = "subpixel.cpu.deformable.unpacked:multiply"
     return work.prepare(name, real, tasks, (record,), workers=workers, private=own.size), table

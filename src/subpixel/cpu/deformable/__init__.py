@@ -1,4 +1,4 @@
-"""Run the sampling engine, which serves the convolutions and the deformable gathers.
+"""Run the deformable engine, which serves the convolutions and the deformable gathers.
 
 Arrays here have three axes: (image, channel, pixel), or (output, channel, tap) for weights. A mask
 that is a jet has a fourth in front.
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from subpixel.core.cache import cached
-from subpixel.cpu import lean, memory, threads, views, work
-from subpixel.cpu.records import Gradients, Merge, Operands, Packing, View
-from subpixel.cpu.sampling_plan import Plan, Problem, plan, share
+from subpixel.cpu import memory, threads, views, work
+from subpixel.cpu.deformable import unpacked_plan
+from subpixel.cpu.deformable.plan import Plan, Problem, plan_tiles, share
+from subpixel.cpu.deformable.records import Gradients, Merge, Operands, Packing
+from subpixel.cpu.records import View
 from subpixel.cpu.views import view
 
 _MERGE_TILE = 128
@@ -51,17 +53,17 @@ def _apply(planner: Any, problem: Problem, real: np.dtype, given: tuple[Any, ...
 @cached
 def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
     program = work.Program()
-    program.plan = planned = plan(problem, real, count, False)
+    program.plan = planned = plan_tiles(problem, real, count, False)
     out, *operands, bias = (layout and program.array(*layout) for layout in layouts)
     arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program)
     every_pixel, pixels = views.for_every_pixel(bias, real), problem.images * out.shape[2]
     is_lean = problem.traits.mixing == "matrix" and problem.traits.corners > 1 and problem.filters == 1
     is_lean = is_lean and pixels <= min(problem.outputs, _LEAN_PIXELS) and arrays.weight.size >= _LEAN_WEIGHTS
-    if is_lean and (matrix := lean.as_matrix(arrays.weight)) is not None:
-        columns, tiling = lean.columns(program, arrays.weight, pixels, real), planned.record.tiling
+    if is_lean and (matrix := unpacked_plan.as_matrix(arrays.weight)) is not None:
+        columns, tiling = unpacked_plan.columns(program, arrays.weight, pixels, real), planned.record.tiling
         record = steps.operands(arrays, 0, columns, views.ABSENT)
         steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record)
-        launch, table = lean.multiplying(out, matrix, columns, every_pixel, real, count)
+        launch, table = unpacked_plan.multiplying(out, matrix, columns, every_pixel, real, count)
         program.plan = planned, table
         program.run(launch)
         return program
@@ -91,7 +93,7 @@ def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tup
     wants_dots = grads.positions is not None or grads.mask is not None
     # Scratch memory may be twice the arrays' size, and most of a volume's is in its positions and mask.
     spare = 2 * sum([array.nbytes for array in (*arrays[1:3], *grads[1:3]) if array is not None])
-    planned = plan(problem, real, count, True)
+    planned = plan_tiles(problem, real, count, True)
     shared = share(problem, real, count, wants_image, wants_weight, spare)
     split, workers = shared.record, planned.workers
     steps = _Steps(problem, real, planned, program)
@@ -128,7 +130,7 @@ def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tup
         records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
         program.run(
             work.prepare(
-                "subpixel.cpu.kernels.windows:merge",
+                "subpixel.cpu.deformable.accumulators:merge",
                 real,
                 tasks,
                 records,
@@ -159,7 +161,7 @@ class _Steps(NamedTuple):
         traits = self.problem.traits._replace(sliced=plan.record.tiling.slice > 0)
         self.program.run(
             work.prepare(
-                f"subpixel.cpu.kernels.sampling:{name}", self.real, tasks, records, traits=traits, **options
+                f"subpixel.cpu.deformable.kernels:{name}", self.real, tasks, records, traits=traits, **options
             )
         )
 
@@ -219,7 +221,7 @@ class _Steps(NamedTuple):
         )
         self.program.run(
             work.prepare(
-                "subpixel.cpu.kernels.weights:repack",
+                "subpixel.cpu.deformable.weights:repack",
                 real,
                 plan.product_count,
                 records,
@@ -240,16 +242,3 @@ def _copies(program: work.Program, array: np.ndarray | None, copies: int, real: 
     *terms, images, channels, pixels = array.shape
     shape = (*terms, copies * images, channels, pixels)
     return memory.borrowed(program.take(copies * array.size * real.itemsize), shape, real)
-
-
-def sum_into(out: np.ndarray, parts: np.ndarray) -> None:
-    """Write the sum of ``parts``, which are reals, in the dtype and layout of ``out``."""
-    total = memory.empty(out.shape, parts.dtype)
-    with np.errstate(all="ignore"):
-        parts.sum(0, out=total)
-    # Channels and pixels swap roles, since a copy takes its reals with the last axis outermost.
-    work.run(
-        views.copying(
-            out.transpose(0, 2, 1), memory.address(total), total.dtype, threads.count(), writes=True
-        )
-    )

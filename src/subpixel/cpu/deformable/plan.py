@@ -1,4 +1,4 @@
-"""Plan the sampling engine's work: tiles of pixels, blocks of channels, and each thread's share.
+"""Plan the deformable engine's work: tiles of pixels, blocks of channels, and each thread's share.
 
 Plans depend on shapes and the thread count alone, which is why results repeat bit for bit.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from subpixel.core.borders import EDGE, OPEN, Border
 from subpixel.core.cache import cached
 from subpixel.cpu import isa, memory, views
-from subpixel.cpu.records import Buffers, Geometry, Sampling, Split, Tiling, Traits
+from subpixel.cpu.deformable.records import Buffers, Geometry, Sampling, Split, Tiling, Traits
 from subpixel.cpu.work import Private
 
 # By rank. A sample in a volume has so many corners that wider runs and 32-bit tables always pay.
@@ -156,11 +156,6 @@ def _round_up(value: _Sizes, unit: int) -> _Sizes:
     return -(-value // unit) * unit
 
 
-def unaliased(count: int) -> int:
-    """A row length of an odd number of cache lines, so that a column spreads over the cache's sets."""
-    return _round_up(count, 16) | 16
-
-
 def _blocks(problem: Problem) -> np.ndarray:
     """The first channel of each block, which is part of one filter or group, or several whole filters."""
     channels, taps = problem.channels, problem.taps.number
@@ -209,12 +204,12 @@ def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
 
 
 @cached
-def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
+def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
     target, size, taps = isa.current(), real.itemsize, problem.taps.number
     lanes, matrix = target.lanes(size), problem.traits.mixing == "matrix"
     wide = target.block_vectors * lanes
     padded = _round_up(problem.outputs, lanes) if matrix else 1
-    panel, output_step = min(padded, wide), unaliased(problem.filters * padded)
+    panel, output_step = min(padded, wide), memory.unaliased(problem.filters * padded)
     filter_channels, group_channels = problem.channels // problem.filters, problem.channels // problem.groups
 
     # Filters cut the blocks into products, and groups cut those into runs. With one tap, columns go on.
@@ -237,7 +232,7 @@ def plan(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan
 
     corners, pixels = problem.traits.corners, math.prod(problem.size)
     planes = (problem.traits.rank + problem.terms) * problem.groups * taps if corners > 1 else 0
-    column_step = unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
+    column_step = memory.unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
     useful = (
         lanes if matrix else min(lanes, 8)
     )  # gathering is bound by its loads, which wider vectors hardly help
@@ -340,7 +335,7 @@ def share(
     gradient; parts need neither, but repeat the work on positions. The cheapest split that fits wins.
     It may take ``spare`` more bytes than the images and the threads allow.
     """
-    whole = plan(problem, real, threads, True)
+    whole = plan_tiles(problem, real, threads, True)
     record, workers, images = whole.record, whole.workers, problem.images
     matrix = problem.traits.mixing == "matrix"
     image_size, weight_size = image * problem.image_pixels * problem.channels, weights * whole.packed_size

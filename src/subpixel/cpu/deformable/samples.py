@@ -8,8 +8,8 @@ depthwise weights [tap][channel] if there are any, and the values are those of `
 from collections.abc import Iterator
 from typing import Any
 
+from subpixel.cpu.deformable.taps import entry, tables
 from subpixel.cpu.kernels.bridge import inlined, primitive
-from subpixel.cpu.kernels.taps import entry, tables
 from subpixel.cpu.kernels.vector import (
     I64,
     Cell,
