@@ -9,6 +9,7 @@ import pytest
 
 import subpixel
 from subpixel.catalog import RECORDS
+from subpixel.cpu import cache
 
 ROOT = Path(subpixel.__file__).parent
 FILES = {
@@ -50,6 +51,12 @@ def test_packages_import_only_downwards():
     assert not [
         (module, other) for module in GRAPH for other in GRAPH[module] if layer(other) > layer(module)
     ]
+
+
+def test_the_kernel_cache_finds_the_imports_that_python_does():
+    for module in (module for module in FILES if "cpu" in module.split(".") or package(module) == "core"):
+        assert set(cache._scanned(module)[1]) == GRAPH[module], module
+        assert not re.search(r"(?m)^ *from \.", FILES[module].read_text()), module
 
 
 def test_the_rules_import_no_framework():

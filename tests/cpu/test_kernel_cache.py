@@ -10,6 +10,7 @@ import pytest
 
 import subpixel as sp
 from subpixel.cpu import cache, native
+from subpixel.cpu.deformable import records
 
 SCRIPT = """
 import sys, numpy as np, subpixel as sp
@@ -51,23 +52,46 @@ def test_a_damaged_entry_is_replaced(tmp_path):
 @pytest.mark.parametrize("length", [0, 10, 32, 40])
 def test_a_truncated_entry_is_a_miss(length, tmp_path, monkeypatch):
     monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
-    cache.write("key", "subpixel.cpu", b"some machine code")
-    assert cache.read("key", "subpixel.cpu") == b"some machine code"
+    cache.write("key", ["subpixel.cpu"], b"some machine code")
+    assert cache.read("key", ["subpixel.cpu"]) == b"some machine code"
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:length])
-    assert cache.read("key", "subpixel.cpu") is None
+    assert cache.read("key", ["subpixel.cpu"]) is None
 
 
-def test_an_edit_beside_a_kernel_misses(tmp_path, monkeypatch):
+def test_an_edit_misses_only_if_the_kernel_imports_it(tmp_path, monkeypatch):
     monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
+    sources = {
+        "__init__": "",
+        "kernel": "from elsewhere import (\n    helper as other,\n)\n",
+        "helper": "def late():\n    from elsewhere.constants import FAR\n",
+        "constants": "import elsewhere.deepest\nFAR = 1\n",
+        "deepest": "pass\n",
+        "planner": "from elsewhere import kernel\n",
+    }
     (tmp_path / "elsewhere").mkdir()
-    (tmp_path / "elsewhere" / "__init__.py").touch()
-    cache.write("key", "elsewhere", b"code")
-    assert cache.read("key", "elsewhere") == b"code"
-    (tmp_path / "elsewhere" / "helper.py").write_text("edited = True")
-    cache._sources.cache_clear()
-    assert cache.read("key", "elsewhere") is None
+    for name, source in sources.items():
+        (tmp_path / "elsewhere" / f"{name}.py").write_text(source)
+    for name in ("planner", "kernel", "helper", "constants", "deepest"):
+        cache.write("key", ["elsewhere.kernel"], b"code")
+        assert cache.read("key", ["elsewhere.kernel"]) == b"code"
+        (tmp_path / "elsewhere" / f"{name}.py").write_text(sources[name] + "edited = True")
+        cache._scanned.cache_clear(), cache._source.cache_clear()
+        assert cache.read("key", ["elsewhere.kernel"]) == (b"code" if name == "planner" else None), name
+
+
+def test_an_entry_covers_the_compiler_the_records_and_the_constants_but_no_planner():
+    def covered(kernel, *kinds):
+        modules = cache.with_imports(native._built_from(kernel, kinds))
+        return {module.removeprefix("subpixel.") for module in modules}
+
+    assert {"cpu.kernels.compiler", "cpu.kernels.move", "cpu.kernels.vector", "cpu.isa"} <= covered("move")
+    assert "cpu.deformable.records" in covered("subpixel.cpu.kernels.copy:copy", records.Traits)
+    assert "core.taps" in covered("subpixel.ops.sample.cpu.kernels:gather")
+    deformable = covered("subpixel.cpu.deformable.kernels:forward")
+    assert {"core.borders", "cpu.deformable.taps", "cpu.kernels.product"} <= deformable
+    assert not {"cpu.deformable", "cpu.deformable.plan", "cpu.views", "cpu.work"} & deformable
 
 
 def test_no_writable_folder_is_needed(tmp_path):

@@ -49,20 +49,25 @@ def _load(key: tuple[str, str, Any], records: tuple[type, ...]) -> tuple[int, An
     if key not in _loaded:
         target = isa.current()
         label = repr((key, target, llvmlite.__version__, llvm.get_process_triple()))
-        package = key[0].rpartition(".")[0] or "subpixel.cpu.kernels"
-        code = cache.read(label, package)
+        modules = _built_from(key[0], (*records, type(key[2])))
+        code = cache.read(label, modules)
         if code is None:
             _announce()
             from subpixel.cpu.kernels import compiler
 
             code = machine(target).emit_object(compiler.build(*key, records, target, machine(target)))
-            cache.write(label, package, code)
+            cache.write(label, modules, code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         address = engine.get_function_address("entry")
         _loaded[key] = address, _Entry(address), engine
     return _loaded[key]
+
+
+def _built_from(name: str, kinds: Sequence[type]) -> list[str]:
+    """Name this module, which imports the compiler, the kernel's, and those of its records and traits."""
+    return [__name__, *name.split(":")[:-1], *[kind.__module__ for kind in kinds if hasattr(kind, "_fields")]]
 
 
 def machine(target: isa.Isa, triple: str | None = None) -> Any:
