@@ -103,7 +103,7 @@ def test_one_large_volume_feeds_sixteen_threads():
         (1, 32, *size), (32, 32, 3, 3, 3), size, (1,) * 3, (1,) * 6, (1,) * 3, 8, 1, 1
     )
     planes = 4 * 27 * 4 * int(np.prod(size))  # bytes of the offsets and the mask
-    split = plan.share(problem, views.FLOAT32, 16, True, True, 4 * planes).record
+    split = plan.plan_split(problem, views.FLOAT32, 16, True, True, 4 * planes).record
     assert split.teams * split.part_count >= 15
 
 

@@ -150,7 +150,7 @@ def small_map(seed, checks=True):
         "weight": laid_out(dice, normal((outputs, channels, kernel, kernel)), dtype),
         "bias": normal(outputs).astype(dtype),
     }
-    with launches() as names, fenced(dice), mock.patch.object(deformable, "_LEAN_WEIGHTS", 0):
+    with launches() as names, fenced(dice), mock.patch.object(deformable, "_MANY_WEIGHTS", 0):
         result = sp.deform_conv2d(**arrays, padding=1)
     if not checks:
         return names

@@ -47,7 +47,7 @@ def borrowed(
 
 
 def unaliased(count: int) -> int:
-    """A row length of an odd number of cache lines, so that a column spreads over the cache's sets."""
+    """Round a row's length up to an odd number of cache lines, so that a column spreads over cache sets."""
     return (count + -count % 16) | 16
 
 

@@ -1,20 +1,22 @@
 """What the planners pass to the kernels. Every field is one 64-bit word, or a record of them.
 
-Annotations give the kernel its types. Steps between rows of a tile count elements.
+A planner writes an address into a pointer field, and a kernel finds a pointer there. So such a field is
+``Any`` to a type checker, and the rest of its annotation tells the compiler what it points to. An ``int``
+field reaches a primitive as a ``Value``: see ``vector.as_value``. Steps within a tile count elements.
 """
 
 import functools
 from typing import Annotated, Any, NamedTuple
 
 Address = Annotated[int, "address"]  # one that the kernel holds as a number; or a number that a call gives
-Reals = Annotated[int, "real"]  # the address of float32 or float64 values, as the kernel computes
-Doubles = Annotated[int, "float64"]
-Ints = Annotated[int, "int64"]
-Bytes = Annotated[int, "uint8"]
-OwnReals = Annotated[int, "real", "own"]  # an offset into each worker's private memory
-OwnDoubles = Annotated[int, "float64", "own"]
-OwnBytes = Annotated[int, "uint8", "own"]
-OwnInts = Annotated[int, "int64", "own"]
+Reals = Annotated[Any, "real"]  # the address of float32 or float64 values, as the kernel computes
+Doubles = Annotated[Any, "float64"]
+Ints = Annotated[Any, "int64"]
+Bytes = Annotated[Any, "uint8"]
+OwnReals = Annotated[Any, "real", "own"]  # an offset into each worker's private memory
+OwnDoubles = Annotated[Any, "float64", "own"]
+OwnBytes = Annotated[Any, "uint8", "own"]
+OwnInts = Annotated[Any, "int64", "own"]
 
 COUNTER_WORDS = 16  # the workers' task counters follow the records, on cache lines of their own
 

@@ -1,7 +1,7 @@
 """Run the deformable engine, which serves the convolutions and the deformable gathers.
 
 Arrays here have three axes: (image, channel, pixel), or (output, channel, tap) for weights. A mask
-that is a jet has a fourth in front.
+that is a jet has a fourth in front. To learn the engine, read ``records`` and then ``kernels``.
 """
 
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ import numpy as np
 from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.deformable import unpacked_plan
-from subpixel.cpu.deformable.plan import Plan, Problem, plan_tiles, share
-from subpixel.cpu.deformable.records import Gradients, Merge, Operands, Packing
+from subpixel.cpu.deformable.plan import Plan, Problem, plan_split, plan_tiles
+from subpixel.cpu.deformable.records import Deformation, Gradients, Merge, Operands, Packing
 from subpixel.cpu.records import View
 from subpixel.cpu.views import view
 
 _MERGE_TILE = 128
-_LEAN_PIXELS, _LEAN_WEIGHTS = 400, 1 << 16  # with no more and no fewer, packing the weights does not pay
+_FEW_PIXELS, _MANY_WEIGHTS = 400, 1 << 16  # with so few and so many, packing the weights does not pay
 
 
 class Arrays(NamedTuple):
@@ -57,9 +57,11 @@ def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tupl
     out, *operands, bias = (layout and program.array(*layout) for layout in layouts)
     arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program)
     every_pixel, pixels = views.for_every_pixel(bias, real), problem.images * out.shape[2]
-    is_lean = problem.traits.mixing == "matrix" and problem.traits.corners > 1 and problem.filters == 1
-    is_lean = is_lean and pixels <= min(problem.outputs, _LEAN_PIXELS) and arrays.weight.size >= _LEAN_WEIGHTS
-    if is_lean and (matrix := unpacked_plan.as_matrix(arrays.weight)) is not None:
+    unpacked = problem.traits.mixing == "matrix" and problem.traits.corners > 1 and problem.filters == 1
+    unpacked = (
+        unpacked and pixels <= min(problem.outputs, _FEW_PIXELS) and arrays.weight.size >= _MANY_WEIGHTS
+    )
+    if unpacked and (matrix := unpacked_plan.as_matrix(arrays.weight)) is not None:
         columns, tiling = unpacked_plan.columns(program, arrays.weight, pixels, real), planned.record.tiling
         record = steps.operands(arrays, 0, columns, views.ABSENT)
         steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record)
@@ -78,23 +80,23 @@ def backward(
     grads: Arrays,
     grad: np.ndarray,
     arrays: Arrays,
-    blank: np.ndarray | None = None,
+    initial: np.ndarray | None = None,
 ) -> work.Done:
-    """Fill ``grads``. The image's starts from ``blank``, one value a channel, or else from zero."""
-    return _apply(_backward_program, problem, real, (*grads, *arrays, grad, blank))
+    """Fill ``grads``. The image's starts from ``initial``, one value a channel, or else from zero."""
+    return _apply(_backward_program, problem, real, (*grads, *arrays, grad, initial))
 
 
 @cached
 def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
     program, size = work.Program(), real.itemsize
     given = [layout and program.array(*layout) for layout in layouts]
-    grads, arrays, (grad, blank) = Arrays(*given[:4]), Arrays(*given[4:8]), given[8:]
+    grads, arrays, (grad, initial) = Arrays(*given[:4]), Arrays(*given[4:8]), given[8:]
     wants_image, wants_weight = grads.image is not None, grads.weight is not None
     wants_dots = grads.positions is not None or grads.mask is not None
     # Scratch memory may be twice the arrays' size, and most of a volume's is in its positions and mask.
     spare = 2 * sum([array.nbytes for array in (*arrays[1:3], *grads[1:3]) if array is not None])
     planned = plan_tiles(problem, real, count, True)
-    shared = share(problem, real, count, wants_image, wants_weight, spare)
+    shared = plan_split(problem, real, count, wants_image, wants_weight, spare)
     split, workers = shared.record, planned.workers
     steps = _Steps(problem, real, planned, program)
     weights = steps.packed(arrays.weight if wants_image or wants_dots else None, True)
@@ -104,21 +106,19 @@ def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tup
 
     zeros = np.zeros(problem.channels, real)
     program.plan, start = (planned, shared, zeros), memory.address(zeros)
-    if blank is not None:
+    if initial is not None:
         start = program.take(problem.channels * size)
-        program.run(views.copying(blank[None, :, None], start, real, 1))
+        program.run(views.copying(initial[None, :, None], start, real, 1))
     in_place = wants_image and split.bands == 1 and not split.slice and _is_dense(grads.image, real)
     copies = split.part_count if problem.groups == 1 else 1
     positions, mask = (_copies(program, array, copies, real) for array in grads[1:3])
     gradients = Gradients(
         image=view(grads.image, real, True),
         in_place=in_place,
-        windows=memory.address(grads.image) if in_place else program.take(shared.windows * size),
-        spans=program.take(16 * split.images * split.bands * split.part_count * (split.bands > 1)),
-        blank=start,
-        positions=view(positions, real, True),
-        mask=view(mask, real, True),
-        mask_term=0 if mask is None else mask.strides[0],
+        accumulators=memory.address(grads.image) if in_place else program.take(shared.accumulated * size),
+        filled=program.take(16 * split.images * split.bands * split.part_count * (split.bands > 1)),
+        initial=start,
+        deformation=_deformation(positions, mask, real, True),
         part_images=split.images * (copies > 1),
         weights=program.take(wants_weight * split.teams * planned.packed_size * size),
         wants_weights=wants_weight,
@@ -128,16 +128,8 @@ def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tup
     if wants_image and split.bands > 1:
         tasks = split.images * -(-split.pixels // _MERGE_TILE)
         records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
-        program.run(
-            work.prepare(
-                "subpixel.cpu.deformable.accumulators:merge",
-                real,
-                tasks,
-                records,
-                workers=workers,
-                private=private,
-            )
-        )
+        name = f"{__name__}.accumulators:merge"
+        program.run(work.prepare(name, real, tasks, records, workers=workers, private=private))
     if copies > 1:
         steps.sum_copies(grads.positions, positions)
         steps.sum_copies(grads.mask, mask)
@@ -159,14 +151,11 @@ class _Steps(NamedTuple):
         options = {"workers": plan.workers, "private": plan.private, "zeroed": plan.private}
         records = (plan.record, *records)
         traits = self.problem.traits._replace(sliced=plan.record.tiling.slice > 0)
-        self.program.run(
-            work.prepare(
-                f"subpixel.cpu.deformable.kernels:{name}", self.real, tasks, records, traits=traits, **options
-            )
-        )
+        name = f"{__name__}.kernels:{name}"
+        self.program.run(work.prepare(name, self.real, tasks, records, traits=traits, **options))
 
-    def operands(self, arrays: Arrays, weights: int, rows: View, bias: View) -> Operands:
-        """Copies the image unless the kernel can read it where it is."""
+    def operands(self, arrays: Arrays, weights: int, result: View, bias: View) -> Operands:
+        """Describe the operands, and copy the image unless the kernel can read it where it is."""
         image, mask, real, width = arrays.image, arrays.mask, self.real, self.plan.record.tiling.slice
         if image is None:
             source = 0, 0, 0
@@ -177,8 +166,7 @@ class _Steps(NamedTuple):
             size = channels * (pixels + (width > 0)) * real.itemsize
             source = self.program.take(images * size), size, (width or channels) * real.itemsize
             self.program.run(views.copying(image, source[0], real, self.plan.workers, slice=width))
-        term = 0 if mask is None else mask.strides[0]
-        return Operands(*source, weights, view(arrays.positions, real), view(mask, real), term, rows, bias)
+        return Operands(*source, weights, _deformation(arrays.positions, mask, real, False), result, bias)
 
     def packed(self, weight: np.ndarray | None, transposed: bool) -> int:
         if weight is None:
@@ -211,24 +199,23 @@ class _Steps(NamedTuple):
             )
             return
         mover = views.real_mover(real, writes)
-        records = (
-            plan.record,
-            Packing(view(weight, real, writes), mover, packed, transposed, copies, plan.packed_size, 0),
-        )
-        workers, private = (
-            views.workers(plan.workers, weight.size * max(copies, 1)),
+        packing = Packing(view(weight, real, writes), mover, packed, transposed, copies, plan.packed_size, 0)
+        workers = views.workers(plan.workers, weight.size * max(copies, 1))
+        name, tasks, private = (
+            f"{__name__}.weights:repack",
+            plan.product_count,
             2 * plan.panel_size * real.itemsize,
         )
         self.program.run(
-            work.prepare(
-                "subpixel.cpu.deformable.weights:repack",
-                real,
-                plan.product_count,
-                records,
-                workers=workers,
-                private=private,
-            )
+            work.prepare(name, real, tasks, (plan.record, packing), workers=workers, private=private)
         )
+
+
+def _deformation(
+    positions: np.ndarray | None, mask: np.ndarray | None, real: np.dtype, writes: bool
+) -> Deformation:
+    term_stride = 0 if mask is None else mask.strides[0]
+    return Deformation(view(positions, real, writes), view(mask, real, writes), term_stride)
 
 
 def _is_dense(array: np.ndarray, real: np.dtype) -> bool:
@@ -236,7 +223,7 @@ def _is_dense(array: np.ndarray, real: np.dtype) -> bool:
 
 
 def _copies(program: work.Program, array: np.ndarray | None, copies: int, real: np.dtype) -> Any:
-    """Room for each part's share of a gradient, one after another on the image axis."""
+    """Take room for each part's copy of a gradient, one after another on the image axis."""
     if array is None or copies == 1:
         return array
     *terms, images, channels, pixels = array.shape

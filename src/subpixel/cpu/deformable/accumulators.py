@@ -1,19 +1,23 @@
-"""Windows: where one task adds up its share of an image's gradient, away from all other tasks.
+"""An accumulator is where one task adds up its share of an image's gradient, away from all other tasks.
 
-With offsets a window spans the whole image, but only the pixels that samples reach are ever touched.
+With offsets it spans the whole image, but only the pixels that samples reach are ever touched. Without
+them it holds a few rows, and slides down the image.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from subpixel.cpu.kernels.bridge import kernel
+from subpixel.cpu.deformable.records import Geometry, Gradients, Merge, Part, Range, ResultAxis, Split
+from subpixel.cpu.kernels.bridge import kernel, row_of
 from subpixel.cpu.kernels.copy import add_rows, fill_rows
 from subpixel.cpu.kernels.move import move
+from subpixel.cpu.records import Reals, View
 
 
-class Window(NamedTuple):
-    """[slice][pixel][channel], for the channels from ``channel`` on."""
+class Accumulator(NamedTuple):
+    """Sums laid out as [slice][pixel][channel], for the channels from ``channel`` on."""
 
-    start: Any
+    start: Reals  # where pixel 0 would be
+    initial: Reals  # what each of the image's channels starts from
     channel: int
     slices: int
     width: int  # channels of a slice
@@ -22,57 +26,78 @@ class Window(NamedTuple):
 
 
 @kernel
-def window_of(s: Any, g: Any, slot: int, image: int) -> Window:
-    bounds = s.parts + 3 * (slot % s.part_count)
-    channel, channels = bounds[1], bounds[4] - bounds[1]
-    if g.in_place:
-        return Window(
-            g.windows + (image * s.pixels * s.channels + channel), channel, 1, channels, s.channels, 0
-        )
-    width, first = s.slice or channels, s.firsts[slot // s.part_count % s.bands]
-    start = g.windows + (slot * s.held * s.widest - first * width)
-    return Window(start, channel, channels // width, width, width, s.held * width)
+def in_slot(split: Split, gradients: Gradients, slot: int, image: int, initial: Reals) -> Accumulator:
+    """Find an accumulator. Slots run over [image][band][part], or over [team][part] if there is one band."""
+    part = row_of(Part, split.parts, slot % split.part_count)
+    channel, channels = part.first_channel, part.end_channel - part.first_channel
+    if gradients.in_place:
+        start = gradients.accumulators + (image * split.pixels * split.channels + channel)
+        return Accumulator(start, initial, channel, 1, channels, split.channels, 0)
+    width, first = split.slice or channels, split.first_pixels[slot // split.part_count % split.bands]
+    start = gradients.accumulators + (slot * split.capacity * split.part_channels - first * width)
+    return Accumulator(start, initial, channel, channels // width, width, width, split.capacity * width)
 
 
 @kernel
-def prepare(w: Any, blank: Any, first: int, last: int) -> None:
+def initialise(sums: Accumulator, first: int, end: int) -> None:
     """Give these pixels their starting values."""
-    for index in range(w.slices if first < last else 0):
-        target = w.start + (index * w.slice_step + first * w.step)
-        fill_rows(target, w.step, blank + (w.channel + index * w.width), last - first, w.width)
+    for index in range(sums.slices if first < end else 0):
+        target = sums.start + (index * sums.slice_step + first * sums.step)
+        fill_rows(
+            target, sums.step, sums.initial + (sums.channel + index * sums.width), end - first, sums.width
+        )
 
 
 @kernel
-def deliver(w: Any, view: Any, image: int, first: int, last: int) -> None:
-    """Write finished pixels to the gradient."""
-    while first < last:
-        for index in range(w.slices):
-            source, count = w.start + (index * w.slice_step + first * w.step), min(256, last - first)
-            move(view, image, w.channel + index * w.width, w.width, first, count, source, 1, w.step)
+def flush(sums: Accumulator, view: View, image: int, first: int, end: int) -> None:
+    """Write these finished pixels to the image's gradient."""
+    while first < end:
+        for index in range(sums.slices):
+            source, count = sums.start + (index * sums.slice_step + first * sums.step), min(256, end - first)
+            move(
+                view, image, sums.channel + index * sums.width, sums.width, first, count, source, 1, sums.step
+            )
         first += 256
 
 
 @kernel
-def slid(w: Any, first: int, last: int, distance: int) -> Window:
-    """Move the unfinished pixels back over ``distance`` delivered ones, so that the window stays in cache."""
-    start = w.start + -distance * w.step
-    for pixel in range(first, last):
-        fill_rows(start + pixel * w.step, 0, w.start + pixel * w.step, 1, w.width)
-    return Window(start, w.channel, w.slices, w.width, w.step, w.slice_step)
+def first_reached(geometry: Geometry, pixel: int) -> int:
+    """Return the first pixel of the image that taps without offsets reach, from this result pixel on."""
+    down, across = row_of(ResultAxis, geometry.axes, 0), row_of(ResultAxis, geometry.axes, 1)
+    top, height, width = int(geometry.tap_reals[0]), geometry.tap_ints[0], geometry.tap_ints[1]  # of tap 0
+    return min(pixel // across.length * down.stride + top, height) * width
 
 
 @kernel
-def merge(s: Any, g: Any, m: Any, task: int) -> None:
-    """Sum the bands' windows, in order, into one tile of the image's gradient."""
-    tiles = (s.pixels + m.tile - 1) // m.tile
-    image, first = task // tiles, task % tiles * m.tile
-    count = min(m.tile, s.pixels - first)
-    fill_rows(m.rows, s.channels, g.blank, count, s.channels)
-    for slot in range(image * s.bands * s.part_count, (image + 1) * s.bands * s.part_count):
-        w = window_of(s, g, slot, image)
-        low, high = max(g.spans[2 * slot], first), min(g.spans[2 * slot + 1], first + count)
-        for index in range(w.slices if low < high else 0):
-            target = m.rows + ((low - first) * s.channels + w.channel + index * w.width)
-            source = w.start + (index * w.slice_step + low * w.step)
-            add_rows(target, s.channels, source, w.step, high - low, w.width)
-    move(g.image, image, 0, s.channels, first, count, m.rows, 1, s.channels)
+def slide(sums: Accumulator, view: View, image: int, first: int, finished: int, end: int) -> Accumulator:
+    """Flush the pixels from ``first`` to ``finished``, and move those from there to ``end`` into their place.
+
+    So the accumulator stays in the cache. It has a single slice.
+    """
+    initialise(sums, end, finished)
+    flush(sums, view, image, first, finished)
+    start = sums.start + (first - finished) * sums.step
+    for pixel in range(finished, end):
+        fill_rows(start + pixel * sums.step, 0, sums.start + pixel * sums.step, 1, sums.width)
+    return Accumulator(start, sums.initial, sums.channel, sums.slices, sums.width, sums.step, sums.slice_step)
+
+
+@kernel
+def merge(split: Split, gradients: Gradients, job: Merge, task: int) -> None:
+    """Sum the bands' accumulators, in a fixed order, into one tile of the image's gradient::
+
+    d_image[pixel] = initial + sum(accumulator[pixel] for each accumulator that has the pixel)
+    """
+    tiles, channels = (split.pixels + job.tile - 1) // job.tile, split.channels
+    image, first = task // tiles, task % tiles * job.tile
+    pixels, slots = min(job.tile, split.pixels - first), split.bands * split.part_count
+    fill_rows(job.sums, channels, gradients.initial, pixels, channels)
+    for slot in range(image * slots, (image + 1) * slots):
+        band = in_slot(split, gradients, slot, image, gradients.initial)
+        filled = row_of(Range, gradients.filled, slot)
+        low, high = max(filled.first, first), min(filled.end, first + pixels)
+        for index in range(band.slices if low < high else 0):
+            target = job.sums + ((low - first) * channels + band.channel + index * band.width)
+            source = band.start + (index * band.slice_step + low * band.step)
+            add_rows(target, channels, source, band.step, high - low, band.width)
+    move(gradients.image, image, 0, channels, first, pixels, job.sums, 1, channels)

@@ -1,317 +1,338 @@
-"""The deformable engine's kernels. A tile of output pixels goes through one block of channels at a
-time, so its samples never leave the cache and no column buffer exists.
+"""The deformable engine's kernels. ``records`` explains their words.
+
+A tile of result pixels goes through one block of channels at a time, so its samples never leave the cache.
+The plain loops in the docstrings are for one filter, and write a sample as::
+
+    sample(pixel, tap, channel) = sum(coefficient * image[corner, channel] for each corner)
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
-from subpixel.cpu.deformable.accumulators import deliver, prepare, slid, window_of
-from subpixel.cpu.deformable.samples import (
-    all_three,
-    dot,
-    gather,
-    gather_sum,
-    has_matrix,
-    has_positions,
-    has_weights,
-    rank,
-    scatter,
+from subpixel.cpu.deformable import accumulators, samples, taps
+from subpixel.cpu.deformable.accumulators import Accumulator
+from subpixel.cpu.deformable.records import (
+    Block,
+    Deformation,
+    Gradients,
+    Operands,
+    Part,
+    Product,
+    Range,
+    ResultAxis,
+    Run,
+    Sampling,
+    Split,
 )
-from subpixel.cpu.deformable.taps import Image, Upcoming, differentiate, lane_count, locate, locate_both
-from subpixel.cpu.kernels.bridge import kernel, pointer_at
+from subpixel.cpu.deformable.samples import has_matrix, has_positions, has_weights, rank
+from subpixel.cpu.kernels.bridge import kernel, pointer_at, row_of
 from subpixel.cpu.kernels.copy import add_rows, address_of, clear, fill_rows, real_size
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width, whole_blocks
-from subpixel.cpu.records import View
+from subpixel.cpu.records import Reals, View
+
+
+class Tile(NamedTuple):
+    """Successive pixels of one result image."""
+
+    image: int
+    first: int
+    pixels: int
 
 
 @kernel
-def _set_origins(p: Any, first: int, count: int) -> None:
-    inner = p.problem.pixels  # from one index of the axis to the next
-    for axis in range(rank()):
-        length, stride = p.problem.axes[2 * axis], p.problem.axes[2 * axis + 1]
+def forward(plan: Sampling, operands: Operands, task: int) -> None:
+    """Compute one tile of the result::
+
+    result[pixel] = bias
+    for pixel, tap, channel:
+        for output:  # of a matrix; depthwise weights and sums have only output = channel
+            result[pixel, output] += weight[output, channel, tap] * sample(pixel, tap, channel)
+    """
+    geometry, tiling, own = plan
+    image, first = task // tiling.tiles, task % tiling.tiles * tiling.tile
+    pixels, filters = min(tiling.tile, geometry.pixels - first), Range(0, geometry.filters)
+    tile, has_bias = Tile(image, first, pixels), operands.bias.address != 0
+    _set_origins(plan, tile)
+    _move_planes(plan, operands.deformation, tile, Range(0, geometry.groups))
+    if has_bias:
+        _move_result(plan, operands.bias, Tile(0, 0, 1), filters)
+        fill_rows(own.result, tiling.output_step, own.result, pixels, geometry.filters * tiling.padded)
+    start = operands.image + image * operands.image_stride
+    source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
+    next_positions = _to_prefetch(operands.deformation.positions, image, first + pixels)
+    next_mask = _to_prefetch(operands.deformation.mask, image, first + pixels)
+    located = -1  # the group whose corners the tap table holds
+    for number in range(tiling.block_count):
+        block = row_of(Block, tiling.blocks, number)
+        for index in range(block.first_run, block.end_run):
+            run = row_of(Run, tiling.runs, index)
+            if run.group != located:
+                located = run.group
+                taps.locate(plan, located, pixels, source, next_positions, next_mask)
+            if has_matrix():
+                samples.gather(plan, run, pixels, operands.weights)
+            else:
+                samples.gather_sum(plan, run, pixels, operands.weights, has_bias)
+        for index in range(block.first_product, block.end_product if has_matrix() else 0):
+            product = row_of(Product, tiling.products, index)
+            depth, left = product.channels * geometry.taps, own.columns + product.first_column
+            result = Matrix(own.result + product.filter * tiling.padded, tiling.output_step, panel_width())
+            right = Matrix(
+                operands.weights + product.packed, tiling.panel, whole_blocks(depth) * tiling.panel
+            )
+            adds = has_bias or product.first_channel > 0
+            multiply(result, left, tiling.column_step, right, pixels, geometry.outputs, depth, adds)
+    outputs = geometry.filters * geometry.outputs
+    if has_matrix() and geometry.outputs < 4 < outputs:
+        _close_gaps(plan, pixels)
+        move(operands.result, image, 0, outputs, first, pixels, own.result, 1, tiling.output_step)
+    else:
+        _move_result(plan, operands.result, tile, filters)
+
+
+@kernel
+def columns(plan: Sampling, operands: Operands, task: int) -> None:
+    """Write one block of one tile's samples for ``unpacked.multiply``. The block is a single product::
+
+    for pixel, tap, channel:
+        result[pixel, channel, tap] = sample(pixel, tap, channel)
+    """
+    geometry, tiling, own = plan
+    number, tile = task % tiling.block_count, task // tiling.block_count
+    image, first = tile // tiling.tiles, tile % tiling.tiles * tiling.tile
+    pixels, result = min(tiling.tile, geometry.pixels - first), operands.result
+    block, product = row_of(Block, tiling.blocks, number), row_of(Product, tiling.products, number)
+    first_run, last_run = (
+        row_of(Run, tiling.runs, block.first_run),
+        row_of(Run, tiling.runs, block.end_run - 1),
+    )
+    _set_origins(plan, Tile(image, first, pixels))
+    _move_planes(
+        plan, operands.deformation, Tile(image, first, pixels), Range(first_run.group, last_run.group + 1)
+    )
+    start = operands.image + image * operands.image_stride
+    source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
+    fetched = _to_prefetch(operands.deformation.positions, image, first)  # the next task is in this tile too
+    for index in range(block.first_run, block.end_run):
+        run = row_of(Run, tiling.runs, index)
+        taps.locate(plan, run.group, pixels, source, fetched, fetched)
+        samples.gather(plan, run, pixels, operands.weights)
+    channel, channels = product.first_channel, product.channels
+    for index in range(pixels):
+        pixel, row = image * geometry.pixels + first + index, own.columns + index * tiling.column_step
+        move(result, pixel, channel, channels, 0, geometry.taps, row, 1, channels)
+        if number == tiling.block_count - 1:  # the product reads whole vectors, and must find zeros
+            written = pointer_at(result.address + pixel * result.image, row)
+            clear(written + (channel + channels) * geometry.taps, 16)
+
+
+@kernel
+def backward(plan: Sampling, operands: Operands, split: Split, gradients: Gradients, task: int) -> None:
+    """Compute the gradients that are wanted, over one team's bands and one part of the channels::
+
+        for pixel, tap, channel:
+            d_sample = sum(weight[output, channel, tap] * d_result[pixel, output] for each output)
+            d_weight[:, channel, tap] += d_result[pixel, :] * sample(pixel, tap, channel)  # gather
+            for corner, coefficient:
+                d_image[corner, channel] += coefficient * d_sample  # scatter
+                d_coefficient += image[corner, channel] * d_sample  # dot
+
+    The gradients of the positions and the mask follow from those of the coefficients.
+    """
+    geometry, tiling, own = plan
+    number, team = task % split.part_count, task // split.part_count
+    part, sums = row_of(Part, split.parts, number), gradients.weights + team * split.packed_size
+    channel, last = part.first_channel, part.end_channel - 1
+    groups = Range(channel // split.group_channels, last // split.group_channels + 1)
+    filters = Range(channel // split.filter_channels, last // split.filter_channels + 1)
+    if gradients.wants_weights and has_matrix():
+        clear(sums + part.first_weight, part.end_weight - part.first_weight)
+    elif gradients.wants_weights:
+        fill_rows(sums + channel, tiling.output_step, own.zeros, geometry.taps, last + 1 - channel)
+    wants_image, is_whole = gradients.image.address != 0, split.bands == 1  # a whole image needs no merging
+    initial = gradients.initial if is_whole else own.zeros
+    slides = wants_image and is_whole and not has_positions() and not gradients.in_place
+
+    job = team  # numbers the bands of all images
+    while job < split.images * split.bands:
+        image, band = job // split.bands, job % split.bands
+        slot = task if is_whole else job * split.part_count + number
+        accumulator = accumulators.in_slot(split, gradients, slot, image, initial)
+        flushed, filled = 0, Range(0, 0)  # the pixels that have left the accumulator, and that have a value
+        own.touched[0], own.touched[1] = Range(0 if slides else split.pixels, 0)
+        for index in range(band * tiling.tiles // split.bands, (band + 1) * tiling.tiles // split.bands):
+            first = index * tiling.tile
+            tile = Tile(image, first, min(tiling.tile, geometry.pixels - first))
+            finished = accumulators.first_reached(geometry, first) if slides else 0
+            if finished > flushed:
+                accumulator = accumulators.slide(
+                    accumulator, gradients.image, image, flushed, finished, filled.end
+                )
+                flushed, filled = finished, Range(filled.first, max(filled.end, finished))
+                own.touched[1] = filled.end
+            _set_origins(plan, tile)
+            _move_planes(plan, operands.deformation, tile, groups)
+            _move_result(plan, operands.result, tile, filters)
+            filled = _backward_tile(plan, operands, split, gradients, part, tile, sums, accumulator, filled)
+            copy = Tile(image + number * gradients.part_images, first, tile.pixels)
+            _move_planes(plan, gradients.deformation, copy, groups)
+        if wants_image and is_whole:
+            accumulators.initialise(accumulator, 0, filled.first)
+            accumulators.initialise(accumulator, filled.end, split.pixels)
+            accumulators.flush(
+                accumulator, gradients.image, image, flushed, 0 if gradients.in_place else split.pixels
+            )
+        elif wants_image:
+            gradients.filled[2 * slot], gradients.filled[2 * slot + 1] = filled
+        job += split.teams
+
+
+@kernel
+def _backward_tile(
+    plan: Sampling,
+    operands: Operands,
+    split: Split,
+    gradients: Gradients,
+    part: Part,
+    tile: Tile,
+    sums: Reals,
+    accumulator: Accumulator,
+    filled: Range,
+) -> Range:
+    """Add a tile's gradients to the accumulator and the weights' sums, and put the others in ``own.planes``.
+
+    Returns ``filled``, widened by the pixels of the accumulator that this tile was the first to touch.
+    """
+    geometry, tiling, own = plan
+    pixels, weights, channel = tile.pixels, operands.weights, part.first_channel
+    wants_image, wants_weights = gradients.image.address != 0, gradients.wants_weights
+    wants_dots = (gradients.deformation.positions.address | gradients.deformation.mask.address) != 0
+    wants_all = has_positions() and wants_image and wants_dots and (wants_weights or not has_weights())
+    start = operands.image + tile.image * operands.image_stride
+    source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
+    start = address_of(accumulator.start + -channel * tiling.channel_step) * wants_image
+    target = taps.Pixels(start, accumulator.step * real_size(), address_of(own.sink))
+    located, touched = -1, row_of(Range, own.touched, 0)
+    for number in range(part.first_block, part.end_block):
+        block = row_of(Block, tiling.blocks, number)
+        if has_matrix() and (wants_image or wants_dots):
+            _sample_gradients(plan, weights, block, pixels)
+        for index in range(block.first_run, block.end_run):
+            run = row_of(Run, tiling.runs, index)
+            if run.group != located:
+                located = run.group
+                taps.locate_both(plan, located, pixels, source, target)
+                if wants_image and touched.first < touched.end:
+                    if filled.first == filled.end:
+                        filled = Range(touched.first, touched.first)
+                    accumulators.initialise(accumulator, touched.first, filled.first)
+                    accumulators.initialise(accumulator, filled.end, touched.end)
+                    filled = Range(touched.first, touched.end)
+            if wants_all:
+                samples.gather_scatter_dot(plan, run, pixels, weights)
+            else:
+                if wants_image:
+                    samples.scatter(plan, run, pixels, weights)
+                if has_positions() and wants_dots:
+                    samples.dot(plan, run, pixels, weights)
+                if has_weights() and wants_weights:
+                    samples.gather(plan, run, pixels, weights)
+            end = run.first_channel + run.channels
+            if (
+                wants_dots
+                and has_positions()
+                and (end % split.group_channels == 0 or end == part.end_channel)
+            ):
+                taps.differentiate(plan, located, pixels)
+        if has_matrix() and wants_weights:
+            _add_weight_gradients(plan, sums, block, pixels)
+    if wants_weights and not has_matrix():  # summing by tiles keeps rounding errors small
+        step, channels = tiling.output_step, part.end_channel - channel
+        add_rows(sums + channel, step, own.columns + channel, step, geometry.taps, channels)
+        fill_rows(own.columns + channel, step, own.zeros, geometry.taps, channels)
+    return filled
+
+
+@kernel
+def _sample_gradients(plan: Sampling, weights: Reals, block: Block, pixels: int) -> None:
+    """Compute ``own.columns = own.result @ weights.T`` for each product of the block."""
+    geometry, tiling, own = plan
+    for index in range(block.first_product, block.end_product):
+        product = row_of(Product, tiling.products, index)
+        result = Matrix(own.columns + product.first_column, tiling.column_step, panel_width())
+        right = Matrix(weights + product.transposed, panel_width(), geometry.outputs * panel_width())
+        left, depth = own.result + product.filter * tiling.padded, product.channels * geometry.taps
+        multiply(result, left, tiling.output_step, right, pixels, depth, geometry.outputs, False)
+
+
+@kernel
+def _add_weight_gradients(plan: Sampling, sums: Reals, block: Block, pixels: int) -> None:
+    """Compute ``sums += own.columns.T @ own.result`` for each product of the block."""
+    geometry, tiling, own = plan
+    for index in range(block.first_product, block.end_product):
+        product = row_of(Product, tiling.products, index)
+        left, depth = own.columns + product.first_column, product.channels * geometry.taps
+        result = Matrix(sums + product.packed, tiling.panel, whole_blocks(depth) * tiling.panel)
+        right = Matrix(own.result + product.filter * tiling.padded, tiling.output_step, panel_width())
+        add_transposed_product(result, left, tiling.column_step, right, depth, geometry.outputs, pixels)
+
+
+@kernel
+def _set_origins(plan: Sampling, tile: Tile) -> None:
+    """Fill ``own.origins`` with each pixel's index times the stride. Lanes beyond the tile lie outside."""
+    inner, step = plan.geometry.pixels, plan.tiling.plane_step  # `inner` pixels share an index on the axis
+    for number in range(rank()):
+        axis = row_of(ResultAxis, plan.geometry.axes, number)
+        length, stride = axis.length, axis.stride
         inner //= length
-        index, left = first // inner % length, inner - first % inner
-        for pixel in range(p.tiling.plane_step):
-            p.own.origins[axis * p.tiling.plane_step + pixel] = index * stride if pixel < count else -math.inf
+        index, left = tile.first // inner % length, inner - tile.first % inner
+        for pixel in range(step):
+            plan.own.origins[number * step + pixel] = index * stride if pixel < tile.pixels else -math.inf
             left -= 1
             if left == 0:
                 index, left = index + 1 if index + 1 < length else 0, inner
 
 
 @kernel
-def _move_planes(
-    p: Any,
-    positions: Any,
-    mask: Any,
-    term_stride: int,
-    image: int,
-    first: int,
-    count: int,
-    low: int,
-    high: int,
-) -> None:
-    """Read the positions and mask of the groups from ``low`` to ``high``, or write their gradients."""
-    plane, planes, step = low * p.problem.taps, (high - low) * p.problem.taps, p.tiling.plane_step
+def _move_planes(plan: Sampling, deformation: Deformation, tile: Tile, groups: Range) -> None:
+    """Read these groups' positions and mask into ``own.planes``, or write their gradients from there."""
+    (positions, mask, term_stride), geometry, step = deformation, plan.geometry, plan.tiling.plane_step
+    plane, planes = groups.first * geometry.taps, (groups.end - groups.first) * geometry.taps
     if positions.address:
-        tile = p.own.planes + rank() * plane * step
-        move(positions, image, rank() * plane, rank() * planes, first, count, tile, step, 1)
-    for term in range(p.problem.terms if mask.address else 0):
+        buffer = plan.own.planes + rank() * plane * step
+        move(positions, tile.image, rank() * plane, rank() * planes, tile.first, tile.pixels, buffer, step, 1)
+    for term in range(geometry.terms if mask.address else 0):
         view = View(mask.address + term * term_stride, mask.mover, mask.image, mask.channel, mask.pixel)
-        tile = p.own.planes + ((rank() + term) * p.problem.groups * p.problem.taps + plane) * step
-        move(view, image, plane, planes, first, count, tile, step, 1)
+        buffer = plan.own.planes + ((rank() + term) * geometry.groups * geometry.taps + plane) * step
+        move(view, tile.image, plane, planes, tile.first, tile.pixels, buffer, step, 1)
 
 
 @kernel
-def _move_rows(p: Any, view: Any, image: int, first: int, count: int, low: int, high: int) -> None:
-    """Read or write the outputs of the filters from ``low`` to ``high``."""
-    together = high - low if p.problem.outputs == p.tiling.padded else 1
-    while low < high:
-        tile = p.own.rows + low * p.tiling.padded
-        move(
-            view,
-            image,
-            low * p.problem.outputs,
-            together * p.problem.outputs,
-            first,
-            count,
-            tile,
-            1,
-            p.tiling.output_step,
-        )
-        low += together
+def _move_result(plan: Sampling, view: View, tile: Tile, filters: Range) -> None:
+    """Read these filters' outputs into ``own.result``, or write them from there."""
+    outputs, padded, step = plan.geometry.outputs, plan.tiling.padded, plan.tiling.output_step
+    index, together = filters.first, filters.end - filters.first if outputs == padded else 1
+    while index < filters.end:
+        buffer = plan.own.result + index * padded
+        move(view, tile.image, index * outputs, together * outputs, tile.first, tile.pixels, buffer, 1, step)
+        index += together
 
 
 @kernel
-def _close_gaps(p: Any, count: int) -> None:
-    """Filters with so few outputs would each be moved one value at a time."""
-    for index in range(1, p.problem.filters):
-        for output in range(p.problem.outputs):
-            source, target = (
-                p.own.rows + (index * p.tiling.padded + output),
-                p.own.rows + (index * p.problem.outputs + output),
-            )
-            for pixel in range(count):
-                target[pixel * p.tiling.output_step] = source[pixel * p.tiling.output_step]
+def _close_gaps(plan: Sampling, pixels: int) -> None:
+    """Remove the padding from ``own.result``, or tiny filters would be written one value at a time."""
+    geometry, tiling, own = plan
+    for index in range(1, geometry.filters):
+        for output in range(geometry.outputs):
+            source = own.result + (index * tiling.padded + output)
+            target = own.result + (index * geometry.outputs + output)
+            for pixel in range(pixels):
+                target[pixel * tiling.output_step] = source[pixel * tiling.output_step]
 
 
 @kernel
-def _upcoming(view: Any, image: int, first: int) -> Upcoming:
-    start = view.address + image * view.image + first * view.pixel
-    return Upcoming(
-        start, view.channel if view.pixel <= view.channel else lane_count() * view.channel, view.pixel
-    )
-
-
-@kernel
-def forward(p: Any, d: Any, task: int) -> None:
-    image, first = task // p.tiling.tiles, task % p.tiling.tiles * p.tiling.tile
-    count = min(p.tiling.tile, p.problem.pixels - first)
-    _set_origins(p, first, count)
-    _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, 0, p.problem.groups)
-    biased = d.bias.address != 0
-    if biased:
-        _move_rows(p, d.bias, 0, 0, 1, 0, p.problem.filters)
-        fill_rows(p.own.rows, p.tiling.output_step, p.own.rows, count, p.problem.filters * p.tiling.padded)
-    located, source = -1, Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
-    positions, mask = _upcoming(d.positions, image, first + count), _upcoming(d.mask, image, first + count)
-    for block in range(p.tiling.block_count):
-        for index in range(p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]):
-            run = p.tiling.runs + 5 * index
-            if run[0] != located:
-                located = run[0]
-                locate(p, located, count, source, positions, mask)
-            if has_matrix():
-                gather(p, run, count, d.weights)
-            else:
-                gather_sum(p, run, count, d.weights, biased)
-        for index in range(
-            p.tiling.blocks[2 * block + 1], p.tiling.blocks[2 * block + 3] if has_matrix() else 0
-        ):
-            product = p.tiling.products + 6 * index
-            depth = product[2] * p.problem.taps
-            result = Matrix(p.own.rows + product[0] * p.tiling.padded, p.tiling.output_step, panel_width())
-            weights = Matrix(d.weights + product[4], p.tiling.panel, whole_blocks(depth) * p.tiling.panel)
-            add = biased or product[1] > 0
-            multiply(
-                result,
-                p.own.columns + product[3],
-                p.tiling.column_step,
-                weights,
-                count,
-                p.problem.outputs,
-                depth,
-                add,
-            )
-    if has_matrix() and p.problem.outputs < 4 < p.problem.filters * p.problem.outputs:
-        _close_gaps(p, count)
-        move(
-            d.rows,
-            image,
-            0,
-            p.problem.filters * p.problem.outputs,
-            first,
-            count,
-            p.own.rows,
-            1,
-            p.tiling.output_step,
-        )
-    else:
-        _move_rows(p, d.rows, image, first, count, 0, p.problem.filters)
-
-
-@kernel
-def columns(p: Any, d: Any, task: int) -> None:
-    """Write one block of one tile's samples to ``d.rows``, for ``cpu.lean``. There is one filter."""
-    block, tile = task % p.tiling.block_count, task // p.tiling.block_count
-    image, first = tile // p.tiling.tiles, tile % p.tiling.tiles * p.tiling.tile
-    count, product = min(p.tiling.tile, p.problem.pixels - first), p.tiling.products + 6 * block
-    low, high = p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]
-    _set_origins(p, first, count)
-    groups = p.tiling.runs[5 * low], p.tiling.runs[5 * high - 5] + 1
-    _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, groups[0], groups[1])
-    source = Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
-    here = _upcoming(d.positions, image, first)
-    for index in range(low, high):
-        locate(p, p.tiling.runs[5 * index], count, source, here, here)
-        gather(p, p.tiling.runs + 5 * index, count, d.weights)
-    for index in range(count):
-        pixel, samples = (
-            image * p.problem.pixels + first + index,
-            p.own.columns + index * p.tiling.column_step,
-        )
-        move(d.rows, pixel, product[1], product[2], 0, p.problem.taps, samples, 1, product[2])
-        if block == p.tiling.block_count - 1:
-            clear(
-                pointer_at(d.rows.address + pixel * d.rows.image, samples)
-                + (product[1] + product[2]) * p.problem.taps,
-                16,
-            )
-
-
-@kernel
-def _column_gradients(p: Any, weights: Any, block: int, count: int) -> None:
-    for index in range(p.tiling.blocks[2 * block + 1], p.tiling.blocks[2 * block + 3]):
-        product = p.tiling.products + 6 * index
-        result = Matrix(p.own.columns + product[3], p.tiling.column_step, panel_width())
-        transposed = Matrix(weights + product[5], panel_width(), p.problem.outputs * panel_width())
-        rows, depth = p.own.rows + product[0] * p.tiling.padded, product[2] * p.problem.taps
-        multiply(result, rows, p.tiling.output_step, transposed, count, depth, p.problem.outputs, False)
-
-
-@kernel
-def _add_weight_gradients(p: Any, sums: Any, block: int, count: int) -> None:
-    for index in range(p.tiling.blocks[2 * block + 1], p.tiling.blocks[2 * block + 3]):
-        product = p.tiling.products + 6 * index
-        depth = product[2] * p.problem.taps
-        result = Matrix(sums + product[4], p.tiling.panel, whole_blocks(depth) * p.tiling.panel)
-        grad = Matrix(p.own.rows + product[0] * p.tiling.padded, p.tiling.output_step, panel_width())
-        add_transposed_product(
-            result, p.own.columns + product[3], p.tiling.column_step, grad, depth, p.problem.outputs, count
-        )
-
-
-@kernel
-def backward(p: Any, d: Any, s: Any, g: Any, task: int) -> None:
-    """One team's bands, for one part of the channels."""
-    part, team = task % s.part_count, task // s.part_count
-    bounds = s.parts + 3 * part
-    channel, channels = bounds[1], bounds[4] - bounds[1]
-    low_group, high_group = channel // s.group_channels, (bounds[4] - 1) // s.group_channels + 1
-    low_filter, high_filter = channel // s.filter_channels, (bounds[4] - 1) // s.filter_channels + 1
-    wants_image, wants_dots = g.image.address != 0, (g.positions.address | g.mask.address) != 0
-    sums = g.weights + team * s.packed_size
-    if g.wants_weights and has_matrix():
-        clear(sums + bounds[2], bounds[5] - bounds[2])
-    elif g.wants_weights:
-        fill_rows(sums + channel, p.tiling.output_step, p.own.zeros, p.problem.taps, channels)
-    alone = s.bands == 1  # then this task finishes its images itself
-    blank = g.blank if alone else p.own.zeros
-    slides = wants_image and alone and not has_positions() and not g.in_place
-
-    job = team
-    while job < s.images * s.bands:
-        image, band = job // s.bands, job % s.bands
-        slot = task if alone else job * s.part_count + part
-        window = window_of(s, g, slot, image)
-        source = Image(d.image + image * d.image_stride, d.pixel_stride, address_of(p.own.zeros))
-        done = low = high = 0  # pixels before `done` are delivered; from `low` to `high` they are prepared
-        p.own.span[0], p.own.span[1] = 0 if slides else s.pixels, 0
-        for tile in range(band * p.tiling.tiles // s.bands, (band + 1) * p.tiling.tiles // s.bands):
-            first = tile * p.tiling.tile
-            count = min(p.tiling.tile, p.problem.pixels - first)
-            if slides:  # without offsets, no later tile reaches above this one's first tap
-                reached = (
-                    min(
-                        first // p.problem.axes[2] * p.problem.axes[1] + int(p.problem.tap_reals[0]),
-                        p.problem.tap_ints[0],
-                    )
-                    * p.problem.tap_ints[1]
-                )
-                if reached > done:
-                    prepare(window, blank, high, reached)
-                    p.own.span[1] = high = max(high, reached)
-                    deliver(window, g.image, image, done, reached)
-                    window, done = slid(window, reached, high, reached - done), reached
-            origin = address_of(window.start + -channel * p.tiling.channel_step) * wants_image
-            target = Image(origin, window.step * real_size(), address_of(p.own.dump))
-
-            _set_origins(p, first, count)
-            _move_planes(p, d.positions, d.mask, d.mask_term, image, first, count, low_group, high_group)
-            _move_rows(p, d.rows, image, first, count, low_filter, high_filter)
-            located = -1
-            for block in range(bounds[0], bounds[3]):
-                if has_matrix() and (wants_image or wants_dots):
-                    _column_gradients(p, d.weights, block, count)
-                for index in range(p.tiling.blocks[2 * block], p.tiling.blocks[2 * block + 2]):
-                    run = p.tiling.runs + 5 * index
-                    if run[0] != located:
-                        located = run[0]
-                        locate_both(p, located, count, source, target)
-                        if wants_image and p.own.span[0] < p.own.span[1]:
-                            if low == high:
-                                low = high = p.own.span[0]
-                            prepare(window, blank, p.own.span[0], low)
-                            prepare(window, blank, high, p.own.span[1])
-                            low, high = p.own.span[0], p.own.span[1]
-                    if (
-                        has_positions()
-                        and wants_image
-                        and wants_dots
-                        and (g.wants_weights or not has_weights())
-                    ):
-                        all_three(p, run, count, d.weights)
-                    else:
-                        if wants_image:
-                            scatter(p, run, count, d.weights)
-                        if has_positions() and wants_dots:
-                            dot(p, run, count, d.weights)
-                        if has_weights() and g.wants_weights:
-                            gather(p, run, count, d.weights)
-                    end = run[1] + run[2]
-                    if wants_dots and has_positions() and (end % s.group_channels == 0 or end == bounds[4]):
-                        differentiate(p, located, count)
-                if has_matrix() and g.wants_weights:
-                    _add_weight_gradients(p, sums, block, count)
-            if g.wants_weights and not has_matrix():  # summing by tiles keeps rounding errors small
-                add_rows(
-                    sums + channel,
-                    p.tiling.output_step,
-                    p.own.columns + channel,
-                    p.tiling.output_step,
-                    p.problem.taps,
-                    channels,
-                )
-                fill_rows(
-                    p.own.columns + channel, p.tiling.output_step, p.own.zeros, p.problem.taps, channels
-                )
-            copy = image + part * g.part_images
-            _move_planes(p, g.positions, g.mask, g.mask_term, copy, first, count, low_group, high_group)
-
-        if wants_image and alone:
-            prepare(window, blank, 0, low)
-            prepare(window, blank, high, s.pixels)
-            deliver(window, g.image, image, done, 0 if g.in_place else s.pixels)
-        elif wants_image:
-            g.spans[2 * slot], g.spans[2 * slot + 1] = low, high
-        job += s.teams
+def _to_prefetch(view: View, image: int, first: int) -> taps.Prefetch:
+    """Describe the tile of ``view`` that starts at pixel ``first``."""
+    plane = view.channel if view.pixel <= view.channel else taps.lane_count() * view.channel
+    return taps.Prefetch(view.address + image * view.image + first * view.pixel, plane, view.pixel)

@@ -12,7 +12,7 @@ import numpy as np
 from subpixel.core.borders import EDGE, OPEN, Border
 from subpixel.core.cache import cached
 from subpixel.cpu import isa, memory, views
-from subpixel.cpu.deformable.records import Buffers, Geometry, Sampling, Split, Tiling, Traits
+from subpixel.cpu.deformable.records import Buffers, Geometry, Product, Run, Sampling, Split, Tiling, Traits
 from subpixel.cpu.work import Private
 
 # By rank. A sample in a volume has so many corners that wider runs and 32-bit tables always pay.
@@ -115,12 +115,12 @@ class Plan(NamedTuple):
     transposed_size: int
     panel_size: int  # of the deepest product
     product_count: int
-    cuts: np.ndarray  # where parts may start or end: block, channel, packed offset
+    cuts: np.ndarray  # where a Part may start or end: block, channel, packed weight
     tables: tuple[np.ndarray, ...]  # what the record points to
 
 
 def extent(problem: Problem) -> float:
-    """How far coordinates reach at zero offset. The kernels hold them in 32 bits."""
+    """Return how far coordinates reach at zero offset. The kernels hold them in 32 bits."""
     longest = problem.taps.longest
     if longest > _LONGEST:
         raise ValueError(f"input may be at most {_LONGEST} pixels long on each axis, got {longest}")
@@ -141,7 +141,7 @@ def convolution(
     terms: int = 0,
     border: Border = EDGE,
 ) -> tuple[Problem, float]:
-    """The engine's problem for these shapes, and how far its coordinates reach."""
+    """Return the engine's problem for these shapes, and how far its coordinates reach."""
     (images, channels), filters = image[:2], image[1] // weight[1]
     taps = Window(image[2:], weight[2:], dilation, padding[::2], (0,) * len(size))
     traits = Traits("depthwise" if weight[0] == channels == filters else "matrix", corners)
@@ -157,7 +157,7 @@ def _round_up(value: _Sizes, unit: int) -> _Sizes:
 
 
 def _blocks(problem: Problem) -> np.ndarray:
-    """The first channel of each block, which is part of one filter or group, or several whole filters."""
+    """Find the first channel of each block. It is part of one filter or group, or several whole filters."""
     channels, taps = problem.channels, problem.taps.number
     if problem.traits.mixing != "matrix":
         unit, most = channels // problem.groups, 128
@@ -177,7 +177,7 @@ def _cut(starts: np.ndarray, unit: int, channels: int) -> tuple[np.ndarray, np.n
 
 
 def _slice(problem: Problem, widths: np.ndarray) -> int:
-    """The width of narrow runs, if copying the image into one slice a run pays; else 0.
+    """Return the width of narrow runs, if copying the image into one slice a run pays; else 0.
 
     A narrow run reads a small part of each pixel, and so uses a small part of the cache's sets.
     """
@@ -189,7 +189,7 @@ def _slice(problem: Problem, widths: np.ndarray) -> int:
 
 
 def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
-    """Equal tiles that fit the cache, and enough of them to go round the threads evenly."""
+    """Choose equal tiles that fit the cache, and enough of them to go round the threads evenly."""
     pixels, rows = math.prod(problem.size), isa.current().block_rows
     heavy = problem.traits.mixing == "matrix" and problem.outputs >= 128  # weights stream once a tile
     most = _TILE if heavy or pixel_bytes * _TILE <= _TILE_BYTES else _TILE // 2
@@ -203,84 +203,111 @@ def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
     return _round_up(-(-pixels // tiles), rows)
 
 
-@cached
-def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
-    target, size, taps = isa.current(), real.itemsize, problem.taps.number
-    lanes, matrix = target.lanes(size), problem.traits.mixing == "matrix"
-    wide = target.block_vectors * lanes
-    padded = _round_up(problem.outputs, lanes) if matrix else 1
-    panel, output_step = min(padded, wide), memory.unaliased(problem.filters * padded)
-    filter_channels, group_channels = problem.channels // problem.filters, problem.channels // problem.groups
+class _Channels(NamedTuple):
+    """How the channels are cut up. The first three fields are the tables of ``Tiling``."""
 
-    # Filters cut the blocks into products, and groups cut those into runs. With one tap, columns go on.
-    starts, channels = _blocks(problem), problem.channels
+    blocks: np.ndarray
+    runs: np.ndarray
+    products: np.ndarray
+    cuts: np.ndarray
+    slice: int
+    packed_size: int
+    transposed_size: int
+    deepest: int  # the most rows that a product's packed weights have
+    columns: int  # of the widest block
+
+
+def _table(row: type[NamedTuple], **columns: np.ndarray) -> np.ndarray:
+    return np.stack([columns[name] for name in row._fields], 1, dtype=np.int64)
+
+
+def _ranges(bounds: np.ndarray) -> np.ndarray:
+    """Follow each row by the next, so that where things start is followed by where they end."""
+    return np.concatenate([bounds[:-1], bounds[1:]], 1, dtype=np.int64)
+
+
+def _cut_channels(problem: Problem, wide: int, packed_width: int) -> _Channels:
+    """Filters cut the blocks into products, and groups cut those into runs. With one tap, columns go on."""
+    starts, channels, taps = _blocks(problem), problem.channels, problem.taps.number
+    matrix = problem.traits.mixing == "matrix"
+    filter_channels, group_channels = channels // problem.filters, channels // problem.groups
     lows, counts = _cut(starts, filter_channels if matrix else channels, channels)
     firsts, widths = _cut(lows if taps > 1 else starts, group_channels, channels)
     offsets = (lows - starts[starts.searchsorted(lows, "right") - 1]) * taps  # each product's first column
     owners, depths = lows.searchsorted(firsts, "right") - 1, counts * taps * matrix
-    runs = firsts // group_channels, firsts, widths, offsets[owners] + firsts - lows[owners], counts[owners]
-    heights, bounds = _round_up(depths, target.block_rows), np.append(starts, channels)
-    plain = np.append(0, heights.cumsum()) * _round_up(padded, panel)
-    turned = np.append(0, _round_up(depths, wide).cumsum()) * problem.outputs
-    products = lows // filter_channels, lows % filter_channels, counts, offsets, plain[:-1], turned[:-1]
-    blocks = firsts.searchsorted(bounds), lows.searchsorted(bounds)
-    cuts = np.stack([np.arange(len(bounds)), bounds, plain[blocks[1]]], 1, dtype=np.int64)
+    heights, bounds = _round_up(depths, isa.current().block_rows), np.append(starts, channels)
+    packed = np.append(0, heights.cumsum()) * packed_width
+    transposed = np.append(0, _round_up(depths, wide).cumsum()) * problem.outputs
+    runs = _table(
+        Run, group=firsts // group_channels, first_channel=firsts, channels=widths,
+        first_column=offsets[owners] + firsts - lows[owners], tap_step=counts[owners],
+    )  # fmt: skip
+    products = _table(
+        Product, filter=lows // filter_channels, first_channel=lows % filter_channels, channels=counts,
+        first_column=offsets, packed=packed[:-1], transposed=transposed[:-1],
+    )  # fmt: skip
+    first_products = lows.searchsorted(bounds)
+    blocks = _ranges(np.stack([firsts.searchsorted(bounds), first_products], 1))
+    cuts = np.stack([np.arange(len(bounds)), bounds, packed[first_products]], 1, dtype=np.int64)
     cuts = cuts if problem.groups == 1 else cuts[bounds % group_channels == 0]
-    packed, transposed, deepest, columns = (int(x.max()) for x in (plain, turned, heights, offsets + depths))
-    if problem.traits.mixing == "depthwise":
-        packed = taps * output_step
+    sizes = (int(x.max()) for x in (packed, transposed, heights, offsets + depths))
+    return _Channels(blocks, runs, products, cuts, _slice(problem, widths), *sizes)
 
-    corners, pixels = problem.traits.corners, math.prod(problem.size)
-    planes = (problem.traits.rank + problem.terms) * problem.groups * taps if corners > 1 else 0
-    column_step = memory.unaliased(columns + 16) if matrix else 0  # products run over by less than a vector
-    useful = (
-        lanes if matrix else min(lanes, 8)
-    )  # gathering is bound by its loads, which wider vectors hardly help
-    work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // useful
-    workers = views.workers(
-        threads, work + backward * problem.images * problem.image_pixels * problem.channels // 4
-    )
-    tile = _tile(problem, (planes + column_step + output_step) * size + taps * corners * (8 + size), workers)
-    plane_step = _round_up(tile, 16)
-    table = taps * corners * plane_step
 
-    border = problem.border
+def _geometry(problem: Problem, real: np.dtype) -> tuple[Geometry, tuple[np.ndarray, ...]]:
+    """Return the record, and the tables that it points to."""
+    border, rank, taps = problem.border, problem.traits.rank, problem.taps.number
     lowest = border.low if border.includes_low else np.nextafter(real.type(border.low), real.type(np.inf))
-    rank = problem.traits.rank
     reals, ints = np.full((taps, 3 * rank + 1), lowest, real), np.empty((taps, rank + 1), np.int64)
     problem.taps.fill(reals[:, :-1].reshape(taps, 3, rank), ints)
-    tables = (
-        reals,
-        ints,
-        np.array([*zip(problem.size, problem.stride, strict=True)], np.int64),
-        *[np.stack(fields, 1, dtype=np.int64) for fields in (blocks, runs, products)],
-    )
-    tap_reals, tap_ints, axes, block_table, run_table, product_table = map(memory.address, tables)
-    width, own = _slice(problem, widths), Private()
+    axes = np.array([*zip(problem.size, problem.stride, strict=True)], np.int64)
     geometry = Geometry(
-        pixels=pixels,
-        axes=axes,
+        pixels=math.prod(problem.size),
+        axes=memory.address(axes),
         taps=taps,
         groups=problem.groups,
         terms=problem.terms,
         x_first=int(problem.x_first),
-        edge=int(border.clamps),
-        tap_reals=tap_reals,
-        tap_ints=tap_ints,
+        clamps=int(border.clamps),
+        tap_reals=memory.address(reals),
+        tap_ints=memory.address(ints),
         filters=problem.filters,
         outputs=problem.outputs,
     )
+    return geometry, (reals, ints, axes)
+
+
+@cached
+def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
+    """Choose the tile and the number of workers, and lay out each worker's buffers."""
+    geometry, tables = _geometry(problem, real)
+    target, size, taps, pixels = isa.current(), real.itemsize, geometry.taps, geometry.pixels
+    lanes, matrix, corners = target.lanes(size), problem.traits.mixing == "matrix", problem.traits.corners
+    wide, padded = target.block_vectors * lanes, _round_up(problem.outputs, lanes) if matrix else 1
+    panel, output_step = min(padded, wide), memory.unaliased(problem.filters * padded)
+    cut = _cut_channels(problem, wide, _round_up(padded, panel))
+    packed = taps * output_step if problem.traits.mixing == "depthwise" else cut.packed_size
+    planes = (problem.traits.rank + problem.terms) * problem.groups * taps if corners > 1 else 0
+    column_step = memory.unaliased(cut.columns + 16) if matrix else 0  # products overrun by under a vector
+
+    useful = lanes if matrix else min(lanes, 8)  # wider vectors hardly help the loads that bound gathering
+    work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // useful
+    work += backward * problem.images * problem.image_pixels * problem.channels // 4
+    workers = views.workers(threads, work)
+    tile = _tile(problem, (planes + column_step + output_step) * size + taps * corners * (8 + size), workers)
+    plane_step = _round_up(tile, 16)
+    table, own = taps * corners * plane_step, Private()
     tiling = Tiling(
         tile=tile,
         tiles=-(-pixels // tile),
-        blocks=block_table,
-        block_count=len(starts),
-        runs=run_table,
-        products=product_table,
+        blocks=memory.address(cut.blocks),
+        block_count=len(cut.blocks),
+        runs=memory.address(cut.runs),
+        products=memory.address(cut.products),
         padded=padded,
         panel=panel,
-        slice=width,
-        channel_step=problem.image_pixels + 1 if width else 1,
+        slice=cut.slice,
+        channel_step=problem.image_pixels + 1 if cut.slice else 1,
         plane_step=plane_step,
         column_step=column_step,
         output_step=output_step,
@@ -289,28 +316,29 @@ def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -
         origins=own.take(problem.traits.rank * plane_step * size),
         planes=own.take(planes * plane_step * size),
         sources=own.take(table * 8),
-        targets=own.take(backward * (not width) * table * 8),
-        shares=own.take(table * size),
+        targets=own.take(backward * (not cut.slice) * table * 8),
+        coefficients=own.take(table * size),
         dots=own.take(backward * table * size),
         columns=own.take((tile * column_step if matrix else backward * packed) * size),
-        rows=own.take(tile * output_step * size),
+        result=own.take(tile * output_step * size),
         zeros=own.take(problem.channels * size),
-        dump=own.take(problem.channels * size),
-        starts=own.take(16),
-        span=own.take(16),
+        sink=own.take(problem.channels * size),
+        bases=own.take(16),
+        touched=own.take(16),
     )
-    record = Sampling(geometry, tiling, buffers)
-    return Plan(record, own.size, workers, packed, transposed, deepest * panel, len(lows), cuts, tables)
+    record, tables = Sampling(geometry, tiling, buffers), (*tables, cut.blocks, cut.runs, cut.products)
+    sizes = packed, cut.transposed_size, cut.deepest * panel
+    return Plan(record, own.size, workers, *sizes, len(cut.products), cut.cuts, tables)
 
 
-class Share(NamedTuple):
+class SplitPlan(NamedTuple):
     record: Split
-    windows: int  # reals in all windows
+    accumulated: int  # reals in all accumulators
     tables: tuple[np.ndarray, ...]
 
 
-def _window(problem: Problem, tiling: Tiling, bands: int) -> tuple[np.ndarray, int]:
-    """The first pixel of each band's window, and the pixels of a window. Offsets may reach any."""
+def _accumulated_pixels(problem: Problem, tiling: Tiling, bands: int) -> tuple[np.ndarray, int]:
+    """Return the first pixel of each band's accumulator, and the pixels of one. Offsets may reach any."""
     taps = problem.taps
     if problem.traits.corners > 1 or not isinstance(taps, Window):
         return np.zeros(bands, np.int64), problem.image_pixels
@@ -326,12 +354,12 @@ def _window(problem: Problem, tiling: Tiling, bands: int) -> tuple[np.ndarray, i
 
 
 @cached
-def share(
+def plan_split(
     problem: Problem, real: np.dtype, threads: int, image: bool, weights: bool, spare: int = 0
-) -> Share:
+) -> SplitPlan:
     """Split a backward pass into bands of pixels and parts of the channels.
 
-    Each band needs its own window of the image's gradient, and each team its own sum of the weights'
+    Each band needs its own accumulator for the image's gradient, and each team its own sum of the weights'
     gradient; parts need neither, but repeat the work on positions. The cheapest split that fits wins.
     It may take ``spare`` more bytes than the images and the threads allow.
     """
@@ -340,20 +368,20 @@ def share(
     matrix = problem.traits.mixing == "matrix"
     image_size, weight_size = image * problem.image_pixels * problem.channels, weights * whole.packed_size
     room = (workers * _THREAD_BYTES + spare) // real.itemsize + images * (
-        image_size + record.problem.pixels * record.problem.outputs
+        image_size + record.geometry.pixels * record.geometry.outputs
     )
-    shared_planes = (problem.groups == 1) * (problem.traits.rank + problem.terms) * record.problem.taps
+    shared_planes = (problem.groups == 1) * (problem.traits.rank + problem.terms) * record.geometry.taps
 
     def cost(bands: int, parts: list[list[int]], teams: int) -> float:
-        """The time that the slowest thread takes, roughly in cycles."""
+        """Estimate the time that the slowest thread takes, in cycles."""
         count, widest = len(parts) - 1, max(b[1] - a[1] for a, b in itertools.pairwise(parts))
-        copies = images * record.problem.pixels * shared_planes * count * (count > 1)
-        windows = (teams if bands == 1 else images * bands) * image_size * widest * count // problem.channels
-        if windows + (teams - 1) * weight_size + copies > room and bands * teams * count > 1:
+        copies = images * record.geometry.pixels * shared_planes * count * (count > 1)
+        sums = (teams if bands == 1 else images * bands) * image_size * widest * count // problem.channels
+        if sums + (teams - 1) * weight_size + copies > room and bands * teams * count > 1:
             return float("inf")
         pixel = (
-            widest * record.problem.taps * (0.5 + matrix * record.tiling.padded / 8)
-            + record.problem.outputs
+            widest * record.geometry.taps * (0.5 + matrix * record.tiling.padded / 8)
+            + record.geometry.outputs
             + 12 * shared_planes
         )
         busiest = -(-images * bands // teams) * -(-record.tiling.tiles // bands) * record.tiling.tile * pixel
@@ -370,9 +398,9 @@ def share(
                     options.append((cost(bands, parts, teams), bands, teams, parts))
     _, bands, teams, parts = min(options)
 
-    table, count = np.array(parts, np.int64), len(parts) - 1
+    table, count = _ranges(np.array(parts)), len(parts) - 1
     step = max(b[1] - a[1] for a, b in itertools.pairwise(parts))
-    firsts, held = _window(problem, record.tiling, bands)
+    firsts, held = _accumulated_pixels(problem, record.tiling, bands)
     split = Split(
         images=images,
         bands=bands,
@@ -383,12 +411,11 @@ def share(
         filter_channels=problem.channels // problem.filters,
         group_channels=problem.channels // problem.groups,
         pixels=problem.image_pixels,
-        held=held + 1,  # with a spare one
-        firsts=memory.address(firsts),
-        widest=step,
+        capacity=held + 1,  # with a spare one
+        first_pixels=memory.address(firsts),
+        part_channels=step,
         slice=record.tiling.slice,
         packed_size=whole.packed_size,
     )
-    return Share(
-        split, image * (teams if bands == 1 else images * bands) * count * split.held * step, (table, firsts)
-    )
+    slots = image * (teams if bands == 1 else images * bands) * count
+    return SplitPlan(split, slots * split.capacity * step, (table, firsts))

@@ -1,6 +1,11 @@
-"""What the deformable engine's planners pass to its kernels."""
+"""What the deformable engine's planners pass to its kernels, and the words that they share.
 
-from typing import NamedTuple
+A *tap* is a place in the convolution's window, and a *sample* is what one tap reads for one result pixel: a
+blend of the *corners* around its position. A *group* of channels shares its positions and mask, and a
+*filter* is a group of channels that shares its weights. A range from ``first`` to ``end`` excludes ``end``.
+"""
+
+from typing import Literal, NamedTuple
 
 from subpixel.cpu.records import Address, Ints, OwnInts, OwnReals, Reals, View
 
@@ -8,25 +13,82 @@ from subpixel.cpu.records import Address, Ints, OwnInts, OwnReals, Reals, View
 class Traits(NamedTuple):
     """Chooses a compiled variant."""
 
-    mixing: str  # what follows the sampling: "matrix", "depthwise" or a plain "sum" over the taps
+    mixing: Literal["matrix", "depthwise", "sum"]  # how the samples of a pixel make its outputs
     corners: int  # 2, 4 or 8 for linear samples along 1, 2 or 3 axes; 1 for taps on an image's whole pixels
-    sliced: bool = False  # the planner decides: see Sampling.slice
+    sliced: bool = False  # the planner decides: see Tiling.slice
 
     @property
     def rank(self) -> int:
         return self.corners.bit_length() - 1 or 2
 
 
-class Geometry(NamedTuple):
-    """What is to be sampled. A *group* is an offset group; a *filter* is a weight group."""
+# ---- The rows of tables, which kernels read with ``bridge.row_of``
 
-    pixels: int  # of one output image
-    axes: Ints  # [axis]: length of the result, stride
+
+class Range(NamedTuple):
+    first: int
+    end: int
+
+
+class ResultAxis(NamedTuple):
+    length: int
+    stride: int  # of the convolution
+
+
+class Block(NamedTuple):
+    """Channels whose samples fit in the cache at once. Groups cut it into runs, and filters into products."""
+
+    first_run: int
+    first_product: int
+    end_run: int
+    end_product: int
+
+
+class Run(NamedTuple):
+    """Adjacent channels of one group, which one tap table serves."""
+
+    group: int
+    first_channel: int
+    channels: int
+    first_column: int
+    tap_step: int  # columns from tap to tap
+
+
+class Product(NamedTuple):
+    """Adjacent channels of one filter, whose samples are multiplied by one matrix of weights."""
+
+    filter: int
+    first_channel: int  # within the filter
+    channels: int
+    first_column: int
+    packed: int  # where that matrix starts among the packed weights,
+    transposed: int  # and among the transposed ones
+
+
+class Part(NamedTuple):
+    """The blocks that one task of a backward pass takes, with their channels and packed weights."""
+
+    first_block: int
+    first_channel: int
+    first_weight: int
+    end_block: int
+    end_channel: int
+    end_weight: int
+
+
+# ---- The arguments of kernels
+
+
+class Geometry(NamedTuple):
+    """What is to be sampled."""
+
+    pixels: int  # of one result image
+    axes: Ints  # a ResultAxis for each axis
     taps: int
     groups: int
     terms: int  # of the mask: 0, 1, or as many as corners for a jet
     x_first: int  # whether a position's numbers are in the reverse order of the axes
-    edge: int  # whether the last pixel of an axis extends to the border
+    clamps: int  # whether the last pixel of an axis extends to the border
     tap_reals: Reals  # [tap]: the axes' whole starts, their rests, their scales; lowest coordinate inside
     tap_ints: Ints  # [tap]: each axis's length and the first pixel of the map that it samples
     filters: int
@@ -38,10 +100,10 @@ class Tiling(NamedTuple):
 
     tile: int  # pixels handled at once
     tiles: int  # of one image
-    blocks: Ints  # [block + 1]: first run, first product
+    blocks: Ints  # rows of Block
     block_count: int
-    runs: Ints  # [run]: group, first channel, channels, first column, columns from tap to tap
-    products: Ints  # [product]: filter, its first channel, channels, first column, two packed offsets
+    runs: Ints  # rows of Run
+    products: Ints  # rows of Product
     padded: int  # a filter's outputs, rounded up to whole vectors
     panel: int  # width of a panel of packed weights
     slice: int  # if not 0, images are held in slices of this many channels, each with a spare pixel
@@ -52,28 +114,36 @@ class Tiling(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """Each worker's private memory."""
+    """Each worker's private memory, which holds one tile."""
 
-    origins: OwnReals  # [axis][pixel]
-    planes: OwnReals  # [group][tap][axis][pixel], then [term][group][tap][pixel]
+    origins: OwnReals  # [axis][pixel]: where each pixel's window starts
+    planes: OwnReals  # positions [group][tap][axis][pixel], then the mask [term][group][tap][pixel]
     sources: OwnInts  # the tap table: addresses of the corners in the image,
-    targets: OwnInts  # their addresses in the image's gradient,
-    shares: OwnReals  # and their weights
+    targets: OwnInts  # their addresses in the accumulator,
+    coefficients: OwnReals  # and what each is multiplied by
     dots: OwnReals  # [tap][pixel][corner]
-    columns: OwnReals  # [pixel][column]; for depthwise weights, one tile's gradient [tap][channel]
-    rows: OwnReals  # [pixel][output]
-    zeros: OwnReals  # the pixel that missing corners read,
-    dump: OwnReals  # and the one that they add to
-    starts: OwnInts  # of the image and the window, when the table holds offsets into slices
-    span: OwnInts  # the range of pixels that the table touches
+    columns: OwnReals  # samples [pixel][column]; for depthwise weights, their gradient [tap][channel]
+    result: OwnReals  # [pixel][output], or its gradient
+    zeros: OwnReals  # the spare pixel that missing corners read,
+    sink: OwnReals  # and the one that they add to
+    bases: OwnInts  # the addresses of the image and the accumulator, when the table holds offsets into slices
+    touched: OwnInts  # one Range: the image's pixels that this band's tables have pointed at
 
 
 class Sampling(NamedTuple):
     """One shape's plan."""
 
-    problem: Geometry
+    geometry: Geometry
     tiling: Tiling
     own: Buffers
+
+
+class Deformation(NamedTuple):
+    """The positions and the mask, or their gradients."""
+
+    positions: View
+    mask: View
+    term_stride: int  # bytes from term to term of the mask
 
 
 class Operands(NamedTuple):
@@ -81,10 +151,8 @@ class Operands(NamedTuple):
     image_stride: int  # bytes
     pixel_stride: int
     weights: Reals  # packed
-    positions: View
-    mask: View
-    mask_term: int  # bytes from term to term
-    rows: View  # the result, or its gradient
+    deformation: Deformation
+    result: View  # or its gradient
     bias: View
 
 
@@ -94,36 +162,34 @@ class Split(NamedTuple):
     images: int
     bands: int  # an image's tiles are cut into bands; teams take the bands in turn
     teams: int
-    parts: Ints  # [part + 1]: first block, first channel, first packed weight
+    parts: Ints  # rows of Part
     part_count: int
     channels: int
     filter_channels: int
     group_channels: int
     pixels: int  # of the image
-    held: int  # pixels of a window
-    firsts: Ints  # [band]: the first of those
-    widest: int  # part
+    capacity: int  # the pixels that an accumulator holds
+    first_pixels: Ints  # [band]: the first of those
+    part_channels: int  # of the widest part
     slice: int
     packed_size: int
 
 
 class Gradients(NamedTuple):
     image: View
-    in_place: int  # whether the windows are the image's gradient itself
-    windows: Reals
-    spans: Ints  # [image][band][part]: the pixels that the window holds
-    blank: Reals  # [channel]: what the image's gradient starts from
-    positions: View
-    mask: View
-    mask_term: int
-    part_images: int  # parts that share a group write copies, this many images apart
+    in_place: int  # whether the accumulators are the image's gradient itself
+    accumulators: Reals
+    filled: Ints  # a Range for each accumulator: the pixels that it ends up with
+    initial: Reals  # [channel]: what the image's gradient starts from
+    deformation: Deformation
+    part_images: int  # parts that share a group write copies of its gradients, this many images apart
     weights: Reals  # [team][packed]
     wants_weights: int
 
 
 class Merge(NamedTuple):
     tile: int
-    rows: OwnReals
+    sums: OwnReals  # [pixel][channel]
 
 
 class Packing(NamedTuple):
@@ -133,23 +199,23 @@ class Packing(NamedTuple):
     transposed: int
     copies: int  # to sum when unpacking
     packed_size: int
-    spare: OwnReals  # room for two panels
+    staging: OwnReals  # room for two panels
 
 
-class Lean(NamedTuple):
-    weight: View  # as (row, term)
-    in_place: int
-    columns: Reals  # [pixel][term]
+class UnpackedProduct(NamedTuple):
+    weight: View  # as (output, column)
+    in_place: int  # whether the weights are reals, and so need no conversion
+    columns: Reals  # [pixel][column]
     result: View
     bias: View
-    rows: int
-    depth: int
-    pixels: int  # of an image,
-    total: int  # and of all
-    share: int  # rows of a task,
-    tile: int  # and its pixels
-    chunk: int  # terms of one product
-    offsets: Ints  # [pixel] among the columns
-    spots: Ints  # [vector] in a chunk
-    sums: OwnReals  # [row][pixel]
-    spare: OwnReals  # a block of rows, if they are not read in place
+    outputs: int
+    depth: int  # the number of columns
+    image_pixels: int
+    pixels: int  # of all images
+    task_outputs: int
+    tile: int  # the pixels of a task
+    chunk: int  # the columns that are multiplied at once
+    pixel_starts: Ints  # [pixel]: where its columns start
+    vector_starts: Ints  # [vector]: where it starts in a chunk
+    sums: OwnReals  # [output][pixel]
+    staging: OwnReals  # a chunk of a few outputs' weights, if they are not read in place

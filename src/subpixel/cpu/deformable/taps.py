@@ -1,4 +1,4 @@
-"""The tap table of a tile: where each sample's corners are, and what share each has.
+"""The tap table of a tile: where each sample's corners are, and the coefficient of each.
 
 This is the only place where data decides an address. A corner outside the map, or of a sample whose
 position is not a number, gets the address of a spare pixel. The table is laid out as
@@ -10,9 +10,10 @@ of a jet here: a term is differentiated along the axes whose bits are set.
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from subpixel.core.borders import SNAP
+from subpixel.cpu.deformable.records import Sampling
 from subpixel.cpu.kernels.bridge import inlined, primitive
 from subpixel.cpu.kernels.vector import (
     F64,
@@ -23,6 +24,7 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
+    as_value,
     build,
     cases,
     constant,
@@ -41,48 +43,50 @@ from subpixel.cpu.kernels.vector import (
 )
 
 
-def entry(plan: Any, pixel: Value, tap: Any) -> Value:
-    """The index of a sample's first corner; the others follow a vector apart."""
+def entry(plan: Sampling, pixel: Value, tap: Value | int) -> Value:
+    """Return the index of a sample's first corner in the table. The others follow a vector apart."""
     lanes = build.lanes
-    return ((pixel // lanes) * plan.problem.taps + tap) * (build.traits.corners * lanes) + pixel % lanes
+    return ((pixel // lanes) * plan.geometry.taps + tap) * (build.traits.corners * lanes) + pixel % lanes
 
 
-def tables(plan: Any) -> tuple[Pointer, Pointer]:
-    """The addresses in the image and in its gradient. In slices, one table of 32-bit offsets serves both."""
+def tables(plan: Sampling) -> tuple[Pointer, Pointer]:
+    """Return the tables for the image and the accumulator. In slices, one of 32-bit offsets serves both."""
     return (plan.own.sources.of(I32),) * 2 if build.traits.sliced else (plan.own.sources, plan.own.targets)
 
 
-class Image(NamedTuple):
-    """Addresses for channel 0; each run of channels adds its own offset to them."""
+class Pixels(NamedTuple):
+    """Where channel 0 of an image or an accumulator is. Each run adds its own offset to these addresses."""
 
-    start: Any  # 0: not needed
-    stride: Any  # bytes from pixel to pixel
-    spare: Any
+    start: int  # 0 if its table is not needed
+    stride: int  # bytes from pixel to pixel
+    spare: int  # the pixel that stands in for missing corners
 
 
-class _Axis(NamedTuple):
+class _Coordinate(NamedTuple):
+    """Where a vector of samples lies on one axis."""
+
     inside: Value
     low: Value  # the lower of the two pixels
     fraction: Value
 
 
 def _bits() -> list[int]:
-    """Each axis's bit."""
+    """Return each axis's bit in the number of a corner."""
     return [1 << shift for shift in reversed(range(build.traits.rank))]
 
 
 class _Tap:
-    """One tap of one group, for a tile."""
+    """Reads one tap of one group from a tile's positions and mask."""
 
-    def __init__(self, plan: Any, group: Value, tap: Value) -> None:
-        problem, rank = plan.problem, build.traits.rank
-        self.plan, plane, count = plan, group * problem.taps + tap, problem.groups * problem.taps
-        *reals, self.lowest = (problem.tap_reals[(3 * rank + 1) * tap + i] for i in range(3 * rank + 1))
+    def __init__(self, plan: Sampling, group: Value, tap: Value) -> None:
+        geometry, rank = plan.geometry, build.traits.rank
+        self.plan, plane, count = plan, group * geometry.taps + tap, geometry.groups * geometry.taps
+        *reals, self.lowest = (geometry.tap_reals[(3 * rank + 1) * tap + i] for i in range(3 * rank + 1))
         self.starts, self.rests, self.scales = reals[:rank], reals[rank : 2 * rank], reals[2 * rank :]
-        *self.lengths, self.first = (problem.tap_ints[(rank + 1) * tap + i] for i in range(rank + 1))
+        *self.lengths, self.first = (geometry.tap_ints[(rank + 1) * tap + i] for i in range(rank + 1))
 
-        def stored(start: Value, x_first: int, x_last: int, step: Any = 1) -> Pointer:
-            index = select(problem.x_first > 0, constant(x_first), x_last)
+        def stored(start: Value, x_first: int, x_last: int, step: int = 1) -> Pointer:
+            index = select(as_value(geometry.x_first) > 0, constant(x_first), x_last)
             return plan.own.planes + (start + index * step) * plan.tiling.plane_step
 
         self.offsets = [stored(rank * plane, rank - 1 - axis, axis) for axis in range(rank)]
@@ -91,9 +95,10 @@ class _Tap:
             for term in range(1 << rank)
         ]
 
-    def axes(self, pixel: Value) -> list[_Axis]:
-        """The rounded position only finds the pixel. The fraction comes from the offset, and so stays whole.
+    def axes(self, pixel: Value) -> list[_Coordinate]:
+        """Locate a vector of samples on each axis.
 
+        The rounded position only finds the pixel. The fraction comes from the offset, and so loses no bits.
         Sums of whole numbers are exact: the planner computes in float64 where float32 would not hold them.
         """
         found = []
@@ -107,11 +112,11 @@ class _Tap:
                 )
             inside = (rounded >= self.lowest) & (low < length.to(build.real))
             fraction = select(inside | rounded.is_nan(), fraction, 0)
-            found.append(_Axis(inside, select(inside, low, 0).to(I32), fraction))
+            found.append(_Coordinate(inside, select(inside, low, 0).to(I32), fraction))
         return found
 
     def _moved(self, start: Value, axis: int, offset: Value) -> tuple[Value, Value, Value]:
-        """The rounded position of samples, the pixel below each, and how far beyond that it lies."""
+        """Return the rounded position of samples, the pixel below each, and how far beyond that it lies."""
         scale, rest = self.scales[axis], self.rests[axis]
         is_scaled = build.traits.mixing == "sum"  # a convolution has neither scales nor rests
         rounded = start + (offset * scale + rest if is_scaled else offset)
@@ -129,46 +134,48 @@ class _Tap:
         return [(plane + pixel).load(build.lanes) for plane in self.mask]
 
     def scaled(self, jet: list[Value]) -> list[Value]:
-        """Each term times the scales of its axes."""
+        """Multiply each term by the scales of its axes."""
         return [
             value * math.prod([scale for scale, bit in zip(self.scales, _bits(), strict=True) if term & bit])
             for term, value in enumerate(jet)
         ]
 
 
-def _terms(plan: Any) -> Iterator[int]:
-    return cases(
-        *[(count, plan.problem.terms.equals(count)) for count in (1, build.traits.corners)], (0, None)
-    )
+def _terms(plan: Sampling) -> Iterator[int]:
+    """Write the body for each number of terms that a mask can have."""
+    terms = as_value(plan.geometry.terms)
+    return cases(*[(count, terms.equals(count)) for count in (1, build.traits.corners)], (0, None))
 
 
 def _pairs(bit: int) -> list[tuple[int, int]]:
-    """The corners, or the terms, that differ in this bit alone."""
+    """List the corners, or the terms, that differ in this bit alone."""
     return [(index, index | bit) for index in range(build.traits.corners) if not index & bit]
 
 
-def _shares(tap: _Tap, pixel: Value, axes: list[_Axis]) -> list[Value]:
+def _coefficients(tap: _Tap, pixel: Value, axes: list[_Coordinate]) -> list[Value]:
+    """Return what each corner is multiplied by: its linear weight times the mask, or its part in a jet."""
     cells = [Cell(axes[0].fraction) for _ in range(build.traits.corners)]
     for terms in _terms(tap.plan):
         if terms > 1:
-            shares = tap.scaled(tap.jet(pixel))
+            factors = tap.scaled(tap.jet(pixel))
             for axis, bit in zip(axes, _bits(), strict=True):
                 for low, high in _pairs(bit):
-                    level, slope = shares[low], shares[high]
-                    shares[low] = level * (1 - axis.fraction) - slope
-                    shares[high] = level * axis.fraction + slope
+                    level, slope = factors[low], factors[high]
+                    factors[low] = level * (1 - axis.fraction) - slope
+                    factors[high] = level * axis.fraction + slope
         else:
-            shares = [(tap.mask[0] + pixel).load(build.lanes) if terms else constant(1, build.real)]
+            factors = [(tap.mask[0] + pixel).load(build.lanes) if terms else constant(1, build.real)]
             for axis in axes:
-                shares = [share * side for share in shares for side in (1 - axis.fraction, axis.fraction)]
-        for cell, share in zip(cells, shares, strict=True):
-            cell.value = share
+                factors = [factor * side for factor in factors for side in (1 - axis.fraction, axis.fraction)]
+        for cell, factor in zip(cells, factors, strict=True):
+            cell.value = factor
     return [cell.value for cell in cells]
 
 
-def _store_addresses(table: Pointer, image: Image, tap: _Tap, axes: list[_Axis]) -> None:
+def _store_addresses(table: Pointer, image: Pixels, tap: _Tap, axes: list[_Coordinate]) -> None:
+    """Store each corner's address, or that of the spare pixel for a corner that is missing."""
     kind = table.kind
-    start, stride, spare = (field.to(kind) for field in image)
+    start, stride, spare = (as_value(field).to(kind) for field in image)
     lengths = [length.to(I32).to(kind) for length in tap.lengths]
     inside, index = axes[0].inside, axes[0].low.to(kind)
     for axis, length in zip(axes[1:], lengths[1:], strict=True):
@@ -177,12 +184,12 @@ def _store_addresses(table: Pointer, image: Image, tap: _Tap, axes: list[_Axis])
     if build.traits.corners == 1:
         table.store(select(inside, first, spare))
         return
-    for edge in cases((True, tap.plan.problem.edge > 0), (False, None)):
+    for clamps in cases((True, as_value(tap.plan.geometry.clamps) > 0), (False, None)):
         corners = [(inside, first)]
         for number, axis in enumerate(axes):
             step = math.prod(lengths[number + 1 :], start=stride)
             has_low, has_high = axis.low >= 0, axis.low < (tap.lengths[number] - 1).to(I32)
-            if edge:
+            if clamps:
                 step, has_low, has_high = select(has_high, step, 0), inside, inside
             corners = [
                 side
@@ -193,28 +200,21 @@ def _store_addresses(table: Pointer, image: Image, tap: _Tap, axes: list[_Axis])
             (table + corner * build.lanes).store(select(present, address, spare))
 
 
-def _store_shares(tap: _Tap, at: Value, pixel: Value, axes: list[_Axis]) -> None:
+def _store_coefficients(tap: _Tap, at: Value, pixel: Value, axes: list[_Coordinate]) -> None:
     if build.traits.corners > 1:
-        for corner, share in enumerate(_shares(tap, pixel, axes)):
-            (tap.plan.own.shares + at + corner * build.lanes).store(share)
+        for corner, factor in enumerate(_coefficients(tap, pixel, axes)):
+            (tap.plan.own.coefficients + at + corner * build.lanes).store(factor)
 
 
-def _addressed(plan: Any, *images: Image) -> list[tuple[Pointer, Image, Value]]:
-    """The tables to fill, each with its image and whether it is needed."""
+def _tables_to_fill(plan: Sampling, *images: Pixels) -> list[tuple[Pointer, Pixels, Value]]:
+    """List the tables of addresses, each with its image and whether it is needed."""
     if not build.traits.sliced:
-        return [
-            (table, image, ~image.start.equals(0)) for table, image in zip(tables(plan), images, strict=False)
-        ]
+        pairs = zip(tables(plan), images, strict=False)
+        return [(table, image, ~as_value(image.start).equals(0)) for table, image in pairs]
     for index, image in enumerate(images):
-        (plan.own.starts + index).store(image.start)
+        (plan.own.bases + index).store(image.start)
     stride = plan.tiling.slice * size_of(build.real)
-    return [
-        (
-            tables(plan)[0],
-            Image(constant(0), stride, (plan.tiling.channel_step - 1) * stride),
-            constant(1, I1),
-        )
-    ]
+    return [(tables(plan)[0], Pixels(0, stride, (plan.tiling.channel_step - 1) * stride), constant(1, I1))]
 
 
 @inlined
@@ -222,45 +222,52 @@ def lane_count() -> Value:
     return constant(build.lanes)
 
 
-class Upcoming(NamedTuple):
-    """The next tile of an array, as cache lines for each plane and vector of pixels."""
+class Prefetch(NamedTuple):
+    """A tile of an array, of which one cache line is fetched for each plane and vector of pixels."""
 
-    start: Any
-    plane: Any
-    pixel: Any
+    start: int
+    plane: int  # bytes from plane to plane,
+    pixel: int  # and from pixel to pixel
 
 
 @primitive
 def locate(
-    plan: Any, group: Value, pixels: Value, source: Image, positions: Upcoming, mask: Upcoming
+    plan: Sampling, group: Value, pixels: Value, source: Pixels, positions: Prefetch, mask: Prefetch
 ) -> None:
-    """Fill the table for reading ``source``, and fetch what the next tile will need for that."""
-    ((table, source, _),) = _addressed(plan, source)
-    for index in loop(0, plan.problem.taps):
-        tap, plane, rank = _Tap(plan, group, index), group * plan.problem.taps + index, build.traits.rank
+    """Fill the table for reading ``source``, and fetch the next tile's positions and mask::
+
+    for tap, pixel:
+        position = origin[pixel] + start[tap] + scale[tap] * offset[tap, pixel]
+        for corner in the pixels around position:
+            sources[pixel, tap, corner] = address of corner, or of the spare pixel
+            coefficients[pixel, tap, corner] = mask[tap, pixel] * prod(1 - abs(position - corner))
+    """
+    ((table, source, _),) = _tables_to_fill(plan, source)
+    for index in loop(0, plan.geometry.taps):
+        tap, plane, rank = _Tap(plan, group, index), group * plan.geometry.taps + index, build.traits.rank
         for pixel in loop(0, pixels, build.lanes):
             for array, line in [*[(positions, rank * plane + axis) for axis in range(rank)], (mask, plane)]:
                 Pointer.at(array.start + line * array.plane + pixel * array.pixel, I8).prefetch(far=True)
             axes = tap.axes(pixel)
             at = entry(plan, pixel, index)
             _store_addresses(table + at, source, tap, axes)
-            _store_shares(tap, at, pixel, axes)
+            _store_coefficients(tap, at, pixel, axes)
 
 
 @primitive
-def locate_both(plan: Any, group: Value, pixels: Value, source: Image, target: Image) -> None:
-    """Fill the table for reading ``source`` and adding to ``target``; widen ``plan.own.span`` to cover it."""
-    addressed = _addressed(plan, source, target)
-    for index in loop(0, plan.problem.taps):
+def locate_both(plan: Sampling, group: Value, pixels: Value, source: Pixels, target: Pixels) -> None:
+    """Fill the table as ``locate`` does, for ``target`` too, and widen ``own.touched`` to its corners."""
+    to_fill = _tables_to_fill(plan, source, target)
+    for index in loop(0, plan.geometry.taps):
         tap = _Tap(plan, group, index)
         top, bottom = Cell(constant(2**31 - 1, I32, build.lanes)), Cell(constant(-2, I32, build.lanes))
         for pixel in loop(0, pixels, build.lanes):
             axes = tap.axes(pixel)
             at = entry(plan, pixel, index)
-            for table, image, needed in addressed:
+            for table, image, needed in to_fill:
                 with when(needed):
                     _store_addresses(table + at, image, tap, axes)
-            _store_shares(tap, at, pixel, axes)
+            _store_coefficients(tap, at, pixel, axes)
             outer = axes[0]
             top.value = select(outer.inside, minimum(top.value, outer.low), top.value)
             bottom.value = select(outer.inside, maximum(bottom.value, outer.low), bottom.value)
@@ -268,17 +275,24 @@ def locate_both(plan: Any, group: Value, pixels: Value, source: Image, target: I
         with when(first <= last):
             end = minimum(last + (2 if build.traits.corners > 1 else 1), tap.lengths[0])
             row = math.prod(tap.lengths[1:])
-            plan.own.span.store(minimum(plan.own.span[0], tap.first + maximum(first, 0) * row))
-            (plan.own.span + 1).store(maximum(plan.own.span[1], tap.first + end * row))
+            touched = plan.own.touched
+            touched.store(minimum(touched[0], tap.first + maximum(first, 0) * row))
+            (touched + 1).store(maximum(touched[1], tap.first + end * row))
 
 
 @primitive
-def differentiate(plan: Any, group: Value, pixels: Value) -> None:
-    """Replace a group's positions and mask by their gradients, using up the corners' dot products."""
+def differentiate(plan: Sampling, group: Value, pixels: Value) -> None:
+    """Replace a group's positions and mask by their gradients, using up ``own.dots``::
+
+    for tap, pixel:
+        value, slopes = interpolate dots[tap, pixel, :] linearly at the sample's position
+        d_mask[tap, pixel] = value
+        d_offset[tap, pixel] = mask[tap, pixel] * scale[tap] * slopes
+    """
     if build.traits.corners == 1:
         return
     for terms in _terms(plan):
-        for index in loop(0, plan.problem.taps):
+        for index in loop(0, plan.geometry.taps):
             tap = _Tap(plan, group, index)
             for pixel in loop(0, pixels, build.lanes):
                 axes = tap.axes(pixel)
@@ -300,7 +314,7 @@ def differentiate(plan: Any, group: Value, pixels: Value) -> None:
 
 
 def _take_dots(dots: Pointer) -> list[Value]:
-    """A vector for each corner, from a number for each pixel and corner; zeros are left behind."""
+    """Transpose [pixel][corner] numbers into a vector for each corner, and leave zeros behind."""
     lanes, count = build.lanes, build.traits.corners
     if min(lanes, count) < 4:
         every = dots.load(count * lanes)

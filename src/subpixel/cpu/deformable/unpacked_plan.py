@@ -6,7 +6,7 @@ That needs *columns* in the weights' own order: for each pixel a row of (channel
 import numpy as np
 
 from subpixel.cpu import isa, memory, views, work
-from subpixel.cpu.deformable.records import Lean
+from subpixel.cpu.deformable.records import UnpackedProduct
 from subpixel.cpu.memory import unaliased
 from subpixel.cpu.records import View
 
@@ -15,7 +15,7 @@ _TILE = 96
 
 
 def as_matrix(weight: np.ndarray) -> np.ndarray | None:
-    """A (row, channel, tap) array as (1, row, term), if each row is dense."""
+    """View (output, channel, tap) weights as (1, output, column), if each output's are dense."""
     (rows, channels, taps), size = weight.shape, weight.itemsize
     if not (weight[0].flags.c_contiguous or weight[0].flags.f_contiguous):
         return None
@@ -25,7 +25,7 @@ def as_matrix(weight: np.ndarray) -> np.ndarray | None:
 
 
 def columns(program: work.Program, weight: np.ndarray, pixels: int, real: np.dtype) -> View:
-    """Room for the columns, to be written as (pixel, channel, tap)."""
+    """Take room for the columns, which are to be written as (pixel, channel, tap)."""
     step = unaliased(weight[0].size + 16) * real.itemsize
     strides = (weight.shape[2], 1) if weight[0].flags.c_contiguous else (1, weight.shape[1])
     return View(
@@ -36,21 +36,23 @@ def columns(program: work.Program, weight: np.ndarray, pixels: int, real: np.dty
 def multiplying(
     result: np.ndarray, matrix: np.ndarray, filled: View, bias: View, real: np.dtype, threads: int
 ) -> tuple[work.Launch, np.ndarray]:
-    """With the table that it points to."""
+    """Plan ``result = matrix @ filled.T + bias``. The caller keeps the table alive for the launch."""
     (images, rows, pixels), depth, size = result.shape, matrix.shape[2], real.itemsize
     total, lanes, own = images * pixels, isa.current().lanes(size), work.Private()
     workers = views.workers(threads, (total + 4) * matrix.size // lanes)
     tile, chunk = -(-total // -(-total // _TILE) // 4) * 4, _CHUNK // size
     chunk = -(-depth // -(-depth // chunk) // 16) * 16
-    share = min(max(rows // (8 * workers) // 6, 1), 16) * 6
+    task_outputs = min(max(rows // (8 * workers) // 6, 1), 16) * 6
     table = np.concatenate(
         [np.arange(total) * (filled.image // size), np.arange(0, chunk + 2 * lanes, lanes)], dtype=np.int64
     )
-    record = Lean(
-        views.view(matrix, real), matrix.dtype == real, filled.address, views.view(result, real, True), bias,
-        rows, depth, pixels, total, share, tile, chunk, memory.address(table), memory.address(table[total:]),
-        own.take(share * tile * size), own.take(6 * chunk * size),
+    record = UnpackedProduct(
+        weight=views.view(matrix, real), in_place=matrix.dtype == real, columns=filled.address,
+        result=views.view(result, real, True), bias=bias, outputs=rows, depth=depth, image_pixels=pixels,
+        pixels=total, task_outputs=task_outputs, tile=tile, chunk=chunk,
+        pixel_starts=memory.address(table), vector_starts=memory.address(table[total:]),
+        sums=own.take(task_outputs * tile * size), staging=own.take(6 * chunk * size),
     )  # fmt: skip
-    tasks = -(-rows // share) * -(-total // tile)
+    tasks = -(-rows // task_outputs) * -(-total // tile)
     name = "subpixel.cpu.deformable.unpacked:multiply"
     return work.prepare(name, real, tasks, (record,), workers=workers, private=own.size), table

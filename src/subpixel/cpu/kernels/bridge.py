@@ -7,7 +7,7 @@ for each kernel, so that Numba does not optimise it again at every level of call
 import hashlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -15,11 +15,14 @@ from numba import types
 from numba.core import cgutils
 from numba.core.datamodel.models import PointerModel
 from numba.core.registry import CPUDispatcher
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, register_model
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
+from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, register_model, type_callable
 
 from subpixel.cpu.kernels.vector import F32, F64, I8, I64, Pointer, Value, build
 from subpixel.cpu.records import Address
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_Row = TypeVar("_Row", bound=NamedTuple)
 
 _KINDS = {types.float32: F32, types.float64: F64, types.int64: I64, types.uint8: I8}
 _OPTIONS = {
@@ -39,9 +42,9 @@ class _Kernel(CPUDispatcher):
         return super().get_call_template([types.unliteral(kind) for kind in args], kws)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: _Function) -> _Function:
     """Compile ``function`` with Numba, free of the interpreter and of Numba's own runtime."""
-    return _Kernel(function, targetoptions=dict(_OPTIONS))
+    return cast(_Function, _Kernel(function, targetoptions=dict(_OPTIONS)))
 
 
 class PointerType(types.CPointer):
@@ -72,6 +75,46 @@ def _add(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 def pointer_at(typing: Any, address: Any, like: Any) -> Any:
     """An address as a pointer of the same type as ``like``."""
     return like(types.int64, like), lambda context, builder, _, args: builder.inttoptr(args[0], args[1].type)
+
+
+def row_of(record: type[_Row], table: Any, index: int | Value) -> _Row:
+    """Return a row of a table whose columns are the fields of ``record``.
+
+    In a kernel the row is a pointer, and each use of a field reads the table. A primitive gets the values.
+    """
+    return record._make(table[len(record._fields) * index + column] for column in range(len(record._fields)))
+
+
+class _RowType(PointerType):
+    def __init__(self, dtype: Any, record: type[NamedTuple]) -> None:
+        super().__init__(dtype)
+        self.record, self.name = record, f"{self.name}{record.__name__}"
+
+    @property
+    def key(self) -> object:
+        return self.dtype, self.record
+
+
+register_model(_RowType)(PointerModel)
+type_callable(row_of)(lambda _: lambda record, table, index: _RowType(table.dtype, record.instance_class))
+
+
+@lower_builtin(row_of, types.NamedTupleClass, PointerType, types.Integer)
+def _row(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[1], [builder.mul(args[2], I64(len(signature.return_type.record._fields)))])
+
+
+@infer_getattr
+class _Columns(AttributeTemplate):
+    key = _RowType
+
+    def generic_resolve(self, row: _RowType, name: str) -> object:
+        return row.dtype if name in row.record._fields else None
+
+
+@lower_getattr_generic(_RowType)
+def _column(context: Any, builder: Any, row: _RowType, raw: Any, name: str) -> Any:
+    return builder.load(builder.gep(raw, [I64(row.record._fields.index(name))]))
 
 
 def numba_type(annotation: Any, real: Any) -> Any:
@@ -105,6 +148,8 @@ def _flattened(builder: Any, kind: Any, raw: Any) -> Iterator[Any]:
 def _rebuilt(kind: Any, raws: Iterator[Any]) -> Any:
     if isinstance(kind, types.BaseTuple):
         return kind.instance_class(*[_rebuilt(field, raws) for field in kind])
+    if isinstance(kind, _RowType):
+        return row_of(kind.record, Pointer(next(raws), _KINDS[kind.dtype]), 0)
     return Pointer(next(raws), _KINDS[kind.dtype]) if isinstance(kind, PointerType) else Value(next(raws))
 
 

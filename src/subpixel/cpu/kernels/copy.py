@@ -1,31 +1,35 @@
 """Whole-array copies, and the row operations that the other kernels share."""
 
-from typing import Any
-
 from subpixel.cpu.kernels.bridge import inlined, kernel, primitive
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.vector import I8, Pointer, Value, build, constant, loop, size_of, spans
+from subpixel.cpu.records import Copy, Sum
 
 
 @kernel
-def copy(a: Any, task: int) -> None:
-    tiles = (a.pixels + a.tile - 1) // a.tile
-    image, first = task // tiles, task % tiles * a.tile
-    count, length = min(a.tile, a.pixels - first), a.pixels + a.spare
-    slices = a.channels // a.width
+def copy(job: Copy, task: int) -> None:
+    """Copy a tile of pixels: ``dense[image, slice, pixel, c] = array[image, slice * width + c, pixel]``.
+
+    If the view is one that writes, the values go the other way.
+    """
+    tiles = (job.pixels + job.tile - 1) // job.tile
+    image, first = task // tiles, task % tiles * job.tile
+    count, length = min(job.tile, job.pixels - first), job.pixels + job.spare
+    slices, width, step = job.channels // job.width, job.width, job.step
     for index in range(slices):
-        dense = a.dense + (image * slices + index) * length * a.step
-        move(a.array, image, index * a.width, a.width, first, count, dense + first * a.step, 1, a.step)
-        if a.spare and first == 0:
-            clear(dense + a.pixels * a.step, a.width)
+        dense = job.dense + (image * slices + index) * length * step
+        move(job.array, image, index * width, width, first, count, dense + first * step, 1, step)
+        if job.spare and first == 0:
+            clear(dense + job.pixels * step, width)
 
 
 @kernel
-def add_up(a: Any, image: int) -> None:
-    size = a.channels * a.step
-    total = a.parts + image * size
-    add_rows(total, 0, total + a.images * size, a.images * size, a.number - 1, size)
-    move(a.array, image, 0, a.channels, 0, a.pixels, total, a.step, 1)
+def add_up(job: Sum, image: int) -> None:
+    """Compute ``array[image] = sum(part[image] for part in parts)``, adding into the first part."""
+    size = job.channels * job.step
+    total = job.parts + image * size
+    add_rows(total, 0, total + job.images * size, job.images * size, job.number - 1, size)
+    move(job.array, image, 0, job.channels, 0, job.pixels, total, job.step, 1)
 
 
 @inlined

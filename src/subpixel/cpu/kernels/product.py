@@ -35,7 +35,7 @@ def whole_blocks(rows: Value) -> Value:
 
 
 class Matrix(NamedTuple):
-    """Its columns come in panels of the register block's width."""
+    """A matrix whose columns come in panels of the register block's width."""
 
     start: Any
     row: Any  # the step from row to row within a panel,
@@ -156,7 +156,7 @@ def _dot_rows() -> int:
 
 
 class Lines(NamedTuple):
-    """Where some lines start."""
+    """The rows of a matrix that lie at any offsets from a base."""
 
     base: Any
     offsets: Any
@@ -165,9 +165,9 @@ class Lines(NamedTuple):
 
 @primitive
 def add_dots(
-    c: Pointer, c_row: Value, a: Pointer, a_row: Value, rows: Value, b: Lines, spots: Pointer, vectors: Value
+    c: Pointer, c_row: Value, a: Pointer, a_row: Value, rows: Value, b: Lines, starts: Pointer, vectors: Value
 ) -> None:
-    """Add to ``c[i][j]`` the product of row i of ``a`` and line j of ``b``, over vectors at ``spots``.
+    """Add to ``c[i][j]`` the product of row i of ``a`` and line j of ``b``, over vectors at ``starts``.
 
     Neither operand needs packing. Meanwhile the rows that follow are fetched from memory.
     """
@@ -177,7 +177,7 @@ def add_dots(
             sums, lines = _zeros(height, width), [b.base + b.offsets[column + j] for j in range(width)]
             ahead = a + (row + most + column // 4 % most) * a_row
             for index in loop(0, vectors):
-                at = spots[index]
+                at = starts[index]
                 (ahead + at).prefetch(far=True)
                 lefts = [(a + (row + i) * a_row + at).load(lanes) for i in range(height)]
                 rights = [(line + at).load(lanes) for line in lines]

@@ -132,14 +132,15 @@ def constant(number: float, kind: Any = I64, lanes: int = 1) -> Value:
     return Value(ir.Constant(_typed(kind, lanes), number if lanes == 1 else [number] * lanes))
 
 
-def _value(operand: Any, like: Any = None) -> Value:
+def as_value(operand: Any, like: Any = None) -> Value:
+    """Make a number a constant. A record's ``int`` field is a value already, which this tells mypy."""
     if isinstance(operand, Value):
         return operand
     return constant(operand, like.kind, like.lanes) if isinstance(like, Value) else constant(operand)
 
 
 def _alike(a: Any, b: Any) -> tuple[Value, Value]:
-    a, b = _value(a, b), _value(b, a)
+    a, b = as_value(a, b), as_value(b, a)
     lanes = max(a.lanes, b.lanes)
     return a.spread(lanes), b.spread(lanes)
 
@@ -269,7 +270,7 @@ class Pointer:
         return cls(build.builder.inttoptr(address.raw, kind.as_pointer()), kind)
 
     def __add__(self, elements: Any) -> "Pointer":
-        return Pointer(build.builder.gep(self.raw, [_value(elements).raw]), self.kind)
+        return Pointer(build.builder.gep(self.raw, [as_value(elements).raw]), self.kind)
 
     def __getitem__(self, index: Any) -> Value:
         return (self + index).load(1)
@@ -327,7 +328,7 @@ class Cell:
 
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     """A run-time ``range`` with a positive step. A :class:`Cell` as ``stop`` is read before every round."""
-    builder, index = build.builder, Cell(_value(start))
+    builder, index = build.builder, Cell(as_value(start))
     test, body, done = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
     builder.position_at_end(test)
@@ -335,7 +336,7 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     builder.cbranch((current < (stop.value if isinstance(stop, Cell) else stop)).raw, body, done)
     builder.position_at_end(body)
     yield current
-    index.value = Value(builder.add(current.raw, _value(step).raw, flags=["nsw"]))
+    index.value = Value(builder.add(current.raw, as_value(step).raw, flags=["nsw"]))
     builder.branch(test)
     builder.position_at_end(done)
 
