@@ -58,9 +58,8 @@ def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tupl
     arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program)
     every_pixel, pixels = views.for_every_pixel(bias, real), problem.images * out.shape[2]
     unpacked = problem.traits.mixing == "matrix" and problem.traits.corners > 1 and problem.filters == 1
-    unpacked = (
-        unpacked and pixels <= min(problem.outputs, _FEW_PIXELS) and arrays.weight.size >= _MANY_WEIGHTS
-    )
+    unpacked = unpacked and pixels <= min(problem.outputs, _FEW_PIXELS)
+    unpacked = unpacked and arrays.weight.size >= _MANY_WEIGHTS
     if unpacked and (matrix := unpacked_plan.as_matrix(arrays.weight)) is not None:
         columns, tiling = unpacked_plan.columns(program, arrays.weight, pixels, real), planned.record.tiling
         record = steps.operands(arrays, 0, columns, views.ABSENT)
@@ -201,14 +200,9 @@ class _Steps(NamedTuple):
         mover = views.real_mover(real, writes)
         packing = Packing(view(weight, real, writes), mover, packed, transposed, copies, plan.packed_size, 0)
         workers = views.workers(plan.workers, weight.size * max(copies, 1))
-        name, tasks, private = (
-            f"{__name__}.weights:repack",
-            plan.product_count,
-            2 * plan.panel_size * real.itemsize,
-        )
-        self.program.run(
-            work.prepare(name, real, tasks, (plan.record, packing), workers=workers, private=private)
-        )
+        records, private = (plan.record, packing), 2 * plan.panel_size * real.itemsize
+        name, tasks = f"{__name__}.weights:repack", plan.product_count
+        self.program.run(work.prepare(name, real, tasks, records, workers=workers, private=private))
 
 
 def _deformation(

@@ -43,9 +43,8 @@ def initialise(sums: Accumulator, first: int, end: int) -> None:
     """Give these pixels their starting values."""
     for index in range(sums.slices if first < end else 0):
         target = sums.start + (index * sums.slice_step + first * sums.step)
-        fill_rows(
-            target, sums.step, sums.initial + (sums.channel + index * sums.width), end - first, sums.width
-        )
+        row = sums.initial + (sums.channel + index * sums.width)
+        fill_rows(target, sums.step, row, end - first, sums.width)
 
 
 @kernel
@@ -54,9 +53,8 @@ def flush(sums: Accumulator, view: View, image: int, first: int, end: int) -> No
     while first < end:
         for index in range(sums.slices):
             source, count = sums.start + (index * sums.slice_step + first * sums.step), min(256, end - first)
-            move(
-                view, image, sums.channel + index * sums.width, sums.width, first, count, source, 1, sums.step
-            )
+            channel = sums.channel + index * sums.width
+            move(view, image, channel, sums.width, first, count, source, 1, sums.step)
         first += 256
 
 
@@ -84,7 +82,7 @@ def slide(sums: Accumulator, view: View, image: int, first: int, finished: int, 
 
 @kernel
 def merge(split: Split, gradients: Gradients, job: Merge, task: int) -> None:
-    """Sum the bands' accumulators, in a fixed order, into one tile of the image's gradient::
+    """Sum the bands' accumulators, in a fixed order, into one tile of the image's gradient:
 
     d_image[pixel] = initial + sum(accumulator[pixel] for each accumulator that has the pixel)
     """

@@ -42,7 +42,7 @@ class Tile(NamedTuple):
 
 @kernel
 def forward(plan: Sampling, operands: Operands, task: int) -> None:
-    """Compute one tile of the result::
+    """Compute one tile of the result:
 
     result[pixel] = bias
     for pixel, tap, channel:
@@ -52,7 +52,7 @@ def forward(plan: Sampling, operands: Operands, task: int) -> None:
     geometry, tiling, own = plan
     image, first = task // tiling.tiles, task % tiling.tiles * tiling.tile
     pixels, filters = min(tiling.tile, geometry.pixels - first), Range(0, geometry.filters)
-    tile, has_bias = Tile(image, first, pixels), operands.bias.address != 0
+    tile, weights, has_bias = Tile(image, first, pixels), operands.weights, operands.bias.address != 0
     _set_origins(plan, tile)
     _move_planes(plan, operands.deformation, tile, Range(0, geometry.groups))
     if has_bias:
@@ -71,16 +71,14 @@ def forward(plan: Sampling, operands: Operands, task: int) -> None:
                 located = run.group
                 taps.locate(plan, located, pixels, source, next_positions, next_mask)
             if has_matrix():
-                samples.gather(plan, run, pixels, operands.weights)
+                samples.gather(plan, run, pixels, weights)
             else:
-                samples.gather_sum(plan, run, pixels, operands.weights, has_bias)
+                samples.gather_sum(plan, run, pixels, weights, has_bias)
         for index in range(block.first_product, block.end_product if has_matrix() else 0):
             product = row_of(Product, tiling.products, index)
             depth, left = product.channels * geometry.taps, own.columns + product.first_column
             result = Matrix(own.result + product.filter * tiling.padded, tiling.output_step, panel_width())
-            right = Matrix(
-                operands.weights + product.packed, tiling.panel, whole_blocks(depth) * tiling.panel
-            )
+            right = Matrix(weights + product.packed, tiling.panel, whole_blocks(depth) * tiling.panel)
             adds = has_bias or product.first_channel > 0
             multiply(result, left, tiling.column_step, right, pixels, geometry.outputs, depth, adds)
     outputs = geometry.filters * geometry.outputs
@@ -93,24 +91,20 @@ def forward(plan: Sampling, operands: Operands, task: int) -> None:
 
 @kernel
 def columns(plan: Sampling, operands: Operands, task: int) -> None:
-    """Write one block of one tile's samples for ``unpacked.multiply``. The block is a single product::
+    """Write one block of one tile's samples for ``unpacked.multiply``. The block is a single product:
 
     for pixel, tap, channel:
         result[pixel, channel, tap] = sample(pixel, tap, channel)
     """
     geometry, tiling, own = plan
-    number, tile = task % tiling.block_count, task // tiling.block_count
-    image, first = tile // tiling.tiles, tile % tiling.tiles * tiling.tile
+    number, rest = task % tiling.block_count, task // tiling.block_count
+    image, first = rest // tiling.tiles, rest % tiling.tiles * tiling.tile
     pixels, result = min(tiling.tile, geometry.pixels - first), operands.result
     block, product = row_of(Block, tiling.blocks, number), row_of(Product, tiling.products, number)
-    first_run, last_run = (
-        row_of(Run, tiling.runs, block.first_run),
-        row_of(Run, tiling.runs, block.end_run - 1),
-    )
-    _set_origins(plan, Tile(image, first, pixels))
-    _move_planes(
-        plan, operands.deformation, Tile(image, first, pixels), Range(first_run.group, last_run.group + 1)
-    )
+    low, high = row_of(Run, tiling.runs, block.first_run), row_of(Run, tiling.runs, block.end_run - 1)
+    tile, groups = Tile(image, first, pixels), Range(low.group, high.group + 1)
+    _set_origins(plan, tile)
+    _move_planes(plan, operands.deformation, tile, groups)
     start = operands.image + image * operands.image_stride
     source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
     fetched = _to_prefetch(operands.deformation.positions, image, first)  # the next task is in this tile too
@@ -150,9 +144,10 @@ def backward(plan: Sampling, operands: Operands, split: Split, gradients: Gradie
         clear(sums + part.first_weight, part.end_weight - part.first_weight)
     elif gradients.wants_weights:
         fill_rows(sums + channel, tiling.output_step, own.zeros, geometry.taps, last + 1 - channel)
-    wants_image, is_whole = gradients.image.address != 0, split.bands == 1  # a whole image needs no merging
+    d_image, is_whole = gradients.image, split.bands == 1  # a whole image needs no merging
     initial = gradients.initial if is_whole else own.zeros
-    slides = wants_image and is_whole and not has_positions() and not gradients.in_place
+    end = 0 if gradients.in_place else split.pixels  # of the pixels that have to be flushed
+    slides = d_image.address != 0 and is_whole and not has_positions() and not gradients.in_place
 
     job = team  # numbers the bands of all images
     while job < split.images * split.bands:
@@ -166,9 +161,7 @@ def backward(plan: Sampling, operands: Operands, split: Split, gradients: Gradie
             tile = Tile(image, first, min(tiling.tile, geometry.pixels - first))
             finished = accumulators.first_reached(geometry, first) if slides else 0
             if finished > flushed:
-                accumulator = accumulators.slide(
-                    accumulator, gradients.image, image, flushed, finished, filled.end
-                )
+                accumulator = accumulators.slide(accumulator, d_image, image, flushed, finished, filled.end)
                 flushed, filled = finished, Range(filled.first, max(filled.end, finished))
                 own.touched[1] = filled.end
             _set_origins(plan, tile)
@@ -177,13 +170,11 @@ def backward(plan: Sampling, operands: Operands, split: Split, gradients: Gradie
             filled = _backward_tile(plan, operands, split, gradients, part, tile, sums, accumulator, filled)
             copy = Tile(image + number * gradients.part_images, first, tile.pixels)
             _move_planes(plan, gradients.deformation, copy, groups)
-        if wants_image and is_whole:
+        if d_image.address and is_whole:
             accumulators.initialise(accumulator, 0, filled.first)
             accumulators.initialise(accumulator, filled.end, split.pixels)
-            accumulators.flush(
-                accumulator, gradients.image, image, flushed, 0 if gradients.in_place else split.pixels
-            )
-        elif wants_image:
+            accumulators.flush(accumulator, d_image, image, flushed, end)
+        elif d_image.address:
             gradients.filled[2 * slot], gradients.filled[2 * slot + 1] = filled
         job += split.teams
 
@@ -207,8 +198,9 @@ def _backward_tile(
     geometry, tiling, own = plan
     pixels, weights, channel = tile.pixels, operands.weights, part.first_channel
     wants_image, wants_weights = gradients.image.address != 0, gradients.wants_weights
-    wants_dots = (gradients.deformation.positions.address | gradients.deformation.mask.address) != 0
-    wants_all = has_positions() and wants_image and wants_dots and (wants_weights or not has_weights())
+    d_positions, d_mask, _ = gradients.deformation
+    wants_dots = has_positions() != 0 and (d_positions.address | d_mask.address) != 0
+    wants_all = wants_image and wants_dots and (wants_weights or not has_weights())
     start = operands.image + tile.image * operands.image_stride
     source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
     start = address_of(accumulator.start + -channel * tiling.channel_step) * wants_image
@@ -234,16 +226,12 @@ def _backward_tile(
             else:
                 if wants_image:
                     samples.scatter(plan, run, pixels, weights)
-                if has_positions() and wants_dots:
+                if wants_dots:
                     samples.dot(plan, run, pixels, weights)
                 if has_weights() and wants_weights:
                     samples.gather(plan, run, pixels, weights)
             end = run.first_channel + run.channels
-            if (
-                wants_dots
-                and has_positions()
-                and (end % split.group_channels == 0 or end == part.end_channel)
-            ):
+            if wants_dots and (end % split.group_channels == 0 or end == part.end_channel):
                 taps.differentiate(plan, located, pixels)
         if has_matrix() and wants_weights:
             _add_weight_gradients(plan, sums, block, pixels)

@@ -67,9 +67,8 @@ class _Sample:
         self.weight = tap * plan.tiling.output_step + run.first_channel  # index among depthwise weights
         self.dots = plan.own.dots + (tap * plan.tiling.plane_step + pixel) * corners
         if build.traits.mixing == "matrix":
-            self.place = (
-                plan.own.columns + pixel * plan.tiling.column_step + run.first_column + tap * run.tap_step
-            )
+            row = plan.own.columns + pixel * plan.tiling.column_step
+            self.place = row + run.first_column + tap * run.tap_step
         else:
             self.place = plan.own.result + pixel * plan.tiling.output_step + run.first_channel
 
@@ -79,17 +78,13 @@ class _Sample:
         return Pointer.at(self.starts[target] + offset.to(I64, signed=False), build.real)
 
     def coefficient(self, k: int) -> Value:
-        corners = build.traits.corners
-        return (
-            self.plan.own.coefficients[self.at + k * build.lanes] if corners > 1 else constant(1, build.real)
-        )
+        is_blend = build.traits.corners > 1
+        return self.plan.own.coefficients[self.at + k * build.lanes] if is_blend else constant(1, build.real)
 
     def gradient(self, weights: Pointer, at: Value | int, lanes: int) -> Value:
         """Load the sample's gradient, from channel ``at`` of the run on."""
-        value = (self.place + at).load(lanes)
-        return (
-            value * (weights + self.weight + at).load(lanes) if build.traits.mixing == "depthwise" else value
-        )
+        value, is_weighted = (self.place + at).load(lanes), build.traits.mixing == "depthwise"
+        return value * (weights + self.weight + at).load(lanes) if is_weighted else value
 
 
 def _in_strips(plan: Sampling, pixels: Value) -> Iterator[Value]:
@@ -120,10 +115,8 @@ def gather_sum(plan: Sampling, run: Run, pixels: Value, weights: Pointer, add: V
         return
     starts, channels = _starts(plan, run), as_value(run.channels)
     for count, pixel in ((count, p) for count in common_counts(channels, 16, 32) for p in loop(0, pixels)):
-        first, out = (
-            entry(plan, pixel, 0),
-            plan.own.result + pixel * plan.tiling.output_step + run.first_channel,
-        )
+        first = entry(plan, pixel, 0)
+        out = plan.own.result + pixel * plan.tiling.output_step + run.first_channel
         for span in spans(count, 4):
             sums = [Cell(constant(0, build.real, lanes)) for _, lanes in span]
             for tap in loop(0, plan.geometry.taps):

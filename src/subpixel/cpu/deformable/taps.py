@@ -107,9 +107,8 @@ class _Tap:
             low = rounded = (origins + pixel).load(build.lanes) + self.starts[axis]
             fraction = constant(0, build.real, build.lanes)
             if build.traits.corners > 1:
-                rounded, low, fraction = self._moved(
-                    low, axis, (self.offsets[axis] + pixel).load(build.lanes)
-                )
+                offset = (self.offsets[axis] + pixel).load(build.lanes)
+                rounded, low, fraction = self._moved(low, axis, offset)
             inside = (rounded >= self.lowest) & (low < length.to(build.real))
             fraction = select(inside | rounded.is_nan(), fraction, 0)
             found.append(_Coordinate(inside, select(inside, low, 0).to(I32), fraction))
@@ -234,7 +233,7 @@ class Prefetch(NamedTuple):
 def locate(
     plan: Sampling, group: Value, pixels: Value, source: Pixels, positions: Prefetch, mask: Prefetch
 ) -> None:
-    """Fill the table for reading ``source``, and fetch the next tile's positions and mask::
+    """Fill the table for reading ``source``, and fetch the next tile's positions and mask:
 
     for tap, pixel:
         position = origin[pixel] + start[tap] + scale[tap] * offset[tap, pixel]
@@ -282,7 +281,7 @@ def locate_both(plan: Sampling, group: Value, pixels: Value, source: Pixels, tar
 
 @primitive
 def differentiate(plan: Sampling, group: Value, pixels: Value) -> None:
-    """Replace a group's positions and mask by their gradients, using up ``own.dots``::
+    """Replace a group's positions and mask by their gradients, using up ``own.dots``:
 
     for tap, pixel:
         value, slopes = interpolate dots[tap, pixel, :] linearly at the sample's position

@@ -9,7 +9,7 @@ from subpixel.cpu.kernels.product import Lines, add_dots, dot_rows
 
 @kernel
 def multiply(job: UnpackedProduct, task: int) -> None:
-    """Compute some outputs for a tile of pixels, which may be of several images::
+    """Compute some outputs for a tile of pixels, which may be of several images:
 
     for output, pixel:
         result[output, pixel] = bias[output] + dot(weight[output, :], columns[pixel, :])
@@ -41,14 +41,5 @@ def multiply(job: UnpackedProduct, task: int) -> None:
             add_dots(job.sums + row * tile, tile, left, step, rows, right, job.vector_starts, vectors)
     for image in range(first // each, (first + pixels - 1) // each + 1):
         low, high = max(first, image * each), min(first + pixels, (image + 1) * each)
-        move(
-            job.result,
-            image,
-            output,
-            outputs,
-            low - image * each,
-            high - low,
-            job.sums + (low - first),
-            tile,
-            1,
-        )
+        sums = job.sums + (low - first)
+        move(job.result, image, output, outputs, low - image * each, high - low, sums, tile, 1)

@@ -14,7 +14,7 @@ from subpixel.cpu.records import View
 
 @kernel
 def repack(plan: Sampling, job: Packing, task: int) -> None:
-    """Pack one product's weights. If ``job.copies`` is not 0, unpack the sum of so many gradients instead::
+    """Pack one product's weights. If ``job.copies`` is not 0, unpack the sum of so many gradients instead:
 
     for output, channel, tap:
         packed[output // width, tap * channels + channel, output % width] = weight[output, channel, tap]

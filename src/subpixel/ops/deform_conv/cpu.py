@@ -1,4 +1,4 @@
-"""Deformable convolution on the deformable engine."""
+"""Deformable convolution on the CPU."""
 
 import math
 from collections.abc import Sequence

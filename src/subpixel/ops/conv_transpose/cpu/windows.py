@@ -86,10 +86,8 @@ def _backward(
     options: ConvTranspose,
     real: np.dtype,
 ) -> None:
-    problem, arrays = (
-        _adjoint(grad, input, weight, options)[0],
-        deformable.flattened(grad, None, None, weight),
-    )
+    problem, _ = _adjoint(grad, input, weight, options)
+    arrays = deformable.flattened(grad, None, None, weight)
     with memory.scratch() as scratch:
         if not views.is_usable(arrays.image, real):
             images, channels, pixels = arrays.image.shape
