@@ -52,7 +52,7 @@ class Operator:
 
     name: str
     package: str  # the folder, which has a module for each of ``backends`` and one of ``samples``
-    backends: tuple[str, ...]  # "reference", "cpu", "gpu", "host", "onnx", "legacy_onnx"
+    backends: tuple[str, ...]  # "reference", "cpu", "gpu", "host", "onnx"
     operands: tuple[Operand, ...]
     options: Any  # a NamedTuple class
     # Of the forward and backward PyTorch operators. Exported programs hold them, so they never change.

@@ -1,13 +1,16 @@
-"""How ``torch.onnx.export`` learns to translate our operators."""
+"""How the default exporter to ONNX, ``torch.onnx.export(dynamo=True)``, learns to translate our operators."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from onnxscript import evaluator, ir, values
 
+from subpixel.core.graph import Attribute, Graph, Value
 from subpixel.core.record import OPERATORS, Operator
-from subpixel.frameworks.torch import internals, schema
+from subpixel.frameworks.torch import internals, translation
 
 
 def translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -23,14 +26,12 @@ def translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
 
 
 @functools.cache
-def _translation(operator: Operator) -> Callable[..., Any]:
-    def translate(*arguments: Any) -> Any:
-        step, point = schema.unpack(operator, True, arguments)
-        if operator.jet(point[1:]) is not None:
-            raise NotImplementedError(
-                f"subpixel cannot export a derivative of {operator.name} to ONNX: export the forward pass"
-            )
-        return operator.module("onnx").forward(*point[1:], step.options)
+def _translation(operator: Operator) -> Callable[..., object]:
+    def translate(*arguments: Any) -> object:
+        graph, count = _DynamoGraph(), len(operator.operands)
+        operands = [None if array is None else graph.operand(array) for array in arguments[:count]]
+        options = translation.replaced(arguments[count:], ir.Value, lambda size: Value(graph, size, "int64"))
+        return translation.translate(graph, operator, [*operands, *options])
 
     return translate
 
@@ -49,3 +50,24 @@ def teach_exporter() -> None:
                 if not registry.is_registered(target):  # the user's own translation wins
                     registry.register_op(target, function)
             return
+
+
+class _DynamoGraph(Graph):
+    """Writes through onnxscript, whose evaluator the exporter has replaced with one that records."""
+
+    def __init__(self) -> None:
+        self.opset = evaluator.default().opset.version
+
+    def operand(self, array: Any) -> Value:
+        shape = tuple(n if isinstance(n, int) else None for n in array.shape)
+        example = tuple(n if isinstance(n, int) else n.value for n in array.shape)
+        return Value(self, array, array.dtype.numpy().name, shape, example)
+
+    def write_node(self, name: str, inputs: Sequence[object], attributes: dict[str, Attribute]) -> object:
+        return values.Opset("", self.opset)[name](*inputs, **attributes)
+
+    def write_constant(self, numbers: np.ndarray, dtype: str) -> object:
+        return self.write_node("Constant", [], {"value": ir.tensor(numbers.astype(dtype))})
+
+    def write_cast(self, handle: object, dtype: str) -> object:
+        return self.write_node("Cast", [handle], {"to": ir.DataType.from_numpy(np.dtype(dtype))})

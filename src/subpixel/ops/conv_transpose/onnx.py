@@ -1,33 +1,22 @@
 """Export as ConvTranspose."""
 
-from onnxscript import opset18 as op
-
-from subpixel.core import onnx_nodes as v
-from subpixel.core.onnx_nodes import Value
+from subpixel.core.graph import Graph, Value, common_dtype, fixed
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
 
-def forward(input: Value, weight: Value, bias: Value | None, options: ConvTranspose) -> Value:
-    dtype = v.common_type(input, weight, bias)
-    strides = v.fixed("stride", options.stride)
-    attributes = {
-        "dilations": v.fixed("dilation", options.dilation),
-        "group": v.fixed("groups", [options.groups])[0],
-        "strides": strides,
-    }
-    x, weight, bias = (v.cast(array, dtype) for array in (input, weight, bias))
+def forward(g: Graph, input: Value, weight: Value, bias: Value | None, options: ConvTranspose) -> Value:
+    dtype, strides = common_dtype(input, weight, bias), fixed("stride", options.stride)
+    (group,), dilations = fixed("groups", [options.groups]), fixed("dilation", options.dilation)
+    attributes = {"dilations": dilations, "group": group, "strides": strides}
+    x, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     top, bottom, left, right = options.padding
-    if (
-        all(isinstance(side, int) for side in options.padding)
-        and min(top, left) >= 0
-        and -bottom < strides[0]
-        and -right < strides[1]
-    ):
+    is_fixed = all(isinstance(side, int) for side in options.padding)
+    if is_fixed and min(top, left) >= 0 and -bottom < strides[0] and -right < strides[1]:
         pads, extra = [top, left, max(bottom, 0), max(right, 0)], [max(-bottom, 0), max(-right, 0)]
-        result = op.ConvTranspose(x, weight, bias, pads=pads, output_padding=extra, **attributes)
+        result = g.ConvTranspose(x, weight, bias, pads=pads, output_padding=extra, **attributes)
     else:  # attributes can be neither dynamic nor negative, but the input of Pad can
-        sides = op.Neg(v.vector([0, 0, top, left, 0, 0, bottom, right]))
-        result = op.Pad(op.ConvTranspose(x, weight, **attributes), sides)
+        sides = -g.vector([0, 0, top, left, 0, 0, bottom, right])
+        result = g.Pad(g.ConvTranspose(x, weight, **attributes), sides)
         if bias is not None:
-            result = op.Add(result, op.Unsqueeze(bias, v.constant([1, 2])))
-    return v.restore(result, dtype, input)
+            result += g.Unsqueeze(bias, axes=[1, 2])
+    return result.to(input.dtype)

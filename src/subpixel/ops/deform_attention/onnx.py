@@ -1,34 +1,29 @@
 """Export through GridSample."""
 
-import functools
-
-from onnxscript import opset18 as op
-
-from subpixel.core import onnx_nodes as v
-from subpixel.core.onnx_nodes import Value
+from subpixel.core.graph import Graph, Value, common_dtype, fixed
 from subpixel.ops.deform_attention.record import DeformAttention
 
+TRACE_THE_REFERENCE = True  # a trace fixes no number of levels, and its opset may lack GridSample
 
-def forward(value: Value, locations: Value, weights: Value, shapes: Value, _: DeformAttention) -> Value:
-    dtype = v.common_type(value, locations, weights, wide=True)
-    batch, queries, heads, levels, points = (v.length(weights, axis) for axis in range(5))
-    (levels,), width = v.fixed("number of levels", [levels]), v.length(value, 3)
-    maps = v.times(batch, heads)
 
-    pixels = op.Transpose(v.cast(value, dtype), perm=[0, 2, 3, 1])
-    locations = op.Transpose(v.cast(locations, dtype), perm=[3, 0, 2, 1, 4, 5])
-    weights = op.Transpose(v.cast(weights, dtype), perm=[3, 0, 2, 1, 4])
-    start, sums = v.constant([0]), []
-    for level in map(v.constant, range(levels)):
-        size = op.Gather(v.cast(shapes, v.INT64), level)
-        end = op.Add(start, op.ReduceProd(size, keepdims=1))
-        flat = op.Slice(pixels, start, end, v.constant([3]))
-        images = op.Reshape(flat, op.Concat(v.vector([maps, width]), size, axis=0), allowzero=1)
-        samples = v.grid_sample(
-            images, v.reshape(op.Gather(locations, level), maps, queries, points, 2), dtype
-        )
-        weighted = op.Mul(samples, v.reshape(op.Gather(weights, level), maps, 1, queries, points))
-        sums.append(op.ReduceSum(weighted, v.constant([3]), keepdims=0))
+def forward(
+    g: Graph, value: Value, locations: Value, weights: Value, shapes: Value, _: DeformAttention
+) -> Value:
+    dtype = common_dtype(value, locations, weights, wide=True)
+    batch, queries, heads, levels, points = weights.lengths()
+    (levels,), width, maps = fixed("number of levels", [levels]), value.length(3), batch * heads
+
+    pixels = g.Transpose(value.to(dtype), perm=[0, 2, 3, 1])
+    locations = g.Transpose(locations.to(dtype), perm=[3, 0, 2, 1, 4, 5])
+    weights = g.Transpose(weights.to(dtype), perm=[3, 0, 2, 1, 4])
+    start, sums = g.tensor([0]), []
+    for level in range(levels):
+        size = g.Gather(shapes.to("int64"), level)
+        end = start + g.ReduceProd(size, keepdims=1)
+        images = g.Slice(pixels, start, end, [3]).reshape(maps, width, size)
+        samples = g.interpolate_at(images, g.Gather(locations, level).reshape(maps, queries, points, 2))
+        weighted = samples * g.Gather(weights, level).reshape(maps, 1, queries, points)
+        sums.append(g.ReduceSum(weighted, axes=[3], keepdims=0))
         start = end
-    result = v.reshape(functools.reduce(op.Add, sums), batch, v.times(heads, width), queries)
-    return v.restore(op.Transpose(result, perm=[0, 2, 1]), dtype, value)
+    result = sum(sums[1:], sums[0]).reshape(batch, heads * width, queries)
+    return g.Transpose(result, perm=[0, 2, 1]).to(value.dtype)

@@ -41,7 +41,7 @@ OPERATOR = register(
     Operator(
         name="resize",
         package=__package__,
-        backends=("reference", "cpu", "gpu", "host", "onnx", "legacy_onnx"),
+        backends=("reference", "cpu", "gpu", "host", "onnx"),
         operands=(Operand("input", Role.SOURCE, image=True),),
         options=Resize,
         schemas=(

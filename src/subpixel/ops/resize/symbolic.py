@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
 
 from subpixel.frameworks.torch.private import find
-from subpixel.ops.resize.nearest import FLOAT32_INDICES, TORCH_SMALL
+from subpixel.ops.resize.onnx.picks import torch_positions
 
 _promise = find("torch._check")  # tells the exporter what holds for a size that comes from data
 has_static_value = getattr(symbolic_shapes, "has_static_value", None)
@@ -107,18 +107,11 @@ def _nearest(
 ) -> Tensor:
     """The picks of ``ops.resize.nearest``."""
     wanted, result = [_wide(side, input) for side in sides], input
+    image, centred = wanted if len(axes) == 2 else [], mode != "nearest"
     for index, axis in enumerate(axes):
         n, m = _wide(input.shape[axis], input), wanted[index]
-        centres = torch.arange(sides[index], device=input.device).double() + 0.5 * (mode != "nearest")
-        small = large = centres * _narrow(steps[index])
-        if mode == "nearest":
-            small = torch.where((m == n) | (m == n + n), centres * (n / m), small)
-        else:
-            large = _narrow(large - 0.5) + 0.5
-        narrow = _narrow(
-            torch.where(wanted[0] + wanted[1] <= TORCH_SMALL, small, large) if len(axes) == 2 else large
-        )
-        positions = torch.where((n > FLOAT32_INDICES) | (m > FLOAT32_INDICES), centres * steps[index], narrow)
+        centres = torch.arange(sides[index], device=input.device).double() + 0.5 * centred
+        positions = torch_positions(torch.where, _narrow, centres, steps[index], (n, m), image, centred)
         result = result.index_select(axis, torch.where(positions < n, positions, n - 1).long())
     return result
 

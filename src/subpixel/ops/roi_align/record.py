@@ -55,7 +55,7 @@ def _record(name: str, rank: int) -> Operator:
         Operator(
             name=name,
             package=__package__,
-            backends=("reference", "cpu", "gpu", "onnx", "legacy_onnx"),
+            backends=("reference", "cpu", "gpu", "onnx"),
             operands=(
                 Operand("input", Role.SOURCE, image=True),
                 Operand("boxes", Role.POSITION, shared=True, switch="box_grad"),

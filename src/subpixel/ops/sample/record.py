@@ -64,7 +64,7 @@ def _record(name: str, input: str, positions: str) -> Operator:
         Operator(
             name=name,
             package=__package__,
-            backends=("reference", "cpu", "gpu", "onnx", "legacy_onnx"),
+            backends=("reference", "cpu", "gpu", "onnx"),
             operands=(
                 Operand(input, image=True, any_byte_order=True),
                 Operand(positions, Role.POSITION, image=True)

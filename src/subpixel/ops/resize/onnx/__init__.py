@@ -1,16 +1,14 @@
 """Resize, where the standard node gives our values; otherwise the taps are spelled out."""
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-from onnxscript import opset18 as op
-from onnxscript import opset19
 
-from subpixel.core import onnx_nodes as v
-from subpixel.core.onnx_nodes import Size, Value
+from subpixel.core.graph import Attribute, Graph, Size, Value, refusal
 from subpixel.ops.resize.axes import output_shape, resized_axes, stored
 from subpixel.ops.resize.nearest import torch_image
 from subpixel.ops.resize.onnx import picks, taps
@@ -21,50 +19,47 @@ _FROM_SCALE = ("asymmetric", "half_pixel", "pytorch_half_pixel")  # a position i
 _PROBES = (8, 8192)  # lengths at which to try a whole scale; PyTorch has a kernel for each
 
 
-def forward(input: Value, options: Resize) -> Value:
-    if options.mode != "nearest" and input.dtype.is_integer():
-        dtype = input.dtype.name.lower()
-        raise v.refusal(f"mode={options.mode!r} on {dtype}", "runtimes round differently; resize floats")
+def forward(g: Graph, input: Value, options: Resize) -> Value:
+    is_nearest = options.mode == "nearest"
+    if not is_nearest and "int" in input.dtype:
+        raise refusal(f"mode={options.mode!r} on {input.dtype}", "runtimes round differently; resize floats")
     options = _simplified(input.shape, options)
     if not options.axes:
-        return op.Identity(input)
-    sizes = [*(input.shape[axis] for axis in options.axes), *options.sizes]
-    if all(isinstance(size, int) for size in sizes):
-        shape = tuple(n if isinstance(n, int) else 1 for n in input.shape)
+        return g.Identity(input)
+    # Runtimes have no Resize for masks of other integers, or of truth values.
+    has_kernel = "float" in input.dtype or input.dtype in ("uint8", "int8", "int32")
+    if all(isinstance(size, int) for size in (*(input.shape[axis] for axis in options.axes), *options.sizes)):
+        shape = tuple(1 if n is None else n for n in input.shape)
         if options.scales_by_lengths:
             options = _with_sizes(options, [output_shape(shape, options)[axis] for axis in options.axes])
-        if _foreign_option(options) or not _has_kernel(input) or not _node_is_exact(shape, options):
-            return taps.from_tables(input, axis_taps(shape, options), options)
-        return _node(input, options, [output_shape(shape, options)[axis] for axis in options.axes])
+        if _foreign_option(options) or not has_kernel or not _node_is_exact(shape, options):
+            return taps.from_tables(g, input, axis_taps(shape, options), options)
+        return _node(g, input, options, [output_shape(shape, options)[axis] for axis in options.axes])
 
-    if (
-        options.mode == "nearest"
-        and _has_kernel(input)
-        and _whole_scales_are_exact(len(input.shape), options)
-    ):
-        return _node(input, options, _lengths(input, options))
-    lengths = (
-        _lengths(input, options) if options.keep_aspect_ratio_policy == "stretch" else _fitted(input, options)
-    )
-    if options.mode == "nearest":
+    lengths = _lengths(g, input, options)
+    if is_nearest and has_kernel and _whole_scales_are_exact(len(input.shape), options):
+        return _node(g, input, options, lengths)
+    if is_nearest:
         return picks.nearest(
-            input, lengths, _with_sizes(options, lengths) if options.scales_by_lengths else options
+            g, input, lengths, _with_sizes(options, lengths) if options.scales_by_lengths else options
         )
     if options.scales_by_lengths and not all(float(scale).is_integer() for scale in options.scales or [0.5]):
         options = _with_sizes(options, lengths)
     if options.mode == "area" and options.like in TORCH:
-        return taps.area(input, lengths, options)
+        return taps.area(g, input, lengths, options)
     if foreign := _foreign_option(options):
-        raise v.refusal(f"resizing with {foreign} at a dynamic size", "fix the size of the resized axes")
-    return _node(input, options, lengths)
+        remedy = "fix the size of the resized axes, and export with dynamo=True"
+        raise refusal(f"resizing with {foreign} at a dynamic size", remedy)
+    return _node(g, input, options, lengths)
 
 
 def _with_sizes(options: Resize, lengths: Sequence[Size]) -> Resize:
-    return options._replace(sizes=tuple(lengths), scales=(), keep_aspect_ratio_policy="stretch")
+    sizes = cast(Sequence[int], tuple(lengths))  # as in any exported call, some may be dynamic
+    return options._replace(sizes=sizes, scales=(), keep_aspect_ratio_policy="stretch")
 
 
-def _simplified(shape: Sequence[Size], options: Resize) -> Resize:
-    """Equal options in the terms of today's standard, without the axes that stay as they are."""
+def _simplified(shape: Sequence[int | None], options: Resize) -> Resize:
+    """Restate the options in the terms of today's standard, without the axes that stay as they are."""
     coordinates = options.coordinate_transformation_mode
     # Half a pixel further on is another rounding. Other libraries have no picks of their own for it.
     renamed = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(options.nearest_mode)
@@ -85,13 +80,8 @@ def _simplified(shape: Sequence[Size], options: Resize) -> Resize:
     return options if sways_picks and kept else simple
 
 
-def _has_kernel(input: Value) -> bool:
-    """Runtimes have no Resize for masks of other integers, or of truth values."""
-    return input.dtype.is_floating_point() or input.dtype.name in ("UINT8", "INT8", "INT32")
-
-
 def _foreign_option(options: Resize) -> str | None:
-    """The option, if any, that the standard node lacks."""
+    """Name the option, if any, that the standard node lacks."""
     coordinates = options.coordinate_transformation_mode
     if options.mode not in ("nearest", "linear", "cubic"):
         return f"mode={options.mode!r}"
@@ -147,55 +137,62 @@ def _whole_scales_are_exact(rank: int, options: Resize) -> bool:
     return True
 
 
-def _lengths(input: Value, options: Resize) -> list[Size]:
-    """The length of each resized axis of the result, before any aspect policy."""
-    lengths = list(options.sizes)
+def _lengths(g: Graph, input: Value, options: Resize) -> Sequence[Size]:
+    """Find the length of each resized axis of the result."""
+    if options.keep_aspect_ratio_policy != "stretch":
+        given = [g.tensor(input.length(axis)) for axis in options.axes]
+        ratios = list(zip(options.sizes, given, strict=True))
+        extreme = g.Min if options.keep_aspect_ratio_policy == "not_larger" else g.Max
+        return [functools.reduce(extreme, [(2 * n * a + b) // (2 * b) for a, b in ratios]) for n in given]
+    lengths: list[Size] = [*options.sizes]
     for axis, scale in zip(options.axes, options.scales, strict=False):
-        is_wide = options.like in (*TORCH, "opencv") or stored(scale, options.like) * 256 % 1 == 0
-        dtype = v.DOUBLE if is_wide else v.FLOAT
-        product = op.Mul(
-            v.scalar(v.length(input, axis), dtype), v.constant(stored(scale, options.like), dtype)
-        )
-        lengths.append(op.Cast((op.Round if options.like == "opencv" else op.Floor)(product), to=v.INT64))
+        scale = stored(scale, options.like)
+        dtype = "float64" if options.like in (*TORCH, "opencv") or scale * 256 % 1 == 0 else "float32"
+        product = g.vector([input.length(axis)]).to(dtype) * scale
+        lengths.append(g.Gather((g.Round if options.like == "opencv" else g.Floor)(product).to("int64"), 0))
     return lengths
 
 
-def _fitted(input: Value, options: Resize) -> list[Size]:
-    """The lengths after the aspect policy."""
-    given, two = [v.scalar(v.length(input, axis)) for axis in options.axes], v.constant(2)
-    ratios = list(zip(map(v.scalar, options.sizes), given, strict=True))
-    extreme = op.Min if options.keep_aspect_ratio_policy == "not_larger" else op.Max
-    return [
-        extreme(*(op.Div(op.Add(op.Mul(op.Mul(two, n), a), b), op.Mul(two, b)) for a, b in ratios))
-        for n in given
-    ]
-
-
-def _node(input: Value, options: Resize, lengths: list[Size]) -> Value:
-    coordinates = options.coordinate_transformation_mode
+def _node(g: Graph, input: Value, options: Resize, lengths: Sequence[Size]) -> Value:
+    """Write the Resize node, whose result has ``lengths`` on the resized axes."""
+    coordinates, policy = options.coordinate_transformation_mode, options.keep_aspect_ratio_policy
     if coordinates == "half_pixel_symmetric":
-        v.require_opset(19, f"coordinate_transformation_mode={coordinates!r}")
-    frame = _Frame.of(input, options)
-    roi, scales, sizes, policy = _targets(frame, options, lengths)
-    result = (opset19 if coordinates == "half_pixel_symmetric" else op).Resize(
-        frame.enter(input),
-        v.constant(roi, v.FLOAT) if roi else None,
-        scales,
-        sizes,
-        antialias=int(options.antialias),
+        g.require_opset(19, f"coordinate_transformation_mode={coordinates!r}")
+    frame, count = _Frame.of(input, options), len(options.axes)
+    attributes: dict[str, Attribute] = {"antialias": 1} if options.antialias else {}
+    roi, scales, sizes = options.roi, None, None
+    if policy != "stretch":
+        moved = [frame.added + frame.order.index(axis) for axis in frame.axes]
+        attributes |= {"keep_aspect_ratio_policy": policy, "axes": moved}
+        sizes = g.vector(options.sizes)
+    else:
+        roi = roi and [*frame.filled(roi[:count], 0.0), *frame.filled(roi[count:], 1.0)]
+        if options.sizes or (
+            coordinates in ("align_corners", "tf_crop_and_resize") and not options.antialias
+        ):
+            sizes = g.vector(frame.sizes(lengths))
+        else:
+            scales = _scales(g, frame, options, lengths)
+    if attributes:
+        g.require_opset(18, f"resizing with {next(iter(attributes))}")
+    absent = g.tensor([], "float32") if g.opset < 13 else None  # roi and scales were not optional
+    result = g.Resize(
+        frame.enter(g, input),
+        g.tensor(roi, "float32") if roi else absent,
+        *([scales] if sizes is None else [absent, sizes]),
         coordinate_transformation_mode=coordinates,
-        cubic_coeff_a=options.cubic_coeff_a,
+        cubic_coeff_a=float(options.cubic_coeff_a),
         exclude_outside=int(options.exclude_outside and (options.mode == "cubic" or options.antialias)),
-        extrapolation_value=options.extrapolation_value,
+        extrapolation_value=float(options.extrapolation_value),
         mode=options.mode,
         nearest_mode=options.nearest_mode,
-        **policy,
+        **attributes,
     )
-    result = frame.leave(result)
+    result = frame.leave(g, result)
     if scales is None or not any(scale * 256 % 1 for scale in options.scales):
         return result
     # In float32, n·scale can reach a whole number that it is just short of.
-    return op.Slice(result, v.constant([0] * len(frame.axes)), v.vector(lengths), v.constant(frame.axes))
+    return g.Slice(result, [0] * count, g.vector(lengths), frame.axes)
 
 
 class _Frame(NamedTuple):
@@ -210,56 +207,37 @@ class _Frame(NamedTuple):
     def of(cls, input: Value, options: Resize) -> "_Frame":
         rank, is_plane = len(input.shape), options.mode != "nearest" and len(options.axes) <= 2
         order = sorted(range(rank), key=lambda axis: is_plane and axis in options.axes)
-        shape = [v.length(input, axis) for axis in range(rank)]
-        return cls(shape, list(options.axes), order, max(4 - rank, 0) * is_plane)
+        return cls(input.lengths(), list(options.axes), order, max(4 - rank, 0) * is_plane)
 
-    def enter(self, x: Value) -> Value:
-        x = x if self.order == sorted(self.order) else op.Transpose(x, perm=self.order)
-        return op.Unsqueeze(x, v.constant(range(self.added))) if self.added else x
+    def enter(self, g: Graph, x: Value) -> Value:
+        x = x if self.order == sorted(self.order) else g.Transpose(x, perm=self.order)
+        return g.Unsqueeze(x, axes=range(self.added)) if self.added else x
 
-    def leave(self, x: Value) -> Value:
-        x = op.Squeeze(x, v.constant(range(self.added))) if self.added else x
-        return (
-            x if self.order == sorted(self.order) else op.Transpose(x, perm=np.argsort(self.order).tolist())
-        )
+    def leave(self, g: Graph, x: Value) -> Value:
+        x = g.Squeeze(x, axes=range(self.added)) if self.added else x
+        return x if self.order == sorted(self.order) else g.Transpose(x, perm=np.argsort(self.order).tolist())
 
-    def filled(self, entries: Sequence[Size], other: Size) -> list[Size]:
-        """One of ``entries`` for each resized axis, and ``other`` for the rest."""
-        return [other] * self.added + [
-            entries[self.axes.index(a)] if a in self.axes else other for a in self.order
-        ]
+    def filled(self, entries: Sequence[float], other: float) -> list[float]:
+        """List one of ``entries`` for each resized axis, and ``other`` for the rest."""
+        moved = [entries[self.axes.index(a)] if a in self.axes else other for a in self.order]
+        return [other] * self.added + moved
 
-    def sizes(self, lengths: Sequence[Size]) -> Value:
+    def sizes(self, lengths: Sequence[Size]) -> list[Size]:
+        """List one of ``lengths`` for each resized axis, and the input's for the rest."""
         moved = [lengths[self.axes.index(a)] if a in self.axes else self.shape[a] for a in self.order]
-        return v.vector([1] * self.added + moved)
+        return [*[1] * self.added, *moved]
 
 
-def _targets(
-    frame: _Frame, options: Resize, lengths: list[Size]
-) -> tuple[list[float], Value, Value, dict[str, Any]]:
-    """The node's roi, scales and sizes, and the attributes of an aspect policy."""
-    if options.keep_aspect_ratio_policy != "stretch":
-        moved = [frame.added + frame.order.index(axis) for axis in frame.axes]
-        policy = {"axes": moved, "keep_aspect_ratio_policy": options.keep_aspect_ratio_policy}
-        return list(options.roi), None, v.vector(options.sizes), policy
-    starts, ends = options.roi[: len(frame.axes)], options.roi[len(frame.axes) :]
-    roi = [*frame.filled(starts, 0.0), *frame.filled(ends, 1.0)] if options.roi else []
-    from_lengths = options.coordinate_transformation_mode in ("align_corners", "tf_crop_and_resize")
-    if options.sizes or (from_lengths and not options.antialias):
-        return roi, None, frame.sizes(lengths), {}
-    return roi, _scales(frame, options, lengths), None, {}
-
-
-def _scales(frame: _Frame, options: Resize, lengths: list[Size]) -> Value:
-    scales = v.constant(frame.filled([_rounded_up(scale, options) for scale in options.scales], 1.0), v.FLOAT)
+def _scales(g: Graph, frame: _Frame, options: Resize, lengths: Sequence[Size]) -> Value:
+    scales = g.tensor(frame.filled([_rounded_up(scale, options) for scale in options.scales], 1.0), "float32")
     copies = options.like in TORCH and (options.mode == "linear" or options.antialias)
     if not (copies and any(1 < scale < 1.5 for scale in options.scales)):
         return scales
-    kept = op.Equal(frame.sizes([frame.shape[axis] for axis in frame.axes]), frame.sizes(lengths))
-    return op.Where(kept, v.constant(1, v.FLOAT), scales)  # PyTorch copies an axis that keeps its length
+    before, after = (g.vector(frame.sizes(each)) for each in ([frame.shape[a] for a in frame.axes], lengths))
+    return g.Where(before.eq(after), 1, scales)  # PyTorch copies an axis that keeps its length
 
 
 def _rounded_up(scale: float, options: Resize) -> float:
-    """A scale in float32 that gives at least our length."""
+    """Find a scale in float32 that gives at least our length."""
     exact, narrow = stored(scale, options.like), np.float32(scale)
     return float(narrow if float(narrow) >= exact else np.nextafter(narrow, np.float32(math.inf)))
