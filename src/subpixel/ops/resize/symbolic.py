@@ -107,11 +107,11 @@ def _nearest(
 ) -> Tensor:
     """The picks of ``ops.resize.nearest``."""
     wanted, result = [_wide(side, input) for side in sides], input
-    image, centred = wanted if len(axes) == 2 else [], mode != "nearest"
+    image, centred, wide = wanted if len(axes) == 2 else [], mode != "nearest", input.dtype == torch.float64
     for index, axis in enumerate(axes):
         n, m = _wide(input.shape[axis], input), wanted[index]
         centres = torch.arange(sides[index], device=input.device).double() + 0.5 * centred
-        positions = torch_positions(torch.where, _narrow, centres, steps[index], (n, m), image, centred)
+        positions = torch_positions(torch.where, _narrow, centres, steps[index], (n, m), image, centred, wide)
         result = result.index_select(axis, torch.where(positions < n, positions, n - 1).long())
     return result
 

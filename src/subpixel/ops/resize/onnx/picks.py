@@ -149,7 +149,7 @@ def torch_positions(
     lengths: tuple[Real, Real],
     sides: Sequence[Real],
     centred: bool,
-    wide: bool = False,
+    wide: bool,
 ) -> Real:
     """Find what PyTorch's CPU kernels truncate, in float64 values of a graph or in float64 tensors.
 
