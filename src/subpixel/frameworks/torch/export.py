@@ -1,19 +1,16 @@
-"""How the default exporter to ONNX, ``torch.onnx.export(dynamo=True)``, learns to translate our operators."""
+"""How ``torch.onnx.export`` learns to translate our operators."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
-from onnxscript import evaluator, ir, values
 
-from subpixel.core.graph import Attribute, Graph, Value
+from subpixel.core.graph import Graph, refusal
 from subpixel.core.record import OPERATORS, Operator
-from subpixel.frameworks.torch import internals, translation
+from subpixel.frameworks.torch import internals, schema
 
 
-def translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
+def translation_table() -> dict[Callable[..., object], Callable[..., object]]:
     """The ONNX translation of each operator, as ``custom_translation_table`` of ``torch.onnx.export``.
 
     The exporter normally finds them by itself. Pass this should it report that one is missing.
@@ -27,13 +24,21 @@ def translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:
 
 @functools.cache
 def _translation(operator: Operator) -> Callable[..., object]:
-    def translate(*arguments: Any) -> object:
-        graph, count = _DynamoGraph(), len(operator.operands)
-        operands = [None if array is None else graph.operand(array) for array in arguments[:count]]
-        options = translation.replaced(arguments[count:], ir.Value, lambda size: Value(graph, size, "int64"))
-        return translation.translate(graph, operator, [*operands, *options])
+    def translation(*arguments: object) -> object:
+        from subpixel.frameworks.torch.onnxscript_graph import OnnxScriptGraph  # only this needs onnxscript
 
-    return translate
+        graph = OnnxScriptGraph()
+        return translate(graph, operator, [*map(graph.argument, arguments)])
+
+    return translation
+
+
+def translate(graph: Graph, operator: Operator, arguments: Sequence[object]) -> object:
+    """Write a call's nodes for either exporter, given the arguments of its operator in ``torch.ops``."""
+    step, (_, *operands) = schema.unpack(operator, True, arguments)
+    if operator.jet(operands) is not None:
+        raise refusal(f"a derivative of {operator.name}", "export the forward pass")
+    return operator.module("onnx").forward(graph, *operands, step.options).handle
 
 
 def teach_exporter() -> None:
@@ -50,24 +55,3 @@ def teach_exporter() -> None:
                 if not registry.is_registered(target):  # the user's own translation wins
                     registry.register_op(target, function)
             return
-
-
-class _DynamoGraph(Graph):
-    """Writes through onnxscript, whose evaluator the exporter has replaced with one that records."""
-
-    def __init__(self) -> None:
-        self.opset = evaluator.default().opset.version
-
-    def operand(self, array: Any) -> Value:
-        shape = tuple(n if isinstance(n, int) else None for n in array.shape)
-        example = tuple(n if isinstance(n, int) else n.value for n in array.shape)
-        return Value(self, array, array.dtype.numpy().name, shape, example)
-
-    def write_node(self, name: str, inputs: Sequence[object], attributes: dict[str, Attribute]) -> object:
-        return values.Opset("", self.opset)[name](*inputs, **attributes)
-
-    def write_constant(self, numbers: np.ndarray, dtype: str) -> object:
-        return self.write_node("Constant", [], {"value": ir.tensor(numbers.astype(dtype))})
-
-    def write_cast(self, handle: object, dtype: str) -> object:
-        return self.write_node("Cast", [handle], {"to": ir.DataType.from_numpy(np.dtype(dtype))})

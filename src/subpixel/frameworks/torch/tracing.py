@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from subpixel.core.record import Operator, Step
-from subpixel.frameworks.torch import operators, schema, translation
+from subpixel.frameworks.torch import operators, schema, torchscript_graph
 from subpixel.rules.hessian import Slots
 
 
@@ -21,7 +21,7 @@ def run(step: Step, point: Slots) -> Tensor:
     if "host" in operator.backends and operator.module("host").serves(*arguments):
         return operator.module("host").forward(*arguments)  # the trace then runs without subpixel
     if torch.onnx.is_in_onnx_export():
-        return translation.record(step, point)
+        return torchscript_graph.record(step, point)
     flat = list(schema.pack(step, point))
     traced = tuple(index for index in range(len(operator.operands), len(flat)) if _is_traced(flat[index]))
     if not traced:

@@ -1,7 +1,4 @@
-"""From a call of an operator to its ``onnx`` module, and the TorchScript exporter's way to get there.
-
-That exporter needs no onnxscript, so nothing here imports it.
-"""
+"""The graph of the TorchScript exporter to ONNX, and how a traced call gets there. Needs no onnxscript."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,24 +10,8 @@ from torch import Tensor
 
 from subpixel.core.graph import Attribute, Graph, Value, refusal
 from subpixel.core.record import Operator, Step
-from subpixel.frameworks.torch import schema
+from subpixel.frameworks.torch import export, schema
 from subpixel.rules.hessian import Slots
-
-
-def translate(graph: Graph, operator: Operator, arguments: Sequence[object]) -> object:
-    """Write the nodes of a call, given the arguments of its PyTorch operator as values of the graph."""
-    step, (_, *operands) = schema.unpack(operator, True, arguments)
-    if operator.jet(operands) is not None:
-        raise refusal(f"a derivative of {operator.name}", "export the forward pass")
-    return operator.module("onnx").forward(graph, *operands, step.options).handle
-
-
-def replaced(arguments: Sequence[object], kind: type, new: Callable[[Any], object]) -> list[object]:
-    """Replace each argument of a ``kind``, also within lists, from first to last."""
-    return [
-        replaced(x, kind, new) if isinstance(x, (list, tuple)) else new(x) if isinstance(x, kind) else x
-        for x in arguments
-    ]
 
 
 def record(step: Step, point: Slots) -> Tensor:
@@ -44,13 +25,21 @@ def record(step: Step, point: Slots) -> Tensor:
     arguments = schema.pack(step._replace(backend="auto"), point)
     # Inside the node, shapes and traced sizes can no longer be read as the example's numbers.
     examples = [tuple(map(int, tensor.shape)) for tensor in _tensors(arguments)]
-    call = _TracedCall(operator, arguments, replaced(arguments[count:], Tensor, int), examples)
+    call = _TracedCall(operator, arguments, _replaced(arguments[count:], int), examples)
     return _Node.apply(call, *_tensors(arguments[:count]), *[n.long() for n in _tensors(arguments[count:])])
+
+
+def _replaced(arguments: Sequence[object], new: Callable[[Tensor], object]) -> list[object]:
+    """Replace each tensor, also within lists, from first to last."""
+    return [
+        _replaced(x, new) if isinstance(x, (list, tuple)) else new(x) if isinstance(x, Tensor) else x
+        for x in arguments
+    ]
 
 
 def _tensors(arguments: Sequence[object]) -> list[Tensor]:
     found: list[Tensor] = []
-    replaced(arguments, Tensor, found.append)
+    _replaced(arguments, found.append)
     return found
 
 
@@ -68,22 +57,22 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, call: _TracedCall, *tensors: Tensor) -> Tensor:
         given = iter(tensors)
-        operands = replaced(call.arguments[: len(call.operator.operands)], Tensor, lambda _: next(given))
+        operands = _replaced(call.arguments[: len(call.operator.operands)], lambda _: next(given))
         return getattr(torch.ops.subpixel, call.operator.name)(*operands, *call.options)
 
     @staticmethod
     def symbolic(context: Any, call: _TracedCall, *handles: object) -> object:
-        graph, given = _TorchScriptGraph(context), zip(handles, call.examples, strict=True)
+        graph, given = TorchScriptGraph(context), zip(handles, call.examples, strict=True)
 
         def value(tensor: Tensor) -> Value:
             handle, example = next(given)
             dtype = str(tensor.dtype).removeprefix("torch.") if example else "int64"
             return Value(graph, handle, dtype, (None,) * len(example), example)
 
-        return translate(graph, call.operator, replaced(call.arguments, Tensor, value))
+        return export.translate(graph, call.operator, _replaced(call.arguments, value))
 
 
-class _TorchScriptGraph(Graph):
+class TorchScriptGraph(Graph):
     """Writes through the context that the exporter hands to a ``symbolic`` function."""
 
     def __init__(self, context: Any) -> None:
