@@ -1,46 +1,21 @@
-"""Exported files are valid, and give our values in ONNX Runtime and when imported again.
-
-An export is slow to start, so each one holds many calls, as outputs of one model.
-"""
+"""Exported files are valid, and give our values in ONNX Runtime and when imported again."""
 
 import collections
-import io
 import subprocess
 import sys
 
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from support.exporting import MOSTLY_TORCHSCRIPT, Calls, export
 from support.onnx_graphs import DYNAMO, in_onnxruntime, run_onnxruntime
-from torch.export import Dim
 
 import subpixel as sp
 from subpixel.core.record import OPERATORS
 from subpixel.ops.resize import COORDINATE_MODES, NEAREST_MODES
 
-pytestmark = DYNAMO
-IMAGE = dict.fromkeys((0, 2, 3), getattr(Dim, "DYNAMIC", None))
-
-
-class Calls(torch.nn.Module):
-    def __init__(self, calls):
-        super().__init__()
-        self.calls = calls
-        self.eval()
-
-    def forward(self, inputs):
-        return tuple(call(*inputs) for call in self.calls.values())
-
-
-def export(calls, inputs, dynamic=None, **options):
-    shapes = None if dynamic is None else (list(dynamic),)
-    program = torch.onnx.export(
-        Calls(calls), (list(inputs),), dynamo=True, dynamic_shapes=shapes, verbose=False, **options
-    )
-    model = program.model_proto
-    onnx.checker.check_model(model, full_check=True)
-    return model
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+IMAGE = (0, 2, 3)  # the dynamic axes
 
 
 def assert_same_values(model, calls, inputs, tolerance=2e-5, runtime=True):
@@ -106,7 +81,7 @@ AGGREGATE = {
 
 def test_deformable_convolution_and_aggregation():
     calls = {**DEFORM, **AGGREGATE}
-    model = export(calls, deform_inputs(), [IMAGE, IMAGE, IMAGE, None, None])
+    model = export(calls, deform_inputs(), [IMAGE, IMAGE, IMAGE, (), ()])
     assert operators(model)["DeformConv"] == len(DEFORM) and operators(model)["GridSample"] == len(AGGREGATE)
     for size in [(2, 9, 8), (3, 6, 11), (1, 1, 2)]:
         assert_same_values(model, calls, deform_inputs(*size))
@@ -128,7 +103,7 @@ def test_transposed_convolution():
         ),
     }
     weights = [torch.randn(4, 3, 3, 3), torch.randn(6)]
-    model = export(calls, [torch.randn(2, 4, 5, 6), *weights], [IMAGE, None, None])
+    model = export(calls, [torch.randn(2, 4, 5, 6), *weights], [IMAGE, (), ()])
     assert operators(model)["ConvTranspose"] == len(calls)
     for shape in [(2, 4, 5, 6), (3, 4, 8, 3)]:
         assert_same_values(model, calls, [torch.randn(shape), *weights])
@@ -141,7 +116,8 @@ def roi_inputs(batch, height, width, count):
     return [torch.randn(batch, 12, height, width), boxes]
 
 
-def test_roi_align():
+@pytest.mark.parametrize("opset", [None, 11, 13, 16, 18], ids=lambda n: f"torchscript-{n}" if n else "dynamo")
+def test_roi_align(opset):
     def call(*arguments, **options):
         return lambda x, boxes: sp.roi_align(x, boxes, (2, 3), *arguments, **options)
 
@@ -155,10 +131,13 @@ def test_roi_align():
         "list": lambda x, boxes: sp.roi_align(x, [boxes[:, 1:]], 2),
         "nhwc": lambda x, boxes: sp.roi_align(nhwc(x), boxes, 3, data_format="NHWC"),
     }
-    model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, {0: Dim.DYNAMIC}])
+    model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, (0,)], dynamo=opset is None, opset=opset)
     assert operators(model)["RoiAlign"] == len(calls)
     for size in [(2, 9, 8, 7), (3, 5, 13, 40), (1, 4, 4, 0)]:
-        assert_same_values(model, calls, roi_inputs(*size))
+        x, boxes = roi_inputs(*size)
+        if opset and opset < 16:  # there the node widens an aligned box of under a pixel
+            boxes[:, 3:] += 2
+        assert_same_values(model, calls, [x, boxes])
 
 
 def attention_inputs(batch, queries, levels):
@@ -169,8 +148,8 @@ def attention_inputs(batch, queries, levels):
 
 
 def test_deformable_attention():
-    calls, rows = {"attention": sp.deform_attention}, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-    model = export(calls, attention_inputs(2, 5, [(4, 6), (2, 3)]), [rows, None, rows, rows])
+    calls, rows = {"attention": sp.deform_attention}, (0, 1)
+    model = export(calls, attention_inputs(2, 5, [(4, 6), (2, 3)]), [rows, (), rows, rows])
     assert operators(model)["GridSample"] == 2
     assert_same_values(model, calls, attention_inputs(3, 7, [(5, 3), (1, 1)]))
 
@@ -237,7 +216,40 @@ def test_resize_at_dynamic_sizes(calls, nodes):
         assert_same_values(model, calls, [torch.randn(shape)], 1e-4)
 
 
-def test_nearest_picks_are_the_same_for_many_pairs_of_lengths():
+@pytest.mark.parametrize("opset", [11, 13, 19])
+def test_resize_with_the_torchscript_exporter(opset):
+    """``interpolate`` is PyTorch's own there, so ``resize`` stands in for it."""
+    newer = ["pillow", "symmetric", "policy"] if opset == 19 else []
+    calls = {name: STANDARD[name] for name in ["float32 scale", "crop", "tensorflow", *newer]} | {
+        "nhwc": lambda x: sp.resize(nhwc(x), (6, 5), mode="linear", data_format="NHWC"),
+        "hwc": lambda x: sp.resize(nhwc(x)[0], (8, 5), mode="linear", data_format="NHWC"),
+        "computed size": lambda x: sp.resize(x, [2 * n + 1 for n in x.shape[2:]], mode="cubic"),
+        "the example's size": resizing(sizes=SHAPES[0][2:], mode="linear"),
+        "inexact scale": resizing(scales=(0.7, 1.3), mode="linear", like="torch"),
+        "double": resizing(scales=(2, 2), like="torch"),
+        "area": resizing(sizes=(3, 17), mode="area", like="torch"),
+    }
+    model = export(calls, [torch.randn(SHAPES[0])], [IMAGE], dynamo=False, opset=opset)
+    assert operators(model)["Resize"] == len(calls) - 1
+    for shape in SHAPES:
+        assert_same_values(model, calls, [torch.randn(shape)], 1e-4)
+
+
+def test_the_torchscript_exporter_folds_fixed_lengths_exactly():
+    """It divides integers in float32, which these products exceed."""
+    calls = {
+        "policy": resizing(sizes=(1, 9_001), axes=(2, 3), keep_aspect_ratio_policy="not_smaller"),
+        "area": resizing(sizes=(1, 9_001), mode="area", like="torch"),
+        "exact": resizing(sizes=(1, 9_001)),
+        "scales": resizing(scales=(1, 0.7)),
+        "torch": resizing(scales=(1, 0.7), like="torch"),
+    }
+    inputs = [torch.randn(1, 1, 1, 12_340)]
+    assert_same_values(export(calls, inputs, dynamo=False, opset=13), calls, inputs)
+
+
+@MOSTLY_TORCHSCRIPT
+def test_nearest_picks_are_the_same_for_many_pairs_of_lengths(dynamo):
     calls = {
         "torch": lambda x, size: sp.interpolate(x, size.shape),
         "torch, exact": lambda x, size: sp.interpolate(x, size.shape, mode="nearest-exact"),
@@ -248,17 +260,19 @@ def test_nearest_picks_are_the_same_for_many_pairs_of_lengths():
     }
     calls |= {
         "onnx": lambda x, size: sp.resize(x, size.shape),
+        "resize like torch": lambda x, size: sp.resize(x, size.shape, like="torch"),
         "jax": lambda x, size: sp.resize(x, size.shape, like="jax"),
         "one image": lambda x, size: sp.resize(x[0, 0], scales=(2.05, 1), like="torch"),
         "mask": lambda x, size: sp.interpolate(x.long() + 2**53, scale_factor=2),
         "kept by opencv": lambda x, size: sp.resize(x, scales=(1.1, 0.99), like="opencv"),
     }
-    assert_same_picks(calls)
+    assert_same_picks(calls, dynamo)
 
 
-def assert_same_picks(calls, model=None):
-    lengths = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-    run = in_onnxruntime(model or export(calls, [torch.ones(2, 1, 5, 6), torch.ones(7, 8)], [IMAGE, lengths]))
+def assert_same_picks(calls, dynamo):
+    example = [torch.ones(2, 1, 5, 6), torch.ones(7, 8)]
+    model = export(calls, example, [IMAGE, (0, 1)], dynamo=dynamo, opset=None if dynamo else 11)
+    run = in_onnxruntime(model)
     sizes = torch.cat([torch.randint(1, 130, (300, 4)), torch.randint(1, 9, (40, 4))]) + torch.tensor(
         [2, 2, 0, 0]
     )
@@ -266,10 +280,11 @@ def assert_same_picks(calls, model=None):
         inputs = torch.arange(float(height * width)).reshape(1, 1, height, width), torch.ones(size)
         for (name, call), got in zip(calls.items(), run(*inputs), strict=True):
             assert torch.equal(got, call(*inputs)), (name, height, width, size)
+    return model
 
 
-@pytest.mark.slow
-def test_exact_nearest_picks_in_every_coordinate_mode():
+@MOSTLY_TORCHSCRIPT
+def test_exact_nearest_picks_in_every_coordinate_mode(dynamo):
     def call(coordinates, rounding, scales=None, **options):
         options |= {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
         if coordinates == "tf_crop_and_resize":
@@ -284,7 +299,7 @@ def test_exact_nearest_picks_in_every_coordinate_mode():
     calls["whole scales"] = call("align_corners", "floor", (2, 3))
     calls["halved by lengths"] = call("half_pixel", "round_prefer_ceil", (0.5, 2), like="tensorflow")
     calls["policy"] = call("half_pixel", "round_prefer_floor", keep_aspect_ratio_policy="not_smaller")
-    assert_same_picks(calls)
+    assert_same_picks(calls, dynamo)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -297,12 +312,7 @@ def test_nearest_picks_with_the_torchscript_exporter():
         "mask": lambda x, size: sp.interpolate(x[0].long() + 2**53, 41, mode="nearest-exact"),
         "double": lambda x, size: sp.interpolate(x, scale_factor=2),
     }
-    file, axes = io.BytesIO(), {"x": [0, 2, 3], "size": [0, 1]}
-    inputs = ([torch.ones(2, 1, 5, 6), torch.ones(7, 8)],)
-    torch.onnx.export(Calls(calls), inputs, file, dynamo=False, input_names=[*axes], dynamic_axes=axes)
-    model = onnx.load_from_string(file.getvalue())
-    assert operators(model)["Resize"] == 1
-    assert_same_picks(calls, model)
+    assert operators(assert_same_picks(calls, dynamo=False))["Resize"] == 1
 
 
 @pytest.mark.slow
@@ -334,7 +344,7 @@ def test_exported_areas_keep_flat_regions_infinities_and_long_sums():
         "long": resizing(sizes=(3, 2), mode="area"),
         "short": lambda x: sp.resize(x[..., :23], 5, mode="area"),
     }
-    for each, dynamic in (calls, [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]), (fixed, None):
+    for each, dynamic in (calls, [(2, 3)]), (fixed, ()):
         for found, call in zip(run_onnxruntime(export(each, [x], dynamic), x), each.values(), strict=True):
             torch.testing.assert_close(found, call(x), rtol=3e-7, atol=0)
             assert (found[0, 0] == x[0, 0, 0, 0]).all()
@@ -355,7 +365,7 @@ def test_resize_at_fixed_sizes():
         "uint8": lambda x: sp.interpolate((x.abs() * 50).to(torch.uint8), scale_factor=2),
         "unchanged": interpolation(scale_factor=1),
     }
-    model = export(calls, [torch.randn(SHAPES[0])], [{0: Dim.DYNAMIC}])
+    model = export(calls, [torch.randn(SHAPES[0])], [(0,)])
     assert operators(model)["Resize"] >= len(STANDARD)
     assert_same_values(model, calls, [torch.randn(3, *SHAPES[0][1:])], 1e-4)
 
@@ -374,10 +384,11 @@ def test_other_and_mixed_float_types(dtype, tolerance):
     assert_same_values(export(calls, inputs), calls, inputs, tolerance, runtime=dtype == torch.float16)
 
 
+@DYNAMO
 def test_a_program_exported_earlier_needs_only_the_table(tmp_path):
     calls = {"deform": DEFORM["v2"], "aggregate": AGGREGATE["aggregate"]}
     calls["resize"] = lambda x, *_: sp.interpolate(x, [n + 3 for n in x.shape[2:]], mode="bilinear")
-    shapes = ([IMAGE, IMAGE, IMAGE, None, None],)
+    shapes = ([dict.fromkeys(IMAGE, torch.export.Dim.DYNAMIC)] * 3 + [None, None],)
     torch.export.save(
         torch.export.export(Calls(calls), (deform_inputs(),), dynamic_shapes=shapes), tmp_path / "a.pt2"
     )
@@ -405,11 +416,12 @@ class Layers(torch.nn.Module):
 def test_a_network_of_our_modules_whatever_the_backend():
     calls = torch.nn.ModuleDict({"layers": Layers()})
     with sp.backend("reference"):
-        model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, {0: Dim.DYNAMIC}])
+        model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, (0,)])
     assert {"DeformConv", "GridSample", "ConvTranspose", "Resize", "RoiAlign"} <= set(operators(model))
     assert_same_values(model, calls, roi_inputs(3, 5, 6, 11))
 
 
+@DYNAMO
 def test_a_translation_of_the_user_wins():
     from onnxscript import opset18
 
@@ -427,13 +439,14 @@ def test_other_opsets(opset):
     calls["the rest"] = lambda x, o, m, w, b: (
         DEFORM["v2"](x, o, m, w, b) if opset >= 19 else sp.conv_transpose2d(o[:, :4], w, b[:3])
     )
-    assert_same_values(export(calls, deform_inputs(), opset_version=opset), calls, deform_inputs())
+    assert_same_values(export(calls, deform_inputs(), opset=opset), calls, deform_inputs())
 
 
 @pytest.mark.parametrize("opset", [17, 18])
+@DYNAMO
 def test_deform_conv_is_refused_below_opset_19(opset, tmp_path):
     with pytest.raises(torch.onnx.OnnxExporterError, match="needs opset_version=19"):
-        export({"v1": DEFORM["v1"]}, deform_inputs(), opset_version=opset, f=tmp_path / "model.onnx")
+        export({"v1": DEFORM["v1"]}, deform_inputs(), opset=opset, f=tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
 
@@ -446,11 +459,29 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@DYNAMO
 def test_what_onnx_cannot_express_is_refused_by_name(name):
     with pytest.raises(torch.onnx.OnnxExporterError, match=f"subpixel cannot export .*{name}"):
         export({name: REFUSED[name]}, [torch.randn(SHAPES[0])], [IMAGE])
 
 
+@pytest.mark.parametrize(
+    ("call", "opset", "complaint"),
+    [
+        (resizing(sizes=(5, 6), mode="lanczos"), 20, "mode='lanczos' at a dynamic size"),
+        (STANDARD["pillow"], 17, "antialias to ONNX: it needs opset_version=18"),
+        (STANDARD["policy"], 17, "keep_aspect_ratio_policy to ONNX: it needs opset_version=18"),
+        (REFUSED["a dynamic output_size"], 20, "a dynamic output_size"),
+        (lambda x: sp.roi_align(x, torch.zeros(1, 5), 2, 4 / x.shape[2]), 20, "number in spatial_scale"),
+        (lambda x: sp.resize(x, scales=(4 / x.shape[2], 1)), 20, "number in scales"),
+    ],
+)
+def test_the_torchscript_exporter_fixes_no_length_and_writes_no_invalid_node(call, opset, complaint):
+    with pytest.raises(NotImplementedError, match=f"subpixel cannot export .*{complaint}"):
+        export({"": call}, [torch.randn(SHAPES[0])], [IMAGE], dynamo=False, opset=opset)
+
+
+@DYNAMO
 def test_the_first_export_of_a_process_needs_no_import():
     code = """
 import torch, subpixel as sp

@@ -1,28 +1,22 @@
 """The sampler through both exporters, against ONNX Runtime; and GridSample through the importer."""
 
 import collections
-import io
 import itertools
 import math
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
-from support.onnx_graphs import DYNAMO, in_onnxruntime, make_model, normal
-from torch.export import Dim
+from support.exporting import MOSTLY_TORCHSCRIPT, Calls, export
+from support.onnx_graphs import in_onnxruntime, make_model, normal
 
 import subpixel as sp
 
 BORDERS = ("constant", "clamp", "mirror", "reflect", "wrap")
 PADDINGS = ("zeros", "border", "reflection")
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
-# Both write the same nodes, and the default exporter takes seconds to optimise a few hundred.
-MOSTLY_TORCHSCRIPT = pytest.mark.parametrize(
-    "dynamo", [pytest.param(True, marks=pytest.mark.slow), False], ids=["dynamo", "torchscript"]
-)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -32,35 +26,6 @@ def _no_compiling():
     """The graphs are the same on every backend, and the reference compiles no kernel for each mode."""
     with sp.backend("reference"):
         yield
-
-
-class Calls(torch.nn.Module):
-    def __init__(self, calls):
-        super().__init__()
-        self.calls = calls
-        self.eval()
-
-    def forward(self, inputs):
-        return tuple(call(*inputs) for call in self.calls.values())
-
-
-def export(calls, inputs, dynamo, opset, dynamic=()):
-    """``dynamic`` lists the dynamic axes of each input."""
-    model, arguments = Calls(calls), (list(inputs),)
-    if dynamo:
-        if DYNAMO.args[0]:
-            pytest.skip(DYNAMO.kwargs["reason"])
-        shapes = ([dict.fromkeys(axes, Dim.DYNAMIC) for axes in dynamic],) if dynamic else None
-        options = {"dynamic_shapes": shapes, "opset_version": opset, "verbose": False}
-        exported = torch.onnx.export(model, arguments, dynamo=True, **options).model_proto
-    else:
-        names, file = [f"input{index}" for index in range(len(inputs))], io.BytesIO()
-        shapes = {name: {axis: f"{name}_{axis}" for axis in axes} for name, axes in zip(names, dynamic)}  # noqa: B905
-        options = {"input_names": names, "dynamic_axes": shapes, "opset_version": opset}
-        torch.onnx.export(model, arguments, file, dynamo=False, **options)
-        exported = onnx.load_from_string(file.getvalue())
-    onnx.checker.check_model(exported, full_check=True)
-    return exported
 
 
 def assert_same_values(model, calls, *draws, tolerance=1e-4):
@@ -98,7 +63,7 @@ def test_grid_sample_is_one_node(dynamo, rank, opset):
             ((1, 1), (1, 4, 1), (7, 2, 2)),
         ]
     ]
-    model = export(calls, draws[0], dynamo, opset, [(0, *range(2, rank + 2)), range(rank + 1)])
+    model = export(calls, draws[0], [(0, *range(2, rank + 2)), range(rank + 1)], dynamo=dynamo, opset=opset)
     assert collections.Counter(node.op_type for node in model.graph.node)["GridSample"] == len(calls)
     assert_same_values(model, calls, *draws)
 
@@ -106,7 +71,7 @@ def test_grid_sample_is_one_node(dynamo, rank, opset):
 @pytest.mark.parametrize(("dynamo", "opset"), [(True, 18), (True, 22), (False, 16)])
 def test_a_plain_grid_sample_needs_no_other_node(dynamo, opset):
     calls, inputs = {"plain": sp.grid_sample}, image_and_grid((2, 2), (5, 6), (3, 4))
-    model = export(calls, inputs, dynamo, opset, [(0, 2, 3), (0, 1, 2)])
+    model = export(calls, inputs, [(0, 2, 3), (0, 1, 2)], dynamo=dynamo, opset=opset)
     assert [node.op_type for node in model.graph.node] == ["GridSample"]
     assert_same_values(model, calls, inputs)
 
@@ -140,7 +105,7 @@ def test_sample_in_every_mode_and_border(dynamo, rank, opset):
             ((1, 1), (1, 4, 1), (7, 2, 2)),
         ]
     ]
-    model = export(calls, draws[0], dynamo, opset, [(0, *range(2, rank + 2)), range(4)])
+    model = export(calls, draws[0], [(0, *range(2, rank + 2)), range(4)], dynamo=dynamo, opset=opset)
     assert_same_values(model, calls, *draws)
 
 
@@ -172,7 +137,7 @@ def test_warp(dynamo, rank):
         "listed": lambda x, flow, m: sp.warp(x, matrix=listed, mode="nearest", border="reflect"),
     }
     axes = (0, *range(2, rank + 2))
-    model = export(calls, draw(2, 5, 6, 7), dynamo, 20, [axes, axes, (0,)])
+    model = export(calls, draw(2, 5, 6, 7), [axes, axes, (0,)], dynamo=dynamo, opset=20)
     assert_same_values(model, calls, draw(2, 5, 6, 7), draw(3, 11, 1, 4), draw(1, 2, 3, 2))
 
 
@@ -195,7 +160,7 @@ def test_dtypes_and_a_shared_batch(dynamo):
         "integer image": lambda x, p: sp.grid_sample((50 * x).short(), p[:, None, 3:] / 9.1, "nearest"),
     }
     inputs = image_and_points((2, 1), (5, 6), (40,))
-    model = export(calls, inputs, dynamo, 20, [(0,), ()])
+    model = export(calls, inputs, [(0,), ()], dynamo=dynamo, opset=20)
     assert_same_values(model, calls, inputs, image_and_points((3, 1), (5, 6), (40,)))
 
 
@@ -207,7 +172,7 @@ def test_positions_at_the_limits_of_float32(dynamo):
         "0/0": lambda x, flow: sp.warp(x[..., :4], matrix=[[1, -2], [-0.5, 1]], fill=7),
     }
     inputs = [torch.arange(200_000.0)[None, None] % 2, torch.full((1, 1, 200_000), 0.1)]
-    assert_same_values(export(calls, inputs, dynamo, 20), calls, inputs, tolerance=1e-6)
+    assert_same_values(export(calls, inputs, dynamo=dynamo, opset=20), calls, inputs, tolerance=1e-6)
 
 
 @MOSTLY_TORCHSCRIPT
@@ -216,7 +181,7 @@ def test_cubic_volumes_are_standard_and_come_back(dynamo):
         border: lambda x, p, border=border: sp.sample(x, p, mode="cubic", border=border) for border in BORDERS
     }
     inputs = image_and_points((1, 1), (3, 2, 4), (12,))
-    model = export(calls, inputs, dynamo, 20)
+    model = export(calls, inputs, dynamo=dynamo, opset=20)
     feed = {entry.name: x.numpy() for entry, x in zip(model.graph.input, inputs, strict=True)}
     for results in (ReferenceEvaluator(model).run(None, feed), sp.onnx.load(model)(*inputs)):
         for got, want in zip(results, Calls(calls)(inputs), strict=True):
@@ -237,7 +202,7 @@ def test_cubic_volumes_are_standard_and_come_back(dynamo):
 )
 def test_the_rest_is_refused_by_name(dynamo, call, opset, complaint):
     with pytest.raises(Exception, match=f"subpixel cannot export .*{complaint}"):
-        export({"": call}, image_and_grid((1, 1), (3, 3), (3, 3)), dynamo, opset)
+        export({"": call}, image_and_grid((1, 1), (3, 3), (3, 3)), dynamo=dynamo, opset=opset)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3, 4, 5])
