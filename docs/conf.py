@@ -9,5 +9,5 @@ myst_heading_anchors = 4
 
 autodoc_default_options = {"members": True}  # those of `__all__`
 autodoc_inherit_docstrings = False
-autodoc_typehints = "none"  # an array's type is Any, since it may come from any framework
+autodoc_typehints = "none"  # the docstrings say more than the types, which cover three frameworks at once
 napoleon_use_ivar = True

@@ -45,6 +45,7 @@ SIGNATURES = {
 SIGNATURES["deform_conv1d"] = SIGNATURES["deform_conv3d"] = SIGNATURES["deform_conv2d"]
 
 WITHOUT_FRAMEWORKS = """
+import inspect
 import sys
 from importlib.machinery import PathFinder
 
@@ -61,6 +62,7 @@ from subpixel import *
 import subpixel
 
 assert subpixel.__file__.startswith(sys.argv[1]), subpixel.__file__
+assert "ndimage" in dict(inspect.getmembers(subpixel)) and "nn" not in dir(subpixel)  # as help() does
 image = np.array([[[[1, 2], [3, 4]]]], np.float32)
 result, pullback = vjp(interpolate, image, scale_factor=2.0, mode="bilinear")
 assert result[0, 0, 0].tolist() == [1, 1.25, 1.75, 2], result

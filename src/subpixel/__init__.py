@@ -1,10 +1,11 @@
 """Fast, differentiable sampling operators for vision.
 
 The public API is ``__all__`` here and in ``ndimage``, ``nn``, ``onnx``, ``testing``, ``sparse`` and
-``distributed``, which load on first use. All else is internal.
+``distributed``, which load on first use. All else is internal. Examples assume
+``import numpy as np`` and ``import subpixel as sp``.
 """
 
-import importlib
+import importlib.util
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -56,13 +57,22 @@ __all__ = [
     "warp",
 ]
 
-# Public too, but not in __all__: most need PyTorch, and `import *` must work without it.
-_SUBMODULES = ("distributed", "ndimage", "nn", "onnx", "sparse", "testing")
+# Public too, but not in __all__, since `import *` must work without the package that each one needs.
+_SUBMODULES = {name: ["torch"] for name in ("distributed", "nn", "sparse", "testing")}
+_SUBMODULES |= {"ndimage": ["numpy"], "onnx": ["torch", "onnx"]}
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "ndimage" and f"{__name__}.{name}" not in sys.modules:  # This may be part of a first call.
-        return first_use.module(f"{__name__}.{name}")
-    if name in _SUBMODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __dir__() -> list[str]:
+    """``help()`` loads every name in this list, so it leaves out a submodule that cannot be imported."""
+    usable = [name for name, needs in _SUBMODULES.items() if all(map(importlib.util.find_spec, needs))]
+    return sorted({*globals(), *usable})
+
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for a module.
+
+    def __getattr__(name: str) -> ModuleType:
+        if name == "ndimage" and f"{__name__}.{name}" not in sys.modules:  # This may be part of a first call.
+            return first_use.module(f"{__name__}.{name}")
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,10 +7,11 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Literal, get_args
 
-BACKENDS = ("cpu", "triton", "reference")
+Backend = Literal["cpu", "triton", "reference"]
+BACKENDS = get_args(Backend)
 MAX_THREADS = 1024
 IMPORTED_BY = os.getpid()
 
@@ -26,12 +27,15 @@ choice = _Choice()
 _threads: int | None = None
 
 
-def backend(name: str) -> contextlib.AbstractContextManager[None]:
+def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
     """Force a backend for the calls that this thread makes inside a ``with`` block.
 
     ``"cpu"`` is the Numba kernels, ``"triton"`` the GPU kernels and ``"reference"`` the plain
     array code. A forced backend that cannot take the arrays raises ``RuntimeError``; it never
     falls back. A backward pass uses the backend of its forward pass, wherever it runs.
+
+    >>> with sp.backend("reference"):
+    ...     result = sp.resize(np.ones((2, 2)), (4, 4))
     """
     if name not in BACKENDS:
         raise ValueError(f"backend name must be one of {BACKENDS}, got {name!r}")
@@ -49,8 +53,8 @@ def _forced(name: str) -> Iterator[None]:
 
 
 @functools.cache
-def _jax_context() -> Any:
-    """Makes the choice part of the key under which ``jax.jit`` keeps a trace."""
+def _jax_context() -> Callable[[str], contextlib.AbstractContextManager[object]]:
+    """Return a context that makes the choice part of the key under which ``jax.jit`` keeps a trace."""
     if hasattr(sys.modules["jax"], "make_user_context"):
         return sys.modules["jax"].make_user_context("auto")
     try:  # in older releases, labels on the operations are part of that key
@@ -65,6 +69,8 @@ def set_num_threads(n: int | None) -> None:
 
     ``None`` restores the default: PyTorch's count for tensors, and otherwise ``OMP_NUM_THREADS``
     or the cores that this process may use. PyTorch's own setting is never changed.
+
+    >>> sp.set_num_threads(1)  # in each worker of a data loader, for example
     """
     global _threads
     if n is not None:
@@ -76,7 +82,7 @@ def set_num_threads(n: int | None) -> None:
 
 
 def num_threads(default: int | None = None) -> int:
-    """The user's thread count, else the framework's ``default``, else the environment's."""
+    """Return the user's thread count, or else the framework's ``default``, or else the environment's."""
     if count := _threads or default:
         return count
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()

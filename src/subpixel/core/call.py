@@ -1,24 +1,75 @@
-"""A checked call of an operator."""
+"""A checked call of an operator, and what it needs of the framework that owns its arrays."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 from subpixel.core.record import Array, Operator
 
 
-class Call(NamedTuple):
-    """The arrays are as the user gave them. Backends take images as (N, C, ...)."""
+class Adapter(Protocol):
+    """What each framework's module in ``subpixel.frameworks`` provides."""
 
-    framework: Any  # the adapter that owns the arrays
+    KIND: str  # how a message names its arrays, as in "a NumPy array"
+
+    def accepts(self, array: object, /) -> bool: ...
+    def dtype_name(self, array: Array, /) -> str: ...
+    def device(self, array: Array, /) -> object: ...
+    def permute(self, array: Array, axes: Sequence[int], /) -> Array: ...
+    def cast(self, array: Array, dtype: str, /) -> Array: ...
+    def stop_gradient(self, array: Array, /) -> Array: ...
+    def ones_like(self, array: Array, /) -> Array: ...
+    def integers(self, items: Array, /) -> Array: ...
+
+    def values(self, array: Array, /) -> Array | None:
+        """Return the contents as a NumPy array, or None if that would wait for a device or break a trace."""
+
+    def label_parts(self, parts: Sequence[Array], like: Array, /) -> Array:
+        """Join one (L, 4) array of boxes an image into (K, 5) rows that start with the image's index."""
+
+    def label_runs(self, corners: Array, counts: Array, /) -> Array:
+        """Put the image's index before (K, 4) boxes, of which each image has ``counts``.
+
+        Where the counts could not be checked, boxes beyond them get index N. So do all boxes if the counts
+        are negative or add up to too many.
+        """
+
+    def run(self, call: "Call", /) -> Array:
+        """Choose a backend and compute the result, differentiably."""
+
+
+class NumPyAdapter(Adapter, Protocol):
+    NAME: Literal["numpy"]
+
+    def gradients(self, call: "Call", grad: Array, wanted: Sequence[bool], /) -> Sequence[Array]: ...
+
+
+class TorchAdapter(Adapter, Protocol):
+    NAME: Literal["torch"]
+
+    def is_special(self, array: Array, /) -> bool: ...
+    def is_exporting(self) -> bool: ...
+
+
+class JaxAdapter(Adapter, Protocol):
+    NAME: Literal["jax"]
+
+
+Framework = NumPyAdapter | TorchAdapter | JaxAdapter  # A comparison of NAME tells a type checker which.
+
+
+class Call(NamedTuple):
+    """An operator with its arguments. The arrays are as the user gave them."""
+
+    framework: Framework
     operator: Operator
     arrays: tuple[Array | None, ...]  # one for each operand
-    options: Any
+    options: Any  # an instance of the operator's record of options
     nhwc: bool = False  # whether images have their channels last,
     unbatched: bool = False  # and whether they lack the batch axis
-    elastic: bool = (
-        False  # whether the options would be the same for other lengths of the axes that they name
-    )
+    elastic: bool = False  # whether the options would be the same for other lengths of the resized axes
 
     def operands(self) -> tuple[Array | None, ...]:
+        """Return the arrays as the backends take them, with images as (N, C, ...)."""
         if not (self.nhwc or self.unbatched):
             return self.arrays
         return tuple(
@@ -35,6 +86,6 @@ class Call(NamedTuple):
         return self.framework.permute(image, (0, last, *range(1, last))) if self.nhwc else image
 
     def to_user(self, image: Array) -> Array:
-        """The inverse of :meth:`from_user`."""
+        """Undo :meth:`from_user`."""
         image = self.framework.permute(image, (0, *range(2, image.ndim), 1)) if self.nhwc else image
         return image.squeeze(0) if self.unbatched else image

@@ -9,10 +9,12 @@ import math
 import platform
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+Mode = Literal["nearest", "linear", "cubic", "spline2", "spline3", "spline4", "spline5"]
+Border = Literal["constant", "clamp", "mirror", "reflect", "wrap"]
+MODES, BORDERS = get_args(Mode), get_args(Border)
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4, "spline2": 3, "spline3": 4, "spline4": 5, "spline5": 6}
-BORDERS = ("constant", "clamp", "mirror", "reflect", "wrap")
 # SciPy's "constant" and "wrap". They act on the position, and the taps of one inside are mirrored.
 CUT, CYCLE = "cut", "cycle"
 FAR = 2.0**40  # any position beyond counts as this one
@@ -34,14 +36,14 @@ class Sampler(NamedTuple):
     """The options of the sampler's operators."""
 
     verb: str  # "sample", "warp" or "splat"
-    size: Sequence[int]  # of the result of "warp" and "splat"
-    mode: str
-    border: str
-    fill: float
-    like: str  # "", "torch", "torch_aligned", "scipy", or "scipy_raw" for no prefilter
-    numbers: Sequence[float]  # a matrix row by row, if no array gives it: JAX would narrow that to float32
-    origin: Sequence[float]  # added to an output's index before the matrix applies
-    orders: Sequence[int]  # of the derivative that is computed, for each component of a position
+    size: Sequence[int] = ()  # of the result of "warp" and "splat"
+    mode: str = "linear"
+    border: str = "constant"
+    fill: float = 0.0
+    like: str = ""  # or "torch", "torch_aligned", "scipy", or "scipy_raw" for no prefilter
+    numbers: Sequence[float] = ()  # a matrix row by row, if no array gives it: JAX would narrow that
+    origin: Sequence[float] = ()  # added to an output's index before the matrix applies
+    orders: Sequence[int] = ()  # of the derivative that is computed, one for each component of a position
 
     @property
     def is_grid(self) -> bool:
@@ -63,7 +65,7 @@ class Sampler(NamedTuple):
 
     @property
     def outside(self) -> float:
-        """The result at a position that is outside."""
+        """This is the result at a position outside the image."""
         return 0.0 if any(self.orders) else self.fill
 
     @property
@@ -72,7 +74,7 @@ class Sampler(NamedTuple):
         return self.like.startswith("scipy") and self.border not in ("constant", "clamp")
 
     def sums_in_float64(self, itemsize: int, is_whole: bool) -> bool:
-        """For an image whose items have this many bytes, and are integers or not."""
+        """Whether samples are summed in float64, for pixels of this many bytes that are integers or not."""
         return itemsize == 8 or (is_whole and (itemsize > 2 or self.like.startswith("scipy")))
 
     def places_in_float64(self, size: Sequence[int], itemsize: int, is_whole: bool, given: int) -> bool:
@@ -90,7 +92,7 @@ class Sampler(NamedTuple):
         return given == 8 or self.like.startswith("scipy") or longest > _EXACT
 
     def slack(self, size: Sequence[int]) -> float:
-        """A bound on the rounding error of a position that a matrix gives in float64.
+        """Return a bound on the rounding error of a position that a matrix gives in float64.
 
         One that is this close to a whole number is that number. So a position that is on the outermost
         pixel by exact arithmetic is inside, and reads no other pixel.
@@ -118,7 +120,7 @@ def extension(border: str, n: int) -> Extension:
 
 
 def filter_border(border: str) -> str:
-    """How the prefilter extends the image, after its margin."""
+    """Return the border by which the prefilter extends the image, beyond its margin."""
     return {"wrap": "wrap", "reflect": "reflect", "clamp": "reflect"}.get(border, "mirror")
 
 
@@ -198,7 +200,7 @@ def fuses_grid(rank: int, on_cpu: bool) -> bool:
 
 @functools.cache
 def polynomials(mode: str, order: int = 0) -> tuple[tuple[float, ...], ...]:
-    """For each tap, the coefficients of a derivative of its weight, from the constant term up."""
+    """Return the coefficients of a derivative of each tap's weight, from the constant term up."""
     taps = TAPS[mode]
     rows = _KEYS if mode == "cubic" else [_b_spline(taps - 1, tap - (taps - 1) // 2) for tap in range(taps)]
     return tuple(
@@ -208,7 +210,7 @@ def polynomials(mode: str, order: int = 0) -> tuple[tuple[float, ...], ...]:
 
 
 def _b_spline(degree: int, pixel: int) -> list[Fraction]:
-    """The piece that weighs ``pixel`` for a small positive t, from the sum of truncated powers."""
+    """Return the piece that weighs ``pixel`` for a small positive t, from the sum of truncated powers."""
     total = [Fraction(0)] * (degree + 1)
     for knot in range(degree + 2):
         start = Fraction(degree + 1, 2) - knot - pixel
@@ -219,17 +221,17 @@ def _b_spline(degree: int, pixel: int) -> list[Fraction]:
 
 
 def integer_limits(lowest: int, highest: int, double: bool) -> tuple[float, float]:
-    """The floats to which an integer result is clipped. The upper one is rounded down."""
+    """Return the floats to which an integer result is clipped. The upper one is rounded down."""
     return float(lowest), float(highest + 1 - max((highest + 1) >> (53 if double else 24), 1))
 
 
 def whole_number(value: float, lowest: int, highest: int) -> int:
-    """``value`` as an integer image holds it: with halves away from zero, and clipped. NaN is 0."""
+    """Round ``value`` for an integer image, with halves away from zero, and clip it. NaN becomes 0."""
     if not lowest < value < highest:
         return 0 if math.isnan(value) else lowest if value <= lowest else highest
     return math.trunc(value) + math.trunc(2 * (value - math.trunc(value)))
 
 
 def horizon(pole: float, itemsize: int) -> int:
-    """The distance from which a pixel's share in a spline's coefficient is below the rounding error."""
+    """Return the distance from which a pixel's share in a spline's coefficient is lost in rounding."""
     return math.ceil((-40 if itemsize == 8 else -19) / math.log(-pole))

@@ -5,26 +5,30 @@ from collections.abc import Iterable
 from typing import Any
 
 from subpixel.core import first_use
-from subpixel.core.record import Array
+from subpixel.core.call import Framework
 
 
-def of(name: str, array: Array, others: Iterable[Any] = ()) -> Any:
-    """The adapter for ``array``. As in JAX itself, NumPy arrays go with JAX arrays among ``others``."""
-    if _is(array, "torch", "Tensor"):
-        _load("subpixel.frameworks.torch.adapter")
+def of(name: str, array: object, others: Iterable[object] = ()) -> Framework:
+    """Return the adapter for ``array``. As in JAX, NumPy arrays go with JAX arrays among ``others``."""
+    # `first_use` imports safely, but torch.compile can follow only an import statement.
+    if is_instance(array, "torch", "Tensor"):
+        if is_concrete():
+            return first_use.module("subpixel.frameworks.torch.adapter")
         import subpixel.frameworks.torch.adapter as torch_adapter
 
         return torch_adapter
-    is_numpy = _is(array, "numpy", "ndarray")
+    is_numpy = is_instance(array, "numpy", "ndarray")
     if "jax" in sys.modules and any(
-        _is(each, "jax", "Array") for each in (others if is_numpy else [array]) if each is not None
+        is_instance(each, "jax", "Array") for each in (others if is_numpy else [array]) if each is not None
     ):
-        _load("subpixel.frameworks.jax.adapter")
+        if is_concrete():
+            return first_use.module("subpixel.frameworks.jax.adapter")
         import subpixel.frameworks.jax.adapter as jax_adapter
 
         return jax_adapter
     if is_numpy:
-        _load("subpixel.frameworks.numpy")
+        if is_concrete():
+            return first_use.module("subpixel.frameworks.numpy")
         import subpixel.frameworks.numpy as numpy_adapter
 
         return numpy_adapter
@@ -33,25 +37,19 @@ def of(name: str, array: Array, others: Iterable[Any] = ()) -> Any:
     )
 
 
-def _load(name: str) -> None:
-    """Import a module safely, ahead of the import statement that ``torch.compile`` can follow."""
-    if is_concrete():
-        first_use.module(name)
-
-
-def _is(array: Any, package: str, kind: str) -> bool:
-    """A package may be half imported, or blocked by a None in ``sys.modules``."""
+def is_instance(array: object, package: str, kind: str) -> bool:
+    """Check for a class without importing its package, which may be half imported or blocked by a None."""
     return isinstance(array, getattr(sys.modules.get(package), kind, ()))
 
 
-def is_tensor(value: Any) -> bool:
-    return _is(value, "torch", "Tensor")
+def is_tensor(value: object) -> bool:
+    return is_instance(value, "torch", "Tensor")
 
 
-def is_masked(array: Any) -> bool:
+def is_masked(array: object) -> bool:
     """Whether it is a masked array of NumPy that hides values."""
     return (
-        _is(array, "numpy", "ndarray")
+        is_instance(array, "numpy", "ndarray")
         and hasattr(array, "mask")
         and "numpy.ma" in sys.modules
         and sys.modules["numpy.ma"].is_masked(array)
@@ -59,7 +57,7 @@ def is_masked(array: Any) -> bool:
 
 
 def is_concrete() -> bool:
-    """False while PyTorch compiles, when comparing a size with a limit would constrain that size."""
+    """Whether sizes may be compared freely. While PyTorch compiles, a comparison constrains a size."""
     torch = sys.modules.get("torch")
     return torch is None or not torch.compiler.is_compiling()
 
@@ -70,9 +68,9 @@ def is_tracing() -> bool:
     return torch is not None and torch.jit.is_tracing()
 
 
-def proxy_among(arguments: Any) -> Any:
-    """A value that ``torch.fx`` is tracing, from nested lists, tuples and dicts; or None."""
-    proxies: list[Any] = []
+def proxy_among(arguments: object) -> Any:
+    """Return a value that ``torch.fx`` is tracing from nested lists, tuples and dicts, or None."""
+    proxies: list[object] = []
     if sys.modules.get("torch") and is_concrete():
         sys.modules["torch"].fx.node.map_aggregate(arguments, proxies.append)
-    return next((value for value in proxies if _is(value, "torch.fx", "Proxy")), None)
+    return next((value for value in proxies if is_instance(value, "torch.fx", "Proxy")), None)

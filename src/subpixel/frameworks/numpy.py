@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,13 +16,14 @@ from subpixel.cpu import memory, threads
 from subpixel.frameworks import kernels, shortcut
 from subpixel.rules.hessian import Host, Slots
 
+NAME: Literal["numpy"] = "numpy"
 KIND = "a NumPy array"
 _NAMES = {np.dtype(name): name for name in ("float32", "float64", "float16")}  # dtype.name is slow
 
 ones_like = np.ones_like
 
 
-def accepts(array: Any) -> bool:
+def accepts(array: object) -> bool:
     return isinstance(array, np.ndarray)
 
 
@@ -50,24 +51,22 @@ def stop_gradient(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def integers(items: Any) -> np.ndarray:
+def integers(items: object) -> np.ndarray:
     return np.array(items, np.int64)
 
 
 def label_parts(parts: Sequence[np.ndarray], like: np.ndarray) -> np.ndarray:
-    """One (L, 4) array an image, as (K, 5) rows that start with the image's index."""
     corners = np.concatenate(parts) if parts else np.empty((0, 4), np.float32)
     return label_runs(corners, integers([len(part) for part in parts]))
 
 
 def label_runs(corners: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """(K, 4) boxes and the count of each image, as (K, 5)."""
     images = np.repeat(np.arange(len(counts), dtype=corners.dtype), counts.astype(np.int64))
     return np.column_stack([images, corners])
 
 
 def run(call: Call) -> np.ndarray:
-    """A call like an earlier one replays that call's program."""
+    """Compute the result. A call like an earlier one replays that call's program."""
     step, operands = Step.forward(call.operator, call.options, settings.choice.backend), call.operands()
     key, addresses = _program_key(step, operands), [memory.address(x) for x in operands if x is not None]
     if known := cache.get(key):
@@ -81,16 +80,19 @@ def run(call: Call) -> np.ndarray:
     return call.to_user(out)
 
 
-def _program_key(step: Step, operands: Sequence[Any]) -> tuple[Any, ...]:
+def _program_key(step: Step, operands: Sequence[np.ndarray | None]) -> tuple[object, ...]:
     threads.use_own("NumPy")
     layouts = [x is not None and (x.shape, x.strides, x.dtype, x.flags.aligned) for x in operands]
     return kernels.program_key(step, (step.backend, *layouts))
 
 
-def describe(arrays: Sequence[Any]) -> list[Any] | None:
-    """For ``shortcut``, as are the next five: its key's last part, or None if it may not serve."""
+# From here to `address` is what ``shortcut`` needs of an adapter.
+
+
+def describe(arrays: Sequence[object]) -> list[object] | None:
+    """Return the state and the layouts for a call's key, or None if the call may not take the shortcut."""
     threads.use_own("NumPy")
-    state: list[Any] = [settings.choice.backend, threads.count()]
+    state: list[object] = [settings.choice.backend, threads.count()]
     for array in arrays:
         if type(array) is not np.ndarray:
             return None
@@ -98,18 +100,18 @@ def describe(arrays: Sequence[Any]) -> list[Any] | None:
     return state
 
 
-def program(call: Call) -> Any:
-    """The one that does all of this call, if it is known."""
+def program(call: Call) -> object:
+    """Return the cached program that does all of this call, or None."""
     step = Step.forward(call.operator, call.options, settings.choice.backend)
     return cache.get(_program_key(step, call.operands()), [None])[0]
 
 
-def finished(call: Call, picks: Any, replay: Any) -> Any:
+def finished(call: Call, picks: object, replay: object) -> object:
     return replay
 
 
-def allocator(result: np.ndarray) -> Any:
-    """A function that makes another result like this one, and gives its address."""
+def allocator(result: np.ndarray) -> Callable[[np.ndarray], tuple[np.ndarray, int]]:
+    """Return a function that makes another result like this one, and gives its address."""
     order = sorted(range(result.ndim), key=lambda axis: (-result.strides[axis], result.shape[axis] == 1))
     shape, dtype = [result.shape[axis] for axis in order], result.dtype
     back = None if order == sorted(order) else [order.index(axis) for axis in range(result.ndim)]
@@ -130,7 +132,7 @@ shortcut.ADAPTERS[np.ndarray] = sys.modules[__name__]
 
 
 def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.ndarray | None]:
-    """The gradient of each of the call's arrays for which ``wanted`` is true, and None for the others."""
+    """Return the gradient of each of the call's arrays that is ``wanted``, and None for the others."""
     operator, operands = call.operator, call.operands()
     rule = operator.rule(_HOST, Step.forward(operator, call.options, "cpu"))
     with np.errstate(all="ignore"):
@@ -143,8 +145,8 @@ def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.n
     return found
 
 
-def _compute(step: Step, point: Slots) -> tuple[list[Any], Any]:
-    """The results, and what the kernel returned."""
+def _compute(step: Step, point: Slots) -> tuple[list[Any], object]:
+    """Run one pass. Return its results, and what the kernel returned."""
     operator, options, operands = step.operator, step.options, point[1:]
     results: list[Any] = [None] * len(point)
     backend = backends.choose(backends.Request(operator, operands, options, "NumPy", "cpu", step.backend))
@@ -185,7 +187,7 @@ def _empty(shape: Sequence[int], dtype: np.dtype, channels_last: bool) -> np.nda
 
 
 def _for_kernel(array: np.ndarray | None, any_byte_order: bool = False) -> Any:
-    """``array`` as the kernels take it: a plain array, as a rule aligned and in the machine's byte order."""
+    """Make ``array`` a plain array for the kernels, aligned and native unless ``any_byte_order``."""
     if array is None:
         return None
     if not (any_byte_order or (array.flags.aligned and array.dtype.isnative)):

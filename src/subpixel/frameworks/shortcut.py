@@ -61,7 +61,8 @@ def learn(key: Any, call: Call, arrays: Sequence[Array], result: Array) -> None:
     is_repeated = _seen.get(hash(key), 0) > 1
     if not (is_repeated or call.elastic):
         return
-    framework, program = call.framework, call.framework.program(call)
+    framework: Any = call.framework
+    program = framework.program(call)
     if is_repeated:
         run = None
         if program and (views := _places(call, arrays, framework.address)):
@@ -95,7 +96,8 @@ def _runner(call: Call, picks: Sequence[int | None]) -> Callable[..., Array]:
 
 
 def _replayer(call: Call, picks: Sequence[int], result: Array, program: Any) -> Callable[..., Array]:
-    allocate, address = call.framework.allocator(result), call.framework.address
+    framework: Any = call.framework
+    allocate, address = framework.allocator(result), framework.address
 
     def run(arrays: Sequence[Array]) -> Array:
         out, start = allocate(arrays[0])
@@ -106,8 +108,8 @@ def _replayer(call: Call, picks: Sequence[int], result: Array, program: Any) -> 
 
 
 def _stretcher(call: Call, layout: Any, result: Array) -> Any:
-    framework, unit = call.framework, call.framework.stride_unit(result)
-    order = (0, 3, 1, 2) if call.nhwc else range(result.ndim)
+    framework: Any = call.framework
+    unit, order = framework.stride_unit(result), (0, 3, 1, 2) if call.nhwc else range(result.ndim)
 
     def seen(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list[int]]:
         return [shape[axis] for axis in order], [strides[axis] * unit for axis in order]

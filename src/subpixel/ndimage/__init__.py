@@ -19,52 +19,63 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from subpixel.core.record import Array
+import numpy as np
+
+from subpixel.core.annotations import ArrayT, NDArray
 from subpixel.frameworks import adapters
 from subpixel.ndimage import rotation
 from subpixel.ndimage.errors import raises_as_scipy
-from subpixel.ndimage.resampling import Resampling
+from subpixel.ndimage.resampling import Mode, Resampling
 from subpixel.ops import arguments as check
 
 __all__ = ["affine_transform", "map_coordinates", "rotate", "shift", "zoom"]
 
+Numbers = NDArray | np.generic | float | Sequence[Any]  # what an argument may be in any framework
+
 
 @raises_as_scipy
 def map_coordinates(
-    input: Array,
-    coordinates: Any,
-    output: Any = None,
+    input: ArrayT | NDArray,
+    coordinates: ArrayT | Numbers,
+    output: object = None,
     order: int = 3,
-    mode: str = "constant",
+    mode: Mode = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-) -> Array:
-    """Read ``input`` at ``coordinates``, which is (input.ndim, ...) or a sequence of one array an axis."""
+) -> ArrayT:
+    """Read ``input`` at ``coordinates``, which is (input.ndim, ...) or a sequence of one array an axis.
+
+    >>> sp.ndimage.map_coordinates(np.array([10.0, 20.0, 40.0]), [[0.5, 1.25]], order=1)
+    array([15., 25.])
+    """
     job = Resampling(input, output, order, mode, cval, prefilter, coordinates)
     return job.at_points(job.arrays.coordinates(coordinates))
 
 
 @raises_as_scipy
 def affine_transform(
-    input: Array,
-    matrix: Any,
-    offset: Any = 0.0,
+    input: ArrayT | NDArray,
+    matrix: ArrayT | Numbers,
+    offset: ArrayT | Numbers = 0.0,
     output_shape: Sequence[int] | None = None,
-    output: Any = None,
+    output: object = None,
     order: int = 3,
-    mode: str = "constant",
+    mode: Mode = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-) -> Array:
+) -> ArrayT:
     """Read ``input`` at ``matrix @ index + offset``, for each index of the result.
 
     ``matrix`` is (input.ndim, the result's ndim), or a vector for its diagonal. With input.ndim + 1 columns
     it holds the offset too, and may have a last row of (0, ..., 0, 1).
+
+    >>> sp.ndimage.affine_transform(np.array([10.0, 20.0, 40.0]), [[0.5]], offset=1, order=1)
+    array([20., 30., 40.])
     """
     job = Resampling(input, output, order, mode, cval, prefilter, (matrix, offset))
     arrays, rank = job.arrays, len(job.shape)
-    matrix, output_shape = arrays.usual("matrix", matrix), arrays.usual("output_shape", output_shape)
-    offset = arrays.usual("offset", offset)
+    matrix, output_shape = arrays.convert("matrix", matrix), arrays.convert("output_shape", output_shape)
+    offset = arrays.convert("offset", offset)
     if output_shape is None:
         output_shape = job.shape if job.buffer is None else job.buffer.shape
     if not check.is_sequence(output_shape) or len(output_shape) == 0:
@@ -76,7 +87,7 @@ def affine_transform(
         if len(shape) != rank:
             raise ValueError(f"output_shape must have {rank} lengths for a diagonal matrix, got {shape}")
         scales, offsets = arrays.numbers("matrix", matrix, rank), arrays.numbers("offset", offset, rank)
-        if not all(isinstance(number, float) for number in (*scales, *offsets)) or 0 in scales:
+        if not all(isinstance(number, float) for number in scales + offsets) or 0 in scales:
             return job.by_axis(scales, offsets, shape)
         # SciPy rounds as in (index + offset / scale) · scale, which decides ties and what is inside.
         return job.by_axis(scales, [0.0] * rank, shape, [offsets[i] / scales[i] for i in range(rank)])
@@ -92,7 +103,7 @@ def affine_transform(
         rows, columns = rows[:rank], rank
     else:
         offsets = arrays.numbers("offset", offset, rank)
-        rows = [[*row, offsets[i]] for i, row in enumerate(rows)] if len(rows) == rank else []
+        rows = [row + offsets[i : i + 1] for i, row in enumerate(rows)] if len(rows) == rank else []
     if not rows or columns != len(shape):
         raise ValueError(
             f"matrix has shape {(len(matrix), len(matrix[0]))}, which does not take the {len(shape)} axes of "
@@ -103,40 +114,46 @@ def affine_transform(
 
 @raises_as_scipy
 def shift(
-    input: Array,
-    shift: Any,
-    output: Any = None,
+    input: ArrayT | NDArray,
+    shift: ArrayT | Numbers,
+    output: object = None,
     order: int = 3,
-    mode: str = "constant",
+    mode: Mode = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-) -> Array:
-    """Move ``input`` by ``shift`` pixels: one number, or one for each axis."""
+) -> ArrayT:
+    """Move ``input`` by ``shift`` pixels: one number, or one for each axis.
+
+    >>> sp.ndimage.shift(np.array([10.0, 20.0, 40.0]), 1, order=1)
+    array([ 0., 10., 20.])
+    """
     job = Resampling(input, output, order, mode, cval, prefilter, shift)
-    offsets = [
-        -step for step in job.arrays.numbers("shift", job.arrays.usual("shift", shift), len(job.shape))
-    ]
-    return job.by_axis([1.0] * len(offsets), offsets, job.shape)
+    steps = job.arrays.numbers("shift", job.arrays.convert("shift", shift), len(job.shape))
+    return job.by_axis([1.0] * len(steps), [-step for step in steps], job.shape)
 
 
 @raises_as_scipy
 def zoom(
-    input: Array,
-    zoom: Any,
-    output: Any = None,
+    input: ArrayT | NDArray,
+    zoom: object,
+    output: object = None,
     order: int = 3,
-    mode: str = "constant",
+    mode: Mode = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
     *,
     grid_mode: bool = False,
-) -> Array:
+) -> ArrayT:
     """Resize ``input`` to ``round(length · zoom)``, with one factor or one for each axis.
 
     The centres of the outer pixels stay in place, or with ``grid_mode`` their outer edges.
+
+    >>> sp.ndimage.zoom(np.array([0.0, 3.0]), 2, order=1)
+    array([0., 1., 2., 3.])
     """
     job = Resampling(input, output, order, mode, cval, prefilter, ())
-    rank, factors = len(job.shape), job.arrays.factors("zoom", job.arrays.usual("zoom", zoom), len(job.shape))
+    rank = len(job.shape)
+    factors = job.arrays.factors("zoom", job.arrays.convert("zoom", zoom), rank)
     lengths = [check.real("zoom × length", job.shape[i] * factors[i]) for i in range(rank)]
     shape = tuple([check.integer("zoom × length", round(n), 0) for n in lengths])
     if prefilter and all(factor == 1 for factor in factors):
@@ -151,23 +168,26 @@ def zoom(
 
 @raises_as_scipy
 def rotate(
-    input: Array,
-    angle: Any,
+    input: ArrayT | NDArray,
+    angle: ArrayT | Numbers,
     axes: Sequence[int] = (1, 0),
     reshape: bool = True,
-    output: Any = None,
+    output: object = None,
     order: int = 3,
-    mode: str = "constant",
+    mode: Mode = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-) -> Array:
+) -> ArrayT:
     """Turn ``input`` about its centre by ``angle`` degrees, in the plane of two ``axes``.
 
     With ``reshape``, the result is just large enough to hold all of it.
+
+    >>> sp.ndimage.rotate(np.array([[1, 2], [3, 4]]), 90, order=0).tolist()
+    [[2, 4], [1, 3]]
     """
     job = Resampling(input, output, order, mode, cval, prefilter, angle)
-    plane = rotation.plane(job.arrays.usual("axes", axes), len(job.shape))
-    angle = job.arrays.number("angle", job.arrays.usual("angle", angle))
+    plane = rotation.plane(job.arrays.convert("axes", axes), len(job.shape))
+    angle = job.arrays.number("angle", job.arrays.convert("angle", angle))
     size = turned = [job.shape[axis] for axis in plane]
     if isinstance(angle, float):
         check.real("angle", angle)

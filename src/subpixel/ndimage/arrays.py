@@ -18,28 +18,26 @@ from subpixel.ops import arguments as check
 Number: TypeAlias = Any
 """A float, or a tensor or JAX array without axes, which may have a gradient."""
 
-INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-REALS = (*check.FLOATS, *INTEGERS, "bool")
+REALS = (*check.FLOATS, *check.INTEGERS, "bool")
 PARTS = {"complex64": "float32", "complex128": "float64"}
-_MODULES = {"a NumPy array": "numpy", "a PyTorch tensor": "torch", "a JAX array": "jax.numpy"}
 _SHORT = 64  # a longer list is data, and is not searched for arrays
 
 
 class Arrays:
-    """The framework of ``input``. As in JAX itself, a JAX array among ``others`` makes that JAX."""
+    """Converts arguments for the framework of ``input``, which is JAX if a JAX array is among ``others``."""
 
-    def __init__(self, input: Any, others: Any) -> None:
+    def __init__(self, input: Array, others: object) -> None:
         if not _is_foreign(input):
             input = _numpy("input", input)
         self.framework = adapters.of("input", input, _leaves(others))
-        self.library = _MODULES[self.framework.KIND]
-        self.xp: Any = sys.modules[self.library]
+        self.library = self.framework.NAME
+        self.xp = sys.modules["jax.numpy" if self.library == "jax" else self.library]
         # JAX may read a NumPy array's memory long after the call has returned, so that is copied.
-        self.input = self.xp.array(input) if self.library == "jax.numpy" and not _is_foreign(input) else input
+        self.input = self.xp.array(input) if self.library == "jax" and not _is_foreign(input) else input
         self.dtype = self.framework.dtype_name(self.input)
         if self.dtype not in REALS and self.dtype not in PARTS:
             raise TypeError(f"input must hold numbers of up to 64 bits, got {self.dtype}")
-        if self.library == "jax.numpy":
+        if self.library == "jax":
             self.widest = self.xp.result_type(float).name
         else:
             self.widest = "float32" if self.library == "torch" and input.is_mps else "float64"
@@ -52,34 +50,34 @@ class Arrays:
             return np.stack([real, imaginary], -1).view(np.result_type(real, np.complex64))[..., 0]
         return (self.xp if self.library == "torch" else sys.modules["jax.lax"]).complex(real, imaginary)
 
-    def usual(self, name: str, value: Any) -> Any:
-        """What else SciPy takes, such as ``np.matrix`` or a dict's values, as arrays, lists and numbers."""
+    def convert(self, name: str, value: Any) -> Any:
+        """Turn all that SciPy takes, such as ``np.matrix`` or a dict's values, into arrays and lists."""
         if value is None or isinstance(value, (float, int, str, np.generic)):
             return value
         if isinstance(value, (list, tuple)):
-            return [self.usual(name, part) for part in value] if len(value) <= _SHORT else value
+            return [self.convert(name, part) for part in value] if len(value) <= _SHORT else value
         if adapters.is_tensor(value) and self.library != "torch":
             if value.requires_grad:
                 raise TypeError(f"{name} is a tensor that needs a gradient, so input must be a tensor too")
-            return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).numpy(
-                force=True
-            )
+            value = value.float() if value.dtype == sys.modules["torch"].bfloat16 else value
+            return value.numpy(force=True)
         if _is_foreign(value):
             return value
         if isinstance(value, np.ndarray) or hasattr(value, "__array__"):
             return _numpy(name, value)
         if isinstance(value, Iterable):
             items = value if isinstance(value, Sized) else itertools.islice(value, _SHORT)
-            return self.usual(name, list(items))
+            return self.convert(name, list(items))
         return value
 
-    def in_memory(self, *arrays: Array | None) -> list[Any] | None:
-        """NumPy views for the CPU kernels, if those are to run and nothing records the call."""
+    def in_memory(self, *arrays: Array | None) -> list[Array] | None:
+        """Return NumPy views for the CPU kernels, if those are to run and nothing records the call."""
         if not adapters.is_concrete() or settings.choice.backend not in ("auto", "cpu"):
             return None
         present = [array for array in arrays if array is not None]
         if self.library == "torch":
-            internals, launch = self.framework.internals, self.framework.launch
+            adapter = sys.modules["subpixel.frameworks.torch.adapter"]
+            internals, launch = adapter.internals, adapter.launch
             is_recorded = self.xp.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
             if is_recorded or not internals.is_eager(present):
                 return None
@@ -87,14 +85,14 @@ class Arrays:
                 return None
             launch.borrow_threads()
             return [launch.array(array) for array in arrays]
-        if self.library == "jax.numpy" and not all(map(_is_on_one_cpu, present)):
+        if self.library == "jax" and not all(map(_is_on_one_cpu, present)):
             return None
         threads.use_own("NumPy")
         views = [None if array is None else np.asarray(array) for array in arrays]
         return [x.view(memory.BFLOAT16) if x is not None and x.dtype.kind == "V" else x for x in views]
 
-    def floats(self, name: str, value: Any) -> Array:
-        """Real numbers in any form, as a float array beside the input."""
+    def floats(self, name: str, value: Array) -> Array:
+        """Turn real numbers in any form into a float array on the input's device."""
         if isinstance(value, (list, tuple)) and any(_is_foreign(leaf) for leaf in _leaves(value)):
             parts = [self.floats(name, part) for part in value]
             if any(part.shape != parts[0].shape for part in parts):
@@ -116,9 +114,9 @@ class Arrays:
         value = value if dtype in check.FLOATS else self.cast(value, self.widest)
         return value.to(self.input.device) if self.library == "torch" else value
 
-    def coordinates(self, value: Any) -> Array:
-        array, rank = self.usual("coordinates", value), self.input.ndim
-        if not (self.framework.accepts(array) and self.framework.dtype_name(array) in INTEGERS):
+    def coordinates(self, value: object) -> Array:
+        array, rank = self.convert("coordinates", value), self.input.ndim
+        if not (self.framework.accepts(array) and self.framework.dtype_name(array) in check.INTEGERS):
             array = self.floats("coordinates", array)
         elif self.library == "torch":  # integers stay, since float32 would round them
             array = array.to(self.input.device)
@@ -129,7 +127,7 @@ class Arrays:
             )
         return array
 
-    def number(self, name: str, value: Any) -> Number:
+    def number(self, name: str, value: object) -> Number:
         if check.is_sequence(value):
             raise TypeError(f"{name} must be a number, got {value!r}")
         if _is_foreign(value):
@@ -138,16 +136,16 @@ class Arrays:
             value = self.floats(name, value)
         return plain(value)
 
-    def numbers(self, name: str, value: Any, count: int) -> list[Number]:
+    def numbers(self, name: str, value: object, count: int) -> list[Number]:
         return [self.number(name, item) for item in _each(name, value, count)]
 
     def known(self, row: Sequence[Number]) -> list[float] | None:
-        """The values, unless reading them would stop a trace or wait for a device."""
-        values = [x if isinstance(x, float) else self.framework.values(x) for x in row]
+        """Return the values, or None if reading them would stop a trace or wait for a device."""
+        values: list[Number] = [x if isinstance(x, float) else self.framework.values(x) for x in row]
         return None if any(value is None for value in values) else [float(value) for value in values]
 
-    def factors(self, name: str, value: Any, count: int) -> list[Any]:
-        """Finite numbers that decide a shape. NumPy's keep their type, in which SciPy multiplies them."""
+    def factors(self, name: str, value: object, count: int) -> list[Number]:
+        """Check finite numbers that decide a shape. NumPy's keep their type, in which SciPy multiplies."""
         found = []
         for item in _each(name, value, count):
             if _is_foreign(item):
@@ -160,8 +158,8 @@ class Arrays:
         return found
 
 
-def plain(value: Any) -> float:
-    """A float that an operator's options can hold, which a symbolic one of ``torch.compile`` is not."""
+def plain(value: Number) -> float:
+    """Return a float that an operator's options can hold. A symbolic one of ``torch.compile`` is fixed."""
     if not adapters.is_concrete():
         import subpixel.frameworks.torch.releases as releases
 
@@ -169,7 +167,7 @@ def plain(value: Any) -> float:
     return float(value) if value == value else math.nan  # this NaN equals itself in a cache's key
 
 
-def _each(name: str, value: Any, count: int) -> list[Any]:
+def _each(name: str, value: object, count: int) -> list[Number]:
     if not check.is_sequence(value):
         return [value] * count
     if len(value) != count:
@@ -184,21 +182,21 @@ def _is_on_one_cpu(array: Array) -> bool:
     return [device.platform for device in array.devices()] == ["cpu"]
 
 
-def _is_foreign(value: Any) -> bool:
+def _is_foreign(value: object) -> bool:
     """Whether it is a tensor or a JAX array."""
     if "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
         return True
     return "jax" in sys.modules and isinstance(value, getattr(sys.modules["jax"], "Array", ()))
 
 
-def _leaves(value: Any) -> list[Any]:
-    """The arrays in nested lists."""
+def _leaves(value: object) -> list[object]:
+    """Return the items of nested lists, among which may be arrays."""
     if not isinstance(value, (list, tuple)):
         return [value]
     return [leaf for part in value[:_SHORT] for leaf in _leaves(part)]
 
 
-def _numpy(name: str, value: Any) -> np.ndarray:
+def _numpy(name: str, value: object) -> np.ndarray:
     check.unmasked(name, value)
     try:
         return np.asarray(value)

@@ -1,20 +1,20 @@
 """Errors that a program written for SciPy catches."""
 
 import functools
-from collections.abc import Callable
+from typing import cast
 
-from subpixel.ops.public import P, Result, with_own_code
+from subpixel.ops.public import Function, with_own_code
 
 
 class ArgumentError(ValueError, TypeError, RuntimeError):
     """A bad argument. SciPy raises each of these three for one or another, and most often the last."""
 
 
-def raises_as_scipy(function: Callable[P, Result]) -> Callable[P, Result]:
+def raises_as_scipy(function: Function) -> Function:
     """Turn the function's complaints about its arguments into :class:`ArgumentError`."""
 
     @functools.wraps(function)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> Result:
+    def checked(*args: object, **kwargs: object) -> object:
         try:
             return function(*args, **kwargs)
         except (TypeError, ValueError) as error:
@@ -22,4 +22,4 @@ def raises_as_scipy(function: Callable[P, Result]) -> Callable[P, Result]:
                 raise
             raise ArgumentError(*error.args).with_traceback(error.__traceback__) from error.__cause__
 
-    return with_own_code(checked, function.__name__)
+    return cast(Function, with_own_code(checked, function.__name__))

@@ -71,13 +71,13 @@ def warp(
 
 
 def _pieces(length: int, size: int, unit: int = 1) -> list[slice]:
-    """Cuts an axis of an array that has ``size`` elements, at multiples of ``unit``."""
+    """Cut an axis of an array that has ``size`` elements, at multiples of ``unit``."""
     step = max(PIECE * length // size // unit, 1) * unit
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def _joined(array: np.ndarray, groups: Sequence[int]) -> np.ndarray | None:
-    """A view in which runs of so many axes are one axis each, or None if that takes a copy."""
+    """Return a view in which runs of so many axes are one axis each, or None if that takes a copy."""
     shape, start = [], 0
     for count in groups:
         run = [axis for axis in range(start, start + count) if array.shape[axis] != 1]
@@ -103,7 +103,7 @@ def _deliver(out: np.ndarray, result: np.ndarray) -> None:
 
 
 def is_true(result: np.ndarray, itemsize: int) -> np.ndarray:
-    """A result as booleans. SciPy truncates, and so loses a 1 whose weights add up to just under that."""
+    """Turn a result into booleans. SciPy truncates, and so loses a 1 whose weights add up to just less."""
     return abs(result) >= 1 - (1e-9 if itemsize == 8 else 1e-5)
 
 

@@ -6,7 +6,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -17,11 +17,14 @@ from subpixel.core.taps import Sampler
 from subpixel.cpu import memory
 from subpixel.frameworks import adapters
 from subpixel.ndimage import in_place
-from subpixel.ndimage.arrays import INTEGERS, PARTS, REALS, Arrays, Number, plain
+from subpixel.ndimage.arrays import PARTS, REALS, Arrays, Number, plain
 from subpixel.ops import arguments as check
 from subpixel.ops.sample import checks, reference
 from subpixel.ops.sample.record import SAMPLE, WARP
 
+Mode = Literal[
+    "constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap"
+]
 _ORDERS = ("nearest", "linear", "spline2", "spline3", "spline4", "spline5")
 _BORDERS = {
     "constant": taps.CUT,
@@ -33,17 +36,25 @@ _BORDERS = {
     "wrap": taps.CYCLE,
     "grid-wrap": "wrap",
 }
-_MODES = tuple(_BORDERS)
+_MODES = get_args(Mode)
 _IN_FLOAT32 = ("float32", "float16", "bfloat16", "complex64")
 
-Rows = Sequence[Sequence[Number]]  # a matrix, with the offset as its last column
+Row = Sequence[Number]
+Rows = Sequence[Row]  # a matrix, with the offset as its last column
 
 
 class Resampling:
-    """The arguments that all the functions have, checked. ``others`` have a say in the framework."""
+    """Checks the arguments that all the functions have. ``others`` have a say in the framework."""
 
     def __init__(
-        self, input: Any, output: Any, order: Any, mode: Any, cval: Any, prefilter: Any, others: Any
+        self,
+        input: Array,
+        output: Array,
+        order: int,
+        mode: str,
+        cval: object,
+        prefilter: bool,
+        others: object,
     ) -> None:
         self.arrays = arrays = Arrays(input, others)
         self.shape = tuple([operator.index(n) for n in arrays.input.shape])
@@ -65,12 +76,12 @@ class Resampling:
         if self.mode == "nearest":
             self._prepare_to_copy()
 
-    def _dtype(self, output: Any) -> str:
+    def _dtype(self, output: Array) -> str:
         arrays = self.arrays
         if output is None:
             return arrays.dtype
         if self.buffer is not None:
-            if arrays.library == "jax.numpy":
+            if arrays.library == "jax":
                 raise TypeError("output must be a dtype, for JAX arrays cannot be filled")
             check.companion(arrays.framework, "output", output, "input", arrays.input)
             dtype = arrays.framework.dtype_name(output)
@@ -93,7 +104,7 @@ class Resampling:
         return dtype
 
     def _prepare_to_copy(self) -> None:
-        """The nearest pixel is exact within one dtype, and between any two that float64 holds."""
+        """Keep the nearest pixel exact for the pairs of dtypes that would not be so by way of float64."""
         arrays, pair = self.arrays, (self.arrays.dtype, self.dtype)
         if pair == ("bool", "bool"):
             self.fills = [float(abs(self.fills[0]) >= 1)]
@@ -111,7 +122,7 @@ class Resampling:
         return self._delivered(copy)
 
     def at_points(self, coordinates: Array) -> Array:
-        """``coordinates`` is (axis, ...)."""
+        """Read the input at ``coordinates``, which has an array for each of its axes."""
         framework, shape, rank = self.arrays.framework, tuple(coordinates.shape[1:]), len(self.shape)
         if rank > 3:
             raise ValueError(f"input must have at most 3 axes to be read at coordinates, got {self.shape}")
@@ -131,9 +142,7 @@ class Resampling:
         result = self._in_place(write, coordinates, shape)
         return self._run(compute, shape) if result is None else result
 
-    def by_axis(
-        self, scales: Sequence[Number], offsets: Sequence[Number], shape: Sequence[int], origin: Any = ()
-    ) -> Array:
+    def by_axis(self, scales: Row, offsets: Row, shape: Sequence[int], origin: Sequence[float] = ()) -> Array:
         """Read at (index + origin) · scale + offset on each axis."""
         axes = range(len(shape))
         rows = [[*[scales[i] if j == i else 0.0 for j in axes], offsets[i]] for i in axes]
@@ -163,7 +172,7 @@ class Resampling:
         return line == [*unit, *unit, -origin[axis] if origin else 0.0]
 
     def _positions(self, rows: Rows, shape: Sequence[int]) -> Array:
-        """For a result with more axes than the input, which the sampler's matrices cannot give."""
+        """List the positions for a result with more axes than the input, which no warp can give."""
         check.integer("the product of output_shape", math.prod(shape), 0)
         indices = [self.arrays.floats("index", index) for index in np.indices(shape, sparse=True)]
         return self.arrays.xp.stack(
@@ -194,7 +203,7 @@ class Resampling:
             result = result.reshape([shape[i] for i in order])
             return framework.permute(result, [order.index(i) for i in range(rank)]).reshape(shape[fewer:])
 
-        def write(out: np.ndarray, image: np.ndarray, where: Any, fill: float) -> None:
+        def write(out: np.ndarray, image: np.ndarray, where: Array, fill: float) -> None:
             options = self._options("warp", size, fill, len(axes), entries if is_listed else (), origin)
             in_place.warp(out[(None,) * fewer], image, where, axes, options)
 
@@ -203,7 +212,7 @@ class Resampling:
         return self._run(compute, tuple(shape[fewer:])) if result is None else result
 
     def _options(
-        self, verb: str, size: Sequence[int], fill: float, rank: int, entries: Any = (), origin: Any = ()
+        self, verb: str, size: Sequence[int], fill: float, rank: int, entries: Row = (), origin: Row = ()
     ) -> Sampler:
         like = "scipy_raw" if self.blurs else "scipy"
         return Sampler(
@@ -217,13 +226,13 @@ class Resampling:
     def _in_place(
         self, write: Callable[..., None], where: Array | None, shape: tuple[int, ...]
     ) -> Array | None:
-        """The result, if the kernels can ``write`` it from the arrays' own memory."""
+        """Return the result if the kernels can ``write`` it from the arrays' own memory, or else None."""
         arrays, out = self.arrays, self.buffer
         if 0 in shape or not all(0 < n <= check.LIMIT for n in self.shape):
             return None
         is_alike = out is None and self.dtype == arrays.dtype != "bool" and not self.is_swapped
         is_small = max(math.prod(shape), math.prod(self.shape)) <= in_place.PIECE
-        if is_alike and is_small and arrays.library != "jax.numpy":  # the operator is quicker to call
+        if is_alike and is_small and arrays.library != "jax":  # the operator is quicker to call
             return None
         if not (views := arrays.in_memory(arrays.input, where, out)):
             return None
@@ -241,7 +250,7 @@ class Resampling:
                 write(target.imag, image.imag, where, self.fills[1])
             else:
                 target.imag = 0
-        if arrays.library == "jax.numpy":
+        if arrays.library == "jax":
             return sys.modules["jax"].device_put(
                 out, arrays.input.sharding if arrays.input.committed else None
             )
@@ -260,7 +269,7 @@ class Resampling:
         return np.dtype(self.dtype).newbyteorder() if is_swapped else np.dtype(self.dtype)
 
     def _run(self, compute: Callable[[Array, float], Array], shape: tuple[int, ...]) -> Array:
-        """``compute`` takes a real image and its fill, and keeps the dtype."""
+        """Convert dtypes around ``compute``, which takes a real image and its fill and keeps the dtype."""
         arrays, given, wanted = self.arrays, self.arrays.dtype, self.dtype
         if 0 in self.shape and 0 in shape:
             return self._delivered(arrays.input.reshape(shape))
@@ -276,7 +285,7 @@ class Resampling:
             return self._delivered(arrays.complex(*results))
         if wanted == "bool":
             return self._delivered(in_place.is_true(results[0], 8 if real == "float64" else 4))
-        if wanted in INTEGERS:
+        if wanted in check.INTEGERS:
             return self._delivered(reference.rounded(results[0], getattr(arrays.xp, wanted)))
         return self._delivered(results[0])
 
@@ -291,7 +300,7 @@ class Resampling:
 
 
 def _fills(cval: Any, is_complex: bool) -> list[float]:
-    """For the real part and the imaginary one."""
+    """Return the fill of the real part, and for complex input that of the imaginary part."""
     value = cval
     if not isinstance(cval, (float, int)) and getattr(cval, "ndim", None) == 0:
         if getattr(cval, "requires_grad", False):

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from subpixel.core.call import Adapter
 from subpixel.frameworks import adapters
 from subpixel.ndimage.arrays import Number
 from subpixel.ops import arguments as check
@@ -16,7 +16,7 @@ _SERIES = [
 ]
 
 
-def plane(axes: Any, rank: int) -> list[int]:
+def plane(axes: object, rank: int) -> list[int]:
     if rank < 2:
         raise ValueError(f"input must have at least 2 axes, got {rank}")
     given = [check.real("axes", axis) for axis in axes] if check.is_sequence(axes) else []
@@ -27,15 +27,15 @@ def plane(axes: Any, rank: int) -> list[int]:
 
 
 def bounds(angle: float, size: Sequence[int]) -> list[int]:
-    """The size of the box around a turned image."""
+    """Return the size of the box around a turned image."""
     cos, sin = (abs(side) for side in _cos_sin(angle, angle))
     return [int(cos * size[0] + sin * size[1] + 0.5), int(sin * size[0] + cos * size[1] + 0.5)]
 
 
-def matrix(angle: Number, size: Sequence[int], turned: Sequence[int], framework: Any) -> list[list[Number]]:
-    """It takes the centre of ``turned`` to that of ``size``."""
+def matrix(angle: Number, size: Sequence[int], turned: Sequence[int], adapter: Adapter) -> list[list[Number]]:
+    """Return the rotation's matrix, which takes the centre of ``turned`` to that of ``size``."""
     is_number = isinstance(angle, float)
-    cos, sin = _cos_sin(angle, angle if is_number else framework.stop_gradient(angle))
+    cos, sin = _cos_sin(angle, angle if is_number else adapter.stop_gradient(angle))
     rows, centre = [[cos, sin], [-sin, cos]], [(n - 1) / 2 for n in turned]
     if is_number and adapters.is_concrete():
         moved = np.matmul(rows, centre).tolist()  # it may fuse its products
@@ -45,7 +45,7 @@ def matrix(angle: Number, size: Sequence[int], turned: Sequence[int], framework:
 
 
 def _cos_sin(angle: Number, fixed: Number) -> tuple[Number, Number]:
-    """Of degrees, and exact at right angles. ``fixed`` is the angle without its gradient."""
+    """Take the cosine and sine of degrees, exactly at right angles. ``fixed`` is the detached angle."""
     sign = 1.0 - 2.0 * (fixed < 0)
     quarters = (fixed * sign // 45 + 1) // 2
     rest = (angle * sign - 90 * quarters) * (math.pi / 180)

@@ -5,18 +5,24 @@ import math
 import torch
 from torch import Tensor, nn
 
+from subpixel.core.annotations import DataFormat
 from subpixel.nn import parts
 from subpixel.nn.deform_conv import _Convolution
 from subpixel.ops import arguments as check
-from subpixel.ops.arguments import IntOrPair
+from subpixel.ops.arguments import IntOrPair, PaddingName
+from subpixel.ops.deform_conv import Convention
 
 
 class SecondOrderDeformableAlignment(_Convolution):
     """Aligns the features of two earlier frames: BasicSR's and mmagic's layer of this name.
 
     It is a modulated deformable convolution. The first half of its offset groups follow ``flow_1`` and the
-    second half ``flow_2``, each give or take a predicted residue of up to ``max_residue_magnitude`` pixels.
-    ``convention`` is BasicSR's; mmagic trains with ``"mmcv"``, which gives the same values.
+    second half ``flow_2``, each give or take a predicted residue. It takes the arguments of
+    :class:`ModulatedDeformConv2dPack`, with a stride of 1, and these:
+
+    Args:
+        max_residue_magnitude: the largest residue, in pixels.
+        convention: the default is BasicSR's. mmagic trains with ``"mmcv"``, which gives the same values.
     """
 
     def __init__(
@@ -25,7 +31,7 @@ class SecondOrderDeformableAlignment(_Convolution):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair = 1,
-        padding: IntOrPair | str = 0,
+        padding: IntOrPair | PaddingName = 0,
         dilation: IntOrPair = 1,
         groups: int = 1,
         deform_groups: int = 1,
@@ -33,8 +39,8 @@ class SecondOrderDeformableAlignment(_Convolution):
         *,
         max_residue_magnitude: float = 10,
         deformable_groups: int | None = None,
-        convention: str = "torchvision",
-        data_format: str = "NCHW",
+        convention: Convention = "torchvision",
+        data_format: DataFormat = "NCHW",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from subpixel.core.annotations import DataFormat
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair, Padding
 from subpixel.ops.deform_aggregate import deform_aggregate
 
-ACTIVATIONS = ("GELU", "ReLU", "SiLU")
+Activation = Literal["GELU", "ReLU", "SiLU"]
+Norm = Literal["LN", "BN"]
 
 
 class _Aggregation(nn.Module):
@@ -30,7 +32,7 @@ class _Aggregation(nn.Module):
         offset_scale: float,
         center_feature_scale: bool,
         remove_center: bool,
-        data_format: str,
+        data_format: DataFormat,
     ) -> None:
         super().__init__()
         self.group = parts.divisor("group", group, channels=channels)
@@ -69,7 +71,7 @@ class _Aggregation(nn.Module):
         return parts.channels_first(result) if self.data_format == "NCHW" else result
 
     def _at_centres(self, image: Tensor) -> Tensor:
-        """The pixel of an NHWC ``image`` at the centre of each window."""
+        """Pick the pixel of an NHWC ``image`` at the centre of each window."""
         top, bottom, left, right = self.pad
         rows, columns = (self.dilation[axis] * (self.kernel_size[axis] - 1) for axis in (0, 1))
         margins = (left - columns // 2, right - (columns + 1) // 2, top - rows // 2, bottom - (rows + 1) // 2)
@@ -78,17 +80,8 @@ class _Aggregation(nn.Module):
         return image if self.stride == (1, 1) else image[:, :: self.stride[0], :: self.stride[1]]
 
     def _aggregate(self, value: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
-        return deform_aggregate(
-            value,
-            offset,
-            mask,
-            self.kernel_size,
-            self.stride,
-            self.pad,
-            self.dilation,
-            offset_scale=self.offset_scale,
-            remove_center=self.remove_center,
-        )
+        arguments = value, offset, mask, self.kernel_size, self.stride, self.pad, self.dilation
+        return deform_aggregate(*arguments, offset_scale=self.offset_scale, remove_center=self.remove_center)
 
     def _gated(self, result: Tensor, value: Tensor, features: Tensor) -> Tensor:
         if not self.center_feature_scale:
@@ -115,6 +108,18 @@ class DCNv3(_Aggregation):
     """InternImage's layer: :func:`subpixel.deform_aggregate` with softmax weights, on (N, H, W, C).
 
     Offsets and weights are predicted at the centre of each window, so any stride and padding work.
+
+    Args:
+        channels: those of the input and of the result.
+        kernel_size, stride, dilation, offset_scale, remove_center, data_format: as for the function.
+        dw_kernel_size: the odd size of the depthwise convolution from which offsets and weights are
+            predicted. By default it is ``kernel_size``, rounded up to be odd.
+        pad: the function's ``padding``, in numbers.
+        group: the number of groups of channels that have offsets and weights of their own.
+        act_layer: ``"GELU"``, ``"ReLU"`` or ``"SiLU"``, after the depthwise convolution and its norm.
+        norm_layer: ``"LN"`` for layer norm or ``"BN"`` for batch norm.
+        center_feature_scale: whether a learnt gate mixes each window's centre into its result.
+        device, dtype: those of the parameters.
     """
 
     def __init__(
@@ -127,12 +132,12 @@ class DCNv3(_Aggregation):
         dilation: IntOrPair = 1,
         group: int = 4,
         offset_scale: float = 1.0,
-        act_layer: str = "GELU",
-        norm_layer: str = "LN",
+        act_layer: Activation = "GELU",
+        norm_layer: Norm = "LN",
         center_feature_scale: bool = False,
         remove_center: bool = False,
         *,
-        data_format: str = "NHWC",
+        data_format: DataFormat = "NHWC",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -142,11 +147,11 @@ class DCNv3(_Aggregation):
         )
         if dw_kernel_size is None:
             dw_kernel_size = [size | 1 for size in self.kernel_size]
-        if check.choice("norm_layer", norm_layer, ("LN", "BN")) == "LN":
+        if check.choice("norm_layer", norm_layer, get_args(Norm)) == "LN":
             norm = nn.Sequential(_ChannelsLast(), nn.LayerNorm(self.channels, eps=1e-6))
         else:
             norm = nn.Sequential(nn.BatchNorm2d(self.channels), _ChannelsLast())
-        activation = getattr(nn, check.choice("act_layer", act_layer, ACTIVATIONS))()
+        activation = getattr(nn, check.choice("act_layer", act_layer, get_args(Activation)))()
         self.dw_conv = nn.Sequential(self._depthwise(dw_kernel_size), norm, activation)
         self.offset = nn.Linear(self.channels, 2 * self.group * self._taps)
         self.mask = nn.Linear(self.channels, self.group * self._taps)
@@ -174,7 +179,12 @@ class DCNv4(_Aggregation):
     """FlashInternImage's layer: as :class:`DCNv3`, with one predictor and no softmax.
 
     It takes (N, H·W, C) tokens, as the original does, or an (N, H, W, C) image. Any kernel size and
-    any number of channels a group work.
+    any number of channels a group work. The arguments are as for :class:`DCNv3`, but for these:
+
+    Args:
+        dw_kernel_size: None leaves the depthwise convolution out.
+        output_bias: whether the output projection has a bias.
+        without_pointwise: whether to leave out the value and output projections.
     """
 
     def __init__(
@@ -192,7 +202,7 @@ class DCNv4(_Aggregation):
         output_bias: bool = True,
         without_pointwise: bool = False,
         *,
-        data_format: str = "NHWC",
+        data_format: DataFormat = "NHWC",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:

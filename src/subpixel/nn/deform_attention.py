@@ -19,8 +19,17 @@ class MultiScaleDeformableAttention(nn.Module):
     """:func:`subpixel.deform_attention` with its four linear layers: mmcv's module of this name.
 
     The parameters are named as in Deformable DETR, mmcv and transformers alike. Deformable DETR's own
-    ``MSDeformAttn`` is ``dropout=0.0, batch_first=True, add_identity=False``. ``im2col_step`` has no
-    effect: any batch size works.
+    ``MSDeformAttn`` is ``dropout=0.0, batch_first=True, add_identity=False``.
+
+    Args:
+        embed_dims: the channels of the queries, the values and the result.
+        num_heads, num_levels, num_points: each head samples ``num_points`` on each level of the pyramid.
+        im2col_step: has no effect, since any batch size works.
+        dropout: the probability with which an element of the attention's result is zeroed in training.
+        batch_first: whether tokens are (N, length, C), and not (length, N, C).
+        value_proj_ratio: the width of the projected values, as a share of ``embed_dims``.
+        add_identity: whether ``query`` is added to the result if a call gives no ``identity``.
+        device, dtype: those of the parameters.
     """
 
     def __init__(
@@ -103,9 +112,8 @@ class MultiScaleDeformableAttention(nn.Module):
         query = _tokens("query", _plus(query, query_pos), self.batch_first, self.embed_dims)
 
         value = _masked(self.value_proj(value), key_padding_mask)
-        offsets = parts.split_last(
-            self.sampling_offsets(query), self.num_heads, self.num_levels, self.num_points
-        )
+        samples = self.num_heads, self.num_levels, self.num_points
+        offsets = parts.split_last(self.sampling_offsets(query), *samples)
         weights = parts.split_last(self.attention_weights(query), self.num_heads).softmax(3)
         attended = deform_attention(
             parts.split_last(value, self.num_heads),
@@ -144,7 +152,7 @@ def _masked(value: Tensor, padding: Tensor | None) -> Tensor:
 
 @torch.fx.wrap
 def _tokens(name: str, tokens: Tensor, batch_first: bool, width: int) -> Tensor:
-    """As (N, length, C)."""
+    """Check the tokens, and view them as (N, length, C)."""
     if tokens.ndim != 3 or (not torch.jit.is_tracing() and tokens.shape[2] != width):
         axes = "N, length" if batch_first else "length, N"
         raise ValueError(f"{name} has shape {tuple(tokens.shape)}, expected ({axes}, {width})")
@@ -152,7 +160,7 @@ def _tokens(name: str, tokens: Tensor, batch_first: bool, width: int) -> Tensor:
 
 
 @torch.fx.wrap
-def _locations(offsets: Tensor, reference: Tensor | None, shapes: Any) -> Tensor:
+def _locations(offsets: Tensor, reference: Tensor | None, shapes: object) -> Tensor:
     if reference is None or shapes is None:
         raise TypeError("reference_points and spatial_shapes must be given")
     batch, queries, _, levels, points, _ = offsets.shape

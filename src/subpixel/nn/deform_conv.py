@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from subpixel.core.annotations import DataFormat
 from subpixel.frameworks.torch import internals
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
-from subpixel.ops.arguments import IntOrPair, Padding
-from subpixel.ops.deform_conv import CONVENTIONS, FUNCTIONS
+from subpixel.ops.arguments import IntOrPair, Padding, PaddingName
+from subpixel.ops.deform_conv import CONVENTIONS, FUNCTIONS, Convention
 
 
 class _Convolution(nn.Module):
@@ -26,12 +27,12 @@ class _Convolution(nn.Module):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair,
-        padding: Padding | str,
+        padding: Padding | PaddingName,
         dilation: IntOrPair,
         groups: int,
         bias: bool,
-        convention: str,
-        data_format: str,
+        convention: Convention,
+        data_format: DataFormat,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
@@ -56,7 +57,7 @@ class _Convolution(nn.Module):
         return parts.divisor("deform_groups", deform_groups, in_channels=self.in_channels)
 
     def _reset_modulated(self) -> None:
-        """As mmcv initialises a modulated convolution."""
+        """Initialise the weight and bias as mmcv does for a modulated convolution."""
         bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -67,18 +68,9 @@ class _Convolution(nn.Module):
         parts.check_channels(input, self.data_format, self.in_channels, (self._rank + 2,))
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        return FUNCTIONS[self._rank](
-            input,
-            offset,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            mask,
-            convention=self.convention,
-            data_format=self.data_format,
-        )
+        convolve, window = FUNCTIONS[self._rank], (self.stride, self.padding, self.dilation)
+        arguments = input, offset, self.weight, self.bias, *window, mask
+        return convolve(*arguments, convention=self.convention, data_format=self.data_format)
 
     def extra_repr(self) -> str:
         always = ("in_channels", "out_channels", "kernel_size", "stride", "convention")
@@ -97,13 +89,13 @@ class _Plain(_Convolution):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair = 1,
-        padding: Padding | str = 0,
+        padding: Padding | PaddingName = 0,
         dilation: IntOrPair = 1,
         groups: int = 1,
         bias: bool = True,
         *,
-        convention: str = "torchvision",
-        data_format: str = "NCHW",
+        convention: Convention = "torchvision",
+        data_format: DataFormat = "NCHW",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -124,7 +116,16 @@ class _Plain(_Convolution):
 
 
 class DeformConv2d(_Plain):
-    """:func:`subpixel.deform_conv2d` with its weight and bias: torchvision's ``DeformConv2d``."""
+    """:func:`subpixel.deform_conv2d` with its weight and bias: torchvision's ``DeformConv2d``.
+
+    Args:
+        in_channels, out_channels: the channels of the input and of the result.
+        kernel_size: an int, or one for each axis.
+        stride, padding, dilation, convention, data_format: as for the function.
+        groups: the number of weight groups, which divides both counts of channels.
+        bias: whether the layer learns a bias.
+        device, dtype: those of the parameters.
+    """
 
     def __prepare_scriptable__(self) -> nn.Module:
         from torchvision.ops import DeformConv2d as Original
@@ -146,16 +147,9 @@ class _Pack(_Convolution):
             raise ValueError(f"padding must be the same on opposite sides, got {self.padding}")
         channels = per_tap * self.deform_groups * math.prod(self.kernel_size)
         padding = 0 if self.padding == "same" else self.padding
-        self.conv_offset = getattr(nn, f"Conv{self._rank}d")(
-            self.in_channels,
-            channels,
-            self.kernel_size,
-            self.stride,
-            padding,
-            self.dilation,
-            device=self.weight.device,
-            dtype=self.weight.dtype,
-        )
+        layer, window = getattr(nn, f"Conv{self._rank}d"), (self.kernel_size, self.stride, padding)
+        placement = {"device": self.weight.device, "dtype": self.weight.dtype}
+        self.conv_offset = layer(self.in_channels, channels, *window, self.dilation, **placement)
 
     def _predict(self, x: Tensor) -> Tensor:
         self._check_input(x)
@@ -165,7 +159,7 @@ class _Pack(_Convolution):
         found = self.conv_offset(x)
         return found.movedim(1, self._rank + 1) if self.data_format == "NHWC" else found
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """mmcv's old checkpoints hold the predictor of ``conv2`` as its sibling ``conv2_offset``.
 
         PyTorch shows a module only the keys below its own name, and has listed those as unexpected. Their
@@ -197,7 +191,7 @@ class _OffsetPack(_Pack):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair = 1,
-        padding: IntOrPair | str = 0,
+        padding: IntOrPair | PaddingName = 0,
         dilation: IntOrPair = 1,
         groups: int = 1,
         deform_groups: int = 1,
@@ -205,8 +199,8 @@ class _OffsetPack(_Pack):
         im2col_step: int = 32,
         *,
         deformable_groups: int | None = None,
-        convention: str = "mmcv",
-        data_format: str = "NCHW",
+        convention: Convention = "mmcv",
+        data_format: DataFormat = "NCHW",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -236,15 +230,15 @@ class _ModulatedPack(_Pack):
         out_channels: int,
         kernel_size: IntOrPair,
         stride: IntOrPair = 1,
-        padding: IntOrPair | str = 0,
+        padding: IntOrPair | PaddingName = 0,
         dilation: IntOrPair = 1,
         groups: int = 1,
         deform_groups: int = 1,
         bias: bool = True,
         *,
         deformable_groups: int | None = None,
-        convention: str = "mmcv",
-        data_format: str = "NCHW",
+        convention: Convention = "mmcv",
+        data_format: DataFormat = "NCHW",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -269,7 +263,13 @@ class _ModulatedPack(_Pack):
 class DeformConv2dPack(_OffsetPack):
     """Deformable convolution v1 that predicts its offsets: mmcv's layer of this name (``DCN``).
 
-    A fresh layer is a plain convolution. ``im2col_step`` has no effect: any batch size works.
+    A fresh layer is a plain convolution. It takes the arguments of :class:`DeformConv2d`, with the same
+    padding on opposite sides, and these:
+
+    Args:
+        deform_groups: the number of groups of input channels that have offsets of their own.
+        deformable_groups: mmcv's old name for ``deform_groups``.
+        im2col_step: has no effect, since any batch size works.
     """
 
 
@@ -277,12 +277,12 @@ class ModulatedDeformConv2dPack(_ModulatedPack):
     """Deformable convolution v2 that predicts offsets and mask: mmcv's layer of this name (``DCNv2``).
 
     The first two thirds of the prediction are the offsets, and the sigmoid of the rest is the mask.
-    A fresh layer is therefore half a plain convolution.
+    A fresh layer is therefore half a plain convolution. The arguments are as for :class:`DeformConv2dPack`.
     """
 
 
 class DeformConv1d(_Plain):
-    """:func:`subpixel.deform_conv1d` with its weight and bias."""
+    """:func:`subpixel.deform_conv1d` with its weight and bias, and the arguments of :class:`DeformConv2d`."""
 
     _rank = 1
 
@@ -300,7 +300,7 @@ class ModulatedDeformConv1dPack(_ModulatedPack):
 
 
 class DeformConv3d(_Plain):
-    """:func:`subpixel.deform_conv3d` with its weight and bias."""
+    """:func:`subpixel.deform_conv3d` with its weight and bias, and the arguments of :class:`DeformConv2d`."""
 
     _rank = 3
 
@@ -317,7 +317,7 @@ class ModulatedDeformConv3dPack(_ModulatedPack):
     _rank = 3
 
 
-def rename_old_keys(parent: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def rename_old_keys(parent: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """The ``load_state_dict`` hook that the parent of a Pack holds in pickles of format 1."""
     for name, child in parent.named_children():
         if isinstance(child, _Pack) and not hasattr(parent, f"{name}_offset"):

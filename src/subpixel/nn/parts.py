@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from subpixel.core.annotations import DataFormat
 from subpixel.frameworks.torch import internals
 from subpixel.ops import arguments as check
 
 
-def data_format(value: str) -> str:
-    check.is_nhwc(value)
-    return value
+def data_format(value: DataFormat) -> DataFormat:
+    return check.choice("data_format", value, check.DATA_FORMATS)
 
 
 def divisor(name: str, value: int, **totals: int) -> int:
@@ -44,12 +44,12 @@ def channels_first(result: Tensor) -> Tensor:
 
 @torch.fx.wrap
 def split_last(tensor: Tensor, *leading: int) -> Tensor:
-    """``unflatten(-1, (*leading, -1))``, which the TorchScript exporter would tie to one batch size."""
+    """Do ``unflatten(-1, (*leading, -1))``, which the TorchScript exporter would tie to one batch size."""
     return tensor.reshape(*tensor.shape[:-1], *leading, tensor.shape[-1] // math.prod(leading))
 
 
 def shortest_padding(sides: str | tuple[int, ...]) -> Any:
-    """One number an axis where the sides are symmetric, as code written for PyTorch's layers expects."""
+    """Keep one number an axis where the sides are symmetric, as code written for PyTorch's layers expects."""
     return sides[::2] if not isinstance(sides, str) and sides[::2] == sides[1::2] else sides
 
 
@@ -64,18 +64,18 @@ def init_xavier(layer: nn.Linear) -> None:
 
 
 def describe(module: nn.Module, *always: str, **defaults: object) -> str:
-    """An ``extra_repr``: the attributes in ``always``, and those that differ from ``defaults``."""
+    """Write an ``extra_repr`` of the attributes in ``always``, and those that differ from ``defaults``."""
     changed = [name for name, default in defaults.items() if getattr(module, name) != default]
     return ", ".join(f"{name}={getattr(module, name)!r}" for name in (*always, *changed))
 
 
-def plain_padding(padding: Any) -> dict[str, object]:
-    """For :func:`for_torchscript`: the originals take only (h, w)."""
+def plain_padding(padding: object) -> dict[str, object]:
+    """Make :func:`for_torchscript` refuse any padding but (h, w), which is all that the originals take."""
     return {} if isinstance(padding, tuple) and len(padding) == 2 else {"padding": None}
 
 
 def for_torchscript(layer: nn.Module, original: Callable[[], nn.Module], **defaults: object) -> nn.Module:
-    """The layer that ours replaces, with our parameters: what TorchScript compiles in its place.
+    """Build the layer that ours replaces, with our parameters, for TorchScript to compile in its place.
 
     ``defaults`` are the attributes that the original lacks.
     """

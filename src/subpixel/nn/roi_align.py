@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from subpixel.core.annotations import DataFormat
 from subpixel.frameworks.torch import adapter, releases
 from subpixel.nn import parts
 from subpixel.ops import arguments as check
@@ -23,10 +24,10 @@ class _RoIAlign(nn.Module):
         sampling_ratio: int = -1,
         aligned: bool = False,
         *,
-        mode: str = "avg",
+        mode: checks.Mode = "avg",
         position_sensitive: bool = False,
         box_grad: bool = False,
-        data_format: str = check.UNSTATED,
+        data_format: DataFormat = check.UNSTATED,
     ) -> None:
         super().__init__()
         self.output_size = check.per_axis("output_size", output_size, self._rank)
@@ -41,19 +42,12 @@ class _RoIAlign(nn.Module):
     def forward(
         self, input: Tensor, rois: Tensor | Sequence[Tensor], boxes_num: Tensor | Sequence[int] | None = None
     ) -> Tensor:
-        return (roi_align if self._rank == 2 else roi_align3d)(
-            input,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            self.sampling_ratio,
-            self.aligned,
-            mode=self.mode,
-            position_sensitive=self.position_sensitive,
-            boxes_num=boxes_num,
-            box_grad=self.box_grad,
-            data_format=self.data_format,
-        )
+        pool = roi_align if self._rank == 2 else roi_align3d
+        return pool(
+            input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned,
+            mode=self.mode, position_sensitive=self.position_sensitive, boxes_num=boxes_num,
+            box_grad=self.box_grad, data_format=self.data_format,
+        )  # fmt: skip
 
     def extra_repr(self) -> str:
         always = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
@@ -63,7 +57,13 @@ class _RoIAlign(nn.Module):
 
 
 class RoIAlign(_RoIAlign):
-    """:func:`subpixel.roi_align` with fixed options: torchvision's ``RoIAlign``."""
+    """:func:`subpixel.roi_align` with fixed options: torchvision's ``RoIAlign``.
+
+    Args:
+        output_size: the number of bins on each axis, or one number for all.
+        spatial_scale: feature-map pixels per box unit.
+        sampling_ratio, aligned, mode, position_sensitive, box_grad, data_format: as for the function.
+    """
 
     _rank = 2
 
@@ -76,7 +76,7 @@ class RoIAlign(_RoIAlign):
 
 
 class RoIAlign3d(_RoIAlign):
-    """:func:`subpixel.roi_align3d` with fixed options."""
+    """:func:`subpixel.roi_align3d` with fixed options, which are those of :class:`RoIAlign`."""
 
     _rank = 3
 
@@ -89,6 +89,11 @@ class MultiScaleRoIAlign(nn.Module):
        are found at the first call and kept in ``scales``.
     3. A box belongs to the map of scale 2^−k, or the nearest there is, where
        ``k = floor(canonical_level + log2(sqrt(area) / canonical_scale))``.
+
+    Args:
+        featmap_names: the keys of the maps to pool from.
+        output_size, sampling_ratio, aligned, box_grad, data_format: as for :func:`subpixel.roi_align`.
+        canonical_scale, canonical_level: the side of a square box, and the k that it gets in step 3.
     """
 
     def __init__(
@@ -101,7 +106,7 @@ class MultiScaleRoIAlign(nn.Module):
         canonical_level: int = 4,
         aligned: bool = False,
         box_grad: bool = False,
-        data_format: str = "NCHW",
+        data_format: DataFormat = "NCHW",
     ) -> None:
         super().__init__()
         self.featmap_names = [featmap_names] if isinstance(featmap_names, str) else list(featmap_names)
@@ -141,10 +146,7 @@ class MultiScaleRoIAlign(nn.Module):
         from torchvision.ops import MultiScaleRoIAlign as Original
 
         arguments = self.featmap_names, self.output_size, self.sampling_ratio
-        canonical = {
-            "canonical_scale": int(self.canonical_scale),
-            "canonical_level": int(self.canonical_level),
-        }
+        canonical = {name: int(getattr(self, name)) for name in ("canonical_scale", "canonical_level")}
         plain = {"aligned": False, "box_grad": False, "data_format": "NCHW", **canonical}
         return parts.for_torchscript(self, lambda: Original(*arguments, **canonical), **plain)
 
@@ -168,7 +170,7 @@ def _named(x: Mapping[str, Tensor], names: Sequence[str], data_format: str) -> l
 
 @torch.fx.wrap
 def _octaves_of(
-    maps: list[Tensor], image_shapes: Any, known: tuple[int, ...] | None, axis: int
+    maps: list[Tensor], image_shapes: Sequence[Sequence[int]], known: tuple[int, ...] | None, axis: int
 ) -> tuple[int, ...]:
     if known is None:
         if len(image_shapes) == 0:
@@ -219,7 +221,7 @@ def _pooled(
 
 
 def _octave(height: int, image_height: int) -> int:
-    """``round(log2(image_height / height))``, by comparisons: a plain int even for symbolic sizes."""
+    """Find ``round(log2(image_height / height))`` by comparisons, so that symbolic sizes give an int."""
     for octave in range(-8, 32):
         if image_height < height * 2 ** (octave + 0.5):
             return octave
@@ -227,7 +229,7 @@ def _octave(height: int, image_height: int) -> int:
 
 
 def _numbered(boxes: Sequence[Tensor], feature: Tensor) -> Tensor:
-    """The boxes of all images as (K, 5), in at least float32."""
+    """Join the boxes of all images into (K, 5), in at least float32."""
     if not isinstance(boxes, (list, tuple)) or not 0 < len(boxes) <= feature.shape[0]:
         raise ValueError(f"boxes must be a list with a tensor for each of the {feature.shape[0]} images")
     rows = []

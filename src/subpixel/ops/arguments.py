@@ -4,20 +4,27 @@ import math
 import numbers
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeGuard, TypeVar, cast, get_args
 
+from subpixel.core.annotations import DataFormat
+from subpixel.core.call import Adapter, Framework
 from subpixel.core.record import Array
 from subpixel.core.window import same_padding
 from subpixel.frameworks import adapters
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 LIMIT = 2**31 - 8  # of an axis and of an integer option: kernels hold coordinates in 32 bits
 
 # A default for ``data_format``. It equals "NCHW" but is not that object, so a call shows if it was given.
-UNSTATED = "".join(["NC", "HW"])
+UNSTATED = cast(DataFormat, "".join(["NC", "HW"]))
+DATA_FORMATS = get_args(DataFormat)
 
 IntOrPair = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
+PaddingName = Literal["same", "valid", "SAME", "VALID"]
+_PADDING_NAMES = tuple(filter(str.islower, get_args(PaddingName)))
+Choice = TypeVar("Choice", bound=str)
 
 # How messages name things, by the number of spatial axes.
 _AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
@@ -30,15 +37,15 @@ _PADDINGS = {
 
 
 def float_arrays(
-    required: dict[str, Array], optional: dict[str, Array | None] | None = None, others: Sequence[Any] = ()
-) -> Any:
+    required: dict[str, Array], optional: dict[str, Array | None] | None = None, others: Sequence[object] = ()
+) -> Framework:
     """Check that the arrays are floats of one framework and device; return that framework.
 
     ``others`` are arguments that the caller checks, but that have a say in the framework.
     """
     first_name, first = next(iter(required.items()))
     framework = adapters.of(first_name, first, (*required.values(), *(optional or {}).values(), *others))
-    device, may_hide = framework.device(first), framework.KIND != "a PyTorch tensor"
+    device, may_hide = framework.device(first), framework.NAME != "torch"
     for name, array in (*required.items(), *(optional or {}).items()):
         if array is None and name not in required:
             continue
@@ -51,7 +58,7 @@ def float_arrays(
     return framework
 
 
-def unmasked(name: str, array: Any) -> None:
+def unmasked(name: str, array: object) -> None:
     """Refuse a NumPy masked array that hides values, which would be used like any others."""
     if adapters.is_masked(array):
         raise TypeError(
@@ -59,7 +66,7 @@ def unmasked(name: str, array: Any) -> None:
         )
 
 
-def companion(framework: Any, name: str, array: Array, first_name: str, first: Array) -> None:
+def companion(framework: Adapter, name: str, array: Array, first_name: str, first: Array) -> None:
     """Check that ``array`` is of the same kind as ``first``, and on its device."""
     if not framework.accepts(array):
         raise TypeError(f"{name} must be {framework.KIND} like {first_name}, got {type(array).__name__}")
@@ -79,14 +86,14 @@ def shape(name: str, array: Array, expected: tuple[int, ...], axes: str) -> None
         raise ValueError(f"{name} has shape {tuple(array.shape)}, expected {expected} ({axes})")
 
 
-def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def choice(name: str, value: Choice, choices: tuple[str, ...]) -> Choice:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
     return value
 
 
 def is_nhwc(data_format: str) -> bool:
-    return choice("data_format", data_format, ("NCHW", "NHWC")) == "NHWC"
+    return choice("data_format", data_format, DATA_FORMATS) == "NHWC"
 
 
 def image(name: str, array: Array, nhwc: bool, spatial: int = 2) -> tuple[int, ...]:
@@ -128,67 +135,77 @@ def _is_fixed(length: int) -> bool:
 
 
 def no_effect(name: str, condition: str) -> ValueError:
-    """The error for an option that would be ignored. ``condition`` is what it takes effect with."""
+    """Return the error for an option that would be ignored. ``condition`` is what it takes effect with."""
     return ValueError(f"{name} has no effect here: it goes with {condition}")
 
 
-def is_sequence(value: Any) -> bool:
-    return isinstance(value, (list, tuple, range)) or _axes(value) > 0
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, (list, tuple, range)) or _ndim(value) > 0
 
 
-def _axes(value: Any) -> int:
-    """The rank of an array or a NumPy scalar; −1 for anything else."""
+def _ndim(value: Any) -> int:
+    """Return the rank of an array or a NumPy scalar, and −1 for anything else."""
     if isinstance(value, (int, float)):
         return -1
     return value.ndim if adapters.is_tensor(value) else getattr(value, "ndim", -1)
 
 
-def integer(name: str, value: Any, low: int = -LIMIT) -> int:
-    """``value`` as an int from ``low`` on. A framework's symbolic or traced size stays as it is."""
+def integer(name: str, value: object, low: int = -LIMIT) -> int:
+    """Check that ``value`` is an int from ``low`` on. A symbolic or traced size stays as it is."""
     if type(value) is int and value >= low and (not adapters.is_concrete() or value <= LIMIT):
         return value
-    given, value = value, _number(name, value)
-    symbolic = not isinstance(value, int) and type(value).__name__ in ("SymInt", "_DimExpr")
-    if isinstance(value, bool) or not (symbolic or isinstance(value, int)):
-        raise TypeError(f"{name} must hold integers, got {value!r}")
-    if value < low or (not symbolic and adapters.is_concrete() and value > LIMIT):
-        raise ValueError(f"{name} must be from {low} to {LIMIT}, got {value}")
-    return given if _is_traced(given) else value
+    number = _number(name, value)
+    symbolic = not isinstance(number, int) and type(number).__name__ in ("SymInt", "_DimExpr")
+    if isinstance(number, bool) or not (symbolic or isinstance(number, int)):
+        raise TypeError(f"{name} must hold integers, got {number!r}")
+    if number < low or (not symbolic and adapters.is_concrete() and number > LIMIT):
+        raise ValueError(f"{name} must be from {low} to {LIMIT}, got {number}")
+    return value if _is_traced(value) else number
 
 
 def real(name: str, value: Any) -> float:
-    """``value`` as a finite float. A traced one stays as it is."""
+    """Check that ``value`` is a finite number, and return it as a float. A traced one stays as it is."""
     if type(value) in (int, float) and -math.inf < value < math.inf:
         return float(value)
-    given, value = value, _number(name, value)
-    if isinstance(value, bool) or not (
-        isinstance(value, (float, int, numbers.Real)) or type(value).__name__ in ("SymInt", "SymFloat")
+    number = _number(name, value)
+    if isinstance(number, bool) or not (
+        isinstance(number, (float, int, numbers.Real)) or type(number).__name__ in ("SymInt", "SymFloat")
     ):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not -math.inf < float(value) < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
-    return given if _is_traced(given) else float(value)
+        raise TypeError(f"{name} must be a number, got {number!r}")
+    if not -math.inf < float(number) < math.inf:
+        raise ValueError(f"{name} must be finite, got {number}")
+    return value if _is_traced(value) else float(number)
+
+
+def fill_value(name: str, value: Any) -> float:
+    """Check that ``value`` is a number, which may be infinite or NaN, and return it as a float."""
+    if type(value) is float:
+        return value
+    value = value.item() if _ndim(value) == 0 else value
+    return float(value) if isinstance(value, (float, int)) else real(name, value)
 
 
 def _number(name: str, value: Any) -> Any:
-    if _axes(value) != 0:
+    """Take the number out of an array without axes. Anything else stays as it is."""
+    if _ndim(value) != 0:
         return value
     unmasked(name, value)
     return value.item()
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> TypeGuard[int]:
+    """Whether it is a tensor that stands for a number under ``torch.jit.trace``."""
     return not isinstance(value, (int, float)) and adapters.is_tracing() and hasattr(value, "requires_grad")
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if is_sequence(value) or value not in (False, True):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def per_axis(name: str, value: Any, spatial: int, low: int = 1) -> tuple[int, ...]:
-    """An int or one for each spatial axis, as the latter."""
+def per_axis(name: str, value: object, spatial: int, low: int = 1) -> tuple[int, ...]:
+    """Take an int or one for each spatial axis, and return one for each."""
     if type(value) is int or not is_sequence(value):
         return (integer(name, value, low),) * spatial
     if len(value) not in (1, spatial):
@@ -196,17 +213,17 @@ def per_axis(name: str, value: Any, spatial: int, low: int = 1) -> tuple[int, ..
     return tuple([integer(name, value[axis % len(value)], low) for axis in range(spatial)])
 
 
-def pair(name: str, value: Any, low: int = 1) -> tuple[int, int]:
-    """An int or (height, width), as a pair."""
+def pair(name: str, value: object, low: int = 1) -> tuple[int, int]:
+    """Take an int or (height, width), and return the pair."""
     height, width = per_axis(name, value, 2, low)
     return height, width
 
 
-def padding(value: Any, spatial: int = 2) -> tuple[int, ...]:
-    """Any numeric form of padding, as the low and high side of each axis: (top, bottom, left, right)."""
+def padding(value: object, spatial: int = 2) -> tuple[int, ...]:
+    """Turn any numeric form of padding into the two sides of each axis: (top, bottom, left, right)."""
     if type(value) is int:
         return (integer("padding", value, 0),) * (2 * spatial)
-    sides = list(value) if is_sequence(value) else [value]
+    sides: list[Any] = list(value) if is_sequence(value) else [value]
     if len(sides) == spatial and all(is_sequence(axis) and len(axis) == 2 for axis in sides):
         sides = [side for axis in sides for side in axis]
     elif len(sides) in (1, spatial):
@@ -216,17 +233,17 @@ def padding(value: Any, spatial: int = 2) -> tuple[int, ...]:
     return tuple([integer("padding", side, 0) for side in sides])
 
 
-def padding_form(value: Any, spatial: int = 2) -> str | tuple[int, ...]:
-    """A convolution's padding as its sides, or as ``"same"``, which depends on the sizes."""
+def padding_form(value: object, spatial: int = 2) -> str | tuple[int, ...]:
+    """Return a convolution's padding as its sides, or as ``"same"``, which depends on the sizes."""
     if not isinstance(value, str):
         return padding(value, spatial)
-    return padding(0, spatial) if choice("padding", value.lower(), ("same", "valid")) == "valid" else "same"
+    return padding(0, spatial) if choice("padding", value.lower(), _PADDING_NAMES) == "valid" else "same"
 
 
 def window_padding(
-    value: Any, size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+    value: object, size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
 ) -> tuple[int, ...]:
-    """The sides of a convolution's padding."""
+    """Return the sides of a convolution's padding, which may be given by name."""
     form = padding(value, len(kernel)) if type(value) is int else padding_form(value, len(kernel))
     if not isinstance(form, str):
         return form
@@ -244,8 +261,8 @@ def window_fits(size: Sequence[int], kernel: Sequence[int], result: Sequence[int
             )
 
 
-def integer_array(framework: Any, name: str, value: Any) -> Array:
-    """Integers, given as an array or as (nested) lists, as an array of ``framework``."""
+def integer_array(framework: Adapter, name: str, value: Array) -> Array:
+    """Turn integers, given as an array or as nested lists, into an array of ``framework``."""
     unmasked(name, value)
     if not framework.accepts(value):
         items = _nested_integers(name, value)
@@ -257,5 +274,5 @@ def integer_array(framework: Any, name: str, value: Any) -> Array:
     return value
 
 
-def _nested_integers(name: str, item: Any) -> Any:
+def _nested_integers(name: str, item: object) -> object:
     return [_nested_integers(name, part) for part in item] if is_sequence(item) else integer(name, item)

@@ -3,25 +3,25 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Literal, get_args
 
 from subpixel import settings
-from subpixel.core.call import Call
-from subpixel.core.record import Array, Role
+from subpixel.core.annotations import NDArray
+from subpixel.core.call import Call, NumPyAdapter
+from subpixel.core.record import Array, Role, Shape
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
-from subpixel.ops.public import BINDERS
+from subpixel.ops.public import BINDERS, Arguments
 
-REQUESTS = ("write", "add", "null")
-
-
-def _is_numpy(value: Any) -> bool:
-    import numpy as np  # not with the package, so that a script can still set NumPy's variables
-
-    return isinstance(value, np.ndarray)
+Request = Literal["write", "add", "null"]
+REQUESTS = get_args(Request)
 
 
-def vjp(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Array, Callable[..., dict[str, Any]]]:
+def _is_numpy(value: object) -> bool:
+    return adapters.is_instance(value, "numpy", "ndarray")
+
+
+def vjp(fn: Callable[..., object], /, *args: object, **kwargs: object) -> tuple[NDArray, "_Pullback"]:
     """Call the operator ``fn`` on NumPy arrays; return its result and a function for its gradients.
 
     ``fn`` may be a ``functools.partial`` of an operator.
@@ -36,6 +36,10 @@ def vjp(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Array, Ca
 
     Boxes have a gradient only with ``box_grad=True``; a list of boxes gets a list. The pullback may
     be called many times. It keeps copies of what it needs, so the arguments and the result may be changed.
+
+    >>> result, pullback = sp.vjp(sp.resize, np.ones(2), 6)
+    >>> pullback(np.ones_like(result))["input"]
+    array([3., 3.])
     """
     while isinstance(fn, functools.partial):
         args, kwargs = (*fn.args, *args), fn.keywords | kwargs
@@ -46,7 +50,8 @@ def vjp(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Array, Ca
     bound = inspect.signature(fn).bind(*args, **kwargs)
     bound.apply_defaults()
     name, first = next(iter(bound.arguments.items()))
-    if not _is_numpy(first) or adapters.of(name, first, bound.arguments.values()).KIND != "a NumPy array":
+    framework = adapters.of(name, first, bound.arguments.values()) if _is_numpy(first) else None
+    if framework is None or framework.NAME != "numpy":
         name = name if not _is_numpy(first) else "another argument"
         raise TypeError(
             f"vjp takes NumPy arrays, but {name} is not one; "
@@ -62,12 +67,12 @@ def vjp(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Array, Ca
             f"{call.operator.name} has no CPU kernels, and so no gradients for NumPy: use PyTorch or JAX"
         )
     result = call.framework.run(call)
-    return result, _Pullback(call, bound.arguments, result.shape)
+    return result, _Pullback(framework, call, bound.arguments, result.shape)
 
 
 class _Pullback:
-    def __init__(self, call: Call, arguments: dict[str, Any], shape: tuple[int, ...]) -> None:
-        self._shape = shape
+    def __init__(self, framework: NumPyAdapter, call: Call, arguments: Arguments, shape: Shape) -> None:
+        self._framework, self._shape = framework, shape
         self._operands = {
             operand.name: operand for operand in call.operator.operands if operand.name in arguments
         }
@@ -88,8 +93,8 @@ class _Pullback:
         self._call = call._replace(arrays=tuple(arrays))
 
     def __call__(
-        self, dy: Array, req: Mapping[str, str] | None = None, out: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
+        self, dy: NDArray, req: Mapping[str, Request] | None = None, out: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
         call, out = self._call, self._by_name("out", out)
         if not _is_numpy(dy):
             raise TypeError(f"dy must be a NumPy array, got {type(dy).__name__}")
@@ -98,7 +103,7 @@ class _Pullback:
         requests = self._requests(self._by_name("req", req), out)
 
         names = [operand.name for operand in call.operator.operands]
-        computed = call.framework.gradients(call, dy, [name in requests for name in names])
+        computed = self._framework.gradients(call, dy, [name in requests for name in names])
         # All is checked and computed before the first buffer changes.
         grads = {}
         for name, grad in zip(names, computed, strict=True):
@@ -116,7 +121,7 @@ class _Pullback:
             grads[name] = out.get(name, grad)
         return grads
 
-    def _by_name(self, label: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    def _by_name(self, label: str, given: Mapping[str, Array] | None) -> Mapping[str, Array]:
         if given is None:
             return {}
         if not isinstance(given, Mapping):
@@ -130,8 +135,8 @@ class _Pullback:
             raise ValueError(f"{label} names {name!r}, expected one of {tuple(self._arguments)}")
         return given
 
-    def _requests(self, req: Mapping[str, str], out: Mapping[str, Any]) -> dict[str, str]:
-        """The checked requests other than "null"."""
+    def _requests(self, req: Mapping[str, str], out: Mapping[str, Array]) -> dict[str, str]:
+        """Check the requests and their buffers, and return those other than "null"."""
         requests = {}
         for name, argument in self._arguments.items():
             request = check.choice(f"req[{name!r}]", req.get(name, "write"), REQUESTS)
@@ -145,15 +150,15 @@ class _Pullback:
         return requests
 
 
-def _outline(value: Any) -> Any:
-    """An array or a list of them, with the shapes and dtypes that they have now. The values may change."""
+def _outline(value: Array) -> Array:
+    """View an array or a list of them, which keeps their shapes and dtypes but not their values."""
     if isinstance(value, (list, tuple)):
         return [*map(_outline, value)]
     return None if value is None else value.view()
 
 
 def _copy(array: Array) -> Array:
-    """A copy in the same memory order. An axis that is broadcast stays so."""
+    """Copy an array in its own memory order. An axis that is broadcast stays so."""
     import numpy as np
 
     if array.size == 0:  # its strides may be 0 though nothing is broadcast
@@ -162,11 +167,11 @@ def _copy(array: Array) -> Array:
     return np.broadcast_to(stored.copy("K"), array.shape) if stored.size < array.size else stored.copy("K")
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: Array) -> list[Array]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _check_buffer(label: str, buffers: Any, arguments: Any) -> None:
+def _check_buffer(label: str, buffers: Array, arguments: Array) -> None:
     if not isinstance(arguments, (list, tuple)):
         buffers = [buffers]
     if len(_parts(buffers)) != len(_parts(arguments)):
@@ -180,8 +185,8 @@ def _check_buffer(label: str, buffers: Any, arguments: Any) -> None:
             raise ValueError(f"{label} is read-only")
 
 
-def _like_rows(grad: Array, boxes: Any) -> Any:
-    """The gradient of (K, 5) rows, in the form in which the boxes were given."""
+def _like_rows(grad: Array, boxes: Array) -> Array:
+    """Bring the gradient of (K, 5) rows into the form in which the boxes were given."""
     parts, start = [], 0
     for part in _parts(boxes):
         dtype = part.dtype if part.dtype.name in check.FLOATS else grad.dtype

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -150,7 +150,8 @@ def _evaluate(subject: Subject, variant: _Variant, rounding: torch.dtype) -> tup
     """The outputs and the gradients."""
     arrange = functools.partial(_arranged, layout=variant.layout)
     subject = dataclasses.replace(subject.to(variant.device, variant.dtype), copy=arrange)
-    backend = contextlib.nullcontext() if variant.backend == "auto" else settings.backend(variant.backend)
+    name = cast(settings.Backend, variant.backend)
+    backend = contextlib.nullcontext() if variant.backend == "auto" else settings.backend(name)
     with backend, torch.enable_grad():
         leaves = subject.leaves(subject.variables)
         outputs = subject(leaves)

@@ -16,12 +16,13 @@ from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
 from subpixel.ops.public import BINDERS
 from subpixel.ops.roi_align import roi_align
+from subpixel.ops.roi_align.checks import Mode
 
 Boxes = Tensor | Sequence[Tensor]
 
 
 def pool(
-    input: Tensor, boxes: Boxes, size: IntOrPair, scale: float, ratio: int, aligned: bool, mode: str = "avg",
+    input: Tensor, boxes: Boxes, size: IntOrPair, scale: float, ratio: int, aligned: bool, mode: Mode = "avg",
     sensitive: bool = False,
 ) -> Tensor:  # fmt: skip
     """Run RoI Align, differentiably, with the contiguous gradient that the originals give the input."""

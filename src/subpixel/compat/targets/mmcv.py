@@ -10,7 +10,7 @@ import importlib
 import inspect
 import math
 from types import ModuleType
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from torch import Tensor
 
@@ -167,7 +167,7 @@ def _convolve(
 
 def _roi_align(
     input: Tensor, rois: Tensor, output_size: IntOrPair, spatial_scale: float = 1.0, sampling_ratio: int = 0,
-    pool_mode: str = "avg", aligned: bool = True,
+    pool_mode: Literal["avg", "max"] = "avg", aligned: bool = True,
 ) -> Tensor:  # fmt: skip
     mode = check.choice("pool_mode", pool_mode, ("avg", "max"))
     return pool(input, rois, output_size, spatial_scale, sampling_ratio, aligned, mode)

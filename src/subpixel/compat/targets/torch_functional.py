@@ -24,7 +24,7 @@ from subpixel.frameworks.torch import internals
 from subpixel.frameworks.torch.composite import is_autocast
 from subpixel.frameworks.torch.layout import with_contiguous_gradient
 from subpixel.frameworks.torch.private import find
-from subpixel.ops.resize.interpolate import interpolate
+from subpixel.ops.resize.interpolate import Mode, interpolate
 from subpixel.ops.sample.grid import MODES, PADDING_MODES, grid_sample
 
 Kernels = dict[str, tuple[ModuleType, Function]]  # by name: its module, and our form of it
@@ -118,7 +118,7 @@ def _sample(input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool)
     if is_autocast(input) and (input.is_cpu or torch.float32 in (input.dtype, grid.dtype)):
         input, grid = [tensor.float() if tensor.dtype in _HALVES else tensor for tensor in (input, grid)]
     _check_dtype(input)
-    name = tuple(MODES)[mode]
+    name = MODES[mode]
     ranks = (4,) if name == "bicubic" else (4, 5)
     if input.ndim not in ranks or (grid.dtype, grid.shape[:1]) != (input.dtype, input.shape[:1]):
         raise Declined("arguments that PyTorch does not take")
@@ -128,7 +128,7 @@ def _sample(input: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool)
 
 
 def _resize(
-    mode: str, antialias: bool, input: Tensor, size: Any, aligned: bool | None, scales: Scales
+    mode: Mode, antialias: bool, input: Tensor, size: Any, aligned: bool | None, scales: Scales
 ) -> Tensor:
     """Replace a resizing kernel, which takes either a size or a scale for each axis."""
     lengths = _lengths(input, size, scales)
@@ -143,7 +143,7 @@ def _resize(
     return _laid_out(result, _is_channels_last(input), None if follows else False)
 
 
-def _nearest(mode: str, input: Tensor, size: Any, scales: Scales) -> Tensor:
+def _nearest(mode: Mode, input: Tensor, size: Any, scales: Scales) -> Tensor:
     """Replace a nearest kernel, where it is certain which pixels PyTorch would pick."""
     lengths = _lengths(input, size, scales)
     if not input.is_cpu:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,14 @@ from subpixel.core.floats import keyed_options
 from subpixel.core.record import Array, Step
 from subpixel.frameworks.jax import ffi, numbers, primitives, sharding
 
+NAME: Literal["jax"] = "jax"
 KIND = "a JAX array"
 
 ones_like = jnp.ones_like
 
 
-def _kept(array: Any) -> Any:
-    """A NumPy array is copied, since JAX may read its memory long after the call has returned."""
+def _kept(array: Array) -> Array:
+    """Copy a NumPy array, since JAX may read its memory long after the call has returned."""
     return np.array(array) if isinstance(array, np.ndarray) else array
 
 
@@ -34,7 +35,7 @@ def stop_gradient(array: Array) -> Array:
     return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
 
-def accepts(array: Any) -> bool:
+def accepts(array: object) -> bool:
     return isinstance(array, (jax.Array, np.ndarray))
 
 
@@ -58,23 +59,18 @@ def cast(array: Array, dtype: str) -> Array:
     return array.astype(dtype)
 
 
-def integers(items: Any) -> Array:
+def integers(items: object) -> Array:
     with jax.ensure_compile_time_eval():  # so that they can be checked under jit too
         return jnp.asarray(_kept(items), dtype=int)
 
 
 def label_parts(parts: Sequence[Array], like: Array) -> Array:
-    """Join the (L, 4) boxes of each image into (K, 5)."""
     if not parts:
         return jnp.zeros((0, 5), jnp.float32)
     return label_runs(jnp.concatenate([*map(_kept, parts)]), integers([part.shape[0] for part in parts]))
 
 
 def label_runs(corners: Array, counts: Array) -> Array:
-    """Put the image index before (K, 4) boxes, of which each image has ``counts``.
-
-    Boxes beyond the counts get index N, and so do all if the counts are negative or add up to too many.
-    """
     corners, counts = _kept(corners), _kept(counts)
     ends = jnp.cumsum(counts, dtype=int)
     ends = jnp.where(jnp.any((counts < 0) | (ends > corners.shape[0])), 0, ends)
@@ -96,7 +92,7 @@ def run(call: Call) -> Array:
 
 
 def _runs_now_on_cpu(call: Call) -> bool:
-    """Not so in a function that is being compiled, which may yet be exported or built for any platform."""
+    """Whether the call runs at once on the CPU. A function being compiled may be for any platform."""
     arrays = [array for array in call.arrays if isinstance(array, jax.Array)]
     is_on_cpu = len(platforms.backends()) == 1 or all(
         not isinstance(array, jax.core.Tracer) and next(iter(array.devices())).platform == "cpu"
@@ -113,7 +109,7 @@ def _probe() -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _compiled(call: Call, arrays: tuple[Array | None, ...], backend: str) -> Array:
-    """One computation, in which XLA turns the changes of axis order into changes of layout."""
+    """Run the call as one computation, in which XLA turns changes of axis order into changes of layout."""
     step = Step.forward(call.operator, call.options, backend)
 
     def compute(*operands: Array | None) -> Array:

@@ -1,8 +1,8 @@
 """The adapter for PyTorch tensors. ``torch.compile`` traces all of it but the shortcut."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from subpixel.cpu import memory, threads
 from subpixel.frameworks import shortcut
 from subpixel.frameworks.torch import composite, flops, internals, launch, operators, releases, tracing
 
+NAME: Literal["torch"] = "torch"
 KIND = "a PyTorch tensor"
 _NAMES = {dtype: str(dtype)[6:] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 ones_like, is_exporting = torch.ones_like, releases.is_exporting
 
 
-def accepts(array: Any) -> bool:
+def accepts(array: object) -> bool:
     return isinstance(array, Tensor)
 
 
@@ -54,8 +55,8 @@ def values(array: Tensor) -> np.ndarray | None:
     return launch.array(resolved).copy()
 
 
-def permute(array: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return array.permute(axes)
+def permute(array: Tensor, axes: Sequence[int]) -> Tensor:
+    return array.permute(axes)  # type: ignore[call-overload]
 
 
 def cast(array: Tensor, dtype: str) -> Tensor:
@@ -69,14 +70,14 @@ def stop_gradient(array: Tensor) -> Tensor:
     return array.detach()
 
 
-def integers(items: Any) -> Tensor:
+def integers(items: object) -> Tensor:
     if torch.jit.is_tracing() and isinstance(items, list) and items:  # follow those taken from shapes
         return torch.stack([integers(item) for item in items])
     return items.cpu() if isinstance(items, Tensor) else torch.tensor(items, dtype=torch.int64, device="cpu")
 
 
 def beside(like: Tensor, integers: Tensor) -> Tensor:
-    """A few integers on the device of ``like``, without waiting for a GPU."""
+    """Move a few integers to the device of ``like``, without waiting for a GPU."""
     if not (like.is_cuda and integers.is_cpu and internals.is_plain(integers)):
         return integers.to(like.device)
     if not torch.cuda.is_current_stream_capturing():
@@ -89,7 +90,6 @@ def beside(like: Tensor, integers: Tensor) -> Tensor:
 
 
 def label_parts(parts: Sequence[Tensor], like: Tensor) -> Tensor:
-    """One (L, 4) tensor an image, as (K, 5) rows that start with the image's index."""
     if not parts:
         return like.new_empty((0, 5), dtype=torch.float32)
     images = torch.cat([torch.full_like(part[:, :1], image) for image, part in enumerate(parts)])
@@ -97,10 +97,6 @@ def label_parts(parts: Sequence[Tensor], like: Tensor) -> Tensor:
 
 
 def label_runs(corners: Tensor, counts: Tensor) -> Tensor:
-    """(K, 4) boxes and the count of each image, as (K, 5).
-
-    Boxes beyond the counts get index N, and so do all if the counts are negative or add up to too many.
-    """
     ends = counts.cumsum(0)
     ends = beside(corners, ends * (((counts < 0) | (ends > corners.shape[0])).sum() == 0))
     images = (torch.arange(corners.shape[0], device=corners.device)[:, None] >= ends).sum(1, keepdim=True)
@@ -133,8 +129,8 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
     return binding.op(*operands, *options, backend)
 
 
-def describe(arrays: Sequence[Any]) -> list[Any] | None:
-    """This and what follows are for ``shortcut``, which takes only plain CPU tensors."""
+def describe(arrays: Sequence[Any]) -> list[object] | None:
+    """From here on is what ``shortcut`` needs, as in ``frameworks.numpy``. It takes plain CPU tensors."""
     for array in arrays:
         if not isinstance(array, Tensor):
             return None
@@ -144,17 +140,17 @@ def describe(arrays: Sequence[Any]) -> list[Any] | None:
     return [settings.choice.backend, threads.count(), _is_recorded(arrays), *map(launch.layout_of, arrays)]
 
 
-def _is_recorded(tensors: Sequence[Any]) -> bool:
+def _is_recorded(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
-def program(call: Call) -> Any:
+def program(call: Call) -> object:
     step, point = Step.forward(call.operator, call.options, "cpu"), (None, *call.operands())
     return cache.get(launch.program_key(step, point), [None])[0]
 
 
-def finished(call: Call, picks: Any, replay: Any) -> Any:
-    """``replay``, which may be None, with all that PyTorch needs around it. ``picks`` name the operands."""
+def finished(call: Call, picks: Sequence[int | None] | None, replay: Any) -> object:
+    """Wrap ``replay``, which may be None, for autograd. ``picks`` say which array each operand is."""
     step = Step.forward(call.operator, call.options, settings.choice.backend)
     is_hosted = launch.prefers_host(step, (None, *call.operands()))
     if step.backend not in ("auto", "cpu"):
@@ -172,7 +168,7 @@ def finished(call: Call, picks: Any, replay: Any) -> Any:
     return run
 
 
-def allocator(result: Tensor) -> Any:
+def allocator(result: Tensor) -> Callable[[Tensor], tuple[Tensor, int]]:
     shape, strides, dtype, size = tuple(result.shape), result.stride(), result.dtype, result.nbytes
 
     def allocate(like: Tensor) -> tuple[Tensor, int]:

@@ -11,9 +11,9 @@ from subpixel.onnx.converters.table import Fixed, Ints, Setting, converts
 from subpixel.onnx.converters.traced import refuse_tracing
 from subpixel.onnx.converters.widening import blend, by_parts, in_float32, modular, real, where
 from subpixel.ops.sample import sample
-from subpixel.ops.sample.grid import grid_sample
+from subpixel.ops.sample.grid import MODES, Mode, PaddingMode, grid_sample
 
-_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+_MODES: dict[str, Mode] = {"linear": "bilinear", "cubic": "bicubic", **{name: name for name in MODES}}
 
 
 @converts("GridSample", "com.microsoft.GridSample")
@@ -25,11 +25,11 @@ def grid_sample_node(
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Tensor:
-    options = _MODES.get(mode, mode), padding_mode, bool(align_corners)
+    options = _MODES[mode], padding_mode, bool(align_corners)
     return by_parts(functools.partial(_read, grid=grid, options=options), x)
 
 
-def _read(x: Tensor, grid: Tensor, options: tuple[str, str, bool]) -> Tensor:
+def _read(x: Tensor, grid: Tensor, options: tuple[Mode, PaddingMode, bool]) -> Tensor:
     if options[0] != "nearest" and not x.is_floating_point():
         return blend(functools.partial(_read, grid=grid, options=options), x, truncate=True)
     if x.ndim <= 5:
@@ -40,7 +40,7 @@ def _read(x: Tensor, grid: Tensor, options: tuple[str, str, bool]) -> Tensor:
 
 
 @in_float32
-def _by_slices(x: Tensor, grid: Tensor, options: tuple[str, str, bool]) -> Tensor:
+def _by_slices(x: Tensor, grid: Tensor, options: tuple[Mode, PaddingMode, bool]) -> Tensor:
     """Past three axes, the first joins the channels. Reading an identity matrix gives its weights."""
     points = grid.flatten(1, -2)
     inner = points[..., :-1][(slice(None), *[None] * (x.ndim - 4))]

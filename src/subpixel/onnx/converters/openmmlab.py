@@ -257,8 +257,8 @@ def upright_levels(
     aligned: Flag = 0,
 ) -> Tensor:
     def pool(x: Tensor, boxes: Tensor, scale: float) -> Tensor:
-        mode = "avg" if pool_mode else "max"
-        return pool_boxes(x, boxes, (output_height, output_width), scale, sampling_ratio, aligned, mode)
+        size = output_height, output_width
+        return pool_boxes(x, boxes, size, scale, sampling_ratio, aligned, "avg" if pool_mode else "max")
 
     return _by_level(pool, maps, rois, 5, featmap_strides, finest_scale, roi_scale_factor)
 

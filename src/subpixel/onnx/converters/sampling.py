@@ -16,6 +16,7 @@ from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_conv import FUNCTIONS as DEFORM_CONVS
 from subpixel.ops.resize import resize
 from subpixel.ops.roi_align import roi_align
+from subpixel.ops.roi_align.checks import Mode
 
 Coordinates = Literal[
     "half_pixel",
@@ -114,14 +115,13 @@ def roi_align_node(
 ) -> Tensor:
     dtype = torch.promote_types(rois.dtype, torch.float32)
     boxes = torch.cat([batch_indices[:, None].to(dtype), rois.to(dtype)], 1)
-    aligned, pooling = coordinate_transformation_mode == "half_pixel", "onnx_max" if mode == "max" else mode
-    return pool_boxes(
-        x, boxes, (output_height, output_width), spatial_scale, sampling_ratio, aligned, pooling
-    )
+    aligned, size = coordinate_transformation_mode == "half_pixel", (output_height, output_width)
+    pooling: Mode = "onnx_max" if mode == "max" else mode
+    return pool_boxes(x, boxes, size, spatial_scale, sampling_ratio, aligned, pooling)
 
 
 def pool_boxes(
-    x: Tensor, boxes: Tensor, size: tuple[int, int], scale: float, ratio: int, aligned: int, mode: str
+    x: Tensor, boxes: Tensor, size: tuple[int, int], scale: float, ratio: int, aligned: int, mode: Mode
 ) -> Tensor:
     """RoI Align of rows that start with an image's index."""
     return roi_align(x, boxes, size, scale, ratio, bool(aligned), mode=mode, data_format="NCHW")

@@ -1,18 +1,21 @@
 """Transposed convolution."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, get_args
 
-from subpixel.core.call import Call
+from subpixel.core.annotations import ArrayT, DataFormat, NDArray
+from subpixel.core.call import Framework
 from subpixel.core.record import Array
 from subpixel.core.window import same_padding
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair, Padding
 from subpixel.ops.conv_transpose.record import OPERATOR, ConvTranspose, transposed_size
-from subpixel.ops.public import kernel_first, other_format, public
+from subpixel.ops.public import deferred, kernel_first, other_format, public
 
-NAMED_PADDINGS = ("valid", "same", "same_upper", "same_lower")
+_LowerCaseName = Literal["valid", "same", "same_upper", "same_lower"]
+PaddingName = Literal[_LowerCaseName, "VALID", "SAME", "SAME_UPPER", "SAME_LOWER"]
+NAMED_PADDINGS = get_args(_LowerCaseName)
 
 
 @public(
@@ -21,18 +24,18 @@ NAMED_PADDINGS = ("valid", "same", "same_upper", "same_lower")
     scripted=f"{__name__}.host:scriptable",
 )
 def conv_transpose2d(
-    input: Array,
-    weight: Array,
-    bias: Array | None = None,
+    input: ArrayT | NDArray,
+    weight: ArrayT | NDArray,
+    bias: ArrayT | NDArray | None = None,
     stride: IntOrPair = 1,
-    padding: Padding | str = 0,
+    padding: Padding | PaddingName = 0,
     output_padding: IntOrPair = 0,
     groups: int = 1,
     dilation: IntOrPair = 1,
     *,
     output_size: IntOrPair | None = None,
-    data_format: str = "NCHW",
-) -> Array:
+    data_format: DataFormat = "NCHW",
+) -> ArrayT:
     """Spread every input pixel over a window of the output: the adjoint of a convolution.
 
     Per axis, with input length n, kernel length k and paddings p0 and p1:
@@ -42,11 +45,14 @@ def conv_transpose2d(
        ``output_padding`` at the high end.
     3. ``bias`` is added everywhere.
 
+    >>> sp.conv_transpose2d(np.ones((1, 4, 5, 5)), np.ones((4, 2, 3, 3)), stride=2).shape
+    (1, 2, 11, 11)
+
     Args:
         input: (N, C, H, W), or one image without N. Complex and int64 tensors go to PyTorch's kernel.
         weight: (C, O/groups, kh, kw), in either data format.
         bias: (O,).
-        stride: an int or (h, w).
+        stride, dilation: an int or (h, w).
         padding: an int, (h, w), (top, bottom, left, right), ((top, bottom), (left, right)), one pair
             for each of the four axes, or a name in any letter case. ``"valid"`` is 0.
             ``"same_upper"`` and ``"same_lower"`` (ONNX's) give n·stride, cropping an odd remainder
@@ -54,7 +60,6 @@ def conv_transpose2d(
             convolution of length n would take. It allows no dilation.
         output_padding: below the larger of stride and dilation.
         groups: a divisor of C.
-        dilation: an int or (h, w).
         output_size: in place of ``output_padding``, from base up to but excluding base + stride.
         data_format: ``"NCHW"`` or ``"NHWC"``, for input and the result.
 
@@ -98,17 +103,17 @@ def conv_transpose2d(
             f"padding {(top, bottom, left, right)} crops the whole result for input of size {tuple(size)}"
         )
     options = ConvTranspose(stride, (top, bottom - extra[0], left, right - extra[1]), dilation, groups)
-    call = Call(framework, OPERATOR, (input, weight, bias), options, nhwc, unbatched)
+    call = deferred(framework, OPERATOR, (input, weight, bias), options, nhwc, unbatched)
     if hosted:
         from subpixel.ops.conv_transpose.host import forward
 
-        return call.to_user(forward(call.from_user(input), weight, bias, options))
+        return call.to_user(forward(call.from_user(input), call.arrays[1], call.arrays[2], options))
     return call
 
 
-def _only_for_pytorch(framework: Any, input: Array, *parameters: Array | None) -> bool:
+def _only_for_pytorch(framework: Framework, input: Array, *parameters: Array | None) -> bool:
     """Whether these are tensors of a kind that PyTorch's function takes and our kernels do not."""
-    if framework.KIND != "a PyTorch tensor":
+    if framework.NAME != "torch":
         return False
     dtype = framework.dtype_name(input)
     return (dtype.startswith("complex") or dtype == "int64" or framework.is_special(input)) and all(
@@ -116,8 +121,8 @@ def _only_for_pytorch(framework: Any, input: Array, *parameters: Array | None) -
     )
 
 
-def padding_form(padding: Any, nhwc: bool) -> str | tuple[int, ...]:
-    """``padding`` as a lower-case name that depends on the sizes, or as its four sides."""
+def padding_form(padding: object, nhwc: bool) -> str | tuple[int, ...]:
+    """Return ``padding`` as a lower-case name that depends on the sizes, or as its four sides."""
     if isinstance(padding, str):
         name = check.choice("padding", padding.lower(), NAMED_PADDINGS)
         return (0, 0, 0, 0) if name == "valid" else name
@@ -130,7 +135,7 @@ def padding_form(padding: Any, nhwc: bool) -> str | tuple[int, ...]:
 
 
 def check_dilation(dilation: tuple[int, int], padding: str | tuple[int, ...]) -> None:
-    """Paddle, whose rule ``"same"`` is, ignores the dilation."""
+    """Refuse a dilation with ``"same"``, since that rule is Paddle's and Paddle ignores the dilation."""
     if isinstance(padding, str) and padding == "same" and dilation != (1, 1):
         raise check.no_effect(f"dilation {dilation}", "any padding but 'same', such as 'same_upper'")
 

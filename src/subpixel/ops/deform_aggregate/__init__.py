@@ -1,28 +1,27 @@
 """Deformable aggregation, the core of DCNv3 and DCNv4."""
 
-from subpixel.core.call import Call
-from subpixel.core.record import Array
+from subpixel.core.annotations import ArrayT, DataFormat, NDArray
 from subpixel.core.window import conv_size
 from subpixel.ops import arguments as check
-from subpixel.ops.arguments import IntOrPair, Padding
+from subpixel.ops.arguments import IntOrPair, Padding, PaddingName
 from subpixel.ops.deform_aggregate.record import OPERATOR, DeformAggregate
-from subpixel.ops.public import forgotten_padding, other_format, public
+from subpixel.ops.public import deferred, forgotten_padding, other_format, public
 
 
 @public(forgotten_padding, other_format)
 def deform_aggregate(
-    input: Array,
-    offset: Array,
-    mask: Array | None,
+    input: ArrayT | NDArray,
+    offset: ArrayT | NDArray,
+    mask: ArrayT | NDArray | None,
     kernel_size: IntOrPair,
     stride: IntOrPair = 1,
-    padding: Padding | str = 0,
+    padding: Padding | PaddingName = 0,
     dilation: IntOrPair = 1,
     *,
     offset_scale: float = 1.0,
     remove_center: bool = False,
-    data_format: str = "NHWC",
-) -> Array:
+    data_format: DataFormat = "NHWC",
+) -> ArrayT:
     """Sum weighted samples around each pixel, with weights and offsets per pixel and group.
 
     With G groups (they follow from the shapes) and K = kh·kw taps, one fewer with ``remove_center``:
@@ -32,16 +31,18 @@ def deform_aggregate(
     2. The group's channels are sampled there bilinearly. Pixels outside the image count as 0.
     3. The K samples are summed with ``mask``.
 
+    >>> sp.deform_aggregate(np.ones((1, 5, 5, 4)), np.zeros((1, 5, 5, 18)), None, 3, padding=1).shape
+    (1, 5, 5, 4)
+
     Args:
         input: (N, H, W, C), with C a multiple of G.
         offset: (N, Ho, Wo, G·K·2), as (dx, dy) for each group and tap.
         mask: (N, Ho, Wo, G·K), used as given: DCNv3 applies a softmax first, DCNv4 does not. None
             stands for ones.
         kernel_size: an int or (kh, kw).
-        stride: an int or (h, w).
+        stride, dilation: an int or (h, w).
         padding: an int, (h, w), (top, bottom, left, right), ((top, bottom), (left, right)), ``"valid"``
             for 0, or ``"same"`` for a result of ceil(n / stride), with an odd remainder at the high end.
-        dilation: an int or (h, w).
         offset_scale: stretches the offsets and the regular grid about the window's centre.
         remove_center: leave out tap (kh // 2, kw // 2).
         data_format: ``"NHWC"`` or ``"NCHW"``, for input, offset, mask and the result.
@@ -55,12 +56,12 @@ def deform_aggregate(
     kernel = check.pair("kernel_size", kernel_size)
     stride, dilation = check.pair("stride", stride), check.pair("dilation", dilation)
     options = DeformAggregate(
-        kernel,
-        stride,
-        check.window_padding(padding, (height, width), kernel, stride, dilation),
-        dilation,
-        check.real("offset_scale", offset_scale),
-        check.flag("remove_center", remove_center),
+        kernel_size=kernel,
+        stride=stride,
+        padding=check.window_padding(padding, (height, width), kernel, stride, dilation),
+        dilation=dilation,
+        offset_scale=check.real("offset_scale", offset_scale),
+        remove_center=check.flag("remove_center", remove_center),
     )
     taps = kernel[0] * kernel[1] - int(options.remove_center)  # older torch.compile cannot read `.taps`
     if taps == 0:
@@ -69,7 +70,7 @@ def deform_aggregate(
     check.window_fits((height, width), kernel, size, options)
 
     def per_pixel(count: int) -> tuple[int, ...]:
-        return (batch, *size, count) if nhwc else (batch, count, *size)
+        return (batch, size[0], size[1], count) if nhwc else (batch, count, size[0], size[1])
 
     name, array, each = ("offset", offset, 2) if mask is None else ("mask", mask, 1)
     groups = max(check.image(name, array, nhwc)[1] // (each * taps), 1)
@@ -83,4 +84,4 @@ def deform_aggregate(
         )
     if mask is None:
         mask = framework.ones_like(offset[..., ::2] if nhwc else offset[:, ::2])
-    return Call(framework, OPERATOR, (input, offset, mask), options, nhwc)
+    return deferred(framework, OPERATOR, (input, offset, mask), options, nhwc)

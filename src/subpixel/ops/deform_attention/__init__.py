@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 
-from subpixel.core.call import Call
-from subpixel.core.record import Array
+from subpixel.core.annotations import ArrayT, NDArray
 from subpixel.ops import arguments as check
 from subpixel.ops.deform_attention.record import OPERATOR, DeformAttention, check_levels
-from subpixel.ops.public import public
+from subpixel.ops.public import deferred, public
 
 
 @public(reads_values=True)
 def deform_attention(
-    value: Array,
-    spatial_shapes: Array | Sequence[Sequence[int]],
-    sampling_locations: Array,
-    attention_weights: Array,
-) -> Array:
+    value: ArrayT | NDArray,
+    spatial_shapes: ArrayT | NDArray | Sequence[Sequence[int]],
+    sampling_locations: ArrayT | NDArray,
+    attention_weights: ArrayT | NDArray,
+) -> ArrayT:
     """Sum a few weighted samples of a feature pyramid for each query and head.
 
     With M heads of width E, L levels, P points and Q queries:
@@ -24,6 +23,10 @@ def deform_attention(
        0 and 1 are the outer edges of the map.
     2. The head's channels are sampled there bilinearly. Pixels outside the level count as 0.
     3. The L·P samples are summed with ``attention_weights``.
+
+    >>> value, centre = np.arange(4.0).reshape(1, 4, 1, 1), np.full((1, 1, 1, 1, 1, 2), 0.5)
+    >>> sp.deform_attention(value, [(2, 2)], centre, np.ones((1, 1, 1, 1, 1)))
+    array([[[1.5]]])
 
     Args:
         value: (N, S, M, E): the levels one after another, each row by row.
@@ -49,9 +52,8 @@ def deform_attention(
     axes = "N, queries, heads, levels, points"
     check.rank("sampling_locations", sampling_locations, 6, axes + ", 2")
     queries, points = sampling_locations.shape[1], sampling_locations.shape[4]
-    samples = (value.shape[0], queries, value.shape[2], shapes.shape[0], points)
-    check.shape("sampling_locations", sampling_locations, (*samples, 2), axes + ", 2")
-    check.shape("attention_weights", attention_weights, samples, axes)
-    return Call(
-        framework, OPERATOR, (value, sampling_locations, attention_weights, shapes), DeformAttention()
-    )
+    expected = (value.shape[0], queries, value.shape[2], shapes.shape[0], points, 2)
+    check.shape("sampling_locations", sampling_locations, expected, axes + ", 2")
+    check.shape("attention_weights", attention_weights, expected[:-1], axes)
+    operands = value, sampling_locations, attention_weights, shapes
+    return deferred(framework, OPERATOR, operands, DeformAttention())

@@ -2,34 +2,36 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, get_args
 
+from subpixel.core.annotations import ArrayT, DataFormat, NDArray
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.core.window import conv_size
 from subpixel.ops import arguments as check
-from subpixel.ops.arguments import IntOrPair, Padding
-from subpixel.ops.deform_conv.record import BORDERS, RECORDS, DeformConv
+from subpixel.ops.arguments import IntOrPair, Padding, PaddingName
+from subpixel.ops.deform_conv.record import RECORDS, DeformConv
 from subpixel.ops.public import forgotten_padding, kernel_first, other_format, public
 
-CONVENTIONS = tuple(BORDERS)
+Convention = Literal["torchvision", "mmcv", "mxnet"]
+CONVENTIONS = get_args(Convention)
 _WEIGHTS = {1: "O, C/groups, k", 2: "O, C/groups, kh, kw", 3: "O, C/groups, kd, kh, kw"}
 
 
 @public(forgotten_padding, other_format, kernel_first((3, 2, 0, 1)), scripted="torchvision.ops:deform_conv2d")
 def deform_conv2d(
-    input: Array,
-    offset: Array,
-    weight: Array,
-    bias: Array | None = None,
+    input: ArrayT | NDArray,
+    offset: ArrayT | NDArray,
+    weight: ArrayT | NDArray,
+    bias: ArrayT | NDArray | None = None,
     stride: IntOrPair = 1,
-    padding: Padding | str = 0,
+    padding: Padding | PaddingName = 0,
     dilation: IntOrPair = 1,
-    mask: Array | None = None,
+    mask: ArrayT | NDArray | None = None,
     *,
-    convention: str = "torchvision",
-    data_format: str = "NCHW",
-) -> Array:
+    convention: Convention = "torchvision",
+    data_format: DataFormat = "NCHW",
+) -> ArrayT:
     """Convolve ``input`` with a kernel whose taps move by ``offset`` at every output pixel.
 
     With G weight groups, D offset groups and K = kh·kw taps (G and D follow from the shapes):
@@ -40,15 +42,18 @@ def deform_conv2d(
     3. The sample is multiplied by channel ``d·K + i·kw + j`` of ``mask``.
     4. The samples are summed with ``weight`` as in a grouped convolution, and ``bias`` is added.
 
+    >>> image, offset, weight = np.ones((1, 4, 8, 8)), np.zeros((1, 18, 8, 8)), np.ones((6, 4, 3, 3))
+    >>> sp.deform_conv2d(image, offset, weight, padding=1).shape
+    (1, 6, 8, 8)
+
     Args:
         input: (N, C, H, W).
         offset: (N, 2·D·K, Ho, Wo), in input pixels.
         weight: (O, C/G, kh, kw), in either data format.
         bias: (O,).
-        stride: an int or (h, w).
+        stride, dilation: an int or (h, w).
         padding: an int, (h, w), (top, bottom, left, right), ((top, bottom), (left, right)), ``"valid"``
             for 0, or ``"same"`` for a result of ceil(n / stride), with an odd remainder at the high end.
-        dilation: an int or (h, w).
         mask: (N, D·K, Ho, Wo), used as given: apply any sigmoid first.
         convention: the border rule. ``"torchvision"`` and ``"mmcv"`` (also Paddle's) give the same
             values; at a coordinate of exactly −1 the first takes the slope from the right and the
@@ -64,33 +69,33 @@ def deform_conv2d(
 
 @public(forgotten_padding, other_format, kernel_first((2, 1, 0)))
 def deform_conv1d(
-    input: Array,
-    offset: Array,
-    weight: Array,
-    bias: Array | None = None,
+    input: ArrayT | NDArray,
+    offset: ArrayT | NDArray,
+    weight: ArrayT | NDArray,
+    bias: ArrayT | NDArray | None = None,
     stride: int | Sequence[int] = 1,
-    padding: Padding | str = 0,
+    padding: Padding | PaddingName = 0,
     dilation: int | Sequence[int] = 1,
-    mask: Array | None = None,
+    mask: ArrayT | NDArray | None = None,
     *,
-    convention: str = "torchvision",
-    data_format: str = "NCHW",
-) -> Array:
+    convention: Convention = "torchvision",
+    data_format: DataFormat = "NCHW",
+) -> ArrayT:
     """:func:`deform_conv2d` along one axis, with D offset groups and G weight groups.
 
     Tap i of output o reads the input linearly at ``o·stride − left + i·dilation + offset[n, d·k + i, o]``.
+
+    >>> sp.deform_conv1d(np.array([[[2.0, 4.0]]]), np.full((1, 1, 2), 0.5), np.ones((1, 1, 1)))
+    array([[[3., 2.]]])
 
     Args:
         input: (N, C, L).
         offset: (N, D·k, Lo), in input pixels.
         weight: (O, C/G, k), in either data format.
-        bias: (O,).
-        stride: an int or (int,).
+        stride, dilation: an int or (int,).
         padding: an int, (int,), (left, right), ``"valid"`` or ``"same"``.
-        dilation: an int or (int,).
         mask: (N, D·k, Lo), used as given.
-        convention: the border rule, as in :func:`deform_conv2d`.
-        data_format: ``"NCHW"``, or ``"NHWC"`` for channels last in input, offset, mask and the result.
+        bias, convention, data_format: as for :func:`deform_conv2d`. ``"NHWC"`` means channels last.
 
     Returns:
         (N, O, Lo), with the kind, dtype and memory layout of ``input``.
@@ -100,35 +105,35 @@ def deform_conv1d(
 
 @public(forgotten_padding, other_format, kernel_first((4, 3, 0, 1, 2)))
 def deform_conv3d(
-    input: Array,
-    offset: Array,
-    weight: Array,
-    bias: Array | None = None,
+    input: ArrayT | NDArray,
+    offset: ArrayT | NDArray,
+    weight: ArrayT | NDArray,
+    bias: ArrayT | NDArray | None = None,
     stride: int | Sequence[int] = 1,
-    padding: Padding | str = 0,
+    padding: Padding | PaddingName = 0,
     dilation: int | Sequence[int] = 1,
-    mask: Array | None = None,
+    mask: ArrayT | NDArray | None = None,
     *,
-    convention: str = "torchvision",
-    data_format: str = "NCHW",
-) -> Array:
+    convention: Convention = "torchvision",
+    data_format: DataFormat = "NCHW",
+) -> ArrayT:
     """:func:`deform_conv2d` along three axes, with D offset groups and G weight groups.
 
     The K = kd·kh·kw taps are in row-major order. For offset group d, tap t moves by channels
     ``3·(d·K + t)`` and the next two of ``offset``, which are (dz, dy, dx), and reads the input trilinearly.
 
+    >>> sp.deform_conv3d(np.ones((1, 1, 4, 4, 4)), np.zeros((1, 24, 3, 3, 3)), np.ones((5, 1, 2, 2, 2))).shape
+    (1, 5, 3, 3, 3)
+
     Args:
         input: (N, C, Z, H, W).
         offset: (N, 3·D·K, Zo, Ho, Wo), in input pixels.
         weight: (O, C/G, kd, kh, kw), in either data format.
-        bias: (O,).
-        stride: an int or (d, h, w).
+        stride, dilation: an int or (d, h, w).
         padding: an int, (d, h, w), (front, back, top, bottom, left, right), those as three pairs,
             ``"valid"`` or ``"same"``.
-        dilation: an int or (d, h, w).
         mask: (N, D·K, Zo, Ho, Wo), used as given.
-        convention: the border rule on each axis, as in :func:`deform_conv2d`.
-        data_format: ``"NCHW"``, or ``"NHWC"`` for channels last in input, offset, mask and the result.
+        bias, convention, data_format: as for :func:`deform_conv2d`. ``"NHWC"`` means channels last.
 
     Returns:
         (N, O, Zo, Ho, Wo), with the kind, dtype and memory layout of ``input``.
@@ -140,9 +145,10 @@ FUNCTIONS = {1: deform_conv1d, 2: deform_conv2d, 3: deform_conv3d}
 
 
 def _call(
-    rank: int, input: Array, offset: Array, weight: Array, bias: Array | None, stride: Any, padding: Any,
-    dilation: Any, mask: Array | None, convention: str, data_format: str,
-) -> Call:  # fmt: skip
+    rank: int, input: Array, offset: Array, weight: Array, bias: Array | None, stride: object,
+    padding: object, dilation: object, mask: Array | None, convention: str, data_format: str,
+) -> Array:  # fmt: skip
+    """Check the arguments at any rank, and return the ``Call`` that stands for the result."""
     framework = check.float_arrays(
         {"input": input, "offset": offset, "weight": weight}, {"bias": bias, "mask": mask}
     )
@@ -165,9 +171,8 @@ def _call(
 
     taps = math.prod(kernel)
     groups = max(check.image("offset", offset, nhwc, rank)[1] // (rank * taps), 1)
-    check.shape(
-        "offset", offset, per_pixel(rank * groups * taps), "a channel for each offset group, tap and axis"
-    )
+    expected = per_pixel(rank * groups * taps)
+    check.shape("offset", offset, expected, "a channel for each offset group, tap and axis")
     if channels % groups != 0:
         raise ValueError(
             f"offset of shape {tuple(offset.shape)} has {groups} offset groups, "

@@ -1,12 +1,11 @@
 """Resizing along any axes: ONNX's Resize, and other libraries' versions of it."""
 
-import numbers
-import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from subpixel.core import first_use
-from subpixel.core.call import Call
+from subpixel.core.annotations import ArrayOrImageT, DataFormat
+from subpixel.core.call import Call, Framework
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
@@ -14,43 +13,45 @@ from subpixel.ops.public import public
 from subpixel.ops.resize.options import INTEGERS, RADIUS, Resize, may_empty
 from subpixel.ops.resize.record import OPERATOR
 
-MODES = ("nearest", "area", "bilinear", "bicubic", *RADIUS)
-FORMATS = ("NCHW", "NHWC", "CHW", "HWC")
-LIBRARIES = ("onnx", "torch", "opencv", "pillow", "tensorflow", "jax")
-COORDINATE_MODES = (
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-    "tf_crop_and_resize",
-)
-NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-POLICIES = ("stretch", "not_larger", "not_smaller")
+Mode = Literal[
+    "nearest", "area", "bilinear", "bicubic", "linear", "cubic", "lanczos", "lanczos5", "hamming", "mks2013",
+    "mks2021",
+]  # fmt: skip
+CoordinateMode = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+    "tf_half_pixel_for_nn", "tf_crop_and_resize",
+]  # fmt: skip
+NearestMode = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Library = Literal["onnx", "torch", "opencv", "pillow", "tensorflow", "jax"]
+Policy = Literal["stretch", "not_larger", "not_smaller"]
+Format = Literal[DataFormat, "CHW", "HWC"]
+MODES, COORDINATE_MODES, NEAREST_MODES = get_args(Mode), get_args(CoordinateMode), get_args(NearestMode)
+LIBRARIES, POLICIES, FORMATS = get_args(Library), get_args(Policy), get_args(Format)
+_SYNONYMS: dict[Mode, Mode] = {"bilinear": "linear", "bicubic": "cubic"}
+_PICTURES = "subpixel.ops.resize.pictures"
 _CROPPING = "coordinate_transformation_mode='tf_crop_and_resize'"
 _FILTERING = "a filter, such as mode 'linear' or 'cubic'"
 
 
 @public()
 def resize(
-    input: Array,
+    input: ArrayOrImageT,
     sizes: int | Sequence[int] | None = None,
     scales: float | Sequence[float] | None = None,
     *,
-    mode: str = "nearest",
+    mode: Mode = "nearest",
     axes: int | Sequence[int] | None = None,
-    like: str = "onnx",
-    coordinate_transformation_mode: str | None = None,
-    nearest_mode: str | None = None,
+    like: Library = "onnx",
+    coordinate_transformation_mode: CoordinateMode | None = None,
+    nearest_mode: NearestMode | None = None,
     cubic_coeff_a: float | None = None,
     exclude_outside: bool | None = None,
     antialias: bool | None = None,
     roi: Sequence[float] | None = None,
     extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    data_format: str = check.UNSTATED,
-) -> Array:
+    keep_aspect_ratio_policy: Policy = "stretch",
+    data_format: Format = check.UNSTATED,
+) -> ArrayOrImageT:
     """Resize a PIL image, or an array of any rank along any axes, as ONNX's Resize or another library does.
 
     Each axis, of length n, is resized on its own:
@@ -64,6 +65,9 @@ def resize(
        with ``antialias``.
     4. Pixels beyond the border repeat the edge, or are dropped with ``exclude_outside``. The weights
        are scaled to add up to 1.
+
+    >>> sp.resize(np.array([0.0, 4.0]), 4, mode="linear")
+    array([0., 1., 3., 4.])
 
     Args:
         input: any dtype for nearest; otherwise floats, or uint8, uint16 or int16, which are rounded and
@@ -102,100 +106,102 @@ def resize(
     Raises:
         ValueError: also for an option that the others leave without effect, such as ``roi`` without cropping.
     """
-    picture = input if _is_picture(input) else None
-    if picture is not None:
-        pictures = first_use.module("subpixel.ops.resize.pictures")
-        input = pictures.outline(picture)
-    framework = adapters.of("input", input)
-    nhwc = _is_nhwc(data_format, input.shape) and picture is None
+    # For a tensor, torch.compile need not look further. Whoever has a PIL image has imported Pillow.
+    is_picture = not adapters.is_tensor(input) and adapters.is_instance(input, "PIL.Image", "Image")
+    array: Array = first_use.module(_PICTURES).outline(input) if is_picture else input
+    framework, shape = adapters.of("input", array), array.shape
+    nhwc = _is_nhwc(data_format, shape) and not is_picture
     mode, like = check.choice("mode", mode, MODES), check.choice("like", like, LIBRARIES)
-    mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
+    mode = _SYNONYMS.get(mode, mode)
     if (sizes is None) == (scales is None):
         raise ValueError("give exactly one of sizes and scales")
     name, given = ("sizes", sizes) if scales is None else ("scales", scales)
-    stated, axes = axes is not None, _axes(axes, name, given, input.shape, nhwc)
-    if not stated and picture is None:
-        check.refuse_unstated_channels_last("input", input.shape, len(axes), data_format)
-    policy = check.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, POLICIES)
-    if policy != "stretch" and scales is not None:
-        raise ValueError(f"keep_aspect_ratio_policy {policy!r} goes with sizes, not with scales")
-    if policy != "stretch" and any(input.shape[axis] == 0 for axis in axes):
-        raise ValueError(
-            f"keep_aspect_ratio_policy cannot scale the empty axes of shape {tuple(input.shape)}"
-        )
+    stated, axes = axes is not None, _axes(axes, name, given, shape, nhwc)
+    if not stated and not is_picture:
+        check.refuse_unstated_channels_last("input", shape, len(axes), data_format)
+    if check.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, POLICIES) != "stretch":
+        _check_policy(keep_aspect_ratio_policy, scales, shape, axes)
 
-    # Each default is the library's choice, given the options before it.
-    coordinates: Any = coordinate_transformation_mode
-    if coordinates is None:
-        coordinates = "asymmetric" if mode == "nearest" and like in ("torch", "opencv") else "half_pixel"
-    check.choice("coordinate_transformation_mode", coordinates, COORDINATE_MODES)
-    cropping, cubic, nearest = coordinates == "tf_crop_and_resize", mode == "cubic", mode == "nearest"
-    if mode == "area" and coordinates != "half_pixel":
+    coordinates = _coordinate_mode(coordinate_transformation_mode, mode, like)
+    fill = check.fill_value("extrapolation_value", extrapolation_value)
+    cropping = coordinates == "tf_crop_and_resize"
+    if not cropping and (roi is not None or fill != 0):
+        raise check.no_effect("extrapolation_value" if roi is None else "roi", _CROPPING)
+    nearest = _nearest_mode(nearest_mode, mode, like, coordinates)
+    slope, exclude, widen = _filter(cubic_coeff_a, exclude_outside, antialias, mode, like, coordinates)
+    options = Resize(
+        axes,
+        () if sizes is None else checked_sizes("sizes", sizes, shape, axes, may_empty(like, mode)),
+        () if scales is None else checked_scales("scales", scales, len(axes)),
+        mode=mode,
+        coordinate_transformation_mode=coordinates,
+        nearest_mode=nearest,
+        cubic_coeff_a=slope,
+        exclude_outside=exclude,
+        antialias=widen,
+        roi=_roi(roi, len(axes)) if cropping else (),
+        extrapolation_value=fill,
+        keep_aspect_ratio_policy=keep_aspect_ratio_policy,
+        like=like,
+    )
+    if is_picture:
+        resized = first_use.module(_PICTURES).resized
+        return resized(input, options, lambda x, o: framework.run(resize_call(framework, x, o, False)))
+    return resize_call(framework, array, options, nhwc, scales is None)
+
+
+def _check_policy(policy: str, scales: object, shape: Sequence[int], axes: Sequence[int]) -> None:
+    if scales is not None:
+        raise ValueError(f"keep_aspect_ratio_policy {policy!r} goes with sizes, not with scales")
+    if any(shape[axis] == 0 for axis in axes):
+        raise ValueError(f"keep_aspect_ratio_policy cannot scale the empty axes of shape {tuple(shape)}")
+
+
+def _coordinate_mode(given: str | None, mode: str, like: str) -> str:
+    if given is None:
+        return "asymmetric" if mode == "nearest" and like in ("torch", "opencv") else "half_pixel"
+    check.choice("coordinate_transformation_mode", given, COORDINATE_MODES)
+    if mode == "area" and given != "half_pixel":
         raise ValueError(
-            f"coordinate_transformation_mode must be 'half_pixel' for mode 'area', got {coordinates!r}"
+            f"coordinate_transformation_mode must be 'half_pixel' for mode 'area', got {given!r}"
         )
-    fill, filters = _fill_value(extrapolation_value), mode in RADIUS
-    if exclude_outside is not None:
-        exclude_outside = check.flag("exclude_outside", exclude_outside)
-    if antialias is not None:
-        antialias = check.flag("antialias", antialias)
-    for option, is_given, is_used, condition in (
-        ("roi", roi is not None, cropping, _CROPPING),
-        ("extrapolation_value", fill != 0, cropping, _CROPPING),
-        ("nearest_mode", nearest_mode is not None, nearest, "mode='nearest'"),
-        ("cubic_coeff_a", cubic_coeff_a is not None, cubic, "mode='cubic'"),
-        ("exclude_outside", exclude_outside is True, filters, _FILTERING),
-        ("antialias", antialias is False and mode == "area", filters, _FILTERING),
-    ):
-        if is_given and not is_used:
-            raise check.no_effect(option, condition)
-    if nearest_mode is None:
+    return given
+
+
+def _nearest_mode(given: str | None, mode: str, like: str, coordinates: str) -> str:
+    if given is None:
         from_edge = coordinates in ("asymmetric", "tf_half_pixel_for_nn")
-        nearest_mode = (
-            "round_prefer_floor" if like == "onnx" else "floor" if from_edge else "round_prefer_ceil"
-        )
+        return "round_prefer_floor" if like == "onnx" else "floor" if from_edge else "round_prefer_ceil"
+    if mode != "nearest":
+        raise check.no_effect("nearest_mode", "mode='nearest'")
+    return check.choice("nearest_mode", given, NEAREST_MODES)
+
+
+def _filter(
+    slope: float | None, exclude: bool | None, antialias: bool | None, mode: str, like: str, coordinates: str
+) -> tuple[float, bool, bool]:
+    """Check ``cubic_coeff_a``, ``exclude_outside`` and ``antialias``. None becomes the library's choice."""
+    filters = mode in RADIUS
     beyond_onnx = filters and mode not in ("linear", "cubic")
+    if slope is not None and mode != "cubic":
+        raise check.no_effect("cubic_coeff_a", "mode='cubic'")
+    if exclude is not None and check.flag("exclude_outside", exclude) and not filters:
+        raise check.no_effect("exclude_outside", _FILTERING)
     if antialias is None:
-        antialias = filters and (like in ("pillow", "jax") or (beyond_onnx and like in ("onnx", "torch")))
-    antialias = antialias and mode != "area"
-    if antialias and mode == "nearest":
+        antialias = like in ("pillow", "jax") or (beyond_onnx and like in ("onnx", "torch"))
+    elif not check.flag("antialias", antialias) and mode == "area":
+        raise check.no_effect("antialias", _FILTERING)
+    elif antialias and mode == "nearest":
         raise ValueError(f"antialias goes with {_FILTERING}, not with 'nearest'")
+    antialias = filters and bool(antialias)
     as_pillow = (
         like in ("pillow", "jax")
         or (beyond_onnx and like != "opencv")
         or (like in ("torch", "tensorflow") and antialias)
         or (like == "tensorflow" and mode == "cubic" and coordinates == "half_pixel")
     )
-    if cubic_coeff_a is None:
-        cubic_coeff_a = -0.5 if as_pillow else -0.75
-
-    options = Resize(
-        axes,
-        () if sizes is None else checked_sizes("sizes", sizes, input.shape, axes, may_empty(like, mode)),
-        () if scales is None else checked_scales("scales", scales, len(axes)),
-        mode,
-        coordinates,
-        check.choice("nearest_mode", nearest_mode, NEAREST_MODES),
-        check.real("cubic_coeff_a", cubic_coeff_a),
-        as_pillow if exclude_outside is None else exclude_outside,
-        antialias,
-        _roi(roi, len(axes)) if cropping else (),
-        fill,
-        policy,
-        like,
-    )
-    if picture is not None:
-        return pictures.resized(
-            picture, options, lambda x, o: framework.run(resize_call(framework, x, o, False))
-        )
-    return resize_call(framework, input, options, nhwc, scales is None)
-
-
-def _is_picture(input: Any) -> bool:
-    """Whoever has a PIL image has imported Pillow."""
-    if adapters.is_tensor(input):  # torch.compile need not look further
-        return False
-    return isinstance(input, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+    slope = (-0.5 if as_pillow else -0.75) if slope is None else check.real("cubic_coeff_a", slope)
+    return slope, as_pillow if exclude is None else bool(exclude), antialias
 
 
 def _is_nhwc(data_format: str, shape: Sequence[int]) -> bool:
@@ -210,8 +216,10 @@ def _is_nhwc(data_format: str, shape: Sequence[int]) -> bool:
     return data_format == "HWC" and len(shape) == 3
 
 
-def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool, elastic: bool = False) -> Call:
-    """Check the dtype, and view a batch of NHWC images as NCHW."""
+def resize_call(
+    framework: Framework, input: Array, options: Resize, nhwc: bool, elastic: bool = False
+) -> Any:
+    """Check the dtype, and return the ``Call`` that stands for the result. It views NHWC images as NCHW."""
     dtype = framework.dtype_name(input)
     if dtype.endswith("not dense") or dtype.startswith(("qint", "quint")):
         raise TypeError(f"input must be a dense array that is not quantised, got {dtype}")
@@ -220,20 +228,22 @@ def resize_call(framework: Any, input: Array, options: Resize, nhwc: bool, elast
             f"input must have a dtype among {(*check.FLOATS, *INTEGERS)}, except for nearest, got {dtype}"
         )
     check.unmasked("input", input)
-    if framework.KIND == "a JAX array":
+    if framework.NAME == "jax":
         options = _without_symbolic_axes(input.shape, options)
     as_nchw = nhwc and input.ndim == 4
     axes = tuple([(0, 2, 3, 1)[axis] for axis in options.axes]) if as_nchw else options.axes
     like = options.like
     if options.mode == "nearest" and (like, dtype) in (("torch", "float64"), ("pillow", "uint16")):
         like = f"{like}_{dtype}"
-    fields: Any = [axes, *[*options][1:-1], like]  # PyTorch 2.6 cannot trace a named tuple's slice
-    return Call(framework, OPERATOR, (input,), Resize(*fields), as_nchw, False, elastic)
+    if as_nchw or like != options.like:
+        fields: Any = [axes, *[*options][1:-1], like]  # PyTorch 2.6 cannot trace a named tuple's slice
+        options = Resize(*fields)
+    return Call(framework, OPERATOR, (input,), options, as_nchw, False, elastic)
 
 
-def _without_symbolic_axes(shape: Sequence[Any], options: Resize) -> Resize:
-    """Under ``jax.export`` an axis may have a symbolic length, if it stays as it is."""
-    wanted: Sequence[Any] = options.sizes or [
+def _without_symbolic_axes(shape: Sequence[object], options: Resize) -> Resize:
+    """Drop the axes whose length is symbolic under ``jax.export``, and check that they stay as they are."""
+    wanted: Sequence[object] = options.sizes or [
         shape[axis] if scale == 1 else None for axis, scale in zip(options.axes, options.scales, strict=True)
     ]
     kept = []
@@ -248,9 +258,9 @@ def _without_symbolic_axes(shape: Sequence[Any], options: Resize) -> Resize:
 
 
 def checked_sizes(
-    name: str, value: Any, shape: Sequence[int], axes: Sequence[int], may_be_zero: bool
+    name: str, value: object, shape: Sequence[int], axes: Sequence[int], may_be_zero: bool
 ) -> tuple[int, ...]:
-    """One length an axis. An empty axis stays empty."""
+    """Return one new length for each axis. An empty axis stays empty."""
     sizes = []
     for axis, size in zip(axes, _each_axis(name, value, len(axes))):  # noqa: B905
         empty = shape[axis] == 0
@@ -260,14 +270,14 @@ def checked_sizes(
     return tuple(sizes)
 
 
-def checked_scales(name: str, value: Any, count: int) -> tuple[float, ...]:
+def checked_scales(name: str, value: object, count: int) -> tuple[float, ...]:
     scales = tuple([check.real(name, scale) for scale in _each_axis(name, value, count)])
     if any(scale <= 0 for scale in scales):
         raise ValueError(f"{name} must be above 0, got {value!r}")
     return scales
 
 
-def _each_axis(name: str, value: Any, count: int) -> Sequence[Any]:
+def _each_axis(name: str, value: object, count: int) -> Sequence[object]:
     if not check.is_sequence(value):
         return [value] * count
     if len(value) != count:
@@ -275,7 +285,7 @@ def _each_axis(name: str, value: Any, count: int) -> Sequence[Any]:
     return value
 
 
-def _axes(axes: Any, name: str, given: Any, shape: Sequence[int], nhwc: bool) -> tuple[int, ...]:
+def _axes(axes: object, name: str, given: object, shape: Sequence[int], nhwc: bool) -> tuple[int, ...]:
     rank = len(shape)
     if axes is None:
         count = len(given) if check.is_sequence(given) else max(rank - 2, min(rank, 2))
@@ -294,19 +304,10 @@ def _axes(axes: Any, name: str, given: Any, shape: Sequence[int], nhwc: bool) ->
     return tuple(listed)
 
 
-def _roi(roi: Any, count: int) -> tuple[float, ...]:
+def _roi(roi: object, count: int) -> tuple[float, ...]:
     if not check.is_sequence(roi) or len(roi) != 2 * count:
         raise ValueError(
             f"roi must have {2 * count} values for 'tf_crop_and_resize', all starts and then all ends, "
             f"got {roi!r}"
         )
     return tuple([check.real("roi", side) for side in roi])
-
-
-def _fill_value(value: Any) -> float:
-    """Unlike other numbers, this one may be NaN or infinite."""
-    if not isinstance(value, (float, int)) and getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if not isinstance(value, (float, int, numbers.Real)):
-        raise TypeError(f"extrapolation_value must be a number, got {value!r}")
-    return float(value)

@@ -3,8 +3,9 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, get_args
 
+from subpixel.core.annotations import ArrayT, DataFormat
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
@@ -12,6 +13,8 @@ from subpixel.ops.public import public
 from subpixel.ops.resize import checked_scales, checked_sizes, resize_call
 from subpixel.ops.resize.options import Resize, may_empty
 
+Mode = Literal["nearest", "nearest-exact", "area", "linear", "bilinear", "trilinear", "bicubic", "lanczos"]
+MODE_NAMES = get_args(Mode)
 # For each of PyTorch's modes: the filter, and the ranks of input that it takes.
 MODES = {
     "nearest": ("nearest", (3, 4, 5)),
@@ -23,28 +26,30 @@ MODES = {
     "bicubic": ("cubic", (4,)),
     "lanczos": ("lanczos", (4,)),
 }
-MODE_NAMES = tuple(MODES)
 
 sys.modules["subpixel.ops.interpolate"] = sys.modules[__name__]  # where pickles of format 1 look
 
 
 @public(scripted=f"{__package__}.scriptable:interpolate")
 def interpolate(
-    input: Array,
+    input: ArrayT,
     size: int | Sequence[int] | None = None,
     scale_factor: float | Sequence[float] | None = None,
-    mode: str = "nearest",
+    mode: Mode = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
     *,
-    data_format: str = check.UNSTATED,
-) -> Array:
+    data_format: DataFormat = check.UNSTATED,
+) -> ArrayT:
     """Resize the spatial axes of a batch, as ``torch.nn.functional.interpolate`` does.
 
     The nearest modes pick the pixels that PyTorch picks on a CPU for contiguous float32 input. The gradient
     is always the exact transpose of the result. PyTorch's function itself serves quantised tensors
     and most calls under ``torch.jit.trace``.
+
+    >>> sp.interpolate(np.ones((1, 3, 8, 8)), scale_factor=2, mode="bilinear").shape
+    (1, 3, 16, 16)
 
     Args:
         input: (N, C, ...) with one to three spatial axes. Any dtype for the nearest modes; otherwise
@@ -64,12 +69,10 @@ def interpolate(
     """
     framework = adapters.of("input", input)
     nhwc = check.is_nhwc(data_format)
-    is_tensor = framework.KIND == "a PyTorch tensor"
     arguments = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    is_traced = is_tensor and adapters.is_tracing()
-    if is_tensor and (
-        framework.is_special(input) or (is_traced and mode not in ("nearest", "nearest-exact"))
-    ):
+    is_traced = framework.NAME == "torch" and adapters.is_tracing()
+    is_special = framework.NAME == "torch" and framework.is_special(input)
+    if is_special or (is_traced and mode not in ("nearest", "nearest-exact")):
         return _by_pytorch(input, nhwc, *arguments)
     kind, ranks = MODES[check.choice("mode", mode, MODE_NAMES)]
     if input.ndim not in ranks:
@@ -81,65 +84,61 @@ def interpolate(
     antialias = antialias is not None and checked_antialias(antialias, mode)
     if mode == "lanczos" and not antialias:
         raise ValueError("mode 'lanczos' requires antialias=True")
-    recompute = recompute_scale_factor is not None and check.flag(
-        "recompute_scale_factor", recompute_scale_factor
-    )
+    recompute = recompute_scale_factor
+    recompute = recompute is not None and check.flag("recompute_scale_factor", recompute)
     if (size is None) == (scale_factor is None):
         raise ValueError("give exactly one of size and scale_factor")
     if recompute and size is not None:
         raise ValueError("recompute_scale_factor goes with scale_factor, not with size")
 
-    if is_tensor:
-        input = _autocast(input, mode)
-    else:  # PyTorch's function takes a tensor of any shape
+    array: Array = _autocast(input, mode) if framework.NAME == "torch" else input
+    if framework.NAME != "torch":  # PyTorch's function takes a tensor of any shape
         check.refuse_unstated_channels_last("input", input.shape, input.ndim - 2, data_format)
 
-    axes = tuple(range(1, input.ndim - 1) if nhwc else range(2, input.ndim))
-    if is_tensor and size is None and not adapters.is_concrete() and framework.is_exporting():
+    axes = tuple(range(1, array.ndim - 1) if nhwc else range(2, array.ndim))
+    if framework.NAME == "torch" and size is None and not adapters.is_concrete() and framework.is_exporting():
         from subpixel.ops.resize import symbolic
 
         given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * len(axes)
         if len(given) == len(axes) and symbolic.is_among(given):
             if recompute or aligned or kind == "area":  # then only the lengths matter
-                size = symbolic.lengths(input, axes, given)
-            elif antialias or not (input.is_floating_point() or kind == "nearest"):
-                return _by_pytorch(input, nhwc, *arguments)
+                size = symbolic.lengths(array, axes, given)
+            elif antialias or not (array.is_floating_point() or kind == "nearest"):
+                return _by_pytorch(array, nhwc, *arguments)
             else:
-                return symbolic.scaled(input, axes, given, mode)
+                return symbolic.scaled(array, axes, given, mode)  # type: ignore[return-value]
     sizes: tuple[int, ...] = ()
     scales: tuple[float, ...] = ()
     if size is not None:
-        sizes = checked_sizes("size", size, input.shape, axes, may_empty("torch", kind))
+        sizes = checked_sizes("size", size, array.shape, axes, may_empty("torch", kind))
     else:
         scales = checked_scales("scale_factor", scale_factor, len(axes))
     if is_traced:
         from subpixel.ops.resize import symbolic
 
-        if symbolic.is_traced_alike(input, scales if mode == "nearest" else ()):
-            return _by_pytorch(input, nhwc, *arguments)
-        return symbolic.traced_nearest(input, axes, sizes, scales, mode, recompute)
+        if symbolic.is_traced_alike(array, scales if mode == "nearest" else ()):
+            return _by_pytorch(array, nhwc, *arguments)
+        return symbolic.traced_nearest(array, axes, sizes, scales, mode, recompute)  # type: ignore[return-value]
     if size is None and (recompute or adapters.is_concrete()):
         low = 0 if may_empty("torch", kind) else 1
-        lengths = [_scaled(input.shape[axis], scales[i], low) for i, axis in enumerate(axes)]
+        lengths = [_scaled(array.shape[axis], scales[i], low) for i, axis in enumerate(axes)]
         if recompute:
             sizes, scales = tuple(lengths), ()
 
+    coordinates = "asymmetric" if mode == "nearest" else "align_corners" if aligned else "half_pixel"
     options = Resize(
         axes,
         sizes,
         scales,
-        kind,
-        "asymmetric" if mode == "nearest" else "align_corners" if aligned else "half_pixel",
-        "floor" if mode == "nearest" else "round_prefer_ceil",
-        -0.5 if antialias else -0.75,
-        antialias,
-        antialias,
-        (),
-        0.0,
-        "stretch",
-        "torch",
+        mode=kind,
+        coordinate_transformation_mode=coordinates,
+        nearest_mode="floor" if mode == "nearest" else "round_prefer_ceil",
+        cubic_coeff_a=-0.5 if antialias else -0.75,
+        exclude_outside=antialias,
+        antialias=antialias,
+        like="torch",
     )
-    return resize_call(framework, input, options, nhwc, scale_factor is None)
+    return resize_call(framework, array, options, nhwc, scale_factor is None)
 
 
 def checked_antialias(antialias: bool, mode: str) -> bool:
@@ -148,23 +147,18 @@ def checked_antialias(antialias: bool, mode: str) -> bool:
     return bool(antialias)
 
 
-def _by_pytorch(input: Array, nhwc: bool, *arguments: Any) -> Array:
+def _by_pytorch(input: Array, nhwc: bool, *arguments: object) -> Array:
     function = sys.modules["torch"].nn.functional.interpolate
-    return (
-        function(input.movedim(input.ndim - 1, 1), *arguments).movedim(1, input.ndim - 1)
-        if nhwc
-        else function(input, *arguments)
-    )
+    if not nhwc:
+        return function(input, *arguments)
+    return function(input.movedim(input.ndim - 1, 1), *arguments).movedim(1, input.ndim - 1)
 
 
 def _autocast(input: Array, mode: str) -> Array:
-    """PyTorch's autocast widens area in 3-D on a CPU, and all but area and lanczos on a GPU."""
+    """Widen as PyTorch's autocast does: for area in 3-D on a CPU, and all but area and lanczos on a GPU."""
     torch = sys.modules["torch"]
-    if input.dtype not in (torch.float16, torch.bfloat16) or (device := input.device.type) not in (
-        "cpu",
-        "cuda",
-        "xpu",
-    ):
+    is_half = input.dtype in (torch.float16, torch.bfloat16)
+    if not is_half or (device := input.device.type) not in ("cpu", "cuda", "xpu"):
         return input
     widened = (mode == "area" and input.ndim == 5) if device == "cpu" else mode not in ("area", "lanczos")
     return input.float() if widened and torch.is_autocast_enabled(device) else input

@@ -18,18 +18,18 @@ def may_empty(like: str, mode: str) -> bool:
 
 class Resize(NamedTuple):
     axes: Sequence[int]  # distinct and not negative
-    sizes: Sequence[int]  # one an axis, before the aspect policy; empty when there are scales
-    scales: Sequence[float]  # one an axis; empty when there are sizes
-    mode: str  # "nearest", "area", or a filter in RADIUS
-    coordinate_transformation_mode: str
-    nearest_mode: str
-    cubic_coeff_a: float
-    exclude_outside: bool
-    antialias: bool
-    roi: Sequence[float]  # all starts, then all ends; or empty
-    extrapolation_value: float
-    keep_aspect_ratio_policy: str
-    like: str  # whose arithmetic settles output sizes, ties and the rounding of integers
+    sizes: Sequence[int] = ()  # one an axis, before the aspect policy; empty when there are scales
+    scales: Sequence[float] = ()  # one an axis; empty when there are sizes
+    mode: str = "nearest"  # or "area", or a filter in RADIUS
+    coordinate_transformation_mode: str = "half_pixel"
+    nearest_mode: str = "round_prefer_floor"
+    cubic_coeff_a: float = -0.75
+    exclude_outside: bool = False
+    antialias: bool = False
+    roi: Sequence[float] = ()  # all starts, then all ends
+    extrapolation_value: float = 0.0
+    keep_aspect_ratio_policy: str = "stretch"
+    like: str = "onnx"  # whose arithmetic settles output sizes, ties and the rounding of integers
 
     @property
     def scales_by_lengths(self) -> bool:
@@ -40,10 +40,10 @@ class Resize(NamedTuple):
 
     @property
     def radius(self) -> float:
-        """Of the filter, before antialiasing widens it; 0 for the modes that have none."""
+        """This is the filter's radius before antialiasing widens it, and 0 for a mode without a filter."""
         return 4 if (self.mode, self.like) == ("lanczos", "opencv") else RADIUS.get(self.mode, 0)
 
     def only(self, kept: Sequence[int]) -> "Resize":
-        """These options for some of their axes, given by their places in ``axes``."""
+        """Return these options for only some of their axes, given by their places in ``axes``."""
         axes, sizes, scales = (tuple(field[index] for index in kept if field) for field in self[:3])
         return self._replace(axes=axes, sizes=sizes, scales=scales)  # type: ignore[arg-type]

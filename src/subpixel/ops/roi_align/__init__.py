@@ -2,30 +2,30 @@
 
 from collections.abc import Sequence
 
-from subpixel.core.call import Call
+from subpixel.core.annotations import ArrayT, DataFormat, NDArray
 from subpixel.core.record import Array
 from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
-from subpixel.ops.public import public
+from subpixel.ops.public import deferred, public
 from subpixel.ops.roi_align import checks
 from subpixel.ops.roi_align.record import IMAGES, VOLUMES
 
 
 @public(scripted="torchvision.ops:roi_align", reads_values=True)
 def roi_align(
-    input: Array,
-    boxes: Array | Sequence[Array],
+    input: ArrayT | NDArray,
+    boxes: ArrayT | NDArray | Sequence[Array],
     output_size: IntOrPair,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    mode: str = "avg",
+    mode: checks.Mode = "avg",
     position_sensitive: bool = False,
-    boxes_num: Array | Sequence[int] | None = None,
+    boxes_num: ArrayT | NDArray | Sequence[int] | None = None,
     box_grad: bool = False,
-    data_format: str = check.UNSTATED,
-) -> Array:
+    data_format: DataFormat = check.UNSTATED,
+) -> ArrayT:
     """Pool each box of a feature map to a fixed grid of bins, without rounding coordinates.
 
     For y, with PH bins (x alike):
@@ -35,6 +35,9 @@ def roi_align(
     2. Each bin has g evenly spaced samples: ``sampling_ratio``, or else ``ceil(length / PH)``.
     3. A sample outside [−1, H] is 0. Any other is clamped to the map and read bilinearly.
     4. The bin's samples are pooled by ``mode``. A bin without samples is 0.
+
+    >>> sp.roi_align(np.ones((1, 3, 16, 16)), np.array([[0, 2.0, 2.0, 9.5, 12.0]]), 7).shape
+    (1, 3, 7, 7)
 
     Args:
         input: (N, C, H, W).
@@ -61,27 +64,29 @@ def roi_align(
     options = checks.options(
         input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
     )
-    return Call(
-        framework, IMAGES, checks.operands(framework, input, boxes, boxes_num, box_grad, mode), options, nhwc
-    )
+    operands = checks.operands(framework, input, boxes, boxes_num, box_grad, mode)
+    return deferred(framework, IMAGES, operands, options, nhwc)
 
 
 @public(reads_values=True)
 def roi_align3d(
-    input: Array,
-    boxes: Array | Sequence[Array],
+    input: ArrayT | NDArray,
+    boxes: ArrayT | NDArray | Sequence[Array],
     output_size: int | Sequence[int],
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    mode: str = "avg",
+    mode: checks.Mode = "avg",
     position_sensitive: bool = False,
-    boxes_num: Array | Sequence[int] | None = None,
+    boxes_num: ArrayT | NDArray | Sequence[int] | None = None,
     box_grad: bool = False,
-    data_format: str = check.UNSTATED,
-) -> Array:
+    data_format: DataFormat = check.UNSTATED,
+) -> ArrayT:
     """:func:`roi_align` for volumes. Each of z, y and x follows its rule, and samples are trilinear.
+
+    >>> sp.roi_align3d(np.ones((1, 3, 8, 8, 8)), [np.array([[1.0, 1, 1, 6, 5, 4]])], 2).shape
+    (1, 3, 2, 2, 2)
 
     Args:
         input: (N, C, D, H, W).
@@ -89,13 +94,9 @@ def roi_align3d(
             each volume; or (K, 6), sorted by volume, with ``boxes_num``.
         output_size: an int or (PD, PH, PW).
         spatial_scale: voxels per box unit, on every axis.
-        sampling_ratio: samples per bin and axis; 0 or less is adaptive.
-        aligned: whether box coordinates put voxel centres at half-integers.
-        mode: as for :func:`roi_align`; a sample has eight corners.
+        sampling_ratio, aligned, mode, boxes_num, box_grad: as for :func:`roi_align`, with eight corners.
         position_sensitive: output channel c of bin (pd, ph, pw) reads channel
             ``((c·PD + pd)·PH + ph)·PW + pw``.
-        boxes_num: the number of boxes of each volume.
-        box_grad: whether the boxes get a gradient.
         data_format: ``"NCHW"``, or ``"NHWC"`` for channels last, in input and the result.
 
     Returns:
@@ -106,6 +107,5 @@ def roi_align3d(
     options = checks.options(
         input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
     )
-    return Call(
-        framework, VOLUMES, checks.operands(framework, input, boxes, boxes_num, box_grad, mode), options, nhwc
-    )
+    operands = checks.operands(framework, input, boxes, boxes_num, box_grad, mode)
+    return deferred(framework, VOLUMES, operands, options, nhwc)

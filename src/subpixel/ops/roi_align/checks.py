@@ -1,48 +1,46 @@
 """The argument checks of RoI Align, at either rank."""
 
 import math
-from typing import Any
+from typing import Literal, get_args
 
+from subpixel.core.call import Adapter, Framework
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.roi_align.record import RoIAlign
 
-MODES = ("avg", "max", "onnx_max")
+Mode = Literal["avg", "max", "onnx_max"]
+MODES = get_args(Mode)
 MAX_SAMPLING_RATIO = 4096
 
 
-def features(input: Array, boxes: Any, boxes_num: Any, data_format: str, rank: int) -> tuple[Any, bool]:
-    """The framework, and whether channels are last."""
+def features(
+    input: Array, boxes: object, boxes_num: object, data_format: str, rank: int
+) -> tuple[Framework, bool]:
+    """Check the feature map. Return its framework, and whether its channels are last."""
     framework = check.float_arrays(
         {"input": input}, others=[boxes_num, *(boxes if isinstance(boxes, (list, tuple)) else [boxes])]
     )
     nhwc, axes = check.is_nhwc(data_format), "H, W" if rank == 2 else "D, H, W"
     check.rank("input", input, rank + 2, f"N, {axes}, C" if nhwc else f"N, C, {axes}")
-    if rank == 3 or framework.KIND != "a PyTorch tensor":  # torchvision's function takes any shape
+    if rank == 3 or framework.NAME != "torch":  # torchvision's function takes any shape
         check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
     return framework, nhwc
 
 
 def options(
-    input: Array,
-    output_size: Any,
-    scale: Any,
-    ratio: Any,
-    aligned: Any,
-    mode: Any,
-    sensitive: Any,
-    nhwc: bool,
-) -> RoIAlign:
+    input: Array, output_size: object, scale: object, ratio: object, aligned: object, mode: str,
+    sensitive: object, nhwc: bool,
+) -> RoIAlign:  # fmt: skip
     channels, size = (input.shape[-1], input.shape[1:-1]) if nhwc else (input.shape[1], input.shape[2:])
     checked = RoIAlign(
-        check.per_axis("output_size", output_size, len(size)),
-        check.real("spatial_scale", scale),
-        max(check.integer("sampling_ratio", ratio), 0),
-        check.flag("aligned", aligned),
-        check.choice("mode", mode, MODES),
-        check.flag("position_sensitive", sensitive),
-        nhwc,
+        output_size=check.per_axis("output_size", output_size, len(size)),
+        spatial_scale=check.real("spatial_scale", scale),
+        sampling_ratio=max(check.integer("sampling_ratio", ratio), 0),
+        aligned=check.flag("aligned", aligned),
+        mode=check.choice("mode", mode, MODES),
+        position_sensitive=check.flag("position_sensitive", sensitive),
+        channels_last=nhwc,
     )
     if checked.sampling_ratio > MAX_SAMPLING_RATIO:
         raise ValueError(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {ratio}")
@@ -58,7 +56,7 @@ def options(
 
 
 def operands(
-    framework: Any, input: Array, boxes: Any, boxes_num: Any, box_grad: Any, mode: str
+    framework: Adapter, input: Array, boxes: object, boxes_num: object, box_grad: object, mode: str
 ) -> tuple[Array | None, ...]:
     rows = _box_rows(framework, input, boxes, boxes_num)
     if not check.flag("box_grad", box_grad):
@@ -67,8 +65,8 @@ def operands(
     return input, rows, None, None if mode == "avg" else framework.stop_gradient(input)
 
 
-def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array:
-    """Any form of boxes as rows of an index and two corners, in at least float32."""
+def _box_rows(framework: Adapter, input: Array, boxes: object, boxes_num: object) -> Array:
+    """Turn any form of boxes into rows of an index and two corners, in at least float32."""
     width, names = (4, "x1, y1, x2, y2") if input.ndim == 4 else (6, "x1, y1, z1, x2, y2, z2")
     if isinstance(boxes, (list, tuple)):
         if boxes_num is not None:
@@ -82,14 +80,8 @@ def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array
         labelled = framework.label_parts(parts, input)
         return labelled if parts else labelled.reshape(0, width + 1)
     if boxes_num is None:
-        return _rows(
-            framework,
-            input,
-            "boxes",
-            boxes,
-            width + 1,
-            f"image index, {names}; {width} columns need boxes_num",
-        )
+        meaning = f"image index, {names}; {width} columns need boxes_num"
+        return _rows(framework, input, "boxes", boxes, width + 1, meaning)
     corners = _rows(framework, input, "boxes", boxes, width, f"{names}, since boxes_num is given")
     counts = check.integer_array(framework, "boxes_num", boxes_num)
     check.shape("boxes_num", counts, (input.shape[0],), "one count an image")
@@ -101,7 +93,7 @@ def _box_rows(framework: Any, input: Array, boxes: Any, boxes_num: Any) -> Array
     return framework.label_runs(corners, counts)
 
 
-def _rows(framework: Any, input: Array, name: str, array: Array, columns: int, meaning: str) -> Array:
+def _rows(framework: Adapter, input: Array, name: str, array: Array, columns: int, meaning: str) -> Array:
     check.companion(framework, name, array, "input", input)
     if array.ndim != 2 or array.shape[1] != columns:
         raise ValueError(f"{name} has shape {tuple(array.shape)}, expected (K, {columns}): {meaning}")
@@ -113,12 +105,11 @@ def _rows(framework: Any, input: Array, name: str, array: Array, columns: int, m
     is_long = (
         "int" in dtype and adapters.is_concrete() and any(type(n) is int and n > 2**24 for n in input.shape)
     )  # float32 would round
-    return framework.cast(
-        array, "float64" if is_long or framework.dtype_name(input) == "float64" else "float32"
-    )
+    is_double = is_long or framework.dtype_name(input) == "float64"
+    return framework.cast(array, "float64" if is_double else "float32")
 
 
-def _check_indices(rows: Any, images: int) -> None:
+def _check_indices(rows: Array | None, images: int) -> None:
     if rows is not None and isinstance(images, int) and not (valid := rows[:, 0] < images).all():
         box = int(valid.argmin())
         raise ValueError(f"boxes: box {box} has image index {rows[box, 0]:g}, expected one below {images}")

@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from subpixel.core.call import Call
+from subpixel.core.annotations import ArrayT, DataFormat, NDArray
 from subpixel.core.record import Array
-from subpixel.core.taps import Sampler
+from subpixel.core.taps import BORDERS, MODES, Border, Mode, Sampler
 from subpixel.ops import arguments as check
-from subpixel.ops.public import other_format, public
+from subpixel.ops.public import deferred, other_format, public
 from subpixel.ops.sample import checks
 from subpixel.ops.sample.record import SAMPLE, SPLAT, WARP
 
 
 @public(other_format)
 def sample(
-    input: Array,
-    positions: Array,
+    input: ArrayT | NDArray,
+    positions: ArrayT | NDArray,
     *,
-    mode: str = "linear",
-    border: str = "constant",
+    mode: Mode = "linear",
+    border: Border = "constant",
     fill: float = 0.0,
-    data_format: str = check.UNSTATED,
-) -> Array:
+    data_format: DataFormat = check.UNSTATED,
+) -> ArrayT:
     """Read a signal, an image or a volume at any positions.
 
     1. ``border`` extends the pixels without end.
@@ -29,6 +29,9 @@ def sample(
 
     A NaN position gives NaN. A huge or infinite one gives ``fill`` under the constant border, and a value of
     the image under the others. A pixel or a ``fill`` whose weight is 0 does not count, even if it is NaN.
+
+    >>> sp.sample(np.array([[[10.0, 20.0, 40.0]]]), np.array([[[0.5], [1.25]]]))
+    array([[[15., 25.]]])
 
     Args:
         input: (N, C, ...) with one to three spatial axes. Floats, or integers, whose result is rounded and
@@ -52,31 +55,34 @@ def sample(
     rank = len(checks.spatial("input", input, nhwc))
     checks.points("positions", positions, rank, "input", input)
     check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
-    options = Sampler("sample", (), *checks.kernel(mode, border, fill), "", (), (), (0,) * rank)
-    return Call(framework, SAMPLE, (input, positions, None), options, nhwc)
+    fill = checks.fill(mode, border, fill)
+    options = Sampler("sample", mode=mode, border=border, fill=fill, orders=(0,) * rank)
+    return deferred(framework, SAMPLE, (input, positions, None), options, nhwc)
 
 
 @public(other_format)
 def splat(
-    values: Array,
-    positions: Array,
+    values: ArrayT | NDArray,
+    positions: ArrayT | NDArray,
     size: int | Sequence[int],
     *,
-    mode: str = "linear",
-    border: str = "constant",
-    data_format: str = "NCHW",
-) -> Array:
+    mode: Mode = "linear",
+    border: Border = "constant",
+    data_format: DataFormat = "NCHW",
+) -> ArrayT:
     """Add values into an image of zeros, each spread over the pixels that :func:`sample` would read for it.
 
     This is the exact transpose of :func:`sample` in its input, the prefilter of a spline included. A value
     at a NaN position is dropped.
 
+    >>> sp.splat(np.array([[[8.0]]]), np.array([[[1.25]]]), size=4)
+    array([[[0., 6., 2., 0.]]])
+
     Args:
         values: (N, C, ...), one for each position and channel.
         positions: (N, ..., rank), as for :func:`sample`. Either N may be 1.
         size: the spatial shape of the result, or one length for every axis.
-        mode: as for :func:`sample`.
-        border: as for :func:`sample`. What falls beyond a constant border is lost.
+        mode, border: as for :func:`sample`. What falls beyond a constant border is lost.
         data_format: ``"NCHW"`` or ``"NHWC"``, for values and the result.
 
     Returns:
@@ -95,26 +101,30 @@ def splat(
         )
     lengths = checks.size(size, rank, 1)
     checks.points("positions", positions, len(lengths), "values", values)
-    options = Sampler("splat", lengths, *checks.kernel(mode, border, 0.0), "", (), (), (0,) * len(lengths))
-    return Call(framework, SPLAT, (values, positions, None), options, nhwc)
+    mode, border = check.choice("mode", mode, MODES), check.choice("border", border, BORDERS)
+    options = Sampler("splat", lengths, mode, border, orders=(0,) * len(lengths))
+    return deferred(framework, SPLAT, (values, positions, None), options, nhwc)
 
 
 @public(other_format)
 def warp(
-    input: Array,
-    flow: Array | None = None,
+    input: ArrayT | NDArray,
+    flow: ArrayT | NDArray | None = None,
     *,
-    matrix: Array | None = None,
+    matrix: ArrayT | NDArray | Sequence[Array] | None = None,
     size: int | Sequence[int] | None = None,
-    mode: str = "linear",
-    border: str = "constant",
+    mode: Mode = "linear",
+    border: Border = "constant",
     fill: float = 0.0,
-    data_format: str = check.UNSTATED,
-) -> Array:
+    data_format: DataFormat = check.UNSTATED,
+) -> ArrayT:
     """:func:`sample` at ``index + flow`` or at ``matrix @ [*index, 1]``, for each index of the result.
 
     No array of positions is built. Indices, flows and matrices are in the order of the array's axes,
     (z, y, x): optical flow is usually stored as (x, y), and needs its components swapped.
+
+    >>> sp.warp(np.array([[[10.0, 20.0, 40.0]]]), matrix=[[1, 0.5]], border="clamp")
+    array([[[15., 30., 40.]]])
 
     Args:
         input: (N, C, ...) with one to three spatial axes.
@@ -122,9 +132,7 @@ def warp(
         matrix: (rank, rank + 1), or (rank + 1, rank + 1) for a projective map, whose last row gives the
             divisor. It may have a batch axis in front, or be nested lists.
         size: the spatial shape of the result; by default the input's.
-        mode: as for :func:`sample`.
-        border: as for :func:`sample`.
-        fill: as for :func:`sample`.
+        mode, border, fill: as for :func:`sample`.
         data_format: as for :func:`sample`, for input, flow and the result.
 
     Returns:
@@ -150,5 +158,6 @@ def warp(
         matrix = where if where.ndim == 3 else where[None]
     if not is_listed:
         checks.batch(name, flow if matrix is None else matrix, "input", input)
-    options = Sampler("warp", lengths, *checks.kernel(mode, border, fill), "", numbers, (), (0,) * rank)
-    return Call(framework, WARP, (input, flow, matrix), options, nhwc)
+    fill = checks.fill(mode, border, fill)
+    options = Sampler("warp", lengths, mode, border, fill, numbers=numbers, orders=(0,) * rank)
+    return deferred(framework, WARP, (input, flow, matrix), options, nhwc)

@@ -1,33 +1,29 @@
 """The argument checks of the sampler's functions."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 from subpixel.core import taps
+from subpixel.core.call import Adapter, Framework
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 
-_MODES = tuple(taps.TAPS)
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-
 
 def arrays(
     name: str, image: Array, where_name: str, where: Array | None, takes_bool: bool = False
-) -> tuple[Any, Any]:
-    """The framework, and the positions. Those of an integer or boolean image get no gradient."""
+) -> tuple[Framework, Array]:
+    """Return the framework and the positions. Those of an integer or boolean image get no gradient."""
     framework = adapters.of(name, image, (where,))
     dtype = framework.dtype_name(image)
-    if dtype not in check.FLOATS and dtype not in _INTEGERS and not (dtype == "bool" and takes_bool):
+    if dtype not in check.FLOATS and dtype not in check.INTEGERS and not (dtype == "bool" and takes_bool):
         others = "" if name == "values" else ", or booleans with mode='nearest'"
         raise TypeError(f"{name} must hold floats or integers{others}, got {dtype}")
     check.unmasked(name, image)
     if where is None and where_name == "matrix":
         return framework, None
     check.companion(framework, where_name, where, name, image)
-    if (given := framework.dtype_name(where)) in _INTEGERS:
-        if framework.KIND == "a NumPy array":  # `vjp` gives these a gradient, which needs floats
+    if (given := framework.dtype_name(where)) in check.INTEGERS:
+        if framework.NAME == "numpy":  # `vjp` gives these a gradient, which needs floats
             where = framework.cast(where, "float64")
     elif given not in check.FLOATS:
         raise TypeError(f"{where_name} must hold floats or integers, got {given}")
@@ -61,31 +57,24 @@ def points(name: str, array: Array, rank: int, other_name: str, other: Array) ->
     batch(name, array, other_name, other)
 
 
-def size(value: Any, rank: int, low: int) -> tuple[int, ...]:
+def size(value: object, rank: int, low: int) -> tuple[int, ...]:
     lengths = tuple(value) if check.is_sequence(value) else (value,) * rank
     if len(lengths) != rank:
         raise ValueError(f"size must be an integer or {rank} of them, got {value!r}")
     return tuple([check.integer("size", n, low) for n in lengths])
 
 
-def number(name: str, value: Any) -> float:
-    """A float, which may be infinite or NaN."""
-    if type(value) is float:
-        return value
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    value = float(value) if isinstance(value, bool) else value
-    return value if isinstance(value, float) and not math.isfinite(value) else check.real(name, value)
-
-
-def kernel(mode: Any, border: Any, fill: Any) -> tuple[str, str, float]:
-    mode, border = check.choice("mode", mode, _MODES), check.choice("border", border, taps.BORDERS)
-    fill = number("fill", fill)
-    if border != "constant" and fill != 0:
+def fill(mode: str, border: str, value: object) -> float:
+    """Check the mode, the border and the fill that goes with it. Return the fill as a float."""
+    check.choice("mode", mode, taps.MODES)
+    check.choice("border", border, taps.BORDERS)
+    number = check.fill_value("fill", value)
+    if border != "constant" and number != 0:
         raise check.no_effect("fill", f"border='constant', not {border!r}")
-    return mode, border, fill
+    return number
 
 
-def flow(framework: Any, array: Array, lengths: Sequence[int], nhwc: bool) -> Array:
+def flow(framework: Adapter, array: Array, lengths: Sequence[int], nhwc: bool) -> Array:
     rank, shape = len(lengths), tuple(array.shape[1:])
     first, last = (rank, *lengths), (*lengths, rank)
     if shape == (last if nhwc else first):
@@ -106,7 +95,7 @@ def matrix_shape(shape: tuple[int, ...], rank: int) -> None:
         )
 
 
-def listed_matrix(rows: Any, rank: int) -> tuple[float, ...]:
+def listed_matrix(rows: Array, rank: int) -> tuple[float, ...]:
     if not all(check.is_sequence(row) and len(row) == rank + 1 for row in rows):
         raise ValueError(f"matrix must have rows of {rank + 1} numbers, got {rows!r}")
     matrix_shape((len(rows), rank + 1), rank)

@@ -1,32 +1,37 @@
 """PyTorch's ``grid_sample``."""
 
 import sys
+from typing import Literal, get_args
 
-from subpixel.core.call import Call
+from subpixel.core.annotations import ArrayT, NDArray
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
 from subpixel.ops import arguments as check
-from subpixel.ops.public import public
+from subpixel.ops.public import deferred, public
 from subpixel.ops.sample import checks
 from subpixel.ops.sample.record import GRID_SAMPLE
 
-MODES = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
-PADDING_MODES = ("zeros", "border", "reflection")
-_MODE_NAMES = tuple(MODES)
+Mode = Literal["bilinear", "nearest", "bicubic"]
+PaddingMode = Literal["zeros", "border", "reflection"]
+MODES, PADDING_MODES = get_args(Mode), get_args(PaddingMode)
+_KERNELS = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
 
 
 @public(scripted="torch.nn.functional:grid_sample")
 def grid_sample(
-    input: Array,
-    grid: Array,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
+    input: ArrayT | NDArray,
+    grid: ArrayT | NDArray,
+    mode: Mode = "bilinear",
+    padding_mode: PaddingMode = "zeros",
     align_corners: bool | None = None,
-) -> Array:
+) -> ArrayT:
     """Sample at normalised coordinates, as ``torch.nn.functional.grid_sample`` does.
 
     Values and first gradients are PyTorch's, at its kinks too. Beyond it there are signals, bicubic volumes,
     integer images, a grid of another dtype than the image's, a shared batch of 1, and every derivative.
+
+    >>> sp.grid_sample(np.array([[[[1.0, 2.0], [3.0, 4.0]]]]), np.zeros((1, 1, 1, 2)))
+    array([[[[2.5]]]])
 
     Args:
         input: (N, C, ...) with one to three spatial axes.
@@ -43,23 +48,20 @@ def grid_sample(
     checks.points("grid", grid, rank, "input", input)
     check.rank("grid", grid, rank + 2, "as many as input")
     aligned = align_corners is not None and check.flag("align_corners", align_corners)
-    border = {"zeros": "constant", "border": "clamp", "reflection": "mirror" if aligned else "reflect"}[
-        check.choice("padding_mode", padding_mode, PADDING_MODES)
-    ]
-    mode, like = MODES[check.choice("mode", mode, _MODE_NAMES)], "torch_aligned" if aligned else "torch"
-    if framework.KIND == "a PyTorch tensor" and input.itemsize == 2:
+    borders = {"zeros": "constant", "border": "clamp", "reflection": "mirror" if aligned else "reflect"}
+    border = borders[check.choice("padding_mode", padding_mode, PADDING_MODES)]
+    kernel = _KERNELS[check.choice("mode", mode, MODES)]
+    if framework.NAME == "torch" and input.itemsize == 2:
         input = _autocast(input, grid)
-    options = Sampler("sample", (), mode, border, 0.0, like, (), (), (0,) * rank)
-    return Call(framework, GRID_SAMPLE, (input, grid, None), options)
+    like = "torch_aligned" if aligned else "torch"
+    options = Sampler("sample", mode=kernel, border=border, like=like, orders=(0,) * rank)
+    return deferred(framework, GRID_SAMPLE, (input, grid, None), options)
 
 
 def _autocast(input: Array, grid: Array) -> Array:
-    """PyTorch's autocast widens the image on a CPU, and on a GPU if the grid is wider."""
+    """Widen the image where PyTorch's autocast does: on a CPU, and on a GPU if the grid is wider."""
     torch, device = sys.modules["torch"], input.device.type
-    if (
-        not input.is_floating_point()
-        or device not in ("cpu", "cuda", "xpu")
-        or not torch.is_autocast_enabled(device)
-    ):
+    if not (input.is_floating_point() and device in ("cpu", "cuda", "xpu")):
         return input
-    return input.float() if device == "cpu" or grid.dtype == torch.float32 else input
+    is_widened = torch.is_autocast_enabled(device) and (device == "cpu" or grid.dtype == torch.float32)
+    return input.float() if is_widened else input
