@@ -35,7 +35,7 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
     falls back. A backward pass uses the backend of its forward pass, wherever it runs.
 
     >>> with sp.backend("reference"):
-    ...     result = sp.resize(np.ones((2, 2)), (4, 4))
+    ...     result = sp.sample(np.ones((1, 1, 4)), np.array([[[0.5]]]))
     """
     if name not in BACKENDS:
         raise ValueError(f"backend name must be one of {BACKENDS}, got {name!r}")

@@ -91,11 +91,11 @@ def deform_conv1d(
     Args:
         input: (N, C, L).
         offset: (N, D·k, Lo), in input pixels.
-        weight: (O, C/G, k), in either data format.
+        weight: (O, C/G, k), in either data format. ``"NHWC"`` puts the channels of other arrays last.
         stride, dilation: an int or (int,).
         padding: an int, (int,), (left, right), ``"valid"`` or ``"same"``.
         mask: (N, D·k, Lo), used as given.
-        bias, convention, data_format: as for :func:`deform_conv2d`. ``"NHWC"`` means channels last.
+        bias, convention, data_format: as for :func:`deform_conv2d`.
 
     Returns:
         (N, O, Lo), with the kind, dtype and memory layout of ``input``.
@@ -128,12 +128,12 @@ def deform_conv3d(
     Args:
         input: (N, C, Z, H, W).
         offset: (N, 3·D·K, Zo, Ho, Wo), in input pixels.
-        weight: (O, C/G, kd, kh, kw), in either data format.
+        weight: (O, C/G, kd, kh, kw), in either data format. ``"NHWC"`` puts other arrays' channels last.
         stride, dilation: an int or (d, h, w).
         padding: an int, (d, h, w), (front, back, top, bottom, left, right), those as three pairs,
             ``"valid"`` or ``"same"``.
         mask: (N, D·K, Zo, Ho, Wo), used as given.
-        bias, convention, data_format: as for :func:`deform_conv2d`. ``"NHWC"`` means channels last.
+        bias, convention, data_format: as for :func:`deform_conv2d`.
 
     Returns:
         (N, O, Zo, Ho, Wo), with the kind, dtype and memory layout of ``input``.

@@ -94,7 +94,7 @@ def roi_align3d(
             each volume; or (K, 6), sorted by volume, with ``boxes_num``.
         output_size: an int or (PD, PH, PW).
         spatial_scale: voxels per box unit, on every axis.
-        sampling_ratio, aligned, mode, boxes_num, box_grad: as for :func:`roi_align`, with eight corners.
+        sampling_ratio, aligned, mode, boxes_num, box_grad: as for :func:`roi_align`.
         position_sensitive: output channel c of bin (pd, ph, pw) reads channel
             ``((c·PD + pd)·PH + ph)·PW + pw``.
         data_format: ``"NCHW"``, or ``"NHWC"`` for channels last, in input and the result.
