@@ -37,9 +37,9 @@ def vjp(fn: Callable[..., object], /, *args: object, **kwargs: object) -> tuple[
     Boxes have a gradient only with ``box_grad=True``; a list of boxes gets a list. The pullback may
     be called many times. It keeps copies of what it needs, so the arguments and the result may be changed.
 
-    >>> result, pullback = sp.vjp(sp.interpolate, np.ones((1, 1, 2)), 6)
-    >>> pullback(np.ones_like(result))["input"]
-    array([[[3., 3.]]])
+    >>> result, pullback = sp.vjp(sp.sample, np.array([[[10.0, 20.0]]]), np.array([[[0.25]]]))
+    >>> pullback(np.ones_like(result))
+    {'input': array([[[0.75, 0.25]]]), 'positions': array([[[10.]]])}
     """
     while isinstance(fn, functools.partial):
         args, kwargs = (*fn.args, *args), fn.keywords | kwargs
