@@ -53,8 +53,8 @@ def test_fx_traces_each_layer_alone_and_inside_a_model():
 def test_the_torchscript_exporter_with_a_dynamic_batch(opset):
     runtime = require("onnxruntime")
     for name, (layer, (first, *rest)) in layers().items():
-        # With the programs; PyTorch's has no antialiasing; and only the other exporter takes volumes.
-        if name in ("MultiScaleRoIAlign", "Upsample", "RoIAlign3d"):
+        # The first is exported with the programs, and the node for the second has no antialiasing.
+        if name in ("MultiScaleRoIAlign", "Upsample"):
             continue
         parent, saved = Parent(layer, rest).eval(), io.BytesIO()
         dynamic = {"x": [0]} if not rest else None
