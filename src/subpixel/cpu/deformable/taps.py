@@ -284,7 +284,7 @@ def differentiate(plan: Sampling, group: Value, pixels: Value) -> None:
     """Replace a group's positions and mask by their gradients, using up ``own.dots``:
 
     for tap, pixel:
-        value, slopes = interpolate dots[tap, pixel, :] linearly at the sample's position
+        value, slopes = the linear blend of dots[tap, pixel, :] at the sample's position
         d_mask[tap, pixel] = value
         d_offset[tap, pixel] = mask[tap, pixel] * scale[tap] * slopes
     """
