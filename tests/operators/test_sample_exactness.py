@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.cases import make
 from support.evaluation import assert_close, evaluate, reference, widen
-from support.peers import require
+from support.peers import older, require
 
 import subpixel as sp
 from subpixel.core.taps import BORDERS
@@ -75,7 +75,8 @@ def test_an_index_costs_a_position_none_of_its_fraction(backend):
     """JAX has no float64 here, as by default."""
     length = 3_000_001 if backend.name == "cpu" else 300_001
     signal = (np.arange(length) % 2).astype("f4")[None, None]
-    with require("jax").enable_x64(False) if backend.kind == "jax" else torch.no_grad():
+    jax = require("jax")
+    with (jax.experimental if older("jax", "0.8") else jax).enable_x64(False):
         moved = [call(backend, sp.warp, signal, np.full_like(signal, 0.1))]
         if (backend.name, backend.kind) != ("reference", "jax"):
             moved.append(call(backend, sp.warp, signal, matrix=np.array([[1, 0.1]], "f4")))

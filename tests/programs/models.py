@@ -57,8 +57,8 @@ class Decoder(Model):
     def forward(self, image, boxes):
         enlarged, size = self.enlarge(self.up(self.down(image))), (image.shape[2], image.shape[3])
         enlarged = sp.interpolate(enlarged, size) if self.ours else F.interpolate(enlarged, size)
-        wide = torch.promote_types(image.dtype, torch.float32)
-        return self.pool((enlarged + image).to(wide), boxes.to(wide)).to(image.dtype)
+        boxes = boxes.float() + image.new_zeros(1)  # in float64 if the image is, and else in float32
+        return self.pool((enlarged + image).to(boxes.dtype), boxes).to(image.dtype)
 
 
 class Deformable(Model):

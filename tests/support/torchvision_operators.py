@@ -3,6 +3,7 @@
 import torch
 
 from support.modules import with_gradients
+from support.peers import older
 
 
 def results():
@@ -18,8 +19,9 @@ def results():
         raw._roi_align_backward(grad, rois, 0.5, 2, 3, *x.shape, 2, False),
         [*with_gradients(pooled, [x]), channels],
         raw._ps_roi_align_backward(grad[:, :1], rois, channels, 0.5, 2, 3, 2, *x.shape),
-        raw.box_iou_rotated(*[randn(4, 5).detach().abs() * torch.tensor([1, 1, 4, 4, 90])] * 2),
     ]
+    if not older("torchvision", "0.29"):
+        found.append(raw.box_iou_rotated(*[randn(4, 5).detach().abs() * torch.tensor([1, 1, 4, 4, 90])] * 2))
     tensors = x, randn(4, 3, 3, 2), randn(2, 36, 3, 4), randn(2, 18, 3, 4), randn(4)
     for use_mask in (False, True):
         arguments = *tensors, 2, 1, 1, 1, 1, 2, 2, 3, use_mask

@@ -66,6 +66,8 @@ def _copied(input: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]
     else:
         limits = (0, 1) if input.dtype == xp.bool else (xp.iinfo(input.dtype).min, xp.iinfo(input.dtype).max)
         fill = xp.asarray(taps.whole_number(options.fill, *limits), dtype=input.dtype, device=device(input))
+        if hasattr(input, "is_cpu") and limits[0] == 0 and limits[1] > 255:  # PyTorch 2.4 cannot select these
+            input, fill = xp.astype(input, xp.int64), xp.astype(fill, xp.int64)
         unknown = xp.zeros_like(fill)
     result = xp.where(found.exists & found.inside, _read(input, found, shape[0])[:, :, 0], fill)
     result = result if options.drops_nan else xp.where(found.known, result, unknown)
