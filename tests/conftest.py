@@ -7,11 +7,11 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import programs
 from support.peers import older, require
 
 from subpixel.core import cache
-from subpixel.frameworks import kernels
-from subpixel.gpu import tape
+from subpixel.core.program import Program
 
 # Two peers report their use over the network unless told not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -33,24 +33,29 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
+    cache.clear()
     torch.manual_seed(0)
 
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """Counts entries into the kernels, under keys such as "cpu.roi_align.backward"."""
-    calls, fill = collections.Counter(), kernels.fill
+    """Counts the programs that run, under keys such as "cpu.roi_align.backward"."""
+    calls = collections.Counter()
 
-    def counted(backend, step, results, point):
-        if any(step.wanted):
-            calls[f"{backend}.{step.operator.name}.{'forward' if step.is_forward else 'backward'}"] += 1
-        fill(backend, step, results, point)  # returning no program keeps later calls from being replayed
+    def count(program, step):
+        calls[f"{program.backend}.{step.operator.name}.{'forward' if step.is_forward else 'backward'}"] += 1
 
-    cache.clear()
-    monkeypatch.setattr(kernels, "fill", counted)
-    monkeypatch.setattr(tape, "comes_again", lambda key: False)
+    programs.watch(count, monkeypatch.setattr)
     return calls
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The operators of the passes that are planned."""
+    names, plan = [], Program.plan
+    monkeypatch.setattr(Program, "plan", lambda *call: names.append(call[1].operator.name) or plan(*call))
+    return names
 
 
 @pytest.fixture

@@ -93,18 +93,18 @@ def test_the_modes_of_pytorch_are_noticed():
     ],
     ids=["conv_transpose2d", "grid_sample", "interpolate"],
 )
-def test_repeated_training_replays_both_passes(ours, theirs, shapes, checked, monkeypatch):
+def test_repeated_training_checks_and_plans_nothing(ours, theirs, shapes, checked, planned):
     for step in range(6):
         if step == 4:
             checked.clear()
-            monkeypatch.setattr("subpixel.frameworks.kernels.fill", None)
+            planned.clear()
         leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
         results = ours(*leaves), theirs(*leaves)
         grad = torch.randn_like(results[0])
         torch.testing.assert_close(
             *[(y, *torch.autograd.grad(y, leaves, grad)) for y in results], rtol=1e-4, atol=1e-4
         )
-    assert not checked
+    assert not checked and not planned
 
 
 @pytest.mark.parametrize(
@@ -207,3 +207,33 @@ def test_autograd_notices_an_edit_after_a_repeated_call():
         image *= 2
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             result.sum().backward()
+
+
+@pytest.mark.parametrize("kind", [torch.asarray, np.asarray], ids=["torch", "numpy"])
+def test_values_are_checked_in_every_call(kind, checked):
+    image, boxes = kind(torch.ones(2, 3, 8, 8)), kind(torch.tensor([[1.0, 0, 0, 4, 4]]))
+    value, levels, points = (
+        kind(torch.ones(1, 6, 1, 2)),
+        kind(torch.tensor([[2, 3]])),
+        torch.rand(1, 1, 1, 1, 1, 2),
+    )
+    calls = {
+        "image index 2": lambda: sp.roi_align(image, boxes, 2),
+        "spatial_shapes": lambda: sp.deform_attention(value, levels, kind(points), kind(points[..., 0])),
+    }
+    for call in calls.values():
+        repeated(call)
+    checked.clear()
+    boxes[0, 0], levels[0, 0] = 2, 3
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert not checked
+
+
+def test_levels_in_a_list_are_part_of_the_call(checked):
+    value, points = torch.randn(1, 6, 1, 2), torch.rand(1, 5, 1, 1, 1, 2)
+    for levels in [[2, 3]], [[3, 2]], [[2, 3]]:
+        found = repeated(lambda levels=levels: sp.deform_attention(value, levels, points, points[..., 0] + 1))
+        with sp.backend("reference"):
+            torch.testing.assert_close(found, sp.deform_attention(value, levels, points, points[..., 0] + 1))

@@ -6,15 +6,8 @@ import torch
 from support.interpreter import speed_up
 from support.peers import TRITON, older
 
-from subpixel.core import cache
-
 if older("triton", TRITON) or not (importlib.util.find_spec("triton") or os.environ.get("CI")):
     collect_ignore_glob = ["test_kernels_*.py"]
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_tapes():
-    cache.clear()
 
 
 @pytest.fixture

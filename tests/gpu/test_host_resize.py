@@ -22,6 +22,7 @@ def hosted(monkeypatch):
     def hosted(function, input, *args, **kwargs):
         with monkeypatch.context() as patch:
             patch.setattr(adapter, "run", run)
+            patch.setattr(adapter, "describe", lambda arrays: None)
             return function(input, *args, **kwargs)
 
     return hosted

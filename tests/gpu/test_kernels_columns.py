@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.convolutions import convolution
-from support.gpu import DEVICE, FLOATS, assert_matches, derivatives, deterministic, scattered
+from support.gpu import DEVICE, FLOATS, assert_matches, derivatives, deterministic, run, scattered
 
 from subpixel.core import cache
 from subpixel.gpu import gather, plans
@@ -61,6 +61,6 @@ def test_columns_are_bounded_and_the_host_reads_no_value(monkeypatch):
     shapes = [(2, channels, 40, 40, 40) for channels in (32, 81, 27)] + [(32, 32, 3, 3, 3)]
     tensors = [torch.empty(shape, device="meta") for shape in shapes]
     options = DeformConv((1,) * 3, (1,) * 6, (1,) * 3, "torchvision")
-    gpu.forward(tensors[0], *tensors, None, options)
-    gpu.backward(tensors, tensors[0], *tensors, options)
+    run(gpu.forward, tensors[0], *tensors, None, options)
+    run(gpu.backward, tensors, tensors[0], *tensors, options)
     assert max(sizes) <= gpu.CHUNK_BYTES and sum(sizes) == 2 * 27 * tensors[0].nbytes

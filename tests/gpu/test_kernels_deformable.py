@@ -10,6 +10,7 @@ from support.gpu import (
     channels_last,
     derivatives,
     randn,
+    run,
     scattered,
 )
 from support.gpu_cases import aggregation, attention, convolution, depthwise
@@ -165,8 +166,8 @@ def test_shapes_that_the_host_never_checked_give_nan(shapes):
     value, locations, weights = (tensor.to(DEVICE) for tensor in attention()[1])
     arguments = value, locations, weights, torch.tensor(shapes, device=DEVICE), DeformAttention()
     out, d_value = value.new_zeros(1, 5, 3), torch.empty_like(value)
-    deform_attention.forward(out, *arguments)
-    deform_attention.backward((d_value, None, None), torch.ones_like(out), *arguments)
+    run(deform_attention.forward, out, *arguments)
+    run(deform_attention.backward, [d_value, None, None], torch.ones_like(out), *arguments)
     assert out.isnan().all() and d_value.isfinite().all()
 
 

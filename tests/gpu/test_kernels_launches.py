@@ -6,7 +6,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.gpu import DEVICE, assert_close, assert_matches, channels_last, derivatives, deterministic, randn
+from support.gpu import (
+    DEVICE,
+    assert_close,
+    assert_matches,
+    channels_last,
+    derivatives,
+    deterministic,
+    randn,
+    run,
+)
 from support.gpu_cases import attention, convolution, depthwise, pooling, warping
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -42,8 +51,8 @@ def meta(*shape):
 
 def train(module, out, tensors, *rest):
     extra = [None] if module is deform_conv else []
-    module.forward(out, *tensors, *extra, *rest)
-    module.backward([meta(*tensor.shape) for tensor in tensors], out, *tensors, *rest)
+    run(module.forward, out, *tensors, *extra, *rest)
+    run(module.backward, [meta(*tensor.shape) for tensor in tensors], out, *tensors, *rest)
 
 
 def train_convolution(n, c, h, w, groups=1):
@@ -65,20 +74,20 @@ def train_attention(n, c, h, w):
 
 def train_roi_align(n, c, h, w):
     boxes, options = meta(n * h * w // 49, 5), RoIAlign((7, 7), 1.0, 0, False, "avg", False, False)
-    roi_align.forward(meta(len(boxes), c, 7, 7), meta(n, c, h, w), boxes, None, None, options)
-    roi_align.backward([meta(n, c, h, w)], meta(len(boxes), c, 7, 7), boxes, None, None, options)
+    run(roi_align.forward, meta(len(boxes), c, 7, 7), meta(n, c, h, w), boxes, None, None, options)
+    run(roi_align.backward, [meta(n, c, h, w)], meta(len(boxes), c, 7, 7), boxes, None, None, options)
 
 
 def train_resize(n, c, h, w):
-    resize.forward(meta(n, c, h + 1, w - 1), meta(n, c, h, w), linear(h + 1, w - 1))
-    resize.backward([meta(n, c, h, w)], meta(n, c, h + 1, w - 1), linear(h + 1, w - 1))
+    run(resize.forward, meta(n, c, h + 1, w - 1), meta(n, c, h, w), linear(h + 1, w - 1))
+    run(resize.backward, [meta(n, c, h, w)], meta(n, c, h + 1, w - 1), linear(h + 1, w - 1))
 
 
 def train_warp(n, c, h, w):
     options = Sampler("warp", (h, w), "linear", "constant", 0.0, "", (), (), (0, 0))
     image, flow = meta(n, c, h, w), meta(n, 2, h, w)
-    sample.forward(meta(n, c, h, w), image, flow, None, options)
-    sample.backward([meta(n, c, h, w), meta(n, 2, h, w), None], image, image, flow, None, options)
+    run(sample.forward, meta(n, c, h, w), image, flow, None, options)
+    run(sample.backward, [meta(n, c, h, w), meta(n, 2, h, w), None], image, image, flow, None, options)
 
 
 def train_depthwise(n, c, h, w):
@@ -100,11 +109,11 @@ EVERY = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def planned(monkeypatch):
+def launched(monkeypatch):
     """Collects the launches of each kernel in place of making them."""
-    planned, launches = [], plans.launches
-    monkeypatch.setattr(plans, "launches", lambda programs: planned.append(launches(programs)) or [])
-    return planned
+    launched, launches = [], plans.launches
+    monkeypatch.setattr(plans, "launches", lambda programs: launched.append(launches(programs)) or [])
+    return launched
 
 
 @given(st.integers(1, 2**34))
@@ -118,11 +127,11 @@ def test_launches_cover_the_programs_once(programs):
 @pytest.mark.parametrize(
     "shape", [(8, 9, 1000, 110), (2**17, 8, 7, 7), (1, 2**17, 7, 7), (64, 16, 2**15, 2**12)], ids=str
 )
-def test_no_launch_passes_a_limit_and_the_host_reads_no_value(step, shape, planned):
+def test_no_launch_passes_a_limit_and_the_host_reads_no_value(step, shape, launched):
     step(*shape)
     threads = 128
-    assert len(planned) >= 2
-    for launches in planned:
+    assert len(launched) >= 2
+    for launches in launched:
         assert launches and all(0 < count < 2**31 and count * threads < 2**32 for _, count in launches)
 
 
@@ -138,7 +147,7 @@ class Allocations(TorchDispatchMode):
 
 @EVERY
 @pytest.mark.parametrize("exact", [False, True], ids=["atomics", "deterministic"])
-def test_no_buffer_outgrows_a_large_input(step, exact, planned):
+def test_no_buffer_outgrows_a_large_input(step, exact, launched):
     shape = (2, 64, 384, 384)
     with deterministic(exact), Allocations() as allocations:
         step(*shape)
@@ -175,27 +184,50 @@ def test_addresses_pass_32_bits(operator, monkeypatch):
     with sp.backend("reference"):
         if operator == "convolution":
             weight = randn(8, 8, 1, 1).half()
-            deform_conv.forward(out, input, *taps, weight.to(DEVICE), None, CONV._replace(padding=(0,) * 4))
+            run(
+                deform_conv.forward,
+                out,
+                input,
+                *taps,
+                weight.to(DEVICE),
+                None,
+                CONV._replace(padding=(0,) * 4),
+            )
             expected = sp.deform_conv2d(last, offset, weight, mask=mask)
         elif operator == "aggregation":
-            deform_aggregate.forward(
-                out, input, *taps, DeformAggregate((1, 1), (1, 1), (0,) * 4, (1, 1), 1.0, False)
+            run(
+                deform_aggregate.forward,
+                out,
+                input,
+                *taps,
+                DeformAggregate((1, 1), (1, 1), (0,) * 4, (1, 1), 1.0, False),
             )
             expected = sp.deform_aggregate(last, offset, mask, 1, data_format="NCHW")
         elif operator == "warp":
-            sample.forward(
-                out, input, taps[0], None, Sampler("warp", (4, 4), "linear", "wrap", 0.0, "", (), (), (0, 0))
+            run(
+                sample.forward,
+                out,
+                input,
+                taps[0],
+                None,
+                Sampler("warp", (4, 4), "linear", "wrap", 0.0, "", (), (), (0, 0)),
             )
             expected = sp.warp(last, offset, border="wrap")
         elif operator == "roi_align":
             boxes, out = torch.tensor([[images - 1, 0.5, 0.2, 3, 3]], device=DEVICE), out[-1:]
-            roi_align.forward(
-                out, input, boxes, None, None, RoIAlign((4, 4), 1.0, 1, False, "avg", False, True)
+            run(
+                roi_align.forward,
+                out,
+                input,
+                boxes,
+                None,
+                None,
+                RoIAlign((4, 4), 1.0, 1, False, "avg", False, True),
             )
             expected = sp.roi_align(last, [boxes[:, 1:].cpu()], 4, sampling_ratio=1)
         else:
             options = linear(4)._replace(axes=(3,), coordinate_transformation_mode="tf_half_pixel_for_nn")
-            resize.forward(out, input, options)
+            run(resize.forward, out, input, options)
             expected = sp.resize(
                 last, 4, axes=3, mode="linear", coordinate_transformation_mode="tf_half_pixel_for_nn"
             )

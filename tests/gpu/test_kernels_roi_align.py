@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.gpu import DEVICE, FLOATS, assert_matches, channels_last, derivatives, randn, scattered
+from support.gpu import DEVICE, FLOATS, assert_matches, channels_last, derivatives, randn, run, scattered
 from support.gpu_cases import pooling, volume_pooling
 
 import subpixel as sp
@@ -101,8 +101,8 @@ def test_an_image_index_that_the_host_never_checked_gives_nan(index):
     input, boxes = randn(2, 1, 3, 3).to(DEVICE), torch.tensor([[index, 0, 0, 2, 2]], device=DEVICE)
     options = RoIAlign((1, 1), 1.0, 0, False, "avg", False, False)
     out, d_input = input.new_zeros(1, 1, 1, 1), torch.empty_like(input)
-    roi_align.forward(out, input, boxes, None, None, options)
-    roi_align.backward([d_input], torch.ones_like(out), boxes, None, None, options)
+    run(roi_align.forward, out, input, boxes, None, None, options)
+    run(roi_align.backward, [d_input], torch.ones_like(out), boxes, None, None, options)
     assert out.isnan().all() and (d_input == 0).all()
 
 

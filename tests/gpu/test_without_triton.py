@@ -50,7 +50,7 @@ def old_gpu(monkeypatch):
 @pytest.fixture(params=[not_installed, too_old, no_headers, old_gpu])
 def cause(request, monkeypatch):
     def forget():
-        for function in operators.by_device, triton_support._fault, triton_support._warn_once:
+        for function in triton_support._fault, triton_support._warn_once:
             function.cache_clear()
 
     forget()
@@ -67,7 +67,6 @@ def test_the_reference_runs_with_one_warning(cause, monkeypatch, kernel_calls):
         monkeypatch.setitem(
             operators.backends._DECLINES, "gpu", lambda call: gpu(call._replace(device="cuda"))
         )
-        monkeypatch.setattr(operators, "_ON_CPU", ())
     with pytest.warns(UserWarning, match=cause) as caught:
         actual = [derivatives(None, *case) for case in cases]
     assert len(caught) == 1 and not kernel_calls

@@ -174,11 +174,12 @@ import json
 import jax, jax.numpy as jnp, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from subpixel.catalog import OPERATORS
-from subpixel.frameworks import kernels
+from subpixel.cpu.program import Program
 
-batches, fill = [], kernels.fill
-kernels.fill = lambda backend, step, results, point: (
-    batches.append(len(point[step.is_forward])), fill(backend, step, results, point))
+batches, run = [], Program.run
+Program.run = lambda program, addresses: (
+    program.step and batches.append(len(program.parameters[sum(program.step.wanted)])),
+    run(program, addresses))
 report = {}
 for operator in ("deform_conv2d", "deform_attention", "interpolate", "roi_align", "warp"):
     shared = {"by": "affine", "items": 1} if operator == "warp" else {}

@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from support import programs
 from support.peers import require
 
 import subpixel as sp
@@ -58,10 +59,8 @@ def test_a_few_points_need_little_memory(form, scipy, tmp_path):
 
 
 def test_a_tensor_is_neither_converted_nor_copied(scipy, monkeypatch):
-    dtypes, fill = [], in_place.kernels.fill
-    monkeypatch.setattr(
-        in_place.kernels, "fill", lambda *call: dtypes.append(call[3][1].dtype) or fill(*call)
-    )
+    dtypes = []
+    programs.watch(lambda program, step: dtypes.append(program.parameters[1].dtype), monkeypatch.setattr)
     output = torch.zeros(500)
     kept = output.clone().requires_grad_() * output
     assert sp.ndimage.map_coordinates(torch.from_numpy(VOLUME), POINTS, output, 1) is output

@@ -4,6 +4,7 @@ import collections
 import contextlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import evaluation
@@ -53,12 +54,25 @@ class Backend:
     def evaluate(self, case, dtype="float64", **options):
         """The result and all gradients."""
         with self.running(case.operator):
+            for earlier in self.earlier_calls(case):
+                evaluation.evaluate(earlier, self.kind, dtype, **options)
             return evaluation.evaluate(case, self.kind, dtype, **options)
 
     def forward(self, case, dtype="float64"):
         """The result alone, as float64 in NumPy."""
         with self.running(case.operator, ["forward"]):
+            for earlier in self.earlier_calls(case):
+                earlier.to(self.kind, dtype).run()
             return evaluation.widen(case.to(self.kind, dtype).run())
+
+    def earlier_calls(self, case):
+        """Two calls like this one with other values, after which it takes the path of a repeated call."""
+        if self.name == "reference" or self.kind == "jax" or (self.name == "triton" and INTERPRETED):
+            return []
+        arrays = {name: np.copy(array, "K") for name, array in case.arrays.items()}
+        for array in arrays.values():
+            array[...] = array[::-1] / 2 if array.dtype.kind == "f" else array
+        return [case.changed(**arrays)] * 2
 
     def seeds(self, count):
         """Seeds for a random test: fewer where kernels are interpreted, or each shape is compiled."""
@@ -73,22 +87,26 @@ def _backend(request, calls):
         if INTERPRETED:
             speed_up()
         else:
-            request.getfixturevalue("monkeypatch").setattr(adapter, "run", _on_gpu(adapter.run))
+            _on_gpu(request.getfixturevalue("monkeypatch"))
     if kind == "jax":
         request.getfixturevalue("jax_in_float64")
         request.getfixturevalue("quick_compiler")
     return Backend(name, kind or "torch", calls)
 
 
-def _on_gpu(run):
+def _on_gpu(monkeypatch):
     """The tests hold CPU tensors. Calls that force Triton take them to the GPU and back, differentiably."""
+    run, describe = adapter.run, adapter.describe
 
     def moved(call):
         if settings.choice.backend != "triton":
             return run(call)
         return run(call._replace(arrays=tuple(None if x is None else x.cuda() for x in call.arrays))).cpu()
 
-    return moved
+    monkeypatch.setattr(adapter, "run", moved)
+    monkeypatch.setattr(
+        adapter, "describe", lambda x: None if settings.choice.backend == "triton" else describe(x)
+    )
 
 
 @pytest.fixture(params=["cpu", "cpu-numpy", "cpu-jax", "reference", "triton"])

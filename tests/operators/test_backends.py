@@ -11,7 +11,6 @@ from support.peers import needs, require
 
 import subpixel as sp
 from subpixel.core import cache, record
-from subpixel.frameworks.torch import operators
 
 CASE = BASIC["deform_conv2d"]
 
@@ -92,12 +91,9 @@ def listing(monkeypatch):
 
         monkeypatch.setitem(vars(operator), "backends", backends)
         monkeypatch.setattr(record, "_module", only_listed)
-        operators.by_device.cache_clear()
         cache.clear()
 
-    yield restrict
-    operators.by_device.cache_clear()
-    cache.clear()
+    return restrict
 
 
 @pytest.mark.filterwarnings("error")

@@ -9,6 +9,7 @@ from support.evaluation import assert_close, convert, derivatives, incoming, ref
 
 import subpixel as sp
 from subpixel.catalog import RECORDS
+from subpixel.core import cache
 
 
 def gradient_of(function, arrays):
@@ -74,12 +75,13 @@ def test_only_wanted_gradients_are_computed(operator, kernels, monkeypatch):
     destinations = [RECORDS[operator].operands[index].name for index in RECORDS[operator].solved]
     backward, computed = module.backward, set()
 
-    def noting(arrays, *arguments):
+    def noting(*arguments):
+        arrays = arguments[kernels.name == "cpu"]
         computed.update(name for name, array in zip(destinations, arrays, strict=False) if array is not None)
-        backward(arrays, *arguments)
+        backward(*arguments)
 
     monkeypatch.setattr(module, "backward", noting)
-    monkeypatch.setattr("subpixel.frameworks.torch.derivatives._few", lambda operator: 0)
+    monkeypatch.setattr("subpixel.frameworks.torch.derivatives._few", lambda *_: 0)
     case = make(operator, batch=1, size=(3, 4))
     expected = reference(case)
     chosen = (
@@ -87,6 +89,7 @@ def test_only_wanted_gradients_are_computed(operator, kernels, monkeypatch):
     )
     for wanted, all_require_grad in itertools.product(chosen, (False, True)):
         computed.clear()
+        cache.clear()
         tensor_case = case.to("torch", requires_grad=all_require_grad)
         leaves = [tensor_case.arrays[name].requires_grad_() for name in wanted]
         with kernels.running(operator, ["forward"]):

@@ -3,8 +3,10 @@
 import contextlib
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import subpixel as sp
+from subpixel.gpu.program import Program
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -65,6 +67,20 @@ def assert_close(actual, expected, label=""):
             equal_nan=True,
             msg=f"{label} {number}: {{}}".format,
         )
+
+
+def run(planner, *arguments):
+    """Plan a program for these arguments, and run it on them."""
+    program, tensors = Program(tree_leaves(arguments)[0].device), []
+
+    def stand_in(value):
+        if isinstance(value, list):
+            return [*map(stand_in, value)]
+        return tensors.append(value) or program.parameter(value) if torch.is_tensor(value) else value
+
+    program.write(planner, *map(stand_in, arguments))
+    program.finish()
+    program.run(tensors)
 
 
 @contextlib.contextmanager

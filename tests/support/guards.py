@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from subpixel.cpu import memory
-from subpixel.frameworks import kernels
+from subpixel.cpu.program import Program
 
 byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
 
@@ -69,25 +69,27 @@ class Fence:
         memory.release()
         with (
             mock.patch.multiple(memory, empty=self.empty, KEEP_BYTES=0),
-            mock.patch.object(kernels, "fill", self._moved(kernels.fill)),
+            mock.patch.object(Program, "run", self._moved(Program.run)),
         ):
             yield self
 
-    def _moved(self, fill):
-        def moved(backend, step, results, point):
-            outputs = [array if _absent(array) else self.empty_like(array) for array in results]
-            copies = {id(array): self.read_only_copy(array) for array in point if not _absent(array)}
-            fill(backend, step, outputs, [copies.get(id(array), array) for array in point])
-            self.entries["forward" if step.is_forward else "backward"] += 1
-            for result, output in zip(results, outputs, strict=True):
-                if not _absent(result):
-                    result[...] = output
+    def _moved(self, run):
+        def moved(program, addresses):
+            if not program.step:  # a branch, whose arrays have been moved
+                return run(program, addresses)
+            arrays = [
+                memory.borrowed(address, like.shape, like.dtype, like.strides)
+                for address, like in zip(addresses, program.parameters, strict=True)
+            ]
+            count = sum(program.step.wanted)
+            outputs = [self.empty_like(array) if array.size else array for array in arrays[:count]]
+            copies = [self.read_only_copy(array) if array.size else array for array in arrays[count:]]
+            run(program, [*map(memory.address, outputs + copies)])
+            self.entries["forward" if program.step.is_forward else "backward"] += 1
+            for result, output in zip(arrays, outputs, strict=False):
+                result[...] = output
 
         return moved
-
-
-def _absent(array):
-    return array is None or array.size == 0
 
 
 def stray(side, access):

@@ -37,7 +37,7 @@ def planning(name, threads):
         mock.patch.object(native, "kernel", lambda kernel, *_: kernel.rpartition(".")[2]),
         mock.patch.object(native, "mover", lambda *_: 1),
         mock.patch.object(memory, "empty", np.zeros),
-        mock.patch.object(work, "_start", start),
+        mock.patch.object(work, "start", start),
     ):
         forget()
         sp.set_num_threads(threads)

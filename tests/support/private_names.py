@@ -34,9 +34,8 @@ def derivatives_without(names):
 
     with mock.patch.object(pkgutil, "resolve_name", hiding), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        kernels, passes = importlib.import_module("subpixel.frameworks.kernels"), set()
-        fill = kernels.fill
-        kernels.fill = lambda *call: passes.add(call[1].is_forward) or fill(*call)
+        passes = set()
+        importlib.import_module("support.programs").watch(lambda program, step: passes.add(step.is_forward))
         for name in ("deform_conv2d", "deform_attention", "roi_align-box_grad", "interpolate"):
             case = VARIANTS[name].to(layout="NHWC")
             found = everything(case)

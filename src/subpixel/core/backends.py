@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from subpixel.core import journal
 from subpixel.core.record import Operator
 
 
@@ -13,34 +14,53 @@ class Request(NamedTuple):
     framework: str  # "NumPy", "PyTorch" or "JAX"
     device: str  # its type, such as "cpu" or "cuda"
     forced: str  # the user's choice, or "auto"
-    without_gpu: Callable[[bool], str | None] | None = (
-        None  # given whether they were forced, why not the GPU kernels
-    )
+    # Given whether they were forced, this says why the GPU kernels cannot run.
+    without_gpu: Callable[[bool], str | None] | None = None
+    is_eager: bool = False  # whether PyTorch's own kernel could take it on the CPU
+    obstacle: str | None = None  # why the CPU kernels cannot read these arrays
+
+
+class Choice(NamedTuple):
+    request: Request
+    backend: str
+    declined: dict[str, str]  # the reason of each backend that was asked before it
 
 
 def choose(request: Request) -> str:
-    """The name of the operator's module that is to compute: "cpu", "gpu", "host" or "reference"."""
-    operator, reasons = request.operator, []
+    """Return the name of the operator's module that is to compute: "cpu", "gpu", "host" or "reference"."""
+    operator, declined = request.operator, dict[str, str]()
     for name in _ORDER.get(request.forced, _ORDER["auto"]):
         # PyTorch's own kernel stands in for GPU kernels that an operator lacks.
         module = "host" if name == "gpu" and name not in operator.backends else name
         is_listed = module in operator.backends
-        reasons.append(_DECLINES[name](request) if is_listed else f"has no implementation of {operator.name}")
-        if reasons[-1] is None:
+        reason = _DECLINES[name](request) if is_listed else f"has no implementation of {operator.name}"
+        if reason is None:
+            journal.note(Choice(request._replace(operands=None), module, declined))
             return module
-    raise RuntimeError(f"backend {request.forced!r} {reasons[0]}")
+        declined[name] = reason
+    raise RuntimeError(f"backend {request.forced!r} {next(iter(declined.values()))}")
 
 
 def _cpu(request: Request) -> str | None:
-    return None if request.device in ("cpu", "meta") else f"cannot take arrays on device {request.device}"
+    if request.device not in ("cpu", "meta"):
+        return f"cannot take arrays on device {request.device}"
+    if request.is_eager and request.forced == "auto" and request.operands is not None:
+        is_faster = getattr(request.operator.module("host"), "is_faster", None)
+        if is_faster and is_faster(*request.operands, request.options):
+            return "is slower at this call than PyTorch's own kernel"
+    return request.obstacle
 
 
 def _host(request: Request) -> str | None:
     """PyTorch's own kernels, where they give our values and gradients."""
     operator = request.operator
     if request.framework != "PyTorch" or request.operands is None:
-        return "has no such operator"
-    return None if operator.module("host").serves(*request.operands, request.options) else "would differ"
+        return "takes only forward passes on PyTorch tensors"
+    return (
+        None
+        if operator.module("host").serves(*request.operands, request.options)
+        else "would give other values"
+    )
 
 
 def _gpu(request: Request) -> str | None:

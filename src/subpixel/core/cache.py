@@ -33,6 +33,12 @@ def put(key: Hashable, value: T) -> T:
     return value
 
 
+def holding(function: T, *holdings: object) -> T:
+    """Say what a function keeps alive, so that it counts when the function is cached."""
+    vars(function)["holdings"] = holdings
+    return function
+
+
 def _trimmed(most: int) -> int:
     total = sum(list(_sizes.values()))
     for old in list(_sizes):

@@ -1,6 +1,7 @@
 """A checked call of an operator, and what it needs of the framework that owns its arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
 from subpixel.core.record import Array, Operator
@@ -67,17 +68,18 @@ class Call(NamedTuple):
     nhwc: bool = False  # whether images have their channels last,
     unbatched: bool = False  # and whether they lack the batch axis
     elastic: bool = False  # whether the options would be the same for other lengths of the resized axes
+    # The checks that read values, which a repeated call cannot skip. It takes a reader, then the arrays.
+    check_values: Callable[..., None] | None = None
 
-    def operands(self) -> tuple[Array | None, ...]:
-        """Return the arrays as the backends take them, with images as (N, C, ...)."""
+    def operands(self, arrays: Sequence[Array | None] | None = None) -> Sequence[Array | None]:
+        """Return the call's arrays, or others like them, as the backends take them: images as (N, C, ...)."""
+        arrays = self.arrays if arrays is None else arrays
         if not (self.nhwc or self.unbatched):
-            return self.arrays
-        return tuple(
-            [
-                self.from_user(array) if operand.image and array is not None else array
-                for operand, array in zip(self.operator.operands, self.arrays)  # noqa: B905
-            ]
-        )
+            return arrays
+        return [
+            self.from_user(array) if operand.image and array is not None else array
+            for operand, array in zip(self.operator.operands, arrays)  # noqa: B905
+        ]
 
     def from_user(self, image: Array) -> Array:
         """View an image of the user's as the backends take it."""
@@ -89,3 +91,8 @@ class Call(NamedTuple):
         """Undo :meth:`from_user`."""
         image = self.framework.permute(image, (0, *range(2, image.ndim), 1)) if self.nhwc else image
         return image.squeeze(0) if self.unbatched else image
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Return a quick function that takes the items at these indices from a sequence."""
+    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))

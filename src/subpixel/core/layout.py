@@ -1,5 +1,8 @@
-"""Which memory layout a result takes from its input."""
+"""Which memory layout a result takes from its input, and which views a layout allows."""
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 
 
@@ -20,3 +23,21 @@ def is_channels_last(strides: Sequence[int]) -> bool:
 def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:
     """The axes from outermost to innermost."""
     return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+
+def merged(shape: Sequence[int], first: int, last: int = -1) -> tuple[int, ...]:
+    """Return ``shape`` with the axes from ``first`` to ``last`` as one."""
+    stop = last + 1 or len(shape)
+    return *shape[:first], math.prod(shape[first:stop]), *shape[stop:]
+
+
+def is_view(shape: Sequence[int], strides: Sequence[int], new: Sequence[int]) -> bool:
+    """Whether an array can take a new shape without a copy: every gap must lie between two new axes."""
+    cuts, before = {*itertools.accumulate(new, operator.mul)}, 1
+    for (length, outer), (inner_length, inner) in itertools.pairwise(
+        axis for axis in zip(shape, strides, strict=True) if axis[0] != 1
+    ):
+        before *= length
+        if outer != inner * inner_length and before not in cuts:
+            return False
+    return True

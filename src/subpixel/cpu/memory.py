@@ -6,7 +6,6 @@ pages, and each calling thread keeps one block of scratch memory from call to ca
 
 import contextlib
 import ctypes
-import math
 import mmap
 import sys
 import threading
@@ -21,10 +20,24 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 KEEP_BYTES = 128 << 20
 """The most scratch memory that a thread keeps between calls."""
 
+HUGE = 4 << 20
+"""From this size on, a result asks for huge pages."""
+
+MADE_UP = 0x50 << 56
+"""The addresses of stand-ins start here, far above any real one."""
+
 _LINE = 64
-_HUGE = 2 << 20
 _EVERYTHING: Any = memoryview((ctypes.c_char * (sys.maxsize - _LINE)).from_address(_LINE))  # all addresses
 _HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
+
+
+class StandIn(np.ndarray):
+    """An array at a made-up address, for planning. It must never be read, not even for a traceback."""
+
+    def __repr__(self) -> str:
+        return f"StandIn({self.shape}, {self.dtype})"
+
+    __str__ = __repr__
 
 
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -43,7 +56,7 @@ def borrowed(
     """An array over memory that the caller keeps alive."""
     if 0 in shape:  # there may be no address
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _EVERYTHING, start - _LINE, strides)
+    return (np.ndarray if start < MADE_UP else StandIn)(shape, dtype, _EVERYTHING, start - _LINE, strides)
 
 
 def unaliased(count: int) -> int:
@@ -75,9 +88,6 @@ class Scratch:
         self._extra.append(empty((size + padding,), np.uint8))
         start = address(self._extra[-1])
         return start + (-start % _LINE if padding else 0)
-
-    def array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        return borrowed(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def __exit__(self, *_: object) -> None:
         self._used, kept = self._marks.pop()
@@ -135,8 +145,8 @@ if sys.platform == "linux":
         _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def prefer_huge_pages(start: int, size: int) -> None:
+def prefer_huge_pages(result: np.ndarray) -> None:
     """Do for another library's fresh memory what NumPy does for its own."""
-    if size >= 2 * _HUGE and _madvise is not None:
-        skipped = -start % mmap.PAGESIZE
-        _madvise(start + skipped, size - skipped, _advice)
+    if _madvise is not None and min(result.strides) >= 0:
+        skipped = -address(result) % mmap.PAGESIZE
+        _madvise(address(result) + skipped, result.nbytes - skipped, _advice)

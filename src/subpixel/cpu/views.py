@@ -23,11 +23,6 @@ def real_type(arrays: Iterable[np.ndarray | None], extent: float = 0) -> np.dtyp
     return FLOAT64 if extent > _EXACT else FLOAT32
 
 
-def flat(array: np.ndarray, rank: int = 2) -> np.ndarray:
-    """The last ``rank`` axes as one. A dense array, as every destination is, is never copied."""
-    return array.reshape(array.shape[:-rank] + (-1,))  # noqa: RUF005
-
-
 def view(array: np.ndarray | None, real: np.dtype, writes: bool = False) -> View:
     """A view of the last three axes. The caller keeps the array alive."""
     if array is None:

@@ -3,17 +3,18 @@
 import importlib
 import sys
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
 
 from subpixel import settings
 from subpixel.core import backends, cache
-from subpixel.core.call import Call
+from subpixel.core.call import Call, picker
 from subpixel.core.layout import memory_order
-from subpixel.core.record import Step
-from subpixel.cpu import memory, threads
-from subpixel.frameworks import kernels, shortcut
+from subpixel.core.record import Operator, Step
+from subpixel.cpu import memory, program, threads
+from subpixel.frameworks import shortcut
 from subpixel.rules.hessian import Host, Slots
 
 NAME: Literal["numpy"] = "numpy"
@@ -66,68 +67,70 @@ def label_runs(corners: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def run(call: Call) -> np.ndarray:
-    """Compute the result. A call like an earlier one replays that call's program."""
-    step, operands = Step.forward(call.operator, call.options, settings.choice.backend), call.operands()
-    key, addresses = _program_key(step, operands), [memory.address(x) for x in operands if x is not None]
-    if known := cache.get(key):
-        program, description = known
-        out = _empty(*description)
-        program.replay([memory.address(out), *addresses])
-    else:
-        (out, *_), done = _compute(step, (None, *operands))
-        description = out.shape, out.dtype, not out.flags.c_contiguous
-        kernels.keep_program(key, done, [memory.address(out), *addresses], description)
-    return call.to_user(out)
+    return call.to_user(_compute(_step(call), (None, *call.operands()))[0])
 
 
-def _program_key(step: Step, operands: Sequence[np.ndarray | None]) -> tuple[object, ...]:
-    threads.use_own("NumPy")
-    layouts = [x is not None and (x.shape, x.strides, x.dtype, x.flags.aligned) for x in operands]
-    return kernels.program_key(step, (step.backend, *layouts))
+def _step(call: Call) -> Step:
+    return Step.forward(call.operator, call.options, settings.choice.backend)
 
 
 # From here to `address` is what ``shortcut`` needs of an adapter.
 
 
-def describe(arrays: Sequence[object]) -> list[object] | None:
+def describe(arrays: Sequence[np.ndarray]) -> list[object] | None:
     """Return the state and the layouts for a call's key, or None if the call may not take the shortcut."""
     threads.use_own("NumPy")
     state: list[object] = [settings.choice.backend, threads.count()]
     for array in arrays:
-        if type(array) is not np.ndarray:
-            return None
         state.append((array.shape, array.strides, array.dtype, array.flags.aligned))
     return state
 
 
-def program(call: Call) -> object:
-    """Return the cached program that does all of this call, or None."""
-    step = Step.forward(call.operator, call.options, settings.choice.backend)
-    return cache.get(_program_key(step, call.operands()), [None])[0]
+def without_shape(state: Any) -> tuple[object, ...]:
+    """Drop the shape and the strides from what `describe` says of one array."""
+    return *state[:2], len(state[2][0]), *state[2][2:]
 
 
-def finished(call: Call, picks: object, replay: object) -> object:
-    return replay
+def prepare(call: Call) -> Callable[[Slots], np.ndarray]:
+    """Return a function that repeats the call at a point: None, then other arrays of these layouts."""
+    empty = call._replace(arrays=())
+    if not runs_as_it_is(call):
+        return lambda point: run(empty._replace(arrays=tuple(point[1:])))
+    step, point = _step(call), [None, *map(_for_kernel, call.operands(), _as_they_lie(call.operator))]
+    results = _allocate(step, (None, *call.operands()))
+    found = program.program_for(step, [*map(_for_kernel, results)], point)[0]
+    allocate = allocator(call.to_user(results[0]))
+
+    given = picker([slot for slot, array in enumerate(point) if array is not None])
+
+    def repeat(point: Slots) -> np.ndarray:
+        found.run([address(out := allocate(None)), *map(address, given(point))])
+        return out
+
+    return cache.holding(repeat, found)
 
 
-def allocator(result: np.ndarray) -> Callable[[np.ndarray], tuple[np.ndarray, int]]:
-    """Return a function that makes another result like this one, and gives its address."""
+def runs_as_it_is(call: Call) -> bool:
+    """Whether the CPU kernels take the call, on the memory of its arrays."""
+    operands = zip(call.arrays, _as_they_lie(call.operator), strict=True)
+    is_readable = all(x is None or lies or (x.flags.aligned and x.dtype.isnative) for x, lies in operands)
+    return is_readable and _choose(_step(call), call.arrays) == "cpu"
+
+
+def allocator(result: np.ndarray) -> Callable[[object], np.ndarray]:
+    """Return a function that makes another result like this one."""
     order = sorted(range(result.ndim), key=lambda axis: (-result.strides[axis], result.shape[axis] == 1))
     shape, dtype = [result.shape[axis] for axis in order], result.dtype
     back = None if order == sorted(order) else [order.index(axis) for axis in range(result.ndim)]
 
-    def allocate(like: np.ndarray) -> tuple[np.ndarray, int]:
+    def allocate(like: object) -> np.ndarray:
         out = memory.empty(shape, dtype)
-        return out if back is None else out.transpose(back), address(out)
+        return out if back is None else out.transpose(back)
 
     return allocate
 
 
-def stride_unit(array: np.ndarray) -> int:
-    return 1
-
-
-address = memory.address
+plain_values, byte_strides, address = values, attrgetter("strides"), memory.address
 shortcut.ADAPTERS[np.ndarray] = sys.modules[__name__]
 
 
@@ -145,34 +148,56 @@ def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.n
     return found
 
 
-def _compute(step: Step, point: Slots) -> tuple[list[Any], object]:
-    """Run one pass. Return its results, and what the kernel returned."""
-    operator, options, operands = step.operator, step.options, point[1:]
-    results: list[Any] = [None] * len(point)
-    backend = backends.choose(backends.Request(operator, operands, options, "NumPy", "cpu", step.backend))
-    if step.is_forward:
-        channels_last = operator.channels_last(options, point[1].strides)
-        results[0] = _empty(operator.result_shape(operands, options), point[1].dtype, channels_last)
-    else:
-        for slot, (operand, array) in enumerate(zip(operator.operands, operands, strict=True), 1):
-            if step.wanted[slot]:
-                results[slot] = _empty(
-                    array.shape, array.dtype, operand.gradient_layout(array.shape, array.strides)
-                )
+def _compute(step: Step, point: Slots) -> list[Any]:
+    """Return the results of one pass."""
+    backend, results = _choose(step, point[1:]), _allocate(step, point)
     if backend == "reference":
         with np.errstate(all="ignore"):
-            plain = [x if x is None else np.asarray(x, x.dtype.newbyteorder("=")) for x in operands]
-            results[0][...] = operator.module(backend).forward(*plain, options)
-        return results, None
+            plain = [x if x is None else np.asarray(x, _native(x.dtype)) for x in point[1:]]
+            results[0][...] = step.operator.module(backend).forward(*plain, step.options)
+        return results
     threads.use_own("NumPy")
-    as_they_lie = [False, *[operand.any_byte_order for operand in operator.operands]]
-    arrays = [*map(_for_kernel, point, as_they_lie)]
-    return results, kernels.fill(backend, step, [*map(_for_kernel, results)], arrays)
+    arrays = [*map(_for_kernel, point, [False, *_as_they_lie(step.operator)])]
+    program.fill(step, [*map(_for_kernel, results)], arrays)
+    return results
+
+
+def _choose(step: Step, operands: Slots) -> str:
+    obstacle = "cannot copy Python objects" if operands[0].dtype.hasobject else None
+    return backends.choose(
+        backends.Request(
+            step.operator, operands, step.options, "NumPy", "cpu", step.backend, obstacle=obstacle
+        )
+    )
+
+
+def _allocate(step: Step, point: Slots) -> list[Any]:
+    operator, options, operands = step.operator, step.options, point[1:]
+    if step.is_forward:
+        shape, channels_last = (
+            operator.result_shape(operands, options),
+            operator.channels_last(options, point[1].strides),
+        )
+        return [_empty(shape, point[1].dtype, channels_last), *[None] * len(operands)]
+    return [None] + [
+        _empty(array.shape, array.dtype, operand.gradient_layout(array.shape, array.strides))
+        if is_wanted
+        else None
+        for operand, array, is_wanted in zip(operator.operands, operands, step.wanted[1:], strict=True)
+    ]
+
+
+def _as_they_lie(operator: Operator) -> list[bool]:
+    return [operand.any_byte_order for operand in operator.operands]
+
+
+def _native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 _HOST = Host(
     np if hasattr(np, "astype") else importlib.import_module("array_api_compat.numpy"),  # for NumPy 1
-    lambda step, point: _compute(step, point)[0],
+    _compute,
     lambda array, axes: array.sum(axes, dtype=np.float64),  # NumPy adds up naively
 )
 
@@ -180,7 +205,7 @@ _HOST = Host(
 def _empty(shape: Sequence[int], dtype: np.dtype, channels_last: bool) -> np.ndarray:
     order = memory_order(len(shape), channels_last)
     try:
-        array = memory.empty([shape[axis] for axis in order], dtype.newbyteorder("="))
+        array = memory.empty([shape[axis] for axis in order], _native(dtype))
     except ValueError as error:  # NumPy's answer to a size past 2**63 bytes
         raise MemoryError(f"a result of shape {tuple(shape)} does not fit in memory") from error
     return array.transpose(0, -1, *range(1, len(shape) - 1)) if channels_last else array

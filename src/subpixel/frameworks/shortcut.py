@@ -1,132 +1,142 @@
 """Spare a repeated call its argument checks, which take longer than a small kernel.
 
-This is for functions whose checks read no values of an array. A call's key holds its other arguments with
-their types, the state of the framework, and last each array's (shape, strides, dtype, soundness). The cache
-maps it to a function of the arrays, and what that holds. A call that is ``elastic`` also serves the next ones
-that differ from it in their shapes, under a key without those.
+A call's key holds its other arguments with their types, and what the framework says of its arrays and its own
+state. The cache maps that key to a function of the arrays. A call that is ``elastic`` also serves the next
+ones that differ from it in their shapes, under a key without those.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from subpixel.core import cache
-from subpixel.core.call import Call
+from subpixel.core.call import Call, picker
 from subpixel.core.floats import keyed
-from subpixel.core.record import Array
+from subpixel.core.record import Array, Role
 from subpixel.cpu import threads
 
 ADAPTERS: dict[type, Any] = {}
 """By the exact class of an array. ``frameworks.numpy`` says what each must have."""
 
 SEQUENCES: set[type] = {tuple, list}
-_SCALARS = frozenset({int, float, bool, str, type(None)})
+_EXACT = frozenset({int, bool, str, type(None)})
+_SCALARS = _EXACT | {float}
 _MOST_SEEN = 1 << 12
 
 _seen: dict[int, int] = {}  # how often, by the hash of a key
 
+Key = tuple[tuple[object, ...], tuple[object, ...]]  # the other arguments, and then the framework's part
 
-def identify(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Array]]:
-    """The key of a call, or None if it is too unusual to have one; and its arrays."""
-    parts, arrays = [function, *kwargs], []
-    for value in (*args, *kwargs.values()):
+
+def identify(function: object, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Key | None, list[Array]]:
+    """Return the key of a call, or None if it is too unusual to have one; and its arrays."""
+    parts, arrays, adapter = [function, *kwargs], [], None
+    for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
-        if kind in _SCALARS:
-            parts += kind, keyed(value) if kind is float else value
-        elif kind in ADAPTERS:
-            parts.append(kind)
+        parts.append(kind)
+        if kind in ADAPTERS:
+            if adapter and adapter is not ADAPTERS[kind]:
+                return None, arrays
+            adapter = ADAPTERS[kind]
             arrays.append(value)
-        elif kind in SEQUENCES and _SCALARS.issuperset(kinds := (*map(type, value),)):
-            parts += kinds, *value
-        else:
+        elif kind in _EXACT:
+            parts.append(value)
+        elif kind is float:
+            parts.append(keyed(value))
+        elif kind not in SEQUENCES or not _add_sequence(parts, value, nested=True):
             return None, arrays
-    state = ADAPTERS[type(arrays[0])].describe(arrays) if arrays else None
-    return state and (*parts, *state), arrays
+    state = adapter and adapter.describe(arrays)
+    return state and (tuple(parts), tuple(state)), arrays
 
 
-def attempt(key: Any, arrays: Sequence[Array]) -> Array | None:
-    """The result, if an earlier call has shown the way."""
+def _add_sequence(parts: list[object], values: Sequence[Any], nested: bool) -> bool:
+    """Return False unless it holds scalars, or if ``nested`` sequences of them."""
+    parts.append(kinds := (*map(type, values),))
+    if _SCALARS.issuperset(kinds):
+        parts += values
+        return True
+    return nested and SEQUENCES.issuperset(kinds) and all(_add_sequence(parts, row, False) for row in values)
+
+
+def attempt(key: Key, arrays: Sequence[Array]) -> Array | None:
+    """Return the result if an earlier call has left a function for this key, and otherwise None."""
     if known := cache.get(key):
-        return known[0](arrays)
+        return known(arrays)
     if len(_seen) > _MOST_SEEN:
         _seen.clear()
     digest = hash(key)
     _seen[digest] = times = _seen.get(digest, 0) + 1
-    if times < 3 and (known := cache.get(_without_shape(key))):
-        return known[0](arrays[0], *key[-1][:2])
+    if times < 3 and len(arrays) == 1 and (known := cache.get(_without_shape(key, arrays[0]))):
+        return known(arrays[0])
     return None
 
 
-def learn(key: Any, call: Call, arrays: Sequence[Array], result: Array) -> None:
-    """After a call that `attempt` did not serve."""
-    is_repeated = _seen.get(hash(key), 0) > 1
-    if not (is_repeated or call.elastic):
-        return
+def learn(key: Key, call: Call, arrays: Sequence[Array], result: Array) -> None:
+    """Leave a function for later calls like this one, which `attempt` did not serve."""
+    if _seen.get(hash(key), 0) > 1:
+        if picks := _picks(call, arrays):
+            cache.put(key, _repeater(call, picks, len(arrays)))
+    elif call.elastic and len(arrays) == 1 and (run := _stretcher(call, arrays[0], result)):
+        cache.put(_without_shape(key, arrays[0]), run)
+
+
+def _picks(call: Call, arrays: Sequence[Array]) -> list[int] | None:
+    """Say where each operand is among the arrays, followed by the operands that every such call shares.
+
+    Those are the absent ones, and sizes made from a list. The answer is None if an array was converted, given
+    twice, or read as an option.
+    """
+    places, picks = {id(array): index for index, array in enumerate(arrays)}, []
+    for index, (operand, array) in enumerate(zip(call.operator.operands, call.arrays, strict=True)):
+        if (
+            id(array) not in places
+            and array is not None
+            and not (operand.shared and operand.role is Role.CONSTANT)
+        ):
+            return None
+        picks.append(places.get(id(array), len(arrays) + index))
+    return picks if {*range(len(arrays))} <= {*picks} else None
+
+
+def _repeater(call: Call, picks: list[int], count: int) -> Callable[[Sequence[Array]], Array]:
     framework: Any = call.framework
-    program = framework.program(call)
-    if is_repeated:
-        run = None
-        if program and (views := _places(call, arrays, framework.address)):
-            run = _replayer(call, [index for index in views if index is not None], result, program)
-        picks = _places(call, arrays, id)
-        if run := framework.finished(call, picks, run) or (_runner(call, picks) if picks else None):
-            cache.put(key, (run, program))
-    elif program and len(arrays) == 1 and (run := _stretcher(call, key[-1], result)):
-        cache.put(_without_shape(key), (run,))
+    compute, check, point_of = framework.prepare(call), call.check_values, picker([-1, *picks])
+    shared = [
+        *[array if pick >= count else None for pick, array in zip(picks, call.arrays, strict=True)],
+        None,
+    ]
+
+    def repeat(arrays: Sequence[Array]) -> Array:
+        point = point_of([*arrays, *shared])
+        if check:
+            check(framework.plain_values, *point[1:])
+        return compute(point)
+
+    return cache.holding(repeat, compute)
 
 
-def _places(call: Call, arrays: Sequence[Array], identity: Any) -> list[int | None] | None:
-    """Which array each operand is. None if one was converted, given twice, or read as an option."""
-    places = {identity(array): index for index, array in enumerate(arrays)}
-    picks = [None if array is None else places.get(identity(array), -1) for array in call.arrays]
-    return picks if sorted(index for index in picks if index is not None) == [*range(len(arrays))] else None
+def _without_shape(key: Key, array: Array) -> tuple[object, ...]:
+    return key[0], *ADAPTERS[type(array)].without_shape(key[1])
 
 
-def _without_shape(key: Any) -> Any:
-    return key[:-1], len(key[-1][0]), key[-1][2:]
-
-
-def _runner(call: Call, picks: Sequence[int | None]) -> Callable[..., Array]:
-    framework, operator, _, *rest = call
-
-    def run(arrays: Sequence[Array]) -> Array:
-        operands = tuple([None if index is None else arrays[index] for index in picks])
-        return framework.run(Call(framework, operator, operands, *rest))
-
-    return run
-
-
-def _replayer(call: Call, picks: Sequence[int], result: Array, program: Any) -> Callable[..., Array]:
+def _stretcher(call: Call, input: Array, result: Array) -> Callable[[Array], Array | None] | None:
     framework: Any = call.framework
-    allocate, address = framework.allocator(result), framework.address
+    order = (0, 3, 1, 2) if call.nhwc else range(result.ndim)
 
-    def run(arrays: Sequence[Array]) -> Array:
-        out, start = allocate(arrays[0])
-        program.replay([start, *[address(arrays[index]) for index in picks]])
-        return out
+    def layout(array: Array) -> tuple[list[int], list[int]]:
+        shape, strides = array.shape, framework.byte_strides(array)
+        return [shape[axis] for axis in order], [strides[axis] for axis in order]
 
-    return run
-
-
-def _stretcher(call: Call, layout: Any, result: Array) -> Any:
-    framework: Any = call.framework
-    unit, order = framework.stride_unit(result), (0, 3, 1, 2) if call.nhwc else range(result.ndim)
-
-    def seen(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list[int]]:
-        return [shape[axis] for axis in order], [strides[axis] * unit for axis in order]
-
-    target, dtype = seen(*framework.describe([result])[-1][:2]), framework.dtype_name(result)
-    if framework.finished(call, None, seen) is not seen:  # autograd records it
+    if call.arrays[0] is not input or not framework.runs_as_it_is(call):
         return None
     elastic = call.operator.module("cpu").Elastic.of(
-        call.options, threads.count(), target, seen(*layout[:2]), dtype
+        call.options, threads.count(), layout(result), layout(input), framework.dtype_name(result)
     )
     allocate, address = framework.allocator(result), framework.address
 
-    def run(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array | None:
-        if not (found := elastic.program(*seen(shape, strides), address(array))):
+    def run(array: Array) -> Array | None:
+        if not (found := elastic.program(*layout(array), address(array))):
             return None
-        out, start = allocate(array)
-        found[0].replay([start, *found[1]])
+        found[0].run([address(out := allocate(array)), *found[1]])
         return out
 
     return elastic and run

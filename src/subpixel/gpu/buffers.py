@@ -7,15 +7,16 @@ channel counts is packed as it stands; any other is copied once.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from subpixel.gpu import tape
+from subpixel.core.layout import is_view, merged
+from subpixel.core.program import ceil_div
+from subpixel.gpu import program
 from subpixel.gpu.copying import copy
-from subpixel.gpu.plans import VECTOR_BYTES, blocks
+from subpixel.gpu.plans import VECTOR_BYTES
 
 
 def operand_dtype(operands: list[Tensor | None], others: list[Tensor | None]) -> torch.dtype:
@@ -36,7 +37,7 @@ def vector(dtype: torch.dtype) -> int:
 
 
 def padded(length: int, dtype: torch.dtype) -> int:
-    return blocks(length, vector(dtype)) * vector(dtype)
+    return ceil_div(length, vector(dtype)) * vector(dtype)
 
 
 def runs_last(image: Tensor, run: int) -> Tensor:
@@ -48,7 +49,7 @@ def pack(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype | None = None) -
     """``view``, contiguous, with its last axis padded with zeros to whole vectors of ``dtype``."""
     packed = _room(view, dtype, kept_as or dtype)
     if packed.shape != view.shape:
-        tape.do(Tensor.zero_, packed)
+        program.call(Tensor.zero_, packed)
     if packed is not view:
         copy(_unpadded(packed, view), view)
     return packed
@@ -64,10 +65,10 @@ def filled(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype | None = None)
 
 def _room(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype) -> Tensor:
     *rest, length = view.shape
-    is_whole = length % vector(dtype) == 0 and view.data_ptr() % VECTOR_BYTES == 0
+    is_whole = length % vector(dtype) == 0 and program.offset(view) % VECTOR_BYTES == 0
     if is_whole and view.dtype == kept_as and view.is_contiguous():
         return view
-    return tape.scratch(view, (*rest, padded(length, dtype)), kept_as)
+    return program.scratch((*rest, padded(length, dtype)), kept_as)
 
 
 def _unpadded(packed: Tensor, like: Tensor) -> Tensor:
@@ -77,14 +78,12 @@ def _unpadded(packed: Tensor, like: Tensor) -> Tensor:
 def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if tensor.is_contiguous() and dtype in (None, tensor.dtype):
         return tensor
-    result = tape.scratch(tensor, tensor.shape, dtype or tensor.dtype)
+    result = program.scratch(tensor.shape, dtype or tensor.dtype)
     copy(result, tensor)
     return result
 
 
 def flat(tensor: Tensor, first: int, last: int = -1) -> Tensor:
     """``tensor.flatten(first, last)``. A dense tensor's spatial axes are never copied."""
-    shape, strides = tensor.shape, tensor.stride()
-    axes = [axis for axis in range(tensor.ndim)[first : last + 1 or None] if shape[axis] > 1]
-    joined = all(strides[a] == strides[b] * shape[b] for a, b in itertools.pairwise(axes))
-    return (tensor if joined else contiguous(tensor)).flatten(first, last)
+    shape = merged(tensor.shape, first, last)
+    return (tensor if is_view(tensor.shape, tensor.stride(), shape) else contiguous(tensor)).view(shape)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu import tape
+from subpixel.core.program import ceil_div
+from subpixel.gpu import program
 from subpixel.gpu.launch import kernel, launch
-from subpixel.gpu.plans import Plan, Tile, blocks
+from subpixel.gpu.plans import Plan, Tile
 from subpixel.gpu.tiles import rounded
 
 _SQUARE = Tile(32, 32)
@@ -29,9 +30,9 @@ def copy(destination: Tensor, source: Tensor) -> None:
         else:
             axes.append(axis)
     if not (source.is_floating_point() and len(axes) in (2, 3) and axes[0].to == axes[1].of == 1):
-        return tape.do(Tensor.copy_, destination, source)
+        return program.call(Tensor.copy_, destination, source)
     columns, rows, batch = [*axes, _Axis(1, 0, 0)][:3]
-    tiles = blocks(rows.length, _SQUARE.rows) * blocks(columns.length, _SQUARE.channels)
+    tiles = ceil_div(rows.length, _SQUARE.rows) * ceil_div(columns.length, _SQUARE.channels)
     launch(_transpose, Plan(batch.length * tiles, _SQUARE), destination, source, batch, rows, columns)
 
 

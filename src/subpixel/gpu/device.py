@@ -1,6 +1,7 @@
 """What Triton says of the current GPU."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -15,8 +16,9 @@ def index() -> Any:
     return None if INTERPRETED else driver.active.get_current_device()
 
 
-def stream(device: Any) -> int:
-    return 0 if INTERPRETED else driver.active.get_current_stream(device)
+def stream_getter() -> Callable[[], int]:
+    """Return the function that gives the current stream of what is now the current device."""
+    return functools.partial(driver.active.get_current_stream, index())
 
 
 def target() -> Any:

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subpixel.gpu import buffers, device, gather_kernels, tape
+from subpixel.core.program import ceil_div
+from subpixel.gpu import buffers, device, gather_kernels, program
 from subpixel.gpu.gather_kernels import Chunk, Work
 from subpixel.gpu.launch import launch
-from subpixel.gpu.plans import BUSY_THREADS, Plan, Tile, blocks
+from subpixel.gpu.plans import BUSY_THREADS, Plan, Tile
 from subpixel.gpu.scatter import Sink, accumulate, unit_of
 from subpixel.gpu.taps import Sampling, Slopes
 
-THREADS = 128
+THREADS, ADDING_WARPS = 128, 1
 LANES, ADDING_LANES = 8, 4  # the most threads that share a row; and of those that add vectors
 
 
@@ -45,12 +46,12 @@ def backward(
         if d_weight is None or sink.second_pass:
             return work.spread(grad, weight, None, sink, slopes, weighs=False)
         # A sum for each tile of pixels, added up in a fixed order.
-        partial = tape.scratch(
-            grad, (work.tiles // sampling.taps.window.groups, *weight.shape), sink.total.dtype
+        partial = program.scratch(
+            (work.tiles // sampling.taps.window.groups, *weight.shape), sink.total.dtype
         )
         work.spread(grad, weight, partial, sink, slopes, weighs=True)
         with buffers.filled(d_weight, dtype, partial.dtype) as total:
-            tape.do(_add_up, total, partial)
+            program.call(_add_up, total, partial)
 
     accumulate(d_image, grad, run)
 
@@ -98,16 +99,16 @@ class _Pass:
         unit = buffers.vector(image.dtype) if sink is None else unit_of(sink)
         units = image.shape[-2] * image.shape[-1] // (window.groups * unit)
         lanes = min(1 << (units - 1).bit_length(), LANES if sink is None or unit == 1 else ADDING_LANES)
-        threads = THREADS if sink is None or weighted else device.target().warp_size
+        threads = THREADS if sink is None or weighted else ADDING_WARPS * device.target().warp_size
         tile, pixels = Tile(threads // lanes, lanes * unit, threads, roomy=True), chunk.images * chunk.pixels
 
         self.tiles = (
-            blocks(pixels, tile.rows) * window.groups
+            ceil_div(pixels, tile.rows) * window.groups
             if weighted
-            else blocks(pixels * window.groups, tile.rows)
+            else ceil_div(pixels * window.groups, tile.rows)
         )
-        share = blocks(window.taps, blocks(BUSY_THREADS, self.tiles * threads))
-        parts = blocks(units, lanes) if sink is None and not has_columns else blocks(window.taps, share)
+        share = ceil_div(window.taps, ceil_div(BUSY_THREADS, self.tiles * threads))
+        parts = ceil_div(units, lanes) if sink is None and not has_columns else ceil_div(window.taps, share)
         levels = 1 if sampling.shapes is None else sampling.shapes.shape[0]
         work = Work(units, units * window.groups // groups, parts, share, levels)
         self.plan, self.sources = Plan(self.tiles * parts, tile), (image, sampling.shapes)

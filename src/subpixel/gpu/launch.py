@@ -1,27 +1,29 @@
-"""Starting a kernel on the current device and stream, in as many launches as it takes.
+"""Adding a kernel to the program, in as many launches as it takes.
 
 Triton compiles a kernel anew whenever an integer becomes 1 or a multiple of 16, and for those in tuples
-offers no way to turn that off. So kernels are compiled for stand-ins that are neither, and started with
+offers no way to turn that off. So kernels are compiled for examples that are neither, and started with
 the real integers. A launch's integers are all int32, or all int64, and addresses follow them.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu import device, plans, tape
+from subpixel.gpu import device, plans, program
 
 INTERPRETED = tl.constexpr(device.INTERPRETED)
 NARROW = 2**30  # int32 serves while every integer, tensor and count of rows is below this
 
 # The first two arguments of every kernel are the number of the launch's first program, and a tensor.
 kernel = triton.jit
-_compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+_compiled: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
 def device_function(function: Callable[..., Any]) -> Any:
@@ -29,45 +31,58 @@ def device_function(function: Callable[..., Any]) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
-def launch(function: Any, plan: plans.Plan, *arguments: Any, **constants: Any) -> None:
-    """Run the programs of ``plan``. The kernel's constants follow its other parameters, ``TILE`` first."""
-    kinds: list[Any] = []
-    wide = _survey(arguments, kinds) or plan.programs * plan.tile.rows >= NARROW
-    constants = {"TILE": plan.tile, **constants}
+def launch(function: Any, plan: plans.Plan, *arguments: object, **constants: object) -> None:
+    """Add the programs of ``plan``. The kernel's constants follow its other parameters, ``TILE`` first."""
+    wide = _is_wide(arguments) or plan.programs * plan.tile.rows >= NARROW
+    constants, written = {"TILE": plan.tile, **constants}, program.current()
     for first, count in plans.launches(plan.programs):
         if device.INTERPRETED:
-            tape.do(_interpret, function, count, wide, constants, first, *arguments)
+            written.call(_interpret, function, count, wide, constants, first, *arguments)
             continue
-        index = device.index()
-        key = function.fn, index, wide, *constants.values(), *kinds
+        examples = _mapped((first, *arguments), functools.partial(_example, wide=wide))
+        key = function.fn, device.index(), examples, *constants.values()
         if key not in _compiled:
-            _compiled[key] = _compile(function, (first, *arguments), wide, constants)
+            _compiled[key] = _compile(function, examples, constants)
         run, before, after = _compiled[key]
-        run(count, 1, 1, device.stream(index), *before, first, *arguments, *after)
-        if tape.current.recorder:
-            tape.current.recorder.launched(run, count, (*before, first, *arguments, *after))
+        written.outline.append(
+            f"launch {function.fn.__name__}: {count} blocks of {plan.tile.threads} threads"
+        )
+        written.launch(run, count, device.stream_getter(), (*before, first, *arguments, *after))
 
 
-def _survey(values: Sequence[Any], kinds: list[Any]) -> bool:
-    """Whether int32 is too narrow. Lists in ``kinds`` what else the compiled code depends on."""
-    wide = False
-    for value in values:
-        kind = type(value)
-        if kind is int:
-            wide |= abs(value) >= NARROW
-        elif isinstance(value, tuple):
-            wide |= _survey(value, kinds)
-            kinds.append(len(value))
-        elif isinstance(value, Tensor):
-            wide |= value.untyped_storage().nbytes() >= NARROW * value.itemsize
-            kinds += value.dtype, value.data_ptr() % plans.VECTOR_BYTES == 0
-        else:
-            kinds.append(kind)
-    return wide
+def _is_wide(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_wide, value))
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes() >= NARROW * value.itemsize
+    return type(value) is int and abs(value) >= NARROW
 
 
-def _compile(function: Any, arguments: Sequence[Any], wide: bool, constants: Any) -> tuple[Any, ...]:
-    """Triton's launcher, and what it takes before and after the arguments, as in ``JITFunction.run``.
+@dataclasses.dataclass(frozen=True)
+class _Pointer:
+    """All that Triton asks of a tensor when it compiles a kernel."""
+
+    dtype: torch.dtype
+    is_aligned: bool
+    is_short: bool  # On AMD, a tensor of under 2 GiB gets loads that cannot reach further.
+
+    def data_ptr(self) -> int:
+        return 0 if self.is_aligned else self.dtype.itemsize % plans.VECTOR_BYTES
+
+    def ptr_range(self) -> int:
+        return 1 if self.is_short else 2**31
+
+
+def _example(value: Any, wide: bool) -> object:
+    """Return the one value that stands for all which share a compiled kernel."""
+    if isinstance(value, Tensor):
+        is_aligned = program.offset(value) % plans.VECTOR_BYTES == 0
+        return _Pointer(value.dtype, is_aligned, value.untyped_storage().nbytes() < 2**31)
+    return {int: 2**40 + 3 if wide else 3, float: 0.5, bool: True, type(None): None}[type(value)]
+
+
+def _compile(function: Any, examples: tuple[object, ...], constants: dict[str, Any]) -> tuple[Any, ...]:
+    """Return Triton's launcher, and what ``JITFunction.run`` gives it before and after the arguments.
 
     Multiplications and additions are not fused: a position must round as it does on the CPU, because
     slopes jump at integers and values at borders.
@@ -76,23 +91,26 @@ def _compile(function: Any, arguments: Sequence[Any], wide: bool, constants: Any
     settings = {"num_warps": max(tile.threads // target.warp_size, 1), "num_stages": 1}
     if target.backend == "cuda" and tile.roomy:
         settings["maxnreg"] = 255
-    stand_ins = _with_integers(tuple(arguments), lambda _: 2**40 + 3 if wide else 3)
-    code = function.warmup(*stand_ins, grid=(1,), enable_fp_fusion=False, **settings, **constants)
-    run, after = code.run, [constants[name] for name in function.arg_names[len(arguments) :]]
+    code = function.warmup(*examples, grid=(1,), enable_fp_fusion=False, **settings, **constants)
+    run, after = code.run, [constants[name] for name in function.arg_names[len(examples) :]]
     return run, (code.function, code.packed_metadata, None, None, None), after
 
 
-def _interpret(function: Any, count: int, wide: bool, constants: Any, *arguments: Any) -> None:
+def _interpret(
+    function: Any, count: int, wide: bool, constants: dict[str, object], *arguments: object
+) -> None:
     from triton.runtime.interpreter import TensorHandle
 
-    def widened(value: int) -> Any:
+    def widened(value: object) -> object:
+        if type(value) is not int:
+            return value
         return tl.tensor(TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
 
     with np.errstate(all="ignore"):  # NumPy would warn about infinities in unused lanes
-        function[(count,)](*(_with_integers(arguments, widened) if wide else arguments), **constants)
+        function[(count,)](*(_mapped(arguments, widened) if wide else arguments), **constants)
 
 
-def _with_integers(value: Any, change: Callable[[int], Any]) -> Any:
+def _mapped(value: Any, change: Callable[[Any], object]) -> Any:
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), map(functools.partial(_with_integers, change=change), value))
-    return change(value) if type(value) is int else value
+        return tuple.__new__(type(value), [_mapped(item, change) for item in value])
+    return change(value)

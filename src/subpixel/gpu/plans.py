@@ -25,7 +25,3 @@ class Plan(NamedTuple):
 def launches(programs: int) -> list[tuple[int, int]]:
     """The first program and the number of blocks of each launch."""
     return [(first, min(MAX_BLOCKS, programs - first)) for first in range(0, programs, MAX_BLOCKS)]
-
-
-def blocks(length: int, block: int) -> int:
-    return -(-length // block)

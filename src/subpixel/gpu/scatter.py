@@ -16,7 +16,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu import buffers, device, tape
+from subpixel.gpu import buffers, device, program
 from subpixel.gpu.launch import device_function
 from subpixel.gpu.tiles import Corners
 
@@ -38,7 +38,7 @@ def accumulate(view: Tensor | None, like: Tensor, run: Callable[[Sink], None]) -
     """Fill ``view`` with what ``run`` scatters, at the addresses of that view packed as ``like`` is."""
     wide = buffers.sum_dtype(like.dtype)
     if view is None:
-        unused = tape.scratch(like, (1,), wide)
+        unused = program.scratch((1,), wide)
         return run(Sink(unused, unused, unused, False, False))
     with buffers.filled(view, like.dtype, wide) as total:
         sum_into(total, run)
@@ -46,18 +46,16 @@ def accumulate(view: Tensor | None, like: Tensor, run: Callable[[Sink], None]) -
 
 def sum_into(total: Tensor, run: Callable[[Sink], None]) -> None:
     """Fill the dense ``total``, of float32 or float64, with the sum of what ``run`` scatters."""
-    tape.do(Tensor.zero_, total)
+    program.call(Tensor.zero_, total)
     if not torch.are_deterministic_algorithms_enabled():
         return run(Sink(total, total, total, True, False))
-    scale, fixed = (
-        tape.scratch(total, total.shape, each, total.stride()) for each in (total.dtype, torch.int64)
-    )
-    tape.do(Tensor.zero_, scale)
-    tape.do(Tensor.zero_, fixed)
+    scale, fixed = (program.scratch(total.shape, each, total.stride()) for each in (total.dtype, torch.int64))
+    program.call(Tensor.zero_, scale)
+    program.call(Tensor.zero_, fixed)
     run(Sink(total, scale, fixed, True, False))
-    tape.do(_choose_units, scale, fixed)
+    program.call(_choose_units, scale, fixed)
     run(Sink(total, scale, fixed, True, True))
-    tape.do(Tensor.addcdiv_, total, fixed, scale)
+    program.call(Tensor.addcdiv_, total, fixed, scale)
 
 
 def unit_of(sink: Sink) -> int:

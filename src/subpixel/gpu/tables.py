@@ -1,73 +1,78 @@
-"""Sending small host tables to a GPU without waiting for it."""
+"""Sending small tables to a GPU without waiting for it."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from subpixel.core import cache
-from subpixel.gpu import buffers, tape
-from subpixel.gpu.plans import VECTOR_BYTES, blocks
-
-
-class _Staged(NamedTuple):
-    data: Tensor  # the bytes of all the arrays
-    parts: list[tuple[slice, Tensor]]  # where each lies, and a tensor of its dtype and shape
-
+from subpixel.core.program import ceil_div
+from subpixel.gpu import buffers, device, program
+from subpixel.gpu.plans import VECTOR_BYTES
 
 _captured: dict[int, Tensor] = {}  # a CUDA graph reads these at every replay, so they are never freed
 
 
-class _Sender:
-    def __init__(self, pinned: Tensor) -> None:
-        self.holdings = (pinned,)
+class _Table:
+    """Some arrays in pinned memory, and a copy on the device for its default stream.
 
-    def __call__(self, destination: Tensor) -> None:
-        (pinned,) = self.holdings
-        if destination.is_cuda and torch.cuda.is_current_stream_capturing():
-            _captured[id(pinned)] = pinned
-        destination.copy_(pinned, non_blocking=True)
-
-
-def upload(key: Hashable, build: Callable[[], list[np.ndarray]], like: Tensor) -> list[Tensor]:
-    """The arrays of ``build()`` on the device of ``like``, by one copy on its current stream.
-
-    What is cached under ``key`` is the pinned source of that copy. A cached copy on the device would
-    need guarding against use from other streams, and must not lie in a CUDA graph's pool.
+    Any other stream gets a copy in each call. It could run ahead of the kept one, and it may allocate from
+    a CUDA graph's pool, in which nothing may stay behind.
     """
-    staged = _staged(key, build, like.is_cuda)
-    data = tape.scratch(like, staged.data.shape, torch.uint8)
-    tape.do(_Sender(staged.data), data)
-    return [data[place].view(part.dtype).view(part.shape) for place, part in staged.parts]
+
+    def __init__(self, arrays: list[np.ndarray], where: torch.device) -> None:
+        lengths = [ceil_div(array.nbytes, VECTOR_BYTES) * VECTOR_BYTES for array in arrays]
+        self.device, is_cuda = where, where.type == "cuda"
+        self.pinned = torch.zeros(sum(lengths), dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
+        self.holdings, self.parts, start = [self.pinned], [], 0
+        for array, length in zip(arrays, lengths, strict=True):
+            place, source = slice(start, start + array.nbytes), torch.tensor(array, device="cpu")
+            self.parts.append((place, self.pinned[place].view(source.dtype).view(source.shape).copy_(source)))
+            start += length
+        self._stream = device.stream_getter() if is_cuda else int  # The default stream is 0.
+        self._kept: Tensor | None = None
+
+    def fetch(self) -> Tensor:
+        """Return the table's bytes on the device."""
+        if self._stream():
+            if torch.cuda.is_current_stream_capturing():
+                _captured[id(self.pinned)] = self.pinned
+            return self.pinned.to(self.device, non_blocking=True)
+        if self._kept is None:
+            self._kept = self.pinned.to(self.device, non_blocking=True)
+        return self._kept
 
 
-def beside(like: Tensor, integers: Tensor) -> Tensor:
-    """A few integers, as contiguous int64 on the device of ``like``. The host reads only its own."""
-    if integers.device == like.device:
+def upload(key: Hashable, build: Callable[[], list[np.ndarray]]) -> list[Tensor]:
+    """Return stand-ins for the arrays of ``build()`` on the program's device, cached under ``key``."""
+    written = program.current()
+    table = written.keep(_table(key, build, written.device))
+    data = written.fetched(table.fetch, torch.empty_like(table.pinned, device="meta"))
+    return [data[place].view(part.dtype).view(part.shape) for place, part in table.parts]
+
+
+def on_device(integers: Tensor) -> Tensor:
+    """Return a few integers as contiguous int64 on the program's device. The host reads only its own."""
+    if integers.is_meta:
         return buffers.contiguous(integers, torch.int64)
-    result = tape.scratch(like, integers.shape, torch.int64)
-    tape.do(send_integers if integers.is_cpu else Tensor.copy_, result, integers)
-    return result
+    written, like = program.current(), torch.empty(integers.shape, dtype=torch.int64, device="meta")
+    return written.fetched(_send if integers.is_cpu else _move, like, integers, written.device)
 
 
-def send_integers(result: Tensor, integers: Tensor) -> None:
-    key = integers.shape, *integers.flatten().tolist()
-    staged = _staged(key, lambda: [np.array(key[1:], np.int64).reshape(key[0])], result.is_cuda)
-    _Sender(staged.parts[0][1])(result)
+def _send(integers: Tensor, where: torch.device) -> Tensor:
+    values = tuple(map(tuple, integers.tolist()))
+    return (
+        _table(values, lambda: [np.array(values, np.int64)], where)
+        .fetch()
+        .view(torch.int64)
+        .view(integers.shape)
+    )
 
 
-def _staged(key: Hashable, build: Callable[[], list[np.ndarray]], pinned: bool) -> _Staged:
-    return cache.get((upload, key, pinned)) or cache.put((upload, key, pinned), _stage(build(), pinned))
+def _move(integers: Tensor, where: torch.device) -> Tensor:
+    return integers.to(where, torch.int64, memory_format=torch.contiguous_format)
 
 
-def _stage(arrays: list[np.ndarray], pinned: bool) -> _Staged:
-    lengths = [blocks(array.nbytes, VECTOR_BYTES) * VECTOR_BYTES for array in arrays]
-    data = torch.zeros(sum(lengths), dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    parts, start = [], 0
-    for array, length in zip(arrays, lengths, strict=True):
-        place, source = slice(start, start + array.nbytes), torch.tensor(array, device="cpu")
-        parts.append((place, data[place].view(source.dtype).view(source.shape).copy_(source)))
-        start += length
-    return _Staged(data, parts)
+def _table(key: Hashable, build: Callable[[], list[np.ndarray]], where: torch.device) -> _Table:
+    return cache.get((_Table, key, where)) or cache.put((_Table, key, where), _Table(build(), where))

@@ -11,7 +11,7 @@ import numpy as np
 
 from subpixel.core.record import Step
 from subpixel.core.taps import Sampler
-from subpixel.frameworks import kernels
+from subpixel.cpu import program
 from subpixel.ops.sample.record import SAMPLE, WARP
 
 PIECE = 1 << 21  # elements of a temporary array, where the work can be cut up
@@ -112,4 +112,4 @@ def _fill(
 ) -> None:
     if image.dtype == bool and result.dtype != bool:
         image = image.view(np.uint8)
-    kernels.fill("cpu", step, [result, None, None, None], [None, image, points, matrix])
+    program.fill(step, [result, None, None, None], [None, image, points, matrix])

@@ -25,21 +25,19 @@ deferred: Callable[..., Array] = Call
 """``Call``, typed as the array that the caller of a :func:`public` function gets in its place."""
 
 
-def public(
-    *mistakes: Mistake, scripted: str = "", reads_values: bool = False
-) -> Callable[[Function], Function]:
+def public(*mistakes: Mistake, scripted: str = "") -> Callable[[Function], Function]:
     """Make an operator of a function that checks its arguments and returns a ``Call``, or else the result.
 
     ``torch.fx`` records the operator as one node. An error names those of ``mistakes`` that explain it.
     TorchScript, which cannot read the checks, compiles the function named ``scripted`` in its place.
-    A repeated call skips the checks, unless the function ``reads_values`` of its operands.
+    A repeated call skips all checks but the call's ``check_values``.
     """
 
     def decorate(bind: Function) -> Function:
         @functools.wraps(bind)
         def operator(*args: object, **kwargs: object) -> Array:
             key = None
-            if not reads_values and adapters.is_concrete():
+            if adapters.is_concrete():
                 key, arrays = shortcut.identify(bind, args, kwargs)
                 if key and (result := shortcut.attempt(key, arrays)) is not None:
                     return result

@@ -1,4 +1,4 @@
-"""Run the deformable engine, which serves the convolutions and the deformable gathers.
+"""Plan a pass of the deformable engine, which serves the convolutions and the deformable gathers.
 
 Arrays here have three axes: (image, channel, pixel), or (output, channel, tap) for weights. A mask
 that is a jet has a fourth in front. To learn the engine, read ``records`` and then ``kernels``.
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.deformable import unpacked_plan
 from subpixel.cpu.deformable.plan import Plan, Problem, plan_split, plan_tiles
 from subpixel.cpu.deformable.records import Deformation, Gradients, Merge, Operands, Packing
+from subpixel.cpu.program import Program
 from subpixel.cpu.records import View
 from subpixel.cpu.views import view
 
@@ -29,8 +29,8 @@ class Arrays(NamedTuple):
     weight: Any = None
 
 
-def flattened(*arrays: np.ndarray | None, rank: int = 2) -> Arrays:
-    return Arrays(*[None if array is None else views.flat(array, rank) for array in arrays])
+def flattened(program: Program, *arrays: np.ndarray | None, rank: int = 2) -> Arrays:
+    return Arrays(*[None if array is None else program.flat(array, -rank) for array in arrays])
 
 
 def mask_terms(mask: np.ndarray | None, jet: bool) -> int:
@@ -38,24 +38,15 @@ def mask_terms(mask: np.ndarray | None, jet: bool) -> int:
 
 
 def forward(
-    problem: Problem, real: np.dtype, out: np.ndarray, arrays: Arrays, bias: np.ndarray | None
-) -> work.Done:
-    return _apply(_forward_program, problem, real, (out, *arrays, bias))
-
-
-def _apply(planner: Any, problem: Problem, real: np.dtype, given: tuple[Any, ...]) -> work.Done:
-    layouts = tuple([None if array is None else (array.shape, array.strides, array.dtype) for array in given])
-    return planner(problem, real, threads.count(), layouts).apply(
-        [array for array in given if array is not None]
-    )
-
-
-@cached
-def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
-    program = work.Program()
-    program.plan = planned = plan_tiles(problem, real, count, False)
-    out, *operands, bias = (layout and program.array(*layout) for layout in layouts)
-    arrays, steps = Arrays(*operands), _Steps(problem, real, planned, program)
+    program: Program,
+    problem: Problem,
+    real: np.dtype,
+    out: np.ndarray,
+    arrays: Arrays,
+    bias: np.ndarray | None,
+) -> None:
+    planned = program.keep(plan_tiles(problem, real, threads.count(), False))
+    steps = _Steps(problem, real, planned, program)
     every_pixel, pixels = views.for_every_pixel(bias, real), problem.images * out.shape[2]
     unpacked = problem.traits.mixing == "matrix" and problem.traits.corners > 1 and problem.filters == 1
     unpacked = unpacked and pixels <= min(problem.outputs, _FEW_PIXELS)
@@ -64,38 +55,28 @@ def _forward_program(problem: Problem, real: np.dtype, count: int, layouts: tupl
         columns, tiling = unpacked_plan.columns(program, arrays.weight, pixels, real), planned.record.tiling
         record = steps.operands(arrays, 0, columns, views.ABSENT)
         steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record)
-        launch, table = unpacked_plan.multiplying(out, matrix, columns, every_pixel, real, count)
-        program.plan = planned, table
-        program.run(launch)
-        return program
+        return unpacked_plan.multiply(program, out, matrix, columns, every_pixel, real)
     record = steps.operands(arrays, steps.packed(arrays.weight, False), view(out, real, True), every_pixel)
     steps.launch("forward", problem.images * planned.record.tiling.tiles, record)
-    return program
 
 
 def backward(
+    program: Program,
     problem: Problem,
     real: np.dtype,
     grads: Arrays,
     grad: np.ndarray,
     arrays: Arrays,
     initial: np.ndarray | None = None,
-) -> work.Done:
+) -> None:
     """Fill ``grads``. The image's starts from ``initial``, one value a channel, or else from zero."""
-    return _apply(_backward_program, problem, real, (*grads, *arrays, grad, initial))
-
-
-@cached
-def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tuple[Any, ...]) -> work.Program:
-    program, size = work.Program(), real.itemsize
-    given = [layout and program.array(*layout) for layout in layouts]
-    grads, arrays, (grad, initial) = Arrays(*given[:4]), Arrays(*given[4:8]), given[8:]
+    count, size = threads.count(), real.itemsize
     wants_image, wants_weight = grads.image is not None, grads.weight is not None
     wants_dots = grads.positions is not None or grads.mask is not None
     # Scratch memory may be twice the arrays' size, and most of a volume's is in its positions and mask.
     spare = 2 * sum([array.nbytes for array in (*arrays[1:3], *grads[1:3]) if array is not None])
-    planned = plan_tiles(problem, real, count, True)
-    shared = plan_split(problem, real, count, wants_image, wants_weight, spare)
+    planned = program.keep(plan_tiles(problem, real, count, True))
+    shared = program.keep(plan_split(problem, real, count, wants_image, wants_weight, spare))
     split, workers = shared.record, planned.workers
     steps = _Steps(problem, real, planned, program)
     weights = steps.packed(arrays.weight if wants_image or wants_dots else None, True)
@@ -103,11 +84,10 @@ def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tup
         arrays = arrays._replace(image=None)
     operands = steps.operands(arrays, weights, view(grad, real), views.ABSENT)
 
-    zeros = np.zeros(problem.channels, real)
-    program.plan, start = (planned, shared, zeros), memory.address(zeros)
+    start = program.table(np.zeros(problem.channels, real))
     if initial is not None:
         start = program.take(problem.channels * size)
-        program.run(views.copying(initial[None, :, None], start, real, 1))
+        program.add(views.copying(initial[None, :, None], start, real, 1))
     in_place = wants_image and split.bands == 1 and not split.slice and _is_dense(grads.image, real)
     copies = split.part_count if problem.groups == 1 else 1
     positions, mask = (_copies(program, array, copies, real) for array in grads[1:3])
@@ -128,13 +108,12 @@ def _backward_program(problem: Problem, real: np.dtype, count: int, layouts: tup
         tasks = split.images * -(-split.pixels // _MERGE_TILE)
         records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
         name = f"{__name__}.accumulators:merge"
-        program.run(work.prepare(name, real, tasks, records, workers=workers, private=private))
+        program.add(work.prepare(name, real, tasks, records, workers=workers, private=private))
     if copies > 1:
         steps.sum_copies(grads.positions, positions)
         steps.sum_copies(grads.mask, mask)
     if wants_weight:
         steps.unpack(grads.weight, gradients.weights, split.teams)
-    return program
 
 
 class _Steps(NamedTuple):
@@ -143,7 +122,7 @@ class _Steps(NamedTuple):
     problem: Problem
     real: np.dtype
     plan: Plan
-    program: work.Program
+    program: Program
 
     def launch(self, name: str, tasks: int, *records: Any) -> None:
         plan = self.plan
@@ -151,7 +130,7 @@ class _Steps(NamedTuple):
         records = (plan.record, *records)
         traits = self.problem.traits._replace(sliced=plan.record.tiling.slice > 0)
         name = f"{__name__}.kernels:{name}"
-        self.program.run(work.prepare(name, self.real, tasks, records, traits=traits, **options))
+        self.program.add(work.prepare(name, self.real, tasks, records, traits=traits, **options))
 
     def operands(self, arrays: Arrays, weights: int, result: View, bias: View) -> Operands:
         """Describe the operands, and copy the image unless the kernel can read it where it is."""
@@ -164,7 +143,7 @@ class _Steps(NamedTuple):
             images, channels, pixels = image.shape
             size = channels * (pixels + (width > 0)) * real.itemsize
             source = self.program.take(images * size), size, (width or channels) * real.itemsize
-            self.program.run(views.copying(image, source[0], real, self.plan.workers, slice=width))
+            self.program.add(views.copying(image, source[0], real, self.plan.workers, slice=width))
         return Operands(*source, weights, _deformation(arrays.positions, mask, real, False), result, bias)
 
     def packed(self, weight: np.ndarray | None, transposed: bool) -> int:
@@ -180,7 +159,7 @@ class _Steps(NamedTuple):
     def unpack(self, weight: np.ndarray, sums: int, teams: int) -> None:
         if self.problem.traits.mixing == "depthwise":
             step, workers = self.plan.record.tiling.output_step, self.plan.workers
-            self.program.run(views.summing(weight.transpose(1, 2, 0), sums, self.real, teams, step, workers))
+            self.program.add(views.summing(weight.transpose(1, 2, 0), sums, self.real, teams, step, workers))
         else:
             self._repack(weight, sums, False, teams)
 
@@ -188,12 +167,12 @@ class _Steps(NamedTuple):
         if target is not None:
             for out, parts in zip(target, copies, strict=True) if target.ndim > 3 else [(target, copies)]:
                 start, count = memory.address(parts), len(parts) // len(out)
-                self.program.run(views.summing(out, start, self.real, count, out.shape[2], self.plan.workers))
+                self.program.add(views.summing(out, start, self.real, count, out.shape[2], self.plan.workers))
 
     def _repack(self, weight: np.ndarray, packed: int, transposed: bool, copies: int) -> None:
         plan, real, writes = self.plan, self.real, copies > 0
         if self.problem.traits.mixing == "depthwise":
-            self.program.run(
+            self.program.add(
                 views.copying(weight.transpose(1, 0, 2), packed, real, 1, step=plan.record.tiling.output_step)
             )
             return
@@ -202,7 +181,7 @@ class _Steps(NamedTuple):
         workers = views.workers(plan.workers, weight.size * max(copies, 1))
         records, private = (plan.record, packing), 2 * plan.panel_size * real.itemsize
         name, tasks = f"{__name__}.weights:repack", plan.product_count
-        self.program.run(work.prepare(name, real, tasks, records, workers=workers, private=private))
+        self.program.add(work.prepare(name, real, tasks, records, workers=workers, private=private))
 
 
 def _deformation(
@@ -216,10 +195,10 @@ def _is_dense(array: np.ndarray, real: np.dtype) -> bool:
     return array.dtype == real and array.transpose(0, 2, 1).flags.c_contiguous
 
 
-def _copies(program: work.Program, array: np.ndarray | None, copies: int, real: np.dtype) -> Any:
+def _copies(program: Program, array: np.ndarray | None, copies: int, real: np.dtype) -> Any:
     """Take room for each part's copy of a gradient, one after another on the image axis."""
     if array is None or copies == 1:
         return array
     *terms, images, channels, pixels = array.shape
     shape = (*terms, copies * images, channels, pixels)
-    return memory.borrowed(program.take(copies * array.size * real.itemsize), shape, real)
+    return program.scratch(shape, real)

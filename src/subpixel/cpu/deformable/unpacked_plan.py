@@ -5,9 +5,10 @@ That needs *columns* in the weights' own order: for each pixel a row of (channel
 
 import numpy as np
 
-from subpixel.cpu import isa, memory, views, work
+from subpixel.cpu import isa, memory, threads, views, work
 from subpixel.cpu.deformable.records import UnpackedProduct
 from subpixel.cpu.memory import unaliased
+from subpixel.cpu.program import Program
 from subpixel.cpu.records import View
 
 _CHUNK = 4096  # bytes of a row
@@ -24,7 +25,7 @@ def as_matrix(weight: np.ndarray) -> np.ndarray | None:
     )
 
 
-def columns(program: work.Program, weight: np.ndarray, pixels: int, real: np.dtype) -> View:
+def columns(program: Program, weight: np.ndarray, pixels: int, real: np.dtype) -> View:
     """Take room for the columns, which are to be written as (pixel, channel, tap)."""
     step = unaliased(weight[0].size + 16) * real.itemsize
     strides = (weight.shape[2], 1) if weight[0].flags.c_contiguous else (1, weight.shape[1])
@@ -33,13 +34,13 @@ def columns(program: work.Program, weight: np.ndarray, pixels: int, real: np.dty
     )
 
 
-def multiplying(
-    result: np.ndarray, matrix: np.ndarray, filled: View, bias: View, real: np.dtype, threads: int
-) -> tuple[work.Launch, np.ndarray]:
-    """Plan ``result = matrix @ filled.T + bias``. The caller keeps the table alive for the launch."""
+def multiply(
+    program: Program, result: np.ndarray, matrix: np.ndarray, filled: View, bias: View, real: np.dtype
+) -> None:
+    """Plan ``result = matrix @ filled.T + bias``."""
     (images, rows, pixels), depth, size = result.shape, matrix.shape[2], real.itemsize
     total, lanes, own = images * pixels, isa.current().lanes(size), work.Private()
-    workers = views.workers(threads, (total + 4) * matrix.size // lanes)
+    workers = views.workers(threads.count(), (total + 4) * matrix.size // lanes)
     tile, chunk = -(-total // -(-total // _TILE) // 4) * 4, _CHUNK // size
     chunk = -(-depth // -(-depth // chunk) // 16) * 16
     task_outputs = min(max(rows // (8 * workers) // 6, 1), 16) * 6
@@ -50,9 +51,9 @@ def multiplying(
         weight=views.view(matrix, real), in_place=matrix.dtype == real, columns=filled.address,
         result=views.view(result, real, True), bias=bias, outputs=rows, depth=depth, image_pixels=pixels,
         pixels=total, task_outputs=task_outputs, tile=tile, chunk=chunk,
-        pixel_starts=memory.address(table), vector_starts=memory.address(table[total:]),
+        pixel_starts=program.table(table), vector_starts=memory.address(table[total:]),
         sums=own.take(task_outputs * tile * size), staging=own.take(6 * chunk * size),
     )  # fmt: skip
     tasks = -(-rows // task_outputs) * -(-total // tile)
     name = "subpixel.cpu.deformable.unpacked:multiply"
-    return work.prepare(name, real, tasks, (record,), workers=workers, private=own.size), table
+    program.add(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))

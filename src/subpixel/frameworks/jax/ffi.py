@@ -17,8 +17,7 @@ import numpy as np
 from subpixel.core import cache, first_use
 from subpixel.core.layout import memory_order
 from subpixel.core.record import OPERATORS, Array, Like, Operand, Step
-from subpixel.cpu import memory, threads
-from subpixel.frameworks import kernels
+from subpixel.cpu import memory, program, threads
 from subpixel.frameworks.jax import gate, numbers
 from subpixel.rules.hessian import Slots
 
@@ -141,11 +140,9 @@ def _execute(frame: Any) -> None:
     step = _step(described, b"" if words is None else words.tobytes())
     operands = [result if item is None else item for item, result in zip(point[1:], results[1:], strict=True)]
     step.operator.check(operands, step.options, results[0] if step.is_forward else point[0])
-    for slot in wanted:
-        memory.prefer_huge_pages(memory.address(results[slot]), results[slot].nbytes)
     threads.use_own("JAX")
     with memory.lent_scratch():
-        kernels.fill("cpu", step, results, point)
+        program.fill(step, results, point)
 
 
 _decoded = cache.cached(json.loads)

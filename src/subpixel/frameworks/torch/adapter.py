@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any, Literal
 
 import numpy as np
@@ -12,9 +13,9 @@ from subpixel import settings
 from subpixel.core import cache
 from subpixel.core.call import Call
 from subpixel.core.record import Operator, Step
-from subpixel.cpu import memory, threads
 from subpixel.frameworks import shortcut
 from subpixel.frameworks.torch import composite, flops, internals, launch, operators, releases, tracing
+from subpixel.rules.hessian import Slots
 
 NAME: Literal["torch"] = "torch"
 KIND = "a PyTorch tensor"
@@ -64,6 +65,8 @@ def cast(array: Tensor, dtype: str) -> Tensor:
 
 
 def stop_gradient(array: Tensor) -> Tensor:
+    if internals.is_eager([array], on_gpu=True) and not (array.requires_grad and torch.is_grad_enabled()):
+        return array
     # An image is spared the copy: it is detached only for operands that have no derivative anyway.
     if array.ndim <= 2 and is_exporting():
         return torch.ops.subpixel.stop_gradient.default(array)
@@ -104,81 +107,89 @@ def label_runs(corners: Tensor, counts: Tensor) -> Tensor:
 
 
 def run(call: Call) -> Tensor:
-    result = _forward(call.operator, call.operands(), call.options)
+    return _for_user(call, _forward(call.operator, _autocast(call.operator, call.operands()), call.options))
+
+
+def _for_user(call: Call, result: Tensor) -> Tensor:
     return internals.owned(call.to_user(result)) if call.nhwc or call.unbatched else result
 
 
+def _autocast(operator: Operator, operands: Sequence[Any]) -> Sequence[Any]:
+    if not composite.is_autocast(operands[0]):
+        return operands
+    dtype = torch.get_autocast_dtype(operands[0].device.type)
+    return [
+        tensor.to(dtype)
+        if operand.autocast and tensor is not None and tensor.dtype != torch.float64
+        else tensor
+        for operand, tensor in zip(operator.operands, operands)  # noqa: B905
+    ]
+
+
 def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tensor:
-    if composite.is_autocast(operands[0]):
-        dtype = torch.get_autocast_dtype(operands[0].device.type)
-        operands = [
-            tensor.to(dtype)
-            if operand.autocast and tensor is not None and tensor.dtype != torch.float64
-            else tensor
-            for operand, tensor in zip(operator.operands, operands)  # noqa: B905
-        ]
     backend, binding = settings.choice.backend, operators.BINDINGS[operator.name][0]
     if torch.compiler.is_compiling():
         return binding.op(*operands, *options, "auto" if is_exporting() else backend)
     step, point = Step.forward(operator, options, backend), (None, *operands)
-    if backend != "reference" and internals.is_eager(operands, operands[0].is_cuda):
-        return binding.direct(step, point)
+    if compute := operators.eager(step, point):
+        return compute(point)
     if torch.jit.is_tracing():
         return tracing.run(step, point)
     flops.teach_counters()
     return binding.op(*operands, *options, backend)
 
 
-def describe(arrays: Sequence[Any]) -> list[object] | None:
-    """From here on is what ``shortcut`` needs, as in ``frameworks.numpy``. It takes plain CPU tensors."""
-    for array in arrays:
-        if not isinstance(array, Tensor):
-            return None
-    if not internals.is_eager(arrays) or torch.is_autocast_enabled("cpu"):
-        return None
-    launch.borrow_threads()
-    return [settings.choice.backend, threads.count(), _is_recorded(arrays), *map(launch.layout_of, arrays)]
+# From here on is what ``shortcut`` needs, as in ``frameworks.numpy``.
 
 
-def _is_recorded(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
+def describe(arrays: Sequence[Tensor]) -> list[object] | None:
+    kind = "cuda" if arrays[0].is_cuda else "cpu"
+    if state := launch.describe_plain(arrays, kind == "cuda"):
+        state += settings.choice.backend, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    return state
 
 
-def program(call: Call) -> object:
-    step, point = Step.forward(call.operator, call.options, "cpu"), (None, *call.operands())
-    return cache.get(launch.program_key(step, point), [None])[0]
+def without_shape(state: Any) -> tuple[object, ...]:
+    shape, _, *rest, _, _ = state[2]
+    return *state[:2], len(shape), *rest, *state[3:]
 
 
-def finished(call: Call, picks: Sequence[int | None] | None, replay: Any) -> object:
-    """Wrap ``replay``, which may be None, for autograd. ``picks`` say which array each operand is."""
-    step = Step.forward(call.operator, call.options, settings.choice.backend)
-    is_hosted = launch.prefers_host(step, (None, *call.operands()))
-    if step.backend not in ("auto", "cpu"):
-        return None
-    if not (is_hosted or _is_recorded(call.arrays)):
-        return replay
-    if not (picks and (replay or is_hosted)) or call.nhwc or call.unbatched:
-        return None
-    record, step = operators.BINDINGS[call.operator.name][0].recorder.eager, step._replace(backend="cpu")
+def prepare(call: Call) -> Callable[[Slots], Tensor]:
+    operator, empty = call.operator, call._replace(arrays=())
+    operands = _autocast(operator, call.operands())
+    compute = operators.eager(
+        Step.forward(operator, call.options, settings.choice.backend), (None, *operands)
+    )
+    if compute is None:
+        return lambda point: run(empty._replace(arrays=tuple(point[1:])))
+    if all(map(is_, operands, call.arrays)):
+        return compute
 
-    def run(arrays: Sequence[Tensor]) -> Tensor:
-        point = [None, *[None if index is None else arrays[index] for index in picks]]
-        return composite.by_host(step, point) if is_hosted else record(step, point, lambda: replay(arrays))
+    def convert_and_compute(point: Slots) -> Tensor:
+        return _for_user(empty, compute((None, *_autocast(operator, empty.operands(point[1:])))))
 
-    return run
+    return cache.holding(convert_and_compute, compute)
 
 
-def allocator(result: Tensor) -> Callable[[Tensor], tuple[Tensor, int]]:
-    shape, strides, dtype, size = tuple(result.shape), result.stride(), result.dtype, result.nbytes
-
-    def allocate(like: Tensor) -> tuple[Tensor, int]:
-        out = like.new_empty_strided(shape, strides, dtype=dtype)
-        memory.prefer_huge_pages(start := out.data_ptr(), size)
-        return out, start
-
-    return allocate
+def runs_as_it_is(call: Call) -> bool:
+    input: Any = call.arrays[0]
+    is_recorded = torch.is_grad_enabled() and input.requires_grad
+    return input.is_cpu and settings.choice.backend in ("auto", "cpu") and not is_recorded
 
 
-address, stride_unit = Tensor.data_ptr, Tensor.element_size
+def allocator(result: Tensor) -> Callable[[Tensor], Tensor]:
+    shape, strides = result.shape, result.stride()
+    return lambda like: like.new_empty_strided(shape, strides)
+
+
+def plain_values(array: Tensor) -> np.ndarray | None:
+    return launch.array(array) if array.is_cpu else None
+
+
+def byte_strides(array: Tensor) -> list[int]:
+    return [stride * array.itemsize for stride in array.stride()]
+
+
+address = Tensor.data_ptr
 shortcut.ADAPTERS.update(dict.fromkeys((Tensor, torch.nn.Parameter), sys.modules[__name__]))
 shortcut.SEQUENCES.add(torch.Size)

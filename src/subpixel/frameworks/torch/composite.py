@@ -1,6 +1,7 @@
 """Steps made of PyTorch's own operators, which PyTorch differentiates: the paths without our kernels."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from subpixel.core.layout import memory_order
 from subpixel.core.record import Step
 from subpixel.frameworks.torch.layout import laid_out, layouts, with_gradient_order
 from subpixel.rules.hessian import Host, Slots
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def run(backend: str, host: Host, step: Step, point: Slots) -> list[Any]:
@@ -36,16 +39,19 @@ def run(backend: str, host: Host, step: Step, point: Slots) -> list[Any]:
     return results
 
 
-def by_host(step: Step, point: Slots) -> Tensor:
-    """For plain images. A result that needs no new layout is returned as it is, without views to undo."""
-    result, channels_last = (
-        step.operator.module("host").forward(*point[1:], step.options),
-        layouts(step, point)[0],
-    )
-    is_ready = result.is_contiguous(
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format
-    )
-    return result if is_ready else laid_out(result, channels_last)
+def by_host(step: Step, point: Slots) -> Callable[[Slots], Tensor]:
+    """Return a function that has PyTorch's own kernel compute the result, for plain tensors like these."""
+    forward, channels_last = step.operator.module("host").forward, layouts(step, point)[0]
+    order = memory_order(point[1].ndim, channels_last)
+
+    def compute(point: Slots) -> Tensor:
+        with without_autocast(point[1]):
+            result = forward(*point[1:], step.options)
+        is_ready = result.is_contiguous(memory_format=form) if form else result.permute(order).is_contiguous()
+        return result if is_ready else laid_out(result, channels_last)
+
+    form = _CHANNELS_LAST.get(len(order)) if channels_last else torch.contiguous_format
+    return compute
 
 
 def is_autocast(input: Tensor) -> bool:

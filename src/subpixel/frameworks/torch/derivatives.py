@@ -8,9 +8,9 @@ built-in operator: each level of a transform sees it once. That takes private na
 """
 
 import contextlib
-import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from torch.autograd.forward_ad import unpack_dual
 from subpixel.core.record import Like, Operator, Role, Step
 from subpixel.frameworks.torch import internals, releases, schema
 from subpixel.frameworks.torch.private import find
-from subpixel.rules.hessian import Host, Slots
+from subpixel.rules.hessian import Host, Slots, put
 
 _SingleLevel = find("torch.autograd.function._SingleLevelFunction")
 _single_level = find("torch._functorch.utils.enable_single_level_autograd_function")
@@ -32,6 +32,19 @@ def serves(point: Slots) -> bool:
     """Whether the rules can give every derivative that is being taken."""
     tensors = [item for item in point if isinstance(item, Tensor)]
     return COMPLETE or not any(releases.is_wrapped(t) or unpack_dual(t).tangent is not None for t in tensors)
+
+
+class _Node(NamedTuple):
+    """What the derivatives of a step need to know, besides its saved tensors."""
+
+    step: Step
+    host: Host
+    dual: bool  # whether forward mode may ask for a tangent
+    given: list[bool]  # for each slot of the point, whether it holds a tensor,
+    saved: list[bool]  # and whether that is saved
+    like: Like | None  # stands for a source that is not saved
+    is_small: bool  # whether a gradient takes less time than asking if it is wanted
+    passes: dict[tuple[bool, ...], tuple[Step, int]]  # from `_single_pass`
 
 
 class Recorder:
@@ -52,14 +65,24 @@ class Recorder:
             {name: staticmethod(method) for name, method in methods.items()},
         )
 
-    def eager(self, step: Step, point: Slots, compute: Callable[[], Any]) -> Any:
-        """``compute()``, which returns what the operator does. Nothing but autograd is watching."""
-        return self._function.apply((step, compute, False), *point)
+    def eager(self, step: Step, point: Slots, compute: Callable[[Slots], Any]) -> Callable[[Slots], Any]:
+        """Make ``compute``, which gives the result or the gradients, differentiable at points like this one.
+
+        Nothing but autograd may be watching.
+        """
+        apply, node = self._function.apply, self._node(step, point, dual=False, is_eager=True)
+        if step.is_forward:
+            return lambda point: apply((node, compute), *point)
+
+        def packed(point: Slots) -> Any:
+            return schema.pack_results(step, compute(point), point[0])
+
+        return lambda point: schema.unpack_results(step, apply((node, packed), *point))
 
     def dispatched(self, step: Step, point: Slots, keyset: Any, arguments: Sequence[Any]) -> Any:
         """The operator's Autograd kernel."""
 
-        def compute() -> Any:
+        def compute(point: Slots) -> Any:
             with contextlib.ExitStack() as modes:
                 if COMPLETE:  # applying a function turns both modes off, but outer transforms need them
                     for mode in (torch.enable_grad, lambda: _forward_mode(True), below_autograd):
@@ -68,23 +91,39 @@ class Recorder:
                 return self._op.redispatch(below, *arguments)
 
         with _single_level() if COMPLETE else contextlib.nullcontext():
-            return self._function.apply((step, compute, COMPLETE), *point)
+            return self._function.apply((self._node(step, point, COMPLETE), compute), *point)
 
-    def _forward(self, ctx: Any, call: tuple[Step, Callable[[], Any], bool], *point: Any) -> Any:
-        (ctx.step, compute, dual), ctx.host = call, self._host
-        returned, step, saved = compute(), ctx.step, list(point)
-        operator = step.operator
-        for index in operator.having(Role.BIAS):
-            saved[1 + index] = None
+    def _node(self, step: Step, point: Slots, dual: bool, is_eager: bool = False) -> _Node:
+        operator, given, source = step.operator, [isinstance(item, Tensor) for item in point], point[1]
+        saved = [
+            is_given and slot - 1 not in operator.having(Role.BIAS) for slot, is_given in enumerate(given)
+        ]
         if step.is_forward and operator.having(Role.SOURCE):  # only the positions' derivatives read it
             positions = [point[1 + index] for index in operator.having(Role.POSITION)]
             if not any(tensor is not None and _varies(tensor, dual) for tensor in positions):
-                saved[1] = like(step, point[1])
-        ctx.like = saved[1] if isinstance(saved[1], Like) else None
-        ctx.given = [isinstance(item, Tensor) for item in point]
-        tensors = [item if isinstance(item, Tensor) else None for item in saved]
+                saved[1], source = False, like(step, source)
+        is_small = False
+        if is_eager:
+            values = math.prod(operator.result_shape(point[1:], step.options))
+            values += sum(item.numel() for item, is_saved in zip(point, saved, strict=True) if is_saved)
+            is_small = values < _few(operator, point[step.is_forward].is_cuda)
+        return _Node(
+            step,
+            self._host,
+            dual,
+            given,
+            saved,
+            source if isinstance(source, Like) else None,
+            is_small,
+            _single_pass(step, point),
+        )
+
+    def _forward(self, ctx: Any, call: tuple[_Node, Callable[[Slots], Any]], *point: Any) -> Any:
+        ctx.node, compute = call
+        returned = compute(point)
+        tensors = [item if is_saved else None for item, is_saved in zip(point, call[0].saved)]  # noqa: B905
         ctx.save_for_backward(*tensors)
-        if dual:
+        if call[0].dual:
             parts = returned if isinstance(returned, tuple) else (returned,)
             ctx.results = [(part.shape, part.dtype, part.device) for part in parts]
             ctx.save_for_forward(*tensors)
@@ -95,61 +134,59 @@ class Recorder:
         # Forward mode goes back on for the outer levels, so this level's tangents must come off.
         with _forward_mode(True):
             primals = [None if t is None else unpack_dual(t, level=0).primal for t in ctx.saved_tensors]
-            found = ctx.step.operator.rule(self._host, ctx.step).jvp(_point(ctx, primals), tangents)
-            slots = schema.result_slots(ctx.step)
+            step, like = ctx.node.step, ctx.node.like
+            point = primals if like is None else put(primals, 1, like)
+            found = step.operator.rule(self._host, step).jvp(point, tangents)
+            slots = schema.result_slots(step)
             parts = [_fitted(found[slot], *result) for slot, result in zip(slots, ctx.results, strict=True)]
         return tuple(parts) if len(parts) > 1 else parts[0]
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    step, saved = ctx.step, ctx.saved_tensors
-    wanted = (
-        tuple(ctx.needs_input_grad[1:]) if torch.compiler.is_compiling() else _used(ctx, (*saved, *grads))
-    )
-    if step.is_forward and grads[0] is not None and _is_solved(step.operator, wanted):
-        backward = Step(step.operator, step.options, step.backend, wanted)
-        return None, *ctx.host.run(backward, (grads[0], *_point(ctx, saved)[1:]))
+    (step, host, _, given, _, like, is_small, passes), point = ctx.node, ctx.saved_tensors
+    point = point if like is None else put(point, 1, like)
+    if (is_small and not torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        wanted = tuple(ctx.needs_input_grad[1:])
+    else:
+        wanted = _used(ctx.next_functions, given)
+    if grads[0] is not None and wanted in passes:  # One pass leaves the rule nothing to add but a bias's sum.
+        backward, bias = passes[wanted]
+        found = host.run(backward, (grads[0], *point[1:]))
+        if bias:
+            found[bias] = host.sum(grads[0], (0, *range(2, grads[0].ndim)))
+        return None, *found
     cotangents = (
         [*grads, *[None] * (len(wanted) - 1)] if step.is_forward else schema.unpack_results(step, grads)
     )
-    return None, *step.operator.rule(ctx.host, step).vjp(_point(ctx, saved), cotangents, wanted)
+    return None, *step.operator.rule(host, step).vjp(point, cotangents, wanted)
 
 
-def _used(ctx: Any, tensors: Slots) -> tuple[bool, ...]:
-    """The gradients that this backward pass uses. ``needs_input_grad`` would ignore its ``inputs=``."""
-    nodes = iter(ctx.next_functions)
-    edges = [next(nodes)[0] if given else None for given in ctx.given]
-    is_alone = len(edges) - edges.count(None) == 1
-    values = sum([t.numel() for t in tensors if t is not None])
-    is_small = not torch.is_grad_enabled() and values < _few(ctx.step.operator)
-    return tuple(
-        [
-            node is not None
-            and (is_alone or (is_small and hasattr(node, "variable")) or internals.will_run(node))
-            for node in edges
-        ]
-    )
+def _used(edges: Sequence[tuple[object, int]], given: list[bool]) -> tuple[bool, ...]:
+    """Return which gradients this backward pass uses. ``needs_input_grad`` would ignore its ``inputs=``."""
+    following = iter(edges)
+    targets = [next(following)[0] if is_given else None for is_given in given]
+    is_alone = len(targets) - targets.count(None) == 1
+    return tuple([target is not None and (is_alone or internals.will_run(target)) for target in targets])
 
 
-@functools.cache
-def _few(operator: Operator) -> int:
+def _single_pass(step: Step, point: Slots) -> dict[tuple[bool, ...], tuple[Step, int]]:
+    """If one pass gives all gradients that a forward step needs, map those to it and any bias's slot."""
+    wanted = tuple([isinstance(item, Tensor) and item.requires_grad for item in point])
+    bias = next((1 + index for index in step.operator.having(Role.BIAS) if wanted[1 + index]), 0)
+    solved = put(wanted, bias, False)
+    is_solved = 0 < sum(solved) == sum(solved[1 + index] for index in step.operator.solved)
+    return {wanted: (step._replace(wanted=solved), bias)} if step.is_forward and is_solved else {}
+
+
+def _few(operator: Operator, on_gpu: bool) -> int:
     """To ask whether a leaf's gradient is wanted takes about as long as the gradient of so few values."""
     has_weight = any(operand.shared and operand.role is Role.LINEAR for operand in operator.operands)
-    return 1 << (17 if has_weight else 20)
-
-
-def _is_solved(operator: Operator, wanted: tuple[bool, ...]) -> bool:
-    """Whether one backward pass gives these gradients, which leaves the rule nothing to add."""
-    return 0 < wanted.count(True) == [wanted[1 + index] for index in operator.solved].count(True)
+    return 1 << (17 if has_weight else 20) + 6 * on_gpu
 
 
 def like(step: Step, source: Tensor) -> Like:
     shape = tuple(source.shape)
     return Like(shape, step.operator.operands[0].gradient_layout(shape, source.stride()))
-
-
-def _point(ctx: Any, saved: Slots) -> Slots:
-    return saved if ctx.like is None else (saved[0], ctx.like, *saved[2:])
 
 
 def _varies(tensor: Tensor, dual: bool) -> bool:

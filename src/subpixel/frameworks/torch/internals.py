@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from subpixel.frameworks.torch.private import find
 from subpixel.frameworks.torch.releases import is_wrapped, key_bits
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _key = functools.partial(getattr, torch.DispatchKey)
 _transform = find("torch._C._functorch.peek_interpreter_stack")
@@ -20,19 +20,26 @@ _mode_count = find("torch._C._len_torch_dispatch_stack")
 _mode_at = find("torch._C._get_dispatch_stack_at")
 _has_function_mode = find("torch._C._is_torch_function_mode_enabled")
 _is_profiling = find("torch._C._autograd._profiler_enabled")
-_keys = find("torch._C._dispatch_keys")
+dispatch_keys = find("torch._C._dispatch_keys")
 _dual_level = find("torch.autograd.forward_ad._current_level")
 _will_execute = find("torch._C._will_engine_execute_node")
 _unsafe_view = find("torch.ops.aten._unsafe_view.default")
 
-HAS_SHORTCUT = None not in (_transform, _mode_count, _has_function_mode, _is_profiling, _keys, _dual_level)
+HAS_SHORTCUT = None not in (
+    _transform,
+    _mode_count,
+    _has_function_mode,
+    _is_profiling,
+    dispatch_keys,
+    _dual_level,
+)
 if HAS_SHORTCUT:
     _CPU_KEYS, _CUDA_KEYS = (
         {key_bits(keys), key_bits(keys.add(_key(f"Autograd{kind}")).add(_key("ADInplaceOrView")))}
         for kind in ("CPU", "CUDA")
         for keys in [torch.DispatchKeySet(_key(kind)).add(_key(f"Autocast{kind}"))]
     )
-    _EITHER_KEYS = _CPU_KEYS | _CUDA_KEYS
+    PLAIN_KEYS = _CPU_KEYS, _CPU_KEYS | _CUDA_KEYS  # for a call on the CPU, and for one on a GPU
 
 
 def is_eager(tensors: Sequence[Any], on_gpu: bool = False) -> bool:
@@ -40,24 +47,33 @@ def is_eager(tensors: Sequence[Any], on_gpu: bool = False) -> bool:
 
     Then the dispatcher, which costs more than a small kernel, would do nothing but call ours.
     """
-    if not HAS_SHORTCUT or torch.compiler.is_compiling():
+    if is_watched():
         return False
-    plain = _EITHER_KEYS if on_gpu else _CPU_KEYS
-    for tensor in tensors:
-        if isinstance(tensor, Tensor) and (
-            type(tensor) not in _PLAIN or key_bits(_keys(tensor)) not in plain
-        ):
-            return False
-    return (
-        _transform() is None
-        and not (_mode_count() or torch.jit.is_tracing() or _has_function_mode() or _is_profiling())
-        and forward_ad._current_level < 0
+    plain = PLAIN_KEYS[on_gpu]
+    return all(
+        type(tensor) in PLAIN_TYPES and key_bits(dispatch_keys(tensor)) in plain
+        for tensor in tensors
+        if isinstance(tensor, Tensor)
+    )
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a transform, a mode, a trace or a profiler may want to see a call."""
+    return bool(
+        not HAS_SHORTCUT
+        or torch.compiler.is_compiling()
+        or _transform() is not None
+        or _mode_count()
+        or torch.jit.is_tracing()
+        or _has_function_mode()
+        or _is_profiling()
+        or forward_ad._current_level >= 0
     )
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values can be read without disturbing a transform or a trace."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) not in _PLAIN:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) not in PLAIN_TYPES:
         return False
     return not (is_wrapped(tensor) or (_transform and _transform()) or dispatch_modes())
 

@@ -1,17 +1,23 @@
-"""Allocate a step's results and have the CPU or GPU kernels fill them."""
+"""Plan a pass for PyTorch's tensors, allocate its results, and run its program."""
 
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from subpixel.core import cache, first_use
+from subpixel import settings
+from subpixel.core import cache
+from subpixel.core.call import picker
 from subpixel.core.record import Like, Step
-from subpixel.cpu import memory, threads
-from subpixel.frameworks import kernels
+from subpixel.cpu import memory, program, threads
+from subpixel.frameworks.torch import internals
+from subpixel.frameworks.torch.internals import PLAIN_TYPES, dispatch_keys
 from subpixel.frameworks.torch.layout import empty, layouts
 from subpixel.frameworks.torch.private import find
+from subpixel.frameworks.torch.releases import key_bits
+from subpixel.gpu import program as gpu_program
 from subpixel.rules.hessian import Slots
 
 _LIBRARY = find("torch._C.__file__") or ""  # links to the OpenMP runtime that PyTorch uses
@@ -21,6 +27,41 @@ _SHARED = (
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()} | {
     torch.bfloat16: memory.BFLOAT16
 }
+
+
+def describe(point: Slots, plain_keys: Container[object] | None = None) -> list[object] | None:
+    """Return all that a pass depends on besides its step, for a cache's key.
+
+    With ``plain_keys``, return None if a tensor is of a subclass or has other dispatch keys than those.
+    """
+    count, records = torch.get_num_threads(), torch.is_grad_enabled()
+    threads.use_host(count, _LIBRARY)
+    state: list[object] = [settings.num_threads(count), torch.are_deterministic_algorithms_enabled()]
+    addresses: list[int] = []
+    for item in point:
+        if isinstance(item, Tensor):
+            if plain_keys and (
+                type(item) not in PLAIN_TYPES or key_bits(dispatch_keys(item)) not in plain_keys
+            ):
+                return None
+            addresses.append(address := item.data_ptr())
+            item = (
+                item.shape,
+                item.stride(),
+                item.dtype,
+                item.get_device(),
+                item.untyped_storage().nbytes() > 0,
+                records and item.requires_grad,
+                address % 16,
+                addresses.index(address),
+            )
+        state.append(item)
+    return state
+
+
+def describe_plain(point: Slots, on_gpu: bool) -> list[object] | None:
+    """Return `describe`'s answer if the call may skip the dispatcher, as for ``internals.is_eager``."""
+    return None if internals.is_watched() else describe(point, internals.PLAIN_KEYS[on_gpu])
 
 
 def allocate(step: Step, point: Slots) -> list[Any]:
@@ -35,108 +76,93 @@ def allocate(step: Step, point: Slots) -> list[Any]:
 
 
 def run(backend: str, step: Step, point: Slots) -> list[Any]:
-    if backend == "gpu":
-        replay = first_use.module("subpixel.frameworks.torch.replay")  # it imports Triton
-        return replay.run(step, point, _allocate_checked, _fill)
-    results = _allocate_checked(step, point)
-    _fill(backend, step, results, point)
-    return results
+    """Return the results of the "cpu" or the "gpu" kernels."""
+    key = backend, step, *(describe(point) or ())
+    found = (cache.get(key) or cache.put(key, prepare(backend, step, point)))(point)
+    return [found, *[None] * len(step.operator.operands)] if step.is_forward else found
 
 
-def _allocate_checked(step: Step, point: Slots) -> list[Any]:
+def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
+    """Plan a step. Return a function that gives its result, or its gradients, at any point like this one."""
     step.operator.check(point[1:], step.options, point[0])
-    return allocate(step, point)
+    tensors = {slot: item for slot, item in enumerate(point) if isinstance(item, Tensor)}
+    device = next(iter(tensors.values())).device
+    for slot, tensor in tensors.items():
+        _check_memory(
+            step.operator.operands[slot - 1].name if slot else "the incoming gradient", tensor, device
+        )
+    if backend == "cpu" and not all(tensor.is_cpu for tensor in tensors.values()):  # Sizes may lie anywhere.
+        on_host = prepare(backend, step, _on_host(point))
+        return lambda point: on_host(_on_host(point))
+
+    results = allocate(step, point)  # A result that is too large fails here, before it is planned.
+    arrays = [*map(tensors.get, range(len(point)))]
+    made: Any = (
+        _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
+    )
+    layouts = [(slot, x.shape, x.stride(), x.dtype) for slot, x in enumerate(results) if x is not None]
+    given, address, is_cpu, nothing = (
+        picker([*tensors]),
+        Tensor.data_ptr,
+        backend == "cpu",
+        [None] * len(point),
+    )
+
+    def forward(point: Slots) -> Tensor:
+        _, shape, strides, _ = layouts[0]
+        out = point[1].new_empty_strided(shape, strides)
+        made.run([address(out), *map(address, given(point))] if is_cpu else (out, *given(point)))
+        return out
+
+    def backward(point: Slots) -> list[Any]:
+        gradients: list[Any] = nothing[:]
+        tensors = []
+        for slot, shape, strides, dtype in layouts:
+            gradients[slot] = gradient = point[0].new_empty_strided(shape, strides, dtype=dtype)
+            tensors.append(gradient)
+        tensors += given(point)
+        made.run([*map(address, tensors)] if is_cpu else tensors)
+        return gradients
+
+    return cache.holding(forward if step.is_forward else backward, made)
 
 
-def prefers_host(step: Step, point: Slots) -> bool:
-    """Whether PyTorch's own kernel is the faster way to this forward pass and its gradients, on the CPU."""
-    if step.backend != "auto" or "host" not in step.operator.backends:
-        return False
-    is_faster = getattr(step.operator.module("host"), "is_faster", None)
-    if is_faster is None or not is_faster(*point[1:], step.options):
-        return False
+def _on_host(point: Slots) -> Slots:
+    return [item.cpu() if isinstance(item, Tensor) else item for item in point]
+
+
+def _check_memory(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError(f"{name} has no memory: its storage was freed, as FSDP does between uses")
+    if tensor.numel() and tensor.device != device and tensor.is_floating_point():
+        raise ValueError(f"{name} is on device {tensor.device}, expected {device}")
+
+
+def _for_cpu(step: Step, results: Slots, point: Slots) -> program.Program:
+    borrow_threads()
+    return program.planned(step, [*map(array, results)], [*map(array, point)])
+
+
+def _for_gpu(step: Step, results: Slots, point: Slots, device: torch.device) -> gpu_program.Program:
+    made = gpu_program.Program(device)
+    made.plan(step, results, point)
+    made.finish()
+    return made
+
+
+def has_threads_of_host(point: Slots) -> bool:
+    """Whether PyTorch's own kernel may take the call: it would use its own threads, and read freed memory."""
     borrow_threads()
     is_whole = all(tensor is None or tensor.untyped_storage().nbytes() for tensor in point)
     return is_whole and threads.count() == torch.get_num_threads()
-
-
-def eager(step: Step, point: Slots) -> Tensor:
-    """The result for plain CPU tensors. A call like an earlier one replays that call's program."""
-    tensors = [tensor for tensor in point if tensor is not None]
-    key, pointers = program_key(step, point), [t.data_ptr() for t in tensors]
-    if known := cache.get(key):
-        program, (shape, strides, size) = known
-        out = tensors[0].new_empty_strided(shape, strides)
-        memory.prefer_huge_pages(start := out.data_ptr(), size)
-        program.replay([start, *pointers])
-        return out
-    results = allocate(step, point)
-    out, done = results[0], _fill("cpu", step, results, point)
-    kernels.keep_program(key, done, [out.data_ptr(), *pointers], (out.shape, out.stride(), out.nbytes))
-    return out
-
-
-def eager_backward(step: Step, point: Slots) -> list[Any]:
-    """As `eager`, for the gradients."""
-    key, pointers = program_key(step, point), [item.data_ptr() for item in point if isinstance(item, Tensor)]
-    if known := cache.get(key):
-        programs, layouts = known
-        results = [like and point[0].new_empty_strided(like[0], like[1], dtype=like[2]) for like in layouts]
-        for result in results:
-            if result is not None:
-                pointers.append(result.data_ptr())
-                memory.prefer_huge_pages(pointers[-1], result.nbytes)
-        for program, picks in programs:
-            program.replay([pointers[pick] for pick in picks])
-        return results
-    results = _allocate_checked(step, point)
-    done = _fill("cpu", step, results, point)
-    pointers += [result.data_ptr() for result in results if result is not None]
-    if done and len(set(pointers)) == len(pointers) and all({*used} <= {*pointers} for _, used in done):
-        programs = [(program, [*map(pointers.index, used)]) for program, used in done]
-        cache.put(key, (programs, [None if x is None else (x.shape, x.stride(), x.dtype) for x in results]))
-    return results
-
-
-def program_key(step: Step, point: Slots) -> tuple[Any, ...]:
-    borrow_threads()
-    return kernels.program_key(
-        step, [layout_of(item) if isinstance(item, Tensor) else item for item in point]
-    )
-
-
-def layout_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes() > 0
 
 
 def borrow_threads() -> None:
     threads.use_host(torch.get_num_threads(), _LIBRARY)
 
 
-def _fill(backend: str, step: Step, results: Slots, point: Slots) -> Any:
-    tensors = [item if isinstance(item, Tensor) else None for item in point]
-    device = point[0 if point[0] is not None else 1].device
-    for slot, tensor in enumerate(tensors):
-        if tensor is None or not tensor.numel():
-            continue
-        name = step.operator.operands[slot - 1].name if slot else "the incoming gradient"
-        if not tensor.untyped_storage().nbytes():
-            raise RuntimeError(f"{name} has no memory: its storage was freed, as FSDP does between uses")
-        if tensor.device != device and tensor.is_floating_point():
-            raise ValueError(f"{name} is on device {tensor.device}, expected {device}")
-        if tensor.device != device and backend == "cpu":  # sizes, which may lie anywhere
-            tensors[slot] = tensor.cpu()
-    if backend == "gpu":
-        return kernels.fill(backend, step, results, [t if t is None else t.detach() for t in tensors])
-    borrow_threads()
-    for result in results:
-        if result is not None:
-            memory.prefer_huge_pages(result.data_ptr(), result.nbytes)
-    return kernels.fill(backend, step, [*map(array, results)], [*map(array, tensors)])
-
-
 def array(tensor: Tensor | None) -> Any:
-    """A NumPy view of a tensor that the caller keeps alive.
+    """Return a NumPy view of a tensor that the caller keeps alive.
 
     ``Tensor.numpy`` would forbid resizing its memory for good. A dtype that NumPy lacks becomes integers.
     """

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from subpixel import settings
-from subpixel.core import backends
+from subpixel.core import backends, cache
 from subpixel.core.record import OPERATORS, Operator, Role, Step
 from subpixel.frameworks.torch import (
     composite,
@@ -26,7 +26,6 @@ from subpixel.rules import batching
 from subpixel.rules.hessian import Host, Slots, put
 
 PINNED = "default"  # as a backend: "auto", whatever `subpixel.backend` says where the step runs
-_ON_CPU = ("auto", PINNED, "cpu")
 
 _LIBRARY = torch.library.Library("subpixel", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, releases.KEEPS_STRIDES)
@@ -34,19 +33,41 @@ _TAGS = (torch.Tag.pt2_compliant_tag, releases.KEEPS_STRIDES)
 
 def run(step: Step, point: Slots) -> list[Any]:
     """Any step, differentiably. One on plain tensors skips the dispatcher."""
-    operator = step.operator
-    if not step.is_forward and isinstance(point[1], Tensor) and operator.having(Role.SOURCE):
+    operator, is_forward = step.operator, step.wanted[0]
+    if not is_forward and operator.having(Role.SOURCE) and isinstance(point[1], Tensor):
         point = put(point, 1, derivatives.like(step, point[1]))
-    if (
-        step.backend == "cpu"
-        and not (step.is_forward or torch.is_grad_enabled())
-        and internals.is_eager(point)
+    if compute := eager(step, point):
+        return [compute(point), *[None] * len(operator.operands)] if is_forward else compute(point)
+    return schema.unpack_results(step, BINDINGS[operator.name][not is_forward].op(*schema.pack(step, point)))
+
+
+def eager(step: Step, point: Slots) -> Callable[[Slots], Any] | None:
+    """Return the function that gives a step's result, or its gradients, for plain tensors like these.
+
+    Return None if the call must go through the dispatcher.
+    """
+    if step.backend == "reference" or not (
+        state := launch.describe_plain(point, point[step.wanted[0]].is_cuda)
     ):
-        return launch.eager_backward(step, point)
-    binding = BINDINGS[operator.name][not step.is_forward]
-    if step.backend != "reference" and internals.is_eager(point, point[step.is_forward].is_cuda):
-        return schema.unpack_results(step, binding.direct(step, point))
-    return schema.unpack_results(step, binding.op(*schema.pack(step, point)))
+        return None
+    key = step, *state
+    return cache.get(key) or cache.put(key, _prepare(step, point))
+
+
+def _prepare(step: Step, point: Slots) -> Callable[[Slots], Any]:
+    backend = _choose(step, point, point[step.is_forward].device, is_eager=True)
+    if backend == "host" and step.is_forward:
+        return composite.by_host(step, point)
+    if backend not in ("cpu", "gpu"):
+        return lambda point: composite.run(backend, HOST, step, point)[0 if step.is_forward else slice(None)]
+    compute = launch.prepare(backend, step, point)
+    if not (
+        torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in point)
+    ):
+        return compute
+    settled = step._replace(backend="cpu" if backend == "cpu" else "triton")
+    recorder = BINDINGS[step.operator.name][not step.is_forward].recorder
+    return cache.holding(recorder.eager(settled, point, compute), compute)
 
 
 def _sum(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -70,29 +91,6 @@ class Binding:
         torch.library.register_fake(op, self._fake, lib=_LIBRARY)
         releases.register_vmap(op, self._vmap, lib=_LIBRARY)
         flops.register(getattr(torch.ops.subpixel, name), operator, forward)
-
-    def direct(self, step: Step, point: Slots) -> Any:
-        """What the operator returns, for plain tensors."""
-        first = point[self.forward]
-        is_on_cpu = first.is_cpu and step.backend in _ON_CPU and "cpu" in step.operator.backends
-        backend = "cpu" if is_on_cpu else _choose(step, point, first.device)
-        if backend == "cpu" and self.forward and launch.prefers_host(step, point):
-            return composite.by_host(step, point)
-        if backend not in ("cpu", "gpu"):
-            return schema.pack_results(step, composite.run(backend, HOST, step, point), first)
-
-        def compute() -> Any:
-            if self.forward and backend == "cpu":
-                return launch.eager(step, point)
-            results = (
-                launch.eager_backward(step, point) if backend == "cpu" else launch.run(backend, step, point)
-            )
-            return results[0] if self.forward else schema.pack_results(step, results, first)
-
-        if torch.is_grad_enabled() and True in [t.requires_grad for t in point if isinstance(t, Tensor)]:
-            settled = step._replace(backend="cpu" if backend == "cpu" else "triton")
-            return self.recorder.eager(settled, point, compute)
-        return compute()
 
     def _unpack(self, arguments: Sequence[Any]) -> tuple[Step, list[Any], str]:
         """The step with its backend settled, so that its derivatives use the same; and who computes."""
@@ -147,22 +145,16 @@ class Binding:
         return schema.pack_results(step, results, arguments[0]), places if len(places) > 1 else places[0]
 
 
-def _choose(step: Step, point: Slots, device: torch.device) -> str:
-    if step.is_forward and "host" in step.operator.backends and step.backend != "triton":
-        return _ask(step.operator, device, step.backend, point[1:], step.options)
-    return by_device(step.operator, device, step.backend)
-
-
-def _ask(
-    operator: Operator, device: torch.device, forced: str, operands: Any = None, options: Any = None
-) -> str:
+def _choose(step: Step, point: Slots, device: torch.device, is_eager: bool = False) -> str:
     why_not = functools.partial(triton_support.why_not, device)
+    has_host = step.is_forward and "host" in step.operator.backends
+    is_eager = is_eager and has_host and launch.has_threads_of_host(point)
+    operands = point[1:] if has_host else None
     return backends.choose(
-        backends.Request(operator, operands, options, "PyTorch", device.type, forced, why_not)
+        backends.Request(
+            step.operator, operands, step.options, "PyTorch", device.type, step.backend, why_not, is_eager
+        )
     )
-
-
-by_device = functools.cache(_ask)  # only PyTorch's own kernels ask about the operands
 
 
 def _looped(host: Host, step: Step, point: Slots, dims: Slots, size: int) -> tuple[list[Any], list[Any]]:

@@ -1,14 +1,15 @@
 """Multi-scale deformable attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from subpixel.core.annotations import ArrayT, NDArray
+from subpixel.core.record import Array
 from subpixel.ops import arguments as check
 from subpixel.ops.deform_attention.record import OPERATOR, DeformAttention, check_levels
 from subpixel.ops.public import deferred, public
 
 
-@public(reads_values=True)
+@public()
 def deform_attention(
     value: ArrayT | NDArray,
     spatial_shapes: ArrayT | NDArray | Sequence[Sequence[int]],
@@ -45,9 +46,7 @@ def deform_attention(
     shapes = check.integer_array(framework, "spatial_shapes", spatial_shapes)
     if shapes.ndim != 2 or shapes.shape[0] == 0 or shapes.shape[1] != 2:
         raise ValueError(f"spatial_shapes has shape {tuple(shapes.shape)}, expected (levels, 2)")
-    known = framework.values(shapes)
-    if known is not None and isinstance(value.shape[1], int):
-        check_levels(known.tolist(), value.shape[1])
+    _check_sizes(framework.values, value, None, None, shapes)
 
     axes = "N, queries, heads, levels, points"
     check.rank("sampling_locations", sampling_locations, 6, axes + ", 2")
@@ -56,4 +55,13 @@ def deform_attention(
     check.shape("sampling_locations", sampling_locations, expected, axes + ", 2")
     check.shape("attention_weights", attention_weights, expected[:-1], axes)
     operands = value, sampling_locations, attention_weights, shapes
-    return deferred(framework, OPERATOR, operands, DeformAttention())
+    check_values = _check_sizes if shapes is spatial_shapes else None  # A list is part of a call's key.
+    return deferred(framework, OPERATOR, operands, DeformAttention(), check_values=check_values)
+
+
+def _check_sizes(
+    values: Callable[[Array], Array | None], value: Array, locations: Array, weights: Array, shapes: Array
+) -> None:
+    known = values(shapes)
+    if known is not None and isinstance(value.shape[1], int):
+        check_levels(known.tolist(), value.shape[1])

@@ -9,10 +9,14 @@ from subpixel.core.borders import CLOSED
 from subpixel.cpu import deformable, views
 from subpixel.cpu.deformable.plan import Problem, Pyramid, extent
 from subpixel.cpu.deformable.records import Traits
+from subpixel.cpu.program import Program
 from subpixel.ops.deform_attention.record import check_levels
+
+Levels = tuple[tuple[int, int], ...]
 
 
 def forward(
+    program: Program,
     out: np.ndarray,
     value: np.ndarray,
     locations: np.ndarray,
@@ -21,11 +25,19 @@ def forward(
     options: Any,
     jet: bool = False,
 ) -> None:
-    problem, real, arrays = _problem(value, locations, weights, shapes, jet, slopes=jet)
-    deformable.forward(problem, real, out.swapaxes(1, 2), arrays, None)
+    arrays = _arrays(program, value, locations, weights)
+
+    def plan(branch: Program, levels: Levels) -> None:
+        problem = _problem(value, locations, deformable.mask_terms(weights, jet), levels, slopes=jet)
+        deformable.forward(
+            branch, problem, views.real_type(arrays, extent(problem)), out.swapaxes(1, 2), arrays, None
+        )
+
+    program.branch(_levels, shapes, plan)
 
 
 def backward(
+    program: Program,
     grads: Sequence[Any],
     grad: np.ndarray,
     value: np.ndarray,
@@ -35,31 +47,35 @@ def backward(
     options: Any,
     jet: bool = False,
 ) -> None:
-    problem, real, arrays = _problem(value, locations, weights, shapes, jet, slopes=True)
-    deformable.backward(problem, real, _arrays(*grads), grad.swapaxes(1, 2), arrays)
+    arrays, gradients = _arrays(program, value, locations, weights), _arrays(program, *grads)
+
+    def plan(branch: Program, levels: Levels) -> None:
+        problem = _problem(value, locations, deformable.mask_terms(weights, jet), levels, slopes=True)
+        real = views.real_type(arrays, extent(problem))
+        deformable.backward(branch, problem, real, gradients, grad.swapaxes(1, 2), arrays)
+
+    program.branch(_levels, shapes, plan)
 
 
-def _arrays(*arrays: np.ndarray | None) -> deformable.Arrays:
+def _levels(shapes: np.ndarray) -> Levels:
+    return tuple(map(tuple, shapes.tolist()))
+
+
+def _arrays(program: Program, *arrays: np.ndarray | None) -> deformable.Arrays:
     """Merge the axes from the heads on into channels, and put those before the pixels."""
     return deformable.Arrays(
         *[
-            None if array is None else array.reshape(*array.shape[:-inner], -1).swapaxes(-1, -2)
+            None if array is None else program.flat(array, -inner).swapaxes(-1, -2)
             for array, inner in zip(arrays, (2, 4, 3), strict=True)
         ]
     )
 
 
-def _problem(
-    value: np.ndarray, locations: np.ndarray, weights: np.ndarray, shapes: np.ndarray, jet: bool, slopes: bool
-) -> tuple[Problem, np.dtype, deformable.Arrays]:
+def _problem(value: np.ndarray, locations: np.ndarray, terms: int, levels: Levels, slopes: bool) -> Problem:
     images, length, heads, width = value.shape
-    levels = shapes.tolist()
     check_levels(levels, length)  # a traced call could not read them
-    taps = Pyramid(tuple(map(tuple, levels)), locations.shape[4])
-    arrays = _arrays(value, locations, weights)
-    problem = Problem(
-        Traits("sum", 4), images, heads * width, length, (1, locations.shape[1]), (0, 0), taps,
-        groups=heads, filters=heads * width, terms=deformable.mask_terms(weights, jet), x_first=True,
+    return Problem(
+        Traits("sum", 4), images, heads * width, length, (1, locations.shape[1]), (0, 0),
+        Pyramid(levels, locations.shape[4]), groups=heads, filters=heads * width, terms=terms, x_first=True,
         border=CLOSED.for_kernels(slopes),
     )  # fmt: skip
-    return problem, views.real_type(arrays, extent(problem)), arrays

@@ -45,7 +45,7 @@ def _describe(
     closed, count = CLOSED.for_kernels(slopes).includes_low, levels * points
     window = taps.Window(value.shape[1], queries, heads, count, count, closed, False)
     sampling = taps.describe(locations, weights, window, [taps.Axis(0, 0)] * 2, _arrange, jet)
-    return sampling._replace(shapes=tables.beside(value, shapes))
+    return sampling._replace(shapes=tables.on_device(shapes))
 
 
 def _arrange(tensor: Tensor, is_offset: bool) -> taps.Field:

@@ -27,7 +27,7 @@ def check_levels(shapes: Sequence[Sequence[int]], length: int) -> None:
     if any(h < 1 or w < 1 for h, w in shapes) or sum(h * w for h, w in shapes) != length:
         raise ValueError(
             f"spatial_shapes must be positive sizes whose areas add up to the {length} positions "
-            f"of value, got {list(shapes)}"
+            f"of value, got {[*map(list, shapes)]}"
         )
 
 

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import deformable, memory, views, work
+from subpixel.core.program import assign
+from subpixel.cpu import deformable, views
 from subpixel.cpu.deformable.plan import Problem, convolution
+from subpixel.cpu.program import Program
 from subpixel.ops.deform_conv.record import BORDERS, DeformConv
 
 _MOST_REPEATS = 8
 
 
 def forward(
+    program: Program,
     out: np.ndarray,
     input: np.ndarray,
     offset: np.ndarray,
@@ -22,16 +25,17 @@ def forward(
     bias: Any,
     options: DeformConv,
     jet: bool = False,
-) -> work.Done:
-    input, rank = _repeated(input, _multiplier(input, weight)), input.ndim - 2
-    arrays = deformable.flattened(input, offset, mask, weight, rank=rank)
+) -> None:
+    input, rank = _repeated(program, input, _multiplier(input, weight)), input.ndim - 2
+    arrays = deformable.flattened(program, input, offset, mask, weight, rank=rank)
     terms = deformable.mask_terms(mask, jet)
     problem, reach = _problem(input, offset, weight, terms, options, slopes=jet)
     real = views.real_type((*arrays, bias), reach)
-    return deformable.forward(problem, real, views.flat(out, rank), arrays, bias)
+    deformable.forward(program, problem, real, program.flat(out), arrays, bias)
 
 
 def backward(
+    program: Program,
     grads: Sequence[Any],
     grad: np.ndarray,
     input: np.ndarray,
@@ -40,21 +44,20 @@ def backward(
     weight: np.ndarray,
     options: DeformConv,
     jet: bool = False,
-) -> list[work.Done] | None:
+) -> None:
     multiplier, d_input = _multiplier(input, weight), grads[0]
-    input, rank = _repeated(input, multiplier), input.ndim - 2
-    arrays = deformable.flattened(input, offset, mask, weight, rank=rank)
+    input, rank = _repeated(program, input, multiplier), input.ndim - 2
+    arrays = deformable.flattened(program, input, offset, mask, weight, rank=rank)
     problem, reach = _problem(input, offset, weight, deformable.mask_terms(mask, jet), options, slopes=True)
-    real, destinations = views.real_type(arrays, reach), deformable.flattened(*grads, rank=rank)
+    real, destinations = views.real_type(arrays, reach), deformable.flattened(program, *grads, rank=rank)
     if multiplier == 1 or d_input is None:
-        return [deformable.backward(problem, real, destinations, views.flat(grad, rank), arrays)]
-    repeated = memory.empty(arrays.image.shape, real)
-    deformable.backward(problem, real, destinations._replace(image=repeated), views.flat(grad, rank), arrays)
-    views.sum_into(
-        destinations.image,
-        repeated.reshape(len(input), -1, multiplier, repeated.shape[2]).transpose(2, 0, 1, 3),
+        return deformable.backward(program, problem, real, destinations, program.flat(grad), arrays)
+    repeated = program.scratch(arrays.image.shape, real)
+    deformable.backward(
+        program, problem, real, destinations._replace(image=repeated), program.flat(grad), arrays
     )
-    return None
+    parts = repeated.reshape(len(input), -1, multiplier, repeated.shape[2]).transpose(2, 0, 1, 3)
+    program.call(views.sum_into, destinations.image, parts)
 
 
 def _multiplier(input: np.ndarray, weight: np.ndarray) -> int:
@@ -63,8 +66,13 @@ def _multiplier(input: np.ndarray, weight: np.ndarray) -> int:
     return multiplier if weight.shape[1] == 1 and multiplier <= _MOST_REPEATS else 1
 
 
-def _repeated(input: np.ndarray, multiplier: int) -> np.ndarray:
-    return input if multiplier == 1 else input.repeat(multiplier, 1)
+def _repeated(program: Program, input: np.ndarray, multiplier: int) -> np.ndarray:
+    if multiplier == 1:
+        return input
+    images, channels, *size = input.shape
+    repeated = program.scratch((images, channels, multiplier, *size), input.dtype)
+    program.call(assign, repeated, input[:, :, None])
+    return program.flat(repeated, 1, 2)
 
 
 def _problem(

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subpixel.gpu import buffers, gather, tape, taps
+from subpixel.core.program import ceil_div
+from subpixel.gpu import buffers, gather, program, taps
 from subpixel.gpu.copying import copy
 from subpixel.gpu.gather_kernels import Chunk
-from subpixel.gpu.plans import blocks
 from subpixel.gpu.scatter import Sink, accumulate
 from subpixel.ops.deform_conv.record import BORDERS, DeformConv
 
@@ -43,12 +43,12 @@ def forward(
     image = buffers.pack(call.runs(input), dtype)
     matrix = call.matrix(buffers.pack(call.by_tap(weight), dtype))
     biases = None if bias is None else buffers.contiguous(bias, dtype).view(call.groups, 1, -1)
-    space, result = call.space(image), call.by_pixel(out)
-    target = result if call.has_rows(result) else tape.scratch(out, result.shape, dtype)
+    space, result = call.space(), call.by_pixel(out)
+    target = result if call.has_rows(result) else program.scratch(result.shape, dtype)
     for chunk in call.chunks:
         columns = space[:, : chunk.images * chunk.pixels]
         gather.build(columns, image, call.sampling, chunk)
-        tape.do(_product, _rows(target, chunk), columns, matrix.mT, biases)
+        program.call(_product, _rows(target, chunk), columns, matrix.mT, biases)
     if target is not result:
         copy(result, target)
 
@@ -76,20 +76,20 @@ def backward(
     source = source if call.has_rows(source) else buffers.contiguous(source, dtype)
     spreads = d_image is not None or d_offset is not None or d_mask is not None
     matrix = call.matrix(buffers.pack(call.by_tap(weight), dtype)) if spreads else None
-    space, wide = call.space(image), buffers.sum_dtype(dtype)
+    space, wide = call.space(), buffers.sum_dtype(dtype)
 
     def run(sink: Sink) -> None:
         builds = d_weight is not None and not sink.second_pass
         for chunk in call.chunks:
             rows, columns = _rows(source, chunk), space[:, : chunk.images * chunk.pixels]
             if spreads:
-                tape.do(_product, columns, rows, matrix)
+                program.call(_product, columns, rows, matrix)
                 gather.consume(columns, image, sampling, chunk, sink, slopes, builds)
             else:
                 gather.build(columns, image, sampling, chunk)
             if builds:
                 step = _product if chunk is call.chunks[0] else _add_product
-                tape.do(step, call.matrix(total), rows.mT, columns)
+                program.call(step, call.matrix(total), rows.mT, columns)
 
     total: Any
     with contextlib.nullcontext() if d_weight is None else buffers.filled(d_weight, dtype, wide) as total:
@@ -135,10 +135,10 @@ class _Call:
         """(groups, a group's outputs, the width of its columns)."""
         return packed.view(self.groups, -1, self.width)
 
-    def space(self, image: Tensor) -> Tensor:
+    def space(self) -> Tensor:
         """For the columns of any chunk, viewed as (groups, pixels, width)."""
         shape = self.groups, self.chunks[0].images * self.chunks[0].pixels, self.width
-        return tape.scratch(image, shape, self.dtype, (self.width, self.groups * self.width, 1))
+        return program.scratch(shape, self.dtype, (self.width, self.groups * self.width, 1))
 
     def by_pixel(self, result: Tensor) -> Tensor:
         """(images, pixels, groups, a group's outputs)."""
@@ -152,9 +152,9 @@ class _Call:
 
 def _chunks(images: int, pixels: int, most: int) -> list[Chunk]:
     """Of about equal size, and up to about ``most`` pixels. The first is a largest."""
-    together = blocks(images, blocks(images, max(most // pixels, 1)))
-    span = blocks(pixels, blocks(pixels, most))
-    span = blocks(span, _ALIGNED) * _ALIGNED if span > 8 * _ALIGNED else span
+    together = ceil_div(images, ceil_div(images, max(most // pixels, 1)))
+    span = ceil_div(pixels, ceil_div(pixels, most))
+    span = ceil_div(span, _ALIGNED) * _ALIGNED if span > 8 * _ALIGNED else span
     return [
         Chunk(image, min(together, images - image), pixel, min(span, pixels - pixel))
         for image in range(0, images, together)

@@ -13,7 +13,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from subpixel.gpu import buffers, copying, plans, tape
+from subpixel.core.program import ceil_div
+from subpixel.gpu import buffers, copying, plans, program
 from subpixel.gpu.launch import NARROW, kernel, launch
 from subpixel.gpu.tables import upload
 from subpixel.gpu.tiles import rounded
@@ -57,13 +58,7 @@ class Pass(NamedTuple):
 def forward(out: Tensor, input: Tensor, options: Resize) -> None:
     tables = axis_taps(tuple(input.shape), options)
     if options.mode == "nearest":
-        _apply(
-            _bits(out),
-            _bits(input.resolve_conj().resolve_neg()),
-            _cheapest(tables, out),
-            out.dtype,
-            copy=True,
-        )
+        _apply(_bits(out), _bits(input), _cheapest(tables, out), out.dtype, copy=True)
     elif rounds_each_pass(options, input.dtype):
         _apply(out, input, pass_order(tables, options), input.dtype)
     else:
@@ -78,7 +73,7 @@ def backward(gradients: Sequence[Tensor], grad: Tensor, options: Resize) -> None
     (d_input,) = gradients
     tables = _cheapest([table.transposed for table in axis_taps(tuple(d_input.shape), options)], d_input)
     if grad.is_complex():
-        d_input, grad = torch.view_as_real(d_input), torch.view_as_real(grad.resolve_conj())
+        d_input, grad = torch.view_as_real(d_input), torch.view_as_real(grad)
     _apply(d_input, grad, tables, buffers.sum_dtype(grad.dtype))
 
 
@@ -114,20 +109,18 @@ def _apply(
     order = sorted(range(out.ndim), key=lambda axis: -out.stride()[axis])
     out, source = out.permute(order), buffers.contiguous(source.permute(order))
     weights = np.float64 if out.dtype == torch.float64 else np.float32
-    uploaded = upload(
-        (*tables, weights), lambda: [x for table in tables for x in _arrays(table, weights)], out
-    )
+    uploaded = upload((*tables, weights), lambda: [x for table in tables for x in _arrays(table, weights)])
     for number, table in enumerate(tables):
         axis = order.index(table.axis)
         shape = (*source.shape[:axis], table.m, *source.shape[axis + 1 :])
-        result = out if table is tables[-1] else tape.scratch(out, shape, out.dtype if copy else between)
+        result = out if table is tables[-1] else program.scratch(shape, out.dtype if copy else between)
         outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
         cuts_outer = inner < BLOCK.rows * BLOCK.channels and outer > 1
         parts = [
-            plans.blocks(n, BLOCK.channels if cut else 1)
+            ceil_div(n, BLOCK.channels if cut else 1)
             for n, cut in ((outer, cuts_outer), (inner, not cuts_outer))
         ]
-        plan = plans.Plan(plans.blocks(table.m * math.prod(parts), BLOCK.rows), BLOCK)
+        plan = plans.Plan(ceil_div(table.m * math.prod(parts), BLOCK.rows), BLOCK)
         starts, counts, index, weight = uploaded[4 * number : 4 * number + 4]
         taps = Table(starts, counts, index, weight, table.m if index.ndim == 2 else 1)
         launch(
@@ -156,7 +149,7 @@ def _arrays(table: AxisTaps, weights: Any) -> list[np.ndarray]:
 
 
 def _extrapolate(out: Tensor, table: AxisTaps, outside: np.ndarray, value: float) -> None:
-    (mask,) = upload((table, "outside"), lambda: [outside], out)
+    (mask,) = upload((table, "outside"), lambda: [outside])
     if out.is_floating_point() or out.is_complex() or out.dtype == torch.bool:
         fill = torch.tensor(value, dtype=torch.float64, device="cpu").to(out.dtype)
     else:
@@ -165,7 +158,7 @@ def _extrapolate(out: Tensor, table: AxisTaps, outside: np.ndarray, value: float
         fill = torch.tensor(min(max(whole, limits.min), limits.max), dtype=out.dtype, device="cpu")
     if not out.is_complex():  # `masked_fill_` lacks some dtypes
         out, fill = _bits(out), _bits(fill)
-    tape.do(Tensor.masked_fill_, out.movedim(table.axis, -1), mask, fill.item())
+    program.call(Tensor.masked_fill_, out.movedim(table.axis, -1), mask, fill.item())
 
 
 @kernel

@@ -11,7 +11,7 @@ from subpixel.ops.roi_align import checks
 from subpixel.ops.roi_align.record import IMAGES, VOLUMES
 
 
-@public(scripted="torchvision.ops:roi_align", reads_values=True)
+@public(scripted="torchvision.ops:roi_align")
 def roi_align(
     input: ArrayT | NDArray,
     boxes: ArrayT | NDArray | Sequence[Array],
@@ -65,10 +65,10 @@ def roi_align(
         input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
     )
     operands = checks.operands(framework, input, boxes, boxes_num, box_grad, mode)
-    return deferred(framework, IMAGES, operands, options, nhwc)
+    return deferred(framework, IMAGES, operands, options, nhwc, check_values=checks.indices)
 
 
-@public(reads_values=True)
+@public()
 def roi_align3d(
     input: ArrayT | NDArray,
     boxes: ArrayT | NDArray | Sequence[Array],
@@ -108,4 +108,4 @@ def roi_align3d(
         input, output_size, spatial_scale, sampling_ratio, aligned, mode, position_sensitive, nhwc
     )
     operands = checks.operands(framework, input, boxes, boxes_num, box_grad, mode)
-    return deferred(framework, VOLUMES, operands, options, nhwc)
+    return deferred(framework, VOLUMES, operands, options, nhwc, check_values=checks.indices)

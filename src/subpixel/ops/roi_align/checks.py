@@ -1,6 +1,7 @@
 """The argument checks of RoI Align, at either rank."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, get_args
 
 from subpixel.core.call import Adapter, Framework
@@ -61,7 +62,7 @@ def operands(
     rows = _box_rows(framework, input, boxes, boxes_num)
     if not check.flag("box_grad", box_grad):
         rows = framework.stop_gradient(rows)
-    _check_indices(framework.values(rows), input.shape[0])
+    indices(framework.values, input, rows)
     return input, rows, None, None if mode == "avg" else framework.stop_gradient(input)
 
 
@@ -109,7 +110,8 @@ def _rows(framework: Adapter, input: Array, name: str, array: Array, columns: in
     return framework.cast(array, "float64" if is_double else "float32")
 
 
-def _check_indices(rows: Array | None, images: int) -> None:
-    if rows is not None and isinstance(images, int) and not (valid := rows[:, 0] < images).all():
+def indices(values: Callable[[Array], Array | None], input: Array, boxes: Array, *others: object) -> None:
+    rows, images = values(boxes), input.shape[0]
+    if rows is not None and isinstance(images, int) and False in (valid := rows[:, 0] < images).tolist():
         box = int(valid.argmin())
         raise ValueError(f"boxes: box {box} has image index {rows[box, 0]:g}, expected one below {images}")

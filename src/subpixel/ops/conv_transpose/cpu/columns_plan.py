@@ -72,7 +72,7 @@ class Forward:
         (images, channels, pixels), weight = problem.input.shape, problem.weight
         step, channels = unaliased(channels), channels // problem.groups
         input = problem.program.take(images * pixels * step * real.itemsize)
-        problem.program.run(views.copying(problem.input, input, real, problem.threads, step=step))
+        problem.program.add(views.copying(problem.input, input, real, problem.threads, step=step))
         panel, products, turned, sums = map(own.take, self.sizes)
         in_place = weight.dtype == real and self.bundle * pixels <= _FEW
         depth = even(channels, _STREAMS if in_place else _DEPTH)
@@ -120,19 +120,14 @@ class Backward:
             program.take(problem.result.size * size),
             unpacked_plan.columns(program, problem.weight, self.total, real),
         )
-        program.run(views.copying(problem.result, grad, real, problem.threads))
+        program.add(views.copying(problem.result, grad, real, problem.threads))
         record: Any = Gathering(grad, problem.weight.shape[1], columns, 0)
         workers = views.workers(problem.threads, self.total * depth)
         tasks = images * problem.axes[0].n
         problem.launch("columns:gather", tasks, record, *problem.axes, private=depth * size, workers=workers)
         assert self.matrix is not None
         if problem.step is Pass.INPUT:
-            launch, table = unpacked_plan.multiplying(
-                problem.input, self.matrix, columns, views.ABSENT, real, problem.threads
-            )
-            program.plan.append(table)
-            program.run(launch)
-            return
+            return unpacked_plan.multiply(program, problem.input, self.matrix, columns, views.ABSENT, real)
         own = work.Private()
         record = Outer(
             views.view(problem.input, real), images, pixels, columns.address, columns.image // size,

@@ -100,7 +100,7 @@ class Plan:
             return
         bias = problem.bias
         if bias is None:
-            problem.program.plan.append(bias := np.zeros(channels, problem.real))
-        problem.program.run(views.copying(bias[None, :, None], weights, problem.real, 1))
-        problem.program.run(views.copying(by_tap, weights + step * size, problem.real, 1, step=step))
+            bias = problem.program.keep(np.zeros(channels, problem.real))
+        problem.program.add(views.copying(bias[None, :, None], weights, problem.real, 1))
+        problem.program.add(views.copying(by_tap, weights + step * size, problem.real, 1, step=step))
         problem.launch("depthwise:convolve", jobs, record, private=own.size)

@@ -153,7 +153,7 @@ class Plan:
         workers = views.workers(problem.threads, 2 * weight.size)
         if weight.dtype != problem.real:
             start, steps = problem.program.take(weight.size * size), [weight[0].size, 1, weight.shape[1]]
-            problem.program.run(views.copying(weight, start, problem.real, workers))
+            problem.program.add(views.copying(weight, start, problem.real, workers))
         source_step, target_step = steps[:2][:: 1 if self.forward else -1]
         channel, tap = np.divmod(order, weight.shape[2])
         places = problem.table(channel * source_step + tap * steps[2])

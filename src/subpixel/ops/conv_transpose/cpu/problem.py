@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from subpixel.cpu import isa, memory, views, work
+from subpixel.cpu import isa, views, work
+from subpixel.cpu.program import Program
 from subpixel.ops.conv_transpose.cpu.records import Axis
 
 MOST_BYTES = 8 << 20  # of a worker's private memory
@@ -21,7 +22,7 @@ class Pass(enum.Enum):
 class Problem(NamedTuple):
     """The arrays are a program's stand-ins with three axes. A gradient takes its array's place."""
 
-    program: work.Program
+    program: Program
     step: Pass
     real: np.dtype
     threads: int
@@ -48,12 +49,11 @@ class Problem(NamedTuple):
 
     def table(self, numbers: Any) -> int:
         """The address of integers that live as long as the program."""
-        self.program.plan.append(np.array(numbers, np.int64, order="C"))
-        return memory.address(self.program.plan[-1])
+        return self.program.table(np.array(numbers, np.int64, order="C"))
 
     def launch(self, name: str, tasks: int, *records: Any, **options: int) -> None:
         options = {"workers": self.workers} | options
-        self.program.run(work.prepare(f"{__package__}.{name}", self.real, tasks, records, **options))
+        self.program.add(work.prepare(f"{__package__}.{name}", self.real, tasks, records, **options))
 
     def teams(self, jobs: int, parts: int = 1) -> int:
         """How many sums of the weight's gradient to keep apart."""
@@ -63,7 +63,7 @@ class Problem(NamedTuple):
 
     def add_up(self, out: np.ndarray, start: int, teams: int, step: int = 0) -> None:
         """Write the sum of each team's reals, which have the axes of ``out``, with ``step`` for the last."""
-        self.program.run(views.summing(out, start, self.real, teams, step or out.shape[2], self.threads))
+        self.program.add(views.summing(out, start, self.real, teams, step or out.shape[2], self.threads))
 
 
 def is_planar(array: np.ndarray) -> bool:

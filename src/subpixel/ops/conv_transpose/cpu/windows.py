@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import deformable, memory, threads, views, work
+from subpixel.cpu import deformable, memory, threads, views
 from subpixel.cpu.deformable.plan import Problem, convolution
+from subpixel.cpu.program import Program
 from subpixel.ops.conv_transpose.cpu import problem as call
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
@@ -30,32 +31,48 @@ def cost(problem: call.Problem) -> float:
 
 
 def forward(
-    out: np.ndarray, input: np.ndarray, weight: np.ndarray, bias: Any, options: ConvTranspose
+    program: Program,
+    out: np.ndarray,
+    input: np.ndarray,
+    weight: np.ndarray,
+    bias: Any,
+    options: ConvTranspose,
 ) -> None:
     problem, reach = _adjoint(out, input, weight, options)
     real = views.real_type((input, weight, bias), reach)
-    arrays = deformable.Arrays(weight=views.flat(weight))
-    deformable.backward(problem, real, deformable.flattened(out), views.flat(input), arrays, bias)
+    arrays = deformable.Arrays(weight=program.flat(weight))
+    deformable.backward(
+        program, problem, real, deformable.flattened(program, out), program.flat(input), arrays, bias
+    )
 
 
 def backward(
-    grads: Sequence[Any], grad: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose
+    program: Program,
+    grads: Sequence[Any],
+    grad: np.ndarray,
+    input: np.ndarray,
+    weight: np.ndarray,
+    options: ConvTranspose,
 ) -> None:
     """Both gradients read ``grad`` channels-last. If it has to be transposed, that is done piece by piece."""
     (d_input, d_weight), (_, reach) = grads, _adjoint(grad, input, weight, options)
     real = views.real_type((input, weight), reach)
     pieces = list(_pieces(grad, input, weight, options, real))
     if len(pieces) == 1:
-        return _backward(d_input, d_weight, grad, input, weight, options, real)
-    total, part = (None, None) if d_weight is None else memory.empty((2, *weight.shape), real)
+        return _backward(program, d_input, d_weight, grad, input, weight, options, real)
+    total, part = (None, None) if d_weight is None else program.scratch((2, *weight.shape), real)
     for number, (inputs, results, cropped) in enumerate(pieces):
         destinations = None if d_input is None else d_input[inputs], part if number else total
-        _backward(*destinations, grad[results], input[inputs], weight, cropped, real)
+        _backward(program, *destinations, grad[results], input[inputs], weight, cropped, real)
         if number and total is not None:
-            with np.errstate(all="ignore"):
-                total += part
+            program.call(_accumulate, total, part)
     if total is not None:
-        views.sum_into(views.flat(d_weight), views.flat(total)[None])
+        program.call(views.sum_into, program.flat(d_weight), program.flat(total)[None])
+
+
+@np.errstate(all="ignore")
+def _accumulate(total: np.ndarray, part: np.ndarray | None) -> None:
+    total += part
 
 
 def _pieces(
@@ -78,6 +95,7 @@ def _pieces(
 
 
 def _backward(
+    program: Program,
     d_input: np.ndarray | None,
     d_weight: np.ndarray | None,
     grad: np.ndarray,
@@ -87,19 +105,19 @@ def _backward(
     real: np.dtype,
 ) -> None:
     problem, _ = _adjoint(grad, input, weight, options)
-    arrays = deformable.flattened(grad, None, None, weight)
-    with memory.scratch() as scratch:
+    with program.section():
+        arrays = deformable.flattened(program, grad, None, None, weight)
         if not views.is_usable(arrays.image, real):
             images, channels, pixels = arrays.image.shape
-            staged = scratch.array((images, pixels, channels), real)
-            work.run(views.copying(arrays.image, memory.address(staged), real, threads.count()))
+            staged = program.scratch((images, pixels, channels), real)
+            program.add(views.copying(arrays.image, memory.address(staged), real, threads.count()))
             arrays = arrays._replace(image=staged.transpose(0, 2, 1))
         if d_input is not None:
-            deformable.forward(problem, real, views.flat(d_input), arrays, None)
+            with program.section():
+                deformable.forward(program, problem, real, program.flat(d_input), arrays, None)
         if d_weight is not None:
-            deformable.backward(
-                problem, real, deformable.Arrays(weight=views.flat(d_weight)), views.flat(input), arrays
-            )
+            gradients = deformable.Arrays(weight=program.flat(d_weight))
+            deformable.backward(program, problem, real, gradients, program.flat(input), arrays)
 
 
 def _adjoint(

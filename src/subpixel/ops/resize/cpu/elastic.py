@@ -10,6 +10,7 @@ from subpixel.core import cache
 from subpixel.core.cache import cached
 from subpixel.core.layout import is_channels_last
 from subpixel.cpu import memory, views, work
+from subpixel.cpu.program import Program
 from subpixel.ops.resize.axes import resized_axes
 from subpixel.ops.resize.cpu import picture_plan
 from subpixel.ops.resize.cpu.picture_plan import Lengths, Place, Roles
@@ -69,7 +70,7 @@ class Elastic:
         (self.pictures, self.channels), self.radius = roles.counts(shape), options.radius
         self.rounds = rounds_each_pass(options, dtype)
 
-    def program(self, shape: list[int], strides: list[int], address: int) -> tuple[work.Program, Any] | None:
+    def program(self, shape: list[int], strides: list[int], address: int) -> tuple[Program, Any] | None:
         """With its arguments after the result's address."""
         roles, size, new = self.roles, self.size, shape[:]
         height, width = shape[roles.down], shape[roles.across]
@@ -106,8 +107,8 @@ class Elastic:
     def _width(self, n: int, m: int) -> int:
         return 2 * math.ceil(self.radius * (n / m if n > m and self.options.antialias else 1))
 
-    def _blending(self, shape: Sequence[int]) -> work.Program:
-        made, axes = work.Program(), {axis.axis: axis for axis in resized_axes(shape, self.options)}
+    def _blending(self, shape: Sequence[int]) -> Program:
+        made, axes = Program(), {axis.axis: axis for axis in resized_axes(shape, self.options)}
         out, source = (
             self.out._replace(address=made.number()),
             Place(made.number(), made.number(), made.number(), 0),
@@ -141,9 +142,9 @@ def _picks(elastic: Elastic, axis: int, length: int) -> tuple[np.ndarray, int]:
 
 
 @cached
-def _picking(elastic: Elastic) -> work.Program:
+def _picking(elastic: Elastic) -> Program:
     made, (height, width) = (
-        work.Program(),
+        Program(),
         (elastic.shape[elastic.roles.down], elastic.shape[elastic.roles.across]),
     )
     target, source, picture, row, rows, columns, roomy = (made.number() for _ in range(7))
@@ -155,5 +156,5 @@ def _picking(elastic: Elastic) -> work.Program:
         views.workers(elastic.threads, total * width * max(item // 8, 2)),
         f"{__package__}.pick:pick",
     )
-    made.run(work.prepare(name, views.FLOAT32, -(-total // record.band), (record,), workers=workers))
+    made.add(work.prepare(name, views.FLOAT32, -(-total // record.band), (record,), workers=workers))
     return made

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.resize.axes import Axis
 from subpixel.ops.resize.cpu.records import Filter, Line, Stream
@@ -28,7 +27,6 @@ _COPIED = 1 << 18  # values that nearest copies at once
 _FINEST = 1 << 61  # the largest denominator
 
 
-@cached
 def is_needed(shape: tuple[int, ...], options: Resize) -> bool:
     """Whether an axis that changes is long."""
     return any(

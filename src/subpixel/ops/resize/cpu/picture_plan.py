@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from subpixel.core.cache import cached
-from subpixel.cpu import isa, memory, views, work
+from subpixel.cpu import isa, memory, threads, views, work
+from subpixel.cpu.program import Program
 from subpixel.ops.resize.axes import HALF, Axis
 from subpixel.ops.resize.cpu import long_axes
 from subpixel.ops.resize.cpu.records import Band, Blend, Filter, Frame, Line, Tables, Traits
@@ -102,32 +102,30 @@ def windows(width: int, step: Any, channels: int) -> int:
     return count if channels == 1 and lanes >= 8 and count <= 3 and count * width <= 12 else 0
 
 
-@cached
-def program(options: Resize, threads: int, target: Any, source: Any) -> work.Program | None:
-    """For arrays with these (shape, strides, dtype); None if other kernels serve them better."""
-    shape, strides, dtype = source
+def plan(program: Program, target: np.ndarray, source: np.ndarray, options: Resize) -> bool:
+    """Return False, and plan nothing, if other kernels serve these arrays better."""
+    shape, strides, dtype = source.shape, source.strides, source.dtype
     if not takes(options, dtype.itemsize) or not 0 < len(changing := changing_axes(shape, options)) <= 2:
-        return None
+        return False
     axes = {axis.axis: axis for axis in changing}
     if not (roles := Roles.of(shape, strides, [*axes])):
-        return None
+        return False
     rows, columns = axes.get(roles.down) or _identity(roles.down, shape[roles.down]), axes[roles.across]
     (pictures, channels), size = roles.counts(shape), dtype.itemsize
     lines = [(axis.n, axis.m, filter_width(axis, options)) for axis in (rows, columns)]
-    made = work.Program()
-    out, input = (roles.place(memory.address(made.array(*x)), x[0], x[1], size) for x in (target, source))
+    out, input = (roles.place(memory.address(x), x.shape, x.strides, size) for x in (target, source))
     if not (out and input) or input.channel or not pays(lines[0], lines[1], pictures, channels, size):
-        return None
+        return False
 
     traits = Traits(views.stored_name(dtype), channels, keeps_flat(options, size, changing))
-    planner = Planner(made, shape, options, threads, pictures, traits, size)
+    planner = Planner(program, shape, options, threads.count(), pictures, traits, size)
     if planner.rounds and len(axes) == 2 and pass_order(changing, options)[0] is rows:
         row = columns.n * channels * size
-        between = Place(made.take(pictures * rows.m * row), rows.m * row, row, 0)
+        between = Place(program.take(pictures * rows.m * row), rows.m * row, row, 0)
         planner.add(between, input, rows, _identity(columns.axis, columns.n))
         input, rows = between, _identity(rows.axis, rows.m)
     planner.add(out, input, rows, columns)
-    return made
+    return True
 
 
 def _identity(axis: int, length: int) -> Axis:
@@ -146,7 +144,7 @@ class Lengths(NamedTuple):
 class Planner:
     def __init__(
         self,
-        program: work.Program,
+        program: Program,
         shape: Sequence[int],
         options: Resize,
         threads: int,
@@ -157,7 +155,6 @@ class Planner:
         self.program, self.shape, self.options, self.threads = program, shape, options, threads
         self.pictures, self.traits, self.size = pictures, traits, size
         self.rounds, self.lanes = rounds_each_pass(options, traits.stored), isa.current().lanes(4)
-        program.plan = []
 
     def add(self, target: Place, source: Place, rows: Axis, columns: Axis) -> None:
         """Add a launch, whose tables are built now."""
@@ -192,7 +189,7 @@ class Planner:
         records = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, tables
         name, private = f"{__package__}.picture_tables:tabulate", 8 * (3 + max(down.width, across.width))
         launch = work.prepare(name, views.FLOAT32, 1, records, workers=1, private=private)
-        self.program.run(launch) if is_elastic else work.run(launch)
+        self.program.add(launch) if is_elastic else work.run(launch)
 
         slack = (count * lanes if count else 4 * steps) * size + 16
         line, ring = blocks * lanes * channels | 16, 1 << (by_row.taps + 3).bit_length()
@@ -212,11 +209,10 @@ class Planner:
         frame = Frame._make([*fields, self.rounds, bands, own.take(width * self.traits.channels * self.size)])
         options: dict[str, Any] = {"workers": workers, "private": own.size, "traits": self.traits}
         name, tasks = f"{__package__}.pictures:{name}", self.pictures * bands
-        self.program.run(work.prepare(name, views.FLOAT32, tasks, (frame, *records), **options))
+        self.program.add(work.prepare(name, views.FLOAT32, tasks, (frame, *records), **options))
 
     def _keep(self, size: int) -> int:
-        self.program.plan.append(memory.empty((-(-size // 8),), np.int64))
-        return memory.address(self.program.plan[-1])
+        return self.program.table(memory.empty((-(-size // 8),), np.int64))
 
     def _halves(self, axis: Axis) -> bool:
         options = self.options
@@ -225,7 +221,7 @@ class Planner:
 
     def _line(self, axis: Axis, take: Any) -> tuple[Line, Band]:
         """The band is filled here for the filters whose width is only a loose bound on their taps."""
-        self.program.plan.append(numbers := np.zeros(3))
+        numbers = self.program.keep(np.zeros(3))
         line, floor, part = long_axes.line_of(axis, self.options, numbers)
         if line.filter not in (Filter.TOUCHED, Filter.LINEAR, Filter.CUBIC, Filter.LANCZOS):
             line = line._replace(width=0)
@@ -242,8 +238,7 @@ class Planner:
         firsts, weights = np.minimum(firsts, axis.n - taps), np.zeros((axis.m, taps), np.float32)
         outputs = np.repeat(np.arange(axis.m), np.diff(known.starts))
         weights[outputs, known.index - firsts[outputs]] = known.weight
-        self.program.plan += firsts, weights
-        return line, Band(0, 0, False, taps, memory.address(firsts), memory.address(weights))
+        return line, Band(0, 0, False, taps, self.program.table(firsts), self.program.table(weights))
 
 
 def reach(source: Place, pictures: int, height: int) -> int:

@@ -1,4 +1,4 @@
-"""Plan and run RoI Align."""
+"""Plan RoI Align as two launches: one sorts the boxes into jobs, and the other pools them."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from subpixel.core.cache import cached
+from subpixel.core.program import ceil_div
 from subpixel.cpu import memory, threads, views, work
+from subpixel.cpu.program import Program
 from subpixel.ops.roi_align.cpu.records import Boxes, Buffers, Mode, Pooling, Sorting, Tasks
 from subpixel.ops.roi_align.record import RoIAlign, parts
 
@@ -17,25 +18,76 @@ _TILE_BYTES = 64 << 10
 _BAND_CHANNELS = 16
 
 
+class _Problem(NamedTuple):
+    """One pass. An image is a volume of one plane."""
+
+    options: RoIAlign
+    backward: bool
+    image: np.ndarray  # the input or its gradient, as (image, channel, pixel)
+    pooled: np.ndarray  # the result or its gradient, as (box, channel, bin)
+    boxes: np.ndarray
+    jet: np.ndarray | None
+    selector: np.ndarray | None
+    lengths: tuple[int, ...]
+    real: np.dtype
+    in_place: bool  # whether the kernel reads or adds to the image where it lies
+    selects_itself: bool
+
+    @property
+    def has_slab(self) -> bool:
+        """Whether a task copies its part of the image, with the channels last."""
+        return not (self.in_place or self.selects_itself)
+
+    @property
+    def slabs(self) -> int:
+        return self.has_slab + (self.selector is not None)
+
+    @property
+    def by_lines(self) -> bool:
+        """Whether a volume is averaged over z and y into a line, and then along that line."""
+        return len(self.lengths) == 3 and self.selector is None
+
+    @property
+    def tile_bins(self) -> int:
+        return 1 if self.options.position_sensitive else math.prod(self.options.output_size[-2:])
+
+
+class _Schedule(NamedTuple):
+    workers: int
+    block: int  # the channels of a task,
+    band: int  # and its planes
+    pixels: int  # of a slab
+    blocks: int
+    bands: int
+    pieces: int  # into which each image's boxes are cut
+
+
 def forward(
-    out: np.ndarray, input: np.ndarray, boxes: np.ndarray, jet: Any, selector: Any, options: RoIAlign
-) -> work.Done | None:
-    return _pool(input, out, boxes, jet, selector, options, False)
+    program: Program,
+    out: np.ndarray,
+    input: np.ndarray,
+    boxes: np.ndarray,
+    jet: Any,
+    selector: Any,
+    options: RoIAlign,
+) -> None:
+    _pool(program, input, out, boxes, jet, selector, options, backward=False)
 
 
 def backward(
+    program: Program,
     grads: Sequence[np.ndarray],
     grad: np.ndarray,
     boxes: np.ndarray,
     jet: Any,
     selector: Any,
     options: RoIAlign,
-) -> list[work.Done] | None:
-    done = _pool(grads[0], grad, boxes, jet, selector, options, True)
-    return [done] if done else None
+) -> None:
+    _pool(program, grads[0], grad, boxes, jet, selector, options, backward=True)
 
 
 def _pool(
+    program: Program,
     image: np.ndarray,
     pooled: np.ndarray,
     boxes: np.ndarray,
@@ -43,74 +95,107 @@ def _pool(
     selector: np.ndarray | None,
     options: RoIAlign,
     backward: bool,
-) -> work.Done | None:
-    lengths, rank, real = image.shape[2:], image.ndim - 2, views.real_type((image, pooled))
+) -> None:
+    lengths, real, flat = image.shape[2:], views.real_type((image, pooled)), program.flat(image)
+    problem = _Problem(
+        options=options._replace(output_size=pooled.shape[2:]),
+        backward=backward,
+        image=flat,
+        pooled=program.flat(pooled),
+        boxes=boxes if boxes.dtype in (views.FLOAT32, views.FLOAT64) else program.dense(boxes, views.FLOAT64),
+        jet=None if jet is None else program.dense(jet, views.FLOAT64),
+        selector=None if selector is None else flat if selector is image else program.flat(selector),
+        lengths=lengths,
+        real=real,
+        in_place=views.is_usable(flat, real) and not options.position_sensitive,
+        selects_itself=not backward and jet is None and selector is image,
+    )
     narrow = views.real_type((image, boxes), max(lengths)) == views.FLOAT32
-    selects_itself = not backward and jet is None and _is_same(selector, image)
-    arrays = (
-        views.flat(pooled, rank),
-        image := views.flat(image, rank),
-        boxes := boxes if boxes.dtype == views.FLOAT32 else np.asarray(boxes, np.float64),
-        None if jet is None else np.ascontiguousarray(jet, np.float64),
-        None if selector is None else views.flat(selector, rank),
-    )
-    in_place = views.is_usable(image, real) and not options.position_sensitive
-    has_halo = rank == 3 and selector is None and not (in_place or backward)
-    halo = _halo(boxes, options, lengths[0]) if has_halo else 0
-    options = options._replace(output_size=pooled.shape[2:])
-    problem = _Problem(options, lengths, real, backward, narrow, in_place, selects_itself, halo)
-    layouts = tuple([None if x is None else (x.shape, x.strides, x.dtype) for x in arrays])
-    done = _program(problem, threads.count(), layouts).apply([x for x in arrays if x is not None])
-    return None if has_halo or selects_itself else done  # other boxes or arrays may need another plan
-
-
-class _Problem(NamedTuple):
-    options: RoIAlign
-    lengths: tuple[int, ...]
-    real: np.dtype
-    backward: bool
-    narrow: bool
-    in_place: bool
-    selects_itself: bool
-    halo: int
-
-
-@cached
-def _program(problem: _Problem, count: int, layouts: tuple[Any, ...]) -> work.Program:
-    options, lengths, real, backward, narrow, in_place, selects_itself, halo = problem
-    program, bins = work.Program(), options.output_size
-    pooled, image, boxes, jet, selector = (layout and program.array(*layout) for layout in layouts)
-    images, channels, ratio = len(image), pooled.shape[1], options.sampling_ratio
-    rank, (depth, height, width), (bins_z, bins_y, bins_x) = len(bins), [1, *lengths][-3:], [1, *bins][-3:]
-    sensitive_bins, size = parts(options), real.itemsize
-    tile_bins = 1 if options.position_sensitive else bins_y * bins_x
-
-    has_slab = not (in_place or selects_itself)
-    effort = pooled.size // channels * (3 * channels + 60) + (backward or has_slab) * image.size // 4
-    workers = views.workers(count, effort)
-    slabs, by_lines = has_slab + (selector is not None), rank == 3 and selector is None
-    jobs, plane_bytes, band = images * sensitive_bins, slabs * height * width * size, depth
-    if by_lines:  # lines are quickest when a task has all the channels that lie together
-        block = channels if in_place else min(channels, _BAND_CHANNELS)
-        if slabs or backward:
-            band = _band(depth, halo, block * plane_bytes, -(-workers // (jobs * -(-channels // block))))
+    if problem.by_lines and not (problem.in_place or backward):
+        program.branch(
+            lambda boxes: _halo(boxes, options, lengths[0]),
+            problem.boxes,
+            lambda branch, halo: _launch(branch, problem, narrow, halo),
+        )
     else:
-        block = _block(channels, jobs, depth * plane_bytes, tile_bins * size, workers)
-        if not slabs and not backward:  # no slab ties a task to few channels
-            block = min(channels, max(block, _TILE_BYTES // (tile_bins * size) // 64 * 64))
-    # Each worker has slabs of its own, which for few channels are as large as the map.
-    pixels, line = min(band + halo, depth) * height * width, by_lines * width
-    room, own_bytes = (
-        3 * image.nbytes // 2 + workers * _THREAD_BYTES,
-        (slabs * pixels + line + by_lines * tile_bins) * size,
+        _launch(program, problem, narrow, 0)
+
+
+def _launch(program: Program, problem: _Problem, narrow: bool, halo: int) -> None:
+    """With ``narrow``, coordinates are rounded as in float32."""
+    options, real, backward, own = problem.options, problem.real, problem.backward, work.Private()
+    depth, height, width = [1, *problem.lengths][-3:]
+    bins_z, bins_y, bins_x = [1, *options.output_size][-3:]
+    schedule = _schedule(problem, halo)
+    sorting = _sort(program, problem, schedule)
+    placed = Boxes(
+        rank=len(problem.lengths),
+        bins_z=bins_z,
+        bins_y=bins_y,
+        bins_x=bins_x,
+        ratio=options.sampling_ratio,
+        aligned=options.aligned,
+        narrow=narrow,
+        scale=sorting.scale,
+        rows=sorting.rows,
+        jets=0 if problem.jet is None else memory.address(problem.jet),
+        has_jets=problem.jet is not None,
     )
-    if own_bytes:
-        block = max(min(block, room // own_bytes), 1)
-        workers = max(min(workers, room // (own_bytes * block)), 1)
-    blocks, bands = -(-channels // block) * sensitive_bins, -(-depth // band)
+    reach = halo if problem.slabs else depth * (not backward)
+    record = Pooling(
+        backward=backward,
+        mode=Mode[options.mode.upper()],
+        image=views.view(problem.image, real, backward),
+        in_place=problem.in_place,
+        selector=views.view(problem.selector, real),
+        selects_itself=problem.selects_itself,
+        pooled=views.view(problem.pooled, real, not backward),
+        sensitive=options.position_sensitive,
+        channels=problem.pooled.shape[1],
+        depth=depth,
+        height=height,
+        width=width,
+        boxes=placed,
+        tasks=Tasks(sorting.order, sorting.jobs, schedule.block, schedule.band, reach),
+        own=_buffers(problem, schedule, own),
+    )
+    # Two more jobs fill the results of the boxes that give zeros, and of those that give NaN.
+    tasks = (sorting.images * schedule.pieces * schedule.bands + 2 * (not backward)) * schedule.blocks
+    name = f"{__package__}.kernels:pool"
+    program.add(work.prepare(name, real, tasks, (record,), workers=schedule.workers, private=own.size))
+
+
+def _schedule(problem: _Problem, halo: int) -> _Schedule:
+    image, pooled, slabs, backward = problem.image, problem.pooled, problem.slabs, problem.backward
+    (depth, height, width), size = [1, *problem.lengths][-3:], problem.real.itemsize
+    channels, sensitive_bins, tile_bytes = pooled.shape[1], parts(problem.options), problem.tile_bins * size
+    effort = pooled.size // channels * (3 * channels + 60) + (backward or problem.has_slab) * image.size // 4
+    workers = views.workers(threads.count(), effort)
+    jobs, plane_bytes, band = len(image) * sensitive_bins, slabs * height * width * size, depth
+    if problem.by_lines:  # Lines are quickest when a task has all the channels that lie together.
+        block = channels if problem.in_place else min(channels, _BAND_CHANNELS)
+        if slabs or backward:
+            band = _band(
+                depth, halo, block * plane_bytes, ceil_div(workers, jobs * ceil_div(channels, block))
+            )
+    else:
+        block = _block(channels, jobs, depth * plane_bytes, tile_bytes, workers)
+        if not slabs and not backward:  # No slab ties a task to few channels.
+            block = min(channels, max(block, _TILE_BYTES // tile_bytes // 64 * 64))
+
+    # Each worker has slabs of its own, which for few channels are as large as the map.
+    pixels, room = min(band + halo, depth) * height * width, 3 * image.nbytes // 2 + workers * _THREAD_BYTES
+    if channel_bytes := slabs * pixels * size + problem.by_lines * (width * size + tile_bytes):
+        block = max(min(block, room // channel_bytes), 1)
+        workers = max(min(workers, room // (channel_bytes * block)), 1)
+    blocks, bands = ceil_div(channels, block) * sensitive_bins, ceil_div(depth, band)
     # Tasks that share a band each read it into their own slab, so split only to keep threads busy.
-    pieces = 1 if backward else -(-workers * (1 if slabs else 8) // (blocks * images * bands))
-    jobs, program.plan = images * pieces * bands, np.array([options.spatial_scale], np.float64)
+    pieces = 1 if backward else ceil_div(workers * (1 if slabs else 8), blocks * len(image) * bands)
+    return _Schedule(workers, block, band, pixels, blocks, bands, pieces)
+
+
+def _sort(program: Program, problem: _Problem, schedule: _Schedule) -> Sorting:
+    boxes, images = problem.boxes, len(problem.image)
     sorting = Sorting(
         singles=memory.address(boxes),
         doubles=memory.address(boxes),
@@ -118,82 +203,45 @@ def _program(problem: _Problem, count: int, layouts: tuple[Any, ...]) -> work.Pr
         box_step=boxes.strides[0] // boxes.itemsize,
         column_step=boxes.strides[1] // boxes.itemsize,
         boxes=len(boxes),
-        rank=rank,
-        scale=memory.address(program.plan),
+        rank=len(problem.lengths),
+        scale=program.table(np.array([problem.options.spatial_scale], np.float64)),
         images=images,
-        pixels=depth * height * width,
-        pieces=pieces,
-        bands=bands,
-        band=band,
+        pixels=problem.image.shape[2],
+        pieces=schedule.pieces,
+        bands=schedule.bands,
+        band=schedule.band,
         ends=program.take(8 * (images + 3)),
         rows=program.take(8 * boxes.size),
         order=program.take(8 * len(boxes)),
-        jobs=program.take(40 * (jobs + 2)),
+        jobs=program.take(40 * (images * schedule.pieces * schedule.bands + 2)),
     )
-    program.run(work.prepare(f"{__package__}.sorting:sort", views.FLOAT32, 1, (sorting,), workers=1))
+    program.add(work.prepare(f"{__package__}.sorting:sort", views.FLOAT32, 1, (sorting,), workers=1))
+    return sorting
 
+
+def _buffers(problem: _Problem, schedule: _Schedule, own: work.Private) -> Buffers:
+    bins, ratio, size = problem.options.output_size, problem.options.sampling_ratio, problem.real.itemsize
+    rank, line, block_bytes = len(bins), problem.by_lines * problem.lengths[-1], schedule.block * size
     # Adaptive samples are over half a pixel apart, or alone in their bin.
-    capacity = 2 * (max(bins) * ratio if ratio else 2 * max(lengths) + 10 * max(bins) + 8)
-    own = work.Private()
-    placed = Boxes(
-        rank=rank,
-        bins_z=bins_z,
-        bins_y=bins_y,
-        bins_x=bins_x,
-        ratio=ratio,
-        aligned=options.aligned,
-        narrow=narrow,
-        scale=sorting.scale,
-        rows=sorting.rows,
-        jets=0 if jet is None else memory.address(jet),
-        has_jets=jet is not None,
-    )
-    buffers = Buffers(
+    capacity = 2 * (max(bins) * ratio if ratio else 2 * max(problem.lengths) + 10 * max(bins) + 8)
+    return Buffers(
         capacity=capacity,
         starts=own.take((sum(bins) + rank) * 8),
         lists=own.take(rank * capacity * 8),
         list_weights=own.take(2 * rank * capacity * size),
         unit=own.take(16),
         one=own.take(size),
-        due=own.take(bins_z * 8),
+        due=own.take(math.prod(bins[:-2]) * 8),
         marks=own.take(line * 8),
         runs=own.take(min(line, capacity) * 16),
-        line=own.take(line * block * size),
-        tile=own.take(tile_bins * block * size),
+        line=own.take(line * block_bytes),
+        tile=own.take(problem.tile_bins * block_bytes),
         places=own.take(64),
         shares=own.take(64),
-        best=own.take(block * size),
-        winners=own.take(block * 8),
-        slab=own.take(has_slab * pixels * block * size),
-        selector_slab=own.take((selector is not None) * pixels * block * size),
-    )
-    record = Pooling(
-        backward=backward,
-        mode=Mode[options.mode.upper()],
-        image=views.view(image, real, backward),
-        in_place=in_place,
-        selector=views.view(selector, real),
-        selects_itself=selects_itself,
-        pooled=views.view(pooled, real, not backward),
-        sensitive=options.position_sensitive,
-        channels=channels,
-        depth=depth,
-        height=height,
-        width=width,
-        boxes=placed,
-        tasks=Tasks(sorting.order, sorting.jobs, block, band, halo if slabs else depth * (not backward)),
-        own=buffers,
-    )
-    name, tasks = f"{__package__}.kernels:pool", (jobs + 2 * (not backward)) * blocks
-    program.run(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))
-    return program
-
-
-def _is_same(a: np.ndarray | None, b: np.ndarray) -> bool:
-    return a is not None and (memory.address(a), a.strides, a.dtype) == (
-        memory.address(b),
-        b.strides,
-        b.dtype,
+        best=own.take(block_bytes),
+        winners=own.take(schedule.block * 8),
+        slab=own.take(problem.has_slab * schedule.pixels * block_bytes),
+        selector_slab=own.take((problem.selector is not None) * schedule.pixels * block_bytes),
     )
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from subpixel.gpu import buffers, tape
+from subpixel.core.program import ceil_div
+from subpixel.gpu import buffers, program
 from subpixel.gpu.copying import copy
 from subpixel.gpu.launch import launch
-from subpixel.gpu.plans import Plan, Tile, blocks
+from subpixel.gpu.plans import Plan, Tile
 from subpixel.gpu.scatter import Sink, accumulate, unit_of
 from subpixel.ops.roi_align.gpu import kernels
 from subpixel.ops.roi_align.gpu.geometry import Pooling
@@ -25,8 +26,8 @@ def forward(
 ) -> None:
     dtype = buffers.operand_dtype([input, selector], [boxes, jet])
     image = buffers.pack(_runs_last(input, options), dtype)
-    chooser = image if _is_same(selector, input) else _packed(selector, options, dtype)
-    result = out if out.dtype == dtype else tape.scratch(out, out.shape, dtype)
+    chooser = image if selector is input else _packed(selector, options, dtype)
+    result = out if out.dtype == dtype else program.scratch(out.shape, dtype)
     _run(kernels.forward, result, (image, chooser), input, boxes, jet, options, buffers.vector(dtype))
     if result is not out:
         copy(out, result)
@@ -50,10 +51,6 @@ def backward(
         _run(kernels.backward, grad, (sink, chooser), d_input, boxes, jet, options, unit_of(sink))
 
     accumulate(_runs_last(d_input, options), grad, run)
-
-
-def _is_same(selector: Tensor | None, input: Tensor) -> bool:
-    return selector is not None and selector.dtype == input.dtype and selector.is_set_to(input)
 
 
 def _packed(selector: Tensor | None, options: RoIAlign, dtype: torch.dtype) -> Tensor | None:
@@ -102,6 +99,6 @@ def _run(
         WIDE if is_wide else NARROW,
         kernels.Layout(channels, math.prod(bins), pooled.is_contiguous()),
     )
-    plan = Plan(count * blocks(layout.bins, tile.rows) * blocks(channels, tile.channels), tile)
+    plan = Plan(count * ceil_div(layout.bins, tile.rows) * ceil_div(channels, tile.channels), tile)
     arguments = pooled, layout, *arrays, pooling, float(options.spatial_scale)
     launch(kernel, plan, *arguments, UNIT=unit, RANK=len(size), JET=jet is not None)

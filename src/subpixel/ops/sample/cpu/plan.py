@@ -1,4 +1,4 @@
-"""Plan one of the sampler's three verbs as a program: tables, layouts and each thread's share.
+"""Plan one of the sampler's three verbs: tables, layouts and each thread's share.
 
 Plans depend on shapes and the thread count alone, which is why results repeat bit for bit.
 """
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from subpixel.core import taps
-from subpixel.core.cache import cached
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, views, work
+from subpixel.cpu.program import Program
 from subpixel.ops.sample.cpu import bits, prefilter
 from subpixel.ops.sample.cpu.records import (
     PLANE,
@@ -29,8 +29,6 @@ from subpixel.ops.sample.cpu.records import (
     Source,
     Traits,
 )
-
-Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]
 
 TASK = 8 * TILE  # the most positions of a task that reads
 _MANY = 8  # from this many channels on, vectors across them repay a copy of the image
@@ -56,15 +54,9 @@ class Problem(NamedTuple):
     unfiltered: bool = False  # whether a spline's image is its coefficients, margins included
 
 
-@cached
-def program(problem: Problem, layouts: tuple[Layout | None, ...]) -> work.Program:
-    """It takes the arrays that are present, its result first but for dot."""
-    made, order = work.Program(), (1, 0, 2, 3) if problem.verb == "gather" else (0, 1, 2, 3)
-    arrays = {index: made.array(*layout) for index in order if (layout := layouts[index])}
-    made.plan = []
-    planner = _Planner(problem, made, Arrays(*map(arrays.get, range(4))))
+def plan(program: Program, problem: Problem, arrays: Arrays) -> None:
+    planner = _Planner(problem, program, arrays)
     planner.scatter() if problem.verb == "scatter" else planner.read()
-    return made
 
 
 def task_length(items: int, count: int, threads: int) -> int:
@@ -72,12 +64,12 @@ def task_length(items: int, count: int, threads: int) -> int:
 
 
 class _Planner:
-    def __init__(self, problem: Problem, program: work.Program, arrays: Arrays) -> None:
+    def __init__(self, problem: Problem, program: Program, arrays: Arrays) -> None:
         self.problem, self.program, self.options = problem, program, problem.options
         options, (image, rows, positions, _) = problem.options, arrays
         self.rank, self.taps = image.ndim - 2, taps.TAPS[options.mode]
         if positions is None:
-            positions = self.kept(np.reshape(options.numbers, (1, -1, self.rank + 1)))
+            positions = program.keep(np.reshape(options.numbers, (1, -1, self.rank + 1)))
         size = [n - 2 * options.margin * problem.unfiltered for n in image.shape[2:]]
         self.axes, self.slack = taps.axes(options, size), options.slack(size) * problem.is_matrix
         self.filters = options.is_filtered and not problem.unfiltered
@@ -99,10 +91,6 @@ class _Planner:
         self.workers = views.workers(problem.threads, effort + image.size // 4 * (problem.verb == "scatter"))
         self.own = work.Private()
 
-    def kept(self, table: np.ndarray) -> np.ndarray:
-        self.program.plan.append(table)
-        return table
-
     def is_dense_work(self, image: np.ndarray) -> bool:
         """Whether a change of layout pays."""
         is_few = self.taps**self.rank <= 4 and self.problem.verb != "scatter"
@@ -121,8 +109,10 @@ class _Planner:
                 copy = self.interleaved(image)
             else:
                 copy = prefilter.taken(self.program, image.shape, self.real, channels_last=True)
-                self.program.run(
-                    views.copying(_flat(image), memory.address(copy), self.real, self.problem.threads)
+                self.program.add(
+                    views.copying(
+                        self.program.flat(image), memory.address(copy), self.real, self.problem.threads
+                    )
                 )
             image, run = copy, _run(copy)
         elif image.itemsize == 1 and image.shape[1] == 3 and image.flags.c_contiguous:
@@ -148,7 +138,7 @@ class _Planner:
         addresses, pixels = (memory.address(image), memory.address(copy)), math.prod(image.shape[2:])
         job = Interleaving(*addresses, pixels, _COPIED // image.itemsize, image.shape[1], image.itemsize)
         name, tasks = f"{__package__}.kernels:interleave", len(image) * -(-job.pixels // job.share)
-        self.program.run(work.prepare(name, views.FLOAT32, tasks, (job,), workers=self.workers))
+        self.program.add(work.prepare(name, views.FLOAT32, tasks, (job,), workers=self.workers))
         return copy
 
     def scatter(self) -> None:
@@ -183,7 +173,7 @@ class _Planner:
         geometry, rows = self.geometry(steps, 0), self.rows(run, share, writes=False)
         own = self.buffers(rows, run)
         slabs = Slabs(
-            array=views.view(_flat(image), self.real, True),
+            array=views.view(self.program.flat(image), self.real, True),
             window=0,
             number=count,
             parts=parts,
@@ -217,7 +207,7 @@ class _Planner:
             level=verb == "gather" and not (derives or is_rounded or may_round),
         )
         options: dict[str, Any] = {"workers": self.workers, "private": self.own.size, "traits": traits}
-        self.program.run(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))
+        self.program.add(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))
 
     def geometry(self, steps: Sequence[int], overrun: int) -> Geometry:
         """Plain positions keep ``overrun`` pixels away from the end of the last axis."""
@@ -252,10 +242,10 @@ class _Planner:
             )
         below = sum(steps[:-2]) * (self.taps - 1) + steps[-2:][0] * (self.taps + 1)
         return Geometry(
-            numbers=memory.address(self.kept(np.array(numbers, np.float64))),
-            counts=memory.address(self.kept(np.array(counts, np.int64))),
-            polynomials=memory.address(self.kept(np.array(polynomials, self.real))),
-            constants=memory.address(self.kept(self.constants)),
+            numbers=self.program.table(np.array(numbers, np.float64)),
+            counts=self.program.table(np.array(counts, np.int64)),
+            polynomials=self.program.table(np.array(polynomials, self.real)),
+            constants=self.program.table(self.constants),
             source=source,
             fuses=taps.fuses_grid(self.rank, on_cpu=True),
             to_even=options.is_grid,
@@ -305,10 +295,3 @@ def _run(image: np.ndarray) -> int:
     if channels == 1 or image.strides[1] != size:
         return 1
     return channels if channels <= 4 and image.strides[-1] == channels * size else 0
-
-
-def _flat(image: np.ndarray) -> np.ndarray:
-    """A dense image as (image, channel, pixel). It is a stand-in, which a copy would read."""
-    step = image.itemsize * (1 if image.flags.c_contiguous else image.shape[1])
-    shape = (*image.shape[:2], math.prod(image.shape[2:]))
-    return memory.borrowed(memory.address(image), shape, image.dtype, (*image.strides[:2], step))

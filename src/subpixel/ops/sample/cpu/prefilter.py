@@ -10,23 +10,21 @@ from subpixel.core import taps
 from subpixel.core.layout import memory_order
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, views, work
+from subpixel.cpu.program import Program
 from subpixel.ops.sample.cpu.records import Lines
 
 _TILE_BYTES = 128 << 10
 _MOST_BYTES = 4 << 20
 
 
-def taken(program: work.Program, shape: Sequence[int], real: np.dtype, channels_last: bool) -> np.ndarray:
+def taken(program: Program, shape: Sequence[int], real: np.dtype, channels_last: bool) -> np.ndarray:
     """A dense array in the program's scratch memory."""
     order = memory_order(len(shape), channels_last)
-    array = memory.borrowed(
-        program.take(math.prod(shape) * real.itemsize), [shape[axis] for axis in order], real
-    )
-    return array.transpose(np.argsort(order))
+    return program.scratch([shape[axis] for axis in order], real).transpose(np.argsort(order))
 
 
 def coefficients(
-    program: work.Program, image: np.ndarray, options: Sampler, real: np.dtype, threads: int
+    program: Program, image: np.ndarray, options: Sampler, real: np.dtype, threads: int
 ) -> np.ndarray:
     """The coefficients with their margins. Each pass fills in those of its axis, within one array."""
     shape = (*image.shape[:2], *[n + 2 * options.margin for n in image.shape[2:]])
@@ -40,7 +38,7 @@ def coefficients(
 
 
 def transposed(
-    program: work.Program,
+    program: Program,
     grad: np.ndarray,
     result: np.ndarray,
     options: Sampler,
@@ -80,7 +78,7 @@ def _other_axes(source: np.ndarray, target: np.ndarray, axis: int) -> list[tuple
 
 
 def _filter(
-    program: work.Program,
+    program: Program,
     source: np.ndarray,
     target: np.ndarray,
     axis: int,
@@ -112,7 +110,7 @@ def _filter(
             np.array([[i for i, _ in start] for start in padded], np.int64),
             np.array(outer, np.int64),
         )
-    program.plan += tables
+    program.keep(tables)
     record = Lines(
         source=views.view(source, real)._replace(channel=line_steps[0], pixel=source.strides[axis]),
         target=views.view(target, real, True)._replace(channel=line_steps[1], pixel=target.strides[axis]),
@@ -135,7 +133,7 @@ def _filter(
     )
     tasks = math.prod(each[0] for each in outer) * -(-lines // width)
     name, workers = f"{__package__}.sweeps:prefilter", views.workers(threads, source.size)
-    program.run(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))
+    program.add(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))
 
 
 def _start(pole: float, n: int, border: str, real: np.dtype, down: bool) -> tuple[float, dict[int, float]]:

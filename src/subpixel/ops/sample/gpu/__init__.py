@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from subpixel.core import taps
-from subpixel.core.cache import cached
+from subpixel.core.program import ceil_div
 from subpixel.core.taps import Sampler
-from subpixel.gpu import buffers, plans, tables, tape
+from subpixel.gpu import buffers, plans, program, tables
 from subpixel.gpu.launch import launch
 from subpixel.gpu.scatter import Sink, sum_into
 from subpixel.ops.sample.gpu import records
@@ -29,9 +29,10 @@ def forward(out: Tensor, input: Tensor, positions: Any, matrix: Any, options: Sa
     if options.verb != "splat":
         call.run(_flat(out), call.coefficients(input))
     elif options.is_filtered:
-        finite, values = _flat(input).isfinite(), _flat(input)
-        sums = [call.scattered(out, torch.where(kept, values, 0)) for kept in (finite, ~finite)]
-        tape.do(_write, out, splines.splatted(sums[0], sums[1], options))
+        values = _flat(input)
+        parts = [program.scratch(values.shape, values.dtype) for _ in range(2)]
+        program.call(_split_by_finiteness, *parts, values)
+        program.call(_write_splatted, out, *[call.scattered(out, part) for part in parts], options)
     else:
         call.scatter(out, _flat(input))
 
@@ -45,14 +46,14 @@ def backward(
     if d_positions is not None:
         slopes = call.for_each_item(d_positions := _components(d_positions, options))
     elif d_matrix is not None:  # a sum for each tile, of as many as the smaller tile would make
-        tiles = plans.blocks(rows.shape[2], _WIDE.rows)
-        slopes = tape.scratch(grad, (len(grad), (rank + 1) ** 2, tiles), call.real)
-        tape.do(Tensor.zero_, slopes)
+        tiles = ceil_div(rows.shape[2], _WIDE.rows)
+        slopes = program.scratch((len(grad), (rank + 1) ** 2, tiles), call.real)
+        program.call(Tensor.zero_, slopes)
     read = call.coefficients(image) if is_splat or slopes is not None else None
 
     if d_input is not None and not is_splat and options.is_filtered:
         total = call.scattered(d_input, rows, read, slopes)
-        tape.do(_write, d_input, splines.transposed(total, options, input.isfinite()))
+        program.call(_write_transposed, d_input, total, input, options)
     elif d_input is not None and not is_splat:
         call.scatter(d_input, rows, read, slopes)
     elif slopes is not None:
@@ -63,7 +64,7 @@ def backward(
     if slopes is not None and d_matrix is None:
         _add_up(d_positions, slopes)
     elif slopes is not None:
-        tape.do(_add_up_tiles, d_matrix, slopes.unflatten(1, (rank + 1, -1))[:, : d_matrix.shape[1]])
+        program.call(_add_up_tiles, d_matrix, slopes.unflatten(1, (rank + 1, -1))[:, : d_matrix.shape[1]])
 
 
 class _Call:
@@ -82,7 +83,7 @@ class _Call:
         else:
             if matrix is None:
                 listed = np.reshape(options.numbers, (1, -1, rank + 1))
-                (matrix,) = tables.upload((listed.tobytes(), rank), lambda: [listed], out)
+                (matrix,) = tables.upload((listed.tobytes(), rank), lambda: [listed])
             self.positions = matrix
             self.source = records.AFFINE if matrix.shape[1] == rank else records.PROJECTIVE
         described = max(input.itemsize, out.itemsize), not input.is_floating_point()
@@ -91,25 +92,29 @@ class _Call:
         self.precise = options.places_in_float64(self.size, *described, given)
 
     def coefficients(self, image: Tensor) -> Tensor:
-        """A spline's are made off the tape, so such a call is never replayed."""
-        return splines.coefficients(image.to(self.real), self.options) if self.options.is_filtered else image
+        """Return what the kernel reads: the image itself, or the coefficients of its spline."""
+        if not self.options.is_filtered:
+            return image
+        shape = *image.shape[:2], *[n + 2 * self.options.margin for n in self.size]
+        program.call(_write_coefficients, result := program.scratch(shape, self.real), image, self.options)
+        return result
 
     def for_each_item(self, target: Tensor) -> Tensor:
         """Where several items share a gradient, each gets one of its own first."""
         is_own = target.shape[0] == self.items
-        return target if is_own else tape.scratch(target, (self.items, *target.shape[1:]), self.real)
+        return target if is_own else program.scratch((self.items, *target.shape[1:]), self.real)
 
     def scatter(self, target: Tensor, rows: Tensor, image: Any = None, slopes: Any = None) -> None:
         if target.dtype == self.real:
             sum_into(target, lambda sink: self.run(rows, image, sink, slopes))
         else:
-            tape.do(_write, target, self.scattered(target, rows, image, slopes))
+            program.call(_write, target, self.scattered(target, rows, image, slopes))
 
     def scattered(self, like: Tensor, rows: Tensor, image: Any = None, slopes: Any = None) -> Tensor:
         """The sums in scratch memory, with a spline's margins and before its prefilter."""
         margin = self.options.margin
         shape = (*like.shape[:2], *[n + 2 * margin for n in self.size])
-        total = tape.scratch(like, shape, self.real, None if margin else like.stride())
+        total = program.scratch(shape, self.real, None if margin else like.stride())
         self.scatter(total, rows, image, slopes)
         return total
 
@@ -118,14 +123,14 @@ class _Call:
         arrays = rows, image, None if sink is None else sink.total, self.positions, slopes
         layouts = tuple([None if x is None else (x.shape, x.stride()) for x in arrays])
         facts = self.items, self.size, self.source, self.real == torch.float64, self.precise
-        plan, traits, described = _plan(self.options, *facts, rows.dtype, rows.is_cpu, layouts)
+        on_cpu = program.current().device.type == "cpu"
+        plan, traits, described = _plan(self.options, *facts, rows.dtype, on_cpu, layouts)
         if rows.dtype == torch.bool:
             rows, image = rows.view(torch.uint8), image.view(torch.uint8)
         fills = float(self.options.fill), float(self.options.outside)
         launch(visit, plan, rows, image, sink, self.positions, slopes, *described, *fills, **traits)
 
 
-@cached
 def _plan(
     options: Sampler,
     items: int,
@@ -142,9 +147,9 @@ def _plan(
     pixels = [layout[1] for layout in (image or sink, sink or image)]
     wide = channels >= _MANY and pixels[0][1] == pixels[1][1] == 1
     tile = _WIDE if wide else _PLANAR
-    tiles, blocks = plans.blocks(count, tile.rows), plans.blocks(channels, tile.channels)
-    share = blocks if slopes else max(plans.blocks(blocks, plans.blocks(_PROGRAMS, items * tiles)), 4)
-    work = Work(count, tiles, channels, plans.blocks(blocks, share), share * tile.channels)
+    tiles, blocks = ceil_div(count, tile.rows), ceil_div(channels, tile.channels)
+    share = blocks if slopes else max(ceil_div(blocks, ceil_div(_PROGRAMS, items * tiles)), 4)
+    work = Work(count, tiles, channels, ceil_div(blocks, share), share * tile.channels)
 
     counts, numbers = [], []
     for index, axis in enumerate(axes):
@@ -189,6 +194,24 @@ def _write(target: Tensor, total: Tensor) -> None:
     target.copy_(total if target.is_floating_point() else rounded(total, target.dtype))
 
 
+def _write_coefficients(target: Tensor, image: Tensor, options: Sampler) -> None:
+    target.copy_(splines.coefficients(image.to(target.dtype), options))
+
+
+def _write_transposed(target: Tensor, total: Tensor, image: Tensor, options: Sampler) -> None:
+    _write(target, splines.transposed(total, options, image.isfinite()))
+
+
+def _split_by_finiteness(finite: Tensor, others: Tensor, values: Tensor) -> None:
+    is_finite = values.isfinite()
+    finite.copy_(torch.where(is_finite, values, 0))
+    others.copy_(torch.where(is_finite, 0, values))
+
+
+def _write_splatted(target: Tensor, finite: Tensor, others: Tensor, options: Sampler) -> None:
+    _write(target, splines.splatted(finite, others, options))
+
+
 def _flat(array: Tensor) -> Tensor:
     """A dense array, as every destination is, is never copied."""
     return array[..., None] if array.ndim == 2 else buffers.flat(array, 2)
@@ -202,7 +225,7 @@ def _components(positions: Tensor, options: Sampler) -> Tensor:
 
 def _add_up(target: Tensor, each: Tensor) -> None:
     if each is not target:
-        tape.do(_add_up_tiles, target, each[..., None])
+        program.call(_add_up_tiles, target, each[..., None])
 
 
 def _add_up_tiles(target: Tensor, each: Tensor) -> None:

@@ -156,7 +156,7 @@ def _central_pixel(
     """The pixel of the middle tap, in its own dtype, and whether there is one."""
     offset, exists = here.pixel, here.exists
     for axis in tl.static_range(RANK):
-        index = table[axis].pixel[(TAPS - 1) // 2]
+        index = Taps(*table[axis]).pixel[(TAPS - 1) // 2]  # Before 3.7, Triton has lost the names.
         offset, exists = offset + index * strides[axis][0], exists & (index >= 0)
     return tl.load(image + offset, exists), exists
 

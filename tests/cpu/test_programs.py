@@ -1,8 +1,9 @@
-"""An eager call like an earlier one replays that call's program, on its own tensors."""
+"""An eager call like an earlier one runs that call's program, on its own tensors."""
 
 import array
 import ctypes
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,19 +11,12 @@ import torch.nn.functional as F
 import subpixel as sp
 from subpixel.catalog import LAYOUTS, SAMPLES
 from subpixel.core import cache
-from subpixel.cpu import work
+from subpixel.core.layout import is_view, merged
+from subpixel.core.program import assign
+from subpixel.cpu import memory, work
+from subpixel.cpu.program import Program
 from subpixel.cpu.records import Copy, Header
-from subpixel.frameworks import kernels
 from subpixel.ops.sample import cpu as sampler
-
-
-@pytest.fixture
-def planned(monkeypatch):
-    """The operators of the calls that were not replayed."""
-    seen, fill = [], kernels.fill
-    cache.clear()
-    monkeypatch.setattr(kernels, "fill", lambda *call: seen.append(call[1].operator.name) or fill(*call))
-    return seen
 
 
 def flipped(tensor):
@@ -44,13 +38,7 @@ def test_repeated_calls_equal_first_calls(sample, planned):
         case.run()
     planned.clear()
     results = [case.run(**arrays) for case, arrays in zip(variants, others, strict=True)]
-    # These plan by the values of levels or by which arrays are the same, or fill what is outside afterwards.
-    # A splat through a spline looks at whether its values are finite.
-    selects = sample.options.get("mode") in ("max", "onnx_max")
-    sorts_planes = sample.operator == "roi_align3d" and sample.options.get("position_sensitive")
-    reads = sample.operator == "deform_attention" or (sample.operator, sample.name) == ("splat", "spline3")
-    replayed = not (reads or selects or sorts_planes or sample.name == "crop")
-    assert (len(planned) < len(variants)) == replayed
+    assert not planned
     for case, arrays, result in zip(variants, others, results, strict=True):
         cache.clear()
         torch.testing.assert_close(result, case.run(**arrays), rtol=0, atol=0, check_stride=True)
@@ -78,10 +66,10 @@ def test_one_plan_serves_any_boxes(dtype, layout, planned):
     assert planned == ["roi_align"] * 2
 
 
-def test_a_replay_follows_how_the_positions_lie(planned, monkeypatch):
+def test_a_program_follows_how_the_positions_lie(planned, monkeypatch):
     monkeypatch.setattr(sampler, "_LOOKED_AT", 0)
-    plans, plan = [], sampler.program
-    monkeypatch.setattr(sampler, "program", lambda *task: plans.append(task[0].neighbours) or plan(*task))
+    plans, plan = [], sampler.plan
+    monkeypatch.setattr(sampler, "plan", lambda *task: plans.append(task[1].neighbours) or plan(*task))
     x, grid = torch.randn(1, 9, 40, 50), F.affine_grid(torch.eye(2, 3)[None], (1, 9, 40, 50), True) * 0.9
     for each in (grid, grid, grid, 2 * torch.rand_like(grid) - 1, grid):
         results = [function(x, each, align_corners=True) for function in (sp.grid_sample, F.grid_sample)]
@@ -101,22 +89,28 @@ def test_a_transposed_sequence_is_resized_by_one_program(mode, dtype, planned):
 
 def test_only_declared_addresses_are_patched():
     """A size that happens to equal a stand-in must stay a size."""
-    program, seen = work.Program(), []
+    program, seen = Program(), []
     address = program.take(8)
     words = array.array(
         "q", [0] * len(Header._fields) + [address + 4, 0, 0, 0, 0, address, address, 0, 0, 0, 0, 0]
     )
-    program.run(
+    program.add(
         work.Launch(
-            lambda at: seen.extend((ctypes.c_int64 * len(words)).from_address(at)), 1, 0, words, (Copy,)
+            "",
+            lambda at: seen.extend((ctypes.c_int64 * len(words)).from_address(at)),
+            1,
+            1,
+            0,
+            words,
+            (Copy,),
         )
     )
-    program.replay([])
+    program.run([])
     view, *_, dense, width = seen[len(Header._fields) :][:7]
     assert (view, width) == (dense + 4, address) and dense != address
 
 
-def test_only_a_call_that_is_alike_is_replayed(planned):
+def test_only_a_call_that_is_alike_shares_a_program(planned):
     x, offset, weight = torch.randn(1, 4, 6, 6), torch.randn(1, 18, 6, 6), torch.randn(4, 4, 3, 3)
     for _ in range(3):
         sp.deform_conv2d(x.clone(), offset, weight, padding=1)
@@ -125,4 +119,38 @@ def test_only_a_call_that_is_alike_is_replayed(planned):
     sp.deform_conv2d(x, offset, weight, padding=(2, 0, 0, 2))
     for _ in range(2):
         sp.deform_conv2d(flipped(x), offset, weight, padding=1)
-    assert len(planned) == 5
+    assert len(planned) == 4
+
+
+def test_a_stand_in_can_be_shown_in_a_traceback():
+    assert "(2, 3)" in repr(Program().scratch((3, 2), np.dtype("f4")).T) + str(
+        Program().scratch((1,), np.dtype("f4"))
+    )
+
+
+def test_a_view_may_start_before_its_reversed_array():
+    program, values = Program(), np.arange(6)[::-1]
+    program.call(assign, program.parameter(values)[2:4], -1)
+    program.run([memory.address(values)])
+    assert values.tolist() == [5, 4, -1, -1, 1, 0]
+
+
+def test_a_section_that_fails_leaves_no_step():
+    program, seen = Program(), []
+    program.call(seen.append, "before")
+    with pytest.raises(KeyError), program.section():
+        program.call(seen.append, "inside")
+        raise KeyError
+    program.run([])
+    assert seen == ["before"]
+
+
+def test_is_view_agrees_with_numpy():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        cuts = tuple(slice(None, None, rng.choice([1, 1, 1, 2, -1])) for _ in range(4))
+        array = np.zeros(rng.integers(1, 4, 4)).transpose(
+            rng.permutation(4) if rng.random() < 0.3 else range(4)
+        )[cuts]
+        shape = merged(array.shape, *sorted(rng.integers(0, 4, 2)))
+        assert is_view(array.shape, array.strides, shape) == np.shares_memory(array, array.reshape(shape))

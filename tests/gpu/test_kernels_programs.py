@@ -1,4 +1,4 @@
-"""A call like an earlier one replays its tape, on other memory and other values."""
+"""A call like an earlier one runs that call's program, on other memory and other values."""
 
 import pytest
 import torch
@@ -6,8 +6,6 @@ from support.gpu import DEVICE, assert_close, channels_last, derivatives, determ
 from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling, warping
 
 import subpixel as sp
-from subpixel.frameworks import kernels
-from subpixel.gpu import tape
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -27,6 +25,7 @@ CASES = {
     "flow": lambda: warping(size=(3, 4)),
     "matrix": lambda: warping(size=(3, 4), by="matrix"),
     "splat": lambda: (lambda values, at: sp.splat(values, at, (3, 4)), [randn(2, 2, 5), 1 + randn(1, 5, 2)]),
+    "spline": lambda: warping(1, (5,), mode="spline3"),
     "cubic": lambda: resizing(mode="cubic"),
     "crop": lambda: resizing(
         mode="linear",
@@ -35,20 +34,6 @@ CASES = {
         extrapolation_value=3,
     ),
 }
-
-
-@pytest.fixture
-def planned(monkeypatch):
-    """The GPU steps that were not replayed. Tapes are made at first sight."""
-    steps, fill = [], kernels.fill
-    monkeypatch.setattr(tape, "comes_again", lambda key: True)
-
-    def noted(backend, step, *rest):
-        steps.extend([step] * (backend == "gpu"))
-        return fill(backend, step, *rest)
-
-    monkeypatch.setattr(kernels, "fill", noted)
-    return steps
 
 
 def assert_replays(call, earlier, tensors, planned):
@@ -75,7 +60,7 @@ def test_every_operator(name, form, planned):
     assert_replays(call, [*map(form, earlier)], [*map(form, tensors)], planned)
 
 
-def test_deterministic_mode_has_tapes_of_its_own(planned):
+def test_deterministic_mode_has_programs_of_its_own(planned):
     call, tensors = attention()
     derivatives("triton", call, tensors)
     with deterministic():
@@ -95,9 +80,8 @@ def test_arguments_that_share_memory_in_one_call_need_not_in_the_next(planned):
     image, both, other = (randn(1, channels, 2, 4).to(DEVICE) for channels in (2, 5, 5))
     for first, start in (both, 2), (other, 2), (both, 4), (both, 0):
         expect(first[:, :2], both[:, start : start + 1])
-    assert len(planned) == 4
     expect(other[:, 1:3], other[:, 3:4])
-    assert len(planned) == 4
+    assert len(planned) == 2  # In one call the two arguments start at the same address.
 
 
 def test_levels_on_the_host_are_read_again(planned):
@@ -110,23 +94,10 @@ def test_levels_on_the_host_are_read_again(planned):
     assert len(planned) == 1
 
 
-def test_a_step_that_works_off_the_tape_is_planned_each_time(planned):
-    for _ in range(2):
-        planned.clear()
-        call, tensors = warping(1, (5,), mode="spline3")
-        assert_close(*[derivatives(backend, call, tensors, order=0) for backend in ("triton", "reference")])
-        assert planned
-
-
-def test_freed_memory_is_refused_after_a_tape_was_made(planned):
+def test_freed_memory_is_refused_after_a_program_was_planned(planned):
     image = randn(1, 2, 3, 4).to(DEVICE)
     with sp.backend("triton"):
         sp.resize(image, 5)
         image.untyped_storage().resize_(0)
         with pytest.raises(RuntimeError, match="input has no memory"):
             sp.resize(image, 5)
-
-
-def test_a_tape_is_made_the_second_time():
-    key = object()
-    assert [tape.comes_again(key), tape.comes_again(key)] == [False, True]

@@ -1,0 +1,201 @@
+"""A program for the CPU, which runs on the addresses of its arrays.
+
+Each array, each block of scratch memory and each number that a call supplies has a *slot*. While a program is
+planned, a slot's address is a made-up one. Running replaces it, but only in the fields that a record
+declares as addresses.
+"""
+
+import array
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from subpixel.core import cache, journal, program
+from subpixel.core.layout import is_view, merged
+from subpixel.core.record import Step
+from subpixel.cpu import memory, threads, work
+from subpixel.cpu.records import Header, fields
+
+Slots = Sequence[np.ndarray | None]
+Addresses = list[int]
+
+_SPAN = 1 << 48  # of a slot's made-up addresses. Its own is in the middle, since strides may be negative
+
+
+class Program(program.Program):
+    backend = "cpu"
+
+    def __init__(self, inherited: int = 0) -> None:
+        """A branch has the ``inherited`` slots of its parent."""
+        super().__init__()
+        self.parameters: list[np.ndarray] = []
+        self._inherited = inherited
+        self._sizes: list[int] = []  # of the slots of scratch memory, which follow all others
+        self._free: list[int] = []
+        self._steps: list[Callable[[Addresses, memory.Scratch], object]] = []
+
+    def number(self) -> int:
+        """Return the stand-in for the next address, or other integer, that `run` gets."""
+        self._inherited += 1
+        return _made_up(self._inherited - 1)
+
+    def parameter(self, array: np.ndarray) -> np.ndarray:
+        self.parameters.append(memory.borrowed(self.number(), array.shape, array.dtype, array.strides))
+        return self.parameters[-1]
+
+    def identity(self, array: np.ndarray) -> Hashable:
+        return memory.address(array), array.shape, array.strides, array.dtype
+
+    def take(self, size: int) -> int:
+        """Return the address of ``size`` bytes of scratch memory."""
+        if not self._free:
+            self._free.append(len(self._sizes))
+            self._sizes.append(0)
+        index = self._free.pop(0)
+        self._sizes[index] = max(self._sizes[index], size)
+        return _made_up(self._inherited + index)
+
+    def scratch(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        return memory.borrowed(self.take(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def table(self, values: np.ndarray) -> int:
+        """Return the address of an array that lives as long as the program."""
+        return memory.address(self.keep(values))
+
+    def dense(self, source: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+        """Return ``source`` if it is contiguous and of this dtype, and otherwise plan a copy that is."""
+        if source.flags.c_contiguous and (dtype is None or dtype == source.dtype):
+            return source
+        self.call(program.assign, copy := self.scratch(source.shape, dtype or source.dtype), source)
+        return copy
+
+    def reshape(self, source: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """Reshape a stand-in, with a planned copy if need be. A dense array, as results are, needs none."""
+        return (source if is_view(source.shape, source.strides, shape) else self.dense(source)).reshape(shape)
+
+    def flat(self, source: np.ndarray, first: int = 2, last: int = -1) -> np.ndarray:
+        """Merge the axes from ``first`` to ``last`` into one."""
+        return self.reshape(source, merged(source.shape, first, last))
+
+    def add(self, launch: work.Launch) -> None:
+        words = launch.words
+        patches = [(at, *_place(words[at])) for at in _addresses(launch.kinds) if words[at] >= memory.MADE_UP]
+        self._steps.append(functools.partial(_launch, launch, patches))
+        self.outline.append(f"launch {launch.name}: {launch.tasks} tasks for {launch.workers} threads")
+
+    def call(self, function: Callable[..., object], *arguments: object) -> None:
+        given = [*map(_Argument.of, arguments)]
+        self._steps.append(lambda addresses, _: function(*[each.real(addresses) for each in given]))
+        self.outline.append(f"call {function.__name__}")
+
+    def branch(
+        self, look: Callable[[np.ndarray], Any], values: np.ndarray, planner: Callable[["Program", Any], None]
+    ) -> None:
+        """Add a step that computes ``outcome = look(values)``, and runs what ``planner`` plans for that."""
+        argument, token = _Argument.of(values), object()
+
+        def step(addresses: Addresses, _: memory.Scratch) -> None:
+            outcome: Hashable = look(argument.real(addresses))
+            if (branch := cache.get((token, outcome))) is None:
+                planner(branch := Program(len(addresses)), outcome)
+                journal.note(branch)
+                cache.put((token, outcome), branch)
+            branch.run(addresses)
+
+        self._steps.append(step)
+        self.outline.append("look at the values, and branch")
+
+    @contextlib.contextmanager
+    def section(self) -> Iterator[None]:
+        """Let later steps reuse the scratch memory taken in this block. An exception undoes the block."""
+        steps, lines, sizes, free = len(self._steps), len(self.outline), self._sizes[:], self._free[:]
+        try:
+            yield
+        except Exception:
+            del self._steps[steps:], self.outline[lines:]
+            self._sizes = sizes
+            raise
+        finally:
+            self._free = [*free, *range(len(sizes), len(self._sizes))]
+
+    def write(self, planner: Callable[..., None], *arguments: object, **options: object) -> None:
+        for result in self.parameters[: sum(self.step.wanted) if self.step else 0]:
+            if result.nbytes >= memory.HUGE:
+                self.call(memory.prefer_huge_pages, result)
+        planner(self, *arguments, **options)
+
+    def run(self, addresses: Addresses) -> None:
+        with memory.scratch() as scratch:
+            addresses = [*addresses, *map(scratch.take, self._sizes)]
+            for step in self._steps:
+                step(addresses, scratch)
+
+
+def planned(step: Step, results: Slots, point: Slots) -> Program:
+    """Plan a pass for arrays like these. The program takes the addresses of those that are not None."""
+    made = Program()
+    made.plan(step, results, point)
+    return made
+
+
+def program_for(step: Step, results: Slots, point: Slots) -> tuple[Program, Addresses]:
+    """Return the program for a pass on NumPy arrays, and the addresses to run it on."""
+    arrays = *results, *point
+    addresses = [memory.address(x) for x in arrays if x is not None]
+    layouts = [None if x is None else (x.shape, x.strides, x.dtype) for x in arrays]
+    key = step, threads.count(), *layouts, *map(addresses.index, addresses)
+    return cache.get(key) or cache.put(key, planned(step, results, point)), addresses
+
+
+def fill(step: Step, results: Slots, point: Slots) -> None:
+    """Run a pass on NumPy arrays, which fills the results that are not None."""
+    found, addresses = program_for(step, results, point)
+    found.run(addresses)
+
+
+class _Argument(NamedTuple):
+    """An argument of a Python step: a stand-in as its slot, offset and layout, or else any value."""
+
+    value: Any
+    slot: int = -1
+    offset: int = 0
+
+    @classmethod
+    def of(cls, value: object) -> "_Argument":
+        if not isinstance(value, memory.StandIn):
+            return cls(value)
+        return cls((value.shape, value.dtype, value.strides), *_place(memory.address(value)))
+
+    def real(self, addresses: Addresses) -> Any:
+        value, slot, offset = self
+        return value if slot < 0 else memory.borrowed(addresses[slot] + offset, *value)
+
+
+def _launch(
+    launch: work.Launch, patches: list[tuple[int, int, int]], addresses: Addresses, scratch: memory.Scratch
+) -> None:
+    words: array.array[int] = launch.words[:]
+    for at, slot, offset in patches:
+        words[at] = addresses[slot] + offset
+    work.start(launch, words, scratch)
+
+
+def _made_up(slot: int) -> int:
+    return memory.MADE_UP + slot * _SPAN + _SPAN // 2
+
+
+def _place(address: int) -> tuple[int, int]:
+    """Return the slot of a made-up address, and the offset into it."""
+    slot = (address - memory.MADE_UP) // _SPAN
+    return slot, address - _made_up(slot)
+
+
+@functools.cache
+def _addresses(kinds: tuple[type, ...]) -> list[int]:
+    """Return the words of a launch that these records declare as addresses."""
+    words = enumerate((word for kind in kinds for word in fields(kind)), len(Header._fields))
+    return [at for at, word in words if word is not int and "own" not in get_args(word)]
