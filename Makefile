@@ -2,6 +2,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
+OLDEST_TRITON := 3.5.1
 PINS := tests/constraints.txt
 # These need most of the memory, so they run alone.
 LARGE := tests/hardening/test_large.py
@@ -10,13 +11,17 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Idle OpenMP threads that spin would take the cores from the other test processes.
 suite = OMP_WAIT_POLICY=passive $(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-slow test-oldest bench docs
+.PHONY: gpu-report demo test test-slow test-oldest bench docs
 
 demo: $(VENV)/demo.installed
 	$(BIN)/subpixel demo
 
 bench: $(VENV)/bench.installed
 	$(BIN)/subpixel bench
+
+# This uses the PyTorch that is already installed for the GPU, and installs nothing.
+gpu-report:
+	PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) -m subpixel check --device cuda --race --output gpu-report.txt
 
 docs: $(VENV)/docs.installed
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
@@ -30,6 +35,8 @@ test: $(VENV)/test.installed
 test-slow: $(VENV)/test.installed
 	$(call suite,$(BIN)) --dist=worksteal -m slow --ignore=$(LARGE)
 	$(BIN)/pytest -m slow $(LARGE)
+	$(PIP) --no-deps --upgrade --target build/oldest-triton triton==$(OLDEST_TRITON)
+	PYTHONPATH=$(CURDIR)/build/oldest-triton $(BIN)/pytest tests/gpu/test_kernels_compile.py
 
 test-oldest:
 	@$(OLDEST_PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 10))' \

@@ -17,6 +17,9 @@ from subpixel.core.program import Program
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
+# The tests of JAX are of its CPU kernels, also where it has a GPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

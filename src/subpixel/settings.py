@@ -46,10 +46,18 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
 def _forced(name: str) -> Iterator[None]:
     previous, choice.backend = choice.backend, name
     try:
-        with _jax_context()(name) if sys.modules.get("jax") else contextlib.nullcontext():
+        with _jax_context()(name) if sys.modules.get("jax") else contextlib.nullcontext(), _one_thread():
             yield
     finally:
         choice.backend = previous
+
+
+def _one_thread() -> contextlib.AbstractContextManager[object]:
+    """Keep a GPU's backward pass on this thread, so that checkpointing recomputes with the same backend."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.compiler.is_compiling():
+        return contextlib.nullcontext()
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 @functools.cache

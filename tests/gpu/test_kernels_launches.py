@@ -154,6 +154,14 @@ def test_no_buffer_outgrows_a_large_input(step, exact, launched):
     assert math.prod(shape) <= allocations.largest < 1.1 * math.prod(shape)
 
 
+def test_tensors_of_2_gib_do_not_share_a_kernel_with_smaller_ones():
+    """Triton's compiler for AMD asks for this range, and gives short tensors loads that reach no further."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    examples = [launch._example(meta(length), wide=False) for length in (2**29 - 1, 2**29)]
+    assert examples[0] != examples[1] and [*map(HIPBackend.is_within_2gb, examples)] == [True, False]
+
+
 def test_several_launches_make_one_result(monkeypatch, poisoned):
     monkeypatch.setattr(plans, "MAX_BLOCKS", 2)
     assert_matches(*convolution(kernel=(1, 1), batch=3))

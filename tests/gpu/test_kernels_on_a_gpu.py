@@ -4,10 +4,11 @@ import pytest
 import torch
 from support.gpu import assert_close, derivatives
 from support.gpu_cases import convolution
+from torch.utils.checkpoint import checkpoint
 
 import subpixel as sp
 from subpixel.catalog import OPERATORS
-from subpixel.frameworks.torch import internals
+from subpixel.frameworks.torch import internals, triton_support
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -96,3 +97,64 @@ def test_kernels_start_on_the_device_of_their_tensors():
     for _ in range(3):
         actual = call(*[tensor.to("cuda:1") for tensor in tensors])
         assert_close([actual.cpu()], derivatives("reference", call, tensors, order=0))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_with_the_forced_backend(reentrant, kernel_calls):
+    call, tensors = convolution()
+    leaves = [tensor.cuda().requires_grad_() for tensor in tensors]
+    with sp.backend("reference"):
+        checkpoint(call, *leaves, use_reentrant=reentrant).sum().backward()
+    assert not kernel_calls
+    assert_close([leaf.grad for leaf in leaves], torch.autograd.grad(call(*leaves).sum(), leaves))
+
+
+def test_a_gpu_that_triton_cannot_compile_for_gets_the_reference(monkeypatch, kernel_calls):
+    def refuse(*arguments):
+        raise RuntimeError("ptxas fatal: Value 'sm_121a' is not defined")
+
+    monkeypatch.setattr("subpixel.gpu.launch._compile", refuse)
+    monkeypatch.setattr("subpixel.gpu.launch._compiled", {})
+    monkeypatch.setattr(triton_support, "_fault", triton_support._fault.__wrapped__)
+    with pytest.warns(UserWarning, match="cannot compile for this GPU.*sm_121a"):
+        found = derivatives(None, *(case := convolution()))
+    assert not kernel_calls
+    assert_close(found, derivatives("reference", *case))
+
+
+@pytest.mark.parametrize("name", [*OPERATORS, "layer"])
+def test_a_repeated_call_plans_nothing_and_sees_new_values(name, planned):
+    step, tensors = training(name)
+    for _ in range(3):
+        step()
+    planned.clear()
+    tensors[0].detach().mul_(2)
+    found = step()
+    assert not planned
+    with sp.backend("reference"):
+        assert_close(found, step())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_is_noticed_after_repeated_calls(dtype):
+    call, tensors = convolution()
+    tensors = [tensor.to("cuda", dtype).float() for tensor in tensors]
+    expected = [call(*tensors) for _ in range(3)][-1]
+    with torch.autocast("cuda", dtype):
+        assert_close([call(*tensors) for _ in range(3)], [expected.to(dtype)] * 3)
+    assert call(*tensors).dtype == torch.float32
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_model_trains(mode):
+    convolve = sp.nn.ModulatedDeformConv2dPack(8, 8, 3, padding=1).cuda()
+    image, boxes = torch.randn(2, 8, 9, 9, device="cuda"), torch.tensor([[1, 0.5, 1, 7, 8]], device="cuda")
+
+    def loss(image):
+        features = sp.resize(convolve(image), (14, 11), mode="lanczos")
+        return sp.roi_align(sp.warp(features, features[:, :2].tanh()), boxes, 3).square().sum()
+
+    compiled, leaves = torch.compile(loss, mode=mode, fullgraph=True), [convolve.weight, convolve.bias]
+    for _ in range(4):
+        found = [x.clone() for x in torch.autograd.grad(compiled(image.normal_()), leaves)]
+        torch.testing.assert_close(found, [*torch.autograd.grad(loss(image), leaves)], rtol=1e-3, atol=1e-3)

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from operator import imul
 
 import pytest
 import torch
@@ -32,10 +33,10 @@ def test_a_faulty_kernel_fails_the_command(capsys, monkeypatch):
     kernels = importlib.import_module("subpixel.ops.deform_attention.cpu")
     backward = kernels.backward
 
-    def one_percent_off(destinations, *arguments):
-        backward(destinations, *arguments)
+    def one_percent_off(program, destinations, *arguments):
+        backward(program, destinations, *arguments)
         if destinations[1] is not None:
-            destinations[1][...] *= 1.01
+            program.call(imul, destinations[1], 1.01)
 
     operator = OPERATORS["deform_attention"]
     monkeypatch.setitem(OPERATORS, operator.name, operator._replace(samples=operator.samples[1:2]))
@@ -48,6 +49,21 @@ def test_a_faulty_kernel_fails_the_command(capsys, monkeypatch):
     )
     assert "FAILED deform_attention-one_level, consistency" in printed
     assert "roi_align" not in printed
+
+
+def test_processes_save_each_row_and_go_on_past_one_that_dies(python, tmp_path):
+    (tmp_path / "dying.py").write_text(
+        "import os, sys\n"
+        "from subpixel import cli\n"
+        "from subpixel.testing import operators\n"
+        "operators.check_operator = lambda samples, device: (\n"
+        "    os._exit(1) if samples.name == 'warp' else operators.Verdict(samples.name))\n"
+        "if __name__ == '__main__':\n"
+        "    sys.exit(cli.main('check warp splat --jobs 1 --output report.txt'.split()))\n"
+    )
+    printed = python("dying.py", status=1).stdout
+    assert re.search(r"FAILED warp: BrokenProcessPool.*splat .* ok", printed, re.DOTALL)
+    assert (tmp_path / "report.txt").read_text("utf-8") == printed
 
 
 class WithoutRule(torch.autograd.Function):

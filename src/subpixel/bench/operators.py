@@ -46,13 +46,29 @@ def measure(case: Case, phase: str, device: torch.device, absent: Collection[str
     race(row, field.lenient(contestants), QUICK if quick else FULL, device)
 
     if device.type == "cuda":
-        for entry in (*peer, *ours):
-            if entry.name in row.seconds:
-                row.memory.setdefault(entry.name, {})[entry.layout] = memory.cuda_peak(entry.call, device)
+        _weigh_on_gpu(row, [*peer, *ours], device)
     elif device.type == "cpu" and thorough and not row.failed:
         row.memory[OURS] = {entry.layout: memory.scratch(entry.call) for entry in ours}
         row.memory["limit"] = dict.fromkeys(LAYOUTS, memory.scratch_limit(size))
     return row
+
+
+def under_autocast(case: Case, phase: str, device: torch.device, absent: Collection[str], pace: Pace) -> Row:
+    """Time a case under float16 autocast. Its values are float16's, so that all read the same numbers."""
+    row, field = Row(f"{case.operator} under autocast", case.name, phase), _Field(case, phase, device)
+    field.cases = {layout: steps.prepared(case, layout, device, "float16", "float32") for layout in LAYOUTS}
+    step, autocast = field.step, torch.autocast(device.type, torch.float16)
+    field.step = lambda case: step(dataclasses.replace(case, function=autocast(case.function)))
+    contestants = [*field.torch_peer(absent), *field.ours()]
+    race(row, [dataclasses.replace(entry, tolerance=HALF_TOLERANCE) for entry in contestants], pace, device)
+    _weigh_on_gpu(row, contestants, device)
+    return row
+
+
+def _weigh_on_gpu(row: Row, contestants: Sequence[Contestant], device: torch.device) -> None:
+    for entry in contestants:
+        if entry.name in row.seconds:
+            row.memory.setdefault(entry.name, {})[entry.layout] = memory.cuda_peak(entry.call, device)
 
 
 def against_peers(
@@ -87,7 +103,7 @@ class _Field:
     ) -> None:
         self.case, self.phase, self.device, self.dtype = case, phase, device, dtype
         self.contest = CONTESTS[case.operator]
-        self.step = steps.forward if phase == FORWARD else steps.training
+        self.step: Callable[[Case], steps.Step] = steps.forward if phase == FORWARD else steps.training
         # Attention's arrays are not images, so they have one layout.
         self.cases = {layout: self.prepared(layout) for layout in (layouts if case.images else (NCHW,))}
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from subpixel.bench.results import OURS, PEERS, Row
 # A gradient with respect to a position jumps at whole pixels, and rounding decides on which side a
 # rare sample falls. So this share of a gradient's elements may differ; none of the result's may.
 GRADIENT_OUTLIERS = 2e-4
+_FILLER_BYTES, _MOST_BANDWIDTH = 1 << 29, 8e12
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +67,10 @@ def race(row: Row, contestants: Sequence[Contestant], pace: Pace, device: torch.
                     times += _turn(entry.call, pace.turn, device)
     for entry, times in samples.items():
         row.seconds.setdefault(entry.name, {})[entry.layout] = statistics.median(times)
+        if device.type == "cuda":
+            with entry.context():
+                queued = [_queued(entry.call, statistics.median(times), device) for _ in range(pace.rounds)]
+            row.queued.setdefault(entry.name, {})[entry.layout] = statistics.median(queued)
 
 
 def _agreeing(row: Row, contestants: Sequence[Contestant]) -> list[Contestant]:
@@ -129,6 +135,22 @@ def _clock(call: Callable[[], Any], device: torch.device) -> float:
     if on_accelerator:
         getattr(torch, device.type).synchronize(*where)
     return time.perf_counter() - start
+
+
+def _queued(call: Callable[[], Any], seconds: float, device: torch.device) -> float:
+    """Time a call on a GPU that is still busy while the host issues it, as inside a large model.
+
+    The earlier work takes several times the call's ``seconds`` on any GPU, and empties its cache.
+    """
+    filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device=device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(min(math.ceil(3 * seconds * _MOST_BANDWIDTH / _FILLER_BYTES), 100)):
+        filler.zero_()
+    start.record(torch.cuda.current_stream(device))
+    call()
+    end.record(torch.cuda.current_stream(device))
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
 
 
 def _let_threads_sleep(interval: float = 0.01, attempts: int = 30) -> None:

@@ -35,6 +35,7 @@ class Row:
 
     ``seconds`` holds median times. ``memory`` holds bytes: on the CPU our scratch memory and its
     ``"limit"``, on a GPU each contestant's peak. ``left_out`` says why a contestant has no time.
+    ``queued`` holds the times on a GPU that the host has run ahead of.
     """
 
     operator: str
@@ -43,6 +44,10 @@ class Row:
     seconds: Figures = dataclasses.field(default_factory=dict)
     memory: Figures = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    queued: Figures = dataclasses.field(default_factory=dict)
+
+    def when_queued(self) -> "Row":
+        return dataclasses.replace(self, seconds=self.queued)
 
     @property
     def layouts(self) -> list[str]:

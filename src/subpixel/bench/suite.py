@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 
 from subpixel.bench import detectors, latency, loader, model, ndimage, operators, runtimes, shapes
-from subpixel.bench.contests import KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES
+from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES
 from subpixel.bench.draws import Draw
 from subpixel.bench.plan import LATENCY, RESNET, Plan
 from subpixel.bench.race import FULL, QUICK, Pace
@@ -15,8 +15,8 @@ from subpixel.bench.results import FORWARD, NCHW, Report, Row
 from subpixel.bench.tables import WORST
 
 
-def run(plan: Plan, progress: Callable[[str], None]) -> Report:
-    """Measure all that ``plan`` asks for, telling ``progress`` what is next."""
+def run(plan: Plan, progress: Callable[[Row], None]) -> Report:
+    """Measure all that ``plan`` asks for, and hand each row to ``progress`` as it ends."""
     device = torch.device(plan.device)
     if device.type == "cuda":  # TF32 is not float32
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -32,45 +32,51 @@ def run(plan: Plan, progress: Callable[[str], None]) -> Report:
     if plan.random:
         report.seed, report.rows = plan.seed, _drawn(plan, device, report.missing, progress)
         return report
-    for operator, workload in plan.workloads():
+    for row in _rows(plan, device, report):
+        report.rows.append(row)
+        progress(row)
+    return report
+
+
+def _rows(plan: Plan, device: torch.device, report: Report) -> Iterator[Row]:
+    pace, missing = QUICK if plan.quick else FULL, report.missing
+    for _, workload in plan.workloads():
         case = workload.build()
         is_whole = any(array.dtype.kind != "f" for array in case.arrays.values())
         for phase in [phase for phase in plan.phases if phase == FORWARD or not is_whole]:
-            progress(f"{operator}: {workload.name}, {phase}")
-            report.rows.append(operators.measure(case, phase, device, report.missing, plan.quick))
+            yield operators.measure(case, phase, device, missing, plan.quick)
+            if device.type == "cuda" and CONTESTS[case.operator].thorough:
+                yield operators.under_autocast(case, phase, device, missing, pace)
 
-    pace = QUICK if plan.quick else FULL
     for name in plan.others():
-        progress(name)
         if name == LATENCY:
             report.latency = latency.tiny_call(pace) | latency.first_calls()
         elif name == SHAPES:
             for title, row_name, case in shapes.cases():
                 for phase in plan.phases:
-                    row = operators.against_peers(case, phase, device, report.missing, pace)
-                    report.rows.append(dataclasses.replace(row, operator=title, name=row_name))
+                    row = operators.against_peers(case, phase, device, missing, pace)
+                    yield dataclasses.replace(row, operator=title, name=row_name)
         elif name == LOADER:
-            report.rows += loader.measure(pace, report.missing)
-        elif name == NDIMAGE and "scipy" not in report.missing:
-            report.rows += ndimage.measure(pace)
+            yield from loader.measure(pace, missing)
+        elif name == NDIMAGE and "scipy" not in missing:
+            yield from ndimage.measure(pace)
         elif name == MODEL:
-            report.rows += _models(plan, pace, device, report.missing, progress)
+            yield from _models(plan, pace, device, missing)
         elif name == KVSTORE:
-            report.rows.append(_kvstore())
-    return report
+            yield _kvstore()
 
 
 def _drawn(
-    plan: Plan, device: torch.device, missing: Collection[str], progress: Callable[[str], None]
+    plan: Plan, device: torch.device, missing: Collection[str], progress: Callable[[Row], None]
 ) -> list[Row]:
     """A short race for each call. Noise would top the list of the worst, so those get a full one instead."""
 
     def measure(draw: Draw, pace: Pace) -> Row:
-        progress(f"{draw.operator}: {draw.name}, {draw.layout}, {draw.phase}")
         row = operators.against_peers(
             draw.build(), draw.phase, device, missing, pace, [draw.layout], draw.dtype
         )
-        return dataclasses.replace(row, name=draw.name)
+        progress(row := dataclasses.replace(row, name=draw.name))
+        return row
 
     draws = plan.draws()
     rows, again = [measure(draw, QUICK) for draw in draws], set[int]()
@@ -83,14 +89,11 @@ def _drawn(
     return rows
 
 
-def _models(
-    plan: Plan, pace: Pace, device: torch.device, missing: Collection[str], progress: Callable[[str], None]
-) -> Iterator[Row]:
+def _models(plan: Plan, pace: Pace, device: torch.device, missing: Collection[str]) -> Iterator[Row]:
     for subject, phase in plan.models():
         if subject.package in missing:
             yield Row(MODEL, subject.name, phase, left_out={"unpatched": f"needs {subject.package}"})
         else:
-            progress(f"{MODEL}: {subject.name}, {phase}")
             yield (
                 model.measure(pace, device)
                 if subject == RESNET

@@ -40,20 +40,40 @@ def markdown(report: Report) -> str:
     if lines := [*_summary(report)]:
         blocks += [
             "### Summary",
-            _table(("Subject", "Phase", "Rows", "mean speed-up", "lowest"), lines, left=2),
+            _table(
+                ("Subject", "Phase", "Rows", "mean speed-up", "lowest", "mean, queued", "lowest, queued")[
+                    : len(lines[0])
+                ],
+                lines,
+                left=2,
+            ),
         ]
     return "\n\n".join(blocks)
+
+
+def line(row: Row) -> str:
+    """Describe one row in a line of text."""
+    times = [
+        f"{name} {_pair(row.seconds[name].values(), scale=1e3)} ms"
+        for name in (OURS, *PEERS)
+        if name in row.seconds
+    ]
+    ratios = _pair((row.speedup(layout) for layout in row.layouts), "×")
+    notes = [f"{who} {why}" for who, why in row.left_out.items()]
+    return f"{row.operator}: {row.name}, {row.phase}: " + "; ".join(filter(None, [*times, ratios, *notes]))
 
 
 def _summary(report: Report) -> Iterator[Any]:
     for operator, phase in dict.fromkeys((row.operator, row.phase) for row in report.rows):
         rows = [row for row in report.select(operator, phase) if row.worst]
         if len(rows) > 1 and operator != MODEL:
-            lowest = (
-                min(filter(None, [row.speedup(layout) for row in rows]), default=None) for layout in LAYOUTS
-            )
-            means = (mean_speedup(rows, layout) for layout in LAYOUTS)
-            yield operator, phase, str(len(rows)), _pair(means, "×"), _pair(lowest, "×")
+            queued = _mean_and_lowest([row.when_queued() for row in rows]) if report.device == "cuda" else ()
+            yield operator, phase, str(len(rows)), *_mean_and_lowest(rows), *queued
+
+
+def _mean_and_lowest(rows: list[Row]) -> tuple[str, str]:
+    lowest = (min(filter(None, [row.speedup(layout) for row in rows]), default=None) for layout in LAYOUTS)
+    return _pair((mean_speedup(rows, layout) for layout in LAYOUTS), "×"), _pair(lowest, "×")
 
 
 def _drawn_blocks(report: Report) -> Iterator[str]:
@@ -111,7 +131,15 @@ def _extra_columns() -> dict[str, Column]:
     def megabytes(name: str) -> Column:
         return lambda row: _pair(row.memory.get(name, {}).values(), scale=1e-6)
 
+    def queued(name: str) -> Column:
+        return lambda row: _pair(row.queued.get(name, {}).values(), scale=1e3)
+
+    def queued_speedup(row: Row) -> str:
+        return _pair((row.when_queued().speedup(layout) for layout in row.layouts), "×")
+
     return {
+        **{f"{name}, queued": queued(name) for name in (OURS, *PEERS)},
+        "speed-up, queued": queued_speedup,
         **{f"{half} / float32": cost(half) for half in HALVES},
         f"{PENALTY} / training": cost(PENALTY),
         "time on JAX / on PyTorch": cost(JAX),

@@ -6,7 +6,7 @@ import json
 import sys
 
 from subpixel.bench.plan import CPU_ONLY, EVERY_OPERATOR, MOST_DRAWS, NAMES, SKIPPABLE, Plan
-from subpixel.bench.tables import markdown
+from subpixel.bench.tables import line, markdown
 from subpixel.cli.arguments import CommandError, output_file, output_picture
 
 
@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         from subpixel.bench import chart
     from subpixel.bench import suite
 
-    report = suite.run(plan, progress=lambda task: print(f"timing {task}", file=sys.stderr, flush=True))
+    report = suite.run(plan, lambda row: print(line(row), file=sys.stderr, flush=True))
     print(markdown(report))
     if args.json:
         args.json.write_text(json.dumps(dataclasses.asdict(report), indent=1) + "\n")

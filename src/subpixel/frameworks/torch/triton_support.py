@@ -9,6 +9,7 @@ import warnings
 import torch
 
 from subpixel.core import first_use
+from subpixel.gpu.program import Program
 
 OLDEST_TRITON = (3, 5)  # the first with comprehensions in kernels
 OLDEST_GPU = 70  # before it, NVIDIA's atomics take no memory order
@@ -45,11 +46,35 @@ def _fault(device: torch.device) -> str | None:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             target = gpu.target()  # Triton builds its driver now, with the C compiler and Python.h
     except Exception as error:  # each step of that build has an error of its own
-        cause = " ".join(str(error).split())[:300]
-        return f"cannot start Triton, which needs a C compiler and Python.h ({cause})"
+        return f"cannot start Triton, which needs a C compiler and Python.h ({_cause(error)})"
     if target.backend == "cuda" and target.arch < OLDEST_GPU:
         return f"needs a GPU of compute capability {OLDEST_GPU / 10} or later, found {target.arch / 10}"
-    return None
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return None
+    try:
+        return None if first_use.run(_transposes, device) else "gives wrong values on this GPU"
+    except Exception as error:  # as from an assembler that is older than the GPU
+        return f"cannot compile for this GPU ({_cause(error)})"
+
+
+def _transposes(device: torch.device) -> bool:
+    """Run one small kernel, on a stream of its own so as not to wait for the user's work."""
+    expected, program = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3), Program(device)
+    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+        tensors = [
+            torch.empty(3, 2, dtype=torch.float32, device=device).T,
+            expected.pin_memory().to(device, non_blocking=True),
+        ]
+        program.write(importlib.import_module("subpixel.gpu.copying").copy, *map(program.parameter, tensors))
+        program.finish()
+        program.run(tensors)
+        found = tensors[0].to("cpu", non_blocking=True)
+    stream.record_event().synchronize()
+    return torch.equal(found, expected)
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 @functools.cache
