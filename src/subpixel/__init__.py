@@ -16,6 +16,7 @@ from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
 from subpixel.ops.deform_conv import deform_conv1d, deform_conv2d, deform_conv3d
+from subpixel.ops.explain import explain
 from subpixel.ops.resize import resize
 from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align, roi_align3d
@@ -42,6 +43,7 @@ __all__ = [
     "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",
+    "explain",
     "grid_sample",
     "interpolate",
     "patch",

@@ -110,6 +110,7 @@ def test_an_unknown_operator_lists_the_known(capsys):
 def test_the_catalog_holds_every_public_operator():
     assert set(OPERATORS) == set(sp.__all__) - {
         "backend",
+        "explain",
         "patch",
         "patch_report",
         "set_num_threads",

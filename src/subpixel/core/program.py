@@ -28,6 +28,10 @@ class Program(abc.ABC):
         self.holdings.append(table)
         return table
 
+    def note(self, text: str) -> None:
+        """Say for ``explain`` which strategy the next steps follow, or why another declined."""
+        self.outline.append(text)
+
     @abc.abstractmethod
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         """Add a step that calls ``function``, with the real arrays in place of the stand-ins."""

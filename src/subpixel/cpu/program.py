@@ -85,12 +85,12 @@ class Program(program.Program):
         words = launch.words
         patches = [(at, *_place(words[at])) for at in _addresses(launch.kinds) if words[at] >= memory.MADE_UP]
         self._steps.append(functools.partial(_launch, launch, patches))
-        self.outline.append(f"launch {launch.name}: {launch.tasks} tasks for {launch.workers} threads")
+        self.note(f"launch {launch.name} (tasks: {launch.tasks}, threads: {launch.workers})")
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         given = [*map(_Argument.of, arguments)]
         self._steps.append(lambda addresses, _: function(*[each.real(addresses) for each in given]))
-        self.outline.append(f"call {function.__name__}")
+        self.note(f"call {function.__name__}")
 
     def branch(
         self, look: Callable[[np.ndarray], Any], values: np.ndarray, planner: Callable[["Program", Any], None]
@@ -107,7 +107,7 @@ class Program(program.Program):
             branch.run(addresses)
 
         self._steps.append(step)
-        self.outline.append("look at the values, and branch")
+        self.note("look at some values, and go on as they require")
 
     @contextlib.contextmanager
     def section(self) -> Iterator[None]:

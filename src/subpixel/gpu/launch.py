@@ -44,9 +44,7 @@ def launch(function: Any, plan: plans.Plan, *arguments: object, **constants: obj
         if key not in _compiled:
             _compiled[key] = _compile(function, examples, constants)
         run, before, after = _compiled[key]
-        written.outline.append(
-            f"launch {function.fn.__name__}: {count} blocks of {plan.tile.threads} threads"
-        )
+        written.note(f"launch {function.fn.__name__} (blocks: {count}, threads in each: {plan.tile.threads})")
         written.launch(run, count, device.stream_getter(), (*before, first, *arguments, *after))
 
 

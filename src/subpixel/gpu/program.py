@@ -83,7 +83,7 @@ class Program(program.Program):
         return like
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
-        self.outline.append(f"call {getattr(function, '__name__', type(function).__name__)}")
+        self.note(f"call {getattr(function, '__name__', type(function).__name__)}")
         self._lines.append(f"{self._name(function)}({self._listed(arguments, self._view)})")
 
     def launch(

@@ -52,6 +52,7 @@ def forward(
     unpacked = unpacked and pixels <= min(problem.outputs, _FEW_PIXELS)
     unpacked = unpacked and arrays.weight.size >= _MANY_WEIGHTS
     if unpacked and (matrix := unpacked_plan.as_matrix(arrays.weight)) is not None:
+        program.note("The pixels are too few to repay packing the weights, so those are read in place.")
         columns, tiling = unpacked_plan.columns(program, arrays.weight, pixels, real), planned.record.tiling
         record = steps.operands(arrays, 0, columns, views.ABSENT)
         steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record)
@@ -140,6 +141,7 @@ class _Steps(NamedTuple):
         elif views.is_usable(image, real) and not width:
             source = memory.address(image), image.strides[0], image.strides[2]
         else:
+            self.program.note("The image is copied, so that each group's channels lie together.")
             images, channels, pixels = image.shape
             size = channels * (pixels + (width > 0)) * real.itemsize
             source = self.program.take(images * size), size, (width or channels) * real.itemsize

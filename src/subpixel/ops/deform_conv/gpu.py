@@ -42,6 +42,7 @@ def forward(
         )
     image = buffers.pack(call.runs(input), dtype)
     matrix = call.matrix(buffers.pack(call.by_tap(weight), dtype))
+    program.current().note(f"Samples go to PyTorch's matrix product as columns (chunks: {len(call.chunks)}).")
     biases = None if bias is None else buffers.contiguous(bias, dtype).view(call.groups, 1, -1)
     space, result = call.space(), call.by_pixel(out)
     target = result if call.has_rows(result) else program.scratch(result.shape, dtype)

@@ -44,6 +44,7 @@ class _TileTooLarge(Exception):
 def forward(program: Program, out: np.ndarray, input: np.ndarray, options: Resize) -> None:
     if options.mode != "nearest" and picture_plan.plan(program, out, input, options):
         return
+    program.note("The kernels for pictures decline: they filter rows of a few channels, in up to 32 bits.")
     _resample(program, out, input, options)
     for axis in changing_axes(input.shape, options) if options.roi else ():
         within, lines = inside(axis, options), out.swapaxes(0, axis.axis)
@@ -62,6 +63,7 @@ def _resample(program: Program, out: np.ndarray, input: np.ndarray, options: Res
             if rounds_each_pass(options, input.dtype):
                 return _apply(program, out, input, pass_order(tables, options), kind, out.dtype, pairs=False)
             return _blend(program, out, input, tables, kind)
+    program.note("An axis is too long for a table, so its weights are computed on the way.")
     program.call(long_axes.forward, out, input, options)
 
 

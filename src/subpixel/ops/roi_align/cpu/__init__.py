@@ -127,6 +127,7 @@ def _launch(program: Program, problem: _Problem, narrow: bool, halo: int) -> Non
     depth, height, width = [1, *problem.lengths][-3:]
     bins_z, bins_y, bins_x = [1, *options.output_size][-3:]
     schedule = _schedule(problem, halo)
+    program.note(f"Each task {'copies its part of' if problem.slabs else 'works directly on'} the image.")
     sorting = _sort(program, problem, schedule)
     placed = Boxes(
         rank=len(problem.lengths),

@@ -131,6 +131,7 @@ class _Planner:
             slopes, is_matrix = self.arrays.slopes, self.problem.is_matrix
             array = views.view(None if is_matrix else slopes, self.real, True)
             records.append(Slopes(array, memory.address(slopes) * is_matrix))
+        self.program.note(f"Vectors run across {'positions' if run else 'channels'}.")
         self.launch(verb, self.tasks(rows), records, image.dtype, image.strides[2:])
 
     def interleaved(self, image: np.ndarray) -> np.ndarray:
