@@ -10,11 +10,6 @@ from subpixel.frameworks import adapters
 from subpixel.ndimage.arrays import Number
 from subpixel.ops import arguments as check
 
-# The terms of the two series after the first, last first.
-_SERIES = [
-    ((-1) ** k / math.factorial(2 * k), (-1) ** k / math.factorial(2 * k + 1)) for k in range(9, 0, -1)
-]
-
 
 def plane(axes: object, rank: int) -> list[int]:
     if rank < 2:
@@ -48,9 +43,10 @@ def _cos_sin(angle: Number, fixed: Number) -> tuple[Number, Number]:
     """Take the cosine and sine of degrees, exactly at right angles. ``fixed`` is the detached angle."""
     sign = 1.0 - 2.0 * (fixed < 0)
     quarters = (fixed * sign // 45 + 1) // 2
-    rest = (angle * sign - 90 * quarters) * (math.pi / 180)
+    rest = (angle * sign - 90 * quarters) * math.radians(1)
     square, cos, sin = rest * rest, 0.0, 0.0
-    for even, odd in _SERIES:
+    for k in range(9, 0, -1):  # `torch.compile` would take a table of these terms, or π, for variables
+        even, odd = (-1) ** k / math.factorial(2 * k), (-1) ** k / math.factorial(2 * k + 1)
         cos, sin = even + square * cos, odd + square * sin
     cos, sin = 1 + square * cos, rest + rest * (square * sin)
     right, up, left, down = (1.0 * (quarters % 4 == k) for k in range(4))
