@@ -23,8 +23,7 @@ def planning(name, threads):
     """Yields the launches. Calls allocate all that they would, and return zeros."""
     launches = []
 
-    def start(launch, words, scratch):
-        scratch.take(launch.private)
+    def start(launch, words, private):
         launches.append(Launch(launch.entry, launch.workers, launch.private // launch.workers))
 
     def forget():

@@ -82,8 +82,8 @@ def _addresses(kinds: tuple[type, ...]) -> list[int]:
     return [at for at, word in words if word is not int and "own" not in get_args(word)]
 
 
-def _start(launch: Launch, words: "array.array[int]", scratch: memory.Scratch) -> None:
-    words[_PRIVATE] = scratch.take(launch.private)
+def _start(launch: Launch, words: "array.array[int]", private: int) -> None:
+    words[_PRIVATE] = private
     if launch.workers == 1:
         launch.entry(words.buffer_info()[0])
         return
@@ -94,7 +94,7 @@ def _start(launch: Launch, words: "array.array[int]", scratch: memory.Scratch) -
 
 def run(launch: Launch) -> None:
     with memory.scratch() as scratch:
-        _start(launch, launch.words, scratch)
+        _start(launch, launch.words, scratch.take(launch.private))
 
 
 class Program:
@@ -107,6 +107,7 @@ class Program:
     def __init__(self) -> None:
         self.plan: Any = None  # owns the tables that the records point to
         self._count = 0
+        self._private = 0  # bytes for the workers, which each launch takes over from the one before
         self._sizes: list[int] = []
         self._steps: list[tuple[Launch, list[tuple[int, int, int]]]] = []
 
@@ -129,6 +130,7 @@ class Program:
 
     def run(self, launch: Launch) -> None:
         places = [(at, *divmod(launch.words[at] - _STAND_IN, _SPAN)) for at in _addresses(launch.kinds)]
+        self._private = max(self._private, launch.private)
         self._steps.append((launch, [place for place in places if place[1] >= 0]))
 
     def apply(self, arrays: Sequence[np.ndarray]) -> "Done":
@@ -139,11 +141,12 @@ class Program:
     def replay(self, addresses: Sequence[int]) -> None:
         with memory.scratch() as scratch:
             addresses = [*addresses, *map(scratch.take, self._sizes)]
+            private = scratch.take(self._private)
             for launch, patches in self._steps:
                 words = launch.words[:]
                 for at, slot, offset in patches:
                     words[at] = addresses[slot] + offset
-                _start(launch, words, scratch)
+                _start(launch, words, private)
 
 
 Done = tuple[Program, list[int]]
