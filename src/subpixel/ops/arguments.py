@@ -154,7 +154,7 @@ def integer(name: str, value: object, low: int = -LIMIT) -> int:
     """Check that ``value`` is an int from ``low`` on. A symbolic or traced size stays as it is."""
     if type(value) is int and value >= low and (not adapters.is_concrete() or value <= LIMIT):
         return value
-    number = _number(name, value)
+    number = unwrapped(name, value)
     symbolic = not isinstance(number, int) and type(number).__name__ in ("SymInt", "_DimExpr")
     if isinstance(number, bool) or not (symbolic or isinstance(number, int)):
         raise TypeError(f"{name} must hold integers, got {number!r}")
@@ -167,7 +167,7 @@ def real(name: str, value: Any) -> float:
     """Check that ``value`` is a finite number, and return it as a float. A traced one stays as it is."""
     if type(value) in (int, float) and -math.inf < value < math.inf:
         return float(value)
-    number = _number(name, value)
+    number = unwrapped(name, value)
     if isinstance(number, bool) or not (
         isinstance(number, (float, int, numbers.Real)) or type(number).__name__ in ("SymInt", "SymFloat")
     ):
@@ -185,7 +185,7 @@ def fill_value(name: str, value: Any) -> float:
     return float(value) if isinstance(value, (float, int)) else real(name, value)
 
 
-def _number(name: str, value: Any) -> Any:
+def unwrapped(name: str, value: Any) -> Any:
     """Take the number out of an array without axes. Anything else stays as it is."""
     if _ndim(value) != 0:
         return value

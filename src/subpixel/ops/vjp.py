@@ -60,7 +60,7 @@ def vjp(fn: Callable[..., object], /, *args: object, **kwargs: object) -> tuple[
     if settings.choice.backend == "reference":
         raise RuntimeError("backend 'reference' has no gradients for NumPy: its host framework derives them")
     call = BINDERS[fn](**bound.arguments)
-    if call.framework.dtype_name(first) not in check.FLOATS:
+    if framework.dtype_name(first) not in check.FLOATS:
         raise TypeError(f"{name} must be a float array to have a gradient, got {first.dtype}")
     if "cpu" not in call.operator.backends:
         raise RuntimeError(

@@ -9,6 +9,7 @@ from subpixel.core.call import Call, Framework
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
+from subpixel.ops.fills import filled
 from subpixel.ops.public import public
 from subpixel.ops.resize.options import INTEGERS, RADIUS, Resize, may_empty
 from subpixel.ops.resize.record import OPERATOR
@@ -147,7 +148,8 @@ def resize(
     if is_picture:
         resized = first_use.module(_PICTURES).resized
         return resized(input, options, lambda x, o: framework.run(resize_call(framework, x, o, False)))
-    return resize_call(framework, array, options, nhwc, scales is None)
+    call = resize_call(framework, array, options, nhwc, scales is None)
+    return filled(call, "extrapolation_value", extrapolation_value)
 
 
 def _check_policy(policy: str, scales: object, shape: Sequence[int], axes: Sequence[int]) -> None:

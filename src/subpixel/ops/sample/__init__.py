@@ -6,6 +6,7 @@ from subpixel.core.annotations import ArrayT, DataFormat, NDArray
 from subpixel.core.record import Array
 from subpixel.core.taps import BORDERS, MODES, Border, Mode, Sampler
 from subpixel.ops import arguments as check
+from subpixel.ops.fills import filled
 from subpixel.ops.public import deferred, other_format, public
 from subpixel.ops.sample import checks
 from subpixel.ops.sample.record import SAMPLE, SPLAT, WARP
@@ -55,9 +56,8 @@ def sample(
     rank = len(checks.spatial("input", input, nhwc))
     checks.points("positions", positions, rank, "input", input)
     check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
-    fill = checks.fill(mode, border, fill)
-    options = Sampler("sample", mode=mode, border=border, fill=fill, orders=(0,) * rank)
-    return deferred(framework, SAMPLE, (input, positions, None), options, nhwc)
+    options = Sampler("sample", (), mode, border, checks.fill(mode, border, fill), orders=(0,) * rank)
+    return filled(deferred(framework, SAMPLE, (input, positions, None), options, nhwc), "fill", fill)
 
 
 @public(other_format)
@@ -158,6 +158,6 @@ def warp(
         matrix = where if where.ndim == 3 else where[None]
     if not is_listed:
         checks.batch(name, flow if matrix is None else matrix, "input", input)
-    fill = checks.fill(mode, border, fill)
-    options = Sampler("warp", lengths, mode, border, fill, numbers=numbers, orders=(0,) * rank)
-    return deferred(framework, WARP, (input, flow, matrix), options, nhwc)
+    value = checks.fill(mode, border, fill)
+    options = Sampler("warp", lengths, mode, border, value, numbers=numbers, orders=(0,) * rank)
+    return filled(deferred(framework, WARP, (input, flow, matrix), options, nhwc), "fill", fill)
