@@ -1,5 +1,7 @@
 """Plain numbers and NumPy arrays among the arguments of eager calls."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from support.evaluation import assert_close
@@ -10,6 +12,7 @@ from subpixel import ndimage
 
 jax = require("jax")
 jnp = jax.numpy
+adapter, primitives = (require(f"subpixel.frameworks.jax.{name}") for name in ("adapter", "primitives"))
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 RANDOM = np.random.default_rng(0)
@@ -92,13 +95,30 @@ def test_plain_numbers_keep_their_precision():
     assert found.tolist() == [0, 1, 2, 3]
 
 
-def test_a_reference_with_a_fill_of_nan_compiles_once(compilations):
+@pytest.mark.parametrize("name", ["nan", "diagonal", "scales", "spatial_scale", "offset_scale"])
+def test_nor_does_it_in_the_reference(name, compilations):
     image = jnp.asarray(IMAGE)
-    with sp.backend("reference"):
-        CALLS["nan"](image, 0)
+    for t in 0.3, 0.7:
         compilations.clear()
-        CALLS["nan"](image, 0)
+        with sp.backend("reference"):
+            found = CALLS[name](image, t)
+        np.testing.assert_allclose(found, CALLS[name](IMAGE, t), atol=1e-6)
     assert not compilations
+
+
+def test_nor_on_a_device_without_kernels(compilations, monkeypatch, kernel_calls):
+    image, crop = jnp.asarray(IMAGE), CALLS["crop"]
+    expected = {t: (crop(IMAGE, t), crop(0 * IMAGE, t)) for t in (0.3, 0.7)}
+    monkeypatch.setattr(adapter, "_is_on_cpu", lambda call: False)
+    monkeypatch.setattr(primitives, "backends", Mock(choose=lambda request: "reference"))
+    kernel_calls.clear()
+    for t, (values, fills) in expected.items():
+        compilations.clear()
+        result, pullback = jax.vjp(lambda x, t=t: crop(x, t), image)
+        slope = (np.asarray(pullback(jnp.ones_like(result))[0]) * IMAGE).sum()
+        np.testing.assert_allclose(result, values, atol=1e-6)
+        assert slope == pytest.approx((values - fills).sum(), abs=1e-4)
+    assert not compilations and not kernel_calls
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])

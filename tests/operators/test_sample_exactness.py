@@ -77,15 +77,48 @@ def test_an_index_costs_a_position_none_of_its_fraction(backend):
     signal = (np.arange(length) % 2).astype("f4")[None, None]
     jax = require("jax")
     with (jax.experimental if older("jax", "0.8") else jax).enable_x64(False):
-        moved = [call(backend, sp.warp, signal, np.full_like(signal, 0.1))]
-        if (backend.name, backend.kind) != ("reference", "jax"):
-            moved.append(call(backend, sp.warp, signal, matrix=np.array([[1, 0.1]], "f4")))
-        for found in moved:
+        for where in {"flow": np.full_like(signal, 0.1)}, {"matrix": np.array([[1, 0.1]], "f4")}:
+            found = call(backend, sp.warp, signal, **where)
             np.testing.assert_allclose(found[..., :-1], abs(signal - 0.1)[..., :-1], atol=1e-7)
         points = np.array([2**24 + 1, 2**24 + 2, 2**30 + 3, -(2**30) - 1], "i4")[None, :, None]
         for mode in ("nearest", "linear"):
             found = call(backend, sp.sample, signal[..., :2], points, mode=mode, border="wrap")
             assert found.ravel().tolist() == [1, 0, 1, 1]
+
+
+def test_a_projective_matrix_keeps_the_fraction_under_xla():
+    """Under jit the matrix is a constant, which XLA may fold into its products."""
+    jax, scipy = require("jax"), require("scipy.ndimage")
+    signal, index = np.random.default_rng(0).random(50_000, "f4"), np.arange(50_000)
+    with sp.backend("reference"):
+        warp = jax.jit(lambda x: sp.warp(x, matrix=[[0.987, 0.7], [1e-7, 1.01]]))
+        found = warp(signal[None, None])[0, 0]
+    expected = scipy.map_coordinates(signal, [(0.987 * index + 0.7) / (1e-7 * index + 1.01)], order=1)
+    np.testing.assert_allclose(found, expected, atol=3e-7)
+
+
+@every_path
+def test_a_fill_keeps_all_64_bits(backend):
+    """The first pixel is the float64 that is nearest to the fill, and must not be taken for it."""
+    for dtype, fill in ("int64", -(2**53) - 1), ("uint64", 2**64 - 2049):
+        signal, points = np.array([[[int(float(fill)), 0]]], dtype), np.array([[[0], [1], [-3], [math.nan]]])
+        expected = [int(float(fill)), 0, fill, 0]
+        for mode in ("nearest", "linear")[: 1 + (dtype == "int64")]:
+            assert call(backend, sp.sample, signal, points, mode=mode, fill=fill).ravel().tolist() == expected
+    found = call(backend, sp.warp, signal, matrix=[[1, 1]], mode="nearest", fill=np.uint64(fill))
+    assert found.dtype == dtype and found.ravel().tolist() == [0, fill]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"], indirect=True)
+@pytest.mark.parametrize("fill", [2**52 + 1, 2**62 + 1, 2**63 - 1])
+def test_a_crop_keeps_them_too(fill, backend):
+    crop = {
+        "coordinate_transformation_mode": "tf_crop_and_resize",
+        "roi": (0, 2),
+        "extrapolation_value": fill,
+    }
+    found = call(backend, sp.resize, np.array([[[3, 2**62]]]), sizes=(3,), mode="nearest", **crop)
+    assert found.ravel().tolist() == [3, 2**62, fill]
 
 
 def test_the_gpu_kernel_keeps_the_fraction_too(kernels):

@@ -3,6 +3,7 @@
 import math
 from typing import Any, TypeAlias
 
+import numpy as np
 from array_api_compat import array_namespace, device
 
 Array: TypeAlias = Any
@@ -29,6 +30,12 @@ def as_index(array: Array) -> Array:
 
 def as_float(array: Array, like: Array) -> Array:
     return array_namespace(like).astype(array, like.dtype)
+
+
+def scalar(value: Array, like: Array) -> Array:
+    """A number, or a NumPy or traced array without axes, in the dtype and on the device of ``like``."""
+    value = value.item() if isinstance(value, np.ndarray) else value
+    return array_namespace(like).asarray(value, dtype=like.dtype, device=device(like))
 
 
 def move_axis(array: Array, source: int, destination: int) -> Array:

@@ -29,6 +29,8 @@ class Host(NamedTuple):
 class Rule:
     """For an operator that is linear in each operand. Results may be wider than the slots that they serve."""
 
+    known: tuple[Any, ...] = ()  # the reference's `constants`, if the caller has them
+
     def __init__(self, host: Host, step: Step) -> None:
         self.host, self.xp, self.step, self.operator = host, host.xp, step, step.operator
         self.biases = self.slots(Role.BIAS)
@@ -97,7 +99,8 @@ class Rule:
 
         def forward(*arrays: Array) -> Array:
             at = [arrays[slots.index(slot)] if slot in slots else item for slot, item in enumerate(point)]
-            return self.without_jet(lambda at: reference(*at[1:], self.step.options), at, transforms.jvp)
+            rest = self.step.options, *self.known
+            return self.without_jet(lambda at: reference(*at[1:], *rest), at, transforms.jvp)
 
         if self.step.is_forward:
             return [forward(), *[None] * (len(point) - 1)]

@@ -85,20 +85,24 @@ def run(call: Call) -> Array:
     if chosen == "reference" or (backend == "auto" and not is_taken):
         backend = "reference"
     call = call._replace(arrays=tuple(map(_kept, call.arrays)), options=keyed_options(call.options))
-    if backend != "reference" and (loose := numbers.separated(call)) is not call and _runs_now_on_cpu(call):
+    has_kernels = backend == "cpu" or (backend == "auto" and _is_on_cpu(call))
+    if _runs_now() and (loose := numbers.separated(call, not has_kernels)) is not call:
         with jax.transfer_guard_host_to_device("allow"):
             return _compiled(loose._replace(arrays=()), loose.arrays, backend)
     return _compiled(call._replace(arrays=()), call.arrays, backend)
 
 
-def _runs_now_on_cpu(call: Call) -> bool:
-    """Whether the call runs at once on the CPU. A function being compiled may be for any platform."""
-    arrays = [array for array in call.arrays if isinstance(array, jax.Array)]
-    is_on_cpu = len(platforms.backends()) == 1 or all(
+def _is_on_cpu(call: Call) -> bool:
+    """Whether an eager call is known to run on the CPU. A tracer does not tell its device."""
+    return len(platforms.backends()) == 1 or all(
         not isinstance(array, jax.core.Tracer) and next(iter(array.devices())).platform == "cpu"
-        for array in arrays
+        for array in call.arrays
+        if isinstance(array, jax.Array)
     )
-    return is_on_cpu and not isinstance(_probe(), jax.core.Tracer)
+
+
+def _runs_now() -> bool:
+    return not isinstance(_probe(), jax.core.Tracer)
 
 
 @jax.jit

@@ -37,6 +37,7 @@ def takes(dtype: Any) -> bool:
 def call(step: Step, nhwc: bool, point: Slots, results: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
     """The wanted results. With ``nhwc``, images cross channels-last, so that XLA need not copy them."""
     operands = (Operand("result", image=True), *step.operator.operands)
+    point = point[: 2 + len(OPERATORS[step.operator.name].operands)]  # the rest is for the reference
     given = [slot for slot, item in enumerate(point) if item is not None and not isinstance(item, Like)]
     wanted = [slot for slot, want in enumerate(step.wanted) if want]
     arrays = [point[slot] for slot in given]

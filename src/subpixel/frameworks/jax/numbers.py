@@ -1,20 +1,22 @@
-"""The floats among a call's options as one more operand, so that a new value needs no compilation.
+"""The floats among a call's options as more operands, so that a new value needs no compilation.
 
-The options then hold a placeholder for each float. The operand holds their bits as pairs of uint32, since JAX
-would narrow float64. Only the CPU kernels can take it: the reference builds its graph from the values.
+The options then hold a placeholder for each float. For the CPU kernels, the first operand holds their bits
+as pairs of uint32, since JAX would narrow float64. The others are for the reference: each option that is a
+single float, and the arrays that its function ``constants`` makes of the options, if it has one.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from subpixel.core.call import Call
 from subpixel.core.floats import keyed_options
-from subpixel.core.record import OPERATORS, Operand, Operator, Role, Step
+from subpixel.core.record import OPERATORS, Operand, Operator, Role, Step, shapes_of
 from subpixel.rules.hessian import Host, Slots
 
 OPERAND = Operand("numbers", Role.CONSTANT, shared=True)
@@ -29,8 +31,8 @@ class Placeholder:
     example: float = dataclasses.field(default=0.0, compare=False)  # one value that gives those shapes
 
 
-def separated(call: Call) -> Call:
-    """The same call with its floats in an operand, if it has any."""
+def separated(call: Call, for_reference: bool) -> Call:
+    """The same call with its floats in operands, if it has any."""
     operator, values = call.operator, list[float]()
 
     def held(name: str, value: Any) -> Any:
@@ -41,14 +43,34 @@ def separated(call: Call) -> Call:
         values.append(value)
         if name not in operator.sizing:
             return _placeholder(len(values) - 1)
-        shapes = [None if array is None else _shape_for_backends(call, array) for array in call.arrays]
+        shapes = _shapes(call)
         return Placeholder(len(values) - 1, (shapes[0], operator.shape(call.options, *shapes)), value)
 
     options = operator.options(*map(held, call.options._fields, call.options))
     if not values:
         return call
     words = np.array(values, np.float64).view(np.uint32)
-    return call._replace(operator=_with_operand(operator), arrays=(*call.arrays, words), options=options)
+    arrays, layout = _for_reference(call) if for_reference else ([], None)
+    operator = _with_operands(operator, layout)
+    return call._replace(operator=operator, arrays=(*call.arrays, words, *arrays), options=options)
+
+
+class _Layout(NamedTuple):
+    """How the reference's operands make up its floats and constants."""
+
+    tree: Any
+    leaves: tuple[Any, ...]  # None for an operand
+
+
+def _for_reference(call: Call) -> tuple[list[Any], _Layout]:
+    floats = {name: float(x) for name, x in call.options._asdict().items() if isinstance(x, float)}
+    derive = getattr(call.operator.module("reference"), "constants", None)
+    dtype = jax.dtypes.canonicalize_dtype(call.arrays[0].dtype)  # type: ignore[union-attr]
+    leaves, tree = jax.tree.flatten(
+        (floats, (derive(dtype, _shapes(call)[0], call.options),) if derive else ())
+    )
+    fixed = tuple([leaf if isinstance(leaf, int) else None for leaf in leaves])
+    return [leaf for leaf in leaves if not isinstance(leaf, int)], _Layout(tree, fixed)
 
 
 def restored(operator: Operator, fields: Sequence[Any], words: bytes) -> Any:
@@ -66,42 +88,65 @@ def restored(operator: Operator, fields: Sequence[Any], words: bytes) -> Any:
 _placeholder = functools.cache(Placeholder)
 
 
-def _shape_for_backends(call: Call, image: Any) -> tuple[int, ...]:
-    shape = (1, *image.shape) if call.unbatched else image.shape
-    return (shape[0], shape[-1], *shape[1:-1]) if call.nhwc else shape
+def _shapes(call: Call) -> list[Any]:
+    """The arrays' shapes, with the first as the backends take it."""
+    first, *others = shapes_of(call.arrays)
+    shape: Any = (1, *first) if call.unbatched else first  # type: ignore[misc]
+    return [(shape[0], shape[-1], *shape[1:-1]) if call.nhwc else shape, *others]
+
+
+def _with_examples(operator: Operator, options: Any) -> Any:
+    sizing = [name for name in operator.sizing if name in options._fields]
+    return options._replace(**{name: tuple(x.example for x in getattr(options, name)) for name in sizing})
 
 
 @functools.cache
-def _with_operand(operator: Operator) -> Operator:
+def _with_operands(operator: Operator, layout: _Layout | None) -> Operator:
     def shape(options: Any, *shapes: Any) -> tuple[int, ...]:
-        sizing = [name for name in operator.sizing if name in options._fields]
-        examples = {name: tuple(held.example for held in getattr(options, name)) for name in sizing}
-        return operator.shape(options._replace(**examples), *shapes[:-1])
+        return operator.shape(_with_examples(operator, options), *shapes[: len(operator.operands)])
 
-    operands = (*operator.operands, OPERAND)
-    return dataclasses.replace(operator, backends=("cpu",), operands=operands, rule=_Rule, shape=shape)
+    return dataclasses.replace(
+        operator,
+        backends=("cpu", "reference") if layout else ("cpu",),
+        operands=(*operator.operands, *[OPERAND] * (1 + (layout.leaves.count(None) if layout else 0))),
+        rule=functools.partial(_Rule, layout),
+        shape=shape,
+    )
 
 
 class _Rule:
-    """The operator's own rule, which does not see the operand. Every step that it runs gets it."""
+    """The operator's own rule, which does not see the added operands. Every step that it runs gets them."""
 
-    def __init__(self, host: Host, step: Step) -> None:
-        self._host, self._step = host, step
+    def __init__(self, layout: Any, host: Host, step: Step) -> None:
+        self._layout, self._host, self._step = layout, host, step
+        self._operator = OPERATORS[step.operator.name]
+        self._end = 1 + len(self._operator.operands)  # of the operator's own slots
+        self._nothing = [None] * (len(step.wanted) - self._end)
 
     def vjp(self, point: Slots, cotangents: Slots, wanted: Sequence[bool]) -> list[Any]:
-        return [*self._own(point[-1]).vjp(point[:-1], cotangents[:-1], wanted[:-1]), None]
+        own = [items[: self._end] for items in (point, cotangents, wanted)]
+        return [*self._own(point, self._step.options).vjp(*own), *self._nothing]
 
     def jvp(self, point: Slots, tangents: Slots) -> list[Any]:
-        return [*self._own(point[-1]).jvp(point[:-1], tangents[:-1]), None]
+        rule = self._own(point, self._step.options)
+        return [*rule.jvp(point[: self._end], tangents[: self._end]), *self._nothing]
 
-    def _own(self, words: Any) -> Any:
-        host, outer = self._host, self._step
-
-        def run(step: Step, point: Slots) -> list[Any]:
-            step = step._replace(operator=outer.operator, wanted=(*step.wanted, False))
-            return host.run(step, (*point, words))[:-1]
-
-        operator = OPERATORS[outer.operator.name]
-        return operator.rule(
-            host._replace(run=run), outer._replace(operator=operator, wanted=outer.wanted[:-1])
+    def by_reference(self, point: Slots, transforms: Any) -> list[Any]:
+        arrays, options = iter(point[self._end + 1 :]), _with_examples(self._operator, self._step.options)
+        floats, known = self._layout.tree.unflatten(
+            [next(arrays) if x is None else x for x in self._layout.leaves]
         )
+        held = {name: x for name, x in floats.items() if isinstance(getattr(options, name), Placeholder)}
+        rule = self._own(point, options._replace(**held))
+        rule.known = known
+        return [*rule.by_reference(point[: self._end], transforms), *self._nothing]
+
+    def _own(self, point: Slots, options: Any) -> Any:
+        host, outer, end = self._host, self._step, self._end
+
+        def run(step: Step, at: Slots) -> list[Any]:
+            step = step._replace(operator=outer.operator, wanted=(*step.wanted, *outer.wanted[end:]))
+            return host.run(step, (*at, *point[end:]))[:end]
+
+        step = Step(self._operator, options, outer.backend, outer.wanted[:end])
+        return self._operator.rule(host._replace(run=run), step)

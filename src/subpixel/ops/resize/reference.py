@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace, device
@@ -19,39 +19,92 @@ from subpixel.ops.resize.tables import (
     pass_order,
     rounds_each_pass,
 )
-from subpixel.reference.arrays import Array, append_zero, take, widen
+from subpixel.reference.arrays import Array, append_zero, scalar, take, widen
 
 
-def forward(input: Array, options: Resize) -> Array:
+class _Pass(NamedTuple):
+    """The table of one axis, with rows of one length. A missing tap reads pixel n."""
+
+    axis: int
+    index: Array
+    weight: Array
+    outside: Array | None
+    # Frameworks add up a pixel's gradient term by term, which is inaccurate for many terms. So pixels that
+    # many outputs read are copied first, and the gradients of the copies meet in a proper sum.
+    copied: Array | None  # these pixels; `index` then counts through their copies
+    copies: int
+
+
+class Constants(NamedTuple):
+    """What follows from the options' floats, as NumPy arrays."""
+
+    passes: list[_Pass]  # in the order in which they run
+    is_flat: bool
+    fill: Array  # rounded and clamped, for an image of integers
+
+
+def constants(dtype: Any, shape: tuple[int, ...], options: Resize) -> Constants:
+    # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
+    lengths = tuple(
+        [int(n) if axis in options.axes or isinstance(n, int) else 1 for axis, n in enumerate(shape)]
+    )
+    options = options._replace(sizes=tuple(map(int, options.sizes)))
+    tables = () if 0 in output_shape(lengths, options) else axis_taps(lengths, options)
+    is_flat, name = keeps_flat(options, dtype.itemsize, tables), str(dtype).removeprefix("torch.")
+    if rounds_each_pass(options, dtype):
+        tables = pass_order(tables, options)
+    else:
+        tables = tuple(sorted(tables, key=lambda table: table.m / table.n))
+    has_whole_fill = options.roi and "int" in name
+    fill = (
+        np.array(_whole_fill(options.extrapolation_value, np.iinfo(name)), name) if has_whole_fill else None
+    )
+    return Constants([_pass(table, options, "float" in name) for table in tables], is_flat, fill)
+
+
+def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _Pass:
+    used = np.arange(max(table.width, 1)) < np.diff(table.starts)[:, None]
+    index, weight = np.full(used.shape, table.n, np.int64), np.zeros(used.shape)
+    index[used], weight[used] = table.index, table.weight
+    last = table.n - (options.mode == "nearest")
+    index = np.minimum(index[:, 0], last) if options.mode == "nearest" else index
+    outside = np.zeros(table.m, bool) if options.roi and table.outside is None else table.outside
+    span = int(np.ptp(table.index)) + 1 if len(table.index) else 1
+    if len(table.index) // span <= LONG_SUM or not is_float:
+        return _Pass(table.axis, index, weight, outside, None, 0)
+    # Powers of two leave JAX few shapes to compile.
+    low, length = int(table.index.min()), 1 << span.bit_length()
+    copies = 1 << (len(table.index) // span // SUM_BLOCK).bit_length()
+    copied = np.append(np.minimum(low + np.arange(length - 1), last), last)
+    index = (np.where(index - low < span, index - low, length - 1).T + np.arange(table.m) % copies * length).T
+    return _Pass(table.axis, index, weight, outside, copied, copies)
+
+
+def forward(input: Array, options: Resize, known: Any = None) -> Array:
+    """``known`` is the result of :func:`constants`, whose arrays may then be traced, like the fill."""
     xp, dtype, shape = array_namespace(input), input.dtype, output_shape(input.shape, options)
     if 0 in shape:
         return xp.reshape(
             xp.astype(xp.reshape(input, (math.prod(input.shape),))[:0], dtype, copy=True), shape
         )
-    # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
-    lengths = [
-        int(n) if axis in options.axes or isinstance(n, int) else 1 for axis, n in enumerate(input.shape)
-    ]
-    tables = axis_taps(tuple(lengths), options._replace(sizes=tuple(map(int, options.sizes))))
+    tables, flat, whole = known or constants(dtype, input.shape, options)
     nearest = options.mode == "nearest"
     # Half types are widened for nearest too: its gradient is a sum.
     half = str(dtype).endswith("float16")
     result = widen(input)[0] if half or not nearest else input
     rounds, each_pass = "int" in str(dtype) and not nearest, rounds_each_pass(options, dtype)
 
-    flat = keeps_flat(options, input.itemsize, tables)
-    shrinking_first = sorted(tables, key=lambda table: table.m / table.n)
-    for table in pass_order(tables, options) if each_pass else shrinking_first:
-        result = _picked(result, table) if nearest else _blended(result, table, flat)
+    for table in tables:
+        result = _read(result, table) if nearest else _blended(result, table, flat)
         if each_pass:
             result = _whole(result, dtype)
 
     result = xp.astype(_whole(result, dtype) if rounds else result, dtype, copy=not tables)
     if half and nearest:  # a conversion changes the bits of a NaN
-        result = xp.where(xp.isnan(result), functools.reduce(_picked, shrinking_first, input), result)
+        result = xp.where(xp.isnan(result), functools.reduce(_read, tables, input), result)
     for table in tables:
         if table.outside is not None:
-            fill = xp.asarray(_fill(options.extrapolation_value, input), dtype=dtype, device=device(input))
+            fill = scalar(options.extrapolation_value if whole is None else whole, input)
             if dtype == getattr(xp, "uint16", None):  # PyTorch 2.4 cannot select these
                 fill, result = xp.astype(fill, xp.int32), xp.astype(result, xp.int32)
             result = xp.where(_along(table.axis, table.outside, input), fill, result)
@@ -59,14 +112,10 @@ def forward(input: Array, options: Resize) -> Array:
     return result
 
 
-def _picked(input: Array, table: AxisTaps) -> Array:
-    return _read(input, np.minimum(_padded(table)[0][:, 0], table.n - 1), table)
-
-
-def _blended(input: Array, table: AxisTaps, flat: bool) -> Array:
+def _blended(input: Array, table: _Pass, flat: bool) -> Array:
     """With ``flat``, an output whose pixels are all equal gets their value."""
-    xp, axis, (index, weight) = array_namespace(input), table.axis, _padded(table)
-    taps, before = _read(append_zero(input, axis), index, table), (slice(None),) * (axis + 1)
+    xp, axis, weight = array_namespace(input), table.axis, table.weight
+    taps, before = _read(append_zero(input, axis), table), (slice(None),) * (axis + 1)
     weight = _along(axis, weight if input.dtype == xp.float64 else weight.astype(np.float32), input)
     if not flat:
         return _sum(taps * weight, axis + 1)
@@ -76,24 +125,15 @@ def _blended(input: Array, table: AxisTaps, flat: bool) -> Array:
     return common[(*before, 0)] + _sum((taps - common) * weight, axis + 1)
 
 
-def _read(input: Array, index: np.ndarray, table: AxisTaps) -> Array:
-    """The pixels at ``index``.
-
-    Frameworks add up a pixel's gradient term by term, which is inaccurate for many terms. So a pixel that
-    many outputs read is copied first, and the gradients of its copies meet in a proper sum.
-    """
-    xp, axis, shape = array_namespace(input), table.axis, tuple(input.shape)
-    readers = len(table.index) // (int(np.ptp(table.index)) + 1) if len(table.index) else 0
-    if readers > LONG_SUM and "float" in str(input.dtype):
-        low, high, count = int(table.index.min()), int(table.index.max()) + 1, readers // SUM_BLOCK
-        ends = [input[(*(slice(None),) * axis, part)] for part in (slice(low, high), slice(-1, None))]
-        pixels, length = xp.concat(ends, axis=axis), high - low + 1  # a missing tap reads the last
-        copies = xp.broadcast_to(
-            xp.expand_dims(pixels, axis=axis), (*shape[:axis], count, *pixels.shape[axis:])
-        )
-        input = xp.reshape(copies, (*shape[:axis], count * length, *shape[axis + 1 :]))
-        index = (np.minimum(index - low, length - 1).T + np.arange(table.m) % count * length).T
-    return take(input, _like(index, input), axis)
+def _read(input: Array, table: _Pass) -> Array:
+    """The pixel of each tap."""
+    xp, axis = array_namespace(input), table.axis
+    if table.copied is not None:
+        pixels = take(input, _like(table.copied, input), axis)
+        before, (length, *after) = pixels.shape[:axis], pixels.shape[axis:]
+        copies = xp.broadcast_to(xp.expand_dims(pixels, axis=axis), (*before, table.copies, length, *after))
+        input = xp.reshape(copies, (*before, table.copies * length, *after))
+    return take(input, _like(table.index, input), axis)
 
 
 def _sum(terms: Array, axis: int) -> Array:
@@ -104,14 +144,6 @@ def _sum(terms: Array, axis: int) -> Array:
         half = terms.shape[axis] // 2
         terms = terms[(*before, slice(half))] + terms[(*before, slice(half, None))]
     return xp.sum(terms, axis=axis)
-
-
-def _padded(table: AxisTaps) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' indices and weights, filled up to one length with taps on pixel n."""
-    used = np.arange(max(table.width, 1)) < np.diff(table.starts)[:, None]
-    index, weight = np.full(used.shape, table.n, np.int64), np.zeros(used.shape)
-    index[used], weight[used] = table.index, table.weight
-    return index, weight
 
 
 def _like(values: np.ndarray, input: Array) -> Array:
@@ -129,11 +161,7 @@ def _whole(values: Array, dtype: Any) -> Array:
     return xp.clip(nearest, float(limits.min), float(limits.max))
 
 
-def _fill(value: float, input: Array) -> Any:
-    """``value``, rounded and clamped if ``input`` holds integers."""
-    if "int" not in str(input.dtype):
-        return value
-    limits = array_namespace(input).iinfo(input.dtype)
+def _whole_fill(value: float, limits: Any) -> int:
     if not limits.min < value < limits.max:
         return 0 if math.isnan(value) else limits.min if value <= limits.min else limits.max
     return math.floor(value + 0.5)

@@ -14,14 +14,11 @@ def components(positions: Array, options: Sampler) -> Array:
     return positions if options.verb == "warp" else move_axis(positions, -1, 1)
 
 
-def indices(options: Sampler, like: Array) -> list[Array]:
+def indices(size: Sequence[int], origin: Array, like: Array) -> list[Array]:
     """The index on each axis of the result, from the origin on. They broadcast with each other."""
-    rank = len(options.size)
-    origin = options.origin or (0.0,) * rank
-    return [
-        as_float(count(options.size[axis], like, rank - 1 - axis), like) + origin[axis]
-        for axis in range(rank)
-    ]
+    rank = len(size)
+    origin = origin if len(origin) else (0.0,) * rank
+    return [as_float(count(size[axis], like, rank - 1 - axis), like) + origin[axis] for axis in range(rank)]
 
 
 def applied(matrix: Array, index: Sequence[Array]) -> Array:

@@ -1,16 +1,18 @@
 """The sampler, with every tap written out."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from array_api_compat import array_namespace, device
 
 from subpixel.core import taps
-from subpixel.core.taps import Axis, Sampler
-from subpixel.ops.sample import geometry
+from subpixel.core.taps import Axis, Fold, Sampler
+from subpixel.ops.sample import digits, geometry
 from subpixel.ops.sample.record import SAMPLE
 from subpixel.reference import splines
-from subpixel.reference.arrays import Array, as_float, as_index, count, move_axis, take, widen
+from subpixel.reference.arrays import Array, as_float, as_index, count, move_axis, scalar, take, widen
 from subpixel.reference.loops import loops_for
 
 
@@ -24,7 +26,26 @@ class _Taps(NamedTuple):
     known: Array
 
 
-def forward(input: Array, positions: Array | None, matrix: Array | None, options: Sampler) -> Array:
+class Constants(NamedTuple):
+    """What follows from the options' floats, as NumPy arrays."""
+
+    matrix: Array  # the `digits.parts` of a listed matrix,
+    origin: Array  # and of the origin
+    fill: Array  # in the image's dtype, if that has no fractions
+
+
+def constants(dtype: Any, shape: tuple[int, ...], options: Sampler) -> Constants:
+    name, fill = str(dtype).removeprefix("torch."), None
+    if "float" not in name:
+        limits = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
+        fill = np.array(taps.whole_number(options.fill, *limits), name)
+    return Constants(digits.parts(options.numbers), digits.parts(options.origin), fill)
+
+
+def forward(
+    input: Array, positions: Array | None, matrix: Array | None, options: Sampler, known: Any = None
+) -> Array:
+    """``known`` is the result of :func:`constants`, whose arrays may then be traced, like the fill."""
     xp, dtype = array_namespace(input), input.dtype
     shape = SAMPLE.result_shape((input, positions, matrix), options)
     if 0 in shape:  # sums of nothing keep the arguments in the graph
@@ -33,18 +54,38 @@ def forward(input: Array, positions: Array | None, matrix: Array | None, options
         return xp.astype(xp.broadcast_to(zero, shape), dtype)
     is_whole, size = not _is_float(input), shape[2:] if options.verb == "splat" else input.shape[2:]
     where = matrix if positions is None else positions
+    known = known or constants(dtype, input.shape, options)
     width = where.dtype.itemsize if where is not None and _is_float(where) else 8
-    kind = _widest(input) if options.places_in_float64(size, dtype.itemsize, is_whole, width) else xp.float32
-    found = _taps(input, positions, matrix, options, size, shape[0], kind)
+    is_precise = positions is None or options.places_in_float64(size, dtype.itemsize, is_whole, width)
+    kind = _widest(input) if is_precise else xp.float32
+    found = _taps(input, positions, matrix, options, known, size, shape[0], kind)
     if options.copies:
-        result = _copied(input if is_whole else widen(input)[0], found, options, shape)
+        fill = known.fill if is_whole else options.fill
+        values = _read(input if is_whole else widen(input)[0], found, shape[0])
+        result = _copied(values, found, fill, options, shape)
         return xp.astype(result, dtype, copy=False)
     if is_whole and options.sums_in_float64(dtype.itemsize, True):
         input = xp.astype(input, _widest(input))
     input = widen(input, where)[0]
     found = found._replace(weight=as_float(found.weight, input))
-    result = (_splat if options.verb == "splat" else _sample)(input, found, options, shape)
+    if options.verb == "splat":
+        result = _splat(input, found, options, shape)
+    else:
+        image = splines.coefficients(input, options) if options.is_filtered else input
+        result = _sample(_read(image, found, shape[0]), found, options, shape)
     return rounded(result, dtype) if is_whole else xp.astype(result, dtype, copy=False)
+
+
+def by_taps(read: Callable[[Array], Array], operands: Sequence[Array], options: Sampler, known: Any) -> Array:
+    """Sample without a prefilter, from the floats that ``read`` gives for (N, ..., rank) pixel indices."""
+    (input, positions, matrix), shape = operands, SAMPLE.result_shape(operands, options)
+    size = input.shape[2:]
+    found = _taps(input, positions, matrix, options, known, size, shape[0], _widest(input))
+    index = [found.pixel // math.prod(size[axis + 1 :]) % n for axis, n in enumerate(size)]
+    values = move_axis(read(array_namespace(input).stack(index, axis=-1)), 1, -1)
+    if options.copies:
+        return _copied(values, found, options.fill, options, shape)
+    return _sample(values, found._replace(weight=as_float(found.weight, values)), options, shape)
 
 
 def _is_float(array: Array) -> bool:
@@ -58,29 +99,30 @@ def _read(image: Array, found: _Taps, items: int) -> Array:
     return take(pixels, count(items, image, 2) // (items // image.shape[0]) * area + found.pixel, 0)
 
 
-def _copied(input: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]) -> Array:
+def _copied(values: Array, found: _Taps, fill: Any, options: Sampler, shape: tuple[int, ...]) -> Array:
     """The nearest pixels, which go through no arithmetic."""
-    xp = array_namespace(input)
-    if _is_float(input):
-        fill, unknown = options.fill, as_float(found.weight, input) + math.nan  # positions stay in the graph
+    xp = array_namespace(values)
+    if _is_float(values):
+        unknown = as_float(found.weight, values) + math.nan  # positions stay in the graph
     else:
-        limits = (0, 1) if input.dtype == xp.bool else (xp.iinfo(input.dtype).min, xp.iinfo(input.dtype).max)
-        fill = xp.asarray(taps.whole_number(options.fill, *limits), dtype=input.dtype, device=device(input))
-        if hasattr(input, "is_cpu") and limits[0] == 0 and limits[1] > 255:  # PyTorch 2.4 cannot select these
-            input, fill = xp.astype(input, xp.int64), xp.astype(fill, xp.int64)
+        fill = scalar(fill, values)
+        if str(values.dtype).startswith("torch.uint") and values.itemsize > 1:
+            values, fill = (
+                xp.astype(values, xp.int64),
+                xp.astype(fill, xp.int64),
+            )  # PyTorch 2.4 has no `where`
         unknown = xp.zeros_like(fill)
-    result = xp.where(found.exists & found.inside, _read(input, found, shape[0])[:, :, 0], fill)
+    result = xp.where(found.exists & found.inside, values[:, :, 0], fill)
     result = result if options.drops_nan else xp.where(found.known, result, unknown)
     return xp.reshape(move_axis(result, -1, 1), shape)
 
 
-def _sample(input: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]) -> Array:
-    xp, number = array_namespace(input), taps.TAPS[options.mode]
-    image = splines.coefficients(input, options) if options.is_filtered else input
-    values = xp.where(found.exists[..., None], _read(image, found, shape[0]), options.fill)
+def _sample(values: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]) -> Array:
+    xp, number = array_namespace(values), taps.TAPS[options.mode]
+    values = xp.where(found.exists[..., None], values, options.fill)
     values = xp.where(found.inside[..., None], values, 0.0)
     # The weights add up to 1, or to 0 for a derivative. A sum of differences keeps a flat region exact.
-    centre = values[:, :, sum((number - 1) // 2 * number**axis for axis in range(input.ndim - 2))]
+    centre = values[:, :, sum((number - 1) // 2 * number**axis for axis in range(len(options.orders)))]
     centre = loops_for(centre).constant(xp.where(xp.isfinite(centre), centre, 0.0))
     result = xp.sum(_weighted(values - centre[:, :, None], found.weight), axis=2)
     result = xp.where(found.inside, result if any(options.orders) else centre + result, options.outside)
@@ -121,27 +163,28 @@ def _splat(values: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]
 
 
 def _taps(
-    like: Array, positions: Any, matrix: Any, options: Sampler, size: Any, items: int, kind: Any
+    like: Array, positions: Any, matrix: Any, options: Sampler, known: Any, size: Any, items: int, kind: Any
 ) -> _Taps:
     """``kind`` is the float type in which positions are computed."""
     xp, rank = array_namespace(like), len(size)
-    if positions is None and matrix is None:
-        matrix = xp.reshape(xp.asarray(options.numbers, dtype=kind, device=device(like)), (1, -1, rank + 1))
     if positions is None:
-        given = _by_matrix(xp.astype(matrix, kind), options, size)
+        listed, origin = (xp.asarray(array, dtype=kind, device=device(like)) for array in known[:2])
+        matrix = xp.reshape(listed, (3, 1, -1, rank + 1)) if matrix is None else xp.astype(matrix, kind)[None]
+        given, starts = _by_matrix(matrix, origin, options, size)
     else:
-        given = geometry.components(positions, options)
+        given, starts = geometry.components(positions, options), None
     given, found = geometry.repeated(given, items), None
     for axis, own in enumerate(taps.axes(options, size)):
         # The position is p + start, an integer that is kept apart because float32 would round the sum.
-        p, start = given[:, rank - 1 - axis if options.is_grid else axis], None
+        p = given[:, rank - 1 - axis if options.is_grid else axis]
+        start = None if starts is None else geometry.repeated(starts[:, axis], items)
         if not _is_float(p) and not options.is_grid and kind != xp.float64:
             p, start = xp.zeros_like(p), as_index(p)
         if positions is not None and options.verb == "warp":
             index = xp.broadcast_to(count(options.size[axis], like, rank - 1 - axis), p.shape)
             start = index if start is None else start + index
         p, shape = xp.astype(p, kind), (p.shape[0], math.prod(p.shape[1:]), 1)
-        if start is not None and (kind == xp.float64 or own.fold.period):
+        if start is not None and kind == xp.float64:
             p, start = p + as_float(start, p), None
         if options.is_grid:
             p = _in_pixels(p, own, taps.fuses_grid(rank, getattr(like, "is_cpu", True)))
@@ -152,20 +195,30 @@ def _taps(
     return found
 
 
-def _by_matrix(matrix: Array, options: Sampler, size: Any) -> Array:
-    """The positions, as (N, rank, ...)."""
-    xp, rank = array_namespace(matrix), len(size)
-    p = geometry.applied(matrix, geometry.indices(options, matrix))
-    if matrix.shape[1] > rank:  # at a depth of 0 the position is infinite, and has no slope
+def _by_matrix(matrix: Array, origin: Array, options: Sampler, size: Any) -> tuple[Array, Array | None]:
+    """The positions as (N, rank, ...), and without float64 the pixels from which they count.
+
+    The matrix and the origin have their parts on axis 0.
+    """
+    xp, rank, constant = array_namespace(matrix), len(size), loops_for(matrix).constant
+
+    def corrected(rough: Array, value: Array, is_better: Array) -> Array:
+        """``value``, with the derivatives of ``rough``."""
+        return xp.where(is_better & xp.isfinite(rough), value + (rough - constant(rough)), rough)
+
+    p, exact = geometry.applied(matrix[0], geometry.indices(options.size, origin[0], matrix)), None
+    if p.dtype != xp.float64:
+        exact = digits.applied(constant(matrix), origin, options.size)
+        p = corrected(p, sums := digits.total(exact), xp.isfinite(sums))
+    if p.shape[1] > rank:  # at a depth of 0 the position is infinite, and has no slope
         flat, sums = p[:, rank:] == 0, p[:, :rank]
         far = xp.where(sums < 0, -math.inf, xp.where(sums >= 0, math.inf, xp.full_like(sums, math.nan)))
         p = xp.where(flat, far, sums / xp.where(flat, 1.0, p[:, rank:]))
-    if p.dtype == xp.float64:
-        whole, slack = xp.round(p), options.slack(size)
-    else:  # a slack this wide would cost accuracy, so it only brings positions back onto the outermost pixels
-        whole = xp.stack([xp.clip(p[:, axis], 0, size[axis] - 1) for axis in range(rank)], axis=1)
-        slack = 2.0**28 * options.slack(size)
-    return p + loops_for(p).constant(xp.where(xp.abs(whole - p) <= slack, whole - p, 0.0))
+    if exact is None:
+        miss = xp.round(p) - p
+        return p + constant(xp.where(xp.abs(miss) <= options.slack(size), miss, 0.0)), None
+    starts, fractions, is_near = digits.located(exact, constant(p), options.slack(size))
+    return corrected(p, fractions, is_near), starts
 
 
 def _in_pixels(grid: Array, axis: Axis, is_fused: bool) -> Array:
@@ -195,13 +248,18 @@ def _product(outer: _Taps, inner: _Taps, n: int) -> _Taps:
 def _axis_taps(p: Array, start: Array | None, axis: Axis, options: Sampler) -> _Taps:
     """Takes the position ``p + start`` through the steps of ``Axis``, from the second on."""
     xp, number = array_namespace(p), taps.TAPS[options.mode]
-    rough = p if start is None else p + as_float(start, p)
-    inside, known = (rough >= axis.lowest) & (rough <= axis.highest), ~xp.isnan(p)
+    first, last, end = p, p, 0  # the position from the first pixel on, and from pixel `end` on
+    if start is not None:
+        end = axis.n - 1 - 2 * options.margin
+        first, last = p + as_float(start, p), p + as_float(xp.where(start < -1, -1, start) - end, p)
+    inside, known = (first >= axis.lowest) & (last <= axis.highest - end), ~xp.isnan(p)
     p = xp.where(inside, p, 0.0)
     if start is not None and not axis.extension.period:  # these limits only keep the index from overflowing
         axis = axis._replace(floor=-(2.0**30), ceiling=2.0**30)
     sign = xp.ones_like(p)
-    if (fold := axis.fold).period:
+    if (fold := axis.fold).period and start is not None:
+        p, start, sign = _folded(p, start, (first < 0) | (last > 0), first < fold.base, fold)
+    elif fold.period:
         below, beyond = p < fold.base, (p < 0) | (p > axis.n - 1)
         distance = xp.where(below, fold.base - p, p - fold.base)
         rest = xp.where(distance < taps.FAR, distance, taps.FAR) % fold.period
@@ -228,6 +286,21 @@ def _axis_taps(p: Array, start: Array | None, axis: Axis, options: Sampler) -> _
     index = index if start is None else index + start
     exists = ((index >= 0) & (index < axis.n)) | (not axis.extension.blank)
     return _Taps(splines.extended(index, axis.n, axis.extension), weight, exists, inside, known)
+
+
+def _folded(p: Array, start: Array, beyond: Array, below: Array, fold: Fold) -> tuple[Array, Array, Array]:
+    """Fold a position that is in two parts. Return its new parts, and its slope."""
+    xp, period = array_namespace(p), int(fold.period)
+    is_near, distance = xp.abs(p) < taps.FAR, xp.where(below, fold.base - p, p - fold.base)
+    distance = xp.where(is_near, distance, taps.FAR)
+    steps = xp.floor(distance)
+    rest = (
+        xp.where(below, -start, start) + as_index(xp.where(abs(steps) < 2**30, steps, steps % period))
+    ) % period
+    back = xp.where(below, rest >= int(fold.turn_down), rest >= int(min(fold.turn_up, period)))
+    moved = xp.where(back, steps - distance, distance - steps) + fold.base
+    sign = xp.where(is_near, xp.where(beyond & (below != back), -1.0, xp.ones_like(p)), 0.0)
+    return xp.where(beyond, moved, p), xp.where(beyond, xp.where(back, period - rest, rest), start), sign
 
 
 def _widest(like: Array) -> Any:

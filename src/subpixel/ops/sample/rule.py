@@ -58,7 +58,7 @@ class SamplerRule(Rule):
 
     def _along_matrix(self, point: Slots, step: Array, wanted: Flags) -> list[Slots]:
         geometry, options, xp = _geometry(), self.step.options, self.xp
-        rank, index = len(options.size), geometry.indices(options, step)
+        rank, index = len(options.size), geometry.indices(options.size, options.origin, step)
         moves = geometry.applied(step, index)
         if step.shape[1] == rank:
             return self._along_steps(point, moves, wanted)
