@@ -5,10 +5,12 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from support.peers import require
 
 import subpixel as sp
 from subpixel import ndimage
+from subpixel.ops.sample import reference
 
 MODES = ("constant", "grid-constant", "nearest", "mirror", "reflect", "wrap", "grid-wrap")
 
@@ -65,6 +67,32 @@ def test_order_0_copies_every_integer():
         2**63 - 1,
     ]
     assert ndimage.map_coordinates(large.view("u8"), [[2]], order=0).tolist() == [2**63 + 1]
+
+
+def test_a_cval_keeps_all_64_bits():
+    cval, signal = 2**62 + 1, np.array([2**62, 7])
+    for order, mode in (0, "constant"), (1, "grid-constant"):
+        assert ndimage.shift(signal, 1, order=order, mode=mode, cval=cval).tolist() == [cval, 2**62]
+    assert ndimage.shift(signal, 1, cval=cval)[0].item() == cval
+    output = np.zeros(2, ">u8")
+    assert ndimage.map_coordinates(np.uint8([3, 7]), [[1, 5]], output, 0, cval=2**64 - 1) is output
+    assert output.tolist() == [7, 2**64 - 1]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_matrix_keeps_the_fraction_without_float64(mode, monkeypatch):
+    """This is what MPS runs. The zoom has ties, and the shift is within float32's rounding of one."""
+    monkeypatch.setattr(reference, "_widest", lambda like: torch.float32)
+    scipy, image = require("scipy.ndimage"), np.random.default_rng(0).random((3, 4001), "f4")
+    for name, arguments, order in [
+        ("affine_transform", ([[1, 1e-4], [0.3, 2.7]], (0.1, -3000.3)), 1),
+        ("affine_transform", ([0.9, -1.3], (0.1, 6000.3)), 1),
+        ("shift", ((0, 1000.5 + 1e-9),), 0),
+        ("zoom", ((1, 1201 / 4001),), 0),
+    ]:
+        found = getattr(ndimage, name)(torch.tensor(image), *arguments, order=order, mode=mode)
+        expected = getattr(scipy, name)(image, *arguments, order=order, mode=mode)
+        np.testing.assert_allclose(found, expected, atol=3e-7)
 
 
 def test_a_frame_of_nan_stays_a_frame():

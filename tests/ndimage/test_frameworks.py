@@ -94,6 +94,15 @@ def test_vmap_and_compile():
         torch.testing.assert_close(compiled(images[index], angle), each[index])
 
 
+def test_rotate_compiles_with_dynamic_shapes():
+    turn = torch.compile(
+        lambda x: sp.ndimage.rotate(x, 20, order=1), backend="eager", fullgraph=True, dynamic=True
+    )
+    with sp.backend("reference"):
+        found = turn(torch.tensor(IMAGE))
+    np.testing.assert_allclose(found, require("scipy.ndimage").rotate(IMAGE, 20, order=1), atol=1e-12)
+
+
 def test_a_float32_jax_array_has_float64_positions():
     jax, scipy, image = require("jax"), require("scipy.ndimage"), IMAGE.astype(np.float32)
     for angle in (30, 45):

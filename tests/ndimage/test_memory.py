@@ -71,6 +71,30 @@ def test_a_tensor_is_neither_converted_nor_copied(scipy, monkeypatch):
         kept.sum().backward()
 
 
+def test_a_differentiated_call_converts_only_what_it_reads(scipy, monkeypatch):
+    monkeypatch.setattr(in_place, "PIECE", 20_000)
+    volume, points, kept = torch.from_numpy(VOLUME), torch.tensor(POINTS, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes) or x, lambda x: x):
+        found = sp.ndimage.map_coordinates(volume, points, "f8", 1, cval=0.5)
+    assert max(kept) < VOLUME.nbytes / 8
+    np.testing.assert_allclose(found.detach(), scipy.map_coordinates(VOLUME, POINTS, "f8", 1, cval=0.5))
+    ends = [scipy.map_coordinates(VOLUME, POINTS + step, "f8", 1) for step in (1e-7, -1e-7)]
+    slopes = torch.autograd.grad(found.sum(), points)[0].sum(0)
+    np.testing.assert_allclose(slopes, (ends[0] - ends[1]) / 2e-7, atol=1e-3)
+
+    zoom = torch.compile(
+        lambda x: sp.ndimage.zoom(x, (0.05, 0.05, 1), "f4", 0), backend="eager", fullgraph=True
+    )
+    np.testing.assert_array_equal(zoom(volume), scipy.zoom(VOLUME, (0.05, 0.05, 1), "f4", 0))
+
+
+def test_a_traced_call_converts_only_what_it_reads(scipy, monkeypatch, quick_compiler):
+    monkeypatch.setattr(in_place, "PIECE", 20_000)
+    zoom = require("jax").jit(lambda x: sp.ndimage.zoom(x, 0.06, "f4", 1)).lower(VOLUME).compile()
+    np.testing.assert_allclose(zoom(VOLUME), scipy.zoom(VOLUME, 0.06, "f4", 1), atol=1e-3)
+    assert zoom.memory_analysis().temp_size_in_bytes < VOLUME.nbytes / 8
+
+
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_an_output_array_is_written_where_it_lies(order, scipy, monkeypatch):
     monkeypatch.setattr(in_place, "PIECE", 20_000)
@@ -82,6 +106,12 @@ def test_an_output_array_is_written_where_it_lies(order, scipy, monkeypatch):
             found, getattr(scipy, name)(volume, argument, "f4", 1, "mirror"), atol=1e-4
         )
         assert found is output and held < output.nbytes / 8
+
+
+def test_the_default_zoom_needs_no_more_memory_than_scipys_on_one_thread(scipy):
+    sp.set_num_threads(1)
+    ours, theirs = (peak(each.zoom, VOLUME[:40], 0.3)[1] for each in (sp.ndimage, scipy))
+    assert ours <= theirs + 256_000  # SciPy's buffer for lines, which tracemalloc does not see
 
 
 def test_a_spline_needs_no_more_memory_than_scipys(scipy):

@@ -16,9 +16,10 @@ from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory
 from subpixel.frameworks import adapters
-from subpixel.ndimage import in_place
+from subpixel.ndimage import conversion, in_place
 from subpixel.ndimage.arrays import PARTS, REALS, Arrays, Number, plain
 from subpixel.ops import arguments as check
+from subpixel.ops import fills
 from subpixel.ops.sample import checks, reference
 from subpixel.ops.sample.record import SAMPLE, WARP
 
@@ -73,6 +74,8 @@ class Resampling:
         )
         self.is_swapped = False  # whether the result is to have its bytes in the other order
         self.dtype = self._dtype(output)
+        copies = order == 0 and self.dtype == arrays.dtype
+        self.long_fill = fills.long_integer(cval, self.dtype, copies) if mode.endswith("constant") else None
         if self.mode == "nearest":
             self._prepare_to_copy()
 
@@ -128,19 +131,17 @@ class Resampling:
             raise ValueError(f"input must have at most 3 axes to be read at coordinates, got {self.shape}")
         self._fits(shape)
 
-        def compute(image: Array, fill: float) -> Array:
+        def compute(image: Array, fill: float, dtype: str) -> Array:
             points = framework.permute(coordinates.reshape(1, rank, math.prod(shape)), (0, 2, 1))
             image = image[None, None]
-            where = checks.arrays("input", image, "coordinates", points, True)[1]
             checks.spatial("input", image, False)
-            options = self._options("sample", (), fill, rank)
-            return framework.run(Call(framework, SAMPLE, (image, where, None), options)).reshape(shape)
+            call = Call(framework, SAMPLE, (image, points, None), self._options("sample", (), fill, rank))
+            return conversion.run(call, dtype, self.arrays.widest).reshape(shape)
 
         def write(out: np.ndarray, image: np.ndarray, where: np.ndarray, fill: float) -> None:
             in_place.sample(out, image, where, self._options("sample", (), fill, rank))
 
-        result = self._in_place(write, coordinates, shape)
-        return self._run(compute, shape) if result is None else result
+        return self._result(write, compute, coordinates, shape)
 
     def by_axis(self, scales: Row, offsets: Row, shape: Sequence[int], origin: Sequence[float] = ()) -> Array:
         """Read at (index + origin) · scale + offset on each axis."""
@@ -193,13 +194,13 @@ class Resampling:
         is_listed = all(isinstance(entry, float) for entry in entries)
         matrix = None if is_listed else arrays.floats("matrix", entries).reshape(1, len(axes), len(axes) + 1)
 
-        def compute(image: Array, fill: float) -> Array:
+        def compute(image: Array, fill: float, dtype: str) -> Array:
             image = framework.permute(image, order)
             image = image.reshape((outer, *lengths, inner) if nhwc else (inner, outer, *lengths))
-            where = checks.arrays("input", image, "matrix", matrix, True)[1]
             checks.spatial("input", image, nhwc)
             options = self._options("warp", size, fill, len(axes), entries if is_listed else (), origin)
-            result = framework.run(Call(framework, WARP, (image, None, where), options, nhwc))
+            call = Call(framework, WARP, (image, None, matrix), options, nhwc)
+            result = conversion.run(call, dtype, arrays.widest)
             result = result.reshape([shape[i] for i in order])
             return framework.permute(result, [order.index(i) for i in range(rank)]).reshape(shape[fewer:])
 
@@ -208,8 +209,7 @@ class Resampling:
             in_place.warp(out[(None,) * fewer], image, where, axes, options)
 
         self._fits(tuple(shape[fewer:]))
-        result = self._in_place(write, matrix, tuple(shape[fewer:]))
-        return self._run(compute, tuple(shape[fewer:])) if result is None else result
+        return self._result(write, compute, matrix, tuple(shape[fewer:]))
 
     def _options(
         self, verb: str, size: Sequence[int], fill: float, rank: int, entries: Row = (), origin: Row = ()
@@ -222,6 +222,21 @@ class Resampling:
     def _fits(self, shape: tuple[int, ...]) -> None:
         if self.buffer is not None:
             check.shape("output", self.buffer, shape, "the shape of the result")
+
+    def _result(
+        self, write: Callable[..., None], compute: Callable[..., Array], where: Array, shape: tuple[int, ...]
+    ) -> Array:
+        def run(fill: float) -> Array:
+            self.fills[0] = fill
+            result = self._in_place(write, where, shape)
+            return self._run(compute, shape) if result is None else result
+
+        if self.long_fill is None:
+            return run(self.fills[0])
+        buffer, self.buffer = self.buffer, None
+        result = fills.exactly(self.arrays.framework, run, self.long_fill)
+        self.buffer = buffer
+        return self._delivered(result)
 
     def _in_place(
         self, write: Callable[..., None], where: Array | None, shape: tuple[int, ...]
@@ -268,19 +283,19 @@ class Resampling:
         is_swapped = self.is_swapped and self.arrays.library == "numpy"
         return np.dtype(self.dtype).newbyteorder() if is_swapped else np.dtype(self.dtype)
 
-    def _run(self, compute: Callable[[Array, float], Array], shape: tuple[int, ...]) -> Array:
-        """Convert dtypes around ``compute``, which takes a real image and its fill and keeps the dtype."""
+    def _run(self, compute: Callable[[Array, float, str], Array], shape: tuple[int, ...]) -> Array:
+        """Convert dtypes around ``compute``, which takes a real image, its fill and the result's dtype."""
         arrays, given, wanted = self.arrays, self.arrays.dtype, self.dtype
         if 0 in self.shape and 0 in shape:
             return self._delivered(arrays.input.reshape(shape))
         if given == wanted and given not in PARTS and (given != "bool" or self.mode == "nearest"):
-            return self._delivered(compute(arrays.input, self.fills[0]))
+            return self._delivered(compute(arrays.input, self.fills[0], given))
         is_narrow = (
             given in (*_IN_FLOAT32, "bool", "int8", "uint8", "int16", "uint16") and wanted in _IN_FLOAT32
         )
         real = "float32" if is_narrow else arrays.widest
         parts = (arrays.input.real, arrays.input.imag) if given in PARTS else (arrays.input,)
-        results = [compute(arrays.cast(part, real), self.fills[i]) for i, part in enumerate(parts)]
+        results = [compute(part, self.fills[i], real) for i, part in enumerate(parts)]
         if given in PARTS:
             return self._delivered(arrays.complex(*results))
         if wanted == "bool":
