@@ -36,7 +36,8 @@ class Program(program.Program):
         self._inherited = inherited
         self._sizes: list[int] = []  # of the slots of scratch memory, which follow all others
         self._free: list[int] = []
-        self._steps: list[Callable[[Addresses, memory.Scratch], object]] = []
+        self._steps: list[Callable[[Addresses, int], object]] = []
+        self._private = 0  # bytes for the workers, which each launch takes over from the one before
 
     def number(self) -> int:
         """Return the stand-in for the next address, or other integer, that `run` gets."""
@@ -82,7 +83,7 @@ class Program(program.Program):
         return self.reshape(source, merged(source.shape, first, last))
 
     def add(self, launch: work.Launch) -> None:
-        words = launch.words
+        words, self._private = launch.words, max(self._private, launch.private)
         patches = [(at, *_place(words[at])) for at in _addresses(launch.kinds) if words[at] >= memory.MADE_UP]
         self._steps.append(functools.partial(_launch, launch, patches))
         self.note(f"launch {launch.name} (tasks: {launch.tasks}, threads: {launch.workers})")
@@ -98,7 +99,7 @@ class Program(program.Program):
         """Add a step that computes ``outcome = look(values)``, and runs what ``planner`` plans for that."""
         argument, token = _Argument.of(values), object()
 
-        def step(addresses: Addresses, _: memory.Scratch) -> None:
+        def step(addresses: Addresses, _: int) -> None:
             outcome: Hashable = look(argument.real(addresses))
             if (branch := cache.get((token, outcome))) is None:
                 planner(branch := Program(len(addresses)), outcome)
@@ -112,12 +113,13 @@ class Program(program.Program):
     @contextlib.contextmanager
     def section(self) -> Iterator[None]:
         """Let later steps reuse the scratch memory taken in this block. An exception undoes the block."""
-        steps, lines, sizes, free = len(self._steps), len(self.outline), self._sizes[:], self._free[:]
+        steps, lines, private = len(self._steps), len(self.outline), self._private
+        sizes, free = self._sizes[:], self._free[:]
         try:
             yield
         except Exception:
             del self._steps[steps:], self.outline[lines:]
-            self._sizes = sizes
+            self._sizes, self._private = sizes, private
             raise
         finally:
             self._free = [*free, *range(len(sizes), len(self._sizes))]
@@ -131,8 +133,9 @@ class Program(program.Program):
     def run(self, addresses: Addresses) -> None:
         with memory.scratch() as scratch:
             addresses = [*addresses, *map(scratch.take, self._sizes)]
+            private = scratch.take(self._private)
             for step in self._steps:
-                step(addresses, scratch)
+                step(addresses, private)
 
 
 def planned(step: Step, results: Slots, point: Slots) -> Program:
@@ -176,12 +179,12 @@ class _Argument(NamedTuple):
 
 
 def _launch(
-    launch: work.Launch, patches: list[tuple[int, int, int]], addresses: Addresses, scratch: memory.Scratch
+    launch: work.Launch, patches: list[tuple[int, int, int]], addresses: Addresses, private: int
 ) -> None:
     words: array.array[int] = launch.words[:]
     for at, slot, offset in patches:
         words[at] = addresses[slot] + offset
-    work.start(launch, words, scratch)
+    work.start(launch, words, private)
 
 
 def _made_up(slot: int) -> int:

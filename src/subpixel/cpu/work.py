@@ -84,9 +84,9 @@ def _nested(kind: Any) -> list[int]:
     return [at for at, field in enumerate(kind.__annotations__.values()) if hasattr(field, "_fields")][::-1]
 
 
-def start(launch: Launch, words: "array.array[int]", scratch: memory.Scratch) -> None:
-    """Run a launch on ``words``, which are its own with real addresses."""
-    words[_PRIVATE] = scratch.take(launch.private)
+def start(launch: Launch, words: "array.array[int]", private: int) -> None:
+    """Run a launch on ``words``, which are its own with real addresses, and on ``private`` memory."""
+    words[_PRIVATE] = private
     if launch.workers == 1:
         launch.entry(words.buffer_info()[0])
         return
@@ -98,4 +98,4 @@ def start(launch: Launch, words: "array.array[int]", scratch: memory.Scratch) ->
 def run(launch: Launch) -> None:
     """Run a launch whose addresses are real, at once."""
     with memory.scratch() as scratch:
-        start(launch, launch.words, scratch)
+        start(launch, launch.words, scratch.take(launch.private))

@@ -58,6 +58,7 @@ def _program(program: Program) -> Iterator[str]:
     if program.step is None:
         yield "  For these values:"
     else:
-        yield f"  The {'forward' if program.step.is_forward else 'backward'} pass of {program.step.operator.name}:"
+        direction = "forward" if program.step.is_forward else "backward"
+        yield f"  The {direction} pass of {program.step.operator.name}:"
     for line in program.outline:
         yield f"    {line}"
