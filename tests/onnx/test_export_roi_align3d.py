@@ -30,8 +30,7 @@ def inputs(batch, size, count):
 
 @pytest.mark.parametrize(("dynamo", "opset"), [(True, None), (False, 11), (False, 16)])
 def test_the_file_gives_our_values_at_any_size(dynamo, opset):
-    # Below opset 16, the node widens thin aligned boxes.
-    calls = pools(each for each in OPTIONS if opset != 11 or not each.get("aligned"))
+    calls = pools(OPTIONS)
     model = export(calls, inputs(2, (4, 5, 6), 3), [(0, 2, 3, 4), (0,)], dynamo=dynamo, opset=opset)
     for run in in_onnxruntime(model), sp.onnx.load(model):
         for arguments in inputs(3, (5, 4, 7), 40), inputs(1, (1, 2, 3), 9), inputs(1, (2, 2, 3), 0):

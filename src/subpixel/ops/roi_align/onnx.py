@@ -21,7 +21,7 @@ def forward(
         what = "adaptive sampling" if rank == 3 else "mode='max' and adaptive sampling"
         raise refusal(f"{name} with {what}", "give a sampling_ratio above 0")
 
-    dtype = common_dtype(input, boxes)
+    dtype = common_dtype(input, boxes, wide=_widens(g, options))
     boxes, box_count, channels = boxes.to(dtype), boxes.length(0), input.length(1)
     index = g.Gather(boxes, 0, axis=1)
     images, corners = g.Max(index, 0).to("int64"), g.Gather(boxes, [1, 2, rank + 1, rank + 2], axis=1)
@@ -44,23 +44,66 @@ def _fineness(options: RoIAlign) -> int:
     return options.sampling_ratio if options.mode == "max" else 1
 
 
+def _widens(g: Graph, options: RoIAlign) -> bool:
+    """Say whether the node would widen a box of under a pixel to one, where the call does not."""
+    return options.aligned and g.opset < 16
+
+
 def _pool_images(g: Graph, maps: Value, corners: Value, images: Value, options: RoIAlign) -> Value:
-    """Write the node, for the last two axes of ``output_size``."""
-    scale, fine, attributes = float(options.spatial_scale), _fineness(options), {}
+    """Pool over the last two axes of ``output_size``. Boxes that the node widens are pooled again."""
+    fine = _fineness(options)
+    bins, ratio = [n * fine for n in options.output_size[-2:]], options.sampling_ratio // fine
+    if not _widens(g, options):
+        return _node(g, maps, corners, images, bins, options._replace(sampling_ratio=ratio))
+    corners = corners * float(options.spatial_scale) - 0.5
+    options = options._replace(spatial_scale=1.0, sampling_ratio=ratio)
+    start, end = (g.Gather(corners, columns, axis=1) for columns in ([0, 1], [2, 3]))
+    thin = g.Reshape(g.NonZero(g.ReduceMin(end - start, axes=[1], keepdims=0) < 1), [-1])
+    again = _pool_thin(g, maps, *(g.Gather(x, thin) for x in (start, end - start, images)), bins, options)
+    return g.ScatterND(_node(g, maps, corners, images, bins, options), g.Unsqueeze(thin, axes=[1]), again)
+
+
+def _pool_thin(
+    g: Graph, maps: Value, start: Value, extent: Value, images: Value, bins: list[int], options: RoIAlign
+) -> Value:
+    """Give each sample a box of its own, one pixel wide around it. With adaptive sampling, each bin."""
+    ratio, is_adaptive = max(options.sampling_ratio, 1), options.sampling_ratio == 0
+    cells = np.indices(np.multiply(bins, ratio))[::-1].reshape(2, -1).T  # the (x, y) of each, row by row
+    start, size = (g.Unsqueeze(x, axes=[1]) for x in (start, extent / bins[::-1]))
+    origin = start + size * (cells // ratio)
+    if is_adaptive:  # the node counts samples by a box's length, which must not round past a whole number
+        length = g.Max(size, 1)
+        low, samples = origin + (size - length) * 0.5, g.Ceil(length)
+        high, slack = low + length, (g.Abs(low) + length) * np.finfo(maps.dtype).eps
+        high = g.Where(
+            high - low > samples, high - slack, g.Where(high - low > samples - 1, high, high + slack)
+        )
+    else:
+        low = high = origin + size * (cells % ratio + 0.5) / ratio - 0.5
+    boxes = g.Reshape(g.Concat(low, high, axis=2), [-1, 4])
+    images = g.Reshape(g.Tile(g.Unsqueeze(images, axes=[1]), [1, len(cells)]), [-1])
+    result = _node(g, maps, boxes, images, [1, 1], options._replace(sampling_ratio=0 if is_adaptive else 1))
+    result = result.reshape(-1, bins[0], ratio, bins[1], ratio, g.Gather(g.Shape(maps), 1))
+    result = (g.ReduceMean if options.mode == "avg" else g.ReduceMax)(result, axes=[2, 4], keepdims=0)
+    if is_adaptive:  # an empty or reversed box has no samples
+        result = g.Where(g.Unsqueeze(g.ReduceMin(size, axes=[2]) > 0, axes=[3]), result, 0)
+    return g.Transpose(result, perm=[0, 3, 1, 2])
+
+
+def _node(g: Graph, maps: Value, corners: Value, images: Value, bins: list[int], options: RoIAlign) -> Value:
+    scale, attributes = float(options.spatial_scale), {}
     if maps.dtype == "float64":  # an attribute has only float32
         corners, scale = corners * scale, 1.0
     if g.opset >= 16:
         attributes["coordinate_transformation_mode"] = (
             "half_pixel" if options.aligned else "output_half_pixel"
         )
-    elif options.aligned:  # as torchvision and mmcv do; these opsets widen a box of under a pixel to one
-        corners -= 0.5 / scale
     return g.RoiAlign(
         *(maps, corners, images),
         mode="max" if options.mode == "onnx_max" else "avg",
-        output_height=options.output_size[-2] * fine,
-        output_width=options.output_size[-1] * fine,
-        sampling_ratio=options.sampling_ratio // fine,
+        output_height=bins[0],
+        output_width=bins[1],
+        sampling_ratio=options.sampling_ratio,
         spatial_scale=scale,
         **attributes,
     )
