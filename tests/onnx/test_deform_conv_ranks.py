@@ -33,7 +33,7 @@ def inputs(size, batch):
 
 @DYNAMO
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize(("rank", "node"), [(1, "DeformConv"), (3, "GridSample")])
+@pytest.mark.parametrize(("rank", "node"), [(1, "DeformConv"), (3, "Gather")])
 def test_exports_run_at_other_sizes(rank, node):
     free = dict.fromkeys((0, *range(2, rank + 2)), torch.export.Dim.DYNAMIC)
     model = torch.onnx.export(
@@ -45,13 +45,6 @@ def test_exports_run_at_other_sizes(rank, node):
     expected = Calls()(*others)
     for results in run_onnxruntime(model, *others), sp.onnx.load(model)(*others):
         torch.testing.assert_close(tuple(results), expected, rtol=2e-5, atol=2e-5)
-
-
-@DYNAMO
-def test_a_volume_needs_opset_20():
-    layer = sp.nn.DeformConv3dPack(1, 1, 1).eval()
-    with pytest.raises(Exception, match="opset_version=20"):
-        torch.onnx.export(layer, (torch.zeros(1, 1, 2, 2, 2),), opset_version=19, verbose=False)
 
 
 @pytest.mark.parametrize("rank", [1, 3])

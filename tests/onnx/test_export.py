@@ -82,9 +82,26 @@ AGGREGATE = {
 def test_deformable_convolution_and_aggregation():
     calls = {**DEFORM, **AGGREGATE}
     model = export(calls, deform_inputs(), [IMAGE, IMAGE, IMAGE, (), ()])
-    assert operators(model)["DeformConv"] == len(DEFORM) and operators(model)["GridSample"] == len(AGGREGATE)
+    assert operators(model)["DeformConv"] == len(DEFORM)
     for size in [(2, 9, 8), (3, 6, 11), (1, 1, 2)]:
         assert_same_values(model, calls, deform_inputs(*size))
+
+
+@DYNAMO
+def test_an_offset_keeps_its_fraction_on_a_long_axis():
+    """Float32 holds the last positions to 1/64 of a pixel, and the pixels alternate between 0 and 1."""
+    calls = {
+        "aggregate": lambda x, o: sp.deform_aggregate(
+            x, o[:, :2], o[:, 2:] + 1, 1, (1, 50_000), data_format="NCHW"
+        ),
+        "volume": lambda x, o: sp.deform_conv3d(
+            x[None], o.roll(2, 1)[:, :, None], torch.ones(1, 1, 1, 1, 1), stride=(1, 1, 50_000)
+        ),
+    }
+    x, offset = torch.arange(200_002.0).reshape(1, 1, 1, -1) % 2, torch.zeros(1, 3, 1, 5)
+    offset[:, 0] = 0.1
+    for result in run_onnxruntime(export(calls, [x, offset]), x, offset):
+        torch.testing.assert_close(result.ravel(), torch.full((5,), 0.1), rtol=0, atol=1e-7)
 
 
 def test_transposed_convolution():
@@ -127,17 +144,26 @@ def test_roi_align(opset):
         "onnx_max": call(1.0, 2, mode="onnx_max"),
         "adaptive onnx_max": call(1.0, 0, True, mode="onnx_max"),
         "max": call(1.0, 3, mode="max"),
+        "aligned max": call(1.0, 2, True, mode="max"),
         "position-sensitive": call(0.8, -1, True, position_sensitive=True),
         "list": lambda x, boxes: sp.roi_align(x, [boxes[:, 1:]], 2),
         "nhwc": lambda x, boxes: sp.roi_align(nhwc(x), boxes, 3, data_format="NHWC"),
     }
     model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, (0,)], dynamo=opset is None, opset=opset)
-    assert operators(model)["RoiAlign"] == len(calls)
+    assert operators(model)["RoiAlign"] == len(calls) + (4 if opset in (11, 13) else 0)
     for size in [(2, 9, 8, 7), (3, 5, 13, 40), (1, 4, 4, 0)]:
         x, boxes = roi_inputs(*size)
-        if opset and opset < 16:  # there the node widens an aligned box of under a pixel
-            boxes[:, 3:] += 2
+        boxes[::4, 3], boxes[::5, 4] = boxes[::4, 1] + 0.3, boxes[::5, 2] + 0.1  # under a pixel
         assert_same_values(model, calls, [x, boxes])
+
+
+def test_thin_aligned_boxes_below_opset_16():
+    """Their bins' lengths are whole numbers, at which one rounding would add a sample."""
+    calls = {ratio: lambda x, b, ratio=ratio: sp.roi_align(x, b, (2, 3), 1, ratio, True) for ratio in (0, 2)}
+    low = torch.rand(200, 2) * 20
+    extents = torch.tensor([[9, 0.4], [0.7, 4], [0, 5], [-2, -0.5], [0.2, 0.9]]).repeat(40, 1)
+    inputs = [torch.randn(1, 2, 32, 32), torch.cat([torch.zeros(200, 1), low, low + extents], 1)]
+    assert_same_values(export(calls, inputs, dynamo=False, opset=11), calls, inputs)
 
 
 def attention_inputs(batch, queries, levels):
@@ -417,7 +443,7 @@ def test_a_network_of_our_modules_whatever_the_backend():
     calls = torch.nn.ModuleDict({"layers": Layers()})
     with sp.backend("reference"):
         model = export(calls, roi_inputs(2, 9, 8, 7), [IMAGE, (0,)])
-    assert {"DeformConv", "GridSample", "ConvTranspose", "Resize", "RoiAlign"} <= set(operators(model))
+    assert {"DeformConv", "ConvTranspose", "Resize", "RoiAlign"} <= set(operators(model))
     assert_same_values(model, calls, roi_inputs(3, 5, 6, 11))
 
 

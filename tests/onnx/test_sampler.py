@@ -80,12 +80,12 @@ def image_and_points(items, size, places):
     """Half of the positions are whole numbers or ties, and a few are wild."""
     points = 7 * torch.randn(items[1], *places, len(size))
     points = torch.where(torch.rand(points.shape) < 0.5, (2 * points).round() / 2, points)
-    points.view(-1)[:5] = torch.tensor([math.nan, 1e30, 1e6 + 0.5, -math.inf, 0.49999997])
+    points.view(-1)[:7] = torch.tensor([math.nan, 1e30, 1e6 + 0.5, -math.inf, 0.49999997, 3e9, -3e9])
     return [torch.randn(items[0], 2, *size), points]
 
 
 @MOSTLY_TORCHSCRIPT
-@pytest.mark.parametrize(("rank", "opset"), [(1, 20), (2, 18), (3, 20)])
+@pytest.mark.parametrize(("rank", "opset"), [(1, 12), (2, 18), (3, 20)])
 def test_sample_in_every_mode_and_border(dynamo, rank, opset):
     borders = [*[{"border": border} for border in BORDERS], {"fill": -2.5}]
     every = [
@@ -105,7 +105,8 @@ def test_sample_in_every_mode_and_border(dynamo, rank, opset):
             ((1, 1), (1, 4, 1), (7, 2, 2)),
         ]
     ]
-    model = export(calls, draws[0], [(0, *range(2, rank + 2)), range(4)], dynamo=dynamo, opset=opset)
+    dynamic = [(0, *range(2, rank + 2)), range(4)]
+    model = export(calls, draws[0], dynamic, dynamo=dynamo, opset=max(opset, 18 * dynamo))
     assert_same_values(model, calls, *draws)
 
 
@@ -154,6 +155,7 @@ def test_dtypes_and_a_shared_batch(dynamo):
         "int32": whole(torch.int32, -2.5),
         "int64": lambda x, p: sp.sample((50 * x).long() + 2**60, p, mode="nearest", fill=-3),
         "int64 image": lambda x, p: sp.grid_sample((50 * x).long() + 2**60, p[:, None, 3:] / 9.1, "nearest"),
+        "whole positions": lambda x, p: sp.sample(x, p[:, 5:].long(), border="wrap"),
         "bool": lambda x, p: sp.sample(x > 0, p, mode="nearest", fill=True),
         "one position": lambda x, p: sp.sample(x, p[:, -1]),
         "float16 image": lambda x, p: sp.grid_sample(x.half(), p[:, None, 3:] / 9.1, "nearest"),
@@ -168,11 +170,14 @@ def test_dtypes_and_a_shared_batch(dynamo):
 def test_positions_at_the_limits_of_float32(dynamo):
     calls = {
         "far": lambda x, flow: sp.warp(x, flow),
+        "far by a matrix": lambda x, flow: sp.warp(x, matrix=[[1, 0.1]], mode="cubic", border="wrap"),
+        "near the start": lambda x, flow: sp.sample(x, flow[:, 0, :1, None]),
         "almost a tie": lambda x, flow: sp.warp(x[..., :9], 0 * flow[..., :9] + 0.49999997, mode="nearest"),
         "0/0": lambda x, flow: sp.warp(x[..., :4], matrix=[[1, -2], [-0.5, 1]], fill=7),
     }
     inputs = [torch.arange(200_000.0)[None, None] % 2, torch.full((1, 1, 200_000), 0.1)]
-    assert_same_values(export(calls, inputs, dynamo=dynamo, opset=20), calls, inputs, tolerance=1e-6)
+    model = export(calls, [x[..., :20] for x in inputs], [(2,), (2,)], dynamo=dynamo, opset=20)
+    assert_same_values(model, calls, inputs, tolerance=1e-6)
 
 
 @MOSTLY_TORCHSCRIPT
@@ -197,7 +202,7 @@ def test_cubic_volumes_are_standard_and_come_back(dynamo):
         (lambda x, p: sp.sample(x.to(torch.uint8), p), 20, "mode='linear' on an input of uint8"),
         (lambda x, p: sp.splat(x, p, 4), 20, "splat"),
         (lambda x, p: sp.ndimage.shift(x, (0, 0, 1, 1), order=1), 20, "subpixel.ndimage"),
-        (lambda x, p: sp.warp(x[None], matrix=torch.eye(4)), 18, "opset_version=20"),
+        (lambda x, p: sp.grid_sample(x[None], torch.zeros(1, 1, 1, 1, 3)), 18, "opset_version=20"),
     ],
 )
 def test_the_rest_is_refused_by_name(dynamo, call, opset, complaint):

@@ -10,14 +10,17 @@ import abc
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from subpixel.core.taps import FAR
+
 Size: TypeAlias = "int | Value"  # a fixed length, or an int64 scalar of the graph
 Input: TypeAlias = "Value | ArrayLike | Sequence[Size] | None"
 Attribute: TypeAlias = str | float | Sequence[int]
+Taps: TypeAlias = "Sequence[tuple[Value, Value]]"  # the int64 indices and the weights of each
 
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less"}
 # Among the inputs of these nodes, plain numbers take the dtype of the others. Elsewhere they are int64.
@@ -153,16 +156,46 @@ class Graph(abc.ABC):
     def arange(self, count: Size, dtype: str = "int64") -> Value:
         return self.Range(0, count, 1).to(dtype)
 
-    def tap_positions(self, taps: ArrayLike, steps: Sequence[int], size: Sequence[Size], dtype: str) -> Value:
-        """Place each tap at each output pixel, as (K, rank, *size), given the places at the first pixel."""
-        rank = len(size)
-        positions = self.tensor(np.reshape(taps, (-1, rank, *[1] * rank)), dtype)
-        for axis, step in enumerate(np.diag(steps)):
-            indices = self.arange(size[axis], dtype).reshape(size[axis], *[1] * (rank - 1 - axis))
-            positions += indices * step.reshape(rank, *[1] * rank)
-        return positions
+    def tap_pixels(self, taps: ArrayLike, step: int, size: Sequence[Size], axis: int) -> Value:
+        """Place each tap on one axis, given its pixel for the first output. This broadcasts to (K, *size)."""
+        indices = self.arange(size[axis]).reshape(size[axis], *[1] * (len(size) - 1 - axis))
+        return indices * step + np.reshape(taps, (-1, *[1] * len(size)))
 
-    def interpolate_at(self, images: Value, locations: Value) -> Value:
-        """Sample linearly at (x, y) or (x, y, z), where 0 and 1 are the outer edges and 0 lies beyond."""
-        near = self.Clip(locations, -1, 2)  # from there on, even a single pixel gives 0
-        return self.GridSample(images, near + near - 1, align_corners=0, padding_mode="zeros")
+    def split(self, position: Value) -> tuple[Value, Value]:
+        """Return the floor as int64, and the fraction. NaN gives 0 and NaN."""
+        is_nan = self.IsNaN(position)
+        near = self.Clip(self.Where(is_nan, 0, position), -FAR, FAR)
+        whole = self.Floor(near)
+        return whole.to("int64"), self.Where(is_nan, position, near - whole)
+
+    def linear_taps(self, pixel: Value, offset: Value, n: Size) -> Taps:
+        """Find the taps at ``pixel + offset``, on an axis of length ``n`` that then got a frame."""
+        whole, fraction = self.split(offset)
+        low = whole + (pixel + 1)
+        return [(self.Clip(low, 0, n + 1), 1 - fraction), (self.Clip(low + 1, 0, n + 1), fraction)]
+
+    def channels_last(self, images: Value, rank: int, frame: float | None = None) -> Value:
+        """Move the channels last. A ``frame`` is the value of one more pixel on every side."""
+        images = self.Transpose(images, perm=[0, *range(2, rank + 2), 1])
+        if frame is None:
+            return images
+        return self.Pad(images, [0, *[1] * rank, 0] * 2, self.tensor(frame, images.dtype))
+
+    def corners(self, maps: Value, numbers: Value, axes: Sequence[Taps], factor: Value | None = None) -> Taps:
+        """Combine the taps of all axes, with indices among all the pixels of channels-last maps.
+
+        ``numbers`` says which map each sample reads. Gathering these taps keeps every digit of a position,
+        which GridSample cannot: its coordinates run from −1 to 1.
+        """
+        found: list[tuple[Value, Any]] = [(numbers, factor)]
+        for axis, taps in enumerate(axes):
+            n = self.Gather(self.Shape(maps), 1 + axis)
+            found = [(row * n, share) for row, share in found]
+            found = [(row + i, w if share is None else share * w) for row, share in found for i, w in taps]
+        return found
+
+    def blend(self, maps: Value, numbers: Value, axes: Sequence[Taps], factor: Value | None = None) -> Value:
+        """Sum the weighted pixels at the :meth:`corners`, with a last axis for the channels."""
+        pixels, corners = self.Flatten(maps, axis=len(axes) + 1), self.corners(maps, numbers, axes, factor)
+        terms = (self.Gather(pixels, index) * self.Unsqueeze(weight, axes=[-1]) for index, weight in corners)
+        return functools.reduce(self.Add, terms)

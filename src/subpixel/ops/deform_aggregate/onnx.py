@@ -1,9 +1,12 @@
-"""Export through GridSample."""
+"""Export as Gather nodes, which read the corners of each sample."""
+
+import numpy as np
 
 from subpixel.core.graph import Graph, Value, common_dtype, fixed
+from subpixel.core.taps import FAR
 from subpixel.ops.deform_aggregate.record import DeformAggregate, tap_places
 
-TRACE_THE_REFERENCE = True  # a trace fixes no channel count, and its opset may lack GridSample
+TRACE_THE_REFERENCE = True  # a trace fixes no channel count
 
 
 def forward(g: Graph, input: Value, offset: Value, mask: Value, options: DeformAggregate) -> Value:
@@ -11,14 +14,18 @@ def forward(g: Graph, input: Value, offset: Value, mask: Value, options: DeformA
     dtype, taps = common_dtype(input, offset, mask, wide=True), tap_places(options)
     channels, weights = fixed("channel count of deform_aggregate", (input.shape[1], mask.shape[1]))
     count, groups = len(taps), weights // len(taps)
-    batch, (rows, columns), (height, width) = mask.length(0), mask.lengths(2), input.lengths(2)
-    maps, outputs = batch * groups, rows * columns
+    batch, size, lengths = mask.length(0), mask.lengths(2), input.lengths(2)
+    maps = batch * groups
 
-    centres = g.tap_positions([(y + 0.5, x + 0.5) for y, x in taps], options.stride, (rows, columns), dtype)
-    moves = offset.to(dtype).reshape(maps, count, 2, rows, columns)
-    positions = g.Gather(centres, [1, 0], axis=1) + moves * options.offset_scale
-    positions = g.Transpose(positions.reshape(maps, count, 2, outputs), perm=[0, 1, 3, 2])
-    images = input.to(dtype).reshape(maps, channels // groups, height, width)
-    samples = g.interpolate_at(images, positions / g.vector([width, height]).to(dtype))
-    result = g.ReduceSum(samples * mask.to(dtype).reshape(maps, 1, count, outputs), axes=[2], keepdims=0)
-    return result.reshape(batch, channels, rows, columns).to(input.dtype)
+    moves = offset.to(dtype).reshape(maps, count, 2, *size) * options.offset_scale
+    places, axes = np.clip(taps, -FAR, FAR), []
+    for axis, (whole, rest) in enumerate(zip(np.trunc(places).T, np.fmod(places, 1).T, strict=True)):
+        move = g.Gather(moves, 1 - axis, axis=2)
+        move = move + rest[:, None, None] if rest.any() else move
+        axes.append(g.linear_taps(g.tap_pixels(whole, options.stride[axis], size, axis), move, lengths[axis]))
+    images = g.channels_last(input.to(dtype).reshape(maps, channels // groups, *lengths), 2, frame=0)
+    factor = mask.to(dtype).reshape(maps, count, *size)
+    corners = g.corners(images, g.arange(maps).reshape(maps, 1, 1, 1), axes, factor)
+    index, weight = (g.Transpose(g.Concat(*x, axis=1), perm=[0, 2, 3, 1]) for x in zip(*corners, strict=True))
+    result = g.MatMul(g.Unsqueeze(weight, axes=[3]), g.Gather(g.Flatten(images, axis=3), index))
+    return g.Transpose(result, perm=[0, 4, 1, 2, 3]).reshape(batch, channels, *size).to(input.dtype)

@@ -21,7 +21,9 @@ def forward(
         size = g.Gather(shapes.to("int64"), level)
         end = start + g.ReduceProd(size, keepdims=1)
         images = g.Slice(pixels, start, end, [3]).reshape(maps, width, size)
-        samples = g.interpolate_at(images, g.Gather(locations, level).reshape(maps, queries, points, 2))
+        near = g.Clip(g.Gather(locations, level), -1, 2)  # from there on, even a single pixel gives 0
+        grid = (near + near - 1).reshape(maps, queries, points, 2)
+        samples = g.GridSample(images, grid, align_corners=0, padding_mode="zeros")
         weighted = samples * g.Gather(weights, level).reshape(maps, 1, queries, points)
         sums.append(g.ReduceSum(weighted, axes=[3], keepdims=0))
         start = end

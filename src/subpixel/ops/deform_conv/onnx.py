@@ -1,8 +1,11 @@
-"""Export as DeformConv. Runtimes have that in two dimensions only, so volumes go through GridSample."""
+"""Export as DeformConv. Runtimes have that in two dimensions only, so volumes go through Gather."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
+
+import numpy as np
 
 from subpixel.core.graph import Graph, Size, Value, common_dtype, fixed
 from subpixel.ops.deform_conv.record import DeformConv
@@ -26,14 +29,16 @@ class _Sizes(NamedTuple):
         """The number of samples of one output pixel."""
         return self.offset_groups * math.prod(self.kernel)
 
-    def positions(self, g: Graph, dtype: str) -> Value:
-        """Place each sample at zero offset, as (samples, rank, *result)."""
-        axes = zip(self.kernel, self.dilations, self.padding[::2], strict=True)
-        taps = itertools.product(*[[i * step - low for i in range(count)] for count, step, low in axes])
-        return g.tap_positions([*taps] * self.offset_groups, self.strides, self.result, dtype)
+    def pixels(self, g: Graph, axis: int) -> Value:
+        """Place each tap on one axis at zero offset. This broadcasts to (taps, *result)."""
+        taps = [tap[axis] * self.dilations[axis] for tap in itertools.product(*map(range, self.kernel))]
+        return g.tap_pixels(np.subtract(taps, self.padding[2 * axis]), self.strides[axis], self.result, axis)
 
-    def by_sample(self, offset: Value) -> Value:
-        return offset.reshape(self.batch, self.samples, len(self.kernel), *self.result)
+    def moves(self, g: Graph, offset: Value) -> list[Value]:
+        """Take the offsets apart by axis, each as (N × offset groups, taps, *result)."""
+        shape = self.batch * self.offset_groups, math.prod(self.kernel), len(self.kernel), *self.result
+        moves = offset.reshape(*shape)
+        return [g.Gather(moves, axis, axis=2) for axis in range(len(self.kernel))]
 
 
 def forward(
@@ -47,7 +52,8 @@ def forward(
 ) -> Value:
     rank = len(options.stride)
     name, clamps = f"deform_conv{rank}d", options.convention == "mxnet"
-    g.require_opset(*((20, f"{name} as GridSample") if rank == 3 else (19, f"{name} as DeformConv")))
+    if rank < 3:
+        g.require_opset(19, f"{name} as DeformConv")
     channels, offsets, per_group, *kernel = fixed(
         f"channel count or kernel size of {name}", (input.shape[1], offset.shape[1], *weight.shape[1:])
     )
@@ -107,13 +113,12 @@ def _columns(g: Graph, input: Value, offset: Value, mask: Value | None, sizes: _
     """Sample a volume, as (N, groups, a group's channels × taps, output pixels)."""
     maps, taps, lengths = sizes.batch * sizes.offset_groups, math.prod(sizes.kernel), input.lengths(2)
     pixels = sizes.result[0] * sizes.result[1] * sizes.result[2]
-    positions = sizes.by_sample(offset) + sizes.positions(g, input.dtype)
-    positions = g.Transpose(positions.reshape(maps, 1, taps, 3, pixels), perm=[0, 1, 2, 4, 3])
-    locations = (positions + 0.5) / g.vector(lengths).to(input.dtype)
-    images = input.reshape(maps, sizes.channels // sizes.offset_groups, *lengths)
-    samples = g.interpolate_at(images, g.Gather(locations, [2, 1, 0], axis=4))
-    if mask is not None:
-        samples *= mask.reshape(maps, 1, 1, taps, pixels)
+    moves = enumerate(sizes.moves(g, offset))
+    axes = [g.linear_taps(sizes.pixels(g, axis), move, lengths[axis]) for axis, move in moves]
+    images = g.channels_last(input.reshape(maps, sizes.channels // sizes.offset_groups, *lengths), 3, frame=0)
+    mask = None if mask is None else mask.reshape(maps, taps, *sizes.result)
+    samples = g.blend(images, g.arange(maps).reshape(maps, 1, 1, 1, 1), axes, mask)
+    samples = g.Transpose(samples, perm=[0, 5, 1, 2, 3, 4])
     return samples.reshape(sizes.batch, sizes.groups, sizes.channels // sizes.groups * taps, pixels)
 
 
@@ -121,10 +126,13 @@ def _with_mxnet_border(
     g: Graph, input: Value, offset: Value, mask: Value | None, sizes: _Sizes
 ) -> tuple[Value, Value]:
     """Change the offset and mask to give MXNet's rule: 0 outside [0, n), and the edge pixel from n − 1 on."""
-    rank, dtype = len(sizes.kernel), offset.dtype
-    moves, to_first = sizes.by_sample(offset), -sizes.positions(g, dtype)
-    to_end = to_first + g.Shape(input, start=2).to(dtype).reshape(rank, *[1] * rank)
-    inside = g.ReduceMin(g.Not((moves < to_first) | (moves >= to_end)).to(dtype), axes=[2], keepdims=0)
-    moves = g.Max(g.Min(moves, to_end - 1), to_first)
-    mask = inside if mask is None else inside * mask
-    return moves.reshape(sizes.batch, rank * sizes.samples, *sizes.result), mask
+    moves, outside = [], []
+    for axis, move in enumerate(sizes.moves(g, offset)):
+        pixels = sizes.pixels(g, axis)
+        to_first, to_end = ((end - pixels).to(offset.dtype) for end in (0, input.length(2 + axis)))
+        outside.append((move < to_first) | (move >= to_end))
+        moves.append(g.Unsqueeze(g.Max(g.Min(move, to_end - 1), to_first), axes=[2]))
+    inside = g.Not(functools.reduce(g.Or, outside)).to(offset.dtype)
+    inside = inside.reshape(sizes.batch, sizes.samples, *sizes.result)
+    offset = g.Concat(*moves, axis=2).reshape(sizes.batch, len(moves) * sizes.samples, *sizes.result)
+    return offset, inside if mask is None else inside * mask
