@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import oracles
 from support.cases import VARIANTS, each, make, sampled
-from support.evaluation import assert_close, reference, widen
+from support.evaluation import assert_close, evaluate, reference, widen
 from support.peers import require
 
 import subpixel as sp
@@ -127,6 +127,28 @@ def test_a_non_finite_weight_spoils_only_the_outputs_that_its_tap_reaches(window
     actual = backend.forward(with_values(case, "weight", positions, value))
     assert_close(actual[np.abs(reached) < 1e-9], clean[np.abs(reached) < 1e-9])
     assert not np.isfinite(actual[np.abs(reached) >= 1e-9]).any()
+
+
+@pytest.mark.parametrize(
+    ("operator", "kind"), [("roi_align", "torch"), ("roi_align", "jax"), ("roi_align3d", "torch")]
+)
+def test_the_reference_keeps_a_non_finite_gradient_to_its_bin_and_its_box(operator, kind, request):
+    if kind == "jax":
+        request.getfixturevalue("quick_compiler")
+    case = make(operator, sampling_ratio=0, box_grad=True)
+    output = widen(reference(case)["output"])
+    grad = np.ones(output.shape)
+    grad.flat[np.abs(output).argmax()] = np.inf
+    with sp.backend("cpu"):
+        wanted = evaluate(case, "torch", "float32", grad=grad)
+    with sp.backend("reference"):
+        found = evaluate(case, kind, "float32", grad=grad)
+    for name, axes in ("input", ()), ("boxes", 1):
+        ours, theirs = widen(found[name]), widen(wanted[name])
+        is_finite = np.isfinite(theirs).all(axes)
+        assert is_finite.any() and not is_finite.all()
+        np.testing.assert_array_equal(np.isfinite(ours).all(axes), is_finite)
+        assert_close(ours[is_finite], theirs[is_finite], 1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -34,6 +34,13 @@ class Loops:
         """``array``, without its derivatives."""
         return array.detach() if hasattr(array, "detach") else array
 
+    def filtered(self, array: Array, change: Callable[[Array], Array]) -> Array:
+        """``array`` itself, but its gradient goes through ``change`` on the way back."""
+        if getattr(array, "requires_grad", False):
+            array = array.view_as(array)
+            array.register_hook(lambda grad: None if grad is None else change(grad))
+        return array
+
     def running_max(self, array: Array, axis: int) -> Array:
         """The largest value so far, along ``axis``."""
         if hasattr(array, "cummax"):
@@ -66,6 +73,11 @@ class _JaxLoops(Loops):
 
     def constant(self, array: Array) -> Array:
         return sys.modules["jax"].lax.stop_gradient(array)
+
+    def filtered(self, array: Array, change: Callable[[Array], Array]) -> Array:
+        """Solving the identity lets us supply a transpose and, unlike ``custom_vjp``, keep forward mode."""
+        solve = sys.modules["jax"].lax.custom_linear_solve
+        return solve(lambda x: x, array, lambda _, x: x, lambda _, grad: change(grad))
 
     def running_max(self, array: Array, axis: int) -> Array:
         return sys.modules["jax"].lax.cummax(array, axis)

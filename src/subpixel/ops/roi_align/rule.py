@@ -6,7 +6,6 @@ and their two slopes. So a step of the boxes is one more call an axis, and a slo
 incoming gradient is a forward call and a sum.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -62,18 +61,6 @@ class BoxRule(Rule):
                 moved = total([moved, slopes * jet[:, axis, :1]])
             terms.append(self.gradient(put(point, JET, self._replaced(jet, axis, moved)), wanted))
         return terms  # type: ignore[return-value]
-
-    def by_reference(self, point: Slots, transforms: Any) -> list[Any]:
-        """The reference's matrix products would carry a gradient that is not finite to every pixel."""
-        if self.step.is_forward or not self.operator.module("reference").uses_matrices(self.step.options):
-            return super().by_reference(point, transforms)
-        xp, grad = self.xp, point[0]
-        is_finite = xp.isfinite(grad)
-        found = super().by_reference(put(point, 0, xp.where(is_finite, grad, 0)), transforms)
-        marks = put(put(point, 0, self.wide(xp.astype(~is_finite, grad.dtype))), JET, None)
-        reached = super().by_reference(marks, transforms)[INPUT] != 0
-        spoilt = xp.where(reached, math.nan, xp.zeros_like(found[INPUT]))
-        return list(put(found, INPUT, found[INPUT] + spoilt))
 
     def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Any) -> Array:
         jet, xp = point[JET], self.xp

@@ -32,7 +32,7 @@ def forward(input: Array, boxes: Array, jet: None, selector: Array | None, optio
     elif 0 < options.sampling_ratio <= FEW_SAMPLES:
         pool = _Samples(input, options, loops)
     else:
-        pool = _Matrices(input, options)
+        pool = _Matrices(input, options, loops)
 
     def pool_boxes(boxes: Array) -> Array:
         each = (slice(None), *[None] * (rank + 1))
@@ -50,10 +50,6 @@ def forward(input: Array, boxes: Array, jet: None, selector: Array | None, optio
 
     result = loops.in_chunks(pool_boxes, boxes, max(CHUNK // max(pool.elements_per_box, 1), 1))
     return xp.astype(move_axis(result, -1, 1), dtype, copy=False)
-
-
-def uses_matrices(options: RoIAlign) -> bool:
-    return options.mode == "avg" and not 0 < options.sampling_ratio <= FEW_SAMPLES
 
 
 def _along(array: Array, axis: int, rank: int) -> Array:
@@ -153,24 +149,32 @@ class _Maximum(_Samples):
 
 
 class _Matrices:
-    """The mean of any number of samples, as a matrix of pixel weights on each axis of the map."""
+    """The mean of any number of samples, as a matrix of pixel weights on each axis of the map.
 
-    def __init__(self, input: Array, options: RoIAlign) -> None:
+    A product would carry a value that is not finite everywhere. So such pixels, and on the way back such
+    gradients, are replaced by 0, and a second product counts them in the places that they reach.
+    """
+
+    def __init__(self, input: Array, options: RoIAlign, loops: Loops) -> None:
         xp = self.xp = array_namespace(input)
         rank, (batch, channels, *rest) = len(options.output_size), input.shape
-        self.options, self.batch, self.channels = options, batch, channels
+        self.options, self.loops, self.batch, self.channels = options, loops, batch, channels
         parts, size = self.parts, self.size = rest[:rank], rest[rank:]
         # The first axis is pooled from the left, with the batch. The others follow from the right.
         input = xp.permute_dims(
             input, (2, 0, rank + 2, *range(3, rank + 2), 1, *range(2 * rank + 1, rank + 2, -1))
         )
         input = xp.reshape(input, (parts[0], batch * size[0], math.prod([*parts[1:], channels, *size[1:]])))
-        # A product would carry a non-finite pixel to every bin, so those are pooled apart.
         self.finite = xp.where(xp.isfinite(input), input, 0.0)
-        self.non_finite = as_float(~xp.isfinite(input), input)
+        self.non_finite = as_float(~xp.isfinite(input), input) + self.spoiler(self.finite)
         weights = 8 * (options.sampling_ratio or NEAR_A_PIXEL) * max(size)
         rows = input.shape[1] if isinstance(batch, int) else size[0]  # a symbolic batch counts as 1
         self.elements_per_box = max(options.output_size) * max(rows, input.shape[2], weights)
+
+    def spoiler(self, array: Array) -> Array:
+        """Zeros that turn the gradient of ``array`` into NaN wherever their own is above 0."""
+        xp, zeros = self.xp, array - self.loops.constant(array)
+        return self.loops.filtered(zeros, lambda grad: xp.where(grad > 0, math.nan, xp.zeros_like(grad)))
 
     def __call__(self, image: Array, grids: list[Grid]) -> Array:
         xp, parts, size, bins, boxes = (
@@ -195,6 +199,12 @@ class _Matrices:
                 pooled = xp.permute_dims(pooled @ xp.matrix_transpose(weights), (0, 2, 4, 1, 3))
             return move_axis(xp.reshape(pooled, (*bins, boxes, self.channels)), -2, 0)
 
-        touched = pool(self.non_finite, *(as_float(weights > 0, down) for weights in (down, *across))) > 0
-        result = pool(self.finite, down, *across)
-        return result + xp.where(touched, math.nan, xp.zeros_like(result))
+        def apart(grad: Array) -> Array:
+            is_finite = xp.isfinite(grad[0])
+            return xp.stack([xp.where(is_finite, grad[0], 0.0), as_float(~is_finite, grad)])
+
+        counts = pool(self.non_finite, *(as_float(weights > 0, down) for weights in (down, *across)))
+        for axis in grids:  # such a gradient also spoils that of its box
+            counts = counts + xp.reshape(self.spoiler(axis.origin[:, -1]), (boxes, *[1] * (len(bins) + 1)))
+        result = self.loops.filtered(xp.stack([pool(self.finite, down, *across), counts]), apart)[0]
+        return result + xp.where(counts > 0, math.nan, xp.zeros_like(result))
