@@ -5,11 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import oracles
-from support.cases import functional, make
+from support.cases import functional, make, without
 from support.evaluation import assert_close, assert_identical, evaluate, tensors
+from support.planning import planning
+from support.scaling import allowed_bytes, peak_bytes
 
 import subpixel as sp
 from subpixel.catalog import Case
+from subpixel.cpu import isa
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,43 @@ def test_output_size_out_of_range_names_the_range(size):
 def test_awkward_shapes(shapes, backend):
     case = make("conv_transpose2d", **shapes)
     assert_close(backend.evaluate(case), evaluate(case, function=oracles.conv_transpose2d))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "channels_last"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"stride": (11, 130), "groups": 2},
+        {"stride": (1, 60), "dilation": 2, "padding": (1, 0, 3, 62)},
+        {"stride": (40, 2), "padding": (41, 1, 1, 0), "output_padding": (7, 1)},
+    ],
+    ids=["both", "across", "down"],
+)
+def test_a_long_stride_computes_only_the_pixels_that_a_tap_reaches(window, layout, threads):
+    case = make("conv_transpose2d", size=(5, 7), kernel=(2, 3), **window)
+    threads(3)
+    for each in case, without(case, "bias"):
+        expected = evaluate(each, function=oracles.conv_transpose2d)
+        with sp.backend("cpu"):
+            assert_close(evaluate(each.to(layout=layout)), expected)
+    with planning("avx2", 1) as launches:
+        evaluate(case, "numpy")
+    assert [launch.kernel for launch in launches].count("gaps:copy") == 3
+
+
+@pytest.mark.parametrize(
+    ("input", "weight", "groups"),
+    [((2, 106_664, 1, 1), (106_664, 3, 1, 1), 13_333), ((1, 191_250, 3, 3), (191_250, 8, 1, 1), 11_250)],
+)
+def test_many_channels_on_a_tiny_map_keep_to_the_memory_bound(input, weight, groups):
+    arrays = np.zeros(input, np.float32), np.zeros(weight, np.float32)
+
+    def call():
+        return sp.conv_transpose2d(*arrays, groups=groups)
+
+    for name in isa.KNOWN:
+        with planning(name, 1):
+            assert peak_bytes(call) <= allowed_bytes(arrays, [call()], 1), name
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,14 @@ import numpy as np
 
 from subpixel.core.cache import cached
 from subpixel.cpu import threads, views, work
-from subpixel.ops.conv_transpose.cpu import columns_plan, depthwise_plan, planes_plan, rows_plan, windows
+from subpixel.ops.conv_transpose.cpu import (
+    columns_plan,
+    depthwise_plan,
+    gaps_plan,
+    planes_plan,
+    rows_plan,
+    windows,
+)
 from subpixel.ops.conv_transpose.cpu.problem import Pass, Problem
 from subpixel.ops.conv_transpose.cpu.records import Axis
 from subpixel.ops.conv_transpose.record import ConvTranspose
@@ -76,9 +83,14 @@ def _program(step: Pass, axes: Any, groups: int, count: int, layouts: Any) -> wo
         down, across = across, down
     real = views.real_type((result, input, weight, *bias))
     problem = Problem(program, step, real, count, groups, (down, across), input, weight, result, *bias)
-    best = min((plan(problem) for plan in PLANS), key=lambda plan: plan.cost)
+    inner = gaps_plan.closed(problem)
+    best = min((plan(inner) for plan in PLANS), key=lambda plan: plan.cost)
     if best.cost >= windows.cost(problem):
         return None
     program.plan = [isinstance(best, planes_plan.Plan) and best.has_margin]
+    if inner is not problem and step is not Pass.FORWARD:
+        gaps_plan.copy(problem, inner)
     best.write()
+    if inner is not problem and step is Pass.FORWARD:
+        gaps_plan.copy(problem, inner)
     return program

@@ -12,6 +12,7 @@ from subpixel.ops.conv_transpose.cpu.records import Axis, Packing, Parts, Planes
 _TILE_BYTES = 256 << 10
 _PIXELS = 192, 4096  # the fewest and the most of a tile
 _SHARE = 64  # target channels
+_CHECKING = 200_000  # the cost of looking at the weight's gradient in Python, which a margin calls for
 
 
 class _Line(NamedTuple):
@@ -75,7 +76,8 @@ class Plan:
         each = self.targets * (self.depth * (vectors + 2 * (problem.step is Pass.WEIGHT))) + moved * (
             5 * vectors + 4 * self.rows
         )
-        return self.jobs * problem.groups * each + 3 * problem.weight.size
+        checking = _CHECKING * (problem.step is Pass.WEIGHT and self.has_margin)
+        return self.jobs * problem.groups * each + 3 * problem.weight.size + checking
 
     def write(self) -> None:
         """Add the launches to the program."""

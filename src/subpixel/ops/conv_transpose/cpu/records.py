@@ -194,3 +194,29 @@ class Rows(NamedTuple):
     weights: OwnReals  # [channel][tap]; for the input's gradient, [tap][channel]
     terms: OwnReals  # [pixel][tap]
     line: OwnReals  # one row of the result
+
+
+# ---- Gaps that a long stride leaves
+
+
+class Filling(NamedTuple):
+    """A *run* is one plane of the result, or one channels-last image."""
+
+    result: View  # as (run, repeat of the pattern, element)
+    bias: View
+    runs: int  # of an image
+    channels: int  # of a run
+    length: int  # the elements of a run,
+    piece: int  # of a task,
+    period: int  # and of the pattern
+    pattern: OwnReals
+
+
+class Compact(NamedTuple):
+    result: View
+    reads: int
+    channels: int
+    compact: Reals
+    image_step: int
+    channel_step: int
+    pixel_step: int

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import deformable, memory, threads, views, work
+from subpixel.cpu import deformable, isa, memory, threads, views, work
 from subpixel.cpu.deformable.plan import Problem, convolution
 from subpixel.ops.conv_transpose.cpu import problem as call
 from subpixel.ops.conv_transpose.record import ConvTranspose
@@ -20,9 +20,14 @@ def cost(problem: call.Problem) -> float:
     """Roughly, in multiplications of vectors."""
     (images, channels, pixels), (_, outputs, taps) = problem.input.shape, problem.weight.shape
     lanes, groups = problem.lanes, problem.groups
-    padded = call.ceil(channels // groups, lanes) * lanes if (channels, outputs) != (groups, 1) else 1
-    packed = call.ceil(groups * outputs, 16) * 16 * taps * padded
-    if max(taps * _TAP_BYTES, (packed - 2 * problem.weight.size) * problem.real.itemsize) > call.MOST_BYTES:
+    target, padded = isa.current(), call.ceil(channels // groups, lanes) * lanes
+    wide = target.block_vectors * lanes  # each group's weights are packed in panels of this width
+    packed, rows = groups * call.ceil(outputs * taps, wide) * wide * padded, target.block_rows
+    if (channels, outputs) == (groups, 1):
+        packed, rows, padded = groups * taps, rows + taps, 1
+    held = groups * (rows * padded + 2 * outputs)  # even the smallest tile has all the channels
+    size = problem.real.itemsize
+    if max(taps * _TAP_BYTES, held * size, packed * size - 2 * problem.weight.nbytes) > call.MOST_BYTES:
         return np.inf
     tap = groups * (outputs * call.ceil(channels // groups, lanes) * 1.05 + 25 + 4 * outputs / lanes)
     moved = sum(6 * x.size * max(lanes // x.shape[1], 1) for x in (problem.input, problem.result))
