@@ -59,7 +59,8 @@ def _pool_images(g: Graph, maps: Value, corners: Value, images: Value, options: 
     options = options._replace(spatial_scale=1.0, sampling_ratio=ratio)
     start, end = (g.Gather(corners, columns, axis=1) for columns in ([0, 1], [2, 3]))
     thin = g.Reshape(g.NonZero(g.ReduceMin(end - start, axes=[1], keepdims=0) < 1), [-1])
-    again = _pool_thin(g, maps, *(g.Gather(x, thin) for x in (start, end - start, images)), bins, options)
+    start, extent, owners = (g.Gather(x, thin) for x in (start, end - start, images))
+    again = _pool_thin(g, maps, start, extent, owners, bins, options)
     return g.ScatterND(_node(g, maps, corners, images, bins, options), g.Unsqueeze(thin, axes=[1]), again)
 
 
@@ -68,7 +69,7 @@ def _pool_thin(
 ) -> Value:
     """Give each sample a box of its own, one pixel wide around it. With adaptive sampling, each bin."""
     ratio, is_adaptive = max(options.sampling_ratio, 1), options.sampling_ratio == 0
-    cells = np.indices(np.multiply(bins, ratio))[::-1].reshape(2, -1).T  # the (x, y) of each, row by row
+    cells = np.indices([n * ratio for n in bins])[::-1].reshape(2, -1).T  # the (x, y) of each, row by row
     start, size = (g.Unsqueeze(x, axes=[1]) for x in (start, extent / bins[::-1]))
     origin = start + size * (cells // ratio)
     if is_adaptive:  # the node counts samples by a box's length, which must not round past a whole number
