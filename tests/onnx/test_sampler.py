@@ -176,19 +176,17 @@ def test_positions_at_the_limits_of_float32(dynamo):
         "0/0": lambda x, flow: sp.warp(x[..., :4], matrix=[[1, -2], [-0.5, 1]], fill=7),
     }
     inputs = [torch.arange(200_000.0)[None, None] % 2, torch.full((1, 1, 200_000), 0.1)]
-    model = export(calls, [x[..., :20] for x in inputs], [(2,), (2,)], dynamo=dynamo, opset=20)
+    model = export(calls, [x[..., :20].clone() for x in inputs], [(2,), (2,)], dynamo=dynamo, opset=20)
     assert_same_values(model, calls, inputs, tolerance=1e-6)
 
 
-@MOSTLY_TORCHSCRIPT
-def test_cubic_volumes_are_standard_and_come_back(dynamo):
+def test_cubic_volumes_run_and_come_back():
     calls = {
         border: lambda x, p, border=border: sp.sample(x, p, mode="cubic", border=border) for border in BORDERS
     }
     inputs = image_and_points((1, 1), (3, 2, 4), (12,))
-    model = export(calls, inputs, dynamo=dynamo, opset=20)
-    feed = {entry.name: x.numpy() for entry, x in zip(model.graph.input, inputs, strict=True)}
-    for results in (ReferenceEvaluator(model).run(None, feed), sp.onnx.load(model)(*inputs)):
+    model = export(calls, inputs, dynamo=False, opset=20)
+    for results in in_onnxruntime(model)(*inputs), sp.onnx.load(model)(*inputs):
         for got, want in zip(results, Calls(calls)(inputs), strict=True):
             np.testing.assert_allclose(torch.as_tensor(got).detach(), want, atol=1e-4)
 

@@ -156,15 +156,18 @@ class Graph(abc.ABC):
     def arange(self, count: Size, dtype: str = "int64") -> Value:
         return self.Range(0, count, 1).to(dtype)
 
+    def indices(self, size: Sequence[Size], axis: int) -> Value:
+        """Count along one axis of ``size``, in a shape that broadcasts to it."""
+        return self.arange(size[axis]).reshape(size[axis], *[1] * (len(size) - 1 - axis))
+
     def tap_pixels(self, taps: ArrayLike, step: int, size: Sequence[Size], axis: int) -> Value:
         """Place each tap on one axis, given its pixel for the first output. This broadcasts to (K, *size)."""
-        indices = self.arange(size[axis]).reshape(size[axis], *[1] * (len(size) - 1 - axis))
-        return indices * step + np.reshape(taps, (-1, *[1] * len(size)))
+        return self.indices(size, axis) * step + np.reshape(taps, (-1, *[1] * len(size)))
 
-    def split(self, position: Value) -> tuple[Value, Value]:
-        """Return the floor as int64, and the fraction. NaN gives 0 and NaN."""
+    def split(self, position: Value, far: float | Value = FAR) -> tuple[Value, Value]:
+        """Clip to ``far`` on both sides, and return the int64 floor and the fraction. NaN gives 0 and NaN."""
         is_nan = self.IsNaN(position)
-        near = self.Clip(self.Where(is_nan, 0, position), -FAR, FAR)
+        near = self.Clip(self.Where(is_nan, 0, position), -far, far)
         whole = self.Floor(near)
         return whole.to("int64"), self.Where(is_nan, position, near - whole)
 

@@ -59,28 +59,26 @@ def _batch(array: Value) -> int | str | None:
     return None if array.shape[0] is None and array.example[0] in (0, 1) else array.example[0]
 
 
-def _positions(
-    g: Graph, positions: Value | None, matrix: Value | None, options: Sampler
-) -> list[tuple[Value, Value]]:
-    """Find each axis's floor and fraction. They broadcast to (N, *places)."""
+def _positions(g: Graph, positions: Value | None, matrix: Value | None, options: Sampler) -> list[Value]:
+    """Find each axis's positions, which broadcast to (N, *places). A flow's lack the pixels' indices."""
     rank = len(options.orders)
-    indices = [g.arange(n).reshape(n, *[1] * (rank - 1 - axis)) for axis, n in enumerate(options.size)]
     if positions is not None:
         is_precise = "float" not in positions.dtype or positions.dtype == "float64"
         given = positions.to("float64" if is_precise else "float32")
-        found = [g.split(g.Gather(given, axis, axis=1 if indices else -1)) for axis in range(rank)]
-        return [(whole + indices[axis] if indices else whole, t) for axis, (whole, t) in enumerate(found)]
+        return [g.Gather(given, axis, axis=1 if options.size else -1) for axis in range(rank)]
 
     entries = np.reshape(options.numbers, (1, -1, rank + 1)) if matrix is None else matrix.to("float64")
     entries = g.Unsqueeze(g.tensor(entries, "float64"), axes=range(2, rank + 2))
     *columns, total = (g.Gather(entries, i, axis=-1) for i in range(rank + 1))
-    for index, column in zip(indices, columns, strict=True):  # in the kernels' order
-        total += index.to("float64") * column
+    for axis, column in enumerate(columns):  # in the kernels' order
+        total += g.indices(options.size, axis).to("float64") * column
     sums = [g.Gather(total, axis, axis=1) for axis in range(rank)]
-    if rank != (len(options.numbers) // (rank + 1) if matrix is None else matrix.example[1]):
-        depth = g.Gather(total, rank, axis=1)  # where this is 0, even 0/0 is infinite
-        sums = [g.Where(p.eq(0) & depth.eq(0), 1, p) / depth for p in sums]
-    return [*map(g.split, sums)]
+    if rank == (len(options.numbers) // (rank + 1) if matrix is None else matrix.example[1]):
+        return sums
+    depth = g.Gather(total, rank, axis=1)
+    return [
+        g.Where(p.eq(0) & depth.eq(0), 1, p) / depth for p in sums
+    ]  # at a depth of 0, even 0/0 is infinite
 
 
 def _sampled(
@@ -94,7 +92,14 @@ def _sampled(
         fill, real = taps.whole_number(fill, *limits), "int64"
 
     axes = []
-    for (whole, t), n in zip(_positions(g, positions, matrix, options), input.lengths(2), strict=True):
+    for axis, position in enumerate(_positions(g, positions, matrix, options)):
+        n, is_flow = input.length(2 + axis), options.verb == "warp" and positions is not None
+        # OpenVINO has 32-bit indices, whose overflow would put a far position at the other edge.
+        far = 2 * (n + (options.size[axis] if is_flow else 0)) + 4
+        whole, t = g.split(
+            position, g.tensor(far).to(position.dtype) if options.border == "clamp" else taps.FAR
+        )
+        whole = whole + g.indices(options.size, axis) if is_flow else whole
         if options.copies:  # a NaN position gives NaN, or the integer 0
             whole += (t >= 0.5).to("int64")
             weights = [(g.Not(g.IsNaN(t)) if real == "int64" else t * 0 + 1).to(real)]
