@@ -11,7 +11,14 @@ import numpy as np
 
 from subpixel.cpu import threads, views
 from subpixel.cpu.program import Program
-from subpixel.ops.conv_transpose.cpu import columns_plan, depthwise_plan, planes_plan, rows_plan, windows
+from subpixel.ops.conv_transpose.cpu import (
+    columns_plan,
+    depthwise_plan,
+    gaps_plan,
+    planes_plan,
+    rows_plan,
+    windows,
+)
 from subpixel.ops.conv_transpose.cpu.problem import Pass, Problem
 from subpixel.ops.conv_transpose.cpu.records import Axis
 from subpixel.ops.conv_transpose.record import ConvTranspose
@@ -23,6 +30,10 @@ PLANS: tuple[Any, ...] = (
     columns_plan.Backward,
     rows_plan.Plan,
 )
+
+
+class _LeftToWindows(Exception):
+    """Raising this undoes any copy that was planned for the other kernels."""
 
 
 def forward(
@@ -80,13 +91,29 @@ def _plan(
     with contextlib.suppress(_LeftToWindows), program.section():
         arrays = program.flat(input), program.flat(weight), program.flat(result), bias
         problem = Problem(program, step, real, threads.count(), options.groups, (down, across), *arrays)
-        best = min((plan(problem) for plan in PLANS), key=lambda plan: plan.cost)
-        if best.cost >= windows.cost(problem):
+        inner = gaps_plan.closed(problem)
+        plans, by_windows = (
+            sorted((plan(inner) for plan in PLANS), key=lambda plan: plan.cost),
+            windows.cost(problem),
+        )
+        if plans[0].cost >= by_windows:
             raise _LeftToWindows
-        best.write()
-        return best
+        program.note(_costs(plans, by_windows))
+        if inner is not problem and step is not Pass.FORWARD:
+            gaps_plan.copy(problem, inner)
+        plans[0].write()
+        if inner is not problem and step is Pass.FORWARD:
+            gaps_plan.copy(problem, inner)
+        return plans[0]
+    program.note(_costs(plans, by_windows))
     return None
 
 
-class _LeftToWindows(Exception):
-    """Raising this undoes any copy that was planned for the other kernels."""
+def _costs(plans: Sequence[Any], by_windows: float) -> str:
+    costs = {"windows": by_windows}
+    for plan in plans:
+        costs.setdefault(type(plan).__module__.rpartition(".")[2].removesuffix("_plan"), plan.cost)
+    return "The cheapest plan runs: " + ", ".join(
+        f"{name} {f'costs {cost:.2g}' if cost < np.inf else 'declines'}"
+        for name, cost in sorted(costs.items(), key=lambda item: item[1])
+    )
