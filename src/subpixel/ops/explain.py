@@ -33,7 +33,7 @@ def explain(function: Callable[..., object], /, *args: Any, **options: Any) -> s
     if not callable(function):
         raise TypeError(f"function must be callable, as subpixel.resize is, got {type(function).__name__}")
     cache.clear()  # The call is then planned anew.
-    journal.pages[token := object()] = page = []
+    page = journal.pages[token := object()] = list[Choice | Program]()
     try:
         getattr(function(*args, **options), "block_until_ready", int)()  # JAX returns before it has run.
     finally:

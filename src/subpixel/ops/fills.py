@@ -37,13 +37,13 @@ def exactly(framework: Adapter, run: Callable[[float], Array], fill: int) -> Arr
 
 def filled(call: Call, option: str, fill: object) -> Array:
     """Return the call, or else its result if its ``option`` cannot hold the ``fill`` that the user gave."""
-    framework, operator, arrays, options, *rest = call
+    framework, operator, arrays, options, nhwc, unbatched = call[:6]
     if not getattr(options, option):
         return call
     whole = long_integer(fill, framework.dtype_name(arrays[0]), options.mode == "nearest")
 
     def run(near: float) -> Array:
         changed = [near if name == option else options[i] for i, name in enumerate(options._fields)]
-        return framework.run(Call(framework, operator, arrays, type(options)(*changed), *rest))
+        return framework.run(Call(framework, operator, arrays, type(options)(*changed), nhwc, unbatched))
 
     return call if whole is None else exactly(framework, run, whole)

@@ -173,8 +173,10 @@ def prepare(call: Call) -> Callable[[Slots], Tensor]:
 
 def runs_as_it_is(call: Call) -> bool:
     input: Any = call.arrays[0]
-    is_recorded = torch.is_grad_enabled() and input.requires_grad
-    return input.is_cpu and settings.choice.backend in ("auto", "cpu") and not is_recorded
+    has_kernels = (
+        input.is_cpu and settings.choice.backend in ("auto", "cpu") and "cpu" in call.operator.backends
+    )
+    return has_kernels and not (torch.is_grad_enabled() and input.requires_grad)
 
 
 def allocator(result: Tensor) -> Callable[[Tensor], Tensor]:

@@ -14,7 +14,7 @@ from subpixel.core.taps import TAPS, Sampler
 from subpixel.cpu import memory, threads, views
 from subpixel.cpu.program import Program
 from subpixel.ops.sample.cpu import prefilter
-from subpixel.ops.sample.cpu.plan import Arrays, Problem, plan, task_length
+from subpixel.ops.sample.cpu.plan import Arrays, Problem, add_verb, task_length
 
 _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
 _PAIRS = 13  # and how many to look at
@@ -126,7 +126,7 @@ class _Where:
                 verb, self.options, self.is_matrix, self.items, threads.count(), neighbours, unfiltered
             )
             with branch.section():
-                plan(branch, problem, Arrays(image, rows, self.positions, slopes))
+                add_verb(branch, problem, Arrays(image, rows, self.positions, slopes))
 
         if self.is_matrix:
             return plan_verb(program, True)

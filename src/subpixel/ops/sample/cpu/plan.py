@@ -54,7 +54,7 @@ class Problem(NamedTuple):
     unfiltered: bool = False  # whether a spline's image is its coefficients, margins included
 
 
-def plan(program: Program, problem: Problem, arrays: Arrays) -> None:
+def add_verb(program: Program, problem: Problem, arrays: Arrays) -> None:
     planner = _Planner(problem, program, arrays)
     planner.scatter() if problem.verb == "scatter" else planner.read()
 
