@@ -148,9 +148,7 @@ def test_warp_is_sample_at_the_positions_that_it_describes(size, by, kernels):
 def test_how_the_positions_lie_chooses_the_plan_and_changes_no_value(spread, channels, monkeypatch):
     plans, plan = set(), cpu.add_verb
     monkeypatch.setattr(cpu, "_LOOKED_AT", 0)
-    monkeypatch.setattr(
-        cpu, "add_verb", lambda task, arrays: plans.add(task.neighbours) or plan(task, arrays)
-    )
+    monkeypatch.setattr(cpu, "add_verb", lambda *task: plans.add(task[1].neighbours) or plan(*task))
     case = make("warp", channels=channels, size=(37, 53), border="mirror")
     noise = np.random.default_rng(0).integers(-spread, spread + 1, case.arrays["flow"].shape)
     case = case.changed(flow=case.arrays["flow"] % 1 + noise)
