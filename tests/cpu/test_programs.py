@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.peers import require
 
 import subpixel as sp
 from subpixel.catalog import LAYOUTS, SAMPLES
@@ -154,3 +155,42 @@ def test_is_view_agrees_with_numpy():
         )[cuts]
         shape = merged(array.shape, *sorted(rng.integers(0, 4, 2)))
         assert is_view(array.shape, array.strides, shape) == np.shares_memory(array, array.reshape(shape))
+
+
+@pytest.mark.parametrize("kind", [torch.asarray, np.asarray], ids=["torch", "numpy"])
+@pytest.mark.parametrize("mode", ["constant", "grid-constant"])
+@pytest.mark.parametrize("order", [0, 1, 3])
+def test_new_angles_shifts_and_fills_plan_nothing(order, mode, kind, planned):
+    rng, scipy = np.random.default_rng(0), require("scipy.ndimage")
+    image = rng.normal(size=(9, 11))
+    for turn in range(4):
+        planned.clear()
+        a, b, fill = rng.uniform(0.5, 3, 3)
+        for name, numbers in [
+            ("shift", [(a, -b)]),
+            ("rotate", [9 * a, (1, 0), False]),
+            ("affine_transform", [(a, 1.5), b]),
+        ]:
+            found, expected = (
+                getattr(library, name)(array, *numbers, order=order, mode=mode, cval=fill)
+                for library, array in ((sp.ndimage, kind(image)), (scipy, image))
+            )
+            np.testing.assert_allclose(found, expected, atol=1e-12)
+        assert bool(planned) == (turn == 0)
+
+
+@pytest.mark.parametrize("gap", [0.0, torch.nan])
+def test_gradients_follow_a_new_fill(gap):
+    image, flow = (
+        torch.randn(1, 1, 5, 6, dtype=torch.float64),
+        3 * torch.randn(1, 2, 5, 6, dtype=torch.float64),
+    )
+    image[0, 0, 2, 2] = gap
+    leaves = image.requires_grad_(), flow.requires_grad_()
+    for fill in 2.0, -7.0:
+        results = [sp.warp(*leaves, mode="spline3", fill=fill)]
+        with sp.backend("reference"):
+            results.append(sp.warp(*leaves, mode="spline3", fill=fill))
+        torch.testing.assert_close(
+            *[(y, *torch.autograd.grad(y.nansum(), leaves)) for y in results], equal_nan=True
+        )

@@ -177,9 +177,9 @@ from subpixel.catalog import OPERATORS
 from subpixel.cpu.program import Program
 
 batches, run = [], Program.run
-Program.run = lambda program, addresses: (
+Program.run = lambda program, *arguments: (
     program.step and batches.append(len(program.parameters[sum(program.step.wanted)])),
-    run(program, addresses))
+    run(program, *arguments))
 report = {}
 for operator in ("deform_conv2d", "deform_attention", "interpolate", "roi_align", "warp"):
     shared = {"by": "affine", "items": 1} if operator == "warp" else {}

@@ -74,9 +74,9 @@ class Fence:
             yield self
 
     def _moved(self, run):
-        def moved(program, addresses):
+        def moved(program, addresses, options=None):
             if not program.step:  # a branch, whose arrays have been moved
-                return run(program, addresses)
+                return run(program, addresses, options)
             arrays = [
                 memory.borrowed(address, like.shape, like.dtype, like.strides)
                 for address, like in zip(addresses, program.parameters, strict=True)
@@ -84,7 +84,7 @@ class Fence:
             count = sum(program.step.wanted)
             outputs = [self.empty_like(array) if array.size else array for array in arrays[:count]]
             copies = [self.read_only_copy(array) if array.size else array for array in arrays[count:]]
-            run(program, [*map(memory.address, outputs + copies)])
+            run(program, [*map(memory.address, outputs + copies)], options)
             self.entries["forward" if program.step.is_forward else "backward"] += 1
             for result, output in zip(arrays, outputs, strict=False):
                 result[...] = output

@@ -8,10 +8,10 @@ def watch(observe, set_attribute=setattr):
     """Call ``observe(program, step)`` whenever a pass runs on the CPU or the GPU kernels."""
 
     def watched(run):
-        def run_watched(program, arguments):
+        def run_watched(program, *arguments):
             if program.step and any(program.step.wanted):
                 observe(program, program.step)
-            run(program, arguments)
+            run(program, *arguments)
 
         return run_watched
 

@@ -66,6 +66,8 @@ class Operator:
     # From the options and the result's rank, an axis along which items are independent, or None.
     item_axis: Callable[[Any, int], int | None] = lambda options, rank: 0
     sizing: tuple[str, ...] = ("scales",)  # the options whose floats ``shape`` reads
+    # The options that the CPU plans for, in which examples replace the floats that `Program.derived` reads.
+    without_numbers: Callable[[Any], Any] = lambda options: options
     solved: tuple[int, ...] = field(init=False)  # the operands whose gradients the backward kernel computes
     read: tuple[int, ...] = field(init=False)  # the operands that the backward kernel reads
     _by_role: dict[Role, tuple[int, ...]] = field(init=False, repr=False)

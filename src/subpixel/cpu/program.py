@@ -23,6 +23,8 @@ from subpixel.cpu.records import Header, fields
 Slots = Sequence[np.ndarray | None]
 Addresses = list[int]
 
+OPTIONS = object()  # As an argument of `Program.call`, this stands for each call's own options.
+
 _SPAN = 1 << 48  # of a slot's made-up addresses. Its own is in the middle, since strides may be negative
 
 
@@ -36,7 +38,9 @@ class Program(program.Program):
         self._inherited = inherited
         self._sizes: list[int] = []  # of the slots of scratch memory, which follow all others
         self._free: list[int] = []
-        self._steps: list[Callable[[Addresses, int], object]] = []
+        self._steps: list[Callable[[Addresses, int, Any], object]] = []
+        self._derived: list[tuple[int, Callable[[Any], np.ndarray]]] = []
+        self._latest: tuple[object, list[np.ndarray]] = None, []  # options, and the tables made of them
         self._private = 0  # bytes for the workers, which each launch takes over from the one before
 
     def number(self) -> int:
@@ -67,6 +71,15 @@ class Program(program.Program):
         """Return the address of an array that lives as long as the program."""
         return memory.address(self.keep(values))
 
+    def derived(self, build: Callable[[Any], np.ndarray]) -> int:
+        """Return the address of the table that ``build`` makes of each call's own options.
+
+        So an angle, a shift or a fill is a parameter, and a new value needs no new program.
+        """
+        self._derived.append((slot := self._inherited + len(self._sizes), build))
+        self._sizes.append(0)
+        return _made_up(slot)
+
     def dense(self, source: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
         """Return ``source`` if it is contiguous and of this dtype, and otherwise plan a copy that is."""
         if source.flags.c_contiguous and (dtype is None or dtype == source.dtype):
@@ -90,7 +103,9 @@ class Program(program.Program):
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         given = [*map(_Argument.of, arguments)]
-        self._steps.append(lambda addresses, _: function(*[each.real(addresses) for each in given]))
+        self._steps.append(
+            lambda addresses, _, options: function(*[x.real(addresses, options) for x in given])
+        )
         self.note(f"call {function.__name__}")
 
     def branch(
@@ -99,13 +114,13 @@ class Program(program.Program):
         """Add a step that computes ``outcome = look(values)``, and runs what ``planner`` plans for that."""
         argument, token = _Argument.of(values), object()
 
-        def step(addresses: Addresses, _: int) -> None:
-            outcome: Hashable = look(argument.real(addresses))
+        def step(addresses: Addresses, _: int, options: object) -> None:
+            outcome: Hashable = look(argument.real(addresses, options))
             if (branch := cache.get((token, outcome))) is None:
                 planner(branch := Program(len(addresses)), outcome)
                 journal.note(branch)
                 cache.put((token, outcome), branch)
-            branch.run(addresses)
+            branch.run(addresses, options)
 
         self._steps.append(step)
         self.note("look at some values, and go on as they require")
@@ -120,9 +135,11 @@ class Program(program.Program):
         except Exception:
             del self._steps[steps:], self.outline[lines:]
             self._sizes, self._private = sizes, private
+            self._derived = [each for each in self._derived if each[0] < self._inherited + len(sizes)]
             raise
         finally:
-            self._free = [*free, *range(len(sizes), len(self._sizes))]
+            tables = {slot - self._inherited for slot, _ in self._derived}
+            self._free = [*free, *[i for i in range(len(sizes), len(self._sizes)) if i not in tables]]
 
     def write(self, planner: Callable[..., None], *arguments: object, **options: object) -> None:
         for result in self.parameters[: sum(self.step.wanted) if self.step else 0]:
@@ -130,19 +147,18 @@ class Program(program.Program):
                 self.call(memory.prefer_huge_pages, result)
         planner(self, *arguments, **options)
 
-    def run(self, addresses: Addresses) -> None:
+    def run(self, addresses: Addresses, options: object = None) -> None:
         with memory.scratch() as scratch:
             addresses = [*addresses, *map(scratch.take, self._sizes)]
             private = scratch.take(self._private)
+            if self._derived:
+                latest = self._latest  # This keeps the tables alive, whatever other threads do.
+                if latest[0] is not options:
+                    latest = self._latest = options, [build(options) for _, build in self._derived]
+                for (slot, _), table in zip(self._derived, latest[1]):  # noqa: B905
+                    addresses[slot] = memory.address(table)
             for step in self._steps:
-                step(addresses, private)
-
-
-def planned(step: Step, results: Slots, point: Slots) -> Program:
-    """Plan a pass for arrays like these. The program takes the addresses of those that are not None."""
-    made = Program()
-    made.plan(step, results, point)
-    return made
+                step(addresses, private, options)
 
 
 def program_for(step: Step, results: Slots, point: Slots) -> tuple[Program, Addresses]:
@@ -150,14 +166,18 @@ def program_for(step: Step, results: Slots, point: Slots) -> tuple[Program, Addr
     arrays = *results, *point
     addresses = [memory.address(x) for x in arrays if x is not None]
     layouts = [None if x is None else (x.shape, x.strides, x.dtype) for x in arrays]
-    key = step, threads.count(), *layouts, *map(addresses.index, addresses)
-    return cache.get(key) or cache.put(key, planned(step, results, point)), addresses
+    options = step.operator.without_numbers(step.options)
+    key = step.operator, options, step.wanted, threads.count(), *layouts, *map(addresses.index, addresses)
+    if (found := cache.get(key)) is None:
+        (found := Program()).plan(step._replace(options=options), results, point)
+        cache.put(key, found)
+    return found, addresses
 
 
 def fill(step: Step, results: Slots, point: Slots) -> None:
     """Run a pass on NumPy arrays, which fills the results that are not None."""
     found, addresses = program_for(step, results, point)
-    found.run(addresses)
+    found.run(addresses, step.options)
 
 
 class _Argument(NamedTuple):
@@ -173,13 +193,15 @@ class _Argument(NamedTuple):
             return cls(value)
         return cls((value.shape, value.dtype, value.strides), *_place(memory.address(value)))
 
-    def real(self, addresses: Addresses) -> Any:
+    def real(self, addresses: Addresses, options: object) -> Any:
         value, slot, offset = self
-        return value if slot < 0 else memory.borrowed(addresses[slot] + offset, *value)
+        if slot < 0:
+            return options if value is OPTIONS else value
+        return memory.borrowed(addresses[slot] + offset, *value)
 
 
 def _launch(
-    launch: work.Launch, patches: list[tuple[int, int, int]], addresses: Addresses, private: int
+    launch: work.Launch, patches: list[tuple[int, int, int]], addresses: Addresses, private: int, _: object
 ) -> None:
     words: array.array[int] = launch.words[:]
     for at, slot, offset in patches:

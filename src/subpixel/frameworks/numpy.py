@@ -104,7 +104,7 @@ def prepare(call: Call) -> Callable[[Slots], np.ndarray]:
     given = picker([slot for slot, array in enumerate(point) if array is not None])
 
     def repeat(point: Slots) -> np.ndarray:
-        found.run([address(out := allocate(None)), *map(address, given(point))])
+        found.run([address(out := allocate(None)), *map(address, given(point))], step.options)
         return out
 
     return cache.holding(repeat, found)

@@ -107,7 +107,8 @@ class Program(program.Program):
         self.holdings += self._constants.values()
         del self._tensors, self._owners, self._lines
 
-    def run(self, tensors: Sequence[Tensor]) -> None:
+    def run(self, tensors: Sequence[Tensor], options: object = None) -> None:
+        """The options are those that it was planned for, so it needs none."""
         if self._index is None or self._index == torch.cuda.current_device():
             return self._function(*tensors)
         with torch.cuda.device(self._index):

@@ -108,10 +108,12 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
         [None] * len(point),
     )
 
+    options = step.options
+
     def forward(point: Slots) -> Tensor:
         _, shape, strides, _ = layouts[0]
         out = point[1].new_empty_strided(shape, strides)
-        made.run([address(out), *map(address, given(point))] if is_cpu else (out, *given(point)))
+        made.run([address(out), *map(address, given(point))] if is_cpu else (out, *given(point)), options)
         return out
 
     def backward(point: Slots) -> list[Any]:
@@ -121,7 +123,7 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
             gradients[slot] = gradient = point[0].new_empty_strided(shape, strides, dtype=dtype)
             tensors.append(gradient)
         tensors += given(point)
-        made.run([*map(address, tensors)] if is_cpu else tensors)
+        made.run([*map(address, tensors)] if is_cpu else tensors, options)
         return gradients
 
     return cache.holding(forward if step.is_forward else backward, made)
@@ -140,7 +142,7 @@ def _check_memory(name: str, tensor: Tensor, device: torch.device) -> None:
 
 def _for_cpu(step: Step, results: Slots, point: Slots) -> program.Program:
     borrow_threads()
-    return program.planned(step, [*map(array, results)], [*map(array, point)])
+    return program.program_for(step, [*map(array, results)], [*map(array, point)])[0]
 
 
 def _for_gpu(step: Step, results: Slots, point: Slots, device: torch.device) -> gpu_program.Program:

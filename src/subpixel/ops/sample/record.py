@@ -59,6 +59,13 @@ def _multiplications(options: Sampler, input: Any, positions: Any, matrix: Any) 
     return items * channels * count * taps.TAPS[options.mode] ** len(options.orders)
 
 
+def _without_numbers(options: Sampler) -> Sampler:
+    """A fill of zero, or one that is not finite, is planned for itself."""
+    verb, size, mode, border, fill, like, numbers, origin, orders = options
+    fill = 1.0 if fill and math.isfinite(fill) else fill
+    return Sampler(verb, size, mode, border, fill, like, (0.0,) * len(numbers), (0.0,) * len(origin), orders)
+
+
 def _record(name: str, input: str, positions: str) -> Operator:
     return register(
         Operator(
@@ -78,6 +85,7 @@ def _record(name: str, input: str, positions: str) -> Operator:
                 f"(Tensor grad, {_OPERANDS}, {_OPTIONS}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
             ),
             rule=SamplerRule,
+            without_numbers=_without_numbers,
             shape=_shape,
             fits=_fits,
             multiplications=_multiplications,

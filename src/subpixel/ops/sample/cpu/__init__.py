@@ -12,7 +12,7 @@ from subpixel.core import first_use
 from subpixel.core.program import assign, ceil_div
 from subpixel.core.taps import TAPS, Sampler
 from subpixel.cpu import memory, threads, views
-from subpixel.cpu.program import Program
+from subpixel.cpu.program import OPTIONS, Program
 from subpixel.ops.sample.cpu import prefilter
 from subpixel.ops.sample.cpu.plan import Arrays, Problem, add_verb, task_length
 
@@ -33,7 +33,7 @@ def forward(
             return where.plan(branch, "scatter", out, values)
         parts = [branch.scratch(values.shape, values.dtype) for _ in range(2)]
         branch.call(_split_by_finiteness, *parts, values)
-        branch.call(_write_splatted, out, *[where.unfiltered_sums(branch, out, x) for x in parts], options)
+        branch.call(_write_splatted, out, *[where.unfiltered_sums(branch, out, x) for x in parts], OPTIONS)
 
     program.branch(views.is_finite, values, splat) if options.is_filtered else splat(program, True)
 
@@ -57,7 +57,7 @@ def backward(
         """The kernel of the transposed prefilter cannot step over pixels that are not finite."""
         if is_finite and (math.isfinite(options.fill) or not options.margin):
             return where.plan(branch, "scatter", d_input, rows)
-        branch.call(_write_transposed, d_input, where.unfiltered_sums(branch, d_input, rows), input, options)
+        branch.call(_write_transposed, d_input, where.unfiltered_sums(branch, d_input, rows), input, OPTIONS)
 
     if d_input is not None and options.verb == "splat":
         with _for_each_item(program, program.flat(d_input), len(grad), real) as values:

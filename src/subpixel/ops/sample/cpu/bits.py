@@ -19,9 +19,9 @@ def carried(array: np.ndarray) -> np.ndarray:
     return array.view(carrier if array.dtype.isnative else carrier.newbyteorder())
 
 
-def constants(fill: float, dtype: np.dtype) -> np.ndarray:
-    """The floats that carry ``fill``, twice, and NaN, as an image of this dtype would hold them."""
-    numbers, dtype = [fill, fill, math.nan], dtype.newbyteorder("=")
+def constants(dtype: np.dtype, options: taps.Sampler) -> np.ndarray:
+    """The floats that carry the fill, twice, and NaN, as an image of this dtype would hold them."""
+    numbers, dtype = [options.fill, options.fill, math.nan], dtype.newbyteorder("=")
     with np.errstate(over="ignore"):
         if dtype == memory.BFLOAT16:
             wide = np.array(numbers, np.float32).view(np.uint32)

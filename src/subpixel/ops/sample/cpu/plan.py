@@ -3,6 +3,7 @@
 Plans depend on shapes and the thread count alone, which is why results repeat bit for bit.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -69,7 +70,9 @@ class _Planner:
         options, (image, rows, positions, _) = problem.options, arrays
         self.rank, self.taps = image.ndim - 2, taps.TAPS[options.mode]
         if positions is None:
-            positions = program.keep(np.reshape(options.numbers, (1, -1, self.rank + 1)))
+            listed = program.derived(lambda options: np.array(options.numbers, np.float64))
+            shape = 1, len(options.numbers) // (self.rank + 1), self.rank + 1
+            positions = memory.borrowed(listed, shape, views.FLOAT64)
         size = [n - 2 * options.margin * problem.unfiltered for n in image.shape[2:]]
         self.axes, self.slack = taps.axes(options, size), options.slack(size) * problem.is_matrix
         self.filters = options.is_filtered and not problem.unfiltered
@@ -78,13 +81,12 @@ class _Planner:
         given = 8 if positions.dtype.kind in "iu" else positions.itemsize
         self.precise = options.places_in_float64(size, *described, given)
         self.real: np.dtype = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
-        outside = 0.0 if problem.verb == "dot" else options.outside
-        with np.errstate(over="ignore"):
-            self.constants = np.array([options.fill, outside, math.nan], self.real)
         is_same = image.dtype.newbyteorder("=") == rows.dtype.newbyteorder("=")
+        constants = functools.partial(_constants, self.real, problem.verb == "dot")
         if problem.verb == "gather" and options.copies and is_same:
-            self.constants = bits.constants(options.fill, image.dtype)
-            image, rows, self.real = bits.carried(image), bits.carried(rows), self.constants.dtype
+            constants = functools.partial(bits.constants, image.dtype)
+            image, rows, self.real = bits.carried(image), bits.carried(rows), constants(options).dtype
+        self.constants = program.derived(constants) if options.fill else program.table(constants(options))
         self.arrays = arrays._replace(image=image, rows=rows, positions=positions)
         self.samples = problem.items * rows.shape[2] * self.taps**self.rank
         effort = 2 * self.samples * (1 + image.shape[1] // 4) + 12 * problem.items * rows.shape[2]
@@ -226,9 +228,8 @@ class _Planner:
             )
             if self.problem.verb != "dot" and not axis.order:  # only a slope differs at the lower end itself
                 plain = math.nextafter(plain[0], -math.inf), plain[1]
-            origin = options.origin[index] if options.origin else axis.origin
             limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling, *plain
-            numbers.append(Numbers(origin, axis.scale, axis.shift, *limits, self.slack))
+            numbers.append(Numbers(axis.origin, axis.scale, axis.shift, *limits, self.slack))
             size = options.size[index] if options.size else 1
             counts.append(Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size))
             orders = axis.order, axis.order + 1
@@ -242,11 +243,14 @@ class _Planner:
                 Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
             )
         below = sum(steps[:-2]) * (self.taps - 1) + steps[-2:][0] * (self.taps + 1)
+        table = np.array(numbers, np.float64)
         return Geometry(
-            numbers=self.program.table(np.array(numbers, np.float64)),
+            numbers=self.program.derived(functools.partial(_with_origin, table))
+            if options.origin
+            else self.program.table(table),
             counts=self.program.table(np.array(counts, np.int64)),
             polynomials=self.program.table(np.array(polynomials, self.real)),
-            constants=self.program.table(self.constants),
+            constants=self.constants,
             source=source,
             fuses=taps.fuses_grid(self.rank, on_cpu=True),
             to_even=options.is_grid,
@@ -288,6 +292,18 @@ class _Planner:
             values=take(rows.block * (PLANE if run else rows.tile) * size),
             dots=take(planes * size),
         )
+
+
+def _constants(real: np.dtype, finds_slopes: bool, options: Sampler) -> np.ndarray:
+    """Return the value of a missing pixel, and the results at an outside position and at a NaN one."""
+    with np.errstate(over="ignore"):
+        return np.array([options.fill, 0.0 if finds_slopes else options.outside, math.nan], real)
+
+
+def _with_origin(numbers: np.ndarray, options: Sampler) -> np.ndarray:
+    table = numbers.copy()
+    table[:, Numbers._fields.index("origin")] = options.origin
+    return table
 
 
 def _run(image: np.ndarray) -> int:

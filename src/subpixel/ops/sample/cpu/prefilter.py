@@ -9,7 +9,7 @@ import numpy as np
 from subpixel.core import taps
 from subpixel.core.layout import memory_order
 from subpixel.core.taps import Sampler
-from subpixel.cpu import memory, views, work
+from subpixel.cpu import views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.sample.cpu.records import Lines
 
@@ -104,17 +104,15 @@ def _filter(
         for (pole, _), start in zip(starts, padded, strict=True)
         for number in (pole, *[w for _, w in start])
     ]
-    with np.errstate(over="ignore"):
-        tables = (
-            np.array([options.fill, *reals], real),
-            np.array([[i for i, _ in start] for start in padded], np.int64),
-            np.array(outer, np.int64),
-        )
-    program.keep(tables)
+
+    @np.errstate(over="ignore")
+    def with_fill(options: Sampler) -> np.ndarray:
+        return np.array([options.fill, *reals], real)
+
     record = Lines(
         source=views.view(source, real)._replace(channel=line_steps[0], pixel=source.strides[axis]),
         target=views.view(target, real, True)._replace(channel=line_steps[1], pixel=target.strides[axis]),
-        outer=memory.address(tables[2]),
+        outer=program.table(np.array(outer, np.int64)),
         outer_axes=len(outer),
         lines=lines,
         width=width,
@@ -126,8 +124,10 @@ def _filter(
         bridges=bridges,
         sweeps=len(starts) * (n > 1),
         terms=terms,
-        reals=memory.address(tables[0]),
-        pixels=memory.address(tables[1]),
+        reals=program.derived(with_fill)
+        if options.fill and options.margin
+        else program.table(with_fill(options)),
+        pixels=program.table(np.array([[i for i, _ in start] for start in padded], np.int64)),
         tile=own.take(line * width),
         gaps=own.take(n * width * bridges),
     )
