@@ -133,7 +133,9 @@ def test_import_loads_no_framework_and_no_compiler():
 
 
 def test_public_names():
-    assert sorted(subpixel.__all__) == sorted([*SIGNATURES, "patch", "patch_report", "unpatch", "vjp"])
+    assert sorted(subpixel.__all__) == sorted(
+        [*SIGNATURES, "explain", "patch", "patch_report", "unpatch", "vjp"]
+    )
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -1,6 +1,5 @@
 """Seeded calls with wild shapes, strides, options and values, and what must hold for each."""
 
-import ctypes
 import dataclasses
 from unittest import mock
 
@@ -9,7 +8,7 @@ import torch
 
 import subpixel as sp
 from subpixel.catalog import Case
-from subpixel.core import taps
+from subpixel.core import cache, taps
 from subpixel.cpu import memory, views
 from subpixel.ops.arguments import LIMIT
 from subpixel.ops.deform_aggregate import cpu as deform_aggregate
@@ -386,17 +385,21 @@ def check_faulty(fault):
     """Check a kernel with a planted fault, to show that such a fault cannot pass."""
     forward = deform_aggregate.forward
 
-    def faulty(out, *arguments, **jet):
-        last = out[-1, -1, -1, -1:].copy()
-        forward(out, *arguments, **jet)
+    def faulty(program, out, *arguments, **jet):
+        last, kept = out[-1, -1, -1, -1:], program.scratch((1,), out.dtype)
+        program.call(np.copyto, kept, last)
+        forward(program, out, *arguments, **jet)
         if fault == "unwritten":
-            out[-1, -1, -1, -1:] = last
+            program.call(np.copyto, last, kept)
         else:
-            with memory.scratch() as scratch:
-                ctypes.memset(scratch.take(100), 0, 101)
+            program.call(np.copyto, memory.borrowed(program.take(100), (101,), np.dtype("u1")), 0)
 
+    cache.clear()
     with mock.patch.object(deform_aggregate, "forward", faulty):
-        check("deform_aggregate", 1)
+        try:
+            check("deform_aggregate", 1)
+        finally:
+            cache.clear()
 
 
 def _compare_with_reference(trial, found):

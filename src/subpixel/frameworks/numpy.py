@@ -163,12 +163,10 @@ def _compute(step: Step, point: Slots) -> list[Any]:
 
 
 def _choose(step: Step, operands: Slots) -> str:
-    obstacle = "cannot copy Python objects" if operands[0].dtype.hasobject else None
-    return backends.choose(
-        backends.Request(
-            step.operator, operands, step.options, "NumPy", "cpu", step.backend, obstacle=obstacle
-        )
-    )
+    request = backends.Request(step.operator, operands, step.options, "NumPy", "cpu", step.backend)
+    if operands[0].dtype.hasobject and step.backend in ("auto", "cpu"):  # NumPy must count the references.
+        request = request._replace(forced="auto", obstacle="cannot copy Python objects")
+    return backends.choose(request)
 
 
 def _allocate(step: Step, point: Slots) -> list[Any]:

@@ -18,9 +18,9 @@ _BACKENDS = {
 def explain(function: Callable[..., object], /, *args: Any, **options: Any) -> str:
     """Run a call, and say which backend took it, why the others declined, and which kernels ran.
 
-    >>> text = sp.explain(sp.resize, np.ones((1, 3, 8, 8)), (4, 4), mode="linear")
-    >>> print(text.splitlines()[0])
-    resize on NumPy arrays (cpu) goes to the CPU kernels.
+    >>> text = sp.explain(sp.sample, np.ones((1, 1, 4)), np.array([[[0.5]]]))
+    >>> text.partition(" goes to ")[0]
+    'sample on NumPy arrays (cpu)'
 
     Args:
         function: an operator, a layer, or any function that calls them. If it takes gradients, their
@@ -31,7 +31,7 @@ def explain(function: Callable[..., object], /, *args: Any, **options: Any) -> s
         Text for people to read, whose wording may change between releases.
     """
     if not callable(function):
-        raise TypeError(f"function must be callable, as subpixel.resize is, got {type(function).__name__}")
+        raise TypeError(f"function must be callable, got {type(function).__name__}")
     cache.clear()  # The call is then planned anew.
     page = journal.pages[token := object()] = list[Choice | Program]()
     try:
