@@ -51,7 +51,7 @@ def test_whatever_it_accepts_has_our_values_and_gradients(hosted):
                 *([out, *torch.autograd.grad(out, input, grad)] for out in (theirs, ours)), str(options)
             )
             accepted.add(mode)
-    assert accepted == {"nearest", "linear", "cubic"}
+    assert accepted == {"nearest", "linear"}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_other_ranks(hosted, mode, rank):
     [
         ((1, 3, 2, 4), {"scale_factor": 1.25}),  # its backward pass is not the transpose
         ((1, 1, 4, 7), {"scale_factor": 1.024, "mode": "bilinear"}),
-        ((1, 1, 8, 8), {"size": 3, "mode": "bicubic", "antialias": True}),
+        ((1, 1, 8, 8), {"size": 3, "mode": "bilinear", "antialias": True}),
         ((1, 1, 4, 5000), {"size": (4, 7001), "mode": "bilinear"}),  # float32 misplaces its samples
         ((1, 1, 40000, 2), {"scale_factor": 2}),  # too many rows for its grid
         ((512, 512, 64, 64), {"scale_factor": 2, "mode": "bilinear"}),  # too many elements
@@ -89,7 +89,7 @@ def test_declines_to_sum_gradients_in_half_precision(hosted, dtype):
 
 def test_declines_atomics_in_deterministic_mode(hosted):
     with deterministic():
-        assert hosted(sp.interpolate, randn(1, 1, 2, 2), 4, mode="bicubic") is None
+        assert hosted(sp.interpolate, randn(1, 1, 2, 2), 4, mode="bilinear") is None
         assert hosted(sp.interpolate, randn(1, 1, 2, 2), 4) is not None
 
 

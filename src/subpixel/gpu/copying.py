@@ -8,13 +8,13 @@ from torch import Tensor
 from subpixel.core.program import ceil_div
 from subpixel.gpu import program
 from subpixel.gpu.launch import kernel, launch
-from subpixel.gpu.plans import Plan, Tile
+from subpixel.gpu.plans import Grid, Tile
 from subpixel.gpu.tiles import rounded
 
 _SQUARE = Tile(32, 32)
 
 
-class _Axis(NamedTuple):
+class _Steps(NamedTuple):
     length: int
     to: int  # its stride in the destination,
     of: int  # and in the source
@@ -22,8 +22,8 @@ class _Axis(NamedTuple):
 
 def copy(destination: Tensor, source: Tensor) -> None:
     """For tensors of one shape."""
-    axes: list[_Axis] = []
-    every = map(_Axis, source.shape, destination.stride(), source.stride())
+    axes: list[_Steps] = []
+    every = map(_Steps, source.shape, destination.stride(), source.stride())
     for axis in sorted([axis for axis in every if axis.length > 1], key=lambda axis: axis.to):
         if axes and axis[1:] == (axes[-1].length * axes[-1].to, axes[-1].length * axes[-1].of):
             axes[-1] = axes[-1]._replace(length=axis.length * axes[-1].length)
@@ -31,9 +31,9 @@ def copy(destination: Tensor, source: Tensor) -> None:
             axes.append(axis)
     if not (source.is_floating_point() and len(axes) in (2, 3) and axes[0].to == axes[1].of == 1):
         return program.call(Tensor.copy_, destination, source)
-    columns, rows, batch = [*axes, _Axis(1, 0, 0)][:3]
+    columns, rows, batch = [*axes, _Steps(1, 0, 0)][:3]
     tiles = ceil_div(rows.length, _SQUARE.rows) * ceil_div(columns.length, _SQUARE.channels)
-    launch(_transpose, Plan(batch.length * tiles, _SQUARE), destination, source, batch, rows, columns)
+    launch(_transpose, Grid(batch.length * tiles, _SQUARE), destination, source, batch, rows, columns)
 
 
 @kernel
@@ -41,9 +41,9 @@ def _transpose(
     first: tl.tensor,
     destination: tl.tensor,
     source: tl.tensor,
-    batch: _Axis,
-    rows: _Axis,
-    columns: _Axis,
+    batch: _Steps,
+    rows: _Steps,
+    columns: _Steps,
     TILE: tl.constexpr,
 ) -> None:
     program = first + tl.program_id(0)

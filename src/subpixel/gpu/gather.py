@@ -9,7 +9,7 @@ from subpixel.core.program import ceil_div
 from subpixel.gpu import buffers, device, gather_kernels, program
 from subpixel.gpu.gather_kernels import Chunk, Work
 from subpixel.gpu.launch import launch
-from subpixel.gpu.plans import BUSY_THREADS, Plan, Tile
+from subpixel.gpu.plans import BUSY_THREADS, Grid, Tile
 from subpixel.gpu.scatter import Sink, accumulate, unit_of
 from subpixel.gpu.taps import Sampling, Slopes
 
@@ -100,7 +100,10 @@ class _Pass:
         units = image.shape[-2] * image.shape[-1] // (window.groups * unit)
         lanes = min(1 << (units - 1).bit_length(), LANES if sink is None or unit == 1 else ADDING_LANES)
         threads = THREADS if sink is None or weighted else ADDING_WARPS * device.target().warp_size
-        tile, pixels = Tile(threads // lanes, lanes * unit, threads, roomy=True), chunk.images * chunk.pixels
+        tile, pixels = (
+            Tile(threads // lanes, lanes * unit, threads, all_registers=True),
+            chunk.images * chunk.pixels,
+        )
 
         self.tiles = (
             ceil_div(pixels, tile.rows) * window.groups
@@ -111,13 +114,13 @@ class _Pass:
         parts = ceil_div(units, lanes) if sink is None and not has_columns else ceil_div(window.taps, share)
         levels = 1 if sampling.shapes is None else sampling.shapes.shape[0]
         work = Work(units, units * window.groups // groups, parts, share, levels)
-        self.plan, self.sources = Plan(self.tiles * parts, tile), (image, sampling.shapes)
+        self.grid, self.sources = Grid(self.tiles * parts, tile), (image, sampling.shapes)
         self.described = sampling.taps, chunk, work, sampling.scale
         self.constants = {"UNIT": unit, "TERMS": sampling.terms, "COLUMNS": has_columns}
 
     def launch(self, kernel: Any, rows: Tensor, *arguments: Any, **constants: Any) -> None:
         launch(
-            kernel, self.plan, rows, *self.sources, *arguments, *self.described, **self.constants, **constants
+            kernel, self.grid, rows, *self.sources, *arguments, *self.described, **self.constants, **constants
         )
 
     def spread(

@@ -31,11 +31,11 @@ def device_function(function: Callable[..., Any]) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
-def launch(function: Any, plan: plans.Plan, *arguments: object, **constants: object) -> None:
-    """Add the programs of ``plan``. The kernel's constants follow its other parameters, ``TILE`` first."""
-    wide = _is_wide(arguments) or plan.programs * plan.tile.rows >= NARROW
-    constants, written = {"TILE": plan.tile, **constants}, program.current()
-    for first, count in plans.launches(plan.programs):
+def launch(function: Any, grid: plans.Grid, *arguments: object, **constants: object) -> None:
+    """Add the programs of ``grid``. The kernel's constants follow its other parameters, ``TILE`` first."""
+    wide = _is_wide(arguments) or grid.programs * grid.tile.rows >= NARROW
+    constants, written = {"TILE": grid.tile, **constants}, program.current()
+    for first, count in plans.launches(grid.programs):
         if device.INTERPRETED:
             written.call(_interpret, function, count, wide, constants, first, *arguments)
             continue
@@ -44,7 +44,7 @@ def launch(function: Any, plan: plans.Plan, *arguments: object, **constants: obj
         if key not in _compiled:
             _compiled[key] = _compile(function, examples, constants)
         run, before, after = _compiled[key]
-        written.note(f"launch {function.fn.__name__} (blocks: {count}, threads in each: {plan.tile.threads})")
+        written.note(f"launch {function.fn.__name__} (blocks: {count}, threads in each: {grid.tile.threads})")
         written.launch(run, count, device.stream_getter(), (*before, first, *arguments, *after))
 
 
@@ -87,7 +87,7 @@ def _compile(function: Any, examples: tuple[object, ...], constants: dict[str, A
     """
     tile, target = constants["TILE"], device.target()
     settings = {"num_warps": max(tile.threads // target.warp_size, 1), "num_stages": 1}
-    if target.backend == "cuda" and tile.roomy:
+    if target.backend == "cuda" and tile.all_registers:
         settings["maxnreg"] = 255
     code = function.warmup(*examples, grid=(1,), enable_fp_fusion=False, **settings, **constants)
     run, after = code.run, [constants[name] for name in function.arg_names[len(examples) :]]

@@ -14,10 +14,12 @@ class Tile(NamedTuple):
     rows: int
     channels: int
     threads: int = 128
-    roomy: bool = False  # left to itself, NVIDIA's assembler would spill a little, to fit more programs
+    all_registers: bool = False  # Otherwise NVIDIA's assembler spills a little, to fit more programs.
 
 
-class Plan(NamedTuple):
+class Grid(NamedTuple):
+    """The programs of one kernel. As in Triton, a program here is one block of threads."""
+
     programs: int
     tile: Tile
 

@@ -27,7 +27,7 @@ class Field(NamedTuple):
     present: bool
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     length: int
     step: int  # in the image, in pixels
     outputs: int = 1
@@ -53,7 +53,7 @@ class Taps(NamedTuple):
     offset: Field
     mask: Field
     window: Window
-    axes: tuple[Axis, ...]
+    axes: tuple[WindowAxis, ...]
 
 
 class Slopes(NamedTuple):
@@ -84,7 +84,12 @@ class Sampling(NamedTuple):
 
 
 def describe(
-    offset: Tensor, mask: Tensor | None, window: Window, axes: Sequence[Axis], arrange: Arrange, jet: bool
+    offset: Tensor,
+    mask: Tensor | None,
+    window: Window,
+    axes: Sequence[WindowAxis],
+    arrange: Arrange,
+    jet: bool,
 ) -> Sampling:
     offsets = arrange(offset, True)
     masks = _absent(offsets) if mask is None else arrange(mask, False)
@@ -93,11 +98,11 @@ def describe(
 
 def sliding(
     image: Tensor, offset: Tensor, kernel: Sequence[int], count: int, options: Any, border: Border
-) -> tuple[Window, list[Axis], Arrange]:
+) -> tuple[Window, list[WindowAxis], Arrange]:
     """``count`` taps over an (N, C, ...) image, for options with a stride, a padding and a dilation."""
     size, outputs, rank = image.shape[2:], offset.shape[2:], image.ndim - 2
     axes = [
-        Axis(
+        WindowAxis(
             size[a], math.prod(size[a + 1 :]), outputs[a], math.prod(outputs[a + 1 :]),
             kernel[a], options.stride[a], -options.padding[2 * a], options.dilation[a],
         )

@@ -44,7 +44,7 @@ def _describe(
     _, queries, heads, levels, points, _ = locations.shape
     closed, count = CLOSED.for_kernels(slopes).includes_low, levels * points
     window = taps.Window(value.shape[1], queries, heads, count, count, closed, False)
-    sampling = taps.describe(locations, weights, window, [taps.Axis(0, 0)] * 2, _arrange, jet)
+    sampling = taps.describe(locations, weights, window, [taps.WindowAxis(0, 0)] * 2, _arrange, jet)
     return sampling._replace(shapes=tables.on_device(shapes))
 
 

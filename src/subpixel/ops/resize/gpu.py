@@ -120,12 +120,12 @@ def _apply(
             ceil_div(n, BLOCK.channels if cut else 1)
             for n, cut in ((outer, cuts_outer), (inner, not cuts_outer))
         ]
-        plan = plans.Plan(ceil_div(table.m * math.prod(parts), BLOCK.rows), BLOCK)
+        grid = plans.Grid(ceil_div(table.m * math.prod(parts), BLOCK.rows), BLOCK)
         starts, counts, index, weight = uploaded[4 * number : 4 * number + 4]
         taps = Table(starts, counts, index, weight, table.m if index.ndim == 2 else 1)
         launch(
             _pass,
-            plan,
+            grid,
             result,
             source,
             taps,

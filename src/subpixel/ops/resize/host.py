@@ -14,12 +14,7 @@ from subpixel.ops.resize.tables import axis_taps, keeps_flat
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
-MODES = {
-    ("linear", 3): "linear",
-    ("linear", 4): "bilinear",
-    ("linear", 5): "trilinear",
-    ("cubic", 4): "bicubic",
-}
+LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}  # by rank. Its bicubic kernel is far slower than ours
 MAX_ELEMENTS = 2**30  # several of the kernels index with 32 bits
 MAX_LENGTH = 65535  # and some have a block for each row, on the second axis of the grid
 SHORT_AXIS = 512  # up to here, a position computed in float32 is within 2⁻¹⁴ of a pixel
@@ -63,14 +58,11 @@ def _call(shape: tuple[int, ...], options: Resize) -> tuple[tuple[int, ...], str
         if not _repeats_pixels(shape, options):
             return None
         return result[2:], "nearest", None
-    mode = MODES.get((options.mode, len(shape)))
-    if mode is None or options.antialias or options.exclude_outside:
-        return None
-    if options.mode == "cubic" and options.cubic_coeff_a != -0.75:
+    if options.mode != "linear" or options.antialias or options.exclude_outside:
         return None
     aligned = options.coordinate_transformation_mode == "align_corners"
     if all(_placed_alike(axis, aligned) for axis in resized_axes(shape, options)):
-        return result[2:], mode, aligned
+        return result[2:], LINEAR[len(shape)], aligned
     return None
 
 

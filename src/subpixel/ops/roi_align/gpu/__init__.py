@@ -11,14 +11,14 @@ from subpixel.core.program import ceil_div
 from subpixel.gpu import buffers, program
 from subpixel.gpu.copying import copy
 from subpixel.gpu.launch import launch
-from subpixel.gpu.plans import Plan, Tile
+from subpixel.gpu.plans import Grid, Tile
 from subpixel.gpu.scatter import Sink, accumulate, unit_of
 from subpixel.ops.roi_align.gpu import kernels
 from subpixel.ops.roi_align.gpu.geometry import Pooling
 from subpixel.ops.roi_align.record import RoIAlign, parts
 
 # In the wide tile a thread holds 16 channels, which share the work of placing a sample.
-NARROW, WIDE = Tile(16, 32, roomy=True), Tile(8, 128, threads=64, roomy=True)
+NARROW, WIDE = Tile(16, 32, all_registers=True), Tile(8, 128, threads=64, all_registers=True)
 
 
 def forward(
@@ -99,6 +99,6 @@ def _run(
         WIDE if is_wide else NARROW,
         kernels.Layout(channels, math.prod(bins), pooled.is_contiguous()),
     )
-    plan = Plan(count * ceil_div(layout.bins, tile.rows) * ceil_div(channels, tile.channels), tile)
+    grid = Grid(count * ceil_div(layout.bins, tile.rows) * ceil_div(channels, tile.channels), tile)
     arguments = pooled, layout, *arrays, pooling, float(options.spatial_scale)
-    launch(kernel, plan, *arguments, UNIT=unit, RANK=len(size), JET=jet is not None)
+    launch(kernel, grid, *arguments, UNIT=unit, RANK=len(size), JET=jet is not None)

@@ -43,7 +43,7 @@ class Pooling(NamedTuple):
     by_corner: bool  # ONNX's maximum
 
 
-class Axis(NamedTuple):
+class BinSamples(NamedTuple):
     """The samples of each bin of a tile on one axis. Step s visits sample ``first + s·stride``."""
 
     anchor: Any  # the pixel from which positions count, so that a far box keeps their fractions
@@ -69,9 +69,9 @@ class Region(NamedTuple):
     channel: Any
     live: Any
     lanes: Any  # the channels that exist in the packed image
-    z: Axis  # an image has none, and holds y here
-    y: Axis
-    x: Axis
+    z: BinSamples  # an image has none, and holds y here
+    y: BinSamples
+    x: BinSamples
     base: Any  # the address of each bin's channel 0 at the first pixel
     pitch: Any
     broken: Any  # the result is NaN
@@ -138,7 +138,7 @@ def region_of(
 
 
 @device_function
-def neighbours(axis: Axis, step: tl.tensor, JET: tl.constexpr) -> Neighbours:
+def neighbours(axis: BinSamples, step: tl.tensor, JET: tl.constexpr) -> Neighbours:
     sample = axis.first + step * axis.stride
     exists = sample < axis.end + axis.stride - 1
     middle = tl.minimum(sample, axis.end - 1).to(axis.start.dtype) + 0.5
@@ -200,7 +200,7 @@ def _axis(
     used: tl.tensor,
     bins: tl.tensor,
     size: tl.tensor,
-) -> Axis:
+) -> BinSamples:
     dtype: tl.constexpr = low.dtype
     shift = tl.where(pooling.aligned, 0.5, 0.0).to(dtype)
     anchor = _at_most(low * scale, size.to(dtype)).to(size.dtype)
@@ -226,7 +226,9 @@ def _axis(
     per_bin = _divide(tl.where(free, by_high - by_low, 0.0), bins.to(dtype))
     gain = by_low + per_bin * bin.to(dtype)
     step = _divide(per_bin, count)
-    return Axis(anchor, start, rounded, length, count, first, end, stride, steps, size, value, gain, step)
+    return BinSamples(
+        anchor, start, rounded, length, count, first, end, stride, steps, size, value, gain, step
+    )
 
 
 @device_function

@@ -19,7 +19,7 @@ from subpixel.ops.sample.gpu.records import Axes, Counts, Numbers, Steps, Work
 from subpixel.ops.sample.reference import rounded
 from subpixel.reference import splines
 
-_PLANAR, _WIDE = plans.Tile(128, 1, roomy=True), plans.Tile(16, 8, roomy=True)
+_PLANAR, _WIDE = plans.Tile(128, 1, all_registers=True), plans.Tile(16, 8, all_registers=True)
 _MANY = 8  # from this many channels on, threads run across those that lie together
 _PROGRAMS = 2048  # enough to fill any GPU
 
@@ -124,11 +124,11 @@ class _Call:
         layouts = tuple([None if x is None else (x.shape, x.stride()) for x in arrays])
         facts = self.items, self.size, self.source, self.real == torch.float64, self.precise
         on_cpu = program.current().device.type == "cpu"
-        plan, traits, described = _plan(self.options, *facts, rows.dtype, on_cpu, layouts)
+        grid, traits, described = _plan(self.options, *facts, rows.dtype, on_cpu, layouts)
         if rows.dtype == torch.bool:
             rows, image = rows.view(torch.uint8), image.view(torch.uint8)
         fills = float(self.options.fill), float(self.options.outside)
-        launch(visit, plan, rows, image, sink, self.positions, slopes, *described, *fills, **traits)
+        launch(visit, grid, rows, image, sink, self.positions, slopes, *described, *fills, **traits)
 
 
 def _plan(
@@ -141,7 +141,7 @@ def _plan(
     dtype: torch.dtype,
     on_cpu: bool,
     layouts: tuple[Any, ...],
-) -> tuple[plans.Plan, dict[str, Any], tuple[Any, ...]]:
+) -> tuple[plans.Grid, dict[str, Any], tuple[Any, ...]]:
     rows, image, sink, _, slopes = layouts
     (_, channels, count), axes = rows[0], taps.axes(options, size)
     pixels = [layout[1] for layout in (image or sink, sink or image)]
@@ -186,8 +186,8 @@ def _plan(
     described = [
         None if each is None else Steps._make((*each[1][:3], items // each[0][0])) for each in layouts
     ]
-    plan = plans.Plan(items * tiles * work.parts, tile)
-    return plan, traits, (*described, Axes(tuple(counts), *floats), work)
+    grid = plans.Grid(items * tiles * work.parts, tile)
+    return grid, traits, (*described, Axes(tuple(counts), *floats), work)
 
 
 def _write(target: Tensor, total: Tensor) -> None:
