@@ -63,10 +63,13 @@ def test_sizes_in_an_array_are_read_every_time():
     assert sp.resize(image, sizes).shape == (1, 1, 6, 4)
 
 
-def test_an_array_that_was_given_twice_does_not_stand_for_both():
+@pytest.mark.parametrize("kind", [torch.asarray, np.asarray], ids=["torch", "numpy"])
+@pytest.mark.parametrize("again", [lambda x: x, lambda x: x[:]], ids=["itself", "view"])
+def test_an_array_that_was_given_twice_does_not_stand_for_both(kind, again):
     x, other = torch.randn(2, 2, 2, 2), torch.randn(2, 2, 2, 2)
-    repeated(lambda: sp.conv_transpose2d(x, x))
-    torch.testing.assert_close(sp.conv_transpose2d(x, other), F.conv_transpose2d(x, other))
+    repeated(lambda: sp.conv_transpose2d(both := kind(x), again(both)))
+    found = sp.conv_transpose2d(kind(x), kind(other))
+    torch.testing.assert_close(torch.asarray(found), F.conv_transpose2d(x, other))
 
 
 def test_the_modes_of_pytorch_are_noticed():

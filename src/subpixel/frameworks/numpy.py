@@ -114,7 +114,10 @@ def runs_as_it_is(call: Call) -> bool:
     """Whether the CPU kernels take the call, on the memory of its arrays."""
     operands = zip(call.arrays, _as_they_lie(call.operator), strict=True)
     is_readable = all(x is None or lies or (x.flags.aligned and x.dtype.isnative) for x, lies in operands)
-    return is_readable and _choose(_step(call), call.arrays) == "cpu"
+    # A program that is planned for two views of the same memory would not serve two different arrays.
+    present = [x for x in call.arrays if x is not None]
+    is_distinct = len({*map(address, present)}) == len({*map(id, present)})
+    return is_readable and is_distinct and _choose(_step(call), call.arrays) == "cpu"
 
 
 def allocator(result: np.ndarray) -> Callable[[object], np.ndarray]:

@@ -39,7 +39,7 @@ def describe(point: Slots, plain_keys: Container[object] | None = None) -> list[
     state: list[object] = [settings.num_threads(count), torch.are_deterministic_algorithms_enabled()]
     addresses: list[int] = []
     for item in point:
-        if isinstance(item, Tensor):
+        if item is not None and isinstance(item, Tensor):
             if plain_keys and (
                 type(item) not in PLAIN_TYPES or key_bits(dispatch_keys(item)) not in plain_keys
             ):
@@ -100,24 +100,17 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
     made: Any = (
         _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
     )
-    layouts = [(slot, x.shape, x.stride(), x.dtype) for slot, x in enumerate(results) if x is not None]
-    given, address, is_cpu, nothing = (
-        picker([*tensors]),
-        Tensor.data_ptr,
-        backend == "cpu",
-        [None] * len(point),
-    )
-
-    options = step.options
+    layouts = [(slot, tuple(x.shape), x.stride(), x.dtype) for slot, x in enumerate(results) if x is not None]
+    given, address, is_cpu, options = picker([*tensors]), Tensor.data_ptr, backend == "cpu", step.options
+    _, result_shape, result_strides, _ = layouts[0] if layouts else [None] * 4
 
     def forward(point: Slots) -> Tensor:
-        _, shape, strides, _ = layouts[0]
-        out = point[1].new_empty_strided(shape, strides)
+        out = point[1].new_empty_strided(result_shape, result_strides)
         made.run([address(out), *map(address, given(point))] if is_cpu else (out, *given(point)), options)
         return out
 
     def backward(point: Slots) -> list[Any]:
-        gradients: list[Any] = nothing[:]
+        gradients: list[Any] = [None] * len(point)
         tensors = []
         for slot, shape, strides, dtype in layouts:
             gradients[slot] = gradient = point[0].new_empty_strided(shape, strides, dtype=dtype)
