@@ -15,7 +15,7 @@ from subpixel.core.layout import memory_order
 from subpixel.core.record import Operator, Step
 from subpixel.cpu import memory, program, threads
 from subpixel.frameworks import shortcut
-from subpixel.rules.hessian import Host, Slots
+from subpixel.rules.hessian import RuleOps, Slots
 
 NAME: Literal["numpy"] = "numpy"
 KIND = "a NumPy array"
@@ -137,7 +137,7 @@ shortcut.ADAPTERS[np.ndarray] = sys.modules[__name__]
 def gradients(call: Call, grad: np.ndarray, wanted: Sequence[bool]) -> list[np.ndarray | None]:
     """Return the gradient of each of the call's arrays that is ``wanted``, and None for the others."""
     operator, operands = call.operator, call.operands()
-    rule = operator.rule(_HOST, Step.forward(operator, call.options, "cpu"))
+    rule = operator.rule(_RULE_OPS, Step.forward(operator, call.options, "cpu"))
     with np.errstate(all="ignore"):
         cotangents = call.from_user(grad), *[None] * len(operands)
         found = rule.vjp((None, *operands), cotangents, (False, *wanted))[1:]
@@ -195,7 +195,7 @@ def _native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-_HOST = Host(
+_RULE_OPS = RuleOps(
     np if hasattr(np, "astype") else importlib.import_module("array_api_compat.numpy"),  # for NumPy 1
     _compute,
     lambda array, axes: array.sum(axes, dtype=np.float64),  # NumPy adds up naively

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from subpixel.core.record import Array, Like, Step
-from subpixel.rules.hessian import Host, Slots
+from subpixel.rules.hessian import RuleOps, Slots
 
 
 def item_axes(step: Step, point: Slots, dims: Sequence[int | None] | None = None) -> list[int | None]:
@@ -22,10 +22,10 @@ def item_axes(step: Step, point: Slots, dims: Sequence[int | None] | None = None
 
 
 def folded(
-    host: Host, step: Step, point: Slots, dims: Sequence[int | None], size: int
+    ops: RuleOps, step: Step, point: Slots, dims: Sequence[int | None], size: int
 ) -> tuple[list[Any], list[int | None]] | None:
     """The mapped results and their mapped axes; or None, if each item needs a call of its own."""
-    xp, axes = host.xp, item_axes(step, point, dims)
+    xp, axes = ops.xp, item_axes(step, point, dims)
     if size == 0 or any(
         axis is None and (dim is not None or want)
         for axis, dim, want in zip(axes, dims, step.wanted, strict=True)
@@ -50,5 +50,5 @@ def folded(
         for item, dim, axis in zip(point, dims, axes, strict=True)
     ]
     places = [axis if want else None for axis, want in zip(axes, step.wanted, strict=True)]
-    results = zip(host.run(step, merged), places, strict=True)
+    results = zip(ops.run(step, merged), places, strict=True)
     return [None if axis is None else unfold(result, axis) for result, axis in results], places

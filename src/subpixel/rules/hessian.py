@@ -18,7 +18,7 @@ Slots = Sequence[Any]  # lined up with a point: an array, or None for what is ab
 Flags = Sequence[bool]
 
 
-class Host(NamedTuple):
+class RuleOps(NamedTuple):
     """What a rule needs of a framework."""
 
     xp: Any  # its array API namespace
@@ -31,8 +31,8 @@ class Rule:
 
     known: tuple[Any, ...] = ()  # the reference's `constants`, if the caller has them
 
-    def __init__(self, host: Host, step: Step) -> None:
-        self.host, self.xp, self.step, self.operator = host, host.xp, step, step.operator
+    def __init__(self, ops: RuleOps, step: Step) -> None:
+        self.ops, self.xp, self.step, self.operator = ops, ops.xp, step, step.operator
         self.biases = self.slots(Role.BIAS)
 
     def slots(self, *roles: Role) -> list[int]:
@@ -66,7 +66,7 @@ class Rule:
         for slot in self.biases:
             trailing = len(point[1].shape) - 2
             if wanted[slot] and tangents[0] is not None:
-                found[slot] = self.host.sum(tangents[0], (0, *range(2, 2 + trailing)))
+                found[slot] = self.ops.sum(tangents[0], (0, *range(2, 2 + trailing)))
             if wanted[0] and tangents[slot] is not None:
                 found[0] = total([found[0], self.xp.reshape(tangents[slot], (-1, *[1] * trailing))])
         return found
@@ -82,14 +82,14 @@ class Rule:
         solved = tuple([want and slot - 1 in self.operator.solved for slot, want in enumerate(wanted)])
         found: list[Any] = [None] * len(point)
         if any(solved):
-            found = self.host.run(self.step._replace(wanted=solved), point)
+            found = self.ops.run(self.step._replace(wanted=solved), point)
         if wanted[0]:
             found[0] = self.forward(point)
         return found
 
     def forward(self, point: Slots) -> Array:
         step = Step.forward(self.operator, self.linear_options(), self.step.backend)
-        return self.host.run(step, put(point, 0, None))[0]
+        return self.ops.run(step, put(point, 0, None))[0]
 
     def by_reference(self, point: Slots, transforms: Any) -> list[Any]:
         """The step from the operator's reference, and a framework's ``jvp`` and ``vjp``."""

@@ -17,7 +17,7 @@ from subpixel.compat.hooks.errors import Function, as_compiled
 from subpixel.core.call import Call
 from subpixel.core.record import Step
 from subpixel.frameworks.torch.composite import without_autocast
-from subpixel.frameworks.torch.operators import HOST
+from subpixel.frameworks.torch.operators import RULE_OPS
 from subpixel.ops import arguments as check
 
 Binder = Callable[..., Call]
@@ -41,7 +41,7 @@ def backward(bind: Binder, grad: Tensor, *arguments: object, wanted: Sequence[in
     check.shape("grad_output", grad, (shape[0], *shape[2:], shape[1]) if call.nhwc else shape, "the result's")
 
     needed = [operand is not None and operand.requires_grad for operand in operands]
-    rule = call.operator.rule(HOST, Step.forward(call.operator, call.options, settings.choice.backend))
+    rule = call.operator.rule(RULE_OPS, Step.forward(call.operator, call.options, settings.choice.backend))
     with torch.no_grad(), without_autocast(grad):
         _, *grads = rule.vjp(
             (None, *operands), (call.from_user(grad), *[None] * len(needed)), (False, *needed)

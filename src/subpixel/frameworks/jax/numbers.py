@@ -17,7 +17,7 @@ import numpy as np
 from subpixel.core.call import Call
 from subpixel.core.floats import keyed_options
 from subpixel.core.record import OPERATORS, Operand, Operator, Role, Step, shapes_of
-from subpixel.rules.hessian import Host, Slots
+from subpixel.rules.hessian import RuleOps, Slots
 
 OPERAND = Operand("numbers", Role.CONSTANT, shared=True)
 
@@ -117,8 +117,8 @@ def _with_operands(operator: Operator, layout: _Layout | None) -> Operator:
 class _Rule:
     """The operator's own rule, which does not see the added operands. Every step that it runs gets them."""
 
-    def __init__(self, layout: Any, host: Host, step: Step) -> None:
-        self._layout, self._host, self._step = layout, host, step
+    def __init__(self, layout: Any, ops: RuleOps, step: Step) -> None:
+        self._layout, self._ops, self._step = layout, ops, step
         self._operator = OPERATORS[step.operator.name]
         self._end = 1 + len(self._operator.operands)  # of the operator's own slots
         self._nothing = [None] * (len(step.wanted) - self._end)
@@ -142,11 +142,11 @@ class _Rule:
         return [*rule.by_reference(point[: self._end], transforms), *self._nothing]
 
     def _own(self, point: Slots, options: Any) -> Any:
-        host, outer, end = self._host, self._step, self._end
+        ops, outer, end = self._ops, self._step, self._end
 
         def run(step: Step, at: Slots) -> list[Any]:
             step = step._replace(operator=outer.operator, wanted=(*step.wanted, *outer.wanted[end:]))
-            return host.run(step, (*at, *point[end:]))[:end]
+            return ops.run(step, (*at, *point[end:]))[:end]
 
         step = Step(self._operator, options, outer.backend, outer.wanted[:end])
-        return self._operator.rule(host._replace(run=run), step)
+        return self._operator.rule(ops._replace(run=run), step)

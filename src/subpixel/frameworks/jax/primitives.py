@@ -17,7 +17,7 @@ from subpixel.core import backends
 from subpixel.core.record import Array, Like, Role, Step
 from subpixel.frameworks.jax import ffi, sharding
 from subpixel.rules.batching import folded
-from subpixel.rules.hessian import Flags, Host, Slots, put
+from subpixel.rules.hessian import Flags, RuleOps, Slots, put
 
 _step, _tangent = Primitive("subpixel_step"), Primitive("subpixel_tangent")
 
@@ -40,7 +40,7 @@ class Site(NamedTuple):
         return point if self.source is None else put(point, 1, self.source)
 
     def rule(self) -> Any:
-        return self.step.operator.rule(_host(self.nhwc), self.step)
+        return self.step.operator.rule(_rule_ops(self.nhwc), self.step)
 
 
 def run(step: Step, point: Slots, nhwc: bool) -> list[Any]:
@@ -51,11 +51,11 @@ def run(step: Step, point: Slots, nhwc: bool) -> list[Any]:
 
 def by_reference(step: Step, point: Slots) -> list[Any]:
     with jax.default_matmul_precision("highest"):  # accelerators would round the factors to 16 or 19 bits
-        return step.operator.rule(_host(False), step).by_reference(point, jax)
+        return step.operator.rule(_rule_ops(False), step).by_reference(point, jax)
 
 
-def _host(nhwc: bool) -> Host:
-    return Host(jnp, functools.partial(run, nhwc=nhwc), _sum)
+def _rule_ops(nhwc: bool) -> RuleOps:
+    return RuleOps(jnp, functools.partial(run, nhwc=nhwc), _sum)
 
 
 def _sum(array: Array, axes: tuple[int, ...]) -> Array:
@@ -153,7 +153,7 @@ def _tangent_jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, site: Site
 def _step_vmap(arrays: Sequence[Array], dims: Sequence[Any], *, site: Site) -> tuple[Any, Any]:
     mapped = [dim is not None for dim in dims]
     size = next(array.shape[dim] for array, dim in zip(arrays, dims, strict=True) if dim is not None)
-    if found := folded(_host(site.nhwc), site.step, site.point(arrays), _spread(site.given, dims), size):
+    if found := folded(_rule_ops(site.nhwc), site.step, site.point(arrays), _spread(site.given, dims), size):
         return _picked(site.step.wanted, found[0]), _picked(site.step.wanted, found[1])
 
     def one(items: Sequence[Array]) -> list[Array]:

@@ -10,12 +10,12 @@ from torch import Tensor
 from subpixel.core.layout import memory_order
 from subpixel.core.record import Step
 from subpixel.frameworks.torch.layout import laid_out, layouts, with_gradient_order
-from subpixel.rules.hessian import Host, Slots
+from subpixel.rules.hessian import RuleOps, Slots
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def run(backend: str, host: Host, step: Step, point: Slots) -> list[Any]:
+def run(backend: str, ops: RuleOps, step: Step, point: Slots) -> list[Any]:
     """The results of ``"host"`` or ``"reference"``, laid out as those of the kernels are."""
     operator, point = step.operator, list(point)
     if (
@@ -33,7 +33,7 @@ def run(backend: str, host: Host, step: Step, point: Slots) -> list[Any]:
                 *[None] * len(point[1:]),
             ]
         else:
-            results = operator.rule(host, step).by_reference(point, torch.func)
+            results = operator.rule(ops, step).by_reference(point, torch.func)
     for slot, channels_last in layouts(step, point).items():
         results[slot] = laid_out(results[slot], channels_last)
     return results

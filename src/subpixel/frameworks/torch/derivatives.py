@@ -19,7 +19,7 @@ from torch.autograd.forward_ad import unpack_dual
 from subpixel.core.record import Like, Operator, Role, Step
 from subpixel.frameworks.torch import internals, releases, schema
 from subpixel.frameworks.torch.private import find
-from subpixel.rules.hessian import Host, Slots, put
+from subpixel.rules.hessian import RuleOps, Slots, put
 
 _SingleLevel = find("torch.autograd.function._SingleLevelFunction")
 _single_level = find("torch._functorch.utils.enable_single_level_autograd_function")
@@ -38,7 +38,7 @@ class _Node(NamedTuple):
     """What the derivatives of a step need to know, besides its saved tensors."""
 
     step: Step
-    host: Host
+    ops: RuleOps
     dual: bool  # whether forward mode may ask for a tangent
     given: list[bool]  # for each slot of the point, whether it holds a tensor,
     saved: list[bool]  # and whether that is saved
@@ -50,8 +50,8 @@ class _Node(NamedTuple):
 class Recorder:
     """Records the steps of one PyTorch operator in the autograd graph."""
 
-    def __init__(self, op: Any, host: Host) -> None:
-        self._op, self._host = op, host
+    def __init__(self, op: Any, ops: RuleOps) -> None:
+        self._op, self._ops = op, ops
         methods: dict[str, Any] = {
             "forward": self._forward,
             "jvp": self._jvp,
@@ -109,7 +109,7 @@ class Recorder:
             is_small = values < _few(operator, point[step.is_forward].is_cuda)
         return _Node(
             step,
-            self._host,
+            self._ops,
             dual,
             given,
             saved,
@@ -136,14 +136,14 @@ class Recorder:
             primals = [None if t is None else unpack_dual(t, level=0).primal for t in ctx.saved_tensors]
             step, like = ctx.node.step, ctx.node.like
             point = primals if like is None else put(primals, 1, like)
-            found = step.operator.rule(self._host, step).jvp(point, tangents)
+            found = step.operator.rule(self._ops, step).jvp(point, tangents)
             slots = schema.result_slots(step)
             parts = [_fitted(found[slot], *result) for slot, result in zip(slots, ctx.results, strict=True)]
         return tuple(parts) if len(parts) > 1 else parts[0]
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    (step, host, _, given, _, like, is_small, passes), point = ctx.node, ctx.saved_tensors
+    (step, ops, _, given, _, like, is_small, passes), point = ctx.node, ctx.saved_tensors
     point = point if like is None else put(point, 1, like)
     if (is_small and not torch.is_grad_enabled()) or torch.compiler.is_compiling():
         wanted = tuple(ctx.needs_input_grad[1:])
@@ -151,14 +151,14 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = _used(ctx.next_functions, given)
     if grads[0] is not None and wanted in passes:  # One pass leaves the rule nothing to add but a bias's sum.
         backward, bias = passes[wanted]
-        found = host.run(backward, (grads[0], *point[1:]))
+        found = ops.run(backward, (grads[0], *point[1:]))
         if bias:
-            found[bias] = host.sum(grads[0], (0, *range(2, grads[0].ndim)))
+            found[bias] = ops.sum(grads[0], (0, *range(2, grads[0].ndim)))
         return None, *found
     cotangents = (
         [*grads, *[None] * (len(wanted) - 1)] if step.is_forward else schema.unpack_results(step, grads)
     )
-    return None, *step.operator.rule(host, step).vjp(point, cotangents, wanted)
+    return None, *step.operator.rule(ops, step).vjp(point, cotangents, wanted)
 
 
 def _used(edges: Sequence[tuple[object, int]], given: list[bool]) -> tuple[bool, ...]:

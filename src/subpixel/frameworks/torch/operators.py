@@ -23,7 +23,7 @@ from subpixel.frameworks.torch import (
     triton_support,
 )
 from subpixel.rules import batching
-from subpixel.rules.hessian import Host, Slots, put
+from subpixel.rules.hessian import RuleOps, Slots, put
 
 PINNED = "default"  # as a backend: "auto", whatever `subpixel.backend` says where the step runs
 
@@ -59,7 +59,9 @@ def _prepare(step: Step, point: Slots) -> Callable[[Slots], Any]:
     if backend == "host" and step.is_forward:
         return composite.by_host(step, point)
     if backend not in ("cpu", "gpu"):
-        return lambda point: composite.run(backend, HOST, step, point)[0 if step.is_forward else slice(None)]
+        return lambda point: composite.run(backend, RULE_OPS, step, point)[
+            0 if step.is_forward else slice(None)
+        ]
     compute = launch.prepare(backend, step, point)
     if not (
         torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in point)
@@ -74,7 +76,7 @@ def _sum(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
     return tensor.sum(axes, dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
-HOST = Host(xp, run, _sum)
+RULE_OPS = RuleOps(xp, run, _sum)
 
 
 class Binding:
@@ -85,7 +87,7 @@ class Binding:
         name = operator.name if forward else f"{operator.name}_backward"
         _LIBRARY.define(name + operator.schemas[not forward], tags=_TAGS)
         self.op = op = getattr(torch.ops.subpixel, name).default
-        self.recorder = derivatives.Recorder(op, HOST)
+        self.recorder = derivatives.Recorder(op, RULE_OPS)
         _LIBRARY.impl(op, self._kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(op, self._autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(op, self._fake, lib=_LIBRARY)
@@ -116,7 +118,7 @@ class Binding:
         if backend in ("cpu", "gpu"):
             return schema.pack_results(step, launch.run(backend, step, point), arguments[0])
         self.operator.check(point[1:], step.options, point[0])
-        return schema.pack_results(step, composite.run(backend, HOST, step, point), arguments[0])
+        return schema.pack_results(step, composite.run(backend, RULE_OPS, step, point), arguments[0])
 
     def _autograd(self, keyset: Any, *arguments: Any) -> Any:
         flops.teach_counters()
@@ -127,7 +129,7 @@ class Binding:
         if backend in ("cpu", "gpu") or is_translated:  # the exporter must see the operator itself
             whole = schema.with_empty_lists(self.operator, self.forward, arguments)
             return self.recorder.dispatched(step, point, keyset, whole)
-        return schema.pack_results(step, composite.run(backend, HOST, step, point), arguments[0])
+        return schema.pack_results(step, composite.run(backend, RULE_OPS, step, point), arguments[0])
 
     def _vmap(self, info: Any, mapped: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         step, point = schema.unpack(self.operator, self.forward, arguments)
@@ -135,12 +137,10 @@ class Binding:
             schema.spread(self.operator, schema.slots(self.operator, self.forward), mapped),
             info.batch_size,
         )
-        host = HOST._replace(
+        ops = RULE_OPS._replace(
             run=lambda step, point: schema.unpack_results(step, self.op(*schema.pack(step, point)))
         )
-        results, axes = batching.folded(host, step, point, dims, size) or _looped(
-            host, step, point, dims, size
-        )
+        results, axes = batching.folded(ops, step, point, dims, size) or _looped(ops, step, point, dims, size)
         places = tuple(axes[slot] for slot in schema.result_slots(step))
         return schema.pack_results(step, results, arguments[0]), places if len(places) > 1 else places[0]
 
@@ -157,13 +157,13 @@ def _choose(step: Step, point: Slots, device: torch.device, is_eager: bool = Fal
     )
 
 
-def _looped(host: Host, step: Step, point: Slots, dims: Slots, size: int) -> tuple[list[Any], list[Any]]:
+def _looped(ops: RuleOps, step: Step, point: Slots, dims: Slots, size: int) -> tuple[list[Any], list[Any]]:
     def item(tensor: Any, dim: int | None, index: int) -> Any:
         if dim is None:
             return tensor
         return tensor.select(dim, index) if size else tensor.sum(dim)  # zeros, to learn the shape
 
-    each = [host.run(step, [*map(item, point, dims, [index] * len(dims))]) for index in range(max(size, 1))]
+    each = [ops.run(step, [*map(item, point, dims, [index] * len(dims))]) for index in range(max(size, 1))]
     results = [None if parts[0] is None else torch.stack(parts)[:size] for parts in zip(*each, strict=True)]
     return results, [0 if want else None for want in step.wanted]
 

@@ -35,7 +35,7 @@ class BoxRule(Rule):
             unit = xp.stack([zero + (term == other) for other in range(3)], axis=1)
             slope = self.forward(put(put(point, INPUT, image), JET, self._replaced(jet, axis, unit)))
             return xp.astype(
-                self.host.sum(slope * self.wide(point[0]), tuple(range(1, slope.ndim))), jet.dtype
+                self.ops.sum(slope * self.wide(point[0]), tuple(range(1, slope.ndim))), jet.dtype
             )
 
         axes = range(len(self.corners))

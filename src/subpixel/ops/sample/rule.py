@@ -21,7 +21,7 @@ def _geometry() -> Any:
 
 class SamplerRule(Rule):
     def _with(self, **changes: Any) -> "SamplerRule":
-        return SamplerRule(self.host, self.step._replace(options=self.step.options._replace(**changes)))
+        return SamplerRule(self.ops, self.step._replace(options=self.step.options._replace(**changes)))
 
     def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
         terms: list[Slots] = []
@@ -73,12 +73,12 @@ class SamplerRule(Rule):
                 for a, n in enumerate(options.orders)
             )
             slopes = xp.stack(
-                [self.host.sum(self.wide(point[0]) * sample, (1,)) for sample in samples], axis=1
+                [self.ops.sum(self.wide(point[0]) * sample, (1,)) for sample in samples], axis=1
             )
             slopes = self._shared(slopes, step.shape[0]) / depth
             last = xp.sum(slopes * (positions * sinking - steps), axis=1, keepdims=True)
             rows, axes = xp.concat([-slopes * sinking, last], axis=1), tuple(range(2, 2 + rank))
-            columns = [self.host.sum(rows * whole, axes) for whole in (*index, 1.0)]
+            columns = [self.ops.sum(rows * whole, axes) for whole in (*index, 1.0)]
             terms.append([None, None, None, xp.stack(columns, axis=2)])
         return terms
 
@@ -86,4 +86,4 @@ class SamplerRule(Rule):
         """Summed over the neighbours that share one of ``items``."""
         if array.shape[0] == items:
             return array
-        return self.host.sum(self.xp.reshape(array, (items, array.shape[0] // items, *array.shape[1:])), (1,))
+        return self.ops.sum(self.xp.reshape(array, (items, array.shape[0] // items, *array.shape[1:])), (1,))
