@@ -10,7 +10,9 @@ import typing
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
+import torch
 
 import subpixel as sp
 from subpixel.core import taps
@@ -21,6 +23,8 @@ PATCHING = ("patch", "patch_report", "unpatch")
 FUNCTIONS = [getattr(sp, name) for name in sp.__all__ if name not in PATCHING]
 FUNCTIONS += [getattr(sp.ndimage, name) for name in sp.ndimage.__all__]
 LAYERS = [getattr(sp.nn, name) for name in sp.nn.__all__]
+TOOLS = [*(getattr(sp, name) for name in PATCHING), sp.onnx.load, sp.onnx.backend]
+TOOLS += [getattr(part, name) for part in (sp.testing, sp.sparse, sp.distributed) for name in part.__all__]
 
 HEADER = """
 from typing import Any
@@ -148,15 +152,17 @@ def test_every_layer_describes_its_arguments(public):
     assert set(inspect.signature(public).parameters) <= described(public)
 
 
-@by_name(FUNCTIONS)
+@by_name(FUNCTIONS + TOOLS)
 def test_the_example_in_the_docstring_gives_what_it_shows(public):
     parser, name = doctest.DocTestParser(), public.__name__
-    example = parser.get_doctest(public.__doc__, {"np": np, "sp": sp}, name, None, None)
+    modules = {"np": np, "onnx": onnx, "sp": sp, "torch": torch}
+    example = parser.get_doctest(public.__doc__, modules, name, None, None)
     try:
         with sp.backend("cpu" if public is sp.vjp else "reference"):  # only the kernels have NumPy gradients
             failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
     finally:
         sp.set_num_threads(None)
+        sp.unpatch()
     assert attempted and not failed
 
 

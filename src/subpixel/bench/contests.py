@@ -26,8 +26,8 @@ def resolve(name: str) -> Any:
     return pkgutil.resolve_name(f"{__package__}.{name}")
 
 
-_CONVOLUTION: dict[str, Any] = {"floor": "torch_peers:plain_convolution"}
-_RESIZE: dict[str, Any] = {"halves": True, "bytes": True}
+_FLOOR = "torch_peers:plain_convolution"
+_RESIZE = Contest("Resize", "torch", "torch_peers:resize", runtimes="resize", halves=True, bytes=True)
 
 CONTESTS = {
     "deform_conv2d": Contest(
@@ -37,22 +37,22 @@ CONTESTS = {
         channels_last=False,
         runtimes="deform_conv2d",
         thorough=True,
-        **_CONVOLUTION,
+        floor=_FLOOR,
     ),
     "deform_conv1d": Contest(
-        "Deformable convolution, 1-D", "grid_sample", "grid_sample:deform_conv", **_CONVOLUTION
+        "Deformable convolution, 1-D", "grid_sample", "grid_sample:deform_conv", floor=_FLOOR
     ),
     "deform_conv3d": Contest(
-        "Deformable convolution, 3-D", "grid_sample", "grid_sample:deform_conv", **_CONVOLUTION
+        "Deformable convolution, 3-D", "grid_sample", "grid_sample:deform_conv", floor=_FLOOR
     ),
     "roi_align": Contest(
         "RoI Align", "torchvision", "torch_peers:roi_align", channels_last=False, runtimes="roi_align"
     ),
     "roi_align3d": Contest("RoI Align of volumes", "grid_sample", "grid_sample:roi_align3d"),
-    "resize": Contest("Resize", "torch", "torch_peers:resize", runtimes="resize", **_RESIZE),
+    "resize": _RESIZE,
     # The same workloads on the same engine as `resize`, so it runs only when named.
-    "interpolate": Contest(
-        "Interpolate", "torch", "torch_peers:interpolate", runtimes="interpolate", by_default=False, **_RESIZE
+    "interpolate": _RESIZE._replace(
+        title="Interpolate", function="torch_peers:interpolate", runtimes="interpolate", by_default=False
     ),
     "conv_transpose2d": Contest(
         "Transposed convolution",

@@ -1,7 +1,6 @@
 """Whole detectors of transformers, patched against unpatched. Weights are random: nothing is fetched."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,8 +42,8 @@ def _as_if_trained(model: nn.Module, image: Tensor) -> None:
         model.train()(pixel_values=image)  # without statistics, the features would fade to nothing
 
 
-def _step(model: Any, image: Tensor, labels: list[dict[str, Tensor]], phase: str) -> Step:
-    def predict(**targets: Any) -> tuple[Tensor, Tensor]:
+def _step(model: nn.Module, image: Tensor, labels: list[dict[str, Tensor]], phase: str) -> Step:
+    def predict(**targets: object) -> tuple[Tensor, Tensor]:
         with torch.random.fork_rng(devices=[image.device] if image.is_cuda else []):
             torch.manual_seed(0)  # the same dropout and denoising for both
             output = model(pixel_values=image, **targets)

@@ -10,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
 
 import torch
 
 from subpixel import deform_conv2d
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import FORWARD, OURS, Row
+from subpixel.core.record import Array
 
 TINY, COLD, WARM = "Tiny call (1×8×8×8)", "Empty cache", "Later process"
 
@@ -34,12 +34,12 @@ def _arguments(channels: int, side: int) -> dict[str, torch.Tensor]:
 def tiny_call(pace: Pace) -> dict[str, float]:
     """Seconds for a deformable convolution with almost nothing to compute."""
 
-    def call(arrays: dict[str, Any]) -> list[Any]:
+    def call(arrays: dict[str, Array]) -> list[Array]:
         return [deform_conv2d(**arrays, padding=1)]
 
     tensors = _arguments(8, 8)
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-    kinds: dict[str, dict[str, Any]] = {"PyTorch": tensors, "NumPy": arrays}
+    kinds: dict[str, dict[str, Array]] = {"PyTorch": tensors, "NumPy": arrays}
     row = Row("deform_conv2d", TINY, FORWARD)
     contestants = [Contestant(OURS, kind, functools.partial(call, arrays)) for kind, arrays in kinds.items()]
     race(row, contestants, pace, torch.device("cpu"))

@@ -1,9 +1,8 @@
 """Resizing as a data loader does it: one RGB picture at a time, and crops that have a new size each time."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from subpixel import interpolate, resize
 from subpixel.bench import runtimes
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import FORWARD, NCHW, OURS, Row
+from subpixel.core.record import Array
 
 BYTES, CROPS = "resize of uint8 HWC pictures", "resize of crops, a new size in every call"
 _LEVELS = 1e-2  # as a tolerance: about two of them
@@ -51,40 +51,33 @@ def _noise(*size: int) -> np.ndarray:
 
 def _picture(
     size: tuple[int, int], to: tuple[int, int], mode: str, absent: Collection[str]
-) -> tuple[Row, Any]:
+) -> tuple[Row, list[Contestant]]:
     image, antialias = _noise(*size), mode == "antialiased"
-    calls: dict[str, Callable[[], Any]] = {}
+    calls: dict[str, Callable[[], Array]] = {}
     if mode != "area":  # PyTorch has none for bytes
-        batch, name = (
-            torch.from_numpy(image[None]).permute(0, 3, 1, 2),
-            {"nearest": "nearest", "cubic": "bicubic"},
-        )
-        calls["torch"] = partial(
-            functional.interpolate, batch, to, mode=name.get(mode, "bilinear"), antialias=antialias
-        )
+        batch = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
+        name = {"nearest": "nearest", "cubic": "bicubic"}.get(mode, "bilinear")
+        calls["torch"] = partial(functional.interpolate, batch, to, mode=name, antialias=antialias)
     if not antialias and "opencv" not in absent:
         cv2 = runtimes.load("cv2")
         cv2.setNumThreads(torch.get_num_threads())
         calls["opencv"] = partial(
             cv2.resize, image, to[::-1], interpolation=getattr(cv2, f"INTER_{mode.upper()}")
         )
-    options: dict[str, Any] = (
-        {"mode": "linear", "like": "torch", "antialias": True}
-        if antialias
-        else {"mode": mode, "like": "opencv"}
-    )
-    calls[OURS] = partial(resize, image, to, data_format="HWC", **options)
+    ours = partial(resize, image, to, data_format="HWC")
+    like_torch = partial(ours, mode="linear", like="torch", antialias=True)
+    calls[OURS] = like_torch if antialias else partial(ours, mode=mode, like="opencv")
     row = Row(BYTES, f"{size[0]}×{size[1]} to {to[0]}×{to[1]}, {mode}", FORWARD)
     return row, [_contestant(name, call) for name, call in calls.items()]
 
 
-def _crops(dtype: str, mode: str, antialias: bool) -> tuple[Row, Any]:
+def _crops(dtype: str, mode: str, antialias: bool) -> tuple[Row, list[Contestant]]:
     """Bytes are channels-last, as decoders give them."""
     image = torch.from_numpy(_noise(512, 512)[None]).permute(0, 3, 1, 2)
     image = image if dtype == "uint8" else image.float().contiguous()
     sizes = np.random.default_rng(0).permutation([*itertools.product(range(300, 500), repeat=2)]).tolist()
 
-    def contestant(name: str, function: Callable[..., Any]) -> Contestant:
+    def contestant(name: str, function: Callable[..., Array]) -> Contestant:
         crops = (image[..., :height, :width] for height, width in itertools.cycle(sizes))
         return _contestant(name, lambda: function(next(crops), _SMALL, mode=mode, antialias=antialias))
 
@@ -92,8 +85,8 @@ def _crops(dtype: str, mode: str, antialias: bool) -> tuple[Row, Any]:
     return row, [contestant("torch", functional.interpolate), contestant(OURS, interpolate)]
 
 
-def _contestant(name: str, call: Callable[[], Any]) -> Contestant:
-    def in_hwc(results: Any) -> list[Any]:
+def _contestant(name: str, call: Callable[[], Array]) -> Contestant:
+    def in_hwc(results: Sequence[Array]) -> list[Array]:
         return [result[0].permute(1, 2, 0) if result.ndim == 4 else result for result in results]
 
     return Contestant(name, NCHW, lambda: [call()], tolerance=_LEVELS, arrange=in_hwc)

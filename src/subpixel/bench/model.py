@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +77,10 @@ def _patched() -> Iterator[None]:
         unpatch()
 
 
-CONTEXTS: dict[str, Callable[[], Any]] = {"unpatched": contextlib.nullcontext, OURS: _patched}
+CONTEXTS: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
+    "unpatched": contextlib.nullcontext,
+    OURS: _patched,
+}
 
 
 def measure(pace: Pace, device: torch.device, side: int = RESNET.size[0]) -> Row:

@@ -1,7 +1,7 @@
 """``subpixel.ndimage`` against SciPy, on a volume."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,18 +23,18 @@ def measure(pace: Pace, side: int = 128) -> Iterator[Row]:
         for order in ORDERS:
             row = Row(NDIMAGE, f"{function}, {label}, {side}³, order {order}", FORWARD)
             contestants = [
-                _contestant(name, getattr(library, function), volume, argument, order)
+                _contestant(name, partial(getattr(library, function), volume, argument, order=order))
                 for name, library in libraries.items()
             ]
             race(row, contestants, pace, torch.device("cpu"))
             yield row
 
 
-def _contestant(name: str, function: Any, volume: np.ndarray, argument: Any, order: int) -> Contestant:
-    return Contestant(name, NCHW, lambda: [function(volume, argument, order=order)])
+def _contestant(name: str, call: Callable[[], np.ndarray]) -> Contestant:
+    return Contestant(name, NCHW, lambda: [call()])
 
 
-def _workloads(side: int) -> dict[str, tuple[str, Any]]:
+def _workloads(side: int) -> dict[str, tuple[str, object]]:
     """Each function's second argument. Most positions stay inside, where SciPy has work to do too."""
     index = np.indices((side,) * 3, np.float32)
     linear = np.array([[0.95, 0.1, 0.05], [-0.1, 0.97, 0.08], [0.03, -0.1, 1.02]])

@@ -1,7 +1,6 @@
 """Workloads as one-node models in ONNX Runtime."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -9,16 +8,15 @@ from subpixel.bench.runtimes import load
 from subpixel.catalog import Case
 
 Arrays = dict[str, np.ndarray]
-Node = tuple[str, Arrays, dict[str, Any]]  # the operator, its inputs in order, its attributes
+Node = tuple[str, Arrays, Mapping[str, object]]  # the operator, its inputs in order, its attributes
 
 CONSTANTS = ("weight", "bias", "sizes")  # stored in the model, so that the runtime may pack them once
 OPSET, IR_VERSION = 20, 9
 
 
-def deform_conv2d(
-    input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int, stride: int = 1
-) -> Node:
-    inputs = {"input": input, "weight": weight, "offset": offset, "bias": bias, "mask": mask}
+def deform_conv2d(padding: int, stride: int = 1, **arrays: np.ndarray) -> Node:
+    inputs = {name: arrays[name] for name in ("input", "weight", "offset", "bias", "mask")}
+    input, weight, _, _, mask = inputs.values()
     attributes = {
         "kernel_shape": weight.shape[2:],
         "pads": [padding] * 4,
@@ -29,7 +27,7 @@ def deform_conv2d(
     return "DeformConv", inputs, attributes
 
 
-def roi_align(input: Any, boxes: Any, output_size: tuple[int, int], **options: Any) -> Node:
+def roi_align(input: np.ndarray, boxes: np.ndarray, output_size: tuple[int, int], **options: float) -> Node:
     inputs = {"input": input, "corners": boxes[:, 1:].copy(), "images": boxes[:, 0].astype(np.int64)}
     attributes = {
         "output_height": output_size[0],
@@ -41,8 +39,8 @@ def roi_align(input: Any, boxes: Any, output_size: tuple[int, int], **options: A
     return "RoiAlign", inputs, attributes
 
 
-def interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) -> Node:
-    attributes: dict[str, Any] = {"mode": mode.removeprefix("bi").removeprefix("tri")}
+def interpolate(input: np.ndarray, size: tuple[int, int], mode: str, antialias: bool) -> Node:
+    attributes: dict[str, object] = {"mode": mode.removeprefix("bi").removeprefix("tri")}
     if mode == "nearest":
         attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     if antialias:
@@ -51,17 +49,17 @@ def interpolate(input: Any, size: tuple[int, int], mode: str, antialias: bool) -
 
 
 def conv_transpose2d(
-    input: Any, weight: Any, stride: int, padding: int = 0, groups: int = 1, **bias: Any
+    input: np.ndarray, weight: np.ndarray, stride: int, padding: int = 0, groups: int = 1, **bias: np.ndarray
 ) -> Node:
     attributes = {"strides": [stride] * 2, "pads": [padding] * 4, "group": groups}
     return "ConvTranspose", {"input": input, "weight": weight, **bias}, attributes
 
 
-def resize(input: Any, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Node:
+def resize(input: np.ndarray, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Node:
     return interpolate(input, sizes, mode, antialias)
 
 
-def grid_sample(input: Any, grid: Any, mode: str, align_corners: bool) -> Node:
+def grid_sample(input: np.ndarray, grid: np.ndarray, mode: str, align_corners: bool) -> Node:
     attributes = {"mode": mode.removeprefix("bi"), "align_corners": int(align_corners)}
     return "GridSample", {"input": input, "grid": grid}, attributes
 
@@ -85,23 +83,17 @@ def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.nda
     return lambda: session.run(None, feed)
 
 
-def _model(operator: str, inputs: Arrays, attributes: dict[str, Any]) -> bytes:
+def _model(operator: str, inputs: Arrays, attributes: Mapping[str, object]) -> bytes:
     onnx = load("onnx")
     helper = onnx.helper
     names = ["input", "", "", "sizes"] if operator == "Resize" else list(inputs)
+    types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in inputs.items()}
+    fed = [name for name in inputs if name not in CONSTANTS]
     graph = helper.make_graph(
         [helper.make_node(operator, names, ["output"], **attributes)],
         operator,
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in inputs.items()
-            if name not in CONSTANTS
-        ],
-        [
-            helper.make_tensor_value_info(
-                "output", helper.np_dtype_to_tensor_dtype(inputs["input"].dtype), None
-            )
-        ],
+        [helper.make_tensor_value_info(name, types[name], inputs[name].shape) for name in fed],
+        [helper.make_tensor_value_info("output", types["input"], None)],
         [onnx.numpy_helper.from_array(array, name) for name, array in inputs.items() if name in CONSTANTS],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)

@@ -12,13 +12,8 @@ from subpixel.catalog import Case
 def has(function: str, case: Case) -> bool:
     image, mode = case.arrays["input"], case.options.get("mode", "linear").removeprefix("bi")
     is_known = function in ("warp", "resize", "interpolate") and mode in ("nearest", "linear", "cubic")
-    return (
-        is_known
-        and image.ndim == 4
-        and len(image) == 1
-        and image.shape[1] <= 4
-        and not case.options.get("antialias")
-    )
+    is_one_picture = image.ndim == 4 and len(image) == 1 and image.shape[1] <= 4
+    return is_known and is_one_picture and not case.options.get("antialias")
 
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
@@ -26,10 +21,8 @@ def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.nda
     cv2.setNumThreads(threads)
     image = np.moveaxis(case.arrays["input"][0], 0, -1).copy()
     if function != "warp":
-        size, mode = (
-            case.options.get("size") or case.options["sizes"],
-            case.options["mode"].removeprefix("bi"),
-        )
+        size = case.options.get("size") or case.options["sizes"]
+        mode = case.options["mode"].removeprefix("bi")
         call = partial(cv2.resize, image, size[::-1], interpolation=getattr(cv2, f"INTER_{mode.upper()}"))
     elif "flow" in case.arrays:
         y, x = case.arrays["flow"][0] + np.indices(image.shape[:2], np.float32)

@@ -1,14 +1,14 @@
 """Workloads as small OpenVINO models, built from its own operators."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from subpixel.bench.runtimes import load
 from subpixel.catalog import Case
 
-ONES = [1, 1]
+Node = object  # one of OpenVINO's, which are only handed back to it
 
 
 class _Graph:
@@ -16,17 +16,18 @@ class _Graph:
 
     def __init__(self) -> None:
         self.ops = load("openvino.opset13")
-        self.parameters: list[Any] = []
-        self.feed: list[np.ndarray] = []
+        self.parameters: list[Node] = []
+        self.feed: list[ndarray] = []
 
-    def fed(self, array: np.ndarray) -> Any:
+    def fed(self, array: ndarray) -> Node:
         self.feed.append(np.ascontiguousarray(array))
         self.parameters.append(self.ops.parameter(array.shape, array.dtype))
         return self.parameters[-1]
 
     def deform_conv2d(
-        self, input: Any, offset: Any, weight: Any, bias: Any, mask: Any, padding: int, stride: int = 1
-    ) -> Any:
+        self, input: ndarray, offset: ndarray, weight: ndarray, bias: ndarray, mask: ndarray, padding: int,
+        stride: int = 1,
+    ) -> Node:  # fmt: skip
         node = self.ops.deformable_convolution(
             self.fed(input),
             self.fed(offset),
@@ -34,7 +35,7 @@ class _Graph:
             strides=[stride] * 2,
             pads_begin=[padding] * 2,
             pads_end=[padding] * 2,
-            dilations=ONES,
+            dilations=[1, 1],
             mask=self.fed(mask),
             group=input.shape[1] // weight.shape[1],
             deformable_group=mask.shape[1] // weight[0, 0].size,
@@ -42,7 +43,9 @@ class _Graph:
         )
         return self.ops.add(node, bias.reshape(1, -1, 1, 1))
 
-    def roi_align(self, input: Any, boxes: Any, output_size: tuple[int, int], **options: Any) -> Any:
+    def roi_align(
+        self, input: ndarray, boxes: ndarray, output_size: tuple[int, int], **options: float
+    ) -> Node:
         return self.ops.roi_align(
             self.fed(input),
             self.fed(boxes[:, 1:]),
@@ -54,10 +57,10 @@ class _Graph:
             aligned_mode="half_pixel_for_nn" if options["aligned"] else "asymmetric",
         )
 
-    def resize(self, input: Any, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Any:
+    def resize(self, input: ndarray, sizes: tuple[int, int], mode: str, antialias: bool, like: str) -> Node:
         return self.interpolate(input, sizes, mode, antialias)
 
-    def interpolate(self, input: Any, size: tuple[int, int], mode: str, antialias: bool) -> Any:
+    def interpolate(self, input: ndarray, size: tuple[int, int], mode: str, antialias: bool) -> Node:
         mode = mode.removeprefix("bi")
         return self.ops.interpolate(
             self.fed(input),
@@ -71,8 +74,9 @@ class _Graph:
         )
 
     def conv_transpose2d(
-        self, input: Any, weight: Any, stride: int, bias: Any = None, padding: int = 0, groups: int = 1
-    ) -> Any:
+        self, input: ndarray, weight: ndarray, stride: int, bias: ndarray | None = None, padding: int = 0,
+        groups: int = 1,
+    ) -> Node:  # fmt: skip
         operator = self.ops.convolution_backprop_data
         if groups > 1:
             operator, weight = self.ops.group_convolution_backprop_data, np.stack(np.split(weight, groups))
@@ -80,7 +84,7 @@ class _Graph:
         node = operator(self.fed(input), weight, [stride] * 2, pads_begin=pads, pads_end=pads)
         return node if bias is None else self.ops.add(node, bias.reshape(1, -1, 1, 1))
 
-    def grid_sample(self, input: Any, grid: Any, **options: Any) -> Any:
+    def grid_sample(self, input: ndarray, grid: ndarray, **options: object) -> Node:
         return self.ops.grid_sample(self.fed(input), self.fed(grid), {**options, "padding_mode": "zeros"})
 
 
@@ -89,7 +93,7 @@ def has(function: str, case: Case) -> bool:
     return hasattr(_Graph, function) and case.arrays["input"].ndim == 4 and case.options.get("mode") != "area"
 
 
-def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+def prepare(function: str, case: Case, threads: int) -> Callable[[], list[ndarray]]:
     """A call that runs a case of NumPy arrays in a compiled model, without copying arrays in or out."""
     openvino, graph = load("openvino"), _Graph()
     output = getattr(graph, function)(**case.arrays, **case.options)

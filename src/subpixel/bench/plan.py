@@ -57,11 +57,8 @@ class Plan:
 
     def draws(self) -> list[Draw]:
         operators = [*dict.fromkeys(self.names or EVERY_OPERATOR)]
-        return [
-            draw
-            for draw in draws(self.random, self.seed, operators, self.phases)
-            if self._asks_for(draw.name)
-        ]
+        drawn = draws(self.random, self.seed, operators, self.phases)
+        return [draw for draw in drawn if self._asks_for(draw.name)]
 
     def workloads(self) -> list[tuple[str, Workload]]:
         return [
@@ -94,10 +91,8 @@ class Plan:
     def row_names(self) -> list[str]:
         if self.random:
             return [draw.name for draw in self.draws()]
-        names = [workload.name for _, workload in self.workloads()] + [
-            model.name for model, _ in self.models()
-        ]
-        return list(dict.fromkeys(names))
+        subjects = [workload for _, workload in self.workloads()] + [model for model, _ in self.models()]
+        return list(dict.fromkeys(subject.name for subject in subjects))
 
     def _asks_for(self, name: str) -> bool:
         return not self.rows or any(text.lower() in name.lower() for text in self.rows)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from subpixel.bench.results import NCHW
 from subpixel.catalog import Case
+from subpixel.core.record import Array
 
 Step = Callable[[], Sequence[Tensor]]
 
@@ -58,12 +58,12 @@ def training(case: Case, penalty: bool = False) -> Step:
     return step
 
 
-def jax_training(case: Case) -> Callable[[], Sequence[Any]]:
+def jax_training(case: Case) -> Callable[[], Sequence[Array]]:
     """As `training`, in one jitted function."""
     import jax
 
     @jax.jit
-    def step(arrays: dict[str, Any], incoming: Any) -> list[Any]:
+    def step(arrays: dict[str, Array], incoming: Array) -> list[Array]:
         result, pullback = jax.vjp(
             case.changed(**arrays).positional, *[arrays[name] for name in case.differentiable]
         )
@@ -74,7 +74,7 @@ def jax_training(case: Case) -> Callable[[], Sequence[Any]]:
     return lambda: jax.block_until_ready(step(case.arrays, incoming))
 
 
-def jax_in_nchw(case: Case, results: Sequence[Any]) -> list[Tensor]:
+def jax_in_nchw(case: Case, results: Sequence[Array]) -> list[Tensor]:
     return in_nchw(case, [torch.from_numpy(np.array(result)) for result in results])
 
 

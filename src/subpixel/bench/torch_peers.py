@@ -14,7 +14,7 @@ from subpixel.bench.runtimes import load
 def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """As autocast runs an operator that needs the precision."""
 
-    def widened(**arguments: Any) -> Tensor:
+    def widened(**arguments: object) -> Tensor:
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         result = function(**arguments | {name: tensor.float() for name, tensor in tensors.items()})
         return result.to(next(iter(tensors.values())).dtype)
@@ -22,11 +22,11 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return widened
 
 
-def deform_conv2d(data_format: str, **arguments: Any) -> Tensor:
+def deform_conv2d(data_format: str, **arguments: object) -> Tensor:
     return load("torchvision").ops.deform_conv2d(**arguments)
 
 
-def roi_align(data_format: str, **arguments: Any) -> Tensor:
+def roi_align(data_format: str, **arguments: object) -> Tensor:
     return load("torchvision").ops.roi_align(**arguments)
 
 

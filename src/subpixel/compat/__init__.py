@@ -24,6 +24,8 @@ def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: b
         cuda: also take over CUDA tensors for which the original has a working kernel.
         functional: also take over ``grid_sample`` and ``interpolate`` of ``torch.nn.functional``.
         replace_extensions: also stand in for a repository's compiled module that works.
+
+    >>> sp.patch()  # and only then: import torchvision, mmcv
     """
     options = {"cuda": cuda, "functional": functional, "replace_extensions": replace_extensions}
     before = dataclasses.replace(edits.state)
@@ -48,7 +50,11 @@ def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: b
 
 
 def unpatch() -> None:
-    """Undo :func:`patch`. Without one it does nothing."""
+    """Undo :func:`patch`. Without one it does nothing.
+
+    >>> sp.patch(functional=True)
+    >>> sp.unpatch()  # ``grid_sample`` and ``interpolate`` are PyTorch's own again
+    """
     edits.state.active = False
     edits.undo_functional.close()
     edits.undo.close()
@@ -63,6 +69,11 @@ def patch_report() -> Report:
     Returns:
         A dataclass of ``seconds``; ``replaced``, with the calls and times of each replacement; and ``left``,
         with what stayed with the original and why.
+
+    >>> sp.patch(functional=True)
+    >>> _ = torch.nn.functional.interpolate(torch.ones(1, 1, 2), 4, mode="linear")
+    >>> [(row.name, row.calls) for row in sp.patch_report().replaced if row.calls]
+    [('torch.nn.functional.interpolate', 1)]
     """
     report = counters.report()
     if report.seconds and not edits.state.functional and "torch" in sys.modules:

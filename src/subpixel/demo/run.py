@@ -45,8 +45,6 @@ def _print_scores(pair: Pair, stages: dict[str, Stage]) -> None:
     print(f"Mean colour difference (0 to 255): {colours(pair.source)} before, {after}", flush=True)
     if (truth := pair.true_shift) is not None:
         misses = {name: np.nanmedian(np.hypot(dy, dx - truth)) for name, (_, (dy, dx)) in stages.items()}
-        before, after = (
-            np.nanmedian(np.abs(truth)),
-            ", ".join(f"{misses[name]:.1f} {name}" for name in stages),
-        )
+        before = np.nanmedian(np.abs(truth))
+        after = ", ".join(f"{miss:.1f} {name}" for name, miss in misses.items())
         print(f"Median distance from the true match: {before:.1f} pixels before, {after}", flush=True)

@@ -29,13 +29,14 @@ DEVICES = ("cpu", "cuda")  # whose tensors Gloo or NCCL can carry
 
 # The connections made from each process group. They live as long as it does, like those of `new_group`:
 # closing one resets its sockets, which would cut off a slower rank that is still receiving.
-_connections: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+_connections: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[dict[str, Any]]]"
+_connections = weakref.WeakKeyDictionary()
 
 
 class Channel:
     """A group of the store's own, with its own timeout. For a single rank, every step is local."""
 
-    def __init__(self, group: Any, timeout: timedelta) -> None:
+    def __init__(self, group: "dist.ProcessGroup | None", timeout: timedelta) -> None:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self._timeout = timeout
@@ -43,11 +44,11 @@ class Channel:
         self._backends: dict[str, Any] = {}
         # Kept between rounds: faulting in fresh pages would cost more than receiving the rows.
         self._inbox = torch.empty(0, dtype=torch.uint8)
-        if self.size > 1:
+        if group is not None and self.size > 1:
             with self.communicating():
                 self._connect(group)
 
-    def _connect(self, group: Any) -> None:
+    def _connect(self, group: "dist.ProcessGroup") -> None:
         """Connect over Gloo, and for CUDA tensors over NCCL if ``group`` uses it.
 
         `new_group` cannot serve: called by a subgroup's members alone, it puts their count of groups out of
@@ -139,7 +140,9 @@ class Channel:
             self._inbox = like.new_empty(size, dtype=torch.uint8)
         return self._inbox[:size].view(like.dtype).view(shape)
 
-    def _exchange_headers(self, text: str, number: int, refusal: bool) -> list[tuple[Any, ...]]:
+    def _exchange_headers(
+        self, text: str, number: int, refusal: bool
+    ) -> list[tuple[int, bool, bytes, bytes]]:
         encoded = text.encode(errors="replace")
         header = HEADER.pack(number, refusal, hashlib.blake2b(encoded, digest_size=16).digest(), encoded)
         with self.communicating():
@@ -160,7 +163,7 @@ class Channel:
         for work in pending:
             work.wait(self._timeout)
 
-    def _spread(self, tensor: Tensor, source: int, tag: int) -> list[Any]:
+    def _spread(self, tensor: Tensor, source: int, tag: int) -> list["dist.Work"]:
         """Start to broadcast ``tensor``. On Gloo, direct messages are quicker than the collective."""
         backend = self._backend(tensor)
         if not tensor.is_cpu:

@@ -119,7 +119,7 @@ class Entry:
 
     @classmethod
     def from_saved(
-        cls, name: str, saved: Any, current: "Entry | None", make: MakeOptimizer | None
+        cls, name: str, saved: object, current: "Entry | None", make: MakeOptimizer | None
     ) -> "Entry":
         """The entry that ``saved``, from `state_dict`, describes; ``current`` lends its device."""
         fields = ("value", "dtype", "rounds", "optimizer", "optimizer_state")

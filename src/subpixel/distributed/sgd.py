@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
@@ -41,7 +42,7 @@ class _AddRows(TorchFunctionMode):
         self.table, self.ids, self.out = table, ids, out
         self.out_is_current = False  # which saves fetching the rows a second time
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         is_update = func is Tensor.add_ and len(args) == 2 and "alpha" in kwargs
         if is_update and self._suits(args[0], args[1], kwargs["alpha"]):
@@ -52,7 +53,7 @@ class _AddRows(TorchFunctionMode):
             self.out_is_current = False  # a hook may be changing the table
         return func(*args, **kwargs)
 
-    def _suits(self, table: Tensor, other: Any, rate: Any) -> bool:
+    def _suits(self, table: Tensor, other: object, rate: float) -> bool:
         """Whether `add_rows` does all that PyTorch would, and no profiler or mode waits for the operator."""
         return (
             not torch.compiler.is_compiling()
@@ -83,8 +84,10 @@ def _kernel() -> Callable[..., None]:
     from numba.core import cgutils
 
     @numba.extending.intrinsic
-    def prefetch(_: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def prefetch(_: object, address: object) -> tuple[object, Callable[..., None]]:
+        def generate(
+            context: object, builder: ir.IRBuilder, _type: object, arguments: list[ir.Value]
+        ) -> None:
             pointer, flag = builder.inttoptr(arguments[0], cgutils.voidptr_t), cgutils.int32_t
             kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
             function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -93,7 +96,7 @@ def _kernel() -> Callable[..., None]:
         return numba.void(numba.intp), generate
 
     @numba.njit(nogil=True, fastmath={"contract"})
-    def descend(table: Any, ids: Any, values: Any, rate: Any, out: Any) -> None:
+    def descend(table: np.ndarray, ids: np.ndarray, values: np.ndarray, rate: float, out: np.ndarray) -> None:
         for i in range(len(ids)):
             ahead = numba.intp(table.ctypes.data) + ids[min(i + LOOKAHEAD, len(ids) - 1)] * table.strides[0]
             for offset in range(0, min(table.strides[0], 512), 64):

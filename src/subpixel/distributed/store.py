@@ -41,6 +41,13 @@ class KVStore:
         group: the process group whose ranks take part; the store opens connections of its own between them.
             By default it is the default group, and without one the store works alone.
         timeout: how long to wait for the other ranks, in seconds.
+
+    >>> store = sp.distributed.KVStore()
+    >>> store.init("weight", torch.ones(2))
+    >>> store.set_optimizer(lambda parameters: torch.optim.SGD(parameters, lr=0.5))
+    >>> store.push("weight", torch.tensor([1.0, 2.0]))
+    >>> store.pull("weight")
+    tensor([0.5000, 0.0000])
     """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None, timeout: float | timedelta = 60) -> None:
@@ -211,7 +218,7 @@ class KVStore:
         return key, self._entries[key]
 
 
-def _checked_key(key: Any, entries: dict[Key, Entry]) -> Key:
+def _checked_key(key: object, entries: dict[Key, Entry]) -> Key:
     """``key`` as a plain int or str, of the same kind as the keys of ``entries``."""
     if isinstance(key, bool) or not isinstance(key, (str, numbers.Integral)):
         raise TypeError(f"key must be an integer or a string, got {key!r}")

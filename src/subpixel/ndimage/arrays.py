@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from subpixel.cpu import memory, threads
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 
-Number: TypeAlias = Any
+Number: TypeAlias = Array
 """A float, or a tensor or JAX array without axes, which may have a gradient."""
 
 REALS = (*check.FLOATS, *check.INTEGERS, "bool")
@@ -50,7 +50,7 @@ class Arrays:
             return np.stack([real, imaginary], -1).view(np.result_type(real, np.complex64))[..., 0]
         return (self.xp if self.library == "torch" else sys.modules["jax.lax"]).complex(real, imaginary)
 
-    def convert(self, name: str, value: Any) -> Any:
+    def convert(self, name: str, value: Array) -> Array:
         """Turn all that SciPy takes, such as ``np.matrix`` or a dict's values, into arrays and lists."""
         if value is None or isinstance(value, (float, int, str, np.generic)):
             return value

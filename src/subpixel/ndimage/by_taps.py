@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from subpixel.core import taps
@@ -21,7 +22,7 @@ def run(arrays: tuple[Array, ...], name: str, dtype: str, nhwc: bool, *fields: A
     return function(call, dtype, arrays, options.fill, known)
 
 
-def _run(call: Call, dtype: str, arrays: tuple[Array, ...], fill: float, known: Any) -> Array:
+def _run(call: Call, dtype: str, arrays: tuple[Array, ...], fill: float, known: object) -> Array:
     framework, operands = call.framework, call._replace(arrays=arrays).operands()
     nearest = taps.Sampler("sample", mode="nearest", border="clamp", orders=call.options.orders)
 
@@ -34,5 +35,5 @@ def _run(call: Call, dtype: str, arrays: tuple[Array, ...], fill: float, known: 
 
 
 @functools.cache
-def _jitted() -> Any:
+def _jitted() -> Callable[..., Array]:
     return sys.modules["jax"].jit(_run, static_argnums=(0, 1))

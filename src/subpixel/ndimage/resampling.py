@@ -6,7 +6,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -314,7 +314,7 @@ class Resampling:
         return result.contiguous() if self.arrays.library == "torch" else result
 
 
-def _fills(cval: Any, is_complex: bool) -> list[float]:
+def _fills(cval: Array, is_complex: bool) -> list[float]:
     """Return the fill of the real part, and for complex input that of the imaginary part."""
     value = cval
     if not isinstance(cval, (float, int)) and getattr(cval, "ndim", None) == 0:

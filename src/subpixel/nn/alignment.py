@@ -44,10 +44,8 @@ class SecondOrderDeformableAlignment(_Convolution):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        window = (kernel_size, stride, padding, dilation)
-        super().__init__(
-            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
-        )
+        window = kernel_size, stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, window, bias, convention, data_format, device, dtype)
         self.deform_groups = self._offset_groups(deform_groups, deformable_groups)
         self.max_residue_magnitude = check.real("max_residue_magnitude", max_residue_magnitude)
         samples, width = self.deform_groups * math.prod(self.kernel_size), self.out_channels

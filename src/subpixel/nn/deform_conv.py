@@ -25,11 +25,7 @@ class _Convolution(nn.Module):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: IntOrPair,
-        stride: IntOrPair,
-        padding: Padding | PaddingName,
-        dilation: IntOrPair,
-        groups: int,
+        window: tuple[IntOrPair, IntOrPair, Padding | PaddingName, IntOrPair, int],
         bias: bool,
         convention: Convention,
         data_format: DataFormat,
@@ -37,6 +33,7 @@ class _Convolution(nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
+        kernel_size, stride, padding, dilation, groups = window
         self.groups = parts.divisor("groups", groups, in_channels=in_channels, out_channels=out_channels)
         self.in_channels, self.out_channels = int(in_channels), int(out_channels)
         self.kernel_size = check.per_axis("kernel_size", kernel_size, self._rank)
@@ -99,10 +96,8 @@ class _Plain(_Convolution):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        window = (kernel_size, stride, padding, dilation)
-        super().__init__(
-            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
-        )
+        window = kernel_size, stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, window, bias, convention, data_format, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -204,10 +199,8 @@ class _OffsetPack(_Pack):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        window = (kernel_size, stride, padding, dilation)
-        super().__init__(
-            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
-        )
+        window = kernel_size, stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, window, bias, convention, data_format, device, dtype)
         self._add_predictor(self._rank, deform_groups, deformable_groups)
         self.reset_parameters()
 
@@ -242,10 +235,8 @@ class _ModulatedPack(_Pack):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        window = (kernel_size, stride, padding, dilation)
-        super().__init__(
-            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
-        )
+        window = kernel_size, stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, window, bias, convention, data_format, device, dtype)
         self._add_predictor(self._rank + 1, deform_groups, deformable_groups)
         self.reset_parameters()
 

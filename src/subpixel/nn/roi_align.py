@@ -133,13 +133,8 @@ class MultiScaleRoIAlign(nn.Module):
         octaves = _octaves_of(maps, image_shapes, self._octaves, self.data_format.index("H"))
         if isinstance(octaves, tuple) and not releases.is_exporting():  # nor being traced by torch.fx
             self._octaves = octaves
-        options = {
-            "output_size": self.output_size,
-            "sampling_ratio": self.sampling_ratio,
-            "aligned": self.aligned,
-            "box_grad": self.box_grad,
-            "data_format": self.data_format,
-        }
+        names = "output_size", "sampling_ratio", "aligned", "box_grad", "data_format"
+        options = {name: getattr(self, name) for name in names}
         return _pooled(maps, boxes, octaves, self.canonical_scale, self.canonical_level, options)
 
     def __prepare_scriptable__(self) -> nn.Module:

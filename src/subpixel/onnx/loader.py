@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import onnx
 import torch
@@ -16,7 +16,7 @@ from subpixel.onnx.names import FreeNames
 from subpixel.onnx.nodes import Node
 from subpixel.onnx.order import inputs_of
 from subpixel.onnx.reading import read_tensor, unwrapped
-from subpixel.onnx.sizes import as_tensor
+from subpixel.onnx.sizes import Held, as_tensor
 from subpixel.onnx.sources import Source, read_model
 from subpixel.onnx.subgraphs import linked, walk
 from subpixel.onnx.weights import differentiable, is_weight_like, of_layers, trainable_among
@@ -24,11 +24,8 @@ from subpixel.onnx.weights import differentiable, is_weight_like, of_layers, tra
 _CPU = torch.device("cpu")
 _LAYERS = (
     *("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"),
-    *(
-        "com.microsoft.ConvTransposeWithDynamicPads",
-        "mmcv.MMCVDeformConv2d",
-        "mmcv.MMCVModulatedDeformConv2d",
-    ),
+    *("com.microsoft.ConvTransposeWithDynamicPads", "mmcv.MMCVDeformConv2d"),
+    "mmcv.MMCVModulatedDeformConv2d",
 )
 
 
@@ -37,7 +34,7 @@ def load(
     outputs: Sequence[str] | None = None,
     *,
     trainable: Literal["learned", "layers", "all"] = "learned",
-) -> torch.nn.Module:
+) -> OnnxModule:
     """Load an ONNX model as a PyTorch module that runs at any size, trains and pickles.
 
     The module starts in eval mode, and is called with the graph's inputs, in order or by name. It
@@ -57,6 +54,10 @@ def load(
     Raises:
         NotImplementedError: listing every operator, attribute and type that is not supported.
         ValueError: if the model is damaged, its external data is missing, or an output is unknown.
+
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) {y = Relu(x)}'
+    >>> sp.onnx.load(onnx.parser.parse_model(text))(torch.tensor([-1.0, 2.0]))
+    tensor([0., 2.])
     """
     if trainable not in ("learned", "layers", "all"):
         raise ValueError(f"trainable must be 'learned', 'layers' or 'all', got {trainable!r}")
@@ -145,7 +146,7 @@ def _fold(
             or node.graphs
         ):
             return False
-        values: dict[str, Any] = {name: constants[name] for name in given}
+        values: dict[str, Held] = {name: constants[name] for name in given}
         try:
             node.run(values, training=False, device=_CPU)
         except Exception:

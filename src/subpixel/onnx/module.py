@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from subpixel.onnx.converters.table import Role
 from subpixel.onnx.names import FreeNames, ascii_identifier, identifier
 from subpixel.onnx.nodes import Node, run, settle
-from subpixel.onnx.sizes import INTEGERS, MAX_LENGTH, Sizes, as_tensor
+from subpixel.onnx.sizes import INTEGERS, MAX_LENGTH, Sizes, Value, as_tensor
 from subpixel.onnx.subgraphs import walk
-
-Value = Tensor | list[Tensor] | None  # a tensor, a sequence or an empty optional
 
 
 class OnnxModule(nn.Module):
@@ -82,9 +80,9 @@ class OnnxModule(nn.Module):
 
     def _load_from_state_dict(  # type: ignore[override]
         self,
-        state: dict[str, Any],
+        state: dict[str, Tensor],
         prefix: str,
-        metadata: dict[str, Any],
+        metadata: dict[str, int],
         strict: bool,
         missing: list[str],
         *rest: Any,
@@ -101,7 +99,7 @@ class OnnxModule(nn.Module):
 
     def forward(self, /, *inputs: Value, **named: Value) -> Value | tuple[Value, ...]:
         given = zip(self.input_names, _in_order(self.input_names, inputs, named), strict=True)
-        values = {name: _checked(name, input, self._holders.get(name, ())) for name, input in given}
+        values: dict[str, Any] = {name: _checked(name, x, self._holders.get(name, ())) for name, x in given}
         values.update((name, getattr(self, stored)) for name, stored in self._attributes.items())
         tensors = (x for value in values.values() for x in (value if isinstance(value, list) else [value]))
         device = next((x.device for x in tensors if x is not None), torch.device("cpu"))
@@ -114,7 +112,7 @@ class OnnxModule(nn.Module):
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={len(self._nodes)}"
 
 
-def rename_ascii_keys(module: OnnxModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def rename_ascii_keys(module: OnnxModule, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """A ``load_state_dict`` hook for keys that keep only ASCII. Pickled models refer to it by this name."""
     own = set(module._attributes.values())
     found = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
@@ -129,7 +127,9 @@ def rename_ascii_keys(module: OnnxModule, state: dict[str, Any], prefix: str, *_
         state.update({prefix + new: state.pop(prefix + old) for old, new in renamed.items()})
 
 
-def _in_order(names: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+def _in_order(
+    names: tuple[str, ...], inputs: tuple[Value, ...], named: dict[str, Value]
+) -> tuple[Value, ...]:
     """The arguments of a call, in the order of ``names``."""
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
         raise TypeError(f"the model takes the inputs {names}, got a mapping: pass it as model(**inputs)")
@@ -140,7 +140,7 @@ def _in_order(names: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, 
     return (*inputs, *[named[name] for name in rest])
 
 
-def _checked(name: str, input: Any, holders: Sequence[str]) -> Any:
+def _checked(name: str, input: object, holders: Sequence[str]) -> Value:
     if input is None and "optional" in holders:
         return None
     if "sequence" not in holders:

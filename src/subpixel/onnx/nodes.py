@@ -9,7 +9,7 @@ import torch
 
 from subpixel.onnx.converters.control import Body, Declared
 from subpixel.onnx.converters.table import CONVERTERS, Role
-from subpixel.onnx.sizes import as_tensor, compute
+from subpixel.onnx.sizes import Held, as_tensor, compute
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Node:
     inputs: list[str]  # "" is an omitted one
     outputs: list[str]
     attributes: dict[str, Any]
-    numbers: dict[int, Any] = field(default_factory=dict)  # constant inputs as Python values, by slot
+    numbers: dict[int, object] = field(default_factory=dict)  # constant inputs as Python values, by slot
 
     @property
     def graphs(self) -> dict[str, "Graph"]:
@@ -37,7 +37,7 @@ class Node:
         converter = CONVERTERS[self.operator]
         return ((slot, name, converter.role(slot)) for slot, name in enumerate(self.inputs) if name)
 
-    def run(self, values: dict[str, Any], training: bool, device: torch.device) -> None:
+    def run(self, values: dict[str, Held], training: bool, device: torch.device) -> None:
         """Read the inputs from ``values``, and add the outputs to it."""
         try:
             results = self._results(values, training, device)
@@ -48,7 +48,7 @@ class Node:
             if name:
                 values[name] = results[slot]
 
-    def _results(self, values: dict[str, Any], training: bool, device: torch.device) -> Sequence[Any]:
+    def _results(self, values: dict[str, Held], training: bool, device: torch.device) -> Sequence[Held]:
         inputs: list[Any] = [values[name] if name else None for name in self.inputs]
         if not self.numbers and (known := compute(self.operator, inputs, self.attributes)):
             return (known,)
@@ -80,13 +80,13 @@ class Graph:
     last_reads: list[set[str]] = field(default_factory=list)
     foreign_statistics: set[str] = field(default_factory=set)
 
-    def bound(self, values: dict[str, Any], training: bool, device: torch.device) -> Body:
+    def bound(self, values: dict[str, Held], training: bool, device: torch.device) -> Body:
         captured = {name: values[name] for name in self.captures}
         return Body(functools.partial(self._run, training, device), captured, self.declared)
 
     def _run(
-        self, training: bool, device: torch.device, captured: dict[str, Any], inputs: Sequence[Any]
-    ) -> list[Any]:
+        self, training: bool, device: torch.device, captured: dict[str, Held], inputs: Sequence[Held]
+    ) -> list[Held]:
         values = captured | dict(zip(self.inputs, inputs, strict=True))
         run(self.nodes, self.last_reads, self.foreign_statistics, values, training, device)
         return [values[name] for name in self.outputs]

@@ -12,7 +12,7 @@ from subpixel.onnx.functions import STANDARD
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29  # other versions of an operator may mean something else
 _OPENMMLAB = ("mmcv", "mmdeploy")
-_ATTRIBUTE_TYPES: dict[Any, int] = {
+_ATTRIBUTE_TYPES: dict[object, int] = {
     int: AttributeProto.INT,
     float: AttributeProto.FLOAT,
     str: AttributeProto.STRING,
@@ -82,7 +82,7 @@ def _from_signature(operator: str, converter: Converter) -> Schema:
     )
 
 
-def _types_of(annotation: Any) -> list[int]:
+def _types_of(annotation: object) -> list[int]:
     options = get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else [annotation]
     kinds = (type(get_args(option)[0]) if get_origin(option) is Literal else option for option in options)
     return [_ATTRIBUTE_TYPES[kind] for kind in kinds if kind is not types.NoneType]

@@ -4,7 +4,7 @@ A graph computes sizes with ordinary operators. Keeping those few integers out o
 from stalling on each, and lets ``torch.export`` follow a dynamic size through them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ class Sizes:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, numbers: Any, dtype: torch.dtype = torch.int64) -> "Sizes":
+    def of(cls, numbers: object, dtype: torch.dtype = torch.int64) -> "Sizes":
         return cls(np.array(numbers, dtype=object), dtype)
 
     def tolist(self) -> Any:
@@ -37,12 +37,16 @@ class Sizes:
         return torch.tensor(self.tolist(), dtype=self.dtype, device=device).reshape(self.array.shape)
 
 
-def as_tensor(value: Any, device: torch.device) -> Any:
+Value = torch.Tensor | list[torch.Tensor] | None  # a tensor, a sequence or an empty optional
+Held = Value | Sizes  # a value as the running graph holds it
+
+
+def as_tensor(value: Held, device: torch.device) -> Any:
     """A value as operators and callers take it."""
     return value.tensor(device) if isinstance(value, Sizes) else value
 
 
-def is_known(condition: Any) -> bool:
+def is_known(condition: bool | torch.SymBool) -> bool:
     """Whether ``condition`` holds at every size. Asking does not fix a dynamic size."""
     return statically_known_true(condition)
 
@@ -63,18 +67,18 @@ def slices(
         yield range(len(shape))[axis], slice(start, end, step)
 
 
-def _slice(x: np.ndarray, *bounds: Any, **attributes: Any) -> np.ndarray:
+def _slice(x: np.ndarray, *bounds: np.ndarray | None, **attributes: list[int]) -> np.ndarray:
     lists: list[Any] = [None if bound is None else bound.tolist() for bound in bounds]
     for axis, part in slices(x.shape, *lists, **attributes):
         x = x[(slice(None),) * axis + (part,)]
     return x
 
 
-def _axes(axes: Any) -> Any:
+def _axes(axes: np.ndarray | list[int] | None) -> Any:
     return None if axes is None else tuple(np.ravel(axes).tolist())
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: int, b: int) -> int:
     return a // b if (a >= 0) == (b >= 0) else -(-a // b)
 
 
@@ -82,7 +86,7 @@ def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndarray
     return x.reshape([x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(shape)])
 
 
-_RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
@@ -97,7 +101,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda x, axes=None: np.squeeze(x, _axes(axes)),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, _axes(axes)),
 }
-_TESTS: dict[str, Callable[..., Any]] = {
+_TESTS: dict[str, Callable[..., np.ndarray]] = {
     "Equal": np.equal,
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
@@ -115,18 +119,15 @@ def _condition(operator: str, inputs: Sequence[Sizes]) -> Sizes | None:
     """What an If or a Loop asks about sizes. One that is dynamic is left to tensors, so that it stays so."""
     if not all(x.array.size == 1 and isinstance(x.array.item(), int) for x in inputs):
         return None
-    return Sizes.of(
-        _TESTS[operator](*(x.array.astype(np.int64) for x in inputs)).astype(bool).tolist(), torch.bool
-    )
+    outcome = _TESTS[operator](*(x.array.astype(np.int64) for x in inputs))
+    return Sizes.of(outcome.astype(bool).tolist(), torch.bool)
 
 
-def compute(operator: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sizes | None:
+def compute(operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Sizes | None:
     """A node's result, if its inputs are all :class:`Sizes` and a rule here gives it exactly."""
-    if (
-        not inputs
-        or not isinstance(inputs[0], Sizes)
-        or not all(x is None or isinstance(x, Sizes) for x in inputs)
-    ):
+    if not inputs or not isinstance(inputs[0], Sizes):
+        return None
+    if not all(x is None or isinstance(x, Sizes) for x in inputs):
         return None
     dtype = DTYPES[attributes["to"]] if operator == "Cast" else inputs[0].dtype
     if operator in _TESTS and (dtype == torch.bool or operator not in _RULES):

@@ -32,10 +32,8 @@ def misfits(node: Node, outputs: int) -> Iterator[str]:
     if outputs < carried:
         yield f"carries {carried} values, but has {outputs} outputs"
     for key, graph in node.graphs.items():
-        found, wanted = (
-            (len(graph.inputs), len(graph.outputs)),
-            (own_inputs + len(fed), own_outputs + outputs),
-        )
+        found = len(graph.inputs), len(graph.outputs)
+        wanted = own_inputs + len(fed), own_outputs + outputs
         if found != wanted:
             yield "needs its {} to have {} inputs and {} outputs, not {} and {}".format(key, *wanted, *found)
     for key, entries in node.attributes.items():

@@ -55,18 +55,10 @@ def trainable_among(
     direct = differentiable(nodes, outputs, Role.DATA)
     reached = differentiable(nodes, outputs, Role.DATA, Role.SETTING)
     slopes = {node.inputs[1] for node in nodes if node.operator == "PRelu"}
-    return {
-        name: tensor
-        for name, tensor in constants.items()
-        if name in reached
-        and _has_gradient(tensor)
-        and (
-            name in weights
-            or name in slopes
-            or marks.get(name)
-            or (name not in direct and is_weight_like(tensor))
-        )
-    }
+    known = weights | slopes | {name for name, is_parameter in marks.items() if is_parameter}
+    floats = {name: tensor for name, tensor in constants.items() if name in reached and _has_gradient(tensor)}
+    known |= {name for name in floats.keys() - direct if is_weight_like(floats[name])}
+    return {name: tensor for name, tensor in floats.items() if name in known}
 
 
 def _reached(starts: Collection[str], steps: Mapping[str, list[str]]) -> set[str]:

@@ -58,7 +58,7 @@ def vjp(fn: Callable[..., object], /, *args: object, **kwargs: object) -> tuple[
             "PyTorch and JAX differentiate the operators themselves"
         )
     if settings.choice.backend == "reference":
-        raise RuntimeError("backend 'reference' has no gradients for NumPy: its host framework derives them")
+        raise RuntimeError("backend 'reference' has no gradients for NumPy: PyTorch or JAX derives them")
     call = BINDERS[fn](**bound.arguments)
     if framework.dtype_name(first) not in check.FLOATS:
         raise TypeError(f"{name} must be a float array to have a gradient, got {first.dtype}")

@@ -1,7 +1,6 @@
 """``vmap``: fold the mapped axis into the axis of items, which the kernels loop over anyway."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from subpixel.core.record import Array, Like, Step
 from subpixel.rules.hessian import RuleOps, Slots
@@ -23,7 +22,7 @@ def item_axes(step: Step, point: Slots, dims: Sequence[int | None] | None = None
 
 def folded(
     ops: RuleOps, step: Step, point: Slots, dims: Sequence[int | None], size: int
-) -> tuple[list[Any], list[int | None]] | None:
+) -> tuple[list[Array], list[int | None]] | None:
     """The mapped results and their mapped axes; or None, if each item needs a call of its own."""
     xp, axes = ops.xp, item_axes(step, point, dims)
     if size == 0 or any(
@@ -32,7 +31,7 @@ def folded(
     ):
         return None
 
-    def fold(item: Any, dim: int | None, axis: int) -> Any:
+    def fold(item: Array | Like, dim: int | None, axis: int) -> Array | Like:
         if isinstance(item, Like):
             return item._replace(shape=(*item.shape[:axis], size * item.shape[axis], *item.shape[axis + 1 :]))
         if dim is None:

@@ -7,10 +7,9 @@ zero, so jets get no further terms.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from subpixel.core.record import Array
-from subpixel.rules.hessian import Flags, Rule, Slots, put, total
+from subpixel.rules.hessian import Flags, Jvp, Rule, Slots, put, total
 
 POSITION, MASK = 2, 3  # in a point: (g, image, positions, mask, ...)
 
@@ -27,7 +26,7 @@ class Bilinear(Rule):
         batch, channels, *size = parts[0].shape
         return self.xp.reshape(self.xp.stack(parts, axis=2), (batch, len(parts) * channels, *size))
 
-    def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
+    def along_positions(self, point: Slots, tangents: list[Array], wanted: Flags) -> list[Slots]:
         if tangents[POSITION] is None:
             return []
         is_jet = self.operator.jet(point[1:]) is not None
@@ -55,7 +54,7 @@ class Bilinear(Rule):
             term[MASK] = stacked(grads) if is_jet else grads[0]
         return [term]
 
-    def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Any) -> Array:
+    def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Jvp) -> Array:
         if self.operator.jet(point[1:]) is None:
             return function(point)
         positions, jet = point[POSITION], point[MASK]

@@ -10,26 +10,29 @@ what it is along positions.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 from subpixel.core.record import Array, Like, Role, Step
 
-Slots = Sequence[Any]  # lined up with a point: an array, or None for what is absent, zero or not wanted
+Slots = Sequence[Array]  # lined up with a point; an entry is None if it is absent, zero or not wanted
 Flags = Sequence[bool]
+Jvp = Callable[..., tuple[Array, Array]]  # a framework's ``jvp``, which returns a result and its tangent
+Item = TypeVar("Item")
 
 
 class RuleOps(NamedTuple):
     """What a rule needs of a framework."""
 
     xp: Any  # its array API namespace
-    run: Callable[[Step, Slots], list[Any]]  # differentiably, if the framework differentiates
+    run: Callable[[Step, Slots], list[Array]]  # differentiably, if the framework differentiates
     sum: Callable[[Array, tuple[int, ...]], Array]  # over these axes, accurately, in at least float32
 
 
 class Rule:
     """For an operator that is linear in each operand. Results may be wider than the slots that they serve."""
 
-    known: tuple[Any, ...] = ()  # the reference's `constants`, if the caller has them
+    known: tuple[object, ...] = ()  # the reference's `constants`, if the caller has them
 
     def __init__(self, ops: RuleOps, step: Step) -> None:
         self.ops, self.xp, self.step, self.operator = ops, ops.xp, step, step.operator
@@ -38,17 +41,17 @@ class Rule:
     def slots(self, *roles: Role) -> list[int]:
         return [1 + index for index in self.operator.having(*roles)]
 
-    def linear_options(self) -> Any:
+    def linear_options(self) -> NamedTuple:
         """The options, without any that add a constant to the result."""
         return self.step.options
 
-    def vjp(self, point: Slots, cotangents: Slots, wanted: Flags) -> list[Any]:
+    def vjp(self, point: Slots, cotangents: Slots, wanted: Flags) -> list[Array]:
         return self.product(point, cotangents, wanted)
 
-    def jvp(self, point: Slots, tangents: Slots) -> list[Any]:
+    def jvp(self, point: Slots, tangents: Slots) -> list[Array]:
         return self.product(point, tangents, self.step.wanted)
 
-    def product(self, point: Slots, tangents: Slots, wanted: Flags) -> list[Any]:
+    def product(self, point: Slots, tangents: Slots, wanted: Flags) -> list[Array]:
         """The gradient of S's derivative along ``tangents``."""
         tangents = list(tangents)
         if not self.step.is_forward and sum(tangent is not None for tangent in tangents) > 1:
@@ -71,16 +74,16 @@ class Rule:
                 found[0] = total([found[0], self.xp.reshape(tangents[slot], (-1, *[1] * trailing))])
         return found
 
-    def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
+    def along_positions(self, point: Slots, tangents: list[Array], wanted: Flags) -> list[Slots]:
         """The terms for the positions' tangents. Other tangents that they cover are set to None."""
         return []
 
-    def gradient(self, point: Slots, wanted: Flags) -> list[Any]:
+    def gradient(self, point: Slots, wanted: Flags) -> list[Array]:
         """The gradient of S without its biases."""
         for slot in self.biases:
             point = put(point, slot, None)
         solved = tuple([want and slot - 1 in self.operator.solved for slot, want in enumerate(wanted)])
-        found: list[Any] = [None] * len(point)
+        found: list[Array] = [None] * len(point)
         if any(solved):
             found = self.ops.run(self.step._replace(wanted=solved), point)
         if wanted[0]:
@@ -91,7 +94,7 @@ class Rule:
         step = Step.forward(self.operator, self.linear_options(), self.step.backend)
         return self.ops.run(step, put(point, 0, None))[0]
 
-    def by_reference(self, point: Slots, transforms: Any) -> list[Any]:
+    def by_reference(self, point: Slots, transforms: ModuleType) -> list[Array]:
         """The step from the operator's reference, and a framework's ``jvp`` and ``vjp``."""
         reference, grad = self.operator.module("reference").forward, point[0]
         point = [self.zeros(item.shape, grad) if isinstance(item, Like) else item for item in point]
@@ -108,14 +111,14 @@ class Rule:
         grads = pullback(self.xp.astype(grad, result.dtype))
         return [grads[slots.index(slot)] if slot in slots else None for slot in range(len(point))]
 
-    def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Any) -> Array:
+    def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Jvp) -> Array:
         """The result at a point that may hold a jet, from a function that takes none."""
         return function(point)
 
     def zeros(self, shape: Sequence[int], like: Array) -> Array:
         return self.xp.broadcast_to(self.xp.zeros_like(self.xp.sum(like[:0]), dtype=like.dtype), tuple(shape))
 
-    def _widened(self, item: Any) -> Any:
+    def _widened(self, item: Array) -> Array:
         is_float = item is not None and not isinstance(item, Like) and "float" in str(item.dtype)
         return self.wide(item) if is_float else item
 
@@ -124,7 +127,7 @@ class Rule:
         return array if array.dtype.itemsize >= 4 else self.xp.astype(array, self.xp.float32)
 
 
-def put(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+def put(items: Sequence[Item], index: int, item: Item) -> tuple[Item, ...]:
     return *items[:index], item, *items[index + 1 :]
 
 

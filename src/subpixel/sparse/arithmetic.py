@@ -16,12 +16,19 @@ def add(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
     The result is row-sparse, on the rows of either, if both are; otherwise it is dense. ``out`` is filled
     and returned, and may be an operand. If it is the dense one, only the other's rows are touched.
+
+    >>> sp.sparse.add(torch.ones(3), sp.sparse.row_sparse([1], [5.0], [3]))
+    tensor([1., 6., 1.])
     """
     return _combine(torch.add, a, b, out)
 
 
 def subtract(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """``a - b``, with the rules of `add`. A dense ``b`` changes sign, so all of it is touched."""
+    """``a - b``, with the rules of `add`. A dense ``b`` changes sign, so all of it is touched.
+
+    >>> sp.sparse.subtract(torch.ones(3), sp.sparse.row_sparse([1], [5.0], [3]))
+    tensor([ 1., -4.,  1.])
+    """
     return _combine(torch.sub, a, b, out)
 
 
@@ -31,6 +38,9 @@ def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     The result is row-sparse if either is, on the rows that every sparse operand stores. Other rows are
     never read, so they are zero even against an infinity. ``out`` is filled and returned; it may be
     dense, and may be an operand.
+
+    >>> sp.sparse.multiply(torch.full([3], 2.0), sp.sparse.row_sparse([1], [5.0], [3])).to_dense()
+    tensor([ 0., 10.,  0.])
     """
     _check(a, b, out, sparse_if=any)
     held = [stored(operand).ids.unique() for operand in (a, b) if operand.is_sparse]

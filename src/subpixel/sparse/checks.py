@@ -1,7 +1,6 @@
 """Argument checks for row-sparse tensors and their dense companions. Every error names the argument."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ DTYPES = (
 )
 
 
-def tensor(name: str, value: Any) -> None:
+def tensor(name: str, value: object) -> None:
     """Check that ``value`` is a dense or COO tensor of a supported dtype."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a PyTorch tensor, got {type(value).__name__}")
@@ -27,7 +26,7 @@ def tensor(name: str, value: Any) -> None:
         )
 
 
-def operand(name: str, value: Any) -> None:
+def operand(name: str, value: Tensor) -> None:
     """Check a tensor that will be read. PyTorch lets a COO tensor hold any index."""
     tensor(name, value)
     if value.is_sparse:
@@ -42,7 +41,7 @@ def alike(name: str, value: Tensor, shape: Sequence[int], dtype: torch.dtype, mo
         raise TypeError(f"{name} has dtype {value.dtype}, expected {dtype} like {model}")
 
 
-def destination(out: Any, shape: Sequence[int], dtype: torch.dtype, model: str, *, dense: bool) -> None:
+def destination(out: Tensor, shape: Sequence[int], dtype: torch.dtype, model: str, *, dense: bool) -> None:
     """Check that ``out`` can take a result, which is ``dense`` or row-sparse."""
     tensor("out", out)
     alike("out", out, shape, dtype, model)
@@ -60,7 +59,7 @@ def in_range(name: str, ids: Tensor, rows: int) -> None:
             raise ValueError(f"{name} must lie in [0, {rows}), got {extreme}")
 
 
-def numbers(name: str, value: Any) -> Tensor:
+def numbers(name: str, value: object) -> Tensor:
     """A dense tensor as it is; an array or nested lists as a tensor, losing no precision."""
     if not isinstance(value, Tensor):
         if _hides_values(value):
@@ -77,7 +76,7 @@ def numbers(name: str, value: Any) -> Tensor:
     return value
 
 
-def _hides_values(value: Any) -> bool:
+def _hides_values(value: object) -> bool:
     """Whether ``value`` is, or nests, a masked array with a masked element. ``np.array`` would unmask it."""
     if isinstance(value, Sequence) and not isinstance(value, str):
         return not set(map(type, value)) <= {int, float} and any(map(_hides_values, value))

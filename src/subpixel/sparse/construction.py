@@ -24,6 +24,9 @@ def row_sparse(indices: Tensor | ArrayLike, values: Tensor | ArrayLike, shape: S
 
     Returns:
         A coalesced COO tensor with one sparse dimension, sharing no memory with the arguments.
+
+    >>> sp.sparse.row_sparse([2, 0], [[1, 2], [3, 4]], (3, 2)).to_dense().tolist()
+    [[3, 4], [0, 0], [1, 2]]
     """
     sizes = _sizes(shape)
     ids = checks.numbers("indices", indices)

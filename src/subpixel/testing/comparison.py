@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -85,7 +85,7 @@ def precision(dtype: torch.dtype, scale: float) -> Tolerance:
     return Tolerance(relative * min(max(scale, info.smallest_normal), info.max), relative)
 
 
-def checked_bound(name: str, value: Any) -> float:
+def checked_bound(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not 0 <= float(value) < math.inf:

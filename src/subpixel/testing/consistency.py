@@ -24,18 +24,9 @@ from subpixel.testing.comparison import (
     scale_of,
     worst,
 )
-from subpixel.testing.precision import at_full_precision
+from subpixel.testing.precision import at_full_precision, has_float64
 from subpixel.testing.report import ConsistencyReport, Row, dtype_name
-from subpixel.testing.subject import (
-    Inputs,
-    Subject,
-    Tensors,
-    floats,
-    has_float64,
-    probe,
-    pull_back,
-    subject_of,
-)
+from subpixel.testing.subject import Inputs, Subject, Tensors, floats, probe, pull_back, subject_of
 
 DTYPES = {dtype_name(dtype): dtype for dtype in ROUNDINGS}
 LAYOUTS = ("contiguous", "channels_last", "strided")
@@ -56,7 +47,7 @@ class _Variant(NamedTuple):
 
 
 def check_consistency(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     inputs: Inputs,
     *,
     dtypes: Sequence[DType] | None = None,
@@ -91,18 +82,18 @@ def check_consistency(
     Raises:
         AssertionError: naming the variant, the output or argument, the derivative order, the worst
             element, both values and the tolerance. The table follows.
+
+    >>> report = sp.testing.check_consistency(torch.sin, torch.rand(3), dtypes=["float32"], devices=["cpu"])
+    >>> any(row.failure for row in report.rows)
+    False
     """
     subject = subject_of(fn, inputs)
     atols, rtols = _bounds("atol", atol), _bounds("rtol", rtol)
     places = [_device(device) for device in _listed("devices", devices, _machine(subject))]
-    variants = _variants(
-        [_dtype("dtypes", dtype) for dtype in _listed("dtypes", dtypes, list(DTYPES))],
-        places,
-        None
-        if backends is None
-        else [choice("backends", b, BACKENDS) for b in _listed("backends", backends, [])],
-        [choice("layouts", layout, LAYOUTS) for layout in _listed("layouts", layouts, LAYOUTS)],
-    )
+    types = [_dtype("dtypes", dtype) for dtype in _listed("dtypes", dtypes, list(DTYPES))]
+    forced = [choice("backends", backend, BACKENDS) for backend in _listed("backends", backends, [])]
+    orders = [choice("layouts", layout, LAYOUTS) for layout in _listed("layouts", layouts, LAYOUTS)]
+    variants = _variants(types, places, forced, orders)
     home = next(filter(has_float64, places), torch.device("cpu"))
 
     rows = []
@@ -124,11 +115,11 @@ def own_backend(device: torch.device) -> str:
 
 
 def _variants(
-    dtypes: list[torch.dtype], devices: list[torch.device], backends: list[str] | None, layouts: list[str]
+    dtypes: list[torch.dtype], devices: list[torch.device], backends: list[str], layouts: list[str]
 ) -> list[_Variant]:
     def suited(device: torch.device) -> list[str]:
         usual = list(dict.fromkeys(["auto", own_backend(device), "reference"]))
-        if backends is None:
+        if not backends:
             return usual
         # One that suits no device is still run, on all: it then says why, or Triton interprets.
         owned = {own_backend(other) for other in devices}
@@ -160,9 +151,8 @@ def _evaluate(subject: Subject, variant: _Variant, rounding: torch.dtype) -> tup
             for n, (name, x) in enumerate(floats(outputs).items())
         }
         gradients = pull_back(outputs, incoming, leaves)
-    return {name: x.detach() for name, x in outputs.items()}, {
-        f"gradient of {n}": g for n, g in gradients.items()
-    }
+    results = {name: x.detach() for name, x in outputs.items()}
+    return results, {f"gradient of {name}": gradient for name, gradient in gradients.items()}
 
 
 def _judge(
@@ -216,7 +206,7 @@ def _machine(subject: Subject) -> list[torch.device]:
     return list(dict.fromkeys(devices))
 
 
-def _listed(name: str, given: Any, default: Sequence[Any]) -> list[Any]:
+def _listed(name: str, given: Any, default: Sequence[object]) -> list[Any]:
     if given is None:
         return list(default)
     items = [given] if isinstance(given, (str, torch.dtype, torch.device)) else list(given)

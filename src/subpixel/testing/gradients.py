@@ -5,7 +5,6 @@ import math
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,17 +22,8 @@ from subpixel.testing.comparison import (
     unravel,
     worst,
 )
-from subpixel.testing.precision import at_full_precision
-from subpixel.testing.subject import (
-    Inputs,
-    Subject,
-    Tensors,
-    floats,
-    has_float64,
-    probe,
-    pull_back,
-    subject_of,
-)
+from subpixel.testing.precision import at_full_precision, has_float64
+from subpixel.testing.subject import Inputs, Subject, Tensors, floats, probe, pull_back, subject_of
 
 STEP, RTOL = 1e-6, 1e-5
 
@@ -48,7 +38,7 @@ _NO_FORWARD_MODE = re.compile(
 
 
 def check_gradients(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     inputs: Inputs,
     order: int = 2,
     *,
@@ -81,6 +71,8 @@ def check_gradients(
     Raises:
         AssertionError: naming the argument, the order, the worst element, both values and the
             tolerance, and saying so if the cause is a kink or a derivative that ``fn`` lacks.
+
+    >>> sp.testing.check_gradients(torch.mul, (torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0])))
     """
     order = integer("order", order, 1)
     step = STEP if eps is None else checked_bound("eps", eps)
@@ -293,9 +285,8 @@ def _check_device(subject: Subject, device: torch.device) -> None:
     expected, actual = floats(subject()), subject.to(device, torch.float32)()
     beside = magnitude(expected.values())
     for name, truth in expected.items():
-        if (
-            difference := worst(actual[name], truth, precision(torch.float32, scale_of(truth, beside)))
-        ).failed:
+        tolerance = precision(torch.float32, scale_of(truth, beside))
+        if (difference := worst(actual[name], truth, tolerance)).failed:
             values = difference.describe(f"float32 on {device}", "float64 on the CPU")
             raise AssertionError(
                 f"The {name} (derivative order {subject.order}) does not match. "

@@ -10,8 +10,9 @@ import torch
 from subpixel.catalog import BadCall, Case, Samples
 from subpixel.testing.consistency import DTYPES, check_consistency
 from subpixel.testing.gradients import check_derivatives
+from subpixel.testing.precision import has_float64
 from subpixel.testing.report import dtype_name
-from subpixel.testing.subject import has_float64, subject_of
+from subpixel.testing.subject import subject_of
 
 KINDS = ("gradients", "consistency", "bad calls")
 

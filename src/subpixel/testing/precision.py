@@ -8,7 +8,7 @@ while the two disagree.
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
 
@@ -17,6 +17,18 @@ from subpixel.frameworks.torch.private import find
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class _Switch(Protocol):
+    fp32_precision: str
+
+
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
@@ -72,7 +84,7 @@ def _ieee(older_cudnn: bool) -> Iterator[None]:
     )
     with ExitStack() as undo:
 
-        def change(switch: Any, value: str, back: str | None = None) -> None:
+        def change(switch: _Switch, value: str, back: str | None = None) -> None:
             undo.callback(setattr, switch, "fp32_precision", back or switch.fp32_precision)
             switch.fp32_precision = value
 
@@ -99,7 +111,7 @@ def _ieee(older_cudnn: bool) -> Iterator[None]:
         yield
 
 
-def _switches(**public: Any) -> list[Any]:
+def _switches(**public: _Switch) -> list[_Switch]:
     """The switches named ``backend`` or ``backend_operator``.
 
     The public ones are second best: oneDNN's writes to its parent, and PyTorch's test utilities lock some.

@@ -25,35 +25,22 @@ class ConsistencyReport:
     A row has ``dtype``, ``device``, ``backend`` and ``layout``; ``output_error`` and
     ``gradient_error``, the largest errors as fractions of each result's largest value;
     ``tolerance_used``, which is above 1 in a failure; and ``failure``, a message or ``""``.
+
+    >>> sp.testing.check_consistency(torch.neg, torch.ones(2), dtypes=["float32"]).rows[0].output_error
+    0.0
     """
 
     rows: tuple[Row, ...]
 
     def __repr__(self) -> str:
-        header = (
-            "dtype",
-            "device",
-            "backend",
-            "layout",
-            "output error",
-            "gradient error",
-            "tolerance used",
-            "",
-        )
-        lines = [
-            (
-                dtype_name(row.dtype),
-                str(row.device),
-                row.backend,
-                row.layout,
-                f"{row.output_error:.1e}",
-                f"{row.gradient_error:.1e}",
-                f"{row.tolerance_used:.2g}",
-                "FAILED" if row.failure else "ok",
-            )
-            for row in self.rows
-        ]
-        return format_table(header, lines)
+        header = ("dtype", "device", "backend", "layout", "output error", "gradient error", "tolerance used")
+        return format_table((*header, ""), [_cells(row) for row in self.rows])
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    variant = dtype_name(row.dtype), str(row.device), row.backend, row.layout
+    errors = f"{row.output_error:.1e}", f"{row.gradient_error:.1e}", f"{row.tolerance_used:.2g}"
+    return *variant, *errors, "FAILED" if row.failure else "ok"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
-Inputs = Tensor | Sequence[Any] | Mapping[str, Any]
+Inputs = Tensor | Sequence[object] | Mapping[str, object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Subject:
         return Subject(backward, self.values | drawn, (*self.variables, *drawn), self.order + 1)
 
 
-def subject_of(fn: Callable[..., Any], inputs: Inputs) -> Subject:
+def subject_of(fn: Callable[..., object], inputs: Inputs) -> Subject:
     """Name the tensors among ``inputs``, and a module's parameters and buffers."""
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
@@ -126,19 +125,11 @@ def probe(like: Tensor, seed: int) -> Tensor:
     return torch.where(uniform < 0.5, uniform - 1, uniform).to(like)
 
 
-def has_float64(device: torch.device) -> bool:
-    try:
-        torch.zeros(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
-        return False
-    return True
-
-
 def _unused(name: str, taken: Tensors) -> str:
     return _unused(name + "'", taken) if name in taken else name
 
 
-def _named(fn: Callable[..., Any], inputs: Tensor | Sequence[Any]) -> dict[str, Any]:
+def _named(fn: Callable[..., object], inputs: Tensor | Sequence[object]) -> dict[str, object]:
     """Positional arguments under the names that ``fn`` gives them, where it does."""
     names: list[str] = []
     with contextlib.suppress(TypeError, ValueError):  # built-in functions have no signature
@@ -148,7 +139,7 @@ def _named(fn: Callable[..., Any], inputs: Tensor | Sequence[Any]) -> dict[str, 
     return {names[n] if n < len(names) else f"inputs[{n}]": argument for n, argument in enumerate(arguments)}
 
 
-def _mapped(tree: Any, path: str, change: Callable[[str, Tensor], Tensor]) -> Any:
+def _mapped(tree: object, path: str, change: Callable[[str, Tensor], Tensor]) -> object:
     """Nested lists, tuples and dicts with each tensor replaced."""
     if isinstance(tree, Tensor):
         return change(path, tree)
@@ -160,7 +151,7 @@ def _mapped(tree: Any, path: str, change: Callable[[str, Tensor], Tensor]) -> An
     return tree
 
 
-def _tensors(tree: Any, path: str) -> Tensors:
+def _tensors(tree: object, path: str) -> Tensors:
     found: Tensors = {}
     _mapped(tree, path, found.setdefault)
     for name, x in found.items():
@@ -169,7 +160,7 @@ def _tensors(tree: Any, path: str) -> Tensors:
     return found
 
 
-def _results(returned: Any) -> Tensors:
+def _results(returned: object) -> Tensors:
     if not (results := _tensors(returned, "output")):
         raise TypeError(
             f"fn must return a tensor, or a sequence or dict of them, got {type(returned).__name__}"

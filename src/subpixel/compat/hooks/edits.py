@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any
 
 from subpixel.compat.hooks import counters
 from subpixel.compat.hooks.errors import Function
@@ -122,7 +121,7 @@ def is_redirected(function: object) -> bool:
     return hasattr(function, "__wrapped__") and is_redirected(function.__wrapped__)
 
 
-def same_parameters(function: Any, replacement: Function, name: str) -> bool:
+def same_parameters(function: Function, replacement: Function, name: str) -> bool:
     """Whether ``replacement`` was written for this version of ``function``. If not, warn and report it."""
     theirs, ours = (
         [("" if each.kind == each.POSITIONAL_OR_KEYWORD else "*") + each.name for each in parameters.values()]

@@ -15,7 +15,7 @@ from torch import Tensor
 from subpixel import settings
 from subpixel.compat.hooks.errors import Function, as_compiled
 from subpixel.core.call import Call
-from subpixel.core.record import Step
+from subpixel.core.record import Array, Step
 from subpixel.frameworks.torch.composite import without_autocast
 from subpixel.frameworks.torch.operators import RULE_OPS
 from subpixel.ops import arguments as check
@@ -36,7 +36,7 @@ def backward(bind: Binder, grad: Tensor, *arguments: object, wanted: Sequence[in
     with torch.inference_mode(False), torch.enable_grad():
         leaves = _leaves(arguments, wanted)
         call = _checked(bind, leaves)
-        operands: Sequence[Any] = call.operands()
+        operands: Sequence[Array] = call.operands()
     shape = call.operator.result_shape(operands, call.options)
     check.shape("grad_output", grad, (shape[0], *shape[2:], shape[1]) if call.nhwc else shape, "the result's")
 

@@ -22,9 +22,8 @@ def edit(module: ModuleType) -> None:
             "DCNv2PoolingFunction": layers.pooling_function,
         }
         for name, ours in functions.items():
-            if isinstance(
-                vars(module).get(name), type
-            ):  # a new object, so that undoing finds only these names
+            if isinstance(vars(module).get(name), type):
+                # The lambda is a new object, so that undoing finds only these names.
                 edits.rebind(vars(module)[name], lambda *args, ours=ours, **kwargs: ours(*args, **kwargs))
 
 

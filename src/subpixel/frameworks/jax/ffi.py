@@ -29,7 +29,7 @@ _DTYPES = dict(enumerate(map(np.dtype, _NAMES.split()), 1))
 _DTYPES |= {15: np.dtype("complex64"), 16: memory.BFLOAT16, 18: np.dtype("complex128")}
 
 
-def takes(dtype: Any) -> bool:
+def takes(dtype: np.dtype) -> bool:
     return dtype.name == "bfloat16" or dtype.name in [known.name for known in _DTYPES.values()]
 
 
@@ -62,7 +62,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-def _structure(**fields: Any) -> Any:
+def _structure(**fields: type) -> Any:
     header = [("struct_size", c_size_t), ("extension", c_void_p)]
     return type("Structure", (ctypes.Structure,), {"_fields_": header + list(fields.items())})
 
@@ -100,10 +100,11 @@ _Frame = _structure(
     results=_Buffers,
     attributes=_Attributes,
 )
+_PART_SIZES = ctypes.sizeof(_Buffers), ctypes.sizeof(_Attributes)
 
 
 @ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))
-def _handler(pointer: Any) -> int | None:
+def _handler(pointer: "ctypes._Pointer[ctypes.Structure]") -> int | None:
     """Returns nothing, or an error of XLA's. It runs on one of XLA's threads."""
     frame = pointer.contents
     try:
@@ -112,10 +113,7 @@ def _handler(pointer: Any) -> int | None:
             metadata = _Metadata.from_address(extension.metadata)
             metadata.version.struct_size, metadata.traits = ctypes.sizeof(metadata.version), 0
             metadata.version.major, metadata.version.minor = _API_VERSION
-        elif sizes[0] < ctypes.sizeof(_Frame) or sizes[1:] != (
-            ctypes.sizeof(_Buffers),
-            ctypes.sizeof(_Attributes),
-        ):
+        elif sizes[0] < ctypes.sizeof(_Frame) or sizes[1:] != _PART_SIZES:
             raise RuntimeError(
                 "this release of XLA has another call frame; use subpixel.backend('reference')"
             )
@@ -127,11 +125,11 @@ def _handler(pointer: Any) -> int | None:
     return None
 
 
-def _execute(frame: Any) -> None:
+def _execute(frame: ctypes.Structure) -> None:
     text = frame.attributes.items[0].contents
     described = ctypes.string_at(text.start, text.length)
     name, _, given, wanted, orders = _decoded(described)
-    point: list[Any] = [None] * (2 + len(OPERATORS[name].operands))  # The last slot is for the numbers.
+    point: list[Array] = [None] * (2 + len(OPERATORS[name].operands))  # The last slot is for the numbers.
     results = point.copy()
     order = iter(orders)
     for lined, slots, buffers in ((point, given, frame.arguments), (results, wanted, frame.results)):
@@ -157,7 +155,7 @@ def _step(described: bytes, words: bytes) -> Step:
     return Step(operator, numbers.restored(operator, fields, words), "cpu", flags)
 
 
-def _array(buffer: Any, order: Sequence[int]) -> np.ndarray:
+def _array(buffer: ctypes.Structure, order: Sequence[int]) -> np.ndarray:
     array = memory.borrowed(buffer.data, buffer.dims[: buffer.rank], _DTYPES[buffer.dtype])
     return array.transpose(_inverse(order))
 

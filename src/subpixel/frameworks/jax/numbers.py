@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,8 @@ import numpy as np
 
 from subpixel.core.call import Call
 from subpixel.core.floats import keyed_options
-from subpixel.core.record import OPERATORS, Operand, Operator, Role, Step, shapes_of
-from subpixel.rules.hessian import RuleOps, Slots
+from subpixel.core.record import OPERATORS, Array, Operand, Operator, Role, Shape, Step, shapes_of
+from subpixel.rules.hessian import Rule, RuleOps, Slots
 
 OPERAND = Operand("numbers", Role.CONSTANT, shared=True)
 
@@ -27,7 +28,7 @@ class Placeholder:
     """Stands for one of the operand's floats. It has no arithmetic, so no rule can use a wrong value."""
 
     index: int
-    shapes: Any = None  # of the input and the result, if the float decides the latter
+    shapes: tuple[Shape, Shape] | None = None  # of the input and the result, if the float decides the latter
     example: float = dataclasses.field(default=0.0, compare=False)  # one value that gives those shapes
 
 
@@ -35,7 +36,7 @@ def separated(call: Call, for_reference: bool) -> Call:
     """The same call with its floats in operands, if it has any."""
     operator, values = call.operator, list[float]()
 
-    def held(name: str, value: Any) -> Any:
+    def held(name: str, value: object) -> object:
         if not isinstance(value, float):
             return tuple([held(name, item) for item in value]) if isinstance(value, tuple) else value
         if not math.isfinite(value):  # There are only three such values, and a rule may ask for them.
@@ -58,11 +59,11 @@ def separated(call: Call, for_reference: bool) -> Call:
 class _Layout(NamedTuple):
     """How the reference's operands make up its floats and constants."""
 
-    tree: Any
-    leaves: tuple[Any, ...]  # None for an operand
+    tree: jax.tree_util.PyTreeDef
+    leaves: tuple[int | None, ...]  # None for an operand
 
 
-def _for_reference(call: Call) -> tuple[list[Any], _Layout]:
+def _for_reference(call: Call) -> tuple[list[Array], _Layout]:
     floats = {name: float(x) for name, x in call.options._asdict().items() if isinstance(x, float)}
     derive = getattr(call.operator.module("reference"), "constants", None)
     dtype = jax.dtypes.canonicalize_dtype(call.arrays[0].dtype)  # type: ignore[union-attr]
@@ -73,11 +74,11 @@ def _for_reference(call: Call) -> tuple[list[Any], _Layout]:
     return [leaf for leaf in leaves if not isinstance(leaf, int)], _Layout(tree, fixed)
 
 
-def restored(operator: Operator, fields: Sequence[Any], words: bytes) -> Any:
+def restored(operator: Operator, fields: Sequence[object], words: bytes) -> NamedTuple:
     """The options, from their fields as JSON gives them back: a placeholder is ``{"index": ...}``."""
     values = np.frombuffer(words, np.float64).tolist()
 
-    def value(field: Any) -> Any:
+    def value(field: object) -> object:
         if isinstance(field, list):
             return tuple(map(value, field))
         return values[field["index"]] if isinstance(field, dict) else field
@@ -95,14 +96,14 @@ def _shapes(call: Call) -> list[Any]:
     return [(shape[0], shape[-1], *shape[1:-1]) if call.nhwc else shape, *others]
 
 
-def _with_examples(operator: Operator, options: Any) -> Any:
+def _with_examples(operator: Operator, options: NamedTuple) -> NamedTuple:
     sizing = [name for name in operator.sizing if name in options._fields]
     return options._replace(**{name: tuple(x.example for x in getattr(options, name)) for name in sizing})
 
 
 @functools.cache
 def _with_operands(operator: Operator, layout: _Layout | None) -> Operator:
-    def shape(options: Any, *shapes: Any) -> tuple[int, ...]:
+    def shape(options: NamedTuple, *shapes: Shape | None) -> Shape:
         return operator.shape(_with_examples(operator, options), *shapes[: len(operator.operands)])
 
     return dataclasses.replace(
@@ -123,15 +124,15 @@ class _Rule:
         self._end = 1 + len(self._operator.operands)  # of the operator's own slots
         self._nothing = [None] * (len(step.wanted) - self._end)
 
-    def vjp(self, point: Slots, cotangents: Slots, wanted: Sequence[bool]) -> list[Any]:
+    def vjp(self, point: Slots, cotangents: Slots, wanted: Sequence[bool]) -> list[Array]:
         own = [items[: self._end] for items in (point, cotangents, wanted)]
         return [*self._own(point, self._step.options).vjp(*own), *self._nothing]
 
-    def jvp(self, point: Slots, tangents: Slots) -> list[Any]:
+    def jvp(self, point: Slots, tangents: Slots) -> list[Array]:
         rule = self._own(point, self._step.options)
         return [*rule.jvp(point[: self._end], tangents[: self._end]), *self._nothing]
 
-    def by_reference(self, point: Slots, transforms: Any) -> list[Any]:
+    def by_reference(self, point: Slots, transforms: ModuleType) -> list[Array]:
         arrays, options = iter(point[self._end + 1 :]), _with_examples(self._operator, self._step.options)
         floats, known = self._layout.tree.unflatten(
             [next(arrays) if x is None else x for x in self._layout.leaves]
@@ -141,10 +142,10 @@ class _Rule:
         rule.known = known
         return [*rule.by_reference(point[: self._end], transforms), *self._nothing]
 
-    def _own(self, point: Slots, options: Any) -> Any:
+    def _own(self, point: Slots, options: NamedTuple) -> Rule:
         ops, outer, end = self._ops, self._step, self._end
 
-        def run(step: Step, at: Slots) -> list[Any]:
+        def run(step: Step, at: Slots) -> list[Array]:
             step = step._replace(operator=outer.operator, wanted=(*step.wanted, *outer.wanted[end:]))
             return ops.run(step, (*at, *point[end:]))[:end]
 

@@ -6,7 +6,7 @@ and its transpose would run the backward kernel as often. As a primitive it tran
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ from subpixel.core import backends
 from subpixel.core.record import Array, Like, Role, Step
 from subpixel.frameworks.jax import ffi, sharding
 from subpixel.rules.batching import folded
-from subpixel.rules.hessian import Flags, RuleOps, Slots, put
+from subpixel.rules.hessian import Flags, Rule, RuleOps, Slots, put
+
+Tangent: TypeAlias = "Array | ad.Zero"
+Dims = Sequence[int | None]  # the mapped axis of each array, if it has one
 
 _step, _tangent = Primitive("subpixel_step"), Primitive("subpixel_tangent")
 
@@ -30,26 +33,26 @@ class Site(NamedTuple):
     given: tuple[bool, ...]  # the slots that have an array,
     moving: tuple[bool, ...]  # and those that have a tangent
     source: Like | None
-    dtype: Any  # of the image
+    dtype: jnp.dtype  # of the image
 
     def __str__(self) -> str:
         return self.step.operator.name + ("" if self.step.is_forward else "_backward")
 
-    def point(self, arrays: Sequence[Any]) -> Slots:
+    def point(self, arrays: Sequence[Array]) -> Slots:
         point = _spread(self.given, arrays)
         return point if self.source is None else put(point, 1, self.source)
 
-    def rule(self) -> Any:
+    def rule(self) -> Rule:
         return self.step.operator.rule(_rule_ops(self.nhwc), self.step)
 
 
-def run(step: Step, point: Slots, nhwc: bool) -> list[Any]:
+def run(step: Step, point: Slots, nhwc: bool) -> list[Array]:
     if not step.is_forward and step.operator.having(Role.SOURCE):
         point = put(point, 1, Like(point[1].shape, False))
     return _spread(step.wanted, _bind(_step, step, nhwc, point, ()))
 
 
-def by_reference(step: Step, point: Slots) -> list[Any]:
+def by_reference(step: Step, point: Slots) -> list[Array]:
     with jax.default_matmul_precision("highest"):  # accelerators would round the factors to 16 or 19 bits
         return step.operator.rule(_rule_ops(False), step).by_reference(point, jax)
 
@@ -62,7 +65,7 @@ def _sum(array: Array, axes: tuple[int, ...]) -> Array:
     return array.sum(axes, dtype=jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
 
 
-def _bind(primitive: Any, step: Step, nhwc: bool, point: Slots, tangents: Slots) -> list[Array]:
+def _bind(primitive: Primitive, step: Step, nhwc: bool, point: Slots, tangents: Slots) -> list[Array]:
     source = point[1] if isinstance(point[1], Like) else None
     given = tuple(item is not None and item is not source for item in point)
     dtype = next(item.dtype for item in (point[1], point[0], *tangents) if hasattr(item, "dtype"))
@@ -70,17 +73,17 @@ def _bind(primitive: Any, step: Step, nhwc: bool, point: Slots, tangents: Slots)
     return primitive.bind(*_picked(given, point), *_picked(site.moving, tangents), site=site)
 
 
-def _picked(flags: Flags, items: Slots) -> list[Any]:
+def _picked(flags: Flags, items: Slots) -> list[Array]:
     return [item for flag, item in zip(flags, items, strict=True) if flag]
 
 
-def _spread(flags: Flags, items: Sequence[Any]) -> list[Any]:
+def _spread(flags: Flags, items: Sequence[Array]) -> list[Array]:
     """The inverse of :func:`_picked`."""
     left = iter(items)
     return [next(left) if flag else None for flag in flags]
 
 
-def _results(site: Site, arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+def _results(site: Site, arrays: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
     step, point = site.step, site.point(arrays)
     if step.is_forward:
         return [jax.ShapeDtypeStruct(step.operator.result_shape(point[1:], step.options), site.dtype)]
@@ -88,7 +91,7 @@ def _results(site: Site, arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(item.shape, getattr(item, "dtype", site.dtype)) for item in items]
 
 
-def _abstract(*avals: Any, site: Site) -> list[Any]:
+def _abstract(*avals: jax.core.ShapedArray, site: Site) -> list[jax.core.ShapedArray]:
     return [sharding.like(avals[0], result) for result in _results(site, avals)]
 
 
@@ -103,7 +106,7 @@ def _expanded(*arrays: Array, site: Site) -> list[Array]:
     ]
 
 
-def _step_jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, site: Site) -> tuple[Any, Any]:
+def _step_jvp(arrays: Sequence[Array], tangents: Sequence[Tangent], *, site: Site) -> tuple[Slots, Slots]:
     results, operator, point = _step.bind(*arrays, site=site), site.step.operator, site.point(arrays)
     constant = [1 + index for index in operator.having(Role.CONSTANT)]
     moves = [
@@ -117,7 +120,7 @@ def _step_jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, site: Site) -
     return results, _bind(_tangent, site.step, site.nhwc, point, moves)
 
 
-def _pulled_back(site: Site, point: Slots, cotangents: Sequence[Any], linear: Slots) -> list[Any]:
+def _pulled_back(site: Site, point: Slots, cotangents: Sequence[Tangent], linear: Slots) -> list[Array]:
     """The cotangent for each slot of ``linear`` that is being transposed."""
     given = _spread(site.step.wanted, [None if type(part) is ad.Zero else part for part in cotangents])
     wanted = [ad.is_undefined_primal(item) for item in linear]
@@ -128,19 +131,19 @@ def _pulled_back(site: Site, point: Slots, cotangents: Sequence[Any], linear: Sl
     ]
 
 
-def _tangent_transpose(cotangents: Sequence[Any], *arrays: Any, site: Site) -> list[Any]:
+def _tangent_transpose(cotangents: Sequence[Tangent], *arrays: Array, site: Site) -> list[Array]:
     count = sum(site.given)
     found = _pulled_back(site, site.point(arrays), cotangents, _spread(site.moving, arrays[count:]))
     return [None] * count + _picked(site.moving, found)
 
 
-def _step_transpose(cotangents: Sequence[Any], *arrays: Any, site: Site) -> list[Any]:
+def _step_transpose(cotangents: Sequence[Tangent], *arrays: Array, site: Site) -> list[Array]:
     """A step is linear in some of its arrays, and the derivative for one does not read it."""
     known = [ad.zeros_like_aval(array.aval) if ad.is_undefined_primal(array) else array for array in arrays]
     return _picked(site.given, _pulled_back(site, site.point(known), cotangents, _spread(site.given, arrays)))
 
 
-def _tangent_jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, site: Site) -> tuple[Any, Any]:
+def _tangent_jvp(arrays: Sequence[Array], tangents: Sequence[Tangent], *, site: Site) -> tuple[Slots, Slots]:
     moving = [type(tangent) is not ad.Zero for tangent in tangents]
 
     def expanded(*moved: Array) -> list[Array]:
@@ -150,7 +153,7 @@ def _tangent_jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, site: Site
     return jax.jvp(expanded, _picked(moving, arrays), _picked(moving, tangents))
 
 
-def _step_vmap(arrays: Sequence[Array], dims: Sequence[Any], *, site: Site) -> tuple[Any, Any]:
+def _step_vmap(arrays: Sequence[Array], dims: Dims, *, site: Site) -> tuple[Slots, Dims]:
     mapped = [dim is not None for dim in dims]
     size = next(array.shape[dim] for array, dim in zip(arrays, dims, strict=True) if dim is not None)
     if found := folded(_rule_ops(site.nhwc), site.step, site.point(arrays), _spread(site.given, dims), size):
@@ -164,14 +167,13 @@ def _step_vmap(arrays: Sequence[Array], dims: Sequence[Any], *, site: Site) -> t
     return jax.lax.map(one, stacks), [0] * sum(site.step.wanted)
 
 
-def _tangent_vmap(arrays: Sequence[Array], dims: Sequence[Any], *, site: Site) -> tuple[Any, Any]:
-    return jax.vmap(functools.partial(_expanded, site=site), tuple(dims))(*arrays), [0] * sum(
-        site.step.wanted
-    )
+def _tangent_vmap(arrays: Sequence[Array], dims: Dims, *, site: Site) -> tuple[Slots, Dims]:
+    mapped = jax.vmap(functools.partial(_expanded, site=site), tuple(dims))
+    return mapped(*arrays), [0] * sum(site.step.wanted)
 
 
-def _lowering(platform: str) -> Callable[..., Any]:
-    def lower(context: Any, *values: Any, site: Site) -> Any:
+def _lowering(platform: str) -> Callable[..., object]:
+    def lower(context: mlir.LoweringRuleContext, *values: object, site: Site) -> object:
         step, module = site.step, context.module_context
         # An exported function must run without this process, so it takes the reference.
         portable = getattr(module.lowering_parameters, "for_export", False) and step.backend == "auto"
@@ -180,9 +182,8 @@ def _lowering(platform: str) -> Callable[..., Any]:
 
         def reference(*arrays: Array) -> list[Array]:
             found = _picked(step.wanted, by_reference(step, site.point(arrays)))
-            return [
-                part.astype(result.dtype) for part, result in zip(found, _results(site, arrays), strict=True)
-            ]
+            pairs = zip(found, _results(site, arrays), strict=True)
+            return [part.astype(result.dtype) for part, result in pairs]
 
         def kernel(point: Slots) -> list[Array]:
             arrays = _picked(site.given, point)
@@ -198,10 +199,10 @@ def _lowering(platform: str) -> Callable[..., Any]:
     return lower
 
 
-def _eager(primitive: Any) -> Callable[..., Any]:
+def _eager(primitive: Primitive) -> Callable[..., list[Array]]:
     compiled = jax.jit(primitive.bind, static_argnames="site")
 
-    def call(*arrays: Array, site: Site) -> Any:
+    def call(*arrays: Array, site: Site) -> list[Array]:
         with jax.disable_jit(False):
             return compiled(*arrays, site=site)
 

@@ -1,7 +1,6 @@
 """Names that JAX has moved since the oldest release that we support."""
 
 from pkgutil import resolve_name
-from typing import Any
 
 import jax
 
@@ -10,7 +9,7 @@ from subpixel.core.record import Array
 if jax.__version_info__ < (0, 6, 2):
     raise ImportError(f"subpixel needs JAX 0.6.2 or later for JAX arrays, found {jax.__version__}")
 
-reshard: Any = getattr(jax.sharding, "reshard", None) or resolve_name("jax.experimental.shard:reshard")
+reshard = getattr(jax.sharding, "reshard", None) or resolve_name("jax.experimental.shard:reshard")
 
 
 def varying(array: Array) -> frozenset[str]:
@@ -19,6 +18,6 @@ def varying(array: Array) -> frozenset[str]:
 
 
 def vary(array: Array, axes: tuple[str, ...]) -> Array:
-    return (
-        jax.lax.pcast(array, axes, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary(array, axes)
-    )
+    if hasattr(jax.lax, "pcast"):
+        return jax.lax.pcast(array, axes, to="varying")
+    return jax.lax.pvary(array, axes)

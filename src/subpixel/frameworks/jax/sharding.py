@@ -3,40 +3,42 @@
 import contextlib
 import pkgutil
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.extend.core import Primitive
+from jax.interpreters.mlir import ModuleContext
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from subpixel.core.record import Array, Like, Step
 from subpixel.frameworks.jax import releases
 from subpixel.rules.batching import item_axes
 from subpixel.rules.hessian import Slots
 
+MeshAxes = str | tuple[str, ...] | None  # an entry of a PartitionSpec
 
-def needs_devices(primitive: Any) -> None:
+
+def needs_devices(primitive: Primitive) -> None:
     """Have JAX name the devices when it lowers ``primitive``. Without that, each does all the work."""
     with contextlib.suppress(AttributeError, ImportError):
         pkgutil.resolve_name("jax._src.dispatch:prim_requires_devices_during_lowering").add(primitive)
 
 
-def like(aval: Any, result: jax.ShapeDtypeStruct) -> Any:
+def like(aval: jax.core.ShapedArray, result: jax.ShapeDtypeStruct) -> jax.core.ShapedArray:
     """The type of ``result``, on the mesh of ``aval`` and varying over the same manual axes."""
     whole = NamedSharding(aval.sharding.mesh, PartitionSpec(*[None] * result.ndim))
     return aval.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
 
 
-def equally_varying(arrays: Slots) -> list[Any]:
+def equally_varying(arrays: Slots) -> list[Array]:
     """Under ``shard_map``, a shared weight must be marked as varying, so that its gradient is summed."""
     axes = {index: releases.varying(array) for index, array in enumerate(arrays) if array is not None}
     every = frozenset().union(*axes.values())
-    return [
-        releases.vary(array, tuple(sorted(every - axes[index])))
-        if array is not None and every - axes[index]
-        else array
-        for index, array in enumerate(arrays)
-    ]
+    marked = list(arrays)
+    for index, own in axes.items():
+        if missing := every - own:
+            marked[index] = releases.vary(arrays[index], tuple(sorted(missing)))
+    return marked
 
 
 def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Array:
@@ -53,12 +55,13 @@ def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Arra
         for array, spec in zip(operands, specs, strict=True)
     ]
     manual = frozenset(mesh.explicit_axes)
-    return jax.shard_map(compute, mesh=mesh, in_specs=tuple(specs), out_specs=result, axis_names=manual)(
-        *placed
-    )
+    mapped = jax.shard_map(compute, mesh=mesh, in_specs=tuple(specs), out_specs=result, axis_names=manual)
+    return mapped(*placed)
 
 
-def partitioned(kernel: Callable[[Slots], list[Array]], step: Step, point: Slots, module: Any) -> list[Array]:
+def partitioned(
+    kernel: Callable[[Slots], list[Array]], step: Step, point: Slots, module: ModuleContext
+) -> list[Array]:
     """``kernel(point)``, in a form that the compiler can split if it is the one that shards the arrays."""
     axes = _split_axes(step, point)
     if len(getattr(module.axis_context, "device_assignment", None) or ()) < 2 or axes[0] is None:
@@ -74,7 +77,7 @@ def partitioned(kernel: Callable[[Slots], list[Array]], step: Step, point: Slots
             at[1] = at[1]._replace(shape=tuple(shape))
         return kernel(at)
 
-    def partition(mesh: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
+    def partition(mesh: Mesh, arguments: Slots, results: object) -> tuple[object, ...]:
         names = _split_over([argument.sharding for argument in arguments], [axes[slot] for slot in slots])
         parts = 1 if names is None else NamedSharding(mesh, PartitionSpec(names)).shard_shape((mesh.size,))[0]
         if names is not None and any(n % (mesh.size // parts) for n in lengths):
@@ -119,7 +122,7 @@ def _split_axes(step: Step, point: Slots) -> list[int | None]:
     ]
 
 
-def _split_over(shardings: Sequence[Any], axes: Sequence[int | None]) -> Any:
+def _split_over(shardings: Sequence[object], axes: Sequence[int | None]) -> MeshAxes:
     """The mesh axes over which the first array that has its items split has them."""
     for sharding, axis in zip(shardings, axes, strict=True):
         spec = tuple(getattr(sharding, "spec", ()))
@@ -128,5 +131,5 @@ def _split_over(shardings: Sequence[Any], axes: Sequence[int | None]) -> Any:
     return None
 
 
-def _spec(axis: int | None, names: Any) -> PartitionSpec:
+def _spec(axis: int | None, names: MeshAxes) -> PartitionSpec:
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names)

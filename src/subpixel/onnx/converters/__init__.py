@@ -1,6 +1,6 @@
 """What each ONNX operator does, in terms of subpixel's and PyTorch's. Each module is one family."""
 
-from subpixel.onnx.converters import (
+from subpixel.onnx.converters import (  # noqa: F401  (importing a family registers its converters)
     casts,
     control,
     detection,
@@ -16,21 +16,5 @@ from subpixel.onnx.converters import (
     windows,
 )
 from subpixel.onnx.converters.table import CONVERTERS
-
-FAMILIES = (
-    casts,
-    control,
-    detection,
-    elementwise,
-    grids,
-    indexing,
-    layers,
-    openmmlab,
-    reductions,
-    sampling,
-    sequences,
-    shapes,
-    windows,
-)
 
 __all__ = ["CONVERTERS"]

@@ -1,21 +1,20 @@
 """Conversions between element types."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from subpixel.onnx.converters.table import Fixed, converts
+from subpixel.onnx.converters.table import Fixed, NodeFacts, Objection, converts
 from subpixel.onnx.reading import DTYPES, E8M0, type_name
 
 RoundMode = Literal["up", "down", "nearest"]
 
 
-def unknown_type(attribute: str) -> Callable[[Mapping[str, Any]], str | None]:
+def unknown_type(attribute: str) -> Objection:
     """Objects to an attribute that names an element type which PyTorch lacks."""
 
-    def objection(node: Mapping[str, Any]) -> str | None:
+    def objection(node: NodeFacts) -> str | None:
         code = node.get(attribute)
         return None if code is None or code in DTYPES else f"{attribute}={type_name(code)}"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from subpixel.onnx.converters import traced
 from subpixel.onnx.converters.table import Ints, Passed, axis_index, converts
-from subpixel.onnx.sizes import Sizes, as_tensor
+from subpixel.onnx.sizes import Held, Sizes, as_tensor
 
 Declared = tuple[torch.dtype | None, Ints]  # an output's type and shape, with 0 for an unknown length
 _UNBOUNDED = 2**62  # exporters give a `while` the largest count
@@ -20,14 +20,14 @@ class Body:
     """A subgraph, with the values that it reads from the graphs around it."""
 
     run: traced.Run
-    captured: dict[str, Any]
+    captured: dict[str, Held]
     declared: list[Declared]
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Held) -> list[Held]:
         return self.run(self.captured, inputs)
 
 
-def _single(value: Any, what: str) -> Any:
+def _single(value: Held, what: str) -> Any:
     """The one number in a condition or a count."""
     if not isinstance(value, (Sizes, Tensor)):
         raise TypeError(f"the {what} must be a tensor, got {type(value).__name__}")
@@ -40,7 +40,7 @@ def _single(value: Any, what: str) -> Any:
 
 
 @converts("If")
-def if_(condition: Passed, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+def if_(condition: Passed, *, then_branch: Body, else_branch: Body) -> tuple[Held, ...]:
     holds = _single(condition, "condition")
     if traced.is_symbolic(holds):
         captured = then_branch.captured | else_branch.captured
@@ -51,12 +51,12 @@ def if_(condition: Passed, *, then_branch: Body, else_branch: Body) -> tuple[Any
 @converts("Loop")
 def loop(
     count: Passed, condition: Passed, *carried: Passed, body: Body, steady: bool, device: torch.device
-) -> tuple[Any, ...]:
+) -> tuple[Held, ...]:
     """``steady`` says that the body's condition is the same on every trip."""
     count = Sizes.of(_UNBOUNDED) if count is None else count
     condition = Sizes.of(True, torch.bool) if condition is None else condition
     limit, scanned = _single(count, "trip count"), body.declared[1 + len(carried) :]
-    state, trips = list(carried), list[list[Any]]()
+    state, trips = list(carried), list[list[Held]]()
     while traced.is_symbolic(limit) or len(trips) < limit:
         number, holds = Sizes.of(len(trips)), _single(condition, "condition")
         if traced.is_symbolic(limit) or traced.is_symbolic(holds):
@@ -73,7 +73,7 @@ def loop(
     return *state, *_stacked(trips, scanned, device)
 
 
-def _stacked(trips: list[list[Any]], declared: list[Declared], device: torch.device) -> list[Tensor]:
+def _stacked(trips: Sequence[Sequence[Held]], declared: list[Declared], device: torch.device) -> list[Tensor]:
     """The scan outputs, with the trips along a new first axis."""
     if trips:
         return [torch.stack([as_tensor(x, device) for x in column]) for column in zip(*trips, strict=True)]
@@ -120,7 +120,7 @@ def _zipped(columns: Sequence[Sequence[Any]], what: str) -> list[tuple[Any, ...]
 
 
 def _scan(
-    state: Sequence[Any], scanned: list[Tensor], body: Body, device: torch.device
+    state: Sequence[Held], scanned: list[Tensor], body: Body, device: torch.device
 ) -> tuple[list[Tensor], list[Tensor]]:
     trips = []
     for elements in _zipped([x.unbind() for x in scanned], "scan inputs"):

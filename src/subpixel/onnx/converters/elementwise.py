@@ -44,10 +44,6 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b == -1, -a, torch.div(a, b.where(b != -1, 1), rounding_mode="trunc"))
 
 
-def _sum(*inputs: Tensor) -> Tensor:
-    return functools.reduce(torch.add, inputs)
-
-
 def _sign(x: Tensor) -> Tensor:
     if not x.dtype.is_signed:
         return (signed(x, wrap=True) != 0).to(x.dtype)
@@ -126,8 +122,8 @@ register_all(
         "Clip": with_unsigned(_clip),
         "Max": with_unsigned(_variadic(torch.maximum)),
         "Min": with_unsigned(_variadic(torch.minimum)),
-        "Sum": in_float32(_sum),
-        "Mean": in_float32(lambda *inputs: _sum(*inputs) / len(inputs)),
+        "Sum": in_float32(_variadic(torch.add)),
+        "Mean": in_float32(lambda *inputs: functools.reduce(torch.add, inputs) / len(inputs)),
         "Erf": lambda x: torch.erf(x).to(x.dtype),
         # Logic
         "Equal": _comparison(torch.eq, wrap=True),

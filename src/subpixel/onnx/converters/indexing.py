@@ -75,9 +75,8 @@ def scatter_nd(x: Tensor, indices: Fixed, updates: Tensor, *, reduction: Reducti
     rows = numbers[indices.long().unbind(-1)].expand(indices.shape[:-1]).reshape(-1, 1)
     updates = updates.reshape(rows.shape[0], math.prod(rest))
     flat = x.reshape(math.prod(indexed), math.prod(rest))
-    return scatter_elements(flat, rows.expand_as(updates), updates, axis=0, reduction=reduction).reshape(
-        x.shape
-    )
+    result = scatter_elements(flat, rows.expand_as(updates), updates, axis=0, reduction=reduction)
+    return result.reshape(x.shape)
 
 
 @converts("Compress")

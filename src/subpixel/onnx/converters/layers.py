@@ -1,8 +1,7 @@
 """Matrix products, normalisation and dropout."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from subpixel.onnx.converters.reductions import norm
 from subpixel.onnx.converters.shapes import pad_constant
-from subpixel.onnx.converters.table import Ints, Statistic, axis_index, converts, scalar
+from subpixel.onnx.converters.table import Ints, NodeFacts, Statistic, axis_index, converts, scalar
 from subpixel.onnx.converters.widening import HALVES, in_float32, modular, real
 from subpixel.onnx.reading import DTYPES
 
@@ -68,7 +67,7 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.ndim - 2))
 
 
-def _statistics_as_outputs(node: Mapping[str, Any]) -> str | None:
+def _statistics_as_outputs(node: NodeFacts) -> str | None:
     unsupported = node["outputs"] > 1 and not node.get("training_mode")
     return "statistics as outputs, without training_mode" if unsupported else None
 
@@ -97,10 +96,8 @@ def batch_norm(
     new_mean, new_variance = mean.to(wide, copy=True), variance.to(wide, copy=True)
     if training_mode:
         seen_variance, seen_mean = torch.var_mean(x.detach(), [0, *range(2, x.ndim)], correction=0)
-        new_mean, new_variance = (
-            seen_mean.lerp(new_mean, momentum),
-            seen_variance.lerp(new_variance, momentum),
-        )
+        new_mean = seen_mean.lerp(new_mean, momentum)
+        new_variance = seen_variance.lerp(new_variance, momentum)
         result = F.batch_norm(x, None, None, scale, bias, True, 0.0, epsilon)
     else:
         result = F.batch_norm(x, new_mean, new_variance, scale, bias, training, 1 - momentum, epsilon)

@@ -23,6 +23,7 @@ from subpixel.onnx.converters.widening import real
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
 from subpixel.ops.resize.interpolate import interpolate
+from subpixel.ops.sample.grid import MODES, PADDING_MODES
 
 Flag = Literal[0, 1]
 
@@ -133,13 +134,8 @@ def grid_sampler(
     padding_mode: Literal[0, 1, 2] = 0,
     align_corners: Flag = 0,
 ) -> Tensor:
-    return grid_sample_node(
-        x,
-        grid,
-        mode=("linear", "nearest", "cubic")[interpolation_mode],
-        padding_mode=("zeros", "border", "reflection")[padding_mode],
-        align_corners=align_corners,
-    )
+    mode, padding = MODES[interpolation_mode], PADDING_MODES[padding_mode]
+    return grid_sample_node(x, grid, mode=mode, padding_mode=padding, align_corners=align_corners)
 
 
 @converts("mmdeploy.TRTBicubicInterpolate")

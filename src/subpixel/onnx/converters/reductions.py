@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,9 +41,9 @@ def bounds(dtype: torch.dtype) -> tuple[float, float]:
     """The lowest and the highest value of a type."""
     if dtype == torch.bool:
         return False, True
-    return (
-        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
 
 @modular
@@ -157,11 +156,10 @@ register_all(
 @converts("CumSum")
 @modular
 @in_float32
-def cumulative_sum(x: Tensor, axis: Any, *, exclusive: int, reverse: int) -> Tensor:
+def cumulative_sum(x: Tensor, axis: int, *, exclusive: int, reverse: int) -> Tensor:
     axis = scalar(axis)
     sums = (x.flip(axis) if reverse else x).cumsum(axis, dtype=x.dtype)
     if exclusive and x.shape[axis] > 0:
-        sums = torch.cat([torch.zeros_like(sums.narrow(axis, 0, 1)), sums], axis).narrow(
-            axis, 0, x.shape[axis]
-        )
+        first = torch.zeros_like(sums.narrow(axis, 0, 1))
+        sums = torch.cat([first, sums], axis).narrow(axis, 0, x.shape[axis])
     return sums.flip(axis) if reverse else sums

@@ -1,14 +1,13 @@
 """The operators that run on subpixel's own."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from subpixel.onnx.converters.shapes import pad_constant
-from subpixel.onnx.converters.table import Fixed, Floats, Ints, converts
+from subpixel.onnx.converters.table import Fixed, Floats, Ints, NodeFacts, converts
 from subpixel.onnx.converters.widening import blend, in_float32
 from subpixel.onnx.converters.windows import AutoPad, Window, at_most, kernel_of
 from subpixel.onnx.sizes import is_known
@@ -43,7 +42,7 @@ def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -
     """Also Resize 10. The standard gives these no coordinate rule, so this is ONNX Runtime's."""
     if len(scales) != x.ndim:
         raise ValueError(f"scales must have one entry for each of the {x.ndim} axes, got {scales}")
-    rule: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    rule: dict[str, object] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     if mode == "linear":
         return _resized(x, scales=scales, axes=list(range(x.ndim)), **rule)
     for rounding, axes in (
@@ -55,7 +54,7 @@ def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -
     return x
 
 
-def _resize_objection(node: Mapping[str, Any]) -> str | None:
+def _resize_objection(node: NodeFacts) -> str | None:
     return "mode='cubic' before opset 11" if node["mode"] == "cubic" and node["opset"] < 11 else None
 
 
@@ -81,7 +80,7 @@ def resize_node(
         return upsample(x, roi or [], mode="nearest" if mode == "nearest" else "linear")
     # The standard lets a node hold options that have no effect. Our operator refuses those.
     axes = axes or list(range(x.ndim))
-    options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": coordinate_transformation_mode}
+    options: dict[str, object] = {"mode": mode}
     if mode == "nearest":
         options.update(nearest_mode=nearest_mode)
     elif antialias:
@@ -96,6 +95,7 @@ def resize_node(
         )
     if sizes:
         options.update(keep_aspect_ratio_policy=keep_aspect_ratio_policy)
+    options.update(coordinate_transformation_mode=coordinate_transformation_mode)
     return _resized(x, sizes=sizes or None, scales=scales or None, axes=axes, **options)
 
 

@@ -1,6 +1,6 @@
 """Sequences, which are lists that no node changes, and optionals, which are a value or None."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,13 +10,13 @@ from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, sc
 from subpixel.onnx.sizes import Sizes
 
 
-def _listed(sequence: Any) -> list[Tensor]:
+def _listed(sequence: object) -> list[Tensor]:
     if not isinstance(sequence, list):
         raise TypeError(f"the first input must be a sequence, got {type(sequence).__name__}")
     return sequence
 
 
-def _place(position: Any, sequence: Any, past_end: bool = False) -> int:
+def _place(position: int | None, sequence: object, past_end: bool = False) -> int:
     """A position counted from the front. Without one, the last."""
     length = len(_listed(sequence))
     last = length - 1 + past_end
@@ -80,7 +80,7 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: Literal[0, 1]
 
 
 @converts("Optional")
-def optional(value: Tensor | None = None, *, type: Any = None) -> Tensor | None:
+def optional(value: Tensor | None = None, *, type: object = None) -> Tensor | None:
     return value
 
 

@@ -103,7 +103,7 @@ def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     return x
 
 
-def _listed(axes: Any) -> Ints:
+def _listed(axes: Ints | int) -> Ints:
     return axes if isinstance(axes, list) else [axes]
 
 

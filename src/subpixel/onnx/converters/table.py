@@ -40,9 +40,9 @@ Passed = Annotated[Any, Role.PASSED]
 Ints = list[int]
 Floats = list[float]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-# From a node's attributes, its context and the ranks of its constant inputs: what is unsupported.
-Objection = Callable[[Mapping[str, Any]], str | None]
+Function = TypeVar("Function", bound=Callable[..., object])
+NodeFacts = Mapping[str, Any]  # a node's attributes, its context, and the ``ranks`` of its constant inputs
+Objection = Callable[[NodeFacts], str | None]  # it returns what is unsupported about the node, if anything
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,7 @@ class Converter:
     def role(self, slot: int) -> Role:
         return self.roles[min(slot, len(self.roles) - 1)]
 
-    def accepts(self, attribute: str, value: Any) -> bool:
-        if attribute not in self.parameters:
-            return False
+    def accepts(self, attribute: str, value: object) -> bool:
         annotation = self.parameters[attribute].annotation
         return get_origin(annotation) is not Literal or value in get_args(annotation)
 
@@ -78,13 +76,13 @@ def converts(*operators: str, objection: Objection | None = None) -> Callable[[F
     return register
 
 
-def register_all(functions: Mapping[str, Callable[..., Any]]) -> None:
+def register_all(functions: Mapping[str, Callable[..., object]]) -> None:
     """Register a family of converters, by operator."""
     for operator, function in functions.items():
         converts(operator)(function)
 
 
-def _role(annotation: Any) -> Role:
+def _role(annotation: object) -> Role:
     if annotation in (inspect.Parameter.empty, Tensor, Tensor | None):
         return Role.DATA
     if annotation in (Fixed, Fixed | None):

@@ -12,12 +12,14 @@ from torch import SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
 from subpixel.frameworks.torch import releases
-from subpixel.onnx.sizes import Sizes, as_tensor
+from subpixel.onnx.sizes import Held, Sizes, as_tensor
 
-Run = Callable[[dict[str, Any], Sequence[Any]], list[Any]]
+Run = Callable[[dict[str, Held], Sequence[Held]], list[Held]]  # a subgraph: (captured, inputs) -> outputs
+Traced = Tensor | SymInt
+Restore = Callable[[Sequence[Traced]], dict[str, Held]]
 
 
-def is_symbolic(number: Any) -> bool:
+def is_symbolic(number: object) -> bool:
     return isinstance(number, (torch.SymBool, SymInt, torch.SymFloat))
 
 
@@ -30,17 +32,17 @@ def refuse_tracing(operator: str) -> None:
 class _WithoutConstants(TorchFunctionMode):
     """Spells ``torch.tensor`` as operators, since an exported subgraph cannot store a tensor."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         return (_spelled if function is torch.tensor else function)(*args, **(kwargs or {}))
 
 
-def _spelled(numbers: Any, **options: Any) -> Tensor:
+def _spelled(numbers: float | list[float], **options: Any) -> Tensor:
     if not isinstance(numbers, list):
         return torch.full((), numbers, **options)
     return torch.stack([_spelled(n, **options) for n in numbers]) if numbers else torch.empty(0, **options)
 
 
-def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+def _replaced(value: object, replace: Callable[[Traced], Traced]) -> Any:
     """``value`` with something else for each tensor and symbolic size in it."""
     if isinstance(value, dict):
         return {name: _replaced(entry, replace) for name, entry in value.items()}
@@ -51,13 +53,13 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     return replace(value) if isinstance(value, (Tensor, SymInt)) else value
 
 
-def _lifted(captured: dict[str, Any]) -> tuple[tuple[Any, ...], Callable[[Sequence[Any]], dict[str, Any]]]:
+def _lifted(captured: dict[str, Held]) -> tuple[tuple[Traced, ...], Restore]:
     """The traced values in ``captured``, and a function that puts others in their places."""
     releases.require("2.14", "exporting an If or a Loop that depends on an input")
-    operands: dict[int, Any] = {}
+    operands: dict[int, Traced] = {}
     _replaced(captured, lambda value: operands.setdefault(id(value), value))
 
-    def restore(given: Sequence[Any]) -> dict[str, Any]:
+    def restore(given: Sequence[Traced]) -> dict[str, Held]:
         others = dict(zip(operands, given, strict=True))
         return _replaced(captured, lambda value: others[id(value)])
 
@@ -66,7 +68,7 @@ def _lifted(captured: dict[str, Any]) -> tuple[tuple[Any, ...], Callable[[Sequen
     return tuple(operands.values()), restore
 
 
-def _fresh(values: Sequence[Any], device: torch.device) -> tuple[Tensor, ...]:
+def _fresh(values: Sequence[Held], device: torch.device) -> tuple[Tensor, ...]:
     """Copies, as these operators let no result share memory."""
     tensors = [as_tensor(value, device) for value in values]
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
@@ -74,11 +76,11 @@ def _fresh(values: Sequence[Any], device: torch.device) -> tuple[Tensor, ...]:
     return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
 
-def branch(condition: Tensor, runs: Sequence[Run], captured: dict[str, Any]) -> tuple[Tensor, ...]:
+def branch(condition: Tensor, runs: Sequence[Run], captured: dict[str, Held]) -> tuple[Tensor, ...]:
     operands, restore = _lifted(captured)
 
     def function(run: Run) -> Callable[..., tuple[Tensor, ...]]:
-        def take(*given: Any) -> tuple[Tensor, ...]:
+        def take(*given: Tensor) -> tuple[Tensor, ...]:
             with _WithoutConstants():
                 return _fresh(run(restore(given), ()), condition.device)
 
@@ -88,19 +90,19 @@ def branch(condition: Tensor, runs: Sequence[Run], captured: dict[str, Any]) -> 
 
 
 def repeat(
-    counters: Sequence[Any], state: Sequence[Any], run: Run, captured: dict[str, Any], device: torch.device
+    counters: Sequence[Held], state: Sequence[Held], run: Run, captured: dict[str, Held], device: torch.device
 ) -> tuple[Tensor, ...]:
     """The rest of a loop. ``counters`` are the trip count, the next trip's number and the condition."""
     operands, restore = _lifted(captured)
     limit, *carried = _fresh([*counters, *state], device)
 
-    def goes_on(number: Tensor, condition: Tensor, *rest: Any) -> Tensor:
+    def goes_on(number: Tensor, condition: Tensor, *rest: Tensor) -> Tensor:
         return (number < rest[-1].reshape(())) & condition.reshape(())
 
-    def step(*given: Any) -> tuple[Tensor, ...]:
+    def step(*given: Tensor) -> tuple[Tensor, ...]:
         with _WithoutConstants():
-            results = run(restore(given[len(carried) : -1]), given[: len(carried)])
-            condition, *results = _fresh(results, device)
+            outputs = run(restore(given[len(carried) : -1]), given[: len(carried)])
+            condition, *results = _fresh(outputs, device)
         return given[0] + 1, condition.reshape(given[1].shape), *results
 
     return tuple(torch.ops.higher_order.while_loop(goes_on, step, tuple(carried), (*operands, limit))[2:])

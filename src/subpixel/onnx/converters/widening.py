@@ -21,7 +21,7 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compute 16-bit floats in float32 and round once, for a ``function`` of several steps."""
 
     @functools.wraps(function)
-    def extended(*inputs: Any, **attributes: Any) -> Tensor:
+    def extended(*inputs: Tensor, **attributes: object) -> Tensor:
         wide = [x.float() if isinstance(x, Tensor) and x.dtype in HALVES else x for x in inputs]
         result = function(*wide, **attributes)
         if inputs[0].dtype not in HALVES:
@@ -33,7 +33,7 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return extended
 
 
-def signed(value: Any, wrap: bool = False) -> Any:
+def signed(value: Tensor, wrap: bool = False) -> Tensor:
     """As int64, a tensor of an unsigned type in which PyTorch stores but does not compute."""
     if not isinstance(value, Tensor) or value.dtype not in _WIDE_UNSIGNED:
         return value
@@ -47,7 +47,7 @@ def with_unsigned(function: Callable[..., Any], *, wrap: bool = False) -> Callab
     """Extend ``function`` to all unsigned types, by way of int64. Values from 2⁶³ on ``wrap``, or raise."""
 
     @functools.wraps(function)
-    def extended(*inputs: Any, **attributes: Any) -> Any:
+    def extended(*inputs: Tensor, **attributes: object) -> object:
         result = function(*[signed(x, wrap) for x in inputs], **attributes)
         if inputs[0].dtype in _WIDE_UNSIGNED:
             if isinstance(result, tuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from subpixel.onnx.converters.reductions import norm, root
 from subpixel.onnx.converters.shapes import pad_constant
-from subpixel.onnx.converters.table import Ints, converts, register_all
+from subpixel.onnx.converters.table import Ints, NodeFacts, Objection, converts, register_all
 from subpixel.onnx.converters.widening import in_float32
 from subpixel.onnx.sizes import is_known
 
@@ -79,7 +79,7 @@ class Window(NamedTuple):
             ends.append(last + span - n - begin)
         return ends
 
-    def function(self, name: str) -> Callable[..., Any]:
+    def function(self, name: str) -> Callable[..., Tensor]:
         """PyTorch's function for this many axes."""
         if not 1 <= len(self.kernel) <= 3:
             raise NotImplementedError(f"{name} over {len(self.kernel)} spatial axes is not supported")
@@ -93,10 +93,10 @@ class Window(NamedTuple):
             return self.function("conv")(padded, ones, None, self.strides, 0, self.dilations, padded.shape[1])
 
 
-def at_most(axes: int) -> Callable[[Mapping[str, Any]], str | None]:
+def at_most(axes: int) -> Objection:
     """Objects to a node with more spatial axes than this."""
 
-    def objection(node: Mapping[str, Any]) -> str | None:
+    def objection(node: NodeFacts) -> str | None:
         lengths = [len(node.get(name, ())) for name in ("kernel_shape", "strides", "dilations")]
         rank = max(*lengths, len(node.get("pads", ())) // 2, node["ranks"].get(1, 0) - 2)
         return f"{rank} spatial axes" if rank > axes else None
@@ -124,9 +124,9 @@ def conv(
     strides: Ints | None = None,
 ) -> Tensor:
     window = Window.of(kernel_of(weight, kernel_shape), strides, dilations, pads).over(x, auto_pad)
-    x, padding = (
-        (x, window.begins) if window.is_symmetric() else (pad_constant(x, window.begins, window.ends), 0)
-    )
+    if not window.is_symmetric():
+        x = pad_constant(x, window.begins, window.ends)
+    padding = window.begins if window.is_symmetric() else 0
     return window.function("conv")(x, weight, bias, window.strides, padding, window.dilations, group)
 
 
