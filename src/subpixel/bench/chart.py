@@ -41,7 +41,7 @@ def draw(report: Report, path: Path) -> bool:
 
 
 def _subjects(report: Report) -> dict[str, list[Row]]:
-    """The rows of each operator and of each model, by its title."""
+    """Return the rows of each operator and of each model, by its title."""
     subjects = {contest.title: report.select(name) for name, contest in CONTESTS.items()}
     for row in report.select(MODEL):
         title = "Deformable ResNet-50" if row.name.startswith(RESNET.title) else row.name.partition(",")[0]

@@ -7,7 +7,7 @@ MODEL, KVSTORE, NDIMAGE, LOADER, SHAPES = "model", "kvstore", "ndimage", "loader
 
 
 class Contest(NamedTuple):
-    """Functions are named as "<module of this package>:<function>", and take our operator's arguments."""
+    """One subject. Its functions are named "<bench module>:<function>", and take our operator's arguments."""
 
     title: str
     peer: str = ""  # the name of what PyTorch users call today,

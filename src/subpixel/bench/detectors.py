@@ -17,7 +17,7 @@ OBJECTS = 7
 
 
 def build(title: str) -> nn.Module:
-    """From the default configuration."""
+    """Build the detector with this title from its default configuration."""
     library = load("transformers")
     if title == "RT-DETR":
         return library.RTDetrForObjectDetection(library.RTDetrConfig())
@@ -56,7 +56,7 @@ def _step(model: nn.Module, image: Tensor, labels: list[dict[str, Tensor]], phas
 
 
 def measure(subject: Model, phase: str, pace: Pace, device: torch.device) -> Row:
-    """Inference, or a training step with the model's own loss."""
+    """Time inference, or a training step with the model's own loss, patched and unpatched."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model, image = build(subject.title), torch.randn(1, 3, *subject.size)

@@ -29,7 +29,7 @@ def deform_attention(
 def deform_aggregate(
     input: Tensor, offset: Tensor, mask: Tensor, kernel_size: int, padding: int, data_format: str
 ) -> Tensor:
-    """For a square kernel at stride 1."""
+    """Aggregate with ``grid_sample``, for a square kernel at stride 1."""
     if data_format == "NHWC":
         input, offset, mask = (array.permute(0, 3, 1, 2) for array in (input, offset, mask))
     batch, channels, height, width = input.shape
@@ -51,7 +51,7 @@ def deform_aggregate(
 def deform_conv(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, mask: Tensor, padding: int, data_format: str
 ) -> Tensor:
-    """For a signal or a volume, at stride 1 and without groups: sample the columns, then multiply."""
+    """Sample the columns of a signal or a volume and multiply them, at stride 1 and without groups."""
     (batch, channels, *lengths), size, rank = input.shape, mask.shape[2:], input.ndim - 2
 
     def indices(shape: Sequence[int]) -> Tensor:
@@ -78,7 +78,7 @@ def roi_align3d(
     aligned: bool,
     data_format: str,
 ) -> Tensor:
-    """For aligned boxes on the volume, sorted by index. Those of one volume share a grid."""
+    """Pool aligned boxes that lie on the volume, sorted by index. Those of one volume share a grid."""
     corners = (boxes[:, 1:] * spatial_scale).view(-1, 2, 3) * (2 / boxes.new_tensor(input.shape[:1:-1])) - 1
     lines = []
     for axis, bins in enumerate(reversed(output_size)):

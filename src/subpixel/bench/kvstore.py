@@ -22,7 +22,7 @@ WARM_UPS = 3  # until the allocator reuses the buffers of a round
 
 
 def measure(rows: int = 1_000_000, repeats: int = 11, optimizer: bool = True) -> dict[str, float]:
-    """Median seconds for every rank to push its own 1% of a table's rows, and to all-reduce the table.
+    """Time, in median seconds, each rank's push of its own 1% of a table's rows, and an all-reduce.
 
     The push includes a step of SGD or, without ``optimizer``, replacing the value. The all-reduce includes
     nothing else. A repeat takes as long as its slowest rank.
@@ -50,7 +50,7 @@ def _run_rank(rank: int, folder: Path, rows: int, repeats: int, optimizer: bool)
 
 
 def race(rank: int, rows: int, repeats: int, optimizer: bool) -> dict[str, float]:
-    """One rank's part of `measure`, in the default process group."""
+    """Do one rank's part of `measure`, in the default process group."""
     torch.manual_seed(rank)
     ids = torch.randperm(rows)[: rows // 100]
     gradient = row_sparse(ids, torch.randn(len(ids), WIDTH), (rows, WIDTH))

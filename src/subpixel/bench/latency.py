@@ -32,7 +32,7 @@ def _arguments(channels: int, side: int) -> dict[str, torch.Tensor]:
 
 
 def tiny_call(pace: Pace) -> dict[str, float]:
-    """Seconds for a deformable convolution with almost nothing to compute."""
+    """Time a deformable convolution with almost nothing to compute, in seconds."""
 
     def call(arrays: dict[str, Array]) -> list[Array]:
         return [deform_conv2d(**arrays, padding=1)]
@@ -49,7 +49,7 @@ def tiny_call(pace: Pace) -> dict[str, float]:
 
 
 def first_calls() -> dict[str, float]:
-    """Seconds for the first calls of a process with an empty cache, and of the process after it."""
+    """Time the first calls of a process with an empty cache, and of the process after it, in seconds."""
     seconds: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as cache:
         for process in (COLD, WARM):
@@ -61,7 +61,7 @@ def first_calls() -> dict[str, float]:
 
 
 def _time_first_calls() -> dict[str, float]:
-    """PyTorch is already imported; importing Numba and compiling or loading kernels is counted."""
+    """Time the first calls here. Importing Numba and getting kernels count, but importing PyTorch not."""
     arrays = {name: tensor.requires_grad_() for name, tensor in _arguments(64, 32).items()}
     start = time.perf_counter()
     result = deform_conv2d(**arrays, padding=1)  # type: ignore[arg-type]

@@ -45,7 +45,7 @@ def measure(pace: Pace, absent: Collection[str]) -> Iterator[Row]:
 
 
 def _noise(*size: int) -> np.ndarray:
-    """Clear of both ends of the range, at which some libraries clamp between the axes."""
+    """Make a random RGB picture far from 0 and 255, at which some libraries clamp between the axes."""
     return np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
 
 
@@ -72,7 +72,7 @@ def _picture(
 
 
 def _crops(dtype: str, mode: str, antialias: bool) -> tuple[Row, list[Contestant]]:
-    """Bytes are channels-last, as decoders give them."""
+    """Set up the race on crops of changing sizes. Bytes are channels-last, as decoders give them."""
     image = torch.from_numpy(_noise(512, 512)[None]).permute(0, 3, 1, 2)
     image = image if dtype == "uint8" else image.float().contiguous()
     sizes = np.random.default_rng(0).permutation([*itertools.product(range(300, 500), repeat=2)]).tolist()

@@ -10,7 +10,7 @@ BYTES_A_THREAD = 16_000_000
 
 
 def scratch(step: Step) -> int:
-    """The peak of what the CPU kernels allocate. They use NumPy for it, which reports to tracemalloc."""
+    """Measure the peak that the CPU kernels allocate. They use NumPy, which reports to tracemalloc."""
     from subpixel.cpu import memory
 
     memory.release()
@@ -27,7 +27,7 @@ def scratch_limit(inputs_and_results: int) -> int:
 
 
 def cuda_peak(step: Step, device: torch.device) -> int:
-    """The peak of what a step allocates on a GPU, its results included."""
+    """Return the peak of what a step allocates on a GPU, its results included."""
     torch.cuda.synchronize(device)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)

@@ -45,7 +45,7 @@ def _resnet() -> nn.Module:
 
 
 def training_step(model: nn.Module, predict: Callable[[], tuple[Tensor, Tensor]]) -> Step:
-    """``predict`` gives the model's result and its loss."""
+    """Make a step of SGD on ``model``, where ``predict`` returns the model's result and its loss."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
 
     def step() -> list[Tensor]:
@@ -64,7 +64,7 @@ def _classifying(model: nn.Module, image: Tensor) -> Step:
 
 
 def summarised(results: Sequence[Tensor]) -> list[Tensor]:
-    """The result, and the length of each parameter's gradient."""
+    """Return the result, and the length of each parameter's gradient."""
     return [results[0], torch.stack([gradient.norm() for gradient in results[1:]])]
 
 

@@ -16,7 +16,7 @@ ORDERS = (1, 3)
 
 
 def measure(pace: Pace, side: int = 128) -> Iterator[Row]:
-    """A row for each function and order, with SciPy's defaults for the other arguments."""
+    """Yield a timed row for each function and order, with SciPy's defaults for the other arguments."""
     libraries = {"scipy": runtimes.load("scipy.ndimage"), OURS: ndimage}
     volume = np.random.default_rng(0).standard_normal((side,) * 3, np.float32)
     for function, (label, argument) in _workloads(side).items():
@@ -35,7 +35,7 @@ def _contestant(name: str, call: Callable[[], np.ndarray]) -> Contestant:
 
 
 def _workloads(side: int) -> dict[str, tuple[str, object]]:
-    """Each function's second argument. Most positions stay inside, where SciPy has work to do too."""
+    """Return each function's second argument. Most positions stay inside, where SciPy has work to do too."""
     index = np.indices((side,) * 3, np.float32)
     linear = np.array([[0.95, 0.1, 0.05], [-0.1, 0.97, 0.08], [0.03, -0.1, 1.02]])
     offset = (np.eye(3) - linear).sum(1) * (side - 1) / 2

@@ -69,7 +69,7 @@ def has(function: str, case: Case) -> bool:
 
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
-    """A call that runs a case of NumPy arrays in a ready session."""
+    """Return a call that runs a case of NumPy arrays in a ready session."""
     runtime = load("onnxruntime")
     operator, inputs, attributes = globals()[function](**case.arrays, **case.options)
     feed = {name: array for name, array in inputs.items() if name not in CONSTANTS}

@@ -89,12 +89,12 @@ class _Graph:
 
 
 def has(function: str, case: Case) -> bool:
-    """It samples no volumes."""
+    """Whether OpenVINO can run this case: it has no volumes and no area mode."""
     return hasattr(_Graph, function) and case.arrays["input"].ndim == 4 and case.options.get("mode") != "area"
 
 
 def prepare(function: str, case: Case, threads: int) -> Callable[[], list[ndarray]]:
-    """A call that runs a case of NumPy arrays in a compiled model, without copying arrays in or out."""
+    """Compile a model for a case of NumPy arrays, and return a call that runs it without copying them."""
     openvino, graph = load("openvino"), _Graph()
     output = getattr(graph, function)(**case.arrays, **case.options)
     settings = {

@@ -70,7 +70,7 @@ class Plan:
         ]
 
     def models(self) -> list[tuple[Model, str]]:
-        """Each with a phase. Unless ``model`` is named, only text that no operator's row has picks them."""
+        """List (model, phase) pairs. Unless ``model`` is named, only text in no operator's row picks any."""
         plan = self
         if MODEL not in self.names:
             rows = tuple(
@@ -98,7 +98,7 @@ class Plan:
         return not self.rows or any(text.lower() in name.lower() for text in self.rows)
 
     def others(self) -> list[str]:
-        """Those named, and in a run that is neither quick nor cut to some rows, those implied."""
+        """List the other subjects that are named and, in a full run of all rows, those that are implied."""
         wanted = set(self.names)
         if not self.quick and not self.rows:
             wanted = wanted or set(OTHERS)

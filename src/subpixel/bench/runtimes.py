@@ -49,7 +49,7 @@ def why_missing(peer: str) -> str | None:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc unmaps a large block when it is freed, and each call then faults its pages in anew."""
+    """Stop glibc from unmapping large freed blocks, whose pages each call would fault in anew."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
@@ -57,7 +57,7 @@ def keep_freed_memory() -> None:
 
 
 def describe(device: torch.device) -> dict[str, str]:
-    """The hardware and the versions that the figures depend on."""
+    """Return the hardware and the versions that the figures depend on."""
     facts = {
         "CPU": f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
         "threads": str(torch.get_num_threads()),

@@ -17,7 +17,7 @@ _TRANSPOSED = (  # batch, channels, outputs, side; kernel, stride, padding
 
 
 def cases() -> Iterator[tuple[str, str, Case]]:
-    """Each with the titles of its table and its row."""
+    """Yield each case, after the titles of its table and its row."""
     for batch, channels, side in _SMALL_MAPS:
         case = OPERATORS["deform_conv2d"].make(0, batch, channels, (side, side), outputs=channels, kernel=3)
         yield "deform_conv2d on small maps", f"{batch}×{channels}×{side}×{side}", case

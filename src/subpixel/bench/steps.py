@@ -15,7 +15,7 @@ Step = Callable[[], Sequence[Tensor]]
 
 
 def prepared(case: Case, layout: str, device: torch.device, *dtypes: str) -> Case:
-    """A workload's tensors, cast to each of ``dtypes`` in turn.
+    """Return a workload's tensors, cast to each of ``dtypes`` in turn.
 
     Channels-last includes the weight, as ``Module.to(memory_format=torch.channels_last)`` does.
     """
@@ -30,7 +30,7 @@ def prepared(case: Case, layout: str, device: torch.device, *dtypes: str) -> Cas
 
 
 def in_nchw(case: Case, results: Sequence[Tensor]) -> list[Tensor]:
-    """A step's results with the channels second, whatever the case's ``data_format``."""
+    """Return a step's results with the channels second, whatever the case's ``data_format``."""
     return [case.to_nchw(*named) for named in zip(("output", *case.differentiable), results, strict=False)]
 
 
@@ -40,7 +40,7 @@ def forward(case: Case) -> Step:
 
 
 def training(case: Case, penalty: bool = False) -> Step:
-    """The forward and all gradients. With ``penalty``, the loss includes the input gradient's square."""
+    """Make a step of both passes. With ``penalty``, the loss includes the input gradient's square."""
     leaves = {name: case.arrays[name].detach().requires_grad_() for name in case.differentiable}
     function, arguments, wanted = case.function, case.arrays | leaves | case.options, list(leaves.values())
     incoming: list[Tensor] = []  # made by the first call, which is never timed
@@ -59,7 +59,7 @@ def training(case: Case, penalty: bool = False) -> Step:
 
 
 def jax_training(case: Case) -> Callable[[], Sequence[Array]]:
-    """As `training`, in one jitted function."""
+    """Make the step of `training` for JAX, as one jitted function."""
     import jax
 
     @jax.jit
@@ -79,7 +79,7 @@ def jax_in_nchw(case: Case, results: Sequence[Array]) -> list[Tensor]:
 
 
 def _incoming_gradient(case: Case, result: Tensor) -> Tensor:
-    """The same values for every contestant, exact in every dtype, laid out like its own result."""
+    """Make a gradient laid out like ``result``, the same for all contestants and exact in every dtype."""
     gradient = torch.empty_like(result)
     view = case.to_nchw("output", gradient)
     view.copy_(torch.randint(-128, 129, view.shape, generator=torch.Generator().manual_seed(0)) / 128)

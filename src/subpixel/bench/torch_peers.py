@@ -12,7 +12,7 @@ from subpixel.bench.runtimes import load
 
 
 def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """As autocast runs an operator that needs the precision."""
+    """Wrap ``function`` to compute in float32, as autocast does for an operator that needs it."""
 
     def widened(**arguments: object) -> Tensor:
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
@@ -57,7 +57,7 @@ def sample(input: Tensor, positions: Tensor, data_format: str) -> Tensor:
 
 @functools.lru_cache(1)
 def _pixels(size: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A layer keeps this between calls."""
+    """Return the (y, x) of every pixel. It is cached, as a layer would keep it between calls."""
     y, x = (torch.arange(n, dtype=dtype, device=device) for n in size)
     return torch.stack(torch.meshgrid(y, x, indexing="ij"), -1)
 
@@ -85,12 +85,12 @@ def splat(values: Tensor, positions: Tensor, size: tuple[int, int], data_format:
 
 
 def plain_convolution(input: Tensor, weight: Tensor, bias: Tensor, padding: int, data_format: str) -> Tensor:
-    """The floor of a deformable convolution."""
+    """Run the plain convolution whose time is the floor for a deformable one."""
     convolve = getattr(functional, f"conv{input.ndim - 2}d")
     return convolve(input, weight, bias, padding=padding, groups=input.shape[1] // weight.shape[1])
 
 
 def copying(size: int, device: torch.device) -> Callable[[], list[Tensor]]:
-    """The floor of the other operators: a copy of ``size`` bytes into memory that already exists."""
+    """Make a call that copies ``size`` bytes into existing memory: the floor for the other operators."""
     source, destination = torch.ones(2, size // 4, device=device)
     return lambda: [destination.copy_(source)]

@@ -62,7 +62,7 @@ def unpatch() -> None:
 
 
 def patch_report() -> Report:
-    """What :func:`patch` has done in this process. Print it, or read its fields.
+    """Return what :func:`patch` has done in this process. Print it, or read its fields.
 
     It covers the time from the patch until now, or until :func:`unpatch`.
 

@@ -31,7 +31,7 @@ class Pair:
 
 
 def stereo_pair() -> Pair:
-    """The motorcycle of the Middlebury 2014 stereo set, which scikit-image ships."""
+    """Return the motorcycle of the Middlebury 2014 stereo set, which scikit-image ships."""
     import skimage.data
 
     left, right, disparity = skimage.data.stereo_motorcycle()
@@ -45,7 +45,7 @@ def stereo_pair() -> Pair:
 
 
 def open_pair(target_path: Path, source_path: Path) -> Pair:
-    """Two image files of any size and colour mode. The second is stretched to the first one's shape."""
+    """Read two image files of any size and colour mode, and stretch the second to the first's shape."""
     target, source = _open(target_path), _open(source_path)
     size = _working_size(*target.shape[:2])
     if min(size) < MIN_SIDE:

@@ -78,7 +78,7 @@ class Aligner(nn.Module):
 
 
 def resized_flow(flow: Tensor, like: Tensor) -> Tensor:
-    """``flow`` at the resolution, and in the pixels, of the image ``like``."""
+    """Bring ``flow`` to the resolution, and into the pixels, of the image ``like``."""
     scale = flow.new_tensor([like.shape[2] / flow.shape[2], like.shape[3] / flow.shape[3]])
     return functional.interpolate(flow * scale.view(2, 1, 1), like.shape[2:], mode="bilinear")
 
@@ -92,7 +92,7 @@ def warp(image: Tensor, flow: Tensor, deform: Deform) -> Tensor:
 
 
 def image_pyramid(target: Tensor, source: Tensor) -> list[Tensor]:
-    """Both images, stacked, at the size of each level, coarsest first."""
+    """Stack both images, and return them at the size of each level, coarsest first."""
     pyramid = [torch.cat([target, source])]
     for _ in WIDTHS:
         size = [(length + 1) // 2 for length in pyramid[0].shape[2:]]
@@ -101,7 +101,7 @@ def image_pyramid(target: Tensor, source: Tensor) -> list[Tensor]:
 
 
 def alignment_loss(estimates: list[Estimate], pyramid: list[Tensor], deform: Deform) -> Tensor:
-    """The colour difference after warping plus the flow's roughness, averaged over the levels."""
+    """Return the colour difference after warping plus the flow's roughness, averaged over the levels."""
     terms = []
     for (flow, _), images in zip(estimates, pyramid, strict=True):
         target, source = images.chunk(2)

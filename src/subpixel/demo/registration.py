@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 
 
 def register(pair: Pair) -> tuple[Stage, Stage]:
-    """What the matrix achieves, and what the flow then does."""
+    """Register the pair, and return the stage after the matrix and the stage after the flow."""
     levels = [torch.from_numpy(np.stack([pair.target, pair.source])).permute(0, 3, 1, 2)]
     while min(levels[0].shape[2:]) >= 2 * COARSEST:
         half = [length // 2 for length in levels[0].shape[2:]]
@@ -58,7 +58,7 @@ def _fit_matrix(change: Tensor, images: Tensor) -> Tensor:
 
 
 def _fit_flow(coarse: Tensor, affine: Tensor, images: Tensor) -> Tensor:
-    """What to add to the matrix's flow, starting from the level before. Only that part has to be smooth."""
+    """Fit the flow to add to the matrix's, starting from the level before. Only that part must be smooth."""
     fixed, moving = images.chunk(2)
 
     def loss(rest: Tensor) -> Tensor:
@@ -82,12 +82,12 @@ def _descend(loss: Callable[[Tensor], Tensor], start: Tensor, rate: float) -> Te
 
 
 def _size(differences: Tensor) -> Tensor:
-    """The mean absolute value, rounded off near 0. Unlike a square, it tolerates occlusions and edges."""
+    """Average the absolute values, rounded off near 0. Unlike squares, they tolerate occlusions and edges."""
     return (differences.square() + 1e-4).sqrt().mean()
 
 
 def _matrix(change: Tensor, images: Tensor) -> Tensor:
-    """From output index to position. ``change`` acts on an image from −1 to 1, so it suits every level."""
+    """Return the matrix from output index to position. ``change`` is in units of −1 to 1, for every level."""
     half = torch.tensor(images.shape[2:]) / 2
     to_unit = torch.eye(3)
     to_unit[:2] = torch.cat([torch.diag(1 / half), (0.5 / half - 1)[:, None]], dim=1)

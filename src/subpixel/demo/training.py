@@ -59,7 +59,7 @@ class Trainer:
         return losses
 
     def step_seconds(self, contestants: dict[str, Deform], rounds: int = 3) -> dict[str, float]:
-        """The median time of a whole step with each function, taken in turn on a copy of the network."""
+        """Time a whole step with each function in turn, on a copy of the network. Return the medians."""
         spare = copy.deepcopy(self)
         times: dict[str, list[float]] = {name: [] for name in contestants}
         for _ in range(rounds):
@@ -78,7 +78,7 @@ class Trainer:
 
 
 def step_times(trainer: Trainer) -> str:
-    """A line that compares a step's time with torchvision's."""
+    """Return a line that compares a step's time with torchvision's."""
     try:
         from torchvision.ops import deform_conv2d as peer
     except (ImportError, OSError, RuntimeError) as error:  # the last two: built for another PyTorch

@@ -126,14 +126,14 @@ class Channel:
         return tensor
 
     def sum_rows(self, own: Rows, counts: list[int]) -> Rows:
-        """The sum of every rank's rows, in new memory. Each sends just its ``counts[rank]`` rows."""
+        """Return the sum of every rank's rows, in new memory. Each sends just its ``counts[rank]`` rows."""
         gathered = Rows(own.ids.new_empty(sum(counts)), self.scratch(sum(counts), own.values))
         self._gather(own, gathered, counts)
         total = summed(gathered, counts)
         return Rows(total.ids, total.values.clone()) if total.values is gathered.values else total
 
     def scratch(self, count: int, like: Tensor) -> Tensor:
-        """Room for ``count`` rows like those of ``like``, until the next call of this or of `sum_rows`."""
+        """Lend room for ``count`` rows like those of ``like``, until the next call of this or `sum_rows`."""
         shape = (count, *like.shape[1:])
         size = math.prod(shape) * like.itemsize
         if self._inbox.device != like.device or len(self._inbox) < size:
@@ -178,7 +178,7 @@ class Channel:
 
 @contextmanager
 def _patient_threads() -> Iterator[None]:
-    """On Linux, threads that start in here will not preempt others when they wake.
+    """Keep the threads that start in this block from preempting others when they wake, on Linux.
 
     Gloo's socket thread spins while a caller holds a connection's lock. If it has just taken that caller's
     core, it spins until the scheduler's next tick: milliseconds, for a message of microseconds.

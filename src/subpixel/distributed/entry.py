@@ -33,14 +33,14 @@ class Entry:
     optimizer: Optimizer | None = None
 
     def describe(self) -> str:
-        """All that ranks must have in common to take a step together."""
+        """Describe, as text, all that the ranks must have in common to take a step together."""
         text = f"{self.dtype} {tuple(self.data.shape)} on {self.data.device.type} after {self.rounds} rounds"
         if self.optimizer is None:
             return f"{text}, no optimizer"
         return f"{text}, {type(self.optimizer).__name__} by {'rows' if self._steps_by_rows() else 'tensor'}"
 
     def optimized_by(self, make: MakeOptimizer | None) -> "Entry":
-        """A copy with a new optimizer. Integers have no gradients, and take none."""
+        """Return a copy with a new optimizer. An entry of integers has no gradients, and stays as it is."""
         if make is None or not self.dtype.is_floating_point:
             return self
         parameter = torch.nn.Parameter(row_major(densify(self.data).to(sum_dtype(self.dtype))))
@@ -108,7 +108,7 @@ class Entry:
         return densify(total) if total.is_sparse else total
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot, of types that ``torch.load`` accepts by default."""
+        """Return a snapshot, of types that ``torch.load`` accepts by default."""
         return {
             "value": self.data.detach().clone(),
             "dtype": self.dtype,
@@ -121,7 +121,7 @@ class Entry:
     def from_saved(
         cls, name: str, saved: object, current: "Entry | None", make: MakeOptimizer | None
     ) -> "Entry":
-        """The entry that ``saved``, from `state_dict`, describes; ``current`` lends its device."""
+        """Return the entry that ``saved``, from `state_dict`, describes; ``current`` lends its device."""
         fields = ("value", "dtype", "rounds", "optimizer", "optimizer_state")
         if not isinstance(saved, dict) or set(saved) != set(fields) or saved["dtype"] not in checks.DTYPES:
             raise ValueError(f"{name} must be a dict with the fields {fields}, from KVStore.state_dict")
@@ -151,7 +151,7 @@ class Entry:
 
 
 def checksum(tensor: Tensor) -> int:
-    """A CRC over the bits of a dense or row-sparse tensor.
+    """Compute a CRC over the bits of a dense or row-sparse tensor.
 
     The bits are first laid out as a grid of 64-bit words and reduced to its row and column sums, which is
     several times faster and leaves little to fetch from a GPU. A difference hides only if it cancels along

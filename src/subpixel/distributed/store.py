@@ -24,7 +24,7 @@ MAX_TIMEOUT = 2_000_000  # seconds; the backends count milliseconds in 32 bits
 
 @contextmanager
 def _untracked() -> Iterator[None]:
-    """Without autograd, and without inference mode, whose tensors could not be updated later."""
+    """Turn off autograd, and inference mode too, whose tensors could not be updated later."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -115,7 +115,7 @@ class KVStore:
             self._finish_round(call, entry, total)
 
     def _sum_over_ranks(self, own: Rows | Tensor, counts: list[int], shape: torch.Size) -> Tensor:
-        """The round's sum, in new memory: row-sparse if every push was."""
+        """Return the round's sum, in new memory: row-sparse if every push was."""
         if isinstance(own, Rows):
             if DENSE not in counts:
                 return pack(*self._channel.sum_rows(own, counts), shape)
@@ -138,7 +138,7 @@ class KVStore:
             self._channel.agree(f"end of {call}")
 
     def pull(self, key: Key, out: Tensor | None = None) -> Tensor:
-        """A dense copy of the latest value, or ``out`` (dense, on any device) filled with it."""
+        """Return a dense copy of the latest value, or ``out`` (dense, on any device) filled with it."""
         key, entry = self._find(key)
         if out is not None:
             checks.destination(out, entry.data.shape, entry.dtype, f"key {key!r}", dense=True)
@@ -147,7 +147,7 @@ class KVStore:
             return value.to(entry.dtype, copy=value is entry.data) if out is None else out.copy_(value)
 
     def row_sparse_pull(self, key: Key, row_ids: Tensor | ArrayLike, out: Tensor | None = None) -> Tensor:
-        """A row-sparse tensor with just the rows ``row_ids`` of the value, or ``out`` made equal to it.
+        """Return just the rows ``row_ids`` of the value as a row-sparse tensor, or write them to ``out``.
 
         The ids may have any shape and order, repeat, or be empty. Floating-point ids are truncated.
         """
@@ -183,7 +183,7 @@ class KVStore:
         self._make = make
 
     def state_dict(self) -> dict[Key, dict[str, Any]]:
-        """A snapshot of every key's value (or master copy), optimizer state and count of rounds."""
+        """Return a snapshot of every key's value (or master copy), optimizer state and count of rounds."""
         return {key: entry.state_dict() for key, entry in self._entries.items()}
 
     def load_state_dict(self, state: dict[Key, dict[str, Any]]) -> None:
@@ -219,7 +219,7 @@ class KVStore:
 
 
 def _checked_key(key: object, entries: dict[Key, Entry]) -> Key:
-    """``key`` as a plain int or str, of the same kind as the keys of ``entries``."""
+    """Check that ``key`` is of the same kind as those of ``entries``, and return it as an int or str."""
     if isinstance(key, bool) or not isinstance(key, (str, numbers.Integral)):
         raise TypeError(f"key must be an integer or a string, got {key!r}")
     key = str(key) if isinstance(key, str) else int(key)
@@ -230,7 +230,7 @@ def _checked_key(key: object, entries: dict[Key, Entry]) -> Key:
 
 
 def _local_sum(key: Key, entry: Entry, value: Tensor | Sequence[Tensor]) -> Rows | Tensor:
-    """What this rank brings to a round, in the dtype of sums: rows, or a dense scratch tensor."""
+    """Sum what this rank pushes, in the dtype of sums, into rows or a dense scratch tensor."""
     values: list[Any] = list(value) if isinstance(value, (list, tuple)) else [value]
     if not values:
         raise ValueError("value is an empty list; to push nothing, push a row-sparse tensor with no rows")

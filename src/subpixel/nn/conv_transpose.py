@@ -88,7 +88,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
             )
 
     def forward(self, input: Tensor, output_size: IntOrPair | None = None) -> Tensor:
-        """``input`` may lack the batch axis. ``output_size`` may be the whole shape of the result."""
+        """Convolve ``input``, which may lack the batch axis. ``output_size`` may be the whole shape."""
         window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         result = _convolve(
             input, self.weight, self.bias, window, (output_size, self.output_size), self.data_format
@@ -96,7 +96,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         return result if self.activation is None else self.activation(result)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of format 2 may hold a dilation beside ``padding="same"``, which they never applied."""
+        """Unpickle. Format 2 may hold a dilation beside ``padding="same"``, which it never applied."""
         super().__setstate__(state | {"dilation": (1, 1)} if state["padding"] == "same" else state)
 
     def __prepare_scriptable__(self) -> nn.Module:

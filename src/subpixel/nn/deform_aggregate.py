@@ -227,7 +227,7 @@ class DCNv4(_Aggregation):
             parts.init_xavier(self.output_proj)
 
     def forward(self, input: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-        """``shape`` is the (H, W) of tokens; without it they must form a square."""
+        """Run on an image or on tokens. ``shape`` is the tokens' (H, W), which is a square by default."""
         image = _as_image(self._channels_last(input, (3, 4)), shape)
         value = image if self.without_pointwise else self.value_proj(image)
         if self.offset_mask_dw is not None:

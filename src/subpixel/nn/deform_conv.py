@@ -155,7 +155,7 @@ class _Pack(_Convolution):
         return found.movedim(1, self._rank + 1) if self.data_format == "NHWC" else found
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        """mmcv's old checkpoints hold the predictor of ``conv2`` as its sibling ``conv2_offset``.
+        """Load mmcv's old checkpoints too, where the predictor of ``conv2`` is its sibling ``conv2_offset``.
 
         PyTorch shows a module only the keys below its own name, and has listed those as unexpected. Their
         values are in the dicts of the ``load_state_dict`` that is calling.

@@ -1,4 +1,4 @@
-"""From a model's nodes to runnable ones, or to one error that lists all that is not supported."""
+"""Turns a model's nodes into runnable ones, or raises one error that lists all that is not supported."""
 
 import contextlib
 from collections import ChainMap, Counter
@@ -34,7 +34,7 @@ _HOLDERS: tuple[list[str], ...] = ([], ["sequence"], ["optional"], ["optional", 
 def check(
     model: onnx.ModelProto, outputs: list[str], path: Path | None
 ) -> tuple[list[Node], dict[str, TensorProto]]:
-    """The nodes that ``outputs`` need, in order, and the initializers of every graph.
+    """Return the nodes that ``outputs`` need, in order, and the initializers of every graph.
 
     A subgraph's tensor is renamed if its name is in use, so that a name means one tensor in the whole model.
     """
@@ -130,7 +130,7 @@ def _declared(tensor: onnx.TypeProto.Tensor) -> Declared:
 
 
 def _with_scan_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A loop of no trips takes its scan outputs from the body's types. Infer those if any is left out."""
+    """Infer any types of scan outputs that the model leaves out: a loop of no trips needs them."""
     for node in order.nested(model.graph.node):
         if node.op_type in ("Loop", "Scan"):
             first = max(len(node.input) - 1, 1) if node.op_type == "Loop" else 0
@@ -172,7 +172,7 @@ def _type_problems(graph: onnx.GraphProto, used: set[str]) -> Iterator[str]:
 def _parse(
     proto: onnx.NodeProto, schema: Schema, opset: int | None, ranks: Mapping[str, int], path: Path | None
 ) -> tuple[Node, list[str]]:
-    """A node, and what is unsupported about it."""
+    """Convert a node, and return it with a list of what is unsupported about it."""
     converter, faults, given = CONVERTERS[schema.operator], [], dict(schema.defaults)
     given.update((attribute.name, attribute) for attribute in proto.attribute)
     attributes = {}

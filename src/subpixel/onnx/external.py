@@ -10,7 +10,7 @@ _SHARED_BLOBS = ".huggingface-shared-blobs"  # marks the store that the reposito
 
 
 def read_external(proto: TensorProto, model: Path) -> np.ndarray:
-    """A tensor of the model at this path. No more is read than its shape holds, however long the file is."""
+    """Read a tensor from its file beside ``model``. No more is read than the tensor's shape holds."""
     entries = {entry.key: entry.value for entry in proto.external_data}
     dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
     size, offset = math.prod(proto.dims) * dtype.itemsize, int(entries.get("offset", 0))
@@ -25,7 +25,7 @@ def read_external(proto: TensorProto, model: Path) -> np.ndarray:
 
 
 def _located(location: str, model: Path) -> Path:
-    """ONNX Runtime's rule: the real file is in the model's folder, or in that of the model's real file."""
+    """Find a data file. As in ONNX Runtime, it must be in the folder of the model or of its real file."""
     if Path(location).anchor:
         raise ValueError(f"{location!r} is not a relative path")
     named = model.parent / location

@@ -19,12 +19,12 @@ Key = tuple[str, str, str]  # domain, name and overload
 
 
 def opset_of(owner: ModelProto | FunctionProto) -> int | None:
-    """The version of the standard operators."""
+    """Return the version of the standard operators that a model or function imports, if any."""
     return max((entry.version for entry in owner.opset_import if entry.domain in STANDARD), default=None)
 
 
 def inlined(original: ModelProto) -> ModelProto:
-    """A copy of the model, with the body of a function in place of each call."""
+    """Return a copy of the model, with the body of a function in place of each call."""
     model = copy.deepcopy(original)
     del model.functions[:]
     functions = {(f.domain, f.name, f.overload): f for f in original.functions}

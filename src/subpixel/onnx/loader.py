@@ -1,4 +1,4 @@
-"""Import: from an ONNX model to a trainable module."""
+"""Loads an ONNX model as a trainable PyTorch module."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -177,7 +177,7 @@ def _fold(
 
 
 def _is_whole_number(tensor: Tensor) -> bool:
-    """Such as the 3 and 6 of a hard swish, which some exporters write with an axis."""
+    """Whether it is one whole number, like a hard swish's 3 and 6, which some exporters give an axis."""
     return tensor.numel() == 1 and tensor.item() % 1 == 0
 
 

@@ -22,7 +22,7 @@ _DYNAMO_IR = 10  # the TorchScript exporter writes earlier versions of the forma
 
 
 def read_marks(model: ModelProto) -> dict[str, bool]:
-    """Whether a tensor of the main graph is a parameter, for those of which the file says so."""
+    """Map each tensor of the main graph that the file marks to whether it is a parameter."""
     graph = model.graph
     if updated := {binding.key for info in model.training_info for binding in info.update_binding}:
         return {name: name in updated for name in defined(graph)}
@@ -45,7 +45,7 @@ class Borrowing(NamedTuple):
 
 
 def borrowings(graph: GraphProto, marks: dict[str, bool]) -> Iterator[Borrowing]:
-    """The reads of parameters that the exported program did not make."""
+    """Yield the reads of parameters that the exported program did not make."""
     targets = {argument: target for argument, kind, target in _signature(graph) if kind == "PARAMETER"}
     sources, stored = _sources(graph), {tensor.name for tensor in graph.initializer}
     held = stored.union(*(sources.get(name, ()) for name in stored))
@@ -73,13 +73,13 @@ def _notes(owner: GraphProto | NodeProto | TensorProto | ValueInfoProto) -> dict
 
 
 def _noted(graph: GraphProto, key: str) -> dict[str, str]:
-    """The tensors that have a note under this key."""
+    """Map the name of each tensor that has metadata under ``key`` to that metadata."""
     notes = ((value.name, _notes(value)) for value in (*graph.initializer, *graph.input, *graph.value_info))
     return {name: entries[key] for name, entries in notes if key in entries}
 
 
 def _signature(graph: GraphProto) -> list[tuple[str, str, str]]:
-    """The argument, kind and name of each tensor that the program stored, even if the file no longer does."""
+    """List the argument, kind and name of each tensor that the exported program stored."""
     pattern = r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'"
     return re.findall(pattern, _notes(graph).get(_SIGNATURE, ""), re.MULTILINE)
 

@@ -37,7 +37,7 @@ class OnnxModule(nn.Module):
         additions: Mapping[str, str | None],
         holders: dict[str, list[str]],
     ) -> None:
-        """``weights`` train, and ``saved`` are in the ``state_dict``.
+        """Register the constants: ``weights`` as parameters, and ``saved`` in the ``state_dict``.
 
         Version 1 did not save the ``additions``. For each it read the named weight, or else the file's value.
         """
@@ -74,7 +74,7 @@ class OnnxModule(nn.Module):
         self.eval()
 
     def _claim(self, name: str, free: FreeNames) -> str:
-        """A free attribute name that resembles a tensor's."""
+        """Choose, record and return a free attribute name that resembles the tensor's name."""
         self._attributes[name] = free.like(identifier(name))
         return self._attributes[name]
 
@@ -87,7 +87,7 @@ class OnnxModule(nn.Module):
         missing: list[str],
         *rest: Any,
     ) -> None:
-        """A whole state of version 1 sets the additions to what the module that saved it computed with."""
+        """Load a state. For a whole one of version 1, give the additions the values that it ran with."""
         lacking: list[str] = []
         super()._load_from_state_dict(state, prefix, metadata, strict, lacking, *rest)
         if metadata.get("version", 1) > 1 or set(lacking) != {prefix + name for name in self._additions}:
@@ -113,7 +113,7 @@ class OnnxModule(nn.Module):
 
 
 def rename_ascii_keys(module: OnnxModule, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """A ``load_state_dict`` hook for keys that keep only ASCII. Pickled models refer to it by this name."""
+    """Rename a state's ASCII-only keys to today's. Pickled models refer to this hook by its name."""
     own = set(module._attributes.values())
     found = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
     if not all(key.isascii() for key in found):
@@ -130,7 +130,7 @@ def rename_ascii_keys(module: OnnxModule, state: dict[str, Tensor], prefix: str,
 def _in_order(
     names: tuple[str, ...], inputs: tuple[Value, ...], named: dict[str, Value]
 ) -> tuple[Value, ...]:
-    """The arguments of a call, in the order of ``names``."""
+    """Return the arguments of a call, in the order of ``names``."""
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
         raise TypeError(f"the model takes the inputs {names}, got a mapping: pass it as model(**inputs)")
     rest = names[len(inputs) :]

@@ -1,4 +1,4 @@
-"""From the names of tensors to the names of a module's attributes."""
+"""Turns the names of tensors into names for a module's attributes."""
 
 import re
 import unicodedata
@@ -23,7 +23,7 @@ class FreeNames:
 
 
 def identifier(name: str) -> str:
-    """``name`` as Python source can spell it, with the letters and digits of every script."""
+    """Turn ``name`` into a Python identifier, keeping the letters and digits of every script."""
     if name.isascii():
         return name if name.isidentifier() else ascii_identifier(name)
     normal = unicodedata.normalize("NFKC", name)  # as Python's parser does
@@ -32,5 +32,5 @@ def identifier(name: str) -> str:
 
 
 def ascii_identifier(name: str) -> str:
-    """``name`` with only ASCII kept, which is how a ``state_dict`` of format 1 spells every name."""
+    """Turn ``name`` into an ASCII identifier, as a ``state_dict`` of format 1 spells every name."""
     return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)

@@ -28,12 +28,12 @@ class Node:
         return {key: value for key, value in self.attributes.items() if isinstance(value, Graph)}
 
     def reads(self) -> list[str]:
-        """The inputs that are given, and what the subgraphs capture."""
+        """Return the inputs that are given, and what the subgraphs capture."""
         captures = (name for graph in self.graphs.values() for name in graph.captures)
         return [*filter(None, self.inputs), *captures]
 
     def roles(self) -> Iterator[tuple[int, str, Role]]:
-        """The slot, name and role of each input that is given."""
+        """Yield the slot, name and role of each input that is given."""
         converter = CONVERTERS[self.operator]
         return ((slot, name, converter.role(slot)) for slot, name in enumerate(self.inputs) if name)
 

@@ -10,7 +10,7 @@ TOO_DEEP = f"the model nests subgraphs more than {MAX_DEPTH} deep"
 
 
 def in_order(nodes: Sequence[NodeProto], given: Collection[str]) -> list[NodeProto]:
-    """Each node after those that it reads. A node moves only if it must, and cycles come last."""
+    """Sort each node after those that it reads. A node moves only if it must, and cycles come last."""
     unmade = {name for node in nodes for name in node.output}.difference(given)
     waiting, lacks, ordered = defaultdict(list), [], []
     for index, node in enumerate(nodes):
@@ -30,7 +30,7 @@ def in_order(nodes: Sequence[NodeProto], given: Collection[str]) -> list[NodePro
 
 
 def needed(nodes: Sequence[NodeProto], outputs: Collection[str]) -> list[NodeProto]:
-    """Those of the ordered ``nodes`` that ``outputs`` depend on."""
+    """Return those of the ordered ``nodes`` that ``outputs`` depend on."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.output):
@@ -40,7 +40,7 @@ def needed(nodes: Sequence[NodeProto], outputs: Collection[str]) -> list[NodePro
 
 
 def reads(node: NodeProto) -> Iterator[str]:
-    """A node's inputs, and what its subgraphs read from outside themselves."""
+    """Yield a node's inputs, and what its subgraphs read from outside themselves."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
         own = set(defined(graph))
@@ -49,19 +49,19 @@ def reads(node: NodeProto) -> Iterator[str]:
 
 
 def given_to(graph: GraphProto) -> list[str]:
-    """The names that a graph has before any node runs."""
+    """Return the names that a graph has before any node runs."""
     stored = [*(t.name for t in graph.initializer), *(t.values.name for t in graph.sparse_initializer)]
     return [*inputs_of(graph), *stored]
 
 
 def inputs_of(graph: GraphProto) -> list[str]:
-    """The inputs that have no stored value."""
+    """Return the inputs that have no stored value."""
     stored = {tensor.name for tensor in graph.initializer}
     return [value.name for value in graph.input if value.name not in stored]
 
 
 def defined(graph: GraphProto) -> list[str]:
-    """All of a graph's own names."""
+    """Return every name that a graph defines: its inputs, stored tensors and the outputs of its nodes."""
     return [*given_to(graph), *(name for node in graph.node for name in node.output if name)]
 
 
@@ -70,7 +70,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def nested(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[NodeProto]:
-    """The nodes, and all those inside them."""
+    """Yield the nodes, and those of their subgraphs at any depth."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):

@@ -1,4 +1,4 @@
-"""From a model's tensors and attributes to PyTorch's and Python's values."""
+"""Reads a model's tensors and attributes as PyTorch's and Python's values."""
 
 from pathlib import Path
 from typing import Any
@@ -39,14 +39,14 @@ _TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
 
 def type_name(code: int) -> str:
-    """ONNX's name of an element type, for a message that it is not supported."""
+    """Return ONNX's name of an element type, for a message that it is not supported."""
     if code == TensorProto.FLOAT8E8M0 and E8M0 is None:
         return "FLOAT8E8M0, which needs PyTorch 2.7"
     return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
 
 
 def unwrapped(declared: onnx.TypeProto) -> tuple[list[str], onnx.TypeProto]:
-    """What holds a type, such as ``["optional", "sequence"]``, and the type inside."""
+    """Split a type into its containers, such as ``["optional", "sequence"]``, and the type inside."""
     holders = []
     while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
         holders.append(kind.removesuffix("_type"))
@@ -55,7 +55,7 @@ def unwrapped(declared: onnx.TypeProto) -> tuple[list[str], onnx.TypeProto]:
 
 
 def read_tensor(proto: TensorProto, path: Path | None) -> torch.Tensor:
-    """A stored tensor. External data needs the ``path`` of the model."""
+    """Read a stored tensor. External data needs the ``path`` of the model."""
     external = proto.data_location == TensorProto.EXTERNAL
     if external and path is None:
         raise ValueError(f"tensor {proto.name!r} is in external data: load the model by its path")
@@ -69,7 +69,7 @@ def read_tensor(proto: TensorProto, path: Path | None) -> torch.Tensor:
 
 
 def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
-    """An attribute as a number, a string, a list or a tensor."""
+    """Read an attribute as a number, a string, a list or a tensor."""
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
@@ -77,7 +77,7 @@ def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
-    """A copy of an array. It goes by way of bytes, as PyTorch does not know NumPy's narrow floats."""
+    """Copy an array to a tensor. It goes by way of bytes, as PyTorch does not know NumPy's narrow floats."""
     if array.dtype not in _TORCH_DTYPES:
         raise TypeError(f"PyTorch has no element type for {array.dtype}")
     dtype = _TORCH_DTYPES[array.dtype]
@@ -89,7 +89,7 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """The inverse of :func:`from_numpy`, and a copy too."""
+    """Copy a tensor to an array, by way of bytes as in :func:`from_numpy`."""
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     raw = dense.view(-1).view(torch.uint8).numpy() if dense.numel() else np.empty(0, np.uint8)
     return raw.view(_NUMPY_DTYPES[tensor.dtype]).reshape(tensor.shape)

@@ -32,7 +32,7 @@ class Schema(NamedTuple):
 
 
 def schema_of(node: NodeProto, opset: int | None) -> Schema | None:
-    """None if the operator is not supported, in this version of the standard."""
+    """Return the schema of a node's operator, or None if that is not supported at this opset."""
     if node.domain in STANDARD and not node.op_type.startswith("MMCV"):  # early mmcv gave no domain
         return _standard(node.op_type, opset)
     # These two write many of the same operators, each under its own name.
@@ -66,7 +66,7 @@ def _standard(operator: str, opset: int | None) -> Schema | None:
 
 
 def _from_signature(operator: str, converter: Converter) -> Schema:
-    """The defaults stay with the function."""
+    """Derive a schema from a converter's signature. It lists no defaults, since the function has them."""
     parameters = converter.parameters.values()
     attributes = [p for p in parameters if p.kind == p.KEYWORD_ONLY and p.name not in CONTEXT]
     inputs = [p for p in parameters if p.kind != p.KEYWORD_ONLY]

@@ -42,7 +42,7 @@ Held = Value | Sizes  # a value as the running graph holds it
 
 
 def as_tensor(value: Held, device: torch.device) -> Any:
-    """A value as operators and callers take it."""
+    """Turn :class:`Sizes` into a tensor on ``device``, and return any other value as it is."""
     return value.tensor(device) if isinstance(value, Sizes) else value
 
 
@@ -58,7 +58,7 @@ def slices(
     axes: Sequence[int] | None = None,
     steps: Sequence[int] | None = None,
 ) -> Iterator[tuple[int, slice]]:
-    """The axes of a Slice node, each with its Python slice."""
+    """Yield the axes of a Slice node, each with its Python slice."""
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
         start, end, step = (max(-_FAR, min(n, _FAR)) if isinstance(n, int) else n for n in bounds)
@@ -116,7 +116,7 @@ _TESTS: dict[str, Callable[..., np.ndarray]] = {
 
 
 def _condition(operator: str, inputs: Sequence[Sizes]) -> Sizes | None:
-    """What an If or a Loop asks about sizes. One that is dynamic is left to tensors, so that it stays so."""
+    """Evaluate a test on fixed sizes. Return None for a dynamic size, which must stay so in a tensor."""
     if not all(x.array.size == 1 and isinstance(x.array.item(), int) for x in inputs):
         return None
     outcome = _TESTS[operator](*(x.array.astype(np.int64) for x in inputs))
@@ -124,7 +124,7 @@ def _condition(operator: str, inputs: Sequence[Sizes]) -> Sizes | None:
 
 
 def compute(operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Sizes | None:
-    """A node's result, if its inputs are all :class:`Sizes` and a rule here gives it exactly."""
+    """Compute a node in Python if its inputs are :class:`Sizes` and a rule is exact. Else return None."""
     if not inputs or not isinstance(inputs[0], Sizes):
         return None
     if not all(x is None or isinstance(x, Sizes) for x in inputs):

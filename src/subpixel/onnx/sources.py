@@ -1,4 +1,4 @@
-"""From a path or bytes to a model, or to an error that says what was given instead."""
+"""Reads a model from a path or bytes, or raises an error that says what was given instead."""
 
 import errno
 import os
@@ -31,7 +31,7 @@ _LOOKALIKES = {
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """The model with its local functions inlined, and its path, from which external data is found."""
+    """Return the model with its local functions inlined, and its path, which locates external data."""
     path, label, content = None, "the model", None
     if isinstance(source, (str, os.PathLike)):
         label = os.fsdecode(source)

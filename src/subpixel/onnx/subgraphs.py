@@ -23,7 +23,7 @@ def _wiring(node: Node) -> _Wiring:
 
 
 def misfits(node: Node, outputs: int) -> Iterator[str]:
-    """Where a node of this many outputs, omitted ones too, contradicts its subgraphs."""
+    """Describe each way in which a node contradicts its subgraphs. ``outputs`` counts omitted ones too."""
     fed, carried, own_inputs, own_outputs = _wiring(node)
     if "" in fed or (node.operator == "If" and not node.inputs[0]):
         yield "omits an input that is required"
@@ -44,7 +44,7 @@ def misfits(node: Node, outputs: int) -> Iterator[str]:
 
 
 def walk(nodes: list[Node]) -> Iterator[Node]:
-    """The nodes, and all those inside them."""
+    """Yield the nodes, and those of their subgraphs at any depth."""
     for node in nodes:
         yield node
         for graph in node.graphs.values():
@@ -52,7 +52,7 @@ def walk(nodes: list[Node]) -> Iterator[Node]:
 
 
 def linked(nodes: list[Node]) -> Iterator[Node]:
-    """The flow of data as one graph, with an Identity for each way into, around and out of a subgraph."""
+    """Flatten the subgraphs into one data flow, with an Identity for each way into, around and out of one."""
 
     def links(sources: list[str], targets: list[str]) -> Iterator[Node]:
         return (Node("Identity", b, [a], [b], {}) for a, b in zip(sources, targets, strict=False) if b)

@@ -26,7 +26,7 @@ _SELECTING = (*_REARRANGING, "Clip", "Concat", "Expand", "Gather", "Slice", "Spl
 
 
 def differentiable(nodes: list[Node], outputs: list[str], *roles: Role) -> set[str]:
-    """The tensors that a gradient of the outputs can reach, through inputs of these roles."""
+    """Return the tensors that a gradient of the outputs can reach, through inputs of these roles."""
     sources: defaultdict[str, list[str]] = defaultdict(list)
     for node in nodes:
         if node.operator != "Cast" or DTYPES[node.attributes["to"]].is_floating_point:
@@ -36,7 +36,7 @@ def differentiable(nodes: list[Node], outputs: list[str], *roles: Role) -> set[s
 
 
 def is_weight_like(tensor: Tensor) -> bool:
-    """Unless it is marked, a scalar is part of a formula, and an infinity part of a mask."""
+    """Whether an unmarked tensor may be a weight: scalars belong to formulas, and infinities to masks."""
     return _has_gradient(tensor) and tensor.ndim > 0 and bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
@@ -51,7 +51,7 @@ def trainable_among(
     weights: set[str],
     marks: Mapping[str, bool],
 ) -> dict[str, Tensor]:
-    """The constants that may be learned: weights, marked ones, slopes, and sources of a setting."""
+    """Return the constants that may be learned: weights, marked ones, slopes, and sources of a setting."""
     direct = differentiable(nodes, outputs, Role.DATA)
     reached = differentiable(nodes, outputs, Role.DATA, Role.SETTING)
     slopes = {node.inputs[1] for node in nodes if node.operator == "PRelu"}
@@ -62,7 +62,7 @@ def trainable_among(
 
 
 def _reached(starts: Collection[str], steps: Mapping[str, list[str]]) -> set[str]:
-    """All that ``steps`` lead to. In a loop they go round."""
+    """Return the names that ``steps`` lead to from ``starts``, those included. The steps may form cycles."""
     reached, pending = set(starts), list(starts)
     while pending:
         new = set(steps.get(pending.pop(), ())) - reached
@@ -90,7 +90,7 @@ class _Form(enum.Enum):
 
 
 def of_layers(nodes: list[Node], inputs: Collection[str], weights: Mapping[str, Tensor]) -> set[str]:
-    """Those of ``weights`` that a layer reads, as they are or through nodes that read no input."""
+    """Return those of ``weights`` that a layer reads, as they are or through nodes that read no input."""
     flow = _Flow(nodes, inputs)
     forms: defaultdict[str, set[_Form]] = defaultdict(set)
     for node in nodes:
@@ -105,7 +105,7 @@ def of_layers(nodes: list[Node], inputs: Collection[str], weights: Mapping[str, 
 
 
 class _Flow:
-    """What each tensor is, as far as telling the layers needs it. Ask about the nodes in order."""
+    """Traces where each tensor comes from, to recognise the layers. Ask it about the nodes in order."""
 
     def __init__(self, nodes: list[Node], inputs: Collection[str]) -> None:
         results: defaultdict[str, list[str]] = defaultdict(list)
@@ -135,7 +135,7 @@ class _Flow:
         }
 
     def places(self, node: Node) -> Iterator[tuple[str, _Form]]:
-        """The inputs of ``node`` that are a layer's weight, if they are stored in the right form."""
+        """Yield the inputs of ``node`` that are a layer's weight, if they are stored in the right form."""
         operator, inputs = node.operator, node.inputs
         if operator in _AFFINE:
             weight, bias = _AFFINE[operator]
@@ -180,6 +180,6 @@ class _Flow:
         return quotient is not None and self._made_by(quotient.inputs[-1], "Sqrt") is not None
 
     def _made_by(self, name: str, *operators: str) -> Node | None:
-        """The node that computes a varying tensor, if it is one of ``operators``."""
+        """Return the node that computes a varying tensor, if it is one of ``operators``."""
         node = self._makers.get(name)
         return node if node and node.operator in operators and name in self.varying else None

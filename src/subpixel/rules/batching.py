@@ -7,7 +7,7 @@ from subpixel.rules.hessian import RuleOps, Slots
 
 
 def item_axes(step: Step, point: Slots, dims: Sequence[int | None] | None = None) -> list[int | None]:
-    """Each slot's axis of items, or None if they all share it. ``dims`` are mapped axes to disregard."""
+    """Return each slot's axis of items, or None for a shared slot. The mapped axes ``dims`` do not count."""
     operator, dims = step.operator, dims or [None] * len(point)
     ranks = [
         item is not None and len(item.shape) - (dim is not None)
@@ -23,7 +23,7 @@ def item_axes(step: Step, point: Slots, dims: Sequence[int | None] | None = None
 def folded(
     ops: RuleOps, step: Step, point: Slots, dims: Sequence[int | None], size: int
 ) -> tuple[list[Array], list[int | None]] | None:
-    """The mapped results and their mapped axes; or None, if each item needs a call of its own."""
+    """Run a mapped step as one call. Return its results and their mapped axes, or None if that cannot be."""
     xp, axes = ops.xp, item_axes(step, point, dims)
     if size == 0 or any(
         axis is None and (dim is not None or want)

@@ -15,14 +15,14 @@ POSITION, MASK = 2, 3  # in a point: (g, image, positions, mask, ...)
 
 
 class Bilinear(Rule):
-    """For positions whose components, one for each spatial axis, alternate along the channels."""
+    """The rule of an operator whose positions alternate along the channels, one for each spatial axis."""
 
     def components(self, positions: Array) -> list[Array]:
         rank = positions.ndim - 2
         return [positions[:, axis::rank] for axis in range(rank)]
 
     def joined(self, parts: Sequence[Array]) -> Array:
-        """The inverse of :meth:`components`."""
+        """Interleave the components along the channels again, undoing :meth:`components`."""
         batch, channels, *size = parts[0].shape
         return self.xp.reshape(self.xp.stack(parts, axis=2), (batch, len(parts) * channels, *size))
 

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 
 
 class RuleOps(NamedTuple):
-    """What a rule needs of a framework."""
+    """The operations that a derivative rule needs of a framework."""
 
     xp: Any  # its array API namespace
     run: Callable[[Step, Slots], list[Array]]  # differentiably, if the framework differentiates
@@ -30,7 +30,7 @@ class RuleOps(NamedTuple):
 
 
 class Rule:
-    """For an operator that is linear in each operand. Results may be wider than the slots that they serve."""
+    """The rule of an operator that is linear in each operand. Results may be wider than their slots."""
 
     known: tuple[object, ...] = ()  # the reference's `constants`, if the caller has them
 
@@ -42,7 +42,7 @@ class Rule:
         return [1 + index for index in self.operator.having(*roles)]
 
     def linear_options(self) -> NamedTuple:
-        """The options, without any that add a constant to the result."""
+        """Return the options, without any that add a constant to the result."""
         return self.step.options
 
     def vjp(self, point: Slots, cotangents: Slots, wanted: Flags) -> list[Array]:
@@ -52,7 +52,7 @@ class Rule:
         return self.product(point, tangents, self.step.wanted)
 
     def product(self, point: Slots, tangents: Slots, wanted: Flags) -> list[Array]:
-        """The gradient of S's derivative along ``tangents``."""
+        """Return the gradient of S's derivative along ``tangents``."""
         tangents = list(tangents)
         if not self.step.is_forward and sum(tangent is not None for tangent in tangents) > 1:
             # The terms may cancel, so none is rounded to 16 bits before they are added.
@@ -75,11 +75,11 @@ class Rule:
         return found
 
     def along_positions(self, point: Slots, tangents: list[Array], wanted: Flags) -> list[Slots]:
-        """The terms for the positions' tangents. Other tangents that they cover are set to None."""
+        """Return the terms for the positions' tangents. Set other tangents that they cover to None."""
         return []
 
     def gradient(self, point: Slots, wanted: Flags) -> list[Array]:
-        """The gradient of S without its biases."""
+        """Return the gradient of S without its biases."""
         for slot in self.biases:
             point = put(point, slot, None)
         solved = tuple([want and slot - 1 in self.operator.solved for slot, want in enumerate(wanted)])
@@ -95,7 +95,7 @@ class Rule:
         return self.ops.run(step, put(point, 0, None))[0]
 
     def by_reference(self, point: Slots, transforms: ModuleType) -> list[Array]:
-        """The step from the operator's reference, and a framework's ``jvp`` and ``vjp``."""
+        """Compute the step with the operator's reference, and the ``jvp`` and ``vjp`` of ``transforms``."""
         reference, grad = self.operator.module("reference").forward, point[0]
         point = [self.zeros(item.shape, grad) if isinstance(item, Like) else item for item in point]
         slots = [slot for slot in range(1, len(point)) if self.step.wanted[slot]]
@@ -112,7 +112,7 @@ class Rule:
         return [grads[slots.index(slot)] if slot in slots else None for slot in range(len(point))]
 
     def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Jvp) -> Array:
-        """The result at a point that may hold a jet, from a function that takes none."""
+        """Evaluate ``function``, which takes no jet, at a point that may hold one."""
         return function(point)
 
     def zeros(self, shape: Sequence[int], like: Array) -> Array:
@@ -123,7 +123,7 @@ class Rule:
         return self.wide(item) if is_float else item
 
     def wide(self, array: Array) -> Array:
-        """``array`` in at least float32."""
+        """Cast a 16-bit array to float32, and return a wider one as it is."""
         return array if array.dtype.itemsize >= 4 else self.xp.astype(array, self.xp.float32)
 
 
@@ -132,6 +132,6 @@ def put(items: Sequence[Item], index: int, item: Item) -> tuple[Item, ...]:
 
 
 def total(terms: Slots) -> Array | None:
-    """The sum of the terms that are not None."""
+    """Return the sum of the terms that are not None."""
     present = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None

@@ -12,7 +12,7 @@ Operation = Callable[[Tensor, Tensor], Tensor]
 
 
 def add(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """``a + b`` for dense or row-sparse tensors of one shape, dtype and device.
+    """Return ``a + b`` for dense or row-sparse tensors of one shape, dtype and device.
 
     The result is row-sparse, on the rows of either, if both are; otherwise it is dense. ``out`` is filled
     and returned, and may be an operand. If it is the dense one, only the other's rows are touched.
@@ -24,7 +24,7 @@ def add(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def subtract(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """``a - b``, with the rules of `add`. A dense ``b`` changes sign, so all of it is touched.
+    """Return ``a - b``, with the rules of `add`. A dense ``b`` changes sign, so all of it is touched.
 
     >>> sp.sparse.subtract(torch.ones(3), sp.sparse.row_sparse([1], [5.0], [3]))
     tensor([ 1., -4.,  1.])
@@ -33,7 +33,7 @@ def subtract(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """``a * b`` for dense or row-sparse tensors of one shape, dtype and device.
+    """Return ``a * b`` for dense or row-sparse tensors of one shape, dtype and device.
 
     The result is row-sparse if either is, on the rows that every sparse operand stores. Other rows are
     never read, so they are zero even against an infinity. ``out`` is filled and returned; it may be
@@ -53,7 +53,7 @@ def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _combine(operation: Operation, a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
-    """Add or subtract."""
+    """Apply ``torch.add`` or ``torch.sub`` to any mix of dense and row-sparse operands."""
     _check(a, b, out, sparse_if=all)
     held = [stored(operand).ids for operand in (a, b) if operand.is_sparse]
     if not held:

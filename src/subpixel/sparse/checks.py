@@ -60,7 +60,7 @@ def in_range(name: str, ids: Tensor, rows: int) -> None:
 
 
 def numbers(name: str, value: object) -> Tensor:
-    """A dense tensor as it is; an array or nested lists as a tensor, losing no precision."""
+    """Return a dense tensor as it is, and an array or nested lists as a tensor of the same precision."""
     if not isinstance(value, Tensor):
         if _hides_values(value):
             raise TypeError(

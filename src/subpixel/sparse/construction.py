@@ -13,7 +13,7 @@ from subpixel.sparse.rows import Rows, pack, summed
 
 
 def row_sparse(indices: Tensor | ArrayLike, values: Tensor | ArrayLike, shape: Sequence[int]) -> Tensor:
-    """The tensor of ``shape`` that has ``values[i]`` in row ``indices[i]`` and zeros elsewhere.
+    """Return the tensor of ``shape`` that has ``values[i]`` in row ``indices[i]`` and zeros elsewhere.
 
     Args:
         indices: (r,) integers in [0, shape[0]), in any order; r may be 0. Repeated rows are summed,

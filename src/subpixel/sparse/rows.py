@@ -19,12 +19,12 @@ class Rows(NamedTuple):
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which values of ``dtype`` are summed."""
+    """Return the dtype in which values of ``dtype`` are summed."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def row_major(tensor: Tensor) -> Tensor:
-    """``tensor.contiguous()``, with the usual strides on axes of size 1 too.
+    """Return ``tensor.contiguous()``, with the usual strides on axes of size 1 too.
 
     ``contiguous`` leaves those as they are. But PyTorch's sparse kernels take the values' first stride for
     the length of a row, and with any other they skip elements or write out of bounds.
@@ -34,7 +34,7 @@ def row_major(tensor: Tensor) -> Tensor:
 
 
 def stored(sparse: Tensor) -> Rows:
-    """The rows as ``sparse`` holds them, perhaps unsorted and repeated: no copy and no gradient."""
+    """Return the rows as ``sparse`` holds them, perhaps unsorted and repeated: no copy and no gradient."""
     ids = sparse._indices().reshape(-1)
     return Rows(ids, sparse._values().reshape(len(ids), *sparse.shape[1:]))
 
@@ -59,17 +59,17 @@ def summed(rows: Rows, runs: Sequence[int] = ()) -> Rows:
 
 
 def pack(ids: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """The row-sparse tensor with ``values`` in the rows ``ids``. It may share their memory."""
+    """Return the row-sparse tensor with ``values`` in the rows ``ids``. It may share their memory."""
     return _Pack.apply(ids, values, tuple(shape))
 
 
 def take(tensor: Tensor, ids: Tensor) -> Tensor:
-    """A dense copy of the rows ``ids`` of a dense or row-sparse tensor."""
+    """Return a dense copy of the rows ``ids`` of a dense or row-sparse tensor."""
     return _Take.apply(tensor, ids) if tensor.is_sparse else tensor.index_select(0, ids)
 
 
 def densify(tensor: Tensor) -> Tensor:
-    """A dense copy of a dense or row-sparse tensor."""
+    """Return a dense copy of a dense or row-sparse tensor."""
     if not tensor.is_sparse:
         return tensor.clone()
     ids = stored(tensor).ids.unique()
@@ -103,7 +103,7 @@ class _Pack(torch.autograd.Function):
 
 
 def _scattered(coo: Tensor) -> Tensor:
-    """``coo.to_dense()``, even if its values are not `row_major`."""
+    """Return ``coo.to_dense()``, correctly even if its values are not `row_major`."""
     values = coo.values()
     if coo.sparse_dim() == 0:
         return values.sum(0)

@@ -67,19 +67,19 @@ def element(name: str, index: tuple[int, ...]) -> str:
 
 
 def magnitude(tensors: Iterable[Tensor]) -> float:
-    """The largest finite absolute value."""
+    """Return the largest finite absolute value."""
     sizes = (x.detach().cpu().double().abs().nan_to_num(0, 0) for x in tensors if x.numel())
     return max((float(size.max()) for size in sizes), default=0.0)
 
 
 def scale_of(expected: Tensor, beside: float) -> float:
-    """The size of a float64 result; that of those ``beside`` it, if it is only rounding noise."""
+    """Return the largest value of a float64 result, or ``beside`` if it is only rounding noise."""
     own = magnitude([expected])
     return own if own > 1e-12 * beside else beside
 
 
 def precision(dtype: torch.dtype, scale: float) -> Tolerance:
-    """The default tolerance for a result of this dtype whose largest value is ``scale``."""
+    """Return the default tolerance for a result of this dtype whose largest value is ``scale``."""
     info = torch.finfo(dtype)
     relative = ROUNDINGS[dtype] * info.eps
     return Tolerance(relative * min(max(scale, info.smallest_normal), info.max), relative)

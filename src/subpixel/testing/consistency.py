@@ -1,4 +1,4 @@
-"""``check_consistency``."""
+"""Compares a function's outputs and gradients over dtypes, devices, backends and layouts."""
 
 import contextlib
 import dataclasses
@@ -108,7 +108,7 @@ def check_consistency(
 
 
 def own_backend(device: torch.device) -> str:
-    """The backend that subpixel has for a device."""
+    """Return the backend that subpixel has for a device."""
     if device.type == "cuda" and triton_support.why_not(device, forced=False) is None:
         return "triton"
     return "cpu" if device.type == "cpu" else "reference"
@@ -138,7 +138,7 @@ def _variants(
 
 @at_full_precision
 def _evaluate(subject: Subject, variant: _Variant, rounding: torch.dtype) -> tuple[Tensors, Tensors]:
-    """The outputs and the gradients."""
+    """Run one variant, and return its outputs and its gradients."""
     arrange = functools.partial(_arranged, layout=variant.layout)
     subject = dataclasses.replace(subject.to(variant.device, variant.dtype), copy=arrange)
     name = cast(settings.Backend, variant.backend)
@@ -190,7 +190,7 @@ def _judge(
 
 
 def _arranged(x: Tensor, layout: str) -> Tensor:
-    """A copy of ``x`` in this layout."""
+    """Return a copy of ``x`` in this layout."""
     if layout == "channels_last" and x.ndim in (4, 5):
         return _arranged(x.movedim(1, -1), "contiguous").movedim(-1, 1)
     if layout == "strided" and x.is_floating_point():

@@ -1,4 +1,4 @@
-"""``check_gradients``."""
+"""Checks a function's derivatives of any order against finite differences and forward mode."""
 
 import dataclasses
 import math
@@ -92,7 +92,7 @@ def check_derivatives(
     *,
     needs_forward_mode: bool = False,
 ) -> None:
-    """`check_gradients` on checked arguments. It can insist on forward mode, at every order."""
+    """Do the work of `check_gradients` on checked arguments. It can insist on forward mode."""
     native = has_float64(given.device)
     subject = given.to(given.device if native else torch.device("cpu"), torch.float64)
 
@@ -115,7 +115,7 @@ def check_derivatives(
 
 
 def _ordinal(subject: Subject) -> str:
-    """The derivative that differentiating ``subject`` gives."""
+    """Name, for a message, the derivative that differentiating ``subject`` gives."""
     names = {0: "first derivative", 1: "second derivative", 2: "third derivative"}
     return f"{names.get(subject.order, 'derivative')} (order {subject.order + 1})"
 
@@ -142,7 +142,7 @@ def _finite_results(subject: Subject) -> Tensors:
 
 
 def _check_differences(subject: Subject, step: float, tolerance: Tolerance) -> None:
-    """PyTorch's checker on a projection; where that disagrees, the entries themselves."""
+    """Run PyTorch's checker on a random projection and, if that fails, find the entry at fault."""
     leaves = subject.leaves(subject.variables)
     centre = floats(subject(leaves))
     weights = {name: probe(x, len(leaves) + n) for n, (name, x) in enumerate(centre.items())}
@@ -194,7 +194,7 @@ def _describe(subject: Subject, fault: jacobian.Fault, method: str) -> str:
 
 
 def _missing(subject: Subject, result: Tensor) -> str:
-    """The reason, if autograd cannot differentiate ``result``."""
+    """Explain why autograd cannot differentiate ``result``, or return "" if it can."""
     reason = f"\nThe function has no {_ordinal(subject)}: "
     if not result.requires_grad:
         return reason + "that result is computed outside autograd."
@@ -209,7 +209,7 @@ def _missing(subject: Subject, result: Tensor) -> str:
 
 
 def _kink(subject: Subject, fault: jacobian.Fault, step: float) -> str:
-    """The reason, if the differences disagree among themselves by as much as with autograd."""
+    """Explain a fault as a kink if the differences disagree as much among themselves; else return ""."""
     direction = jacobian.one_hot(subject.values[fault.argument], fault.position)
     left, right, wide = (
         float(
@@ -229,7 +229,7 @@ def _kink(subject: Subject, fault: jacobian.Fault, step: float) -> str:
 
 
 def _check_requests(subject: Subject, tolerance: Tolerance) -> None:
-    """A gradient must not depend on which others are asked for."""
+    """Check that no gradient depends on which others are asked for."""
 
     def gradients(names: tuple[str, ...]) -> Tensors:
         leaves = subject.leaves(names)

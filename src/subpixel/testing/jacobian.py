@@ -29,7 +29,7 @@ class Fault(NamedTuple):
 
 
 def quotients(subject: Subject, low: float, high: float) -> Slopes:
-    """Finite differences between two steps."""
+    """Make a function that takes finite differences between the steps ``low`` and ``high``."""
 
     def along(name: str, direction: Tensor) -> Tensors:
         before, after = (floats(subject({name: subject.values[name] + t * direction})) for t in (low, high))
@@ -39,7 +39,7 @@ def quotients(subject: Subject, low: float, high: float) -> Slopes:
 
 
 def tangents(subject: Subject, name: str, direction: Tensor) -> dict[str, Tensor | None]:
-    """Forward mode, with None for a result that carries no tangent."""
+    """Differentiate along ``direction`` in forward mode. A result that carries no tangent gets None."""
     with forward_ad.dual_level():
         # A backward pass differentiates for its arguments, and must not detach the dual to do so.
         primal = subject.values[name].clone().requires_grad_(subject.order > 0)
@@ -52,7 +52,7 @@ def one_hot(like: Tensor, position: int) -> Tensor:
 
 
 def find_fault(subject: Subject, slopes: Slopes, tolerance: Tolerance) -> Fault | None:
-    """The worst entry of the first block where reverse mode and ``slopes`` disagree."""
+    """Return the worst entry of the first block where reverse mode and ``slopes`` disagree."""
     leaves = subject.leaves(subject.variables)
     results = floats(subject(leaves))
     directions = {name: probe(leaf, n) for n, (name, leaf) in enumerate(leaves.items())}
@@ -115,7 +115,7 @@ def _part(tensor: Tensor, span: range) -> Tensor:
 
 
 def _only(tensor: Tensor, span: range) -> Tensor:
-    """``tensor`` with zeros outside a span of its flattened elements."""
+    """Copy ``tensor`` with zeros outside a span of its flattened elements."""
     kept = tensor.new_zeros(tensor.numel())
     kept[span.start : span.stop] = _part(tensor, span)
     return kept.view(tensor.shape)

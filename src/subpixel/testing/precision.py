@@ -57,7 +57,7 @@ def at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """For the releases that have only the older switches."""
+    """Turn TF32 off in the releases of PyTorch that have only the older switches."""
     cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
     with ExitStack() as undo:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
@@ -112,7 +112,7 @@ def _ieee(older_cudnn: bool) -> Iterator[None]:
 
 
 def _switches(**public: _Switch) -> list[_Switch]:
-    """The switches named ``backend`` or ``backend_operator``.
+    """Return the switches named ``backend`` or ``backend_operator``.
 
     The public ones are second best: oneDNN's writes to its parent, and PyTorch's test utilities lock some.
     """

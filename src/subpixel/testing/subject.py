@@ -42,7 +42,7 @@ class Subject:
         return dataclasses.replace(self, values={name: moved(x) for name, x in self.values.items()})
 
     def derived(self) -> "Subject":
-        """The backward pass: from these values and seeded incoming gradients to the gradients."""
+        """Return the backward pass as a subject, whose values include seeded incoming gradients."""
         outputs = floats(self())
         keys = {name: _unused(f"incoming gradient of {name}", self.values) for name in outputs}
 
@@ -99,7 +99,7 @@ def floats(tensors: Tensors) -> Tensors:
 
 
 def pull_back(results: Tensors, incoming: Tensors, leaves: Tensors, create_graph: bool = False) -> Tensors:
-    """The gradient of each leaf; zeros where autograd finds no path."""
+    """Return the gradient of each leaf; zeros where autograd finds no path."""
     linked = [name for name in incoming if results[name].requires_grad]
     found: Sequence[Tensor | None] = [None] * len(leaves)
     if linked and leaves:
@@ -118,7 +118,7 @@ def pull_back(results: Tensors, incoming: Tensors, leaves: Tensors, create_graph
 
 
 def probe(like: Tensor, seed: int) -> Tensor:
-    """Seeded values of either sign and of size 0.5 to 1, so that no element goes unseen."""
+    """Draw seeded values of either sign and of size 0.5 to 1, so that no element goes unseen."""
     uniform = torch.rand(
         like.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
     )
@@ -130,7 +130,7 @@ def _unused(name: str, taken: Tensors) -> str:
 
 
 def _named(fn: Callable[..., object], inputs: Tensor | Sequence[object]) -> dict[str, object]:
-    """Positional arguments under the names that ``fn`` gives them, where it does."""
+    """Name the positional arguments as the signature of ``fn`` does, or else by their index."""
     names: list[str] = []
     with contextlib.suppress(TypeError, ValueError):  # built-in functions have no signature
         declared = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn).parameters
@@ -140,7 +140,7 @@ def _named(fn: Callable[..., object], inputs: Tensor | Sequence[object]) -> dict
 
 
 def _mapped(tree: object, path: str, change: Callable[[str, Tensor], Tensor]) -> object:
-    """Nested lists, tuples and dicts with each tensor replaced."""
+    """Copy nested lists, tuples and dicts, with each tensor replaced by ``change(path, tensor)``."""
     if isinstance(tree, Tensor):
         return change(path, tree)
     if isinstance(tree, Mapping):

@@ -71,7 +71,7 @@ def _target(name: str) -> Target:
 
 
 def _key(name: str) -> str:
-    """The stand-in's key in ``sys.modules``. That of a common name differs, which leaves it to others."""
+    """Return a stand-in's key in ``sys.modules``. A common name gets a suffix, to stay free for others."""
     return f"{name} for subpixel" if _target(name).importer_words and "." not in name else name
 
 

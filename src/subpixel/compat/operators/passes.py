@@ -94,7 +94,7 @@ def with_signature(function: Function, name: str, parameters: Sequence[inspect.P
 def recomputed(
     function: Function, grad: Tensor, *arguments: object, wanted: Sequence[int] = (0,)
 ) -> list[Tensor]:
-    """Like :func:`backward`, for a function of several operators, whose forward pass has to run again."""
+    """Return gradients as :func:`backward` does, for a function whose forward pass has to run again."""
     check.float_arrays({"input": arguments[0], "grad_output": grad})
     with torch.inference_mode(False), torch.enable_grad():
         leaves = _leaves(arguments, wanted)

@@ -107,7 +107,7 @@ def _runs_now() -> bool:
 
 @jax.jit
 def _probe() -> Array:
-    """This is traced in a function that is being compiled, but not under ``grad`` or ``vmap`` alone."""
+    """Return a tracer inside a function that is being compiled, but not under ``grad`` or ``vmap`` alone."""
     return jnp.zeros(())
 
 

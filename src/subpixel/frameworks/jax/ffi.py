@@ -34,7 +34,7 @@ def takes(dtype: np.dtype) -> bool:
 
 
 def call(step: Step, nhwc: bool, point: Slots, results: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
-    """The wanted results. With ``nhwc``, images cross channels-last, so that XLA need not copy them."""
+    """Run a step as a custom call. With ``nhwc``, images cross channels-last, which saves XLA a copy."""
     operands = (Operand("result", image=True), *step.operator.operands)
     point = point[: 2 + len(OPERATORS[step.operator.name].operands)]  # the rest is for the reference
     given = [slot for slot, item in enumerate(point) if item is not None and not isinstance(item, Like)]
@@ -105,7 +105,7 @@ _PART_SIZES = ctypes.sizeof(_Buffers), ctypes.sizeof(_Attributes)
 
 @ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))
 def _handler(pointer: "ctypes._Pointer[ctypes.Structure]") -> int | None:
-    """Returns nothing, or an error of XLA's. It runs on one of XLA's threads."""
+    """Run one call, on a thread of XLA's. Return None, or the address of an XLA error if it fails."""
     frame = pointer.contents
     try:
         sizes = frame.struct_size, frame.arguments.struct_size, frame.attributes.struct_size

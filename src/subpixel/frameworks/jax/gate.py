@@ -44,7 +44,7 @@ _REFUSE, _SKIP = 1, 2
 
 
 def before(handler: Any, error: ctypes.Structure, api: int, create_error: int, devices: int) -> int:
-    """The address of a function that calls ``handler`` until the process ends, and then returns ``error``.
+    """Return the address of a function that calls ``handler`` until exit, and then returns ``error``.
 
     ``api`` and ``create_error`` are the offsets of those fields in XLA's call frame and in its API. With
     several ``devices`` a late call is skipped instead: one that failed would leave the others waiting for it.
@@ -63,7 +63,7 @@ def before(handler: Any, error: ctypes.Structure, api: int, create_error: int, d
 
 
 class _Closer:
-    """``atexit`` lets go of its arguments once all its functions have run, and those may still compute."""
+    """Closes the gate when ``atexit`` frees it, which is after the exit functions, as those may compute."""
 
     def __init__(self, engine: Any, state: int) -> None:
         self._inside, self._closed = (

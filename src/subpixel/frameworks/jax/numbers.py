@@ -33,7 +33,7 @@ class Placeholder:
 
 
 def separated(call: Call, for_reference: bool) -> Call:
-    """The same call with its floats in operands, if it has any."""
+    """Move the floats of a call's options into operands. A call without any is returned as it is."""
     operator, values = call.operator, list[float]()
 
     def held(name: str, value: object) -> object:
@@ -75,7 +75,7 @@ def _for_reference(call: Call) -> tuple[list[Array], _Layout]:
 
 
 def restored(operator: Operator, fields: Sequence[object], words: bytes) -> NamedTuple:
-    """The options, from their fields as JSON gives them back: a placeholder is ``{"index": ...}``."""
+    """Rebuild the options from their JSON fields, reading each ``{"index": ...}`` from ``words``."""
     values = np.frombuffer(words, np.float64).tolist()
 
     def value(field: object) -> object:
@@ -90,7 +90,7 @@ _placeholder = functools.cache(Placeholder)
 
 
 def _shapes(call: Call) -> list[Any]:
-    """The arrays' shapes, with the first as the backends take it."""
+    """Return the arrays' shapes, the first with a batch axis and its channels second."""
     first, *others = shapes_of(call.arrays)
     shape: Any = (1, *first) if call.unbatched else first  # type: ignore[misc]
     return [(shape[0], shape[-1], *shape[1:-1]) if call.nhwc else shape, *others]

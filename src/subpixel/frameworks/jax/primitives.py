@@ -78,7 +78,7 @@ def _picked(flags: Flags, items: Slots) -> list[Array]:
 
 
 def _spread(flags: Flags, items: Sequence[Array]) -> list[Array]:
-    """The inverse of :func:`_picked`."""
+    """Put the items back where the flags are set, with None elsewhere. This undoes :func:`_picked`."""
     left = iter(items)
     return [next(left) if flag else None for flag in flags]
 
@@ -96,7 +96,7 @@ def _abstract(*avals: jax.core.ShapedArray, site: Site) -> list[jax.core.ShapedA
 
 
 def _expanded(*arrays: Array, site: Site) -> list[Array]:
-    """A tangent, as steps."""
+    """Compute the tangent primitive from ordinary steps, with the operator's forward-mode rule."""
     found = site.rule().jvp(site.point(arrays), _spread(site.moving, arrays[sum(site.given) :]))
     return [
         jnp.zeros_like(arrays[0], result.dtype, result.shape)
@@ -121,7 +121,7 @@ def _step_jvp(arrays: Sequence[Array], tangents: Sequence[Tangent], *, site: Sit
 
 
 def _pulled_back(site: Site, point: Slots, cotangents: Sequence[Tangent], linear: Slots) -> list[Array]:
-    """The cotangent for each slot of ``linear`` that is being transposed."""
+    """Return the cotangent for each slot of ``linear`` that is being transposed."""
     given = _spread(site.step.wanted, [None if type(part) is ad.Zero else part for part in cotangents])
     wanted = [ad.is_undefined_primal(item) for item in linear]
     found = site.rule().vjp(point, given, wanted)
@@ -138,7 +138,7 @@ def _tangent_transpose(cotangents: Sequence[Tangent], *arrays: Array, site: Site
 
 
 def _step_transpose(cotangents: Sequence[Tangent], *arrays: Array, site: Site) -> list[Array]:
-    """A step is linear in some of its arrays, and the derivative for one does not read it."""
+    """Transpose a step in its linear arrays. Zeros stand in for those, as no derivative reads them."""
     known = [ad.zeros_like_aval(array.aval) if ad.is_undefined_primal(array) else array for array in arrays]
     return _picked(site.given, _pulled_back(site, site.point(known), cotangents, _spread(site.given, arrays)))
 

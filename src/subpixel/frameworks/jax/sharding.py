@@ -25,13 +25,13 @@ def needs_devices(primitive: Primitive) -> None:
 
 
 def like(aval: jax.core.ShapedArray, result: jax.ShapeDtypeStruct) -> jax.core.ShapedArray:
-    """The type of ``result``, on the mesh of ``aval`` and varying over the same manual axes."""
+    """Return the type of ``result``, on the mesh of ``aval`` and varying over the same manual axes."""
     whole = NamedSharding(aval.sharding.mesh, PartitionSpec(*[None] * result.ndim))
     return aval.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
 
 
 def equally_varying(arrays: Slots) -> list[Array]:
-    """Under ``shard_map``, a shared weight must be marked as varying, so that its gradient is summed."""
+    """Mark all arrays as varying alike, so that ``shard_map`` sums a shared weight's gradient."""
     axes = {index: releases.varying(array) for index, array in enumerate(arrays) if array is not None}
     every = frozenset().union(*axes.values())
     marked = list(arrays)
@@ -42,7 +42,7 @@ def equally_varying(arrays: Slots) -> list[Array]:
 
 
 def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Array:
-    """``compute(*operands)``. Where their types say how they are sharded, so does the result's."""
+    """Call ``compute(*operands)``, on each device's own items if their types say how they are sharded."""
     types = [None if array is None else jax.typeof(array) for array in operands]
     mesh = next((kind.sharding.mesh for kind in types if kind and kind.sharding.mesh.explicit_axes), None)
     if mesh is None:
@@ -62,7 +62,7 @@ def by_items(compute: Callable[..., Array], step: Step, operands: Slots) -> Arra
 def partitioned(
     kernel: Callable[[Slots], list[Array]], step: Step, point: Slots, module: ModuleContext
 ) -> list[Array]:
-    """``kernel(point)``, in a form that the compiler can split if it is the one that shards the arrays."""
+    """Call ``kernel(point)`` in a form that the compiler can split, if it shards the arrays itself."""
     axes = _split_axes(step, point)
     if len(getattr(module.axis_context, "device_assignment", None) or ()) < 2 or axes[0] is None:
         return kernel(point)
@@ -115,7 +115,7 @@ def partitioned(
 
 
 def _split_axes(step: Step, point: Slots) -> list[int | None]:
-    """Each slot's axis of items. An operand with just one shares it."""
+    """Return each slot's axis of items, or None for an operand whose one item all devices share."""
     return [
         None if slot and item is not None and axis is not None and item.shape[axis] == 1 else axis
         for slot, (item, axis) in enumerate(zip(point, item_axes(step, point), strict=True))
@@ -123,7 +123,7 @@ def _split_axes(step: Step, point: Slots) -> list[int | None]:
 
 
 def _split_over(shardings: Sequence[object], axes: Sequence[int | None]) -> MeshAxes:
-    """The mesh axes over which the first array that has its items split has them."""
+    """Find the first array whose items are split over devices, and return the mesh axes of that split."""
     for sharding, axis in zip(shardings, axes, strict=True):
         spec = tuple(getattr(sharding, "spec", ()))
         if axis is not None and axis < len(spec) and spec[axis] is not None:

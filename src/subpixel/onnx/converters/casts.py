@@ -12,7 +12,7 @@ RoundMode = Literal["up", "down", "nearest"]
 
 
 def unknown_type(attribute: str) -> Objection:
-    """Objects to an attribute that names an element type which PyTorch lacks."""
+    """Make an objection to nodes whose ``attribute`` names an element type that PyTorch lacks."""
 
     def objection(node: NodeFacts) -> str | None:
         code = node.get(attribute)

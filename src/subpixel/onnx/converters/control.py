@@ -28,7 +28,7 @@ class Body:
 
 
 def _single(value: Held, what: str) -> Any:
-    """The one number in a condition or a count."""
+    """Return the one number in a condition or a count."""
     if not isinstance(value, (Sizes, Tensor)):
         raise TypeError(f"the {what} must be a tensor, got {type(value).__name__}")
     if isinstance(value, Tensor) and torch.jit.is_tracing():
@@ -52,7 +52,7 @@ def if_(condition: Passed, *, then_branch: Body, else_branch: Body) -> tuple[Hel
 def loop(
     count: Passed, condition: Passed, *carried: Passed, body: Body, steady: bool, device: torch.device
 ) -> tuple[Held, ...]:
-    """``steady`` says that the body's condition is the same on every trip."""
+    """Run a Loop node. ``steady`` says that the body's condition is the same on every trip."""
     count = Sizes.of(_UNBOUNDED) if count is None else count
     condition = Sizes.of(True, torch.bool) if condition is None else condition
     limit, scanned = _single(count, "trip count"), body.declared[1 + len(carried) :]
@@ -74,7 +74,7 @@ def loop(
 
 
 def _stacked(trips: Sequence[Sequence[Held]], declared: list[Declared], device: torch.device) -> list[Tensor]:
-    """The scan outputs, with the trips along a new first axis."""
+    """Stack each scan output over the trips, along a new first axis."""
     if trips:
         return [torch.stack([as_tensor(x, device) for x in column]) for column in zip(*trips, strict=True)]
     if any(dtype is None for dtype, _ in declared):
@@ -138,7 +138,7 @@ def _scan_batch(
     body: Body,
     device: torch.device,
 ) -> tuple[Tensor, ...]:
-    """Scan 8, where every tensor has a batch axis in front. Zeros follow an item that is shorter."""
+    """Run Scan of opset 8, whose tensors have a batch axis in front. Shorter items are padded with zeros."""
     batch, longest = scanned[0].shape[:2]
     counts = [longest] * batch if lengths is None else lengths.tolist()
     if not counts or not all(0 < count <= longest for count in counts):

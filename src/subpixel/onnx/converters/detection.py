@@ -37,7 +37,7 @@ def non_max_suppression(
 
 
 def _ranked(scores: Tensor, threshold: float | None) -> Iterator[tuple[int, int, Tensor]]:
-    """Each image and class of (N, classes, K) scores, with the boxes above the threshold, best first."""
+    """Yield each image and class of (N, classes, K) scores, and its boxes above the threshold, best first."""
     for image, classes in enumerate(scores.detach().cpu()):
         for label, score in enumerate(classes):
             order = score.argsort(descending=True, stable=True)
@@ -91,7 +91,7 @@ def _check_shared(boxes: Tensor, scores: Tensor, columns: int) -> None:
 
 
 def _rotated(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
-    """These nodes keep a box whose overlap equals the threshold, which mmcv drops on the CPU."""
+    """Run rotated NMS that keeps a box whose overlap equals the threshold, which mmcv drops on the CPU."""
     above = torch.tensor(threshold, dtype=torch.float32).nextafter(torch.tensor(2.0, dtype=torch.float32))
     return nms_rotated(boxes.float(), scores, above.item())
 
@@ -111,7 +111,7 @@ def rotated(boxes: Fixed, scores: Fixed, *, iou_threshold: float, score_threshol
 
 @converts("mmdeploy.NMSMatch")
 def match(boxes: Fixed, scores: Fixed, iou_threshold: float, score_threshold: float) -> Tensor:
-    """A row for each dropped box: its image, its class, the kept box that drops it, and itself."""
+    """Return a row for each dropped box: its image, its class, the kept box that drops it, and itself."""
     refuse_tracing("NMSMatch")
     _check_shared(boxes, scores, 4)
     rows: list[tuple[int, ...]] = []
@@ -138,7 +138,7 @@ def _batched(columns: int, keep: Callable[[Tensor, Tensor, float], Tensor]) -> C
         clip_boxes: Literal[0, 1] = 1,
         return_index: Literal[0, 1] = 0,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each image's ``keep_topk`` best boxes with their scores, labels and indices. 0 and −1 fill up."""
+        """Return each image's best boxes with their scores, labels and indices, padded with 0 and −1."""
         refuse_tracing("A batched NMS")
         shapes = [(*scores.shape[:2], count, columns) for count in (1, num_classes)]
         if scores.shape[2:] != (num_classes,) or boxes.shape not in shapes:

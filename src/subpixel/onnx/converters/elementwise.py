@@ -88,7 +88,7 @@ def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
         return torch.where(wide < -lambd, wide + bias, torch.where(wide > lambd, wide - bias, 0)).to(x.dtype)
 
     def moved(step: float) -> Tensor:
-        """The truncated sum, in which every bit of ``x`` counts."""
+        """Add ``step`` to the integers and truncate, without a float that would lose their bits."""
         return x.long() + math.floor(step) + ((wide + step < 0) & (step % 1 != 0))
 
     return torch.where(wide < -lambd, moved(bias), torch.where(wide > lambd, moved(-bias), 0)).to(x.dtype)

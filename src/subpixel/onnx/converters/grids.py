@@ -41,7 +41,7 @@ def _read(x: Tensor, grid: Tensor, options: tuple[Mode, PaddingMode, bool]) -> T
 
 @in_float32
 def _by_slices(x: Tensor, grid: Tensor, options: tuple[Mode, PaddingMode, bool]) -> Tensor:
-    """Past three axes, the first joins the channels. Reading an identity matrix gives its weights."""
+    """Sample more than three axes: the first joins the channels, and an identity matrix gives its weights."""
     points = grid.flatten(1, -2)
     inner = points[..., :-1][(slice(None), *[None] * (x.ndim - 4))]
     slices = _read(x.flatten(1, 2), inner, options).flatten(2).unflatten(1, x.shape[1:3])
@@ -68,7 +68,7 @@ def crop_and_resize(
     extrapolation_value: float = 0.0,
     mode: Literal["bilinear", "nearest"] = "bilinear",
 ) -> Tensor:
-    """A box is (y1, x1, y2, x2), with 0 and 1 at the centres of the first and the last pixel."""
+    """Crop and resize (y1, x1, y2, x2) boxes, where 0 and 1 are the centres of the outer pixels."""
     refuse_tracing("CropAndResize")
     if x.ndim != 4 or images.ndim != 1 or rois.shape != (len(images), 4):
         shapes = [tuple(tensor.shape) for tensor in (x, rois, images)]
@@ -90,7 +90,7 @@ def crop_and_resize(
 
 
 def _spaced(sides: Tensor, count: int, length: int) -> Tensor:
-    """Positions in pixels, a row for each box. The last is its end itself, which rounding might pass."""
+    """Space ``count`` pixel positions along each box. The last is its end, which rounding might pass."""
     start, end = sides.split(1, 1)
     if count == 1:
         return (start + end) / 2 * (length - 1)

@@ -57,7 +57,7 @@ def _scaled_product(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: 
 
 
 def _times(factor: float, x: Tensor) -> Tensor:
-    """Integers stay exact for a whole factor."""
+    """Multiply ``x`` by a factor. Integers stay exact if the factor is whole."""
     if factor == 1:
         return x
     return int(factor) * x if factor % 1 == 0 and not x.is_floating_point() else factor * real(x)
@@ -114,7 +114,7 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> 
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """``x`` in a type at least as precise as float32, and as the one that the node asks to compute in."""
+    """Cast ``x`` to a type at least as precise as float32 and as the node's ``stash_type``."""
     x = real(x)
     return x.to(torch.promote_types(x.dtype, DTYPES[stash_type]))
 

@@ -33,7 +33,7 @@ def _pair(value: int | Ints) -> Ints:
 
 
 def _whole(name: str, number: float) -> int:
-    """An integer that mmcv writes as a float."""
+    """Convert an attribute that mmcv writes as a float to the integer that it stands for."""
     if number % 1:
         raise ValueError(f"{name} must be a whole number, got {number}")
     return int(number)
@@ -291,7 +291,7 @@ def gather_top(x: Tensor, indices: Fixed) -> Tensor:
 
 @converts("mmdeploy.GridPriorsTRT")
 def grid_priors(anchors: Tensor, rows: Fixed, columns: Fixed, *, stride_h: int, stride_w: int) -> Tensor:
-    """The anchors of each cell, row by row. Only the lengths of ``rows`` and ``columns`` count."""
+    """Return the anchors of each cell, row by row. Only the lengths of ``rows`` and ``columns`` count."""
     y, x = (torch.arange(cells.shape[0], device=anchors.device) for cells in (rows, columns))
     shifts = torch.stack(torch.meshgrid(x * stride_w, y * stride_h, indexing="xy") * 2, 2)
     return (shifts[:, :, None].to(anchors.dtype) + anchors).flatten(0, 2)
@@ -299,5 +299,5 @@ def grid_priors(anchors: Tensor, rows: Fixed, columns: Fixed, *, stride_h: int, 
 
 @converts("mmdeploy.TRTInstanceNormalization")
 def group_norm_core(x: Tensor, scale: Fixed, bias: Fixed, *, epsilon: float = 1e-5) -> Tensor:
-    """The middle of a group normalisation, whose learned scale and bias follow it."""
+    """Normalise as the middle of a group normalisation, whose learned scale and bias follow it."""
     return instance_norm(x, scale, bias, epsilon=epsilon)

@@ -38,7 +38,7 @@ def _extreme(largest: bool) -> Reduce:
 
 
 def bounds(dtype: torch.dtype) -> tuple[float, float]:
-    """The lowest and the highest value of a type."""
+    """Return the lowest and the highest value of a type."""
     if dtype == torch.bool:
         return False, True
     if dtype.is_floating_point:
@@ -63,14 +63,14 @@ def _mean(x: Tensor, axes: Ints, keep: bool) -> Tensor:
 
 
 def norm(x: Tensor, p: int, axes: Ints, keep: bool) -> Tensor:
-    """PyTorch's own norm adds one term after another, which costs a long axis several digits."""
+    """Take the p-norm. A long axis is summed apart, since PyTorch's own norm would lose several digits."""
     if not is_known(math.prod([x.shape[axis] for axis in axes]) > _LONG):
         return torch.linalg.vector_norm(x, p, axes, keep)
     return root((x.abs() ** p).sum(axes, keep), p)
 
 
 def root(sums: Tensor, p: int) -> Tensor:
-    """It has no slope at 0, and gets a gradient of 0 there."""
+    """Take the p-th root, with a gradient of 0 at 0, where the root has no slope."""
     return torch.where(sums == 0, 0, torch.where(sums == 0, 1, sums) ** (1 / p))
 
 
@@ -115,7 +115,7 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """PyTorch's rounds the logarithm of a probability near 1 to 0. Taking the 1 out of the sum keeps it."""
+    """Take the log-softmax with ``log1p``, since PyTorch's rounds that of a probability near 1 to 0."""
     if is_exporting() or x.numel() == 0:
         return x.log_softmax(axis)
     largest, winner = x.detach().max(axis, keepdim=True)
@@ -125,7 +125,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    """Along any axis but the last, PyTorch adds one term after another, which costs a long one its digits."""
+    """Take the softmax. A long axis is moved last, since PyTorch sums the others inaccurately."""
     if is_known(x.shape[axis] > _LONG):
         return x.movedim(axis, -1).softmax(-1).movedim(-1, axis)
     return x.softmax(axis)

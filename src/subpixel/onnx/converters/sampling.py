@@ -29,7 +29,7 @@ Coordinates = Literal[
 
 
 def _resized(x: Tensor, **options: Any) -> Tensor:
-    """Our operator, on every type."""
+    """Call :func:`subpixel.resize` on a tensor of any element type."""
 
     def function(values: Tensor) -> Tensor:
         return resize(values, data_format="NCHW", **options)
@@ -39,7 +39,7 @@ def _resized(x: Tensor, **options: Any) -> Tensor:
 
 @converts("Upsample")
 def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -> Tensor:
-    """Also Resize 10. The standard gives these no coordinate rule, so this is ONNX Runtime's."""
+    """Run Upsample, or Resize of opset 10. The standard gives no coordinate rule; this is ONNX Runtime's."""
     if len(scales) != x.ndim:
         raise ValueError(f"scales must have one entry for each of the {x.ndim} axes, got {scales}")
     rule: dict[str, object] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
@@ -123,12 +123,12 @@ def roi_align_node(
 def pool_boxes(
     x: Tensor, boxes: Tensor, size: tuple[int, int], scale: float, ratio: int, aligned: int, mode: Mode
 ) -> Tensor:
-    """RoI Align of rows that start with an image's index."""
+    """Run RoI Align on (K, 5) boxes, each of which starts with its image's index."""
     return roi_align(x, boxes, size, scale, ratio, bool(aligned), mode=mode, data_format="NCHW")
 
 
 def _one_row_high(window: Window) -> Window:
-    """A 1-D window as a 2-D one."""
+    """Turn a 1-D window into a 2-D one that is one row high."""
     return Window(*([first, *rest] for first, rest in zip((1, 1, 1, 0, 0), window, strict=True)))
 
 
@@ -218,7 +218,7 @@ def conv_transpose_with_pads(
 
 
 def _transpose(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
-    """A transposed convolution in which a negative high padding extends the result."""
+    """Run a transposed convolution in which a negative high padding extends the result."""
     strides, dilations = window.strides, window.dilations
     if x.ndim != 4 or not all(
         is_known(-end < stride) for end, stride in zip(window.ends, strides, strict=True)

@@ -17,7 +17,7 @@ def _listed(sequence: object) -> list[Tensor]:
 
 
 def _place(position: int | None, sequence: object, past_end: bool = False) -> int:
-    """A position counted from the front. Without one, the last."""
+    """Check a position in a sequence, and count it from the front. None means the last."""
     length = len(_listed(sequence))
     last = length - 1 + past_end
     position = last if position is None else scalar(position)

@@ -95,14 +95,14 @@ def _role(annotation: object) -> Role:
 
 
 def scalar(value: Any) -> Any:
-    """A number that a model gives either as a scalar or as a vector of one."""
+    """Return a number that a model gives either as a scalar or as a vector of one."""
     if isinstance(value, list):
         (value,) = value
     return value
 
 
 def axis_index(axis: int, rank: int) -> int:
-    """An axis counted from the front."""
+    """Check an axis, which may be negative, and return its index from the front."""
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for {rank} axes")
     return axis % rank

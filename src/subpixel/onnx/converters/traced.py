@@ -24,7 +24,7 @@ def is_symbolic(number: object) -> bool:
 
 
 def refuse_tracing(operator: str) -> None:
-    """For an operator whose steps depend on its boxes. A trace would keep the example's for every input."""
+    """Raise under a trace, which would fix an operator's data-dependent steps at the example's."""
     if torch.jit.is_tracing() or releases.is_exporting():
         raise NotImplementedError(f"{operator} cannot be traced or exported again")
 
@@ -43,7 +43,7 @@ def _spelled(numbers: float | list[float], **options: Any) -> Tensor:
 
 
 def _replaced(value: object, replace: Callable[[Traced], Traced]) -> Any:
-    """``value`` with something else for each tensor and symbolic size in it."""
+    """Copy a nested value, with ``replace`` applied to each tensor and symbolic size in it."""
     if isinstance(value, dict):
         return {name: _replaced(entry, replace) for name, entry in value.items()}
     if isinstance(value, list):
@@ -54,7 +54,7 @@ def _replaced(value: object, replace: Callable[[Traced], Traced]) -> Any:
 
 
 def _lifted(captured: dict[str, Held]) -> tuple[tuple[Traced, ...], Restore]:
-    """The traced values in ``captured``, and a function that puts others in their places."""
+    """Return the traced values in ``captured``, and a function that puts others in their places."""
     releases.require("2.14", "exporting an If or a Loop that depends on an input")
     operands: dict[int, Traced] = {}
     _replaced(captured, lambda value: operands.setdefault(id(value), value))
@@ -69,7 +69,7 @@ def _lifted(captured: dict[str, Held]) -> tuple[tuple[Traced, ...], Restore]:
 
 
 def _fresh(values: Sequence[Held], device: torch.device) -> tuple[Tensor, ...]:
-    """Copies, as these operators let no result share memory."""
+    """Copy the values into new tensors, since no result of ``cond`` or ``while_loop`` may share memory."""
     tensors = [as_tensor(value, device) for value in values]
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise NotImplementedError("a sequence or optional that depends on a condition cannot be exported")
@@ -92,7 +92,7 @@ def branch(condition: Tensor, runs: Sequence[Run], captured: dict[str, Held]) ->
 def repeat(
     counters: Sequence[Held], state: Sequence[Held], run: Run, captured: dict[str, Held], device: torch.device
 ) -> tuple[Tensor, ...]:
-    """The rest of a loop. ``counters`` are the trip count, the next trip's number and the condition."""
+    """Export the remaining trips of a loop. ``counters`` are the trip count, next number and condition."""
     operands, restore = _lifted(captured)
     limit, *carried = _fresh([*counters, *state], device)
 

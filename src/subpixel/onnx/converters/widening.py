@@ -13,7 +13,7 @@ _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def real(x: Tensor) -> Tensor:
-    """``x`` in a type in which sums neither overflow early nor truncate."""
+    """Cast floats to at least float32 and integers to float64, so that sums neither overflow nor truncate."""
     return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.double()
 
 
@@ -34,7 +34,7 @@ def in_float32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def signed(value: Tensor, wrap: bool = False) -> Tensor:
-    """As int64, a tensor of an unsigned type in which PyTorch stores but does not compute."""
+    """Cast to int64 a tensor of an unsigned type that PyTorch stores but cannot compute in."""
     if not isinstance(value, Tensor) or value.dtype not in _WIDE_UNSIGNED:
         return value
     wide = value.to(torch.int64)
@@ -89,7 +89,7 @@ def blend(function: Callable[[Tensor], Tensor], x: Tensor, truncate: bool = Fals
 
 
 def _blend_halves(function: Callable[[Tensor], Tensor], x: Tensor, truncate: bool) -> Tensor:
-    """No float holds 64 bits, so the high and the low 32 are averaged apart."""
+    """Average 64-bit integers as their high and low 32 bits apart, since no float holds them whole."""
     unit, bits = 2**32, x.to(torch.int64)
     high = torch.div(bits, unit, rounding_mode="trunc") if x.dtype.is_signed else (bits >> 32) & (unit - 1)
     low = _snapped(function((bits - high * unit).double()))
@@ -103,13 +103,13 @@ def _blend_halves(function: Callable[[Tensor], Tensor], x: Tensor, truncate: boo
 
 
 def _snapped(x: Tensor) -> Tensor:
-    """A whole number or a half where only the rounding of the weights keeps a float64 from one."""
+    """Round to the nearest half where a float64 misses it only by the rounding of the weights."""
     near = (2 * x).round() / 2
     return torch.where((x - near).abs() <= 2**-46 * near.abs().clamp(min=1), near, x)
 
 
 def within(number: Any, dtype: torch.dtype) -> Any:
-    """A float32 attribute that is beyond a 16-bit type, as a cast leaves it. PyTorch would refuse it."""
+    """Round an attribute beyond the range of a 16-bit ``dtype`` as a cast would. PyTorch would refuse it."""
     if not isinstance(number, float) or dtype not in HALVES:
         return number
     limits = torch.finfo(dtype)

@@ -49,7 +49,7 @@ class Window(NamedTuple):
         return self._replace(begins=begins, ends=[t - b for t, b in zip(totals, begins, strict=True)])
 
     def over(self, x: Tensor, auto_pad: str) -> "Window":
-        """This window with ``auto_pad`` resolved for ``x``."""
+        """Return this window with the padding that ``auto_pad`` gives it on ``x``."""
         if auto_pad == "NOTSET":
             return self
         if auto_pad == "VALID":
@@ -67,7 +67,7 @@ class Window(NamedTuple):
         return self.is_symmetric() and all(2 * b <= k for b, k in zip(self.begins, self.kernel, strict=True))
 
     def pooled_ends(self, x: Tensor, ceil_mode: int) -> Ints:
-        """The high paddings, with room for the partial window that ``ceil_mode`` adds."""
+        """Return the high paddings, with room for the partial window that ``ceil_mode`` adds."""
         if not ceil_mode:
             return self.ends
         ends = []
@@ -80,7 +80,7 @@ class Window(NamedTuple):
         return ends
 
     def function(self, name: str) -> Callable[..., Tensor]:
-        """PyTorch's function for this many axes."""
+        """Return the function of ``torch.nn.functional`` with this name, for the window's rank."""
         if not 1 <= len(self.kernel) <= 3:
             raise NotImplementedError(f"{name} over {len(self.kernel)} spatial axes is not supported")
         return getattr(F, f"{name}{len(self.kernel)}d")
@@ -94,7 +94,7 @@ class Window(NamedTuple):
 
 
 def at_most(axes: int) -> Objection:
-    """Objects to a node with more spatial axes than this."""
+    """Make an objection to nodes that have more than this many spatial axes."""
 
     def objection(node: NodeFacts) -> str | None:
         lengths = [len(node.get(name, ())) for name in ("kernel_shape", "strides", "dilations")]
