@@ -22,7 +22,6 @@ from subpixel.onnx.converters.traced import refuse_tracing
 from subpixel.onnx.converters.widening import real
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
-from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.sample.grid import MODES, PADDING_MODES
 
 Flag = Literal[0, 1]
@@ -148,11 +147,6 @@ def bicubic(x: Tensor, *, scale_factor: float | Floats, align_corners: Flag = 0)
         coordinate_transformation_mode="align_corners" if align_corners else "half_pixel",
         opset=18,
     )
-
-
-@converts("mmdeploy.AdaptiveAvgPool2d")
-def adaptive_average(x: Tensor, size: Ints) -> Tensor:
-    return interpolate(x, size, mode="area")
 
 
 @converts("mmcv.MMCVCARAFE", "mmcv.MMCVCARAFENaive")

@@ -14,6 +14,7 @@ from subpixel.onnx.sizes import is_known
 from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_conv import FUNCTIONS as DEFORM_CONVS
 from subpixel.ops.resize import resize
+from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align
 from subpixel.ops.roi_align.checks import Mode
 
@@ -97,6 +98,11 @@ def resize_node(
         options.update(keep_aspect_ratio_policy=keep_aspect_ratio_policy)
     options.update(coordinate_transformation_mode=coordinate_transformation_mode)
     return _resized(x, sizes=sizes or None, scales=scales or None, axes=axes, **options)
+
+
+@converts("mmdeploy.AdaptiveAvgPool2d")
+def adaptive_average(x: Tensor, size: Ints) -> Tensor:
+    return interpolate(x, size, mode="area")
 
 
 @converts("RoiAlign")
