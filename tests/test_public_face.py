@@ -1,5 +1,6 @@
 """What a user's editor shows: types that catch a misspelt option, documented arguments, and examples."""
 
+import contextlib
 import doctest
 import inspect
 import os
@@ -157,8 +158,9 @@ def test_the_example_in_the_docstring_gives_what_it_shows(public):
     parser, name = doctest.DocTestParser(), public.__name__
     modules = {"np": np, "onnx": onnx, "sp": sp, "torch": torch}
     example = parser.get_doctest(public.__doc__, modules, name, None, None)
+    needs_kernels = public in (sp.vjp, sp.explain)  # for NumPy gradients, and for the text that it shows
     try:
-        with sp.backend("cpu" if public is sp.vjp else "reference"):  # only the kernels have NumPy gradients
+        with contextlib.nullcontext() if needs_kernels else sp.backend("reference"):
             failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
     finally:
         sp.set_num_threads(None)

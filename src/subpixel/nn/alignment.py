@@ -68,7 +68,7 @@ class SecondOrderDeformableAlignment(_Convolution):
         parts.init_zero(self.conv_offset[-1])
 
     def forward(self, x: Tensor, extra_feat: Tensor, flow_1: Tensor, flow_2: Tensor) -> Tensor:
-        """Flows are (N, 2, H, W) in pixels, **x first**. ``extra_feat`` has 3·out_channels channels."""
+        """Align ``x`` by (N, 2, H, W) flows in pixels, **x first**. ``extra_feat`` has 3·out_channels."""
         self._check_input(x)
         parts.check_channels(extra_feat, self.data_format, 3 * self.out_channels, name="extra_feat")
         parts.check_channels(flow_1, self.data_format, 2, name="flow_1")

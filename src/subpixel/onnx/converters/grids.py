@@ -68,7 +68,7 @@ def crop_and_resize(
     extrapolation_value: float = 0.0,
     mode: Literal["bilinear", "nearest"] = "bilinear",
 ) -> Tensor:
-    """Crop and resize (y1, x1, y2, x2) boxes, where 0 and 1 are the centres of the outer pixels."""
+    """Resample (y1, x1, y2, x2) boxes, where 0 and 1 are the centres of the outer pixels."""
     refuse_tracing("CropAndResize")
     if x.ndim != 4 or images.ndim != 1 or rois.shape != (len(images), 4):
         shapes = [tuple(tensor.shape) for tensor in (x, rois, images)]
