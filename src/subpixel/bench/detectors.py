@@ -1,7 +1,6 @@
 """Whole detectors of transformers, patched against unpatched. Weights are random: nothing is fetched."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ OBJECTS = 7
 
 
 def build(title: str) -> nn.Module:
-    """From the default configuration."""
+    """Build the detector with this title from its default configuration."""
     library = load("transformers")
     if title == "RT-DETR":
         return library.RTDetrForObjectDetection(library.RTDetrConfig())
@@ -43,8 +42,8 @@ def _as_if_trained(model: nn.Module, image: Tensor) -> None:
         model.train()(pixel_values=image)  # without statistics, the features would fade to nothing
 
 
-def _step(model: Any, image: Tensor, labels: list[dict[str, Tensor]], phase: str) -> Step:
-    def predict(**targets: Any) -> tuple[Tensor, Tensor]:
+def _step(model: nn.Module, image: Tensor, labels: list[dict[str, Tensor]], phase: str) -> Step:
+    def predict(**targets: object) -> tuple[Tensor, Tensor]:
         with torch.random.fork_rng(devices=[image.device] if image.is_cuda else []):
             torch.manual_seed(0)  # the same dropout and denoising for both
             output = model(pixel_values=image, **targets)
@@ -57,7 +56,7 @@ def _step(model: Any, image: Tensor, labels: list[dict[str, Tensor]], phase: str
 
 
 def measure(subject: Model, phase: str, pace: Pace, device: torch.device) -> Row:
-    """Inference, or a training step with the model's own loss."""
+    """Time inference, or a training step with the model's own loss, patched and unpatched."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model, image = build(subject.title), torch.randn(1, 3, *subject.size)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +45,7 @@ def _resnet() -> nn.Module:
 
 
 def training_step(model: nn.Module, predict: Callable[[], tuple[Tensor, Tensor]]) -> Step:
-    """``predict`` gives the model's result and its loss."""
+    """Make a step of SGD on ``model``, where ``predict`` returns the model's result and its loss."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
 
     def step() -> list[Tensor]:
@@ -65,7 +64,7 @@ def _classifying(model: nn.Module, image: Tensor) -> Step:
 
 
 def summarised(results: Sequence[Tensor]) -> list[Tensor]:
-    """The result, and the length of each parameter's gradient."""
+    """Return the result, and the length of each parameter's gradient."""
     return [results[0], torch.stack([gradient.norm() for gradient in results[1:]])]
 
 
@@ -78,7 +77,10 @@ def _patched() -> Iterator[None]:
         unpatch()
 
 
-CONTEXTS: dict[str, Callable[[], Any]] = {"unpatched": contextlib.nullcontext, OURS: _patched}
+CONTEXTS: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
+    "unpatched": contextlib.nullcontext,
+    OURS: _patched,
+}
 
 
 def measure(pace: Pace, device: torch.device, side: int = RESNET.size[0]) -> Row:

@@ -29,13 +29,14 @@ DEVICES = ("cpu", "cuda")  # whose tensors Gloo or NCCL can carry
 
 # The connections made from each process group. They live as long as it does, like those of `new_group`:
 # closing one resets its sockets, which would cut off a slower rank that is still receiving.
-_connections: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+_connections: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[dict[str, Any]]]"
+_connections = weakref.WeakKeyDictionary()
 
 
 class Channel:
     """A group of the store's own, with its own timeout. For a single rank, every step is local."""
 
-    def __init__(self, group: Any, timeout: timedelta) -> None:
+    def __init__(self, group: "dist.ProcessGroup | None", timeout: timedelta) -> None:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self._timeout = timeout
@@ -43,11 +44,11 @@ class Channel:
         self._backends: dict[str, Any] = {}
         # Kept between rounds: faulting in fresh pages would cost more than receiving the rows.
         self._inbox = torch.empty(0, dtype=torch.uint8)
-        if self.size > 1:
+        if group is not None and self.size > 1:
             with self.communicating():
                 self._connect(group)
 
-    def _connect(self, group: Any) -> None:
+    def _connect(self, group: "dist.ProcessGroup") -> None:
         """Connect over Gloo, and for CUDA tensors over NCCL if ``group`` uses it.
 
         `new_group` cannot serve: called by a subgroup's members alone, it puts their count of groups out of
@@ -125,21 +126,23 @@ class Channel:
         return tensor
 
     def sum_rows(self, own: Rows, counts: list[int]) -> Rows:
-        """The sum of every rank's rows, in new memory. Each sends just its ``counts[rank]`` rows."""
+        """Return the sum of every rank's rows, in new memory. Each sends just its ``counts[rank]`` rows."""
         gathered = Rows(own.ids.new_empty(sum(counts)), self.scratch(sum(counts), own.values))
         self._gather(own, gathered, counts)
         total = summed(gathered, counts)
         return Rows(total.ids, total.values.clone()) if total.values is gathered.values else total
 
     def scratch(self, count: int, like: Tensor) -> Tensor:
-        """Room for ``count`` rows like those of ``like``, until the next call of this or of `sum_rows`."""
+        """Lend room for ``count`` rows like those of ``like``, until the next call of this or `sum_rows`."""
         shape = (count, *like.shape[1:])
         size = math.prod(shape) * like.itemsize
         if self._inbox.device != like.device or len(self._inbox) < size:
             self._inbox = like.new_empty(size, dtype=torch.uint8)
         return self._inbox[:size].view(like.dtype).view(shape)
 
-    def _exchange_headers(self, text: str, number: int, refusal: bool) -> list[tuple[Any, ...]]:
+    def _exchange_headers(
+        self, text: str, number: int, refusal: bool
+    ) -> list[tuple[int, bool, bytes, bytes]]:
         encoded = text.encode(errors="replace")
         header = HEADER.pack(number, refusal, hashlib.blake2b(encoded, digest_size=16).digest(), encoded)
         with self.communicating():
@@ -160,7 +163,7 @@ class Channel:
         for work in pending:
             work.wait(self._timeout)
 
-    def _spread(self, tensor: Tensor, source: int, tag: int) -> list[Any]:
+    def _spread(self, tensor: Tensor, source: int, tag: int) -> list["dist.Work"]:
         """Start to broadcast ``tensor``. On Gloo, direct messages are quicker than the collective."""
         backend = self._backend(tensor)
         if not tensor.is_cpu:
@@ -175,7 +178,7 @@ class Channel:
 
 @contextmanager
 def _patient_threads() -> Iterator[None]:
-    """On Linux, threads that start in here will not preempt others when they wake.
+    """Keep the threads that start in this block from preempting others when they wake, on Linux.
 
     Gloo's socket thread spins while a caller holds a connection's lock. If it has just taken that caller's
     core, it spins until the scheduler's next tick: milliseconds, for a message of microseconds.

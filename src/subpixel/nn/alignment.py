@@ -44,10 +44,8 @@ class SecondOrderDeformableAlignment(_Convolution):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        window = (kernel_size, stride, padding, dilation)
-        super().__init__(
-            in_channels, out_channels, *window, groups, bias, convention, data_format, device, dtype
-        )
+        window = kernel_size, stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, window, bias, convention, data_format, device, dtype)
         self.deform_groups = self._offset_groups(deform_groups, deformable_groups)
         self.max_residue_magnitude = check.real("max_residue_magnitude", max_residue_magnitude)
         samples, width = self.deform_groups * math.prod(self.kernel_size), self.out_channels
@@ -70,7 +68,7 @@ class SecondOrderDeformableAlignment(_Convolution):
         parts.init_zero(self.conv_offset[-1])
 
     def forward(self, x: Tensor, extra_feat: Tensor, flow_1: Tensor, flow_2: Tensor) -> Tensor:
-        """Flows are (N, 2, H, W) in pixels, **x first**. ``extra_feat`` has 3·out_channels channels."""
+        """Align ``x`` by (N, 2, H, W) flows in pixels, **x first**. ``extra_feat`` has 3·out_channels."""
         self._check_input(x)
         parts.check_channels(extra_feat, self.data_format, 3 * self.out_channels, name="extra_feat")
         parts.check_channels(flow_1, self.data_format, 2, name="flow_1")

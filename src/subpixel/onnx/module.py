@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from subpixel.onnx.converters.table import Role
 from subpixel.onnx.names import FreeNames, ascii_identifier, identifier
 from subpixel.onnx.nodes import Node, run, settle
-from subpixel.onnx.sizes import INTEGERS, MAX_LENGTH, Sizes, as_tensor
+from subpixel.onnx.sizes import INTEGERS, MAX_LENGTH, Sizes, Value, as_tensor
 from subpixel.onnx.subgraphs import walk
-
-Value = Tensor | list[Tensor] | None  # a tensor, a sequence or an empty optional
 
 
 class OnnxModule(nn.Module):
@@ -39,7 +37,7 @@ class OnnxModule(nn.Module):
         additions: Mapping[str, str | None],
         holders: dict[str, list[str]],
     ) -> None:
-        """``weights`` train, and ``saved`` are in the ``state_dict``.
+        """Register the constants: ``weights`` as parameters, and ``saved`` in the ``state_dict``.
 
         Version 1 did not save the ``additions``. For each it read the named weight, or else the file's value.
         """
@@ -76,20 +74,20 @@ class OnnxModule(nn.Module):
         self.eval()
 
     def _claim(self, name: str, free: FreeNames) -> str:
-        """A free attribute name that resembles a tensor's."""
+        """Choose, record and return a free attribute name that resembles the tensor's name."""
         self._attributes[name] = free.like(identifier(name))
         return self._attributes[name]
 
     def _load_from_state_dict(  # type: ignore[override]
         self,
-        state: dict[str, Any],
+        state: dict[str, Tensor],
         prefix: str,
-        metadata: dict[str, Any],
+        metadata: dict[str, int],
         strict: bool,
         missing: list[str],
         *rest: Any,
     ) -> None:
-        """A whole state of version 1 sets the additions to what the module that saved it computed with."""
+        """Load a state. For a whole one of version 1, give the additions the values that it ran with."""
         lacking: list[str] = []
         super()._load_from_state_dict(state, prefix, metadata, strict, lacking, *rest)
         if metadata.get("version", 1) > 1 or set(lacking) != {prefix + name for name in self._additions}:
@@ -101,7 +99,7 @@ class OnnxModule(nn.Module):
 
     def forward(self, /, *inputs: Value, **named: Value) -> Value | tuple[Value, ...]:
         given = zip(self.input_names, _in_order(self.input_names, inputs, named), strict=True)
-        values = {name: _checked(name, input, self._holders.get(name, ())) for name, input in given}
+        values: dict[str, Any] = {name: _checked(name, x, self._holders.get(name, ())) for name, x in given}
         values.update((name, getattr(self, stored)) for name, stored in self._attributes.items())
         tensors = (x for value in values.values() for x in (value if isinstance(value, list) else [value]))
         device = next((x.device for x in tensors if x is not None), torch.device("cpu"))
@@ -114,8 +112,8 @@ class OnnxModule(nn.Module):
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={len(self._nodes)}"
 
 
-def rename_ascii_keys(module: OnnxModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A ``load_state_dict`` hook for keys that keep only ASCII. Pickled models refer to it by this name."""
+def rename_ascii_keys(module: OnnxModule, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Rename a state's ASCII-only keys to today's. Pickled models refer to this hook by its name."""
     own = set(module._attributes.values())
     found = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
     if not all(key.isascii() for key in found):
@@ -129,8 +127,10 @@ def rename_ascii_keys(module: OnnxModule, state: dict[str, Any], prefix: str, *_
         state.update({prefix + new: state.pop(prefix + old) for old, new in renamed.items()})
 
 
-def _in_order(names: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-    """The arguments of a call, in the order of ``names``."""
+def _in_order(
+    names: tuple[str, ...], inputs: tuple[Value, ...], named: dict[str, Value]
+) -> tuple[Value, ...]:
+    """Return the arguments of a call, in the order of ``names``."""
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
         raise TypeError(f"the model takes the inputs {names}, got a mapping: pass it as model(**inputs)")
     rest = names[len(inputs) :]
@@ -140,7 +140,7 @@ def _in_order(names: tuple[str, ...], inputs: tuple[Any, ...], named: dict[str, 
     return (*inputs, *[named[name] for name in rest])
 
 
-def _checked(name: str, input: Any, holders: Sequence[str]) -> Any:
+def _checked(name: str, input: object, holders: Sequence[str]) -> Value:
     if input is None and "optional" in holders:
         return None
     if "sequence" not in holders:

@@ -12,7 +12,7 @@ from subpixel.onnx.functions import STANDARD
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29  # other versions of an operator may mean something else
 _OPENMMLAB = ("mmcv", "mmdeploy")
-_ATTRIBUTE_TYPES: dict[Any, int] = {
+_ATTRIBUTE_TYPES: dict[object, int] = {
     int: AttributeProto.INT,
     float: AttributeProto.FLOAT,
     str: AttributeProto.STRING,
@@ -32,7 +32,7 @@ class Schema(NamedTuple):
 
 
 def schema_of(node: NodeProto, opset: int | None) -> Schema | None:
-    """None if the operator is not supported, in this version of the standard."""
+    """Return the schema of a node's operator, or None if that is not supported at this opset."""
     if node.domain in STANDARD and not node.op_type.startswith("MMCV"):  # early mmcv gave no domain
         return _standard(node.op_type, opset)
     # These two write many of the same operators, each under its own name.
@@ -66,7 +66,7 @@ def _standard(operator: str, opset: int | None) -> Schema | None:
 
 
 def _from_signature(operator: str, converter: Converter) -> Schema:
-    """The defaults stay with the function."""
+    """Derive a schema from a converter's signature. It lists no defaults, since the function has them."""
     parameters = converter.parameters.values()
     attributes = [p for p in parameters if p.kind == p.KEYWORD_ONLY and p.name not in CONTEXT]
     inputs = [p for p in parameters if p.kind != p.KEYWORD_ONLY]
@@ -82,7 +82,7 @@ def _from_signature(operator: str, converter: Converter) -> Schema:
     )
 
 
-def _types_of(annotation: Any) -> list[int]:
+def _types_of(annotation: object) -> list[int]:
     options = get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else [annotation]
     kinds = (type(get_args(option)[0]) if get_origin(option) is Literal else option for option in options)
     return [_ATTRIBUTE_TYPES[kind] for kind in kinds if kind is not types.NoneType]

@@ -1,14 +1,13 @@
 """``vmap``: fold the mapped axis into the axis of items, which the kernels loop over anyway."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from subpixel.core.record import Array, Like, Step
-from subpixel.rules.hessian import Host, Slots
+from subpixel.rules.hessian import RuleOps, Slots
 
 
 def item_axes(step: Step, point: Slots, dims: Sequence[int | None] | None = None) -> list[int | None]:
-    """Each slot's axis of items, or None if they all share it. ``dims`` are mapped axes to disregard."""
+    """Return each slot's axis of items, or None for a shared slot. The mapped axes ``dims`` do not count."""
     operator, dims = step.operator, dims or [None] * len(point)
     ranks = [
         item is not None and len(item.shape) - (dim is not None)
@@ -22,17 +21,17 @@ def item_axes(step: Step, point: Slots, dims: Sequence[int | None] | None = None
 
 
 def folded(
-    host: Host, step: Step, point: Slots, dims: Sequence[int | None], size: int
-) -> tuple[list[Any], list[int | None]] | None:
-    """The mapped results and their mapped axes; or None, if each item needs a call of its own."""
-    xp, axes = host.xp, item_axes(step, point, dims)
+    ops: RuleOps, step: Step, point: Slots, dims: Sequence[int | None], size: int
+) -> tuple[list[Array], list[int | None]] | None:
+    """Run a mapped step as one call. Return its results and their mapped axes, or None if that cannot be."""
+    xp, axes = ops.xp, item_axes(step, point, dims)
     if size == 0 or any(
         axis is None and (dim is not None or want)
         for axis, dim, want in zip(axes, dims, step.wanted, strict=True)
     ):
         return None
 
-    def fold(item: Any, dim: int | None, axis: int) -> Any:
+    def fold(item: Array | Like, dim: int | None, axis: int) -> Array | Like:
         if isinstance(item, Like):
             return item._replace(shape=(*item.shape[:axis], size * item.shape[axis], *item.shape[axis + 1 :]))
         if dim is None:
@@ -50,5 +49,5 @@ def folded(
         for item, dim, axis in zip(point, dims, axes, strict=True)
     ]
     places = [axis if want else None for axis, want in zip(axes, step.wanted, strict=True)]
-    results = zip(host.run(step, merged), places, strict=True)
+    results = zip(ops.run(step, merged), places, strict=True)
     return [None if axis is None else unfold(result, axis) for result, axis in results], places

@@ -1,11 +1,10 @@
-"""``check_gradients``."""
+"""Checks a function's derivatives of any order against finite differences and forward mode."""
 
 import dataclasses
 import math
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,17 +22,8 @@ from subpixel.testing.comparison import (
     unravel,
     worst,
 )
-from subpixel.testing.precision import at_full_precision
-from subpixel.testing.subject import (
-    Inputs,
-    Subject,
-    Tensors,
-    floats,
-    has_float64,
-    probe,
-    pull_back,
-    subject_of,
-)
+from subpixel.testing.precision import at_full_precision, has_float64
+from subpixel.testing.subject import Inputs, Subject, Tensors, floats, probe, pull_back, subject_of
 
 STEP, RTOL = 1e-6, 1e-5
 
@@ -48,7 +38,7 @@ _NO_FORWARD_MODE = re.compile(
 
 
 def check_gradients(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     inputs: Inputs,
     order: int = 2,
     *,
@@ -81,6 +71,8 @@ def check_gradients(
     Raises:
         AssertionError: naming the argument, the order, the worst element, both values and the
             tolerance, and saying so if the cause is a kink or a derivative that ``fn`` lacks.
+
+    >>> sp.testing.check_gradients(torch.mul, (torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0])))
     """
     order = integer("order", order, 1)
     step = STEP if eps is None else checked_bound("eps", eps)
@@ -100,7 +92,7 @@ def check_derivatives(
     *,
     needs_forward_mode: bool = False,
 ) -> None:
-    """`check_gradients` on checked arguments. It can insist on forward mode, at every order."""
+    """Do the work of `check_gradients` on checked arguments. It can insist on forward mode."""
     native = has_float64(given.device)
     subject = given.to(given.device if native else torch.device("cpu"), torch.float64)
 
@@ -123,7 +115,7 @@ def check_derivatives(
 
 
 def _ordinal(subject: Subject) -> str:
-    """The derivative that differentiating ``subject`` gives."""
+    """Name, for a message, the derivative that differentiating ``subject`` gives."""
     names = {0: "first derivative", 1: "second derivative", 2: "third derivative"}
     return f"{names.get(subject.order, 'derivative')} (order {subject.order + 1})"
 
@@ -150,7 +142,7 @@ def _finite_results(subject: Subject) -> Tensors:
 
 
 def _check_differences(subject: Subject, step: float, tolerance: Tolerance) -> None:
-    """PyTorch's checker on a projection; where that disagrees, the entries themselves."""
+    """Run PyTorch's checker on a random projection and, if that fails, find the entry at fault."""
     leaves = subject.leaves(subject.variables)
     centre = floats(subject(leaves))
     weights = {name: probe(x, len(leaves) + n) for n, (name, x) in enumerate(centre.items())}
@@ -202,7 +194,7 @@ def _describe(subject: Subject, fault: jacobian.Fault, method: str) -> str:
 
 
 def _missing(subject: Subject, result: Tensor) -> str:
-    """The reason, if autograd cannot differentiate ``result``."""
+    """Explain why autograd cannot differentiate ``result``, or return "" if it can."""
     reason = f"\nThe function has no {_ordinal(subject)}: "
     if not result.requires_grad:
         return reason + "that result is computed outside autograd."
@@ -217,7 +209,7 @@ def _missing(subject: Subject, result: Tensor) -> str:
 
 
 def _kink(subject: Subject, fault: jacobian.Fault, step: float) -> str:
-    """The reason, if the differences disagree among themselves by as much as with autograd."""
+    """Explain a fault as a kink if the differences disagree as much among themselves; else return ""."""
     direction = jacobian.one_hot(subject.values[fault.argument], fault.position)
     left, right, wide = (
         float(
@@ -237,7 +229,7 @@ def _kink(subject: Subject, fault: jacobian.Fault, step: float) -> str:
 
 
 def _check_requests(subject: Subject, tolerance: Tolerance) -> None:
-    """A gradient must not depend on which others are asked for."""
+    """Check that no gradient depends on which others are asked for."""
 
     def gradients(names: tuple[str, ...]) -> Tensors:
         leaves = subject.leaves(names)
@@ -293,9 +285,8 @@ def _check_device(subject: Subject, device: torch.device) -> None:
     expected, actual = floats(subject()), subject.to(device, torch.float32)()
     beside = magnitude(expected.values())
     for name, truth in expected.items():
-        if (
-            difference := worst(actual[name], truth, precision(torch.float32, scale_of(truth, beside)))
-        ).failed:
+        tolerance = precision(torch.float32, scale_of(truth, beside))
+        if (difference := worst(actual[name], truth, tolerance)).failed:
             values = difference.describe(f"float32 on {device}", "float64 on the CPU")
             raise AssertionError(
                 f"The {name} (derivative order {subject.order}) does not match. "

@@ -15,9 +15,9 @@ from torch import Tensor
 from subpixel import settings
 from subpixel.compat.hooks.errors import Function, as_compiled
 from subpixel.core.call import Call
-from subpixel.core.record import Step
+from subpixel.core.record import Array, Step
 from subpixel.frameworks.torch.composite import without_autocast
-from subpixel.frameworks.torch.operators import HOST
+from subpixel.frameworks.torch.operators import RULE_OPS
 from subpixel.ops import arguments as check
 
 Binder = Callable[..., Call]
@@ -36,12 +36,12 @@ def backward(bind: Binder, grad: Tensor, *arguments: object, wanted: Sequence[in
     with torch.inference_mode(False), torch.enable_grad():
         leaves = _leaves(arguments, wanted)
         call = _checked(bind, leaves)
-        operands: Sequence[Any] = call.operands()
+        operands: Sequence[Array] = call.operands()
     shape = call.operator.result_shape(operands, call.options)
     check.shape("grad_output", grad, (shape[0], *shape[2:], shape[1]) if call.nhwc else shape, "the result's")
 
     needed = [operand is not None and operand.requires_grad for operand in operands]
-    rule = call.operator.rule(HOST, Step.forward(call.operator, call.options, settings.choice.backend))
+    rule = call.operator.rule(RULE_OPS, Step.forward(call.operator, call.options, settings.choice.backend))
     with torch.no_grad(), without_autocast(grad):
         _, *grads = rule.vjp(
             (None, *operands), (call.from_user(grad), *[None] * len(needed)), (False, *needed)
@@ -94,7 +94,7 @@ def with_signature(function: Function, name: str, parameters: Sequence[inspect.P
 def recomputed(
     function: Function, grad: Tensor, *arguments: object, wanted: Sequence[int] = (0,)
 ) -> list[Tensor]:
-    """Like :func:`backward`, for a function of several operators, whose forward pass has to run again."""
+    """Return gradients as :func:`backward` does, for a function whose forward pass has to run again."""
     check.float_arrays({"input": arguments[0], "grad_output": grad})
     with torch.inference_mode(False), torch.enable_grad():
         leaves = _leaves(arguments, wanted)

@@ -22,7 +22,7 @@ from subpixel.onnx.converters.traced import refuse_tracing
 from subpixel.onnx.converters.widening import real
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
-from subpixel.ops.resize.interpolate import interpolate
+from subpixel.ops.sample.grid import MODES, PADDING_MODES
 
 Flag = Literal[0, 1]
 
@@ -32,7 +32,7 @@ def _pair(value: int | Ints) -> Ints:
 
 
 def _whole(name: str, number: float) -> int:
-    """An integer that mmcv writes as a float."""
+    """Convert an attribute that mmcv writes as a float to the integer that it stands for."""
     if number % 1:
         raise ValueError(f"{name} must be a whole number, got {number}")
     return int(number)
@@ -133,13 +133,8 @@ def grid_sampler(
     padding_mode: Literal[0, 1, 2] = 0,
     align_corners: Flag = 0,
 ) -> Tensor:
-    return grid_sample_node(
-        x,
-        grid,
-        mode=("linear", "nearest", "cubic")[interpolation_mode],
-        padding_mode=("zeros", "border", "reflection")[padding_mode],
-        align_corners=align_corners,
-    )
+    mode, padding = MODES[interpolation_mode], PADDING_MODES[padding_mode]
+    return grid_sample_node(x, grid, mode=mode, padding_mode=padding, align_corners=align_corners)
 
 
 @converts("mmdeploy.TRTBicubicInterpolate")
@@ -152,11 +147,6 @@ def bicubic(x: Tensor, *, scale_factor: float | Floats, align_corners: Flag = 0)
         coordinate_transformation_mode="align_corners" if align_corners else "half_pixel",
         opset=18,
     )
-
-
-@converts("mmdeploy.AdaptiveAvgPool2d")
-def adaptive_average(x: Tensor, size: Ints) -> Tensor:
-    return interpolate(x, size, mode="area")
 
 
 @converts("mmcv.MMCVCARAFE", "mmcv.MMCVCARAFENaive")
@@ -295,7 +285,7 @@ def gather_top(x: Tensor, indices: Fixed) -> Tensor:
 
 @converts("mmdeploy.GridPriorsTRT")
 def grid_priors(anchors: Tensor, rows: Fixed, columns: Fixed, *, stride_h: int, stride_w: int) -> Tensor:
-    """The anchors of each cell, row by row. Only the lengths of ``rows`` and ``columns`` count."""
+    """Return the anchors of each cell, row by row. Only the lengths of ``rows`` and ``columns`` count."""
     y, x = (torch.arange(cells.shape[0], device=anchors.device) for cells in (rows, columns))
     shifts = torch.stack(torch.meshgrid(x * stride_w, y * stride_h, indexing="xy") * 2, 2)
     return (shifts[:, :, None].to(anchors.dtype) + anchors).flatten(0, 2)
@@ -303,5 +293,5 @@ def grid_priors(anchors: Tensor, rows: Fixed, columns: Fixed, *, stride_h: int, 
 
 @converts("mmdeploy.TRTInstanceNormalization")
 def group_norm_core(x: Tensor, scale: Fixed, bias: Fixed, *, epsilon: float = 1e-5) -> Tensor:
-    """The middle of a group normalisation, whose learned scale and bias follow it."""
+    """Normalise as the middle of a group normalisation, whose learned scale and bias follow it."""
     return instance_norm(x, scale, bias, epsilon=epsilon)

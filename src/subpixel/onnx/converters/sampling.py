@@ -1,20 +1,20 @@
 """The operators that run on subpixel's own."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from subpixel.onnx.converters.shapes import pad_constant
-from subpixel.onnx.converters.table import Fixed, Floats, Ints, converts
+from subpixel.onnx.converters.table import Fixed, Floats, Ints, NodeFacts, converts
 from subpixel.onnx.converters.widening import blend, in_float32
 from subpixel.onnx.converters.windows import AutoPad, Window, at_most, kernel_of
 from subpixel.onnx.sizes import is_known
 from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_conv import FUNCTIONS as DEFORM_CONVS
 from subpixel.ops.resize import resize
+from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align
 from subpixel.ops.roi_align.checks import Mode
 
@@ -30,7 +30,7 @@ Coordinates = Literal[
 
 
 def _resized(x: Tensor, **options: Any) -> Tensor:
-    """Our operator, on every type."""
+    """Call :func:`subpixel.resize` on a tensor of any element type."""
 
     def function(values: Tensor) -> Tensor:
         return resize(values, data_format="NCHW", **options)
@@ -40,10 +40,10 @@ def _resized(x: Tensor, **options: Any) -> Tensor:
 
 @converts("Upsample")
 def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -> Tensor:
-    """Also Resize 10. The standard gives these no coordinate rule, so this is ONNX Runtime's."""
+    """Run Upsample, or Resize of opset 10. The standard gives no coordinate rule; this is ONNX Runtime's."""
     if len(scales) != x.ndim:
         raise ValueError(f"scales must have one entry for each of the {x.ndim} axes, got {scales}")
-    rule: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    rule: dict[str, object] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     if mode == "linear":
         return _resized(x, scales=scales, axes=list(range(x.ndim)), **rule)
     for rounding, axes in (
@@ -55,7 +55,7 @@ def upsample(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"]) -
     return x
 
 
-def _resize_objection(node: Mapping[str, Any]) -> str | None:
+def _resize_objection(node: NodeFacts) -> str | None:
     return "mode='cubic' before opset 11" if node["mode"] == "cubic" and node["opset"] < 11 else None
 
 
@@ -81,7 +81,7 @@ def resize_node(
         return upsample(x, roi or [], mode="nearest" if mode == "nearest" else "linear")
     # The standard lets a node hold options that have no effect. Our operator refuses those.
     axes = axes or list(range(x.ndim))
-    options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": coordinate_transformation_mode}
+    options: dict[str, object] = {"mode": mode}
     if mode == "nearest":
         options.update(nearest_mode=nearest_mode)
     elif antialias:
@@ -96,7 +96,13 @@ def resize_node(
         )
     if sizes:
         options.update(keep_aspect_ratio_policy=keep_aspect_ratio_policy)
+    options.update(coordinate_transformation_mode=coordinate_transformation_mode)
     return _resized(x, sizes=sizes or None, scales=scales or None, axes=axes, **options)
+
+
+@converts("mmdeploy.AdaptiveAvgPool2d")
+def adaptive_average(x: Tensor, size: Ints) -> Tensor:
+    return interpolate(x, size, mode="area")
 
 
 @converts("RoiAlign")
@@ -123,12 +129,12 @@ def roi_align_node(
 def pool_boxes(
     x: Tensor, boxes: Tensor, size: tuple[int, int], scale: float, ratio: int, aligned: int, mode: Mode
 ) -> Tensor:
-    """RoI Align of rows that start with an image's index."""
+    """Run RoI Align on (K, 5) boxes, each of which starts with its image's index."""
     return roi_align(x, boxes, size, scale, ratio, bool(aligned), mode=mode, data_format="NCHW")
 
 
 def _one_row_high(window: Window) -> Window:
-    """A 1-D window as a 2-D one."""
+    """Turn a 1-D window into a 2-D one that is one row high."""
     return Window(*([first, *rest] for first, rest in zip((1, 1, 1, 0, 0), window, strict=True)))
 
 
@@ -218,7 +224,7 @@ def conv_transpose_with_pads(
 
 
 def _transpose(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
-    """A transposed convolution in which a negative high padding extends the result."""
+    """Run a transposed convolution in which a negative high padding extends the result."""
     strides, dilations = window.strides, window.dilations
     if x.ndim != 4 or not all(
         is_known(-end < stride) for end, stride in zip(window.ends, strides, strict=True)

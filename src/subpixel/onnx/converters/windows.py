@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from subpixel.onnx.converters.reductions import norm, root
 from subpixel.onnx.converters.shapes import pad_constant
-from subpixel.onnx.converters.table import Ints, converts, register_all
+from subpixel.onnx.converters.table import Ints, NodeFacts, Objection, converts, register_all
 from subpixel.onnx.converters.widening import in_float32
 from subpixel.onnx.sizes import is_known
 
@@ -49,7 +49,7 @@ class Window(NamedTuple):
         return self._replace(begins=begins, ends=[t - b for t, b in zip(totals, begins, strict=True)])
 
     def over(self, x: Tensor, auto_pad: str) -> "Window":
-        """This window with ``auto_pad`` resolved for ``x``."""
+        """Return this window with the padding that ``auto_pad`` gives it on ``x``."""
         if auto_pad == "NOTSET":
             return self
         if auto_pad == "VALID":
@@ -67,7 +67,7 @@ class Window(NamedTuple):
         return self.is_symmetric() and all(2 * b <= k for b, k in zip(self.begins, self.kernel, strict=True))
 
     def pooled_ends(self, x: Tensor, ceil_mode: int) -> Ints:
-        """The high paddings, with room for the partial window that ``ceil_mode`` adds."""
+        """Return the high paddings, with room for the partial window that ``ceil_mode`` adds."""
         if not ceil_mode:
             return self.ends
         ends = []
@@ -79,8 +79,8 @@ class Window(NamedTuple):
             ends.append(last + span - n - begin)
         return ends
 
-    def function(self, name: str) -> Callable[..., Any]:
-        """PyTorch's function for this many axes."""
+    def function(self, name: str) -> Callable[..., Tensor]:
+        """Return the function of ``torch.nn.functional`` with this name, for the window's rank."""
         if not 1 <= len(self.kernel) <= 3:
             raise NotImplementedError(f"{name} over {len(self.kernel)} spatial axes is not supported")
         return getattr(F, f"{name}{len(self.kernel)}d")
@@ -93,10 +93,10 @@ class Window(NamedTuple):
             return self.function("conv")(padded, ones, None, self.strides, 0, self.dilations, padded.shape[1])
 
 
-def at_most(axes: int) -> Callable[[Mapping[str, Any]], str | None]:
-    """Objects to a node with more spatial axes than this."""
+def at_most(axes: int) -> Objection:
+    """Make an objection to nodes that have more than this many spatial axes."""
 
-    def objection(node: Mapping[str, Any]) -> str | None:
+    def objection(node: NodeFacts) -> str | None:
         lengths = [len(node.get(name, ())) for name in ("kernel_shape", "strides", "dilations")]
         rank = max(*lengths, len(node.get("pads", ())) // 2, node["ranks"].get(1, 0) - 2)
         return f"{rank} spatial axes" if rank > axes else None
@@ -124,9 +124,9 @@ def conv(
     strides: Ints | None = None,
 ) -> Tensor:
     window = Window.of(kernel_of(weight, kernel_shape), strides, dilations, pads).over(x, auto_pad)
-    x, padding = (
-        (x, window.begins) if window.is_symmetric() else (pad_constant(x, window.begins, window.ends), 0)
-    )
+    if not window.is_symmetric():
+        x = pad_constant(x, window.begins, window.ends)
+    padding = window.begins if window.is_symmetric() else 0
     return window.function("conv")(x, weight, bias, window.strides, padding, window.dilations, group)
 
 
