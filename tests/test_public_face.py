@@ -24,7 +24,7 @@ PATCHING = ("patch", "patch_report", "unpatch")
 FUNCTIONS = [getattr(sp, name) for name in sp.__all__ if name not in PATCHING]
 FUNCTIONS += [getattr(sp.ndimage, name) for name in sp.ndimage.__all__]
 LAYERS = [getattr(sp.nn, name) for name in sp.nn.__all__]
-TOOLS = [*(getattr(sp, name) for name in PATCHING), sp.onnx.load, sp.onnx.backend]
+TOOLS = [*(getattr(sp, name) for name in PATCHING), sp.onnx.load, sp.onnx.backend, sp.onnx.translation_table]
 TOOLS += [getattr(part, name) for part in (sp.testing, sp.sparse, sp.distributed) for name in part.__all__]
 
 HEADER = """

@@ -30,17 +30,17 @@ _POST = Header._fields.index("post")
 _CALLS, _WOKEN, _LEFT = map(Post._fields.index, ("calls", "woken", "left"))
 
 
-class _Host(threading.local):
+class _Caller(threading.local):
     count: int | None = None
     library = ""
 
 
-_host = _Host()
+_caller = _Caller()
 
 
-def use_host(count: int, library: str) -> None:
+def borrow(count: int, library: str) -> None:
     """This thread's next kernels serve a framework with ``count`` threads, loaded from ``library``."""
-    _host.count, _host.library = count, library
+    _caller.count, _caller.library = count, library
 
 
 def use_own(framework: str) -> None:
@@ -48,11 +48,11 @@ def use_own(framework: str) -> None:
 
     Each has a pool of its own, as new threads inherit the way in which XLA's flush tiny numbers to zero.
     """
-    _host.count, _host.library = None, framework
+    _caller.count, _caller.library = None, framework
 
 
 def count() -> int:
-    return settings.num_threads(_host.count)
+    return settings.num_threads(_caller.count)
 
 
 class Team(NamedTuple):
@@ -62,8 +62,8 @@ class Team(NamedTuple):
 
 
 def team() -> Team | None:
-    """The host's team, if it is to be used."""
-    size, library = _host.count, _host.library  # read once, since a signal handler may make another call
+    """Return the team of the calling framework, if it is to be used."""
+    size, library = _caller.count, _caller.library  # read once, since a signal handler may make another call
     return _team(library, size, os.getpid()) if size and size == count() else None
 
 
@@ -77,7 +77,7 @@ def run(entry: Any, words: Any, workers: int, team: Team | None) -> None:
     if team is not None:
         team.parallel(entry, address, team.size, 0)  # the whole team: another size would rebuild it
         return
-    calls, helpers, posts, serve = _pool(_host.library, os.getpid())
+    calls, helpers, posts, serve = _pool(_caller.library, os.getpid())
     try:
         post = posts.pop()
     except IndexError:

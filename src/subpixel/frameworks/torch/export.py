@@ -14,6 +14,9 @@ def translation_table() -> dict[Callable[..., object], Callable[..., object]]:
     """The ONNX translation of each operator, as ``custom_translation_table`` of ``torch.onnx.export``.
 
     The exporter normally finds them by itself. Pass this should it report that one is missing.
+
+    >>> torch.ops.subpixel.roi_align.default in sp.onnx.translation_table()
+    True
     """
     return {
         getattr(torch.ops.subpixel, name).default: _translation(operator)

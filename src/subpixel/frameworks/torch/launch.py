@@ -35,7 +35,7 @@ def describe(point: Slots, plain_keys: Container[object] | None = None) -> list[
     With ``plain_keys``, return None if a tensor is of a subclass or has other dispatch keys than those.
     """
     count, records = torch.get_num_threads(), torch.is_grad_enabled()
-    threads.use_host(count, _LIBRARY)
+    threads.borrow(count, _LIBRARY)
     state: list[object] = [settings.num_threads(count), torch.are_deterministic_algorithms_enabled()]
     addresses: list[int] = []
     for item in point:
@@ -145,7 +145,7 @@ def _for_gpu(step: Step, results: Slots, point: Slots, device: torch.device) -> 
     return made
 
 
-def has_threads_of_host(point: Slots) -> bool:
+def may_leave_to_pytorch(point: Slots) -> bool:
     """Whether PyTorch's own kernel may take the call: it would use its own threads, and read freed memory."""
     borrow_threads()
     is_whole = all(tensor is None or tensor.untyped_storage().nbytes() for tensor in point)
@@ -153,7 +153,7 @@ def has_threads_of_host(point: Slots) -> bool:
 
 
 def borrow_threads() -> None:
-    threads.use_host(torch.get_num_threads(), _LIBRARY)
+    threads.borrow(torch.get_num_threads(), _LIBRARY)
 
 
 def array(tensor: Tensor | None) -> Any:

@@ -59,9 +59,8 @@ def _prepare(step: Step, point: Slots) -> Callable[[Slots], Any]:
     if backend == "host" and step.is_forward:
         return composite.by_host(step, point)
     if backend not in ("cpu", "gpu"):
-        return lambda point: composite.run(backend, RULE_OPS, step, point)[
-            0 if step.is_forward else slice(None)
-        ]
+        wanted = 0 if step.is_forward else slice(None)
+        return lambda point: composite.run(backend, RULE_OPS, step, point)[wanted]
     compute = launch.prepare(backend, step, point)
     if not (
         torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in point)
@@ -148,7 +147,7 @@ class Binding:
 def _choose(step: Step, point: Slots, device: torch.device, is_eager: bool = False) -> str:
     why_not = functools.partial(triton_support.why_not, device)
     has_host = step.is_forward and "host" in step.operator.backends
-    is_eager = is_eager and has_host and launch.has_threads_of_host(point)
+    is_eager = is_eager and has_host and launch.may_leave_to_pytorch(point)
     operands = point[1:] if has_host else None
     return backends.choose(
         backends.Request(
