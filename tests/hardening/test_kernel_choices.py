@@ -24,18 +24,18 @@ SEEDS = pytest.mark.parametrize(
 
 @SEEDS
 @pytest.mark.parametrize(
-    ("plan", "kernels"),
+    ("strategy", "kernels"),
     [
-        ("planes_plan.Plan", {"planes:convolve", "planes:correlate"}),
-        ("depthwise_plan.Plan", {"depthwise:convolve", "depthwise:correlate"}),
-        ("columns_plan.Forward", {"columns:spread"}),
-        ("columns_plan.Backward", {"unpacked:multiply", "columns:correlate"}),
-        ("rows_plan.Plan", {"rows:spread", "rows:gather", "rows:correlate"}),
+        ("planes", {"planes:convolve", "planes:correlate"}),
+        ("depthwise", {"depthwise:convolve", "depthwise:correlate"}),
+        ("forward columns", {"columns:spread"}),
+        ("backward columns", {"unpacked:multiply", "columns:correlate"}),
+        ("rows", {"rows:spread", "rows:gather", "rows:correlate"}),
         ("windows", {"kernels:forward", "kernels:backward"}),
     ],
 )
-def test_each_plan_of_a_transposed_convolution(plan, kernels, seeds, launch):
-    launched = [launch(kernel_choices.transposed_convolution, (plan,), seed) for seed in seeds]
+def test_each_strategy_of_a_transposed_convolution(strategy, kernels, seeds, launch):
+    launched = [launch(kernel_choices.transposed_convolution, strategy, seed) for seed in seeds]
     assert sum(kernels <= names for names in launched) > 0.8 * len(seeds)
 
 

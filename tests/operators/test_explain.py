@@ -40,7 +40,8 @@ def test_it_says_why_a_backend_or_a_strategy_declined():
     assert (
         "slower at this call" in sp.explain(sp.conv_transpose2d, image, weight)
     ) == host.has_quick_kernels()
-    assert "depthwise declines" in sp.explain(sp.conv_transpose2d, image.numpy(), weight.numpy())
+    text = sp.explain(sp.conv_transpose2d, image.numpy(), weight.numpy())
+    assert "depthwise declines, since a group has more than one channel" in text
 
 
 def test_other_calls_and_errors():

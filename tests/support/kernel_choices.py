@@ -6,7 +6,6 @@ Each function returns the kernels that were launched. It runs in a `support.work
 
 import contextlib
 import math
-import pkgutil
 from unittest import mock
 
 import ml_dtypes
@@ -70,19 +69,19 @@ def in_float64(arrays):
     }
 
 
-def transposed_convolution(plans, seed, checks=True):
+def transposed_convolution(strategy, seed, checks=True):
     dice = Dice(np.random.default_rng(seed))
-    groups = dice.pick(1, 1, 2, 5) if plans != ("columns_plan.Backward",) else 1
+    groups = dice.pick(1, 1, 2, 5) if strategy != "backward columns" else 1
     channels, outputs = (dice.pick(1, 2, 3, 7, 16, 21, 70 if groups == 1 else 5) for _ in range(2))
-    if plans == ("depthwise_plan.Plan",):
+    if strategy == "depthwise":
         groups, channels, outputs = dice.pick(16, 19, 48, 101), 1, 1
     kernel, stride, dilation = dice.integers(1, 5), dice.integers(1, 4), dice.pick([1, 1], [1, 1], [2, 3])
     size = dice.pick(
-        dice.integers(1, 9), dice.integers(5, 20), [2, 230] if "planes" in plans[0] else [16, 16]
+        dice.integers(1, 9), dice.integers(5, 20), [2, 230] if strategy == "planes" else [16, 16]
     )
-    if plans == ("windows",) and seed % 2:  # tall enough to be cut into pieces and bands
+    if strategy == "windows" and seed % 2:  # tall enough to be cut into pieces and bands
         size, channels = [dice.integer(30, 90), dice.integer(3, 12)], min(channels, 7)
-    if plans == ("rows_plan.Plan",) and seed % 4 == 1:  # more pixels and taps than one product takes
+    if strategy == "rows" and seed % 4 == 1:  # more pixels and taps than one product takes
         size, kernel = [2, dice.pick(3, 53)], [2, dice.pick(40, 300)]
         channels, outputs, stride = min(channels, 3), min(outputs, 3), [stride[0], dice.pick(1, 7, 310)]
     lengths = [
@@ -110,12 +109,12 @@ def transposed_convolution(plans, seed, checks=True):
     if seed % 5 == 0:
         grad[0, 0, -1, -1] = math.inf
 
-    chosen = [pkgutil.resolve_name(f"{transposed.__name__}.{name}") for name in plans if name != "windows"]
+    chosen = [kind for kind in transposed.STRATEGIES if kind.name == strategy]
     with (
         launches() as names,
         fenced(dice),
-        mock.patch.object(transposed, "PLANS", chosen or transposed.PLANS),
-        mock.patch.object(transposed.windows, "cost", lambda _: math.inf if chosen else 0),
+        mock.patch.object(transposed, "STRATEGIES", chosen),
+        mock.patch.object(transposed.windows.WindowsStrategy, "cost", lambda _: math.inf if chosen else 0),
         mock.patch.object(transposed.windows, "_PIECE_BYTES", 0),
     ):
         result, pullback = sp.vjp(sp.conv_transpose2d, **arrays, **options)

@@ -1,138 +1,121 @@
 """Plan a pass that leaves the weights where they lie."""
 
 import math
-from typing import Any
 
-import numpy as np
-
+from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, views, work
 from subpixel.cpu.deformable import unpacked_plan
 from subpixel.cpu.memory import unaliased
-from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Pass, Problem, ceil, even
-from subpixel.ops.conv_transpose.cpu.records import Columns, Gathering, Outer
+from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Pass, Problem, Strategy, even_size
+from subpixel.ops.conv_transpose.cpu.records import Columns, Gathering, WeightProduct
 
 _PIXELS = 256  # of a task, if it has several images
 _FEW = 24  # pixels, which do not repay a copy of the weights
-_DEPTH = 128
+_CHUNK = 128
 _STREAMS = 32  # rows of weights that the processor can follow through memory at once
-_SHARE, _CHUNK = 48, 512  # of the weight's gradient
+_TASK_CHANNELS, _TASK_TERMS = 48, 512  # of the weight's gradient
 
 
-class Forward:
+class ForwardColumnsStrategy(Strategy):
+    name = "forward columns"
+
     def __init__(self, problem: Problem) -> None:
-        self.problem, weight, lanes = problem, problem.weight, problem.lanes
-        (images, _, pixels), (_, outputs, self.taps) = problem.input.shape, weight.shape
-        self.wide, size = isa.current().block_vectors * lanes, weight.itemsize
-        self.taps_inner = self.taps > 1 and weight.strides[1:] == (self.taps * size, size)
-        self.is_dense = self.taps_inner or weight.strides[1] == size
-        block = (
-            max(self.wide // math.gcd(self.wide, self.taps), min(lanes, 16)) if self.taps_inner else self.wide
-        )
-        self.block = min(block, ceil(outputs, lanes) * lanes)
-        while (
-            self.block >= 2 * lanes and images * problem.groups * ceil(outputs, self.block) < problem.workers
-        ):
-            self.block = ceil(self.block, 2 * lanes) * lanes
-        if (
-            weight.strides[2] == outputs * size
-            and outputs % lanes
-            and outputs <= 4 * self.wide
-            and images >= problem.workers
-        ):
-            self.block = outputs  # then a channel's weights are one run, and no lanes are idle
-        self.is_run = self.taps_inner or (self.block == outputs and weight.strides[2] == outputs * size)
-        self.blocks = problem.groups * ceil(outputs, self.block)
-        self.bundle = even(images, min(_PIXELS // pixels, images * self.blocks // (2 * problem.workers)))
-        self.step = unaliased(self.block * self.taps + lanes)
-        held = (
-            _DEPTH * self.wide,
-            self.bundle * pixels * self.step,
-            self.step,
-            problem.result.shape[2] * self.block,
-        )
-        self.sizes = [count * problem.real.itemsize for count in held]
+        super().__init__(problem)
+        weight, lanes, workers = problem.weight, problem.lanes, problem.workers
+        (images, _, pixels), (_, outputs, taps), size = problem.input.shape, weight.shape, weight.itemsize
+        panel, taps_adjoin = isa.current().block_vectors * lanes, weight.strides[2] == outputs * size
+        self.taps_inner = taps > 1 and weight.strides[1:] == (taps * size, size)
+        block = max(panel // math.gcd(panel, taps), min(lanes, 16)) if self.taps_inner else panel
+        block = min(block, ceil_div(outputs, lanes) * lanes)
+        while block >= 2 * lanes and images * problem.groups * ceil_div(outputs, block) < workers:
+            block = ceil_div(block, 2 * lanes) * lanes
+        if taps_adjoin and outputs % lanes and outputs <= 4 * panel and images >= workers:
+            block = outputs  # then a channel's weights have no gaps, and no lanes are idle
+        self.is_contiguous = self.taps_inner or (block == outputs and taps_adjoin)
+        self.task_outputs, self.blocks = block, problem.groups * ceil_div(outputs, block)
+        self.task_images = even_size(images, min(_PIXELS // pixels, images * self.blocks // (2 * workers)))
+        self.batches, self.step = ceil_div(images, self.task_images), unaliased(block * taps + lanes)
+        products, sums = self.task_images * pixels * self.step, problem.result.shape[2] * block
+        self.sizes = [count * problem.real.itemsize for count in (_CHUNK * panel, products, self.step, sums)]
 
-    @property
+    def declines(self) -> str | None:
+        if not self.problem.is_forward:
+            return "this is a backward pass"
+        if not self.taps_inner and self.problem.weight.strides[1] != self.problem.weight.itemsize:
+            return "the weights are not contiguous"
+        return "the columns would take too much memory" if sum(self.sizes) > MOST_BYTES else None
+
     def cost(self) -> float:
-        """Roughly, in multiplications of vectors."""
-        problem, lanes = self.problem, self.problem.lanes
-        if problem.step is not Pass.FORWARD or not self.is_dense or sum(self.sizes) > MOST_BYTES:
-            return np.inf
-        (images, channels, pixels), outputs = problem.input.shape, problem.weight.shape[1]
-        vectors = ceil(outputs * self.taps, lanes) if self.is_run else ceil(outputs, lanes) * self.taps
+        problem, lanes, tasks = self.problem, self.problem.lanes, self.batches * self.blocks
+        (images, channels, pixels), (_, outputs, taps) = problem.input.shape, problem.weight.shape
+        vectors = ceil_div(outputs * taps, lanes) if self.is_contiguous else ceil_div(outputs, lanes) * taps
         each = vectors * (channels + 12 * problem.groups) + self.blocks * (60 + 20 * problem.axes[0].kernel)
-        moved = 3 * problem.weight.size * ceil(images, self.bundle) + 6 * problem.result.size
-        tasks, workers = ceil(images, self.bundle) * self.blocks, problem.workers
-        idling = ceil(tasks, workers) * workers / tasks
-        return (images * pixels * each + (moved + 4 * problem.input.size) / lanes) * idling
+        moved = 3 * problem.weight.size * self.batches + 6 * problem.result.size + 4 * problem.input.size
+        idling = ceil_div(tasks, problem.workers) * problem.workers / tasks
+        return (images * pixels * each + moved / lanes) * idling
 
-    def write(self) -> None:
-        """Add the launches to the program."""
+    def add_launches(self) -> None:
         problem, real, own = self.problem, self.problem.real, work.Private()
         (images, channels, pixels), weight = problem.input.shape, problem.weight
         step, channels = unaliased(channels), channels // problem.groups
         input = problem.program.take(images * pixels * step * real.itemsize)
         problem.program.add(views.copying(problem.input, input, real, problem.threads, step=step))
-        panel, products, turned, sums = map(own.take, self.sizes)
-        in_place = weight.dtype == real and self.bundle * pixels <= _FEW
-        depth = even(channels, _STREAMS if in_place else _DEPTH)
+        panel, products, transposed, sums = map(own.take, self.sizes)
+        in_place = weight.dtype == real and self.task_images * pixels <= _FEW
         record = Columns(
-            input, step, views.view(weight, real), weight.itemsize, in_place, self.taps_inner, self.is_run,
-            views.for_every_pixel(problem.bias, real), views.view(problem.result, real, True),
-            images, self.bundle, problem.groups, channels, weight.shape[1], self.block,
-            depth, views.real_mover(real), panel, products, self.step, turned, sums,
+            input=input, input_step=step, weight=problem.view(weight), itemsize=weight.itemsize,
+            in_place=in_place, taps_inner=self.taps_inner, is_contiguous=self.is_contiguous,
+            bias=views.for_every_pixel(problem.bias, real), result=problem.view(problem.result),
+            images=images, task_images=self.task_images, groups=problem.groups, channels=channels,
+            outputs=weight.shape[1], task_outputs=self.task_outputs,
+            chunk=even_size(channels, _STREAMS if in_place else _CHUNK), reader=views.real_mover(real),
+            panel=panel, products=products, product_step=self.step, transposed=transposed, sums=sums,
         )  # fmt: skip
-        tasks = ceil(images, self.bundle) * self.blocks
+        tasks = self.batches * self.blocks
         problem.launch("columns:spread", tasks, record, *problem.axes, private=own.size, zeroed=self.sizes[0])
 
 
-class Backward:
+class BackwardColumnsStrategy(Strategy):
+    name = "backward columns"
+
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.matrix = problem, unpacked_plan.as_matrix(problem.weight)
-        self.total = len(problem.input) * problem.input.shape[2]
+        super().__init__(problem)
+        self.matrix, self.terms = unpacked_plan.as_matrix(problem.weight), problem.weight[0].size
+        self.pixels = len(problem.input) * problem.input.shape[2]  # of all images
 
-    @property
+    def declines(self) -> str | None:
+        problem, longest = self.problem, max(self.terms, _TASK_CHANNELS * self.pixels)
+        if problem.is_forward or problem.groups > 1:
+            return "this is the forward pass" if problem.is_forward else "there are several groups"
+        columns = self.pixels * (self.terms + 48) * problem.real.itemsize
+        if columns > max(MOST_BYTES // 2, problem.weight.nbytes) or longest > MOST_BYTES // 16:
+            return "the columns would take too much memory"
+        return "the weights are not contiguous" if self.matrix is None else None
+
     def cost(self) -> float:
-        """Roughly, in multiplications of vectors."""
-        problem, depth = self.problem, self.problem.weight[0].size
-        if problem.step is Pass.FORWARD or self.matrix is None or problem.groups > 1:
-            return np.inf
-        columns = self.total * (depth + 48) * problem.real.itemsize
-        if (
-            columns > max(MOST_BYTES // 2, problem.weight.nbytes)
-            or max(depth, _SHARE * self.total) > MOST_BYTES // 16
-        ):
-            return np.inf
-        each = (problem.input.shape[1] + 10) * (ceil(depth, problem.lanes) + 3 * (problem.step is Pass.INPUT))
+        problem, vectors = self.problem, ceil_div(self.terms, self.problem.lanes)
+        each = (problem.input.shape[1] + 10) * (vectors + 3 * (problem.step is Pass.INPUT))
         moved = 4 * problem.weight.size + 5 * (problem.input.size + problem.result.size)
-        return self.total * (1.05 * each + 25 * problem.weight.shape[2] + 60) + moved / problem.lanes
+        return self.pixels * (1.05 * each + 25 * problem.weight.shape[2] + 60) + moved / problem.lanes
 
-    def write(self) -> None:
-        """Add the launches to the program."""
-        problem, real, program, size = (
-            self.problem,
-            self.problem.real,
-            self.problem.program,
-            self.problem.real.itemsize,
-        )
-        (images, channels, pixels), depth = problem.input.shape, problem.weight[0].size
-        grad, columns = (
-            program.take(problem.result.size * size),
-            unpacked_plan.columns(program, problem.weight, self.total, real),
-        )
-        program.add(views.copying(problem.result, grad, real, problem.threads))
-        record: Any = Gathering(grad, problem.weight.shape[1], columns, 0)
-        workers = views.workers(problem.threads, self.total * depth)
-        tasks = images * problem.axes[0].n
-        problem.launch("columns:gather", tasks, record, *problem.axes, private=depth * size, workers=workers)
+    def add_launches(self) -> None:
         assert self.matrix is not None
+        problem, real, program, own = self.problem, self.problem.real, self.problem.program, work.Private()
+        (images, channels, pixels), terms, size = problem.input.shape, self.terms, real.itemsize
+        grad = program.take(problem.result.size * size)
+        columns = unpacked_plan.columns(program, problem.weight, self.pixels, real)
+        program.add(views.copying(problem.result, grad, real, problem.threads))
+        gather = Gathering(grad=grad, outputs=problem.weight.shape[1], columns=columns, window=0)
+        tasks, workers = images * problem.axes[0].input, views.workers(problem.threads, self.pixels * terms)
+        problem.launch("columns:gather", tasks, gather, *problem.axes, private=terms * size, workers=workers)
         if problem.step is Pass.INPUT:
             return unpacked_plan.multiply(program, problem.input, self.matrix, columns, views.ABSENT, real)
-        own = work.Private()
-        record = Outer(
-            views.view(problem.input, real), images, pixels, columns.address, columns.image // size,
-            views.view(self.matrix, real, True), channels, depth, _SHARE, _CHUNK,
-            own.take(_SHARE * self.total * size), own.take(_SHARE * (_CHUNK + 16) * size),
+        record = WeightProduct(
+            input=problem.view(problem.input), images=images, pixels=pixels, columns=columns.address,
+            column_step=columns.image // size, d_weight=views.view(self.matrix, real, True),
+            channels=channels, terms=terms, task_channels=_TASK_CHANNELS, task_terms=_TASK_TERMS,
+            inputs=own.take(_TASK_CHANNELS * self.pixels * size),
+            sums=own.take(_TASK_CHANNELS * (_TASK_TERMS + 16) * size),
         )  # fmt: skip
-        tasks = ceil(channels, _SHARE) * ceil(depth, _CHUNK)
+        tasks = ceil_div(channels, _TASK_CHANNELS) * ceil_div(terms, _TASK_TERMS)
         problem.launch("columns:correlate", tasks, record, private=own.size, zeroed=record.sums)

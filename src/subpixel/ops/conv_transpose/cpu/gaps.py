@@ -1,11 +1,10 @@
 """Kernels for a stride that leaves gaps in the result, where no tap lands."""
 
-from typing import Any
-
 from subpixel.cpu.kernels.bridge import inlined, kernel
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.vector import I8, Pointer, Value
 from subpixel.cpu.records import View
+from subpixel.ops.conv_transpose.cpu.records import Compact, ConvAxis, Filling
 
 
 @inlined
@@ -14,38 +13,38 @@ def _clear_bytes(address: Value, count: Value) -> None:
 
 
 @kernel
-def fill(f: Any, task: int) -> None:
+def fill(plan: Filling, task: int) -> None:
     """Write zeros to a piece of the result, or the bias by repeating a short pattern of it."""
-    pieces = (f.length + f.piece - 1) // f.piece
-    run, first = task // pieces, task % pieces * f.piece
-    count, out = min(f.piece, f.length - first), f.result
-    if not f.bias.address:
-        _clear_bytes(out.address + run * out.image + first * out.pixel, count * out.pixel)
+    pieces = (plan.length + plan.piece - 1) // plan.piece
+    segment, first = task // pieces, task % pieces * plan.piece
+    count, out, channels = min(plan.piece, plan.length - first), plan.result, plan.channels
+    if not plan.bias.address:
+        _clear_bytes(out.address + segment * out.image + first * out.pixel, count * out.pixel)
         return
-    move(
-        f.bias, 0, run % f.runs * f.channels, f.channels, 0, f.period // f.channels, f.pattern, 1, f.channels
-    )
-    repeats, rest = divmod(count, f.period)
-    move(out, run, 0, repeats, first, f.period, f.pattern, 0, 1)
-    move(out, run, repeats, 1, first, rest, f.pattern, 0, 1)
+    channel = segment % plan.segments * channels
+    move(plan.bias, 0, channel, channels, 0, plan.period // channels, plan.pattern, 1, channels)
+    repeats, rest = divmod(count, plan.period)
+    move(out, segment, 0, repeats, first, plan.period, plan.pattern, 0, 1)
+    move(out, segment, repeats, 1, first, rest, plan.pattern, 0, 1)
 
 
 @kernel
-def copy(c: Any, down: Any, across: Any, task: int) -> None:
-    """Move one row of the compact array to or from its places in the result."""
-    image, row = divmod(task, down.n * down.kernel)
+def copy(plan: Compact, down: ConvAxis, across: ConvAxis, task: int) -> None:
+    """Copy one row either way: ``result[y, x * stride + tap * dilation - padding] = compact[y, x, tap]``."""
+    image, row = divmod(task, down.input * down.kernel)
     y = row // down.kernel * down.stride + row % down.kernel * down.dilation - down.padding
-    width, array = across.n * across.kernel, c.result
-    line = c.compact + (image * c.image_step + row * width * c.pixel_step)
+    width, array, pixels, stride = across.input * across.kernel, plan.result, across.input, across.stride
+    line = plan.compact + (image * plan.image_step + row * width * plan.pixel_step)
     for tap in range(across.kernel):
         start = tap * across.dilation - across.padding
-        begin = min(max(-(start // across.stride), 0), across.n)
-        end = min(max(-((start - across.m) // across.stride), begin), across.n) if 0 <= y < down.m else begin
-        for x in range(across.n if end - begin < across.n else 0):  # a cropped tap has a gradient of 0
-            for channel in range(c.channels if c.reads and not begin <= x < end else 0):
-                line[(x * across.kernel + tap) * c.pixel_step + channel * c.channel_step] = 0
-        if begin < end:
-            address = array.address + (y * across.m + start) * array.pixel
-            places = View(address, array.mover, array.image, array.channel, across.stride * array.pixel)
-            tile, step = line + (begin * across.kernel + tap) * c.pixel_step, across.kernel * c.pixel_step
-            move(places, image, 0, c.channels, begin, end - begin, tile, c.channel_step, step)
+        first = min(max(-(start // stride), 0), pixels)
+        end = min(max(-((start - across.result) // stride), first), pixels) if 0 <= y < down.result else first
+        for x in range(pixels if end - first < pixels else 0):  # a cropped tap has a gradient of 0
+            for channel in range(plan.channels if plan.reads and not first <= x < end else 0):
+                line[(x * across.kernel + tap) * plan.pixel_step + channel * plan.channel_step] = 0
+        if first < end:
+            address = array.address + (y * across.result + start) * array.pixel
+            strided = View(address, array.mover, array.image, array.channel, stride * array.pixel)
+            tile = line + (first * across.kernel + tap) * plan.pixel_step
+            step = across.kernel * plan.pixel_step
+            move(strided, image, 0, plan.channels, first, end - first, tile, plan.channel_step, step)

@@ -1,175 +1,160 @@
 """Plan a pass with vectors across pixels."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, views, work
-from subpixel.cpu.memory import unaliased
-from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Pass, Problem, ceil, even, is_planar
-from subpixel.ops.conv_transpose.cpu.records import Axis, Packing, Parts, Planes, Side, Sums
+from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Pass, Problem, Strategy, even_size, is_planar
+from subpixel.ops.conv_transpose.cpu.records import ConvAxis, Packing, Parts, Phased, Planes, Sums
 
 _TILE_BYTES = 256 << 10
-_PIXELS = 192, 4096  # the fewest and the most of a tile
-_SHARE = 64  # target channels
+_FEWEST_PIXELS, _MOST_PIXELS = 192, 4096  # of a tile
+_PART_CHANNELS = 64
 _CHECKING = 200_000  # the cost of looking at the weight's gradient in Python, which a margin calls for
 
 
-class _Line(NamedTuple):
-    """An axis in phases."""
-
+class _PhasedAxis(NamedTuple):
     length: int  # of a phase of the target
     first: int  # where the source's tile starts,
     halo: int  # and by how much it is longer than the target's
 
     @classmethod
-    def of(cls, axis: Axis, forward: bool) -> "_Line":
+    def of(cls, axis: ConvAxis, forward: bool) -> "_PhasedAxis":
         low, high = ((tap * axis.dilation - axis.padding) // axis.stride for tap in (0, axis.kernel - 1))
-        return cls(ceil(axis.m, axis.stride), -high, high - low) if forward else cls(axis.n, low, high - low)
+        length = ceil_div(axis.result, axis.stride) if forward else axis.input
+        return cls(length, first=-high if forward else low, halo=high - low)
 
 
-class Plan:
+class PlanesStrategy(Strategy):
+    name = "planes"
+
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.forward = problem, problem.step is Pass.FORWARD
-        self.arrays = (problem.input, problem.result)[:: 1 if self.forward else -1]
-        self.strides = ((1, 1), tuple(axis.stride for axis in problem.axes))[:: 1 if self.forward else -1]
-        self.lines = down, across = [_Line.of(axis, self.forward) for axis in problem.axes]
+        super().__init__(problem)
+        self.arrays = problem.source_and_target(problem.input, problem.result)
+        self.strides = problem.source_and_target([1, 1], [axis.stride for axis in problem.axes])
+        self.axes = down, across = [_PhasedAxis.of(axis, problem.is_forward) for axis in problem.axes]
         self.sources, self.targets = (array.shape[1] // problem.groups for array in self.arrays)
-        self.depth, size = self.sources * problem.weight.shape[2], problem.real.itemsize
+        self.source_phases, self.target_phases = map(math.prod, self.strides)
+        self.terms, area = self.sources * problem.weight.shape[2], down.length * across.length
 
-        self.share = min(ceil(even(self.targets, _SHARE), 16) * 16, self.targets)
-        phases = [y * x for y, x in self.strides]
-        pixel = (self.sources * phases[0] + self.share * phases[1]) * size  # of one group
-        fewest = 1 if all(map(is_planar, self.arrays)) else ceil(32, min(self.sources, self.targets))
-        most = max(_TILE_BYTES // 4 // (pixel * down.length * across.length), fewest)
-        self.bundle = 1 if self.share < self.targets else min(most, problem.groups)
-        if 1 < self.bundle > problem.groups // 2:  # leave no sliver
-            self.bundle = problem.groups if fewest > 1 else even(problem.groups, self.bundle)
-        self.splits = ceil(self.targets, self.share)
-        self.parts = ceil(problem.groups, self.bundle) * self.splits
+        self.part_channels = min(ceil_div(even_size(self.targets, _PART_CHANNELS), 16) * 16, self.targets)
+        planes = self.sources * self.source_phases + self.part_channels * self.target_phases  # of one group
+        pixel_bytes = planes * problem.real.itemsize
+        fewest = 1 if all(map(is_planar, self.arrays)) else ceil_div(32, min(self.sources, self.targets))
+        most = max(_TILE_BYTES // 4 // (pixel_bytes * area), fewest)
+        self.part_groups = 1 if self.part_channels < self.targets else min(most, problem.groups)
+        if 1 < self.part_groups > problem.groups // 2:  # leave no sliver
+            self.part_groups = problem.groups if fewest > 1 else even_size(problem.groups, self.part_groups)
+        self.group_parts = ceil_div(self.targets, self.part_channels)
+        self.parts = ceil_div(problem.groups, self.part_groups) * self.group_parts
 
-        pixels = min(max(_TILE_BYTES // (pixel * self.bundle), _PIXELS[0]), _PIXELS[1])
+        pixels = min(max(_TILE_BYTES // (pixel_bytes * self.part_groups), _FEWEST_PIXELS), _MOST_PIXELS)
         if problem.workers > 1:
-            each = len(problem.input) * self.parts * down.length * across.length // (4 * problem.workers)
-            pixels = min(pixels, max(each, _PIXELS[0] // 2))
+            each = len(problem.input) * self.parts * area // (4 * problem.workers)
+            pixels = min(pixels, max(each, _FEWEST_PIXELS // 2))
         widest = max(pixels // min(down.length, 3), 96)
-        self.columns = min(ceil(even(across.length, widest), 16) * 16, across.length)
-        self.rows = even(down.length, ceil(pixels, self.columns))
-        self.pitch, self.tiles = self.columns + across.halo, ceil(across.length, self.columns)
-        self.jobs = len(problem.input) * ceil(down.length, self.rows) * self.tiles
-        self.bytes = self.bundle * pixel * ((self.rows + down.halo) * self.pitch + 48)
+        self.columns = min(ceil_div(even_size(across.length, widest), 16) * 16, across.length)
+        self.rows = even_size(down.length, ceil_div(pixels, self.columns))
+        self.pitch = self.columns + across.halo
+        self.tiles_down = ceil_div(down.length, self.rows)
+        self.tiles_across = ceil_div(across.length, self.columns)
+        self.tiles = len(problem.input) * self.tiles_down * self.tiles_across
+        self.bytes = self.part_groups * pixel_bytes * ((self.rows + down.halo) * self.pitch + 48)
+        # Whether some lanes hold no pixel of the target.
+        self.has_margin = bool(self.columns % problem.lanes or across.length % self.columns)
 
-    @property
-    def has_margin(self) -> bool:
-        """Whether some lanes hold no pixel of the target."""
-        return bool(self.columns % self.problem.lanes or self.lines[1].length % self.columns)
+    def declines(self) -> str | None:
+        fits = 2 * self.bytes <= MOST_BYTES and self.terms <= MOST_BYTES // 16
+        return None if fits else "a tile or its table of taps would take too much memory"
 
-    @property
     def cost(self) -> float:
-        """Roughly, in multiplications of vectors."""
-        problem, lanes = self.problem, self.problem.lanes
-        if 2 * self.bytes > MOST_BYTES or self.depth > MOST_BYTES // 16:
-            return np.inf
-        vectors = min(self.rows * ceil(self.columns, lanes), ceil(self.rows * self.pitch, lanes))
-        phases = [y * x for y, x in self.strides]
-        moved = self.sources * phases[0] * self.splits + self.targets * phases[1]
-        each = self.targets * (self.depth * (vectors + 2 * (problem.step is Pass.WEIGHT))) + moved * (
-            5 * vectors + 4 * self.rows
-        )
-        checking = _CHECKING * (problem.step is Pass.WEIGHT and self.has_margin)
-        return self.jobs * problem.groups * each + 3 * problem.weight.size + checking
+        problem, lanes, for_weight = self.problem, self.problem.lanes, self.problem.step is Pass.WEIGHT
+        vectors = min(self.rows * ceil_div(self.columns, lanes), ceil_div(self.rows * self.pitch, lanes))
+        moved = self.sources * self.source_phases * self.group_parts + self.targets * self.target_phases
+        tile = self.targets * self.terms * (vectors + 2 * for_weight) + moved * (5 * vectors + 4 * self.rows)
+        checking = _CHECKING * (for_weight and self.has_margin)
+        return self.tiles * problem.groups * tile + 3 * problem.weight.size + checking
 
-    def write(self) -> None:
-        """Add the launches to the program."""
-        problem, own = self.problem, work.Private()
-        source, target = (self._side(index, own) for index in (0, 1))
-        strided = target if self.forward else source
-        woven = own.take(
-            strided.chunk * strided.down * strided.across * strided.plane * problem.real.itemsize
-        )
-        spots, covering, lanes = [0], [0], problem.lanes
+    def add_launches(self) -> None:
+        problem, own, real = self.problem, work.Private(), self.problem.real
+        source, target = self._phased(own, is_target=False), self._phased(own, is_target=True)
+        strided = target if problem.is_forward else source
+        chunk, starts, counts = strided.chunk * strided.stride_y * strided.stride_x * strided.plane, [0], [0]
         for row in range(self.rows):
-            start = max(row * self.pitch, spots[-1] + lanes)
-            spots += range(start, row * self.pitch + self.columns, lanes)
-            covering.append(len(spots))
+            first = max(row * self.pitch, starts[-1] + problem.lanes)
+            starts += range(first, row * self.pitch + self.columns, problem.lanes)
+            counts.append(len(starts))
         planes = Planes(
-            source, target, self.pitch, ceil(self.lines[0].length, self.rows), self.tiles, len(problem.input),
-            problem.table(spots), problem.table(covering), woven,
-            views.real_mover(problem.real), views.real_mover(problem.real, True),
+            source=source, target=target, pitch=self.pitch, tiles_down=self.tiles_down,
+            tiles_across=self.tiles_across, images=len(problem.input), vector_starts=problem.table(starts),
+            vector_counts=problem.table(counts), interleaved=own.take(chunk * real.itemsize),
+            reader=views.real_mover(real), writer=views.real_mover(real, True),
         )  # fmt: skip
         parts, order = self._parts(source)
-        private = {"private": own.size, "zeroed": target.tile if self.forward else own.size}
+        private = {"private": own.size, "zeroed": target.tile if problem.is_forward else own.size}
         if problem.step is Pass.WEIGHT:
-            teams = problem.teams(self.jobs, self.parts)
-            start = problem.program.take(teams * problem.weight.size * problem.real.itemsize)
-            problem.launch(
-                "planes:correlate", teams * self.parts, planes, parts, Sums(start, teams), **private
-            )
-            problem.add_up(problem.weight, start, teams)
+            teams = problem.teams(self.tiles, self.parts)
+            sums = Sums(start=problem.program.take(teams * problem.weight.size * real.itemsize), teams=teams)
+            problem.launch("planes:correlate", teams * self.parts, planes, parts, sums, **private)
+            problem.add_up(problem.weight, sums.start, teams)
         else:
-            problem.launch(
-                "planes:convolve", self.jobs * self.parts, planes, self._packed(parts, order), **private
-            )
+            parts = self._add_packing(parts, order)
+            problem.launch("planes:convolve", self.tiles * self.parts, planes, parts, **private)
 
-    def _side(self, index: int, own: work.Private) -> Side:
-        problem, array, strides, (down, across) = (
-            self.problem,
-            self.arrays[index],
-            self.strides[index],
-            self.lines,
-        )
-        height, width = (axis.n if array is problem.input else axis.m for axis in problem.axes)
-        corner, rows, columns = (0, 0), self.rows, self.columns
-        if index == 0:
-            corner, rows, columns = (down.first, across.first), rows + down.halo, self.pitch
-        plane, channels = unaliased(rows * self.pitch + 16), self.bundle * (self.sources, self.share)[index]
-        return Side(
-            views.view(array, problem.real, index == 1 and problem.step is not Pass.WEIGHT),
-            height, width, strides[0], strides[1], *corner,
-            rows, columns, plane, array.shape[1] // problem.groups,
-            min(channels, max(4096 // (plane * strides[0] * strides[1]), 1) if is_planar(array) else 32),
-            own.take(channels * strides[0] * strides[1] * plane * problem.real.itemsize),
+    def _phased(self, own: work.Private, is_target: bool) -> Phased:
+        problem, array, (stride_y, stride_x) = self.problem, self.arrays[is_target], self.strides[is_target]
+        height, width = (axis.input if array is problem.input else axis.result for axis in problem.axes)
+        down, across = [_PhasedAxis(0, first=0, halo=0)] * 2 if is_target else self.axes
+        rows, phases = self.rows + down.halo, stride_y * stride_x
+        plane = memory.unaliased(rows * self.pitch + 16)
+        held = self.part_groups * (self.part_channels if is_target else self.sources)
+        return Phased(
+            array=problem.view(array), height=height, width=width, stride_y=stride_y, stride_x=stride_x,
+            top=down.first, left=across.first, rows=rows, columns=self.columns + across.halo, plane=plane,
+            channels=array.shape[1] // problem.groups,
+            chunk=min(held, max(4096 // (plane * phases), 1) if is_planar(array) else 32),
+            tile=own.take(held * phases * plane * problem.real.itemsize),
         )  # fmt: skip
 
-    def _parts(self, source: Side) -> tuple[Parts, np.ndarray]:
-        """With the order of the terms, which are numbered by (source channel, tap)."""
-        problem, (down, across), strides = self.problem, self.lines, self.strides[self.forward]
-        turn = -1 if self.forward else 1
+    def _parts(self, source: Phased) -> tuple[Parts, np.ndarray]:
+        """Return the record, and the order in which it lists the terms, numbered by (source channel, tap)."""
+        problem, (down, across), sign = self.problem, self.axes, -1 if self.problem.is_forward else 1
         (dy, row), (dx, column) = (np.divmod(axis.starts, axis.stride) for axis in problem.axes)
-        phase = np.add.outer(row * strides[1], column).ravel()
-        offset = np.add.outer((turn * dy - down.first) * self.pitch, turn * dx - across.first).ravel()
-        channel, count = np.arange(self.sources)[:, None], strides[0] * strides[1]
-        if self.forward:
-            reach, phase = (channel * source.plane + offset).ravel(), np.tile(phase, self.sources)
+        phase = np.add.outer(row * problem.axes[1].stride, column).ravel()
+        offset = np.add.outer((sign * dy - down.first) * self.pitch, sign * dx - across.first).ravel()
+        channel = np.arange(self.sources)[:, None]
+        if problem.is_forward:
+            offsets, phase = channel * source.plane + offset, np.tile(phase, self.sources)
             order = np.argsort(phase, kind="stable")
-            starts = np.searchsorted(phase[order], np.arange(count + 1))
+            first_terms = np.searchsorted(phase[order], np.arange(self.target_phases + 1))
         else:
-            reach, order = ((channel * count + phase) * source.plane + offset).ravel(), np.arange(self.depth)
-            starts = np.array([0, self.depth])
-        fields = problem.groups, self.bundle, self.share, self.splits, self.depth
-        return Parts(*fields, problem.table(starts), problem.table(reach[order]), 0), order
+            offsets = (channel * self.source_phases + phase) * source.plane + offset
+            order, first_terms = np.arange(self.terms), np.array([0, self.terms])
+        return Parts(
+            groups=problem.groups, part_groups=self.part_groups, part_channels=self.part_channels,
+            group_parts=self.group_parts, terms=self.terms, first_terms=problem.table(first_terms),
+            offsets=problem.table(offsets.ravel()[order]), packed=0,
+        ), order  # fmt: skip
 
-    def _packed(self, parts: Parts, order: np.ndarray) -> Parts:
+    def _add_packing(self, parts: Parts, order: np.ndarray) -> Parts:
+        """Add the launches that pack the weights, and return ``parts`` with their address."""
         problem, weight, size = self.problem, self.problem.weight, self.problem.real.itemsize
         start, steps = memory.address(weight), [stride // size for stride in weight.strides]
         workers = views.workers(problem.threads, 2 * weight.size)
         if weight.dtype != problem.real:
             start, steps = problem.program.take(weight.size * size), [weight[0].size, 1, weight.shape[1]]
             problem.program.add(views.copying(weight, start, problem.real, workers))
-        source_step, target_step = steps[:2][:: 1 if self.forward else -1]
+        source_step, target_step = problem.source_and_target(steps[0], steps[1])
         channel, tap = np.divmod(order, weight.shape[2])
-        places = problem.table(channel * source_step + tap * steps[2])
-        group_step = len(weight) // problem.groups * steps[0]
         parts = parts._replace(packed=problem.program.take((weight.size + self.arrays[1].shape[1]) * size))
-        blocks = ceil(self.share, isa.current().block_rows)
         packing = Packing(
-            start,
-            group_step,
-            target_step,
-            self.targets,
-            blocks,
-            places,
-            views.for_every_pixel(problem.bias, problem.real),
-        )
-        problem.launch("planes:pack", self.parts * blocks, parts, packing, workers=workers)
+            weight=start, group_step=len(weight) // problem.groups * steps[0], target_step=target_step,
+            targets=self.targets, blocks=ceil_div(self.part_channels, isa.current().block_rows),
+            offsets=problem.table(channel * source_step + tap * steps[2]),
+            bias=views.for_every_pixel(problem.bias, problem.real),
+        )  # fmt: skip
+        problem.launch("planes:pack", self.parts * packing.blocks, parts, packing, workers=workers)
         return parts

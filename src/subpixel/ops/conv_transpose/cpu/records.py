@@ -1,6 +1,8 @@
-"""What the planners pass to the kernels. A pass reads a *source* and writes a *target*.
+"""What the planners pass to the kernels, and the words that they share.
 
-In the forward pass those are the input and the result; for the input's gradient, the reverse.
+A pass reads a *source* and writes a *target*: forward the input and the result, and backward the reverse.
+A *tap* is a place in the convolution's window, and a *term* is a pair of a source channel and a tap.
+A *team* has its own partial sum of the weight's gradient. A range excludes its ``end``.
 """
 
 from typing import NamedTuple
@@ -10,9 +12,9 @@ import numpy as np
 from subpixel.cpu.records import Ints, OwnReals, Reals, View
 
 
-class Axis(NamedTuple):
-    n: int  # of the input
-    m: int  # of the result
+class ConvAxis(NamedTuple):
+    input: int  # these three are lengths
+    result: int
     kernel: int
     stride: int
     dilation: int
@@ -20,14 +22,14 @@ class Axis(NamedTuple):
 
     @property
     def starts(self) -> np.ndarray:
-        """Where each tap puts the first input."""
+        """Return where each tap puts the first input."""
         return np.arange(self.kernel, dtype=np.int64) * self.dilation - self.padding
 
 
 # ---- Vectors across pixels
 
 
-class Side(NamedTuple):
+class Phased(NamedTuple):
     """An array, and its tile of [channel][phase down][phase across][row][column].
 
     A *phase* holds the pixels that are a stride apart, so that a tap is a fixed offset in it.
@@ -36,52 +38,52 @@ class Side(NamedTuple):
     array: View
     height: int
     width: int
-    down: int  # the strides
-    across: int
+    stride_y: int
+    stride_x: int
     top: int  # where the tile starts, from the first pixel of the target's
     left: int
     rows: int
     columns: int
-    plane: int  # from phase to phase
-    group: int  # channels of a group
+    plane: int  # the step from phase to phase
+    channels: int  # of a group
     chunk: int  # channels that are moved at once
     tile: OwnReals
 
 
 class Planes(NamedTuple):
-    source: Side
-    target: Side
-    pitch: int  # from row to row, in both tiles
+    source: Phased
+    target: Phased
+    pitch: int  # the step from row to row, in both tiles
     tiles_down: int
     tiles_across: int
     images: int
-    spots: Ints  # where the vectors start that cover the target's tile
-    covering: Ints  # [rows]: how many of them cover that many rows
-    woven: OwnReals  # a chunk of the strided side, as [channel][phase down][row][column·across]
+    vector_starts: Ints  # of the vectors that cover the target's tile
+    vector_counts: Ints  # [rows]: how many of them cover that many rows
+    interleaved: OwnReals  # a chunk of the strided array, as [channel][phase down][row][column·stride_x]
     reader: int  # movers for reals
     writer: int
 
 
 class Parts(NamedTuple):
-    """A part is a ``bundle`` of whole groups, or a ``share`` of one group's targets."""
+    """A *part* is the target channels of one task: some whole groups, or some of one group's channels."""
 
     groups: int
-    bundle: int
-    share: int
-    splits: int  # of a group
-    depth: int  # terms of one target channel, in all its phases
-    phases: Ints  # [phase + 1]: the first term
-    reach: Ints  # [term]: the offset in the source's tile
-    packed: Reals  # [block of targets][1 + term][target], with the bias first
+    part_groups: int
+    part_channels: int  # in each of its groups
+    group_parts: int  # into which a group is cut
+    terms: int  # of one target channel, in all its phases
+    first_terms: Ints  # [phase + 1]
+    offsets: Ints  # [term]: in the source's tile
+    packed: Reals  # [block of target channels][1 + term][channel], with the bias first
 
 
 class Packing(NamedTuple):
     weight: Reals
     group_step: int
     target_step: int
-    targets: int  # of a group
-    blocks: int  # the most of a share
-    places: Ints  # [term]: the offset of its weight
+    targets: int  # the target channels of a group
+    blocks: int  # the most of a part, in each group
+    offsets: Ints  # [term]: among the weights
     bias: View
 
 
@@ -91,6 +93,29 @@ class Sums(NamedTuple):
 
 
 # ---- Vectors across the channels of a depthwise convolution
+
+
+class Band(NamedTuple):
+    """Some rows of the target, and the rows of the source that they read."""
+
+    first: int
+    end: int
+    source_first: int
+    source_end: int
+
+
+class Run(NamedTuple):
+    """Columns of the target that are a stride apart and have the same taps."""
+
+    column: int
+    columns: int
+    first_tap: int
+    end_tap: int
+
+
+class Tap(NamedTuple):
+    weight: int  # its offset among the weights
+    source: int  # the row that it reads, or the column that it reads for the first of a run
 
 
 class Pixels(NamedTuple):
@@ -109,12 +134,12 @@ class Depthwise(NamedTuple):
     channels: int
     images: int
     band_count: int
-    bands: Ints  # [band]: first and last row of the target, and of the source
+    bands: Ints  # rows of Band
     row_starts: Ints  # [target row + 1]: the first of its taps
-    row_taps: Ints  # [tap]: the offset among the weights, the source row
+    row_taps: Ints  # rows of Tap
     run_count: int
-    runs: Ints  # [run]: columns with the same taps. The first, their number, first and last tap
-    column_taps: Ints  # [tap]: the offset among the weights, the source column of the run's first
+    runs: Ints  # rows of Run
+    column_taps: Ints  # rows of Tap
     source_stride: int  # from one column of a run to the next
     target_stride: int
     weights: Reals  # [1 + tap][channel], with the bias first; or [team][tap][channel], their gradient
@@ -134,21 +159,21 @@ class Columns(NamedTuple):
     itemsize: int
     in_place: int
     taps_inner: int  # whether the weight has its taps innermost in memory, or else its outputs
-    is_run: int  # whether a block's weights for a channel have no gaps
+    is_contiguous: int  # whether a task's weights for one channel have no gaps
     bias: View
     result: View
     images: int
-    bundle: int  # images of a task
+    task_images: int
     groups: int
     channels: int  # of a group
     outputs: int
-    block: int  # outputs of a task
-    depth: int  # channels of one product
+    task_outputs: int
+    chunk: int  # the channels of one product
     reader: int
     panel: OwnReals
     products: OwnReals  # [pixel][column]
     product_step: int
-    turned: OwnReals  # one pixel's, as [tap][output]
+    transposed: OwnReals  # one pixel's products, as [tap][output]
     sums: OwnReals  # one image of the result, as [pixel][output]
 
 
@@ -156,23 +181,21 @@ class Gathering(NamedTuple):
     grad: Reals  # [image][pixel][output]
     outputs: int
     columns: View
-    window: OwnReals  # one pixel's, as [tap][output]
+    window: OwnReals  # one pixel's columns, as [tap][output]
 
 
-class Outer(NamedTuple):
-    """The weight's gradient."""
-
+class WeightProduct(NamedTuple):
     input: View
     images: int
     pixels: int
-    columns: Reals
-    step: int
-    grad: View  # as (channel, term)
+    columns: Reals  # [pixel][term]
+    column_step: int
+    d_weight: View  # as (channel, term)
     channels: int
-    depth: int
-    share: int  # channels of a task,
-    chunk: int  # and its terms
-    left: OwnReals  # [channel][pixel]
+    terms: int
+    task_channels: int
+    task_terms: int
+    inputs: OwnReals  # [channel][pixel]
     sums: OwnReals
 
 
@@ -192,7 +215,7 @@ class Rows(NamedTuple):
     span: int  # and its most taps
     inputs: OwnReals  # [pixel][channel]
     weights: OwnReals  # [channel][tap]; for the input's gradient, [tap][channel]
-    terms: OwnReals  # [pixel][tap]
+    columns: OwnReals  # [pixel][tap]
     line: OwnReals  # one row of the result
 
 
@@ -200,13 +223,13 @@ class Rows(NamedTuple):
 
 
 class Filling(NamedTuple):
-    """A *run* is one plane of the result, or one channels-last image."""
+    """A *segment* is one plane of the result, or one channels-last image."""
 
-    result: View  # as (run, repeat of the pattern, element)
+    result: View  # as (segment, repeat of the pattern, element)
     bias: View
-    runs: int  # of an image
-    channels: int  # of a run
-    length: int  # the elements of a run,
+    segments: int  # of an image
+    channels: int  # of a segment
+    length: int  # the elements of a segment,
     piece: int  # of a task,
     period: int  # and of the pattern
     pattern: OwnReals

@@ -1,16 +1,16 @@
 """Kernels for any size of kernel and stride, which need no tables.
 
 One row of the input meets one row of the kernel in a small product, for one output channel at a time.
+In the plain loops, ``at(pixel, tap)`` is ``pixel * stride + tap * dilation - padding`` on each axis.
 """
-
-from typing import Any
 
 from subpixel.cpu.kernels.bridge import kernel
 from subpixel.cpu.kernels.copy import add_rows, clear
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width
 from subpixel.cpu.records import View
-from subpixel.ops.conv_transpose.cpu.columns import inside
+from subpixel.ops.conv_transpose.cpu.columns import taps_inside
+from subpixel.ops.conv_transpose.cpu.records import ConvAxis, Rows
 
 
 @kernel
@@ -20,132 +20,131 @@ def _pieces(total: int, size: int) -> int:
 
 @kernel
 def _piece(index: int, total: int, size: int) -> tuple[int, int]:
-    """Its start and its length."""
+    """Return the start and the length of one of the pieces."""
     return index * size, min(size, total - index * size)
 
 
 @kernel
-def _weights(r: Any, output: int) -> View:
-    """Those of one output of a group, as (any, channel, tap)."""
-    weight = r.weight
+def _weights(weight: View, output: int) -> View:
+    """View the weights of one output of a group as (any, channel, tap)."""
     return View(weight.address + output * weight.channel, weight.mover, 0, weight.image, weight.pixel)
 
 
 @kernel
-def _landing(across: Any, x: int, tap: int, taps: int) -> tuple[int, int, int]:
-    """Of some taps of one input, the first that lands in the result, where it does, and how many do."""
-    left, begin, end = inside(across, x)
-    begin = max(begin, tap)
-    return begin - tap, left + begin * across.dilation, min(end, tap + taps) - begin
+def _landing(across: ConvAxis, x: int, tap: int, taps: int) -> tuple[int, int, int]:
+    """Return which of these taps of pixel ``x`` first lands in the result, where it does, and how many do."""
+    left, first, end = taps_inside(across, x)
+    first = max(first, tap)
+    return first - tap, left + first * across.dilation, min(end, tap + taps) - first
 
 
 @kernel
-def _add_row(r: Any, down: Any, across: Any, image: int, output: int, y: int, row: int) -> None:
-    """Add to ``r.line`` what row ``y`` of the input gives with this row of the kernel."""
-    first, weight = output // r.outputs * r.channels, _weights(r, output % r.outputs)
-    terms, weights = Matrix(r.terms, r.span, panel_width()), Matrix(r.weights, r.span, panel_width())
-    for part in range(_pieces(across.n, r.block)):
-        x, pixels = _piece(part, across.n, r.block)
-        for stretch in range(_pieces(across.kernel, r.span)):
-            tap, taps = _piece(stretch, across.kernel, r.span)
-            for block in range(_pieces(r.channels, r.block)):
-                channel, depth = _piece(block, r.channels, r.block)
-                move(r.input, image, first + channel, depth, y * across.n + x, pixels, r.inputs, 1, r.block)
-                move(weight, 0, first + channel, depth, row * across.kernel + tap, taps, r.weights, r.span, 1)
-                multiply(terms, r.inputs, r.block, weights, pixels, taps, depth, block)
+def _add_row(plan: Rows, across: ConvAxis, image: int, output: int, y: int, row: int) -> None:
+    """Add to ``plan.line`` what row ``y`` of the input gives with this row of the kernel."""
+    first, weight = output // plan.outputs * plan.channels, _weights(plan.weight, output % plan.outputs)
+    block, span, inputs, width = plan.block, plan.span, plan.inputs, across.input
+    columns, right = Matrix(plan.columns, span, panel_width()), Matrix(plan.weights, span, panel_width())
+    for pixel_piece in range(_pieces(width, block)):
+        x, pixels = _piece(pixel_piece, width, block)
+        for tap_piece in range(_pieces(across.kernel, span)):
+            tap, taps = _piece(tap_piece, across.kernel, span)
+            for channel_piece in range(_pieces(plan.channels, block)):
+                channel, depth = _piece(channel_piece, plan.channels, block)
+                move(plan.input, image, first + channel, depth, y * width + x, pixels, inputs, 1, block)
+                move(weight, 0, first + channel, depth, row * across.kernel + tap, taps, right.start, span, 1)
+                multiply(columns, inputs, block, right, pixels, taps, depth, channel_piece)
             for pixel in range(pixels):
-                begin, place, count = _landing(across, x + pixel, tap, taps)
-                source = r.terms + (pixel * r.span + begin)
+                skipped, place, count = _landing(across, x + pixel, tap, taps)
+                source = plan.columns + (pixel * span + skipped)
                 if across.dilation == 1 and count > 0:
-                    add_rows(r.line + place, 0, source, 0, 1, count)
+                    add_rows(plan.line + place, 0, source, 0, 1, count)
                 else:
                     for index in range(count):
-                        r.line[place + index * across.dilation] += source[index]
+                        plan.line[place + index * across.dilation] += source[index]
 
 
 @kernel
-def spread(r: Any, down: Any, across: Any, task: int) -> None:
-    """One row of one channel of the result."""
-    outputs = r.groups * r.outputs
-    image, y, output = task // outputs // down.m, task // outputs % down.m, task % outputs
-    if r.bias.address:
-        move(r.bias, 0, output, 1, 0, across.m, r.line, across.m, 1)
+def spread(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
+    """Compute one row of one output: ``result[at(pixel, tap)] += input[pixel, :] @ weight[:, tap]``."""
+    outputs, width = plan.groups * plan.outputs, across.result
+    image, y, output = task // outputs // down.result, task // outputs % down.result, task % outputs
+    if plan.bias.address:
+        move(plan.bias, 0, output, 1, 0, width, plan.line, width, 1)
     else:
-        clear(r.line, across.m)
-    # The rows of input and kernel that meet here. Try each of those that take the longer steps.
-    inputs, taps, by_input = (down.n, down.stride), (down.kernel, down.dilation), down.stride > down.dilation
+        clear(plan.line, width)
+    # Find the rows of input and kernel that meet here, by trying each of those that take the longer steps.
+    inputs, taps = (down.input, down.stride), (down.kernel, down.dilation)
+    by_input, place = down.stride > down.dilation, y + down.padding
     (count, step), (others, other_step) = (inputs, taps) if by_input else (taps, inputs)
-    place = y + down.padding
     for index in range(max(-(((others - 1) * other_step - place) // step), 0), min(place // step + 1, count)):
         other, rest = divmod(place - index * step, other_step)
         if rest == 0:
-            _add_row(
-                r, down, across, image, output, index if by_input else other, other if by_input else index
-            )
-    move(r.result, image, output, 1, y * across.m, across.m, r.line, across.m, 1)
+            _add_row(plan, across, image, output, index if by_input else other, other if by_input else index)
+    move(plan.result, image, output, 1, y * width, width, plan.line, width, 1)
 
 
 @kernel
-def _read_terms(r: Any, across: Any, start: int, x: int, pixels: int, tap: int, taps: int) -> None:
-    """What these taps of these pixels meet in the row of the result's gradient that is at ``start``."""
-    grad = View(start, r.result.mover, r.result.pixel, 0, across.dilation * r.result.pixel)
+def _read_columns(plan: Rows, across: ConvAxis, start: int, x: int, pixels: int, tap: int, taps: int) -> None:
+    """Set ``columns[pixel, tap] = d_result[at(pixel, tap)]``, from the row whose address is ``start``."""
+    grad = View(start, plan.result.mover, plan.result.pixel, 0, across.dilation * plan.result.pixel)
     for pixel in range(pixels):
-        begin, place, count = _landing(across, x + pixel, tap, taps)
+        skipped, place, count = _landing(across, x + pixel, tap, taps)
         if count < taps:
-            clear(r.terms + pixel * r.span, taps)
+            clear(plan.columns + pixel * plan.span, taps)
         if count > 0:
-            move(grad, place, 0, 1, 0, count, r.terms + (pixel * r.span + begin), r.span, 1)
+            move(grad, place, 0, 1, 0, count, plan.columns + (pixel * plan.span + skipped), plan.span, 1)
 
 
 @kernel
-def _row_start(r: Any, across: Any, image: int, output: int, y: int) -> int:
-    grad = r.result
-    return grad.address + image * grad.image + output * grad.channel + y * across.m * grad.pixel
+def _row_start(grad: View, across: ConvAxis, image: int, output: int, y: int) -> int:
+    return grad.address + image * grad.image + output * grad.channel + y * across.result * grad.pixel
 
 
 @kernel
-def gather(r: Any, down: Any, across: Any, task: int) -> None:
-    """A block of pixels and channels in one row of the input's gradient."""
-    task, block = divmod(task, _pieces(r.channels, r.block))
-    task, group = divmod(task, r.groups)
-    task, part = divmod(task, _pieces(across.n, r.block))
-    image, y = divmod(task, down.n)
-    (channel, channels), (x, pixels) = _piece(block, r.channels, r.block), _piece(part, across.n, r.block)
-    channel, (top, low, high) = group * r.channels + channel, inside(down, y)
-    sums, weights = Matrix(r.inputs, r.block, panel_width()), Matrix(r.weights, r.block, panel_width())
-    clear(r.inputs, r.block * r.block)
-    for output in range(r.outputs):
-        for row in range(low, high):
-            start = _row_start(r, across, image, group * r.outputs + output, top + row * down.dilation)
-            for stretch in range(_pieces(across.kernel, r.span)):
-                tap, taps = _piece(stretch, across.kernel, r.span)
-                _read_terms(r, across, start, x, pixels, tap, taps)
+def gather(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
+    """Compute part of a row: ``d_input[pixel, :] += weight[:, o, tap] * d_result[o, at(pixel, tap)]``."""
+    block, span, outputs, grad = plan.block, plan.span, plan.outputs, plan.result
+    task, channel_piece = divmod(task, _pieces(plan.channels, block))
+    task, group = divmod(task, plan.groups)
+    task, pixel_piece = divmod(task, _pieces(across.input, block))
+    image, y = divmod(task, down.input)
+    channel, channels = _piece(channel_piece, plan.channels, block)
+    x, pixels = _piece(pixel_piece, across.input, block)
+    channel, (top, first_row, end_row) = group * plan.channels + channel, taps_inside(down, y)
+    sums, weights = Matrix(plan.inputs, block, panel_width()), Matrix(plan.weights, block, panel_width())
+    clear(plan.inputs, block * block)
+    for output in range(outputs):
+        for row in range(first_row, end_row):
+            start = _row_start(grad, across, image, group * outputs + output, top + row * down.dilation)
+            for tap_piece in range(_pieces(across.kernel, span)):
+                tap, taps = _piece(tap_piece, across.kernel, span)
+                _read_columns(plan, across, start, x, pixels, tap, taps)
                 tap += row * across.kernel
-                move(_weights(r, output), 0, channel, channels, tap, taps, r.weights, 1, r.block)
-                multiply(sums, r.terms, r.span, weights, pixels, channels, taps, 1)
-    move(r.input, image, channel, channels, y * across.n + x, pixels, r.inputs, 1, r.block)
+                move(_weights(plan.weight, output), 0, channel, channels, tap, taps, plan.weights, 1, block)
+                multiply(sums, plan.columns, span, weights, pixels, channels, taps, 1)
+    move(plan.input, image, channel, channels, y * across.input + x, pixels, plan.inputs, 1, block)
 
 
 @kernel
-def correlate(r: Any, down: Any, across: Any, task: int) -> None:
-    """A block of channels and taps in one row of the weight's gradient, for one output."""
-    task, stretch = divmod(task, _pieces(across.kernel, r.span))
+def correlate(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
+    """Compute a block of one output: ``d_weight[:, tap] += input[pixel, :] * d_result[at(pixel, tap)]``."""
+    block, span, width = plan.block, plan.span, across.input
+    task, tap_piece = divmod(task, _pieces(across.kernel, span))
     task, row = divmod(task, down.kernel)
-    output, block = divmod(task, _pieces(r.channels, r.block))
-    (channel, channels), (tap, taps) = (
-        _piece(block, r.channels, r.block),
-        _piece(stretch, across.kernel, r.span),
-    )
-    channel += output // r.outputs * r.channels
-    sums, terms = Matrix(r.weights, r.span, panel_width()), Matrix(r.terms, r.span, panel_width())
-    clear(r.weights, channels * r.span)
-    for image in range(r.images):
-        for y in range(down.n):
+    output, channel_piece = divmod(task, _pieces(plan.channels, block))
+    channel, channels = _piece(channel_piece, plan.channels, block)
+    tap, taps = _piece(tap_piece, across.kernel, span)
+    channel += output // plan.outputs * plan.channels
+    sums, columns = Matrix(plan.weights, span, panel_width()), Matrix(plan.columns, span, panel_width())
+    clear(plan.weights, channels * span)
+    for image in range(plan.images):
+        for y in range(down.input):
             place = y * down.stride + row * down.dilation - down.padding
-            for part in range(_pieces(across.n, r.block) if 0 <= place < down.m else 0):
-                x, pixels = _piece(part, across.n, r.block)
-                _read_terms(r, across, _row_start(r, across, image, output, place), x, pixels, tap, taps)
-                move(r.input, image, channel, channels, y * across.n + x, pixels, r.inputs, 1, r.block)
-                add_transposed_product(sums, r.inputs, r.block, terms, channels, taps, pixels)
+            for pixel_piece in range(_pieces(width, block) if 0 <= place < down.result else 0):
+                x, pixels = _piece(pixel_piece, width, block)
+                start = _row_start(plan.result, across, image, output, place)
+                _read_columns(plan, across, start, x, pixels, tap, taps)
+                move(plan.input, image, channel, channels, y * width + x, pixels, plan.inputs, 1, block)
+                add_transposed_product(sums, plan.inputs, block, columns, channels, taps, pixels)
     tap += row * across.kernel
-    move(_weights(r, output % r.outputs), 0, channel, channels, tap, taps, r.weights, r.span, 1)
+    move(_weights(plan.weight, output % plan.outputs), 0, channel, channels, tap, taps, plan.weights, span, 1)

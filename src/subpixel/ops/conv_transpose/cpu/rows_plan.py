@@ -1,52 +1,43 @@
-"""Plan a pass that goes through the kernel row by row."""
+"""Plan a pass that goes through the kernel row by row. It declines none."""
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import views, work
-from subpixel.ops.conv_transpose.cpu.problem import Pass, Problem, ceil, is_planar
+from subpixel.ops.conv_transpose.cpu.problem import Pass, Strategy, is_planar
 from subpixel.ops.conv_transpose.cpu.records import Rows
 
 _BLOCK, _SPAN = 48, 272  # whole vectors, and the first also whole blocks of registers
 
 
-class Plan:
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.channels = problem, problem.input.shape[1] // problem.groups
+class RowsStrategy(Strategy):
+    name = "rows"
 
-    @property
     def cost(self) -> float:
-        """Roughly, in multiplications of vectors."""
-        problem, (down, across), channels = self.problem, self.problem.axes, self.channels
-        vectors, pixels = ceil(across.kernel, problem.lanes), ceil(across.n, 6) * 6
+        problem, (down, across), lanes = self.problem, self.problem.axes, self.problem.lanes
+        channels, vectors = len(problem.weight) // problem.groups, ceil_div(across.kernel, lanes)
         product = channels * vectors
         if problem.step is Pass.INPUT:
-            product = across.kernel * ceil(channels, problem.lanes)
-        landing = 60 + 4 * (vectors if across.dilation == 1 else across.kernel)
-        row = (2 * pixels + 8) * product + across.n * (landing + channels) + 400
-        lines = len(problem.input) * problem.result.shape[1]
-        written = 200 + (ceil(4 * across.m, problem.lanes) if is_planar(problem.result) else 4 * across.m)
-        return lines * (down.n * down.kernel * row + (problem.step is Pass.FORWARD) * down.m * written)
+            product = across.kernel * ceil_div(channels, lanes)
+        adding = 60 + 4 * (vectors if across.dilation == 1 else across.kernel)
+        row = (12 * ceil_div(across.input, 6) + 8) * product + across.input * (adding + channels) + 400
+        writing = 200 + ceil_div(4 * across.result, lanes if is_planar(problem.result) else 1)
+        planes = len(problem.input) * problem.result.shape[1]
+        return planes * (down.input * down.kernel * row + problem.is_forward * down.result * writing)
 
-    def write(self) -> None:
-        """Add the launch to the program."""
-        problem, (down, across), real, own = (
-            self.problem,
-            self.problem.axes,
-            self.problem.real,
-            work.Private(),
-        )
-        images, outputs, blocks = len(problem.input), problem.result.shape[1], ceil(self.channels, _BLOCK)
+    def add_launches(self) -> None:
+        problem, (down, across), own = self.problem, self.problem.axes, work.Private()
+        (images, outputs, _), channels = problem.result.shape, len(problem.weight) // problem.groups
+        blocks, pixel_blocks = ceil_div(channels, _BLOCK), ceil_div(across.input, _BLOCK)
         name, tasks = {
-            Pass.FORWARD: ("spread", images * down.m * outputs),
-            Pass.INPUT: ("gather", images * down.n * ceil(across.n, _BLOCK) * problem.groups * blocks),
-            Pass.WEIGHT: ("correlate", outputs * blocks * down.kernel * ceil(across.kernel, _SPAN)),
+            Pass.FORWARD: ("spread", images * down.result * outputs),
+            Pass.INPUT: ("gather", images * down.input * pixel_blocks * problem.groups * blocks),
+            Pass.WEIGHT: ("correlate", outputs * blocks * down.kernel * ceil_div(across.kernel, _SPAN)),
         }[problem.step]
-        forward = problem.step is Pass.FORWARD
-        sizes = _BLOCK * _BLOCK, _BLOCK * _SPAN, _BLOCK * _SPAN, forward * across.m
-        inputs, weights, terms, line = (own.take(size * real.itemsize) for size in sizes)
+        sizes = _BLOCK * _BLOCK, _BLOCK * _SPAN, _BLOCK * _SPAN, problem.is_forward * across.result
+        inputs, weights, columns, line = (own.take(size * problem.real.itemsize) for size in sizes)
         record = Rows(
-            views.view(problem.input, real, problem.step is Pass.INPUT),
-            views.view(problem.weight, real, problem.step is Pass.WEIGHT),
-            views.view(problem.result, real, forward), views.for_every_pixel(problem.bias, real),
-            images, problem.groups, self.channels, problem.weight.shape[1], _BLOCK, _SPAN,
-            inputs, weights, terms, line,
+            input=problem.view(problem.input), weight=problem.view(problem.weight),
+            result=problem.view(problem.result), bias=views.for_every_pixel(problem.bias, problem.real),
+            images=images, groups=problem.groups, channels=channels, outputs=problem.weight.shape[1],
+            block=_BLOCK, span=_SPAN, inputs=inputs, weights=weights, columns=columns, line=line,
         )  # fmt: skip
         problem.launch(f"rows:{name}", tasks, record, down, across, private=own.size, zeroed=line)

@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import deformable, isa, memory, threads, views
 from subpixel.cpu.deformable.plan import Problem, convolution
 from subpixel.cpu.program import Program
-from subpixel.ops.conv_transpose.cpu import problem as call
+from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Strategy, even_size
 from subpixel.ops.conv_transpose.record import ConvTranspose
 
 _PLANNING = 300_000  # what Python takes in each call
@@ -17,48 +17,49 @@ _PIECE_BYTES = 4 << 20  # of the result's gradient, that are transposed at once 
 _TAP_BYTES = 8192  # the most that a worker needs for each tap, in tables and panels
 
 
-def cost(problem: call.Problem) -> float:
-    """Roughly, in multiplications of vectors."""
-    (images, channels, pixels), (_, outputs, taps) = problem.input.shape, problem.weight.shape
-    lanes, groups = problem.lanes, problem.groups
-    target, padded = isa.current(), call.ceil(channels // groups, lanes) * lanes
-    wide = target.block_vectors * lanes  # each group's weights are packed in panels of this width
-    packed, rows = groups * call.ceil(outputs * taps, wide) * wide * padded, target.block_rows
-    if (channels, outputs) == (groups, 1):
-        packed, rows, padded = groups * taps, rows + taps, 1
-    held = groups * (rows * padded + 2 * outputs)  # even the smallest tile has all the channels
-    size = problem.real.itemsize
-    if max(taps * _TAP_BYTES, held * size, packed * size - 2 * problem.weight.nbytes) > call.MOST_BYTES:
-        return np.inf
-    tap = groups * (outputs * call.ceil(channels // groups, lanes) * 1.05 + 25 + 4 * outputs / lanes)
-    moved = sum(6 * x.size * max(lanes // x.shape[1], 1) for x in (problem.input, problem.result))
-    return images * pixels * taps * tap + (moved + 12 * problem.weight.size) / lanes + _PLANNING
+class Deferred(Exception):
+    """Leaves the pass to this module's functions. Raising it undoes the copies that others would need."""
+
+
+class WindowsStrategy(Strategy):
+    name = "windows"
+
+    def declines(self) -> str | None:
+        problem, target, groups = self.problem, isa.current(), self.problem.groups
+        (channels, outputs, taps), lanes, size = problem.weight.shape, problem.lanes, problem.real.itemsize
+        panel, padded = target.block_vectors * lanes, ceil_div(channels // groups, lanes) * lanes
+        packed, rows = groups * ceil_div(outputs * taps, panel) * panel * padded, target.block_rows
+        if (channels, outputs) == (groups, 1):
+            packed, rows, padded = groups * taps, rows + taps, 1
+        held = groups * (rows * padded + 2 * outputs)  # even the smallest tile has all the channels
+        fits = max(taps * _TAP_BYTES, held * size, packed * size - 2 * problem.weight.nbytes) <= MOST_BYTES
+        return None if fits else "its tables or packed weights would take too much memory"
+
+    def cost(self) -> float:
+        problem, lanes, groups = self.problem, self.problem.lanes, self.problem.groups
+        (images, channels, pixels), (_, outputs, taps) = problem.input.shape, problem.weight.shape
+        tap = groups * (outputs * ceil_div(channels // groups, lanes) * 1.05 + 25 + 4 * outputs / lanes)
+        moved = sum(6 * x.size * max(lanes // x.shape[1], 1) for x in (problem.input, problem.result))
+        return images * pixels * taps * tap + (moved + 12 * problem.weight.size) / lanes + _PLANNING
+
+    def add_launches(self) -> None:
+        raise Deferred  # so that `backward` can plan both gradients on one copy of the result's
 
 
 def forward(
-    program: Program,
-    out: np.ndarray,
-    input: np.ndarray,
-    weight: np.ndarray,
-    bias: Any,
+    program: Program, out: np.ndarray, input: np.ndarray, weight: np.ndarray, bias: np.ndarray | None,
     options: ConvTranspose,
-) -> None:
+) -> None:  # fmt: skip
     problem, reach = _adjoint(out, input, weight, options)
     real = views.real_type((input, weight, bias), reach)
-    arrays = deformable.Arrays(weight=program.flat(weight))
-    deformable.backward(
-        program, problem, real, deformable.flattened(program, out), program.flat(input), arrays, bias
-    )
+    arrays, gradients = deformable.Arrays(weight=program.flat(weight)), deformable.flattened(program, out)
+    deformable.backward(program, problem, real, gradients, program.flat(input), arrays, bias)
 
 
 def backward(
-    program: Program,
-    grads: Sequence[Any],
-    grad: np.ndarray,
-    input: np.ndarray,
-    weight: np.ndarray,
-    options: ConvTranspose,
-) -> None:
+    program: Program, grads: Sequence[np.ndarray | None], grad: np.ndarray, input: np.ndarray,
+    weight: np.ndarray, options: ConvTranspose,
+) -> None:  # fmt: skip
     """Both gradients read ``grad`` channels-last. If it has to be transposed, that is done piece by piece."""
     (d_input, d_weight), (_, reach) = grads, _adjoint(grad, input, weight, options)
     real = views.real_type((input, weight), reach)
@@ -71,7 +72,7 @@ def backward(
         _backward(program, *destinations, grad[results], input[inputs], weight, cropped, real)
         if number and total is not None:
             program.call(_accumulate, total, part)
-    if total is not None:
+    if d_weight is not None and total is not None:
         program.call(views.sum_into, program.flat(d_weight), program.flat(total)[None])
 
 
@@ -83,14 +84,14 @@ def _accumulate(total: np.ndarray, part: np.ndarray | None) -> None:
 def _pieces(
     grad: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose, real: np.dtype
 ) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], ConvTranspose]]:
-    """Some images or rows of the input, those of the result that they reach, and the options between them."""
+    """Yield the slices of a piece of the input and of the result that it reaches, and their options."""
     (images, _, n, _), (_, outputs, m, width), stride = input.shape, grad.shape, options.stride[0]
     top, span = options.padding[0], (weight.shape[2] - 1) * options.dilation[0] + 1
     most = max(threads.count() * _PIECE_BYTES // real.itemsize, 16 * weight.size)  # each packs the weights
-    rows = max(most // (outputs * width * stride), call.ceil(4 * span, stride))
+    rows = max(most // (outputs * width * stride), ceil_div(4 * span, stride))
     if grad.dtype == real and (grad.strides[1] == real.itemsize or outputs == 1):
         rows = images * n
-    together, rows = call.even(images, rows // n), call.even(n, rows)
+    together, rows = even_size(images, rows // n), even_size(n, rows)
     for image, first in itertools.product(range(0, images, together), range(0, n, rows)):
         start, batch = first * stride - top, (slice(image, image + together), slice(None))
         low = min(max(start, 0), m - 1)
@@ -100,15 +101,9 @@ def _pieces(
 
 
 def _backward(
-    program: Program,
-    d_input: np.ndarray | None,
-    d_weight: np.ndarray | None,
-    grad: np.ndarray,
-    input: np.ndarray,
-    weight: np.ndarray,
-    options: ConvTranspose,
-    real: np.dtype,
-) -> None:
+    program: Program, d_input: np.ndarray | None, d_weight: np.ndarray | None, grad: np.ndarray,
+    input: np.ndarray, weight: np.ndarray, options: ConvTranspose, real: np.dtype,
+) -> None:  # fmt: skip
     problem, _ = _adjoint(grad, input, weight, options)
     with program.section():
         arrays = deformable.flattened(program, grad, None, None, weight)
