@@ -7,11 +7,15 @@ that remain at run time.
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
 
 from subpixel.cpu.isa import Isa
+
+Key = TypeVar("Key")
+Operand: TypeAlias = "Value | float"  # a Python number becomes a constant
+Span: TypeAlias = list[tuple[Any, int]]  # for each of a few vectors, its offset (a Value or an int) and lanes
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -28,9 +32,9 @@ class Build:
     """What is being built. The loader's lock lets one kernel build at a time."""
 
     isa: Isa
-    real: Any
+    real: ir.Type
     traits: Any
-    builder: Any
+    builder: ir.IRBuilder
 
     @property
     def lanes(self) -> int:
@@ -40,24 +44,24 @@ class Build:
 build = Build(Isa("", 0, 0, 0, 0), F32, None, None)
 
 
-def size_of(kind: Any) -> int:
+def size_of(kind: ir.Type) -> int:
     return (_FLOAT_BITS.get(kind) or kind.width) // 8
 
 
-def _typed(kind: Any, lanes: int) -> Any:
+def _typed(kind: ir.Type, lanes: int) -> ir.Type:
     return kind if lanes == 1 else ir.VectorType(kind, lanes)
 
 
-def _binary(for_int: str, for_float: str = "", swap: bool = False) -> Callable[["Value", Any], "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
+def _binary(for_int: str, for_float: str = "", swap: bool = False) -> Callable[["Value", Operand], "Value"]:
+    def method(self: "Value", other: Operand) -> "Value":
         a, b = _alike(other, self) if swap else _alike(self, other)
         return Value(getattr(build.builder, for_float if a.is_float else for_int)(a.raw, b.raw))
 
     return method
 
 
-def _comparison(relation: str) -> Callable[["Value", Any], "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
+def _comparison(relation: str) -> Callable[["Value", Operand], "Value"]:
+    def method(self: "Value", other: Operand) -> "Value":
         a, b = _alike(self, other)
         compare = build.builder.fcmp_ordered if a.is_float else build.builder.icmp_signed
         return Value(compare(relation, a.raw, b.raw))
@@ -68,7 +72,7 @@ def _comparison(relation: str) -> Callable[["Value", Any], "Value"]:
 class Value:
     """A scalar or a vector. Scalars and Python numbers spread to the other operand's lanes."""
 
-    def __init__(self, raw: Any) -> None:
+    def __init__(self, raw: ir.Value) -> None:
         self.raw = raw
         vector = isinstance(raw.type, ir.VectorType)
         self.kind = raw.type.element if vector else raw.type
@@ -100,7 +104,7 @@ class Value:
     def is_nan(self) -> "Value":
         return Value(build.builder.fcmp_unordered("uno", self.raw, self.raw))
 
-    def to(self, kind: Any, signed: bool = True) -> "Value":
+    def to(self, kind: ir.Type, signed: bool = True) -> "Value":
         """Convert each lane's value."""
         if kind == self.kind:
             return self
@@ -112,7 +116,7 @@ class Value:
             step = "trunc" if kind.width < self.kind.width else "sext" if signed else "zext"
         return Value(getattr(build.builder, step)(self.raw, _typed(kind, self.lanes)))
 
-    def bits_as(self, kind: Any) -> "Value":
+    def bits_as(self, kind: ir.Type) -> "Value":
         return Value(build.builder.bitcast(self.raw, _typed(kind, self.lanes)))
 
     def spread(self, lanes: int) -> "Value":
@@ -121,32 +125,32 @@ class Value:
         return shuffle(self, self, [0] * lanes)
 
     def widened(self, lanes: int) -> "Value":
-        """The same lanes, followed by zeros."""
+        """Return the same lanes, followed by zeros."""
         if self.lanes == lanes:
             return self
         return shuffle(self, constant(0, self.kind, self.lanes), [min(i, self.lanes) for i in range(lanes)])
 
 
-def constant(number: float, kind: Any = I64, lanes: int = 1) -> Value:
+def constant(number: float, kind: ir.Type = I64, lanes: int = 1) -> Value:
     number = float(number) if kind in _FLOAT_BITS else int(number)
     return Value(ir.Constant(_typed(kind, lanes), number if lanes == 1 else [number] * lanes))
 
 
-def as_value(operand: Any, like: Any = None) -> Value:
+def as_value(operand: Operand, like: Operand = 0) -> Value:
     """Make a number a constant. A record's ``int`` field is a value already, which this tells mypy."""
     if isinstance(operand, Value):
         return operand
     return constant(operand, like.kind, like.lanes) if isinstance(like, Value) else constant(operand)
 
 
-def _alike(a: Any, b: Any) -> tuple[Value, Value]:
+def _alike(a: Operand, b: Operand) -> tuple[Value, Value]:
     a, b = as_value(a, b), as_value(b, a)
     lanes = max(a.lanes, b.lanes)
     return a.spread(lanes), b.spread(lanes)
 
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
-    """The lanes of ``a`` and then ``b`` that ``picks`` numbers."""
+    """Return the lanes of ``a`` and then ``b`` that ``picks`` numbers."""
     builder, raws = build.builder, [a.raw, b.raw]
     if a.lanes == 1:
         raws = [builder.insert_element(ir.VectorType(a.kind, 1)(ir.Undefined), raw, I32(0)) for raw in raws]
@@ -155,7 +159,7 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
 
 
 def permuted(value: Value, picks: Value) -> Value:
-    """The float32 lanes that ``picks`` numbers at run time."""
+    """Return the float32 lanes that ``picks`` numbers at run time."""
     name = _PERMUTES.get(build.isa.name)
     if name and not build.isa.borrowed and value.kind == F32:
         return Value(_call(name, value.raw.type, [value.raw, picks.raw]))
@@ -167,7 +171,7 @@ def permuted(value: Value, picks: Value) -> Value:
 
 
 def joined(parts: Sequence[Value]) -> Value:
-    """A power of two of equal vectors, end to end."""
+    """Put equal vectors end to end. Their number is a power of two."""
     if len(parts) == 1:
         return parts[0]
     low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
@@ -190,7 +194,7 @@ def folded(value: Value, lanes: int, combine: Callable[[Value, Value], Value]) -
 
 
 def totals(vectors: Sequence[Value]) -> Value:
-    """The sums of two or four vectors of at least four lanes, a lane for each."""
+    """Return the sums of two or four vectors of at least four lanes, a lane for each."""
 
     def pair(a: Value, b: Value, first: tuple[int, ...], second: tuple[int, ...]) -> Value:
         starts = range(0, a.lanes, 4)
@@ -215,27 +219,27 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     return [mix(pair[0], pair[1], picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def select(condition: Value, a: Any, b: Any) -> Value:
+def select(condition: Value, a: Operand, b: Operand) -> Value:
     a, b = (operand.spread(max(operand.lanes, condition.lanes)) for operand in _alike(a, b))
     return Value(build.builder.select(condition.raw, a.raw, b.raw))
 
 
-def minimum(a: Value, b: Any) -> Value:
+def minimum(a: Value, b: Operand) -> Value:
     return select(a < b, a, b)
 
 
-def maximum(a: Value, b: Any) -> Value:
+def maximum(a: Value, b: Operand) -> Value:
     return select(a > b, a, b)
 
 
-def _call(name: str, result: Any, raws: Sequence[Any]) -> Any:
+def _call(name: str, result: ir.Type, raws: Sequence[ir.Value]) -> ir.Value:
     module = build.builder.module
     kind = ir.FunctionType(result, [raw.type for raw in raws])
     return build.builder.call(module.globals.get(name) or ir.Function(module, kind, name), raws)
 
 
 def fma(a: Value, b: Value, c: Value | None) -> Value:
-    """``a·b + c``, fused where the processor can; without ``c``, the product."""
+    """Return ``a·b + c``, fused where the processor can; without ``c``, the product."""
     if c is None:
         return a * b
     a, b = _alike(a, b)
@@ -262,44 +266,43 @@ def floor(value: Value) -> Value:
 class Pointer:
     """Adding to a pointer moves it by elements."""
 
-    def __init__(self, raw: Any, kind: Any) -> None:
+    def __init__(self, raw: ir.Value, kind: ir.Type) -> None:
         self.raw, self.kind = raw, kind
 
     @classmethod
-    def at(cls, address: Value, kind: Any) -> "Pointer":
+    def at(cls, address: Value, kind: ir.Type) -> "Pointer":
         return cls(build.builder.inttoptr(address.raw, kind.as_pointer()), kind)
 
-    def __add__(self, elements: Any) -> "Pointer":
+    def __add__(self, elements: Operand) -> "Pointer":
         return Pointer(build.builder.gep(self.raw, [as_value(elements).raw]), self.kind)
 
-    def __getitem__(self, index: Any) -> Value:
+    def __getitem__(self, index: Operand) -> Value:
         return (self + index).load(1)
 
     def address(self) -> Value:
         return Value(build.builder.ptrtoint(self.raw, I64))
 
-    def of(self, kind: Any) -> "Pointer":
+    def of(self, kind: ir.Type) -> "Pointer":
         return Pointer(build.builder.bitcast(self.raw, kind.as_pointer()), kind)
 
     def load(self, lanes: int) -> Value:
         return Value(build.builder.load(self.of(_typed(self.kind, lanes)).raw, align=1))
 
     def gathered(self, offsets: Value) -> Value:
-        """The elements that lie so many bytes further on."""
+        """Load the elements that lie so many bytes further on."""
         lanes, start = offsets.lanes, self.of(I8)
         name = None if build.isa.borrowed else _GATHERS.get((build.isa.name, lanes))
         if name is None or size_of(self.kind) != 4 or offsets.kind != I32:
             return lanes_of([(start + offsets[lane].to(I64)).of(self.kind)[0] for lane in range(lanes)])
         blank, every = constant(0, F32, lanes).raw, constant(1, I1, lanes).raw
-        return Value(_call(name, blank.type, [blank, start.raw, offsets.raw, every, I32(1)])).bits_as(
-            self.kind
-        )
+        floats = Value(_call(name, blank.type, [blank, start.raw, offsets.raw, every, I32(1)]))
+        return floats.bits_as(self.kind)
 
     def store(self, value: Value) -> None:
         build.builder.store(value.raw, self.of(value.raw.type).raw, align=1)
 
     def prefetch(self, far: bool = False) -> None:
-        """What is ``far`` from its use stays out of the first cache."""
+        """Ask for this cache line early. One that is ``far`` from its use stays out of the first cache."""
         _call("llvm.prefetch.p0", ir.VoidType(), [self.of(I8).raw, I32(0), I32(3 - far), I32(1)])
 
     def clear(self, size: Value) -> None:
@@ -326,7 +329,7 @@ class Cell:
         build.builder.store(value.raw, self._slot)
 
 
-def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+def loop(start: Operand, stop: "Operand | Cell", step: Operand = 1) -> Iterator[Value]:
     """A run-time ``range`` with a positive step. A :class:`Cell` as ``stop`` is read before every round."""
     builder, index = build.builder, Cell(as_value(start))
     test, body, done = (builder.append_basic_block() for _ in range(3))
@@ -341,17 +344,20 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     builder.position_at_end(done)
 
 
-def when(condition: Value) -> contextlib.AbstractContextManager[Any]:
+def when(condition: Value) -> contextlib.AbstractContextManager[object]:
     return build.builder.if_then(condition.raw)
 
 
-def cases(*options: tuple[Any, Value | None]) -> Iterator[Any]:
-    """Write the body once for each (key, condition). The first that holds runs; None always holds."""
+def cases(*options: tuple[Key, Value | bool | None]) -> Iterator[Key]:
+    """Write the body once for each (key, condition). The first that holds runs; None always holds.
+
+    A condition is a run-time value, though mypy takes one on a record's ``int`` field for a ``bool``.
+    """
     builder = build.builder
     done = builder.append_basic_block()
     for key, condition in options:
         body, other = builder.append_basic_block(), builder.append_basic_block()
-        builder.cbranch(I1(1) if condition is None else condition.raw, body, other)
+        builder.cbranch(I1(1) if condition is None else as_value(condition).raw, body, other)
         builder.position_at_end(body)
         yield key
         builder.branch(done)
@@ -360,14 +366,14 @@ def cases(*options: tuple[Any, Value | None]) -> Iterator[Any]:
     builder.position_at_end(done)
 
 
-def spans(count: Value | int, vectors: int = 1) -> Iterator[list[tuple[Any, int]]]:
-    """Cover ``count`` elements exactly. Each item lists the (offset, lanes) of up to ``vectors`` vectors.
+def spans(count: Value | int, vectors: int = 1) -> Iterator[Span]:
+    """Cover ``count`` elements exactly, with spans of up to ``vectors`` vectors.
 
     Whole spans come from a loop, and the rest in halving sizes. A Python int is unrolled.
     """
     size = vectors * build.lanes
 
-    def span(start: Any, length: int) -> list[tuple[Any, int]]:
+    def span(start: Operand, length: int) -> Span:
         lanes = min(length, build.lanes)
         return [(start + offset, lanes) for offset in range(0, length, lanes)]
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from subpixel.core.program import ceil_div
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
-from subpixel.ops.roi_align.cpu.records import Boxes, Buffers, Mode, Pooling, Sorting, Tasks
+from subpixel.ops.roi_align.cpu.records import Boxes, Buffers, Job, Mode, Pooling, Sorting, Tasks
 from subpixel.ops.roi_align.record import RoIAlign, parts
 
 _SLAB_BYTES = 8 << 20
@@ -30,6 +30,7 @@ class _Problem(NamedTuple):
     selector: np.ndarray | None
     lengths: tuple[int, ...]
     real: np.dtype
+    in_float32: bool  # whether coordinates are rounded as in float32
     in_place: bool  # whether the kernel reads or adds to the image where it lies
     selects_itself: bool
 
@@ -63,39 +64,23 @@ class _Schedule(NamedTuple):
 
 
 def forward(
-    program: Program,
-    out: np.ndarray,
-    input: np.ndarray,
-    boxes: np.ndarray,
-    jet: Any,
-    selector: Any,
-    options: RoIAlign,
-) -> None:
+    program: Program, out: np.ndarray, input: np.ndarray, boxes: np.ndarray, jet: np.ndarray | None,
+    selector: np.ndarray | None, options: RoIAlign,
+) -> None:  # fmt: skip
     _pool(program, input, out, boxes, jet, selector, options, backward=False)
 
 
 def backward(
-    program: Program,
-    grads: Sequence[np.ndarray],
-    grad: np.ndarray,
-    boxes: np.ndarray,
-    jet: Any,
-    selector: Any,
-    options: RoIAlign,
-) -> None:
+    program: Program, grads: Sequence[np.ndarray], grad: np.ndarray, boxes: np.ndarray,
+    jet: np.ndarray | None, selector: np.ndarray | None, options: RoIAlign,
+) -> None:  # fmt: skip
     _pool(program, grads[0], grad, boxes, jet, selector, options, backward=True)
 
 
 def _pool(
-    program: Program,
-    image: np.ndarray,
-    pooled: np.ndarray,
-    boxes: np.ndarray,
-    jet: np.ndarray | None,
-    selector: np.ndarray | None,
-    options: RoIAlign,
-    backward: bool,
-) -> None:
+    program: Program, image: np.ndarray, pooled: np.ndarray, boxes: np.ndarray, jet: np.ndarray | None,
+    selector: np.ndarray | None, options: RoIAlign, backward: bool,
+) -> None:  # fmt: skip
     lengths, real, flat = image.shape[2:], views.real_type((image, pooled)), program.flat(image)
     problem = _Problem(
         options=options._replace(output_size=pooled.shape[2:]),
@@ -107,22 +92,21 @@ def _pool(
         selector=None if selector is None else flat if selector is image else program.flat(selector),
         lengths=lengths,
         real=real,
+        in_float32=views.real_type((image, boxes), max(lengths)) == views.FLOAT32,
         in_place=views.is_usable(flat, real) and not options.position_sensitive,
         selects_itself=not backward and jet is None and selector is image,
     )
-    narrow = views.real_type((image, boxes), max(lengths)) == views.FLOAT32
     if problem.by_lines and not (problem.in_place or backward):
         program.branch(
             lambda boxes: _halo(boxes, options, lengths[0]),
             problem.boxes,
-            lambda branch, halo: _launch(branch, problem, narrow, halo),
+            lambda branch, halo: _launch(branch, problem, halo),
         )
     else:
-        _launch(program, problem, narrow, 0)
+        _launch(program, problem, halo=0)
 
 
-def _launch(program: Program, problem: _Problem, narrow: bool, halo: int) -> None:
-    """With ``narrow``, coordinates are rounded as in float32."""
+def _launch(program: Program, problem: _Problem, halo: int) -> None:
     options, real, backward, own = problem.options, problem.real, problem.backward, work.Private()
     depth, height, width = [1, *problem.lengths][-3:]
     bins_z, bins_y, bins_x = [1, *options.output_size][-3:]
@@ -134,15 +118,15 @@ def _launch(program: Program, problem: _Problem, narrow: bool, halo: int) -> Non
         bins_z=bins_z,
         bins_y=bins_y,
         bins_x=bins_x,
-        ratio=options.sampling_ratio,
+        sampling_ratio=options.sampling_ratio,
         aligned=options.aligned,
-        narrow=narrow,
+        in_float32=problem.in_float32,
         scale=sorting.scale,
         rows=sorting.rows,
         jets=0 if problem.jet is None else memory.address(problem.jet),
         has_jets=problem.jet is not None,
     )
-    reach = halo if problem.slabs else depth * (not backward)
+    halo = halo if problem.slabs else depth * (not backward)  # in place, a forward task may read any plane
     record = Pooling(
         backward=backward,
         mode=Mode[options.mode.upper()],
@@ -151,13 +135,15 @@ def _launch(program: Program, problem: _Problem, narrow: bool, halo: int) -> Non
         selector=views.view(problem.selector, real),
         selects_itself=problem.selects_itself,
         pooled=views.view(problem.pooled, real, not backward),
-        sensitive=options.position_sensitive,
+        position_sensitive=options.position_sensitive,
         channels=problem.pooled.shape[1],
         depth=depth,
         height=height,
         width=width,
         boxes=placed,
-        tasks=Tasks(sorting.order, sorting.jobs, schedule.block, schedule.band, reach),
+        tasks=Tasks(
+            order=sorting.order, jobs=sorting.jobs, block=schedule.block, band=schedule.band, halo=halo
+        ),
         own=_buffers(problem, schedule, own),
     )
     # Two more jobs fill the results of the boxes that give zeros, and of those that give NaN.
@@ -176,9 +162,8 @@ def _schedule(problem: _Problem, halo: int) -> _Schedule:
     if problem.by_lines:  # Lines are quickest when a task has all the channels that lie together.
         block = channels if problem.in_place else min(channels, _BAND_CHANNELS)
         if slabs or backward:
-            band = _band(
-                depth, halo, block * plane_bytes, ceil_div(workers, jobs * ceil_div(channels, block))
-            )
+            fewest_bands = ceil_div(workers, jobs * ceil_div(channels, block))
+            band = _band(depth, halo, block * plane_bytes, fewest_bands)
     else:
         block = _block(channels, jobs, depth * plane_bytes, tile_bytes, workers)
         if not slabs and not backward:  # No slab ties a task to few channels.
@@ -214,7 +199,7 @@ def _sort(program: Program, problem: _Problem, schedule: _Schedule) -> Sorting:
         ends=program.take(8 * (images + 3)),
         rows=program.take(8 * boxes.size),
         order=program.take(8 * len(boxes)),
-        jobs=program.take(40 * (images * schedule.pieces * schedule.bands + 2)),
+        jobs=program.take(8 * len(Job._fields) * (images * schedule.pieces * schedule.bands + 2)),
     )
     program.add(work.prepare(f"{__package__}.sorting:sort", views.FLOAT32, 1, (sorting,), workers=1))
     return sorting
@@ -227,45 +212,45 @@ def _buffers(problem: _Problem, schedule: _Schedule, own: work.Private) -> Buffe
     capacity = 2 * (max(bins) * ratio if ratio else 2 * max(problem.lengths) + 10 * max(bins) + 8)
     return Buffers(
         capacity=capacity,
-        starts=own.take((sum(bins) + rank) * 8),
-        lists=own.take(rank * capacity * 8),
-        list_weights=own.take(2 * rank * capacity * size),
+        tap_starts=own.take((sum(bins) + rank) * 8),
+        tap_pixels=own.take(rank * capacity * 8),
+        tap_weights=own.take(2 * rank * capacity * size),
         unit=own.take(16),
         one=own.take(size),
-        due=own.take(math.prod(bins[:-2]) * 8),
-        marks=own.take(line * 8),
+        in_band=own.take(math.prod(bins[:-2]) * 8),
+        touched=own.take(line * 8),
         runs=own.take(min(line, capacity) * 16),
         line=own.take(line * block_bytes),
         tile=own.take(problem.tile_bins * block_bytes),
-        places=own.take(64),
-        shares=own.take(64),
-        best=own.take(block_bytes),
-        winners=own.take(schedule.block * 8),
+        corners=own.take(64),
+        corner_weights=own.take(64),
+        maximum=own.take(block_bytes),
+        argmax=own.take(schedule.block * 8),
         slab=own.take(problem.has_slab * schedule.pixels * block_bytes),
         selector_slab=own.take((problem.selector is not None) * schedule.pixels * block_bytes),
     )
 
 
-@np.errstate(invalid="ignore", over="ignore")  # for wild boxes
+@np.errstate(invalid="ignore", over="ignore")  # for infinite and NaN coordinates
 def _halo(boxes: np.ndarray, options: RoIAlign, depth: int) -> int:
-    """A bound on the planes that a bin reads after its first, with room for rounding."""
+    """Return a bound on the planes that a bin reads after its first, with room for rounding."""
     sides = np.abs(np.subtract(boxes[:, 6], boxes[:, 3], dtype=np.float64) * options.spatial_scale)
     bins = options.output_size[0]
     return math.ceil(min(1.001 * (sides[np.isfinite(sides)].max(initial=0) / bins), depth)) + 3
 
 
 def _band(depth: int, halo: int, plane_bytes: int, bands: int) -> int:
-    """The planes of a task: as many as fit the cache and leave ``bands``, but no fewer than its halo."""
-    return max(min(-(-depth // bands), _SLAB_BYTES // max(plane_bytes, 1) - halo), halo, 1)
+    """Choose a task's planes: as many as fit the cache and leave ``bands``, but no fewer than its halo."""
+    return max(min(ceil_div(depth, bands), _SLAB_BYTES // max(plane_bytes, 1) - halo), halo, 1)
 
 
 def _block(channels: int, jobs: int, slab_bytes: int, tile_bytes: int, workers: int) -> int:
-    """The channels of a task: as many as fit the cache and still leave work for every thread."""
+    """Choose a task's channels: as many as fit the cache and still leave work for every thread."""
     block = 64
     while block > 16 and (
         block * slab_bytes > _SLAB_BYTES
         or block * tile_bytes > _TILE_BYTES
-        or jobs * -(-channels // block) < workers
+        or jobs * ceil_div(channels, block) < workers
     ):
         block //= 2
     return min(block, channels)
