@@ -210,6 +210,7 @@ def _average_layer(
 ) -> None:
     """Average a layer of a volume over z and y into a line, and then along that; backward, the reverse."""
     tile, line, along_line = plan.own.tile, plan.own.line, Grid(unit, box.x, Bins(0, 1), box.columns)
+    layers = Bins(layer, layer + 1)
     for row in range(box.rows.first, box.rows.end):
         if plan.backward:
             for index in range(runs):
@@ -219,7 +220,7 @@ def _average_layer(
         for index in range(runs):  # the pixels of a run count as the channels of one
             run = row_of(Run, plan.own.runs, index)
             left, length = run.first, run.pixels * channels
-            into_line = Grid(box.z, box.y, Bins(layer, layer + 1), Bins(row, row + 1))
+            into_line = Grid(box.z, box.y, layers, Bins(row, row + 1))
             part, pixels = line + left * channels, slab + left * step
             if plan.backward:
                 spread(into_line, part, length, pixels, plan.height, plan.width * step)
