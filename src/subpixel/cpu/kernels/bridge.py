@@ -47,6 +47,11 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, _Kernel(function, targetoptions=dict(_OPTIONS)))
 
 
+def inlined_kernel(function: _Function) -> _Function:
+    """Have Numba copy ``function`` into the kernels that call it, so that it costs no call."""
+    return cast(_Function, _Kernel(function, targetoptions=_OPTIONS | {"inline": "always"}))
+
+
 class PointerType(types.CPointer):
     """A pointer that can be moved with ``+``."""
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from subpixel.cpu.kernels import vector
-from subpixel.cpu.kernels.bridge import inlined, kernel, pointer_at, primitive, row_of
+from subpixel.cpu.kernels.bridge import inlined, inlined_kernel, kernel, pointer_at, primitive, row_of
 from subpixel.cpu.kernels.copy import clear, real_size
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.vector import Cell, Pointer, Span, Value, build, constant, fma, loop, select, when
@@ -74,6 +74,23 @@ def _rounded(value: float, single: bool) -> float:
     return np.float64(np.float32(value)) if single else value  # type: ignore[return-value]
 
 
+@inlined_kernel
+def _add_tap(taps: Taps, first: int, used: int, pixel: int, weight: float, plain: float, mode: int) -> int:
+    """Add a tap to the bin that starts at ``first``, or merge it with a recent one. Return the new end."""
+    place = used
+    for earlier in range(max(used - 3, first), used if mode == Mode.AVG else 0):
+        if taps.pixels[earlier] == pixel:
+            place = earlier
+    if place == used:
+        taps.pixels[used] = pixel
+        used += 1
+    else:
+        weight = weight + taps.weights[place] + taps.plain[place]
+    taps.weights[place] = weight
+    taps.plain[place] = weight - taps.weights[place] if mode == Mode.AVG else plain
+    return used
+
+
 @kernel
 def _list_taps(plan: Pooling, taps: Taps, box: int, axis: int, size: int, bins: int, wanted: Bins) -> None:
     """Fill ``taps`` for one axis, where 0 is x. Positions are float64, so a far box keeps their fractions.
@@ -127,17 +144,7 @@ def _list_taps(plan: Pooling, taps: Taps, box: int, axis: int, size: int, bins: 
             for side in range(2):
                 plain = fraction if side else 1 - fraction
                 weight = (value * plain + (slope if side else -slope)) * share
-                target, place = min(pixel + side, size - 1), used
-                for earlier in range(max(used - 3, first), used if plan.mode == Mode.AVG else 0):
-                    if taps.pixels[earlier] == target:
-                        place = earlier
-                if place == used:
-                    taps.pixels[used] = target
-                    used += 1
-                else:
-                    weight = weight + taps.weights[place] + taps.plain[place]
-                taps.weights[place] = weight
-                taps.plain[place] = weight - taps.weights[place] if plan.mode == Mode.AVG else plain
+                used = _add_tap(taps, first, used, min(pixel + side, size - 1), weight, plain, plan.mode)
     taps.starts[wanted.end] = used
 
 
@@ -381,6 +388,54 @@ def _task_bins(bin: int, bins: int, alone: bool) -> Bins:
 
 
 @kernel
+def _of_bin(view: View, bin: int, bins: int) -> View:
+    """View the channels that one of the position-sensitive bins reads."""
+    return View(view.address + bin * view.channel, view.mover, view.image, bins * view.channel, view.pixel)
+
+
+@inlined_kernel
+def _fill(plan: Pooling, job: Job, layers: Bins, count: int, bin: int, channel: int, channels: int) -> None:
+    """Write zeros or NaNs for boxes without an image, to ``count`` bins of each layer from ``bin`` on."""
+    gives_zeros = job.image == GIVES_ZEROS
+    for index in range(count * channels):
+        plan.own.tile[index] = 0 if gives_zeros else math.nan
+    for index in range(job.first, job.end):
+        for layer in range(layers.end - layers.first):
+            number, place = plan.tasks.order[index], bin + layer * count
+            move(plan.pooled, number, channel, channels, place, count, plan.own.tile, 1, channels)
+
+
+@inlined_kernel
+def _pool_box(
+    plan: Pooling, box: Box, unit: Taps, number: int, bin: int, channel: int, channels: int, slab: Reals,
+    step: int, by_lines: bool,
+) -> None:  # fmt: skip
+    """Pool a box whose taps are listed, a layer at a time, into the result from ``bin`` on; or backward."""
+    layers, rows, columns, tile = box.layers, box.rows, box.columns, plan.own.tile
+    count, bins_x = (rows.end - rows.first) * (columns.end - columns.first), plan.boxes.bins_x
+    alone = plan.position_sensitive != 0
+    runs = _list_runs(plan.own, box.x, columns, step == channels) if by_lines else 0
+    for layer in range(layers.first, layers.end):
+        if by_lines and not plan.own.in_band[layer]:
+            continue
+        place = bin + (layer - layers.first) * count
+        if plan.backward:
+            move(plan.pooled, number, channel, channels, place, count, tile, 1, channels)
+        if by_lines:
+            _average_layer(plan, box, unit, layer, runs, channels, slab, step)
+        elif plan.mode != Mode.AVG:
+            for at in range(count):
+                row, column = (rows.first, columns.first) if alone else (at // bins_x, at % bins_x)
+                _pool_maximum(plan, box, (layer, row, column), tile + at * channels, channels, slab, step)
+        elif plan.backward:
+            spread(Grid(box.y, box.x, rows, columns), tile, channels, slab, plan.width, step)
+        else:
+            average(Grid(box.y, box.x, rows, columns), tile, channels, slab, plan.width, step)
+        if not plan.backward:
+            move(plan.pooled, number, channel, channels, place, count, tile, 1, channels)
+
+
+@kernel
 def pool(plan: Pooling, task: int) -> None:
     """Pool one job's boxes in one block of channels, and if position-sensitive only in one bin:
 
@@ -399,24 +454,18 @@ def pool(plan: Pooling, task: int) -> None:
     channels, image, area = min(tasks.block, plan.channels - channel), job.image, plan.height * plan.width
     layers = _task_bins(bin // (boxes.bins_y * boxes.bins_x), boxes.bins_z, alone)
     rows, columns = _task_bins(bin // boxes.bins_x, boxes.bins_y, alone), _task_bins(bin, boxes.bins_x, alone)
-    tile, count = own.tile, (rows.end - rows.first) * (columns.end - columns.first)
+    count = (rows.end - rows.first) * (columns.end - columns.first)
     if image < 0:
-        for index in range(count * channels):
-            tile[index] = 0 if image == GIVES_ZEROS else math.nan
-        for index in range(job.first, job.end):
-            for layer in range(layers.end - layers.first):
-                number, place = tasks.order[index], bin + layer * count
-                move(plan.pooled, number, channel, channels, place, count, tile, 1, channels)
+        _fill(plan, job, layers, count, bin, channel, channels)
         return
 
-    m, s = plan.image, plan.selector
-    view = View(m.address + bin * m.channel, m.mover, m.image, bins * m.channel, m.pixel)
-    selector = View(s.address + bin * s.channel, s.mover, s.image, bins * s.channel, s.pixel)
+    view, selector = _of_bin(plan.image, bin, bins), _of_bin(plan.selector, bin, bins)
     whole, near, far = job.reads_whole != 0, job.first_plane, min(job.first_plane + tasks.band, plan.depth)
     first, end = near * area, min(far + tasks.halo, plan.depth) * area
     slab, step = own.slab + -first * channels, channels  # it holds the pixels from `first` on
     if plan.in_place:
-        slab, step = pointer_at(m.address + image * m.image, slab) + channel, m.pixel // real_size()
+        slab = pointer_at(plan.image.address + image * view.image, slab) + channel
+        step = view.pixel // real_size()
     if plan.backward and step == channels:
         clear(slab + first * step, (end - first) * channels)
     elif plan.backward:
@@ -445,24 +494,6 @@ def pool(plan: Pooling, task: int) -> None:
             _read_box(plan, box, view, image, channel, channels, slab)
         if plan.mode != Mode.AVG and not whole:
             _read_box(plan, box, selector, image, channel, channels, own.selector_slab)
-        runs = _list_runs(own, box.x, columns, step == channels) if by_lines else 0
-        for layer in range(layers.first, layers.end):
-            if by_lines and not own.in_band[layer]:
-                continue
-            place = bin + (layer - layers.first) * count
-            if plan.backward:
-                move(plan.pooled, number, channel, channels, place, count, tile, 1, channels)
-            if by_lines:
-                _average_layer(plan, box, unit, layer, runs, channels, slab, step)
-            elif plan.mode != Mode.AVG:
-                for at in range(count):
-                    row, column = (rows.first, columns.first) if alone else (at // boxes.bins_x, at % boxes.bins_x)
-                    _pool_maximum(plan, box, (layer, row, column), tile + at * channels, channels, slab, step)
-            elif plan.backward:
-                spread(Grid(box.y, box.x, rows, columns), tile, channels, slab, plan.width, step)
-            else:
-                average(Grid(box.y, box.x, rows, columns), tile, channels, slab, plan.width, step)
-            if not plan.backward:
-                move(plan.pooled, number, channel, channels, place, count, tile, 1, channels)
+        _pool_box(plan, box, unit, number, bin, channel, channels, slab, step, by_lines)
     if plan.backward and not plan.in_place:
         _move_slab(view, image, channel, channels, slab, first, end)
