@@ -6,7 +6,7 @@ for each kernel, so that Numba does not optimise it again at every level of call
 
 import hashlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 import llvmlite.binding as llvm
@@ -15,11 +15,12 @@ from numba import types
 from numba.core import cgutils
 from numba.core.datamodel.models import PointerModel
 from numba.core.registry import CPUDispatcher
+from numba.core.typing import Signature
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, register_model, type_callable
 
 from subpixel.cpu.kernels.vector import F32, F64, I8, I64, Pointer, Value, build
-from subpixel.cpu.records import Address
+from subpixel.cpu.records import Address, Ints
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Row = TypeVar("_Row", bound=NamedTuple)
@@ -37,7 +38,7 @@ _OPTIONS = {
 
 
 class _Kernel(CPUDispatcher):
-    def get_call_template(self, args: Any, kws: Any) -> Any:
+    def get_call_template(self, args: Sequence[types.Type], kws: object) -> object:
         """Numba would otherwise compile a helper again for every constant that it is called with."""
         return super().get_call_template([types.unliteral(kind) for kind in args], kws)
 
@@ -55,7 +56,7 @@ def inlined_kernel(function: _Function) -> _Function:
 class PointerType(types.CPointer):
     """A pointer that can be moved with ``+``."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: types.Type) -> None:
         super().__init__(dtype)
         self.name = f"subpixel_{dtype}*"
 
@@ -65,24 +66,24 @@ register_model(PointerType)(PointerModel)
 
 @infer_global(operator.add)
 class _Add(AbstractTemplate):
-    def generic(self, args: Any, kws: Any) -> Any:
+    def generic(self, args: Sequence[types.Type], kws: object) -> Signature | None:
         if len(args) == 2 and isinstance(args[0], PointerType) and isinstance(args[1], types.Integer):
             return args[0](args[0], types.int64)
         return None
 
 
 @lower_builtin(operator.add, PointerType, types.int64)
-def _add(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _add(_: object, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
     return builder.gep(args[0], [args[1]])
 
 
 @intrinsic
-def pointer_at(typing: Any, address: Any, like: Any) -> Any:
-    """An address as a pointer of the same type as ``like``."""
+def pointer_at(typing: object, address: types.Integer, like: PointerType) -> tuple[Signature, object]:
+    """In a kernel, return an address as a pointer of the same type as ``like``."""
     return like(types.int64, like), lambda context, builder, _, args: builder.inttoptr(args[0], args[1].type)
 
 
-def row_of(record: type[_Row], table: Any, index: int | Value) -> _Row:
+def row_of(record: type[_Row], table: Ints, index: int | Value) -> _Row:
     """Return a row of a table whose columns are the fields of ``record``.
 
     In a kernel the row is a pointer, and each use of a field reads the table. A primitive gets the values.
@@ -91,7 +92,7 @@ def row_of(record: type[_Row], table: Any, index: int | Value) -> _Row:
 
 
 class _RowType(PointerType):
-    def __init__(self, dtype: Any, record: type[NamedTuple]) -> None:
+    def __init__(self, dtype: types.Type, record: type[NamedTuple]) -> None:
         super().__init__(dtype)
         self.record, self.name = record, f"{self.name}{record.__name__}"
 
@@ -105,7 +106,7 @@ type_callable(row_of)(lambda _: lambda record, table, index: _RowType(table.dtyp
 
 
 @lower_builtin(row_of, types.NamedTupleClass, PointerType, types.Integer)
-def _row(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _row(_: object, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
     return builder.gep(args[1], [builder.mul(args[2], I64(len(signature.return_type.record._fields)))])
 
 
@@ -118,12 +119,12 @@ class _Columns(AttributeTemplate):
 
 
 @lower_getattr_generic(_RowType)
-def _column(context: Any, builder: Any, row: _RowType, raw: Any, name: str) -> Any:
+def _column(_: object, builder: ir.IRBuilder, row: _RowType, raw: ir.Value, name: str) -> ir.Value:
     return builder.load(builder.gep(raw, [I64(row.record._fields.index(name))]))
 
 
-def numba_type(annotation: Any, real: Any) -> Any:
-    """The type of a record, or of one of its fields."""
+def numba_type(annotation: Any, real: types.Float) -> types.Type:
+    """Return Numba's type for a record, or for one of its fields."""
     if hasattr(annotation, "_fields"):
         fields = [numba_type(field, real) for field in annotation.__annotations__.values()]
         return types.BaseTuple.from_types(fields, annotation)
@@ -133,8 +134,8 @@ def numba_type(annotation: Any, real: Any) -> Any:
     return PointerType(real if element == "real" else getattr(types, element))
 
 
-def llvm_types(kind: Any) -> Iterator[Any]:
-    """The scalars that a value of this Numba type is passed as."""
+def llvm_types(kind: types.Type) -> Iterator[ir.Type]:
+    """Yield the scalars that a value of this Numba type is passed as."""
     if isinstance(kind, types.BaseTuple):
         for field in kind:
             yield from llvm_types(field)
@@ -142,7 +143,7 @@ def llvm_types(kind: Any) -> Iterator[Any]:
         yield _KINDS[kind.dtype].as_pointer() if isinstance(kind, PointerType) else _KINDS[kind]
 
 
-def _flattened(builder: Any, kind: Any, raw: Any) -> Iterator[Any]:
+def _flattened(builder: ir.IRBuilder, kind: types.Type, raw: ir.Value) -> Iterator[ir.Value]:
     if isinstance(kind, types.BaseTuple):
         for index, field in enumerate(kind):
             yield from _flattened(builder, field, builder.extract_value(raw, index))
@@ -150,7 +151,7 @@ def _flattened(builder: Any, kind: Any, raw: Any) -> Iterator[Any]:
         yield raw
 
 
-def _rebuilt(kind: Any, raws: Iterator[Any]) -> Any:
+def _rebuilt(kind: types.Type, raws: Iterator[ir.Value]) -> object:
     if isinstance(kind, types.BaseTuple):
         return kind.instance_class(*[_rebuilt(field, raws) for field in kind])
     if isinstance(kind, _RowType):
@@ -159,12 +160,14 @@ def _rebuilt(kind: Any, raws: Iterator[Any]) -> Any:
 
 
 class Declared(NamedTuple):
-    writer: Callable[..., Any]
-    kinds: tuple[Any, ...]
-    signature: Any
+    """A primitive that some kernel calls with these types, and whose body is still to be written."""
+
+    writer: Callable[..., Value | None]
+    kinds: tuple[types.Type, ...]
+    signature: ir.FunctionType
     inline: bool
 
-    def write(self, module: Any, name: str) -> None:
+    def write(self, module: ir.Module, name: str) -> None:
         function = ir.Function(module, self.signature, name)
         function.attributes.add("alwaysinline" if self.inline else "noinline")
         begin(function)
@@ -176,7 +179,7 @@ class Declared(NamedTuple):
 declared: dict[str, Declared] = {}
 
 
-def begin(function: Any) -> None:
+def begin(function: ir.Function) -> None:
     """Point the vector language at a new function."""
     function.attributes.add("nounwind")
     build.builder = ir.IRBuilder(function.append_basic_block())
@@ -185,23 +188,23 @@ def begin(function: Any) -> None:
     build.builder.position_at_end(body)
 
 
-def primitive(writer: Callable[..., Any], inline: bool = False) -> Any:
+def primitive(writer: Callable[..., Value | None], inline: bool = False) -> Any:
     """Let kernels call the code that ``writer`` writes. It returns a 64-bit integer or nothing."""
 
-    def handle(*args: Any) -> Any:
+    def handle(*args: object) -> None:
         raise TypeError(f"{writer.__name__} runs only inside a kernel")
 
     class Typing(AbstractTemplate):
         key = handle
 
-        def generic(self, args: Any, kws: Any) -> Any:
+        def generic(self, args: Sequence[types.Type], kws: object) -> Signature | None:
             whole = (types.Integer, types.Boolean)
             return types.int64(*[types.int64 if isinstance(kind, whole) else kind for kind in args])
 
     infer_global(handle, types.Function(Typing))
 
     @lower_builtin(handle, types.VarArg(types.Any))
-    def call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def call(_: object, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         pairs = zip(signature.args, args, strict=True)
         raws = [part for kind, raw in pairs for part in _flattened(builder, kind, raw)]
         digest = hashlib.sha256(f"{writer.__module__}{signature}".encode()).hexdigest()[:12]
@@ -214,6 +217,6 @@ def primitive(writer: Callable[..., Any], inline: bool = False) -> Any:
     return handle
 
 
-def inlined(writer: Callable[..., Any]) -> Any:
-    """A primitive too small to be worth a call."""
+def inlined(writer: Callable[..., Value | None]) -> Any:
+    """Make a primitive that is too small to be worth a call."""
     return primitive(writer, inline=True)

@@ -18,8 +18,10 @@ from subpixel.cpu.kernels.vector import F32, F64, I8, I32, I64, Pointer, Value, 
 from subpixel.cpu.records import COUNTER_WORDS, Address, Header, fields
 
 
-def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa, machine: Any) -> Any:
-    """``name`` is "move", "help" or a kernel's full name; ``real`` is NumPy's letter for the float type."""
+def build(
+    name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa, machine: llvm.TargetMachine
+) -> llvm.ModuleRef:
+    """Build "move", "help" or the kernel of this full name. ``real`` is NumPy's letter for the float type."""
     vector.build.isa, vector.build.real, vector.build.traits = isa, F64 if real == "d" else F32, traits
     if name in ("move", "help"):
         source = ir.Module()
@@ -71,20 +73,22 @@ def _jit_enabled() -> Iterator[None]:
             settings["DISABLE_JIT"] = disabled
 
 
-def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: tuple[type, ...]) -> None:
+def _write_entry(
+    module: ir.Module, kernel: str, kinds: tuple[types.Type, ...], records: tuple[type, ...]
+) -> None:
     """Each thread runs ``entry(words)``: it does its own stretch of the tasks, then helps with the others'.
 
     So a core keeps meeting the same part of an array, and a slow one holds nobody up. A thread that
     is given ``words + 1`` announces the launch, and returns only once every task is finished.
     """
     pointer = I8.as_pointer()
-    scalars = [scalar for kind in signature for scalar in bridge.llvm_types(kind)]
+    scalars = [scalar for kind in kinds for scalar in bridge.llvm_types(kind)]
     body = ir.Function(module, ir.FunctionType(I32, [pointer, pointer, *scalars]), kernel)
     entry = ir.Function(module, crew.SIGNATURE, "entry")
     bridge.begin(entry)
     builder, tagged = vector.build.builder, Pointer(entry.args[0], I8).address()
     words = Pointer.at(tagged - tagged % 2, I64)
-    header: Any = Header(*[words + index for index in range(len(Header._fields))])  # type: ignore[arg-type]
+    header, first_field = crew.pointers_to(Header._fields, words), len(Header._fields)
 
     def claim(counter: Pointer) -> Value:
         return Value(builder.atomic_rmw("add", counter.raw, I64(1), "monotonic"))
@@ -103,12 +107,12 @@ def _write_entry(module: Any, kernel: str, signature: tuple[Any, ...], records: 
         started = vector.Cell(vector.constant(0))
         arguments = []
         for index, field in enumerate(field for record in records for field in fields(record)):
-            word = words[len(header) + index]
+            word = words[first_field + index]
             word = word + private if "own" in get_args(field) else word
             arguments.append(
                 word.raw if field in (int, Address) else builder.inttoptr(word.raw, scalars[index])
             )
-        counters = words + (len(header) + len(arguments))
+        counters = words + (first_field + len(arguments))
         for turn in vector.loop(worker, worker + workers):
             owner = turn % workers
             first, last = owner * tasks // workers, (owner + 1) * tasks // workers
@@ -136,13 +140,13 @@ def _with_short_labels(text: str) -> str:
     )
 
 
-def _parsed(source: Any, machine: Any) -> Any:
+def _parsed(source: ir.Module | str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(str(source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     return module
 
 
-def _optimised(module: Any, machine: Any) -> Any:
+def _optimised(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != "entry" and not symbol.name.startswith("llvm."):
             symbol.linkage = "internal"

@@ -39,7 +39,7 @@ def clear(target: Pointer, count: Value) -> None:
 
 @primitive
 def fill_rows(target: Pointer, step: Value, source: Pointer, rows: Value, count: Value) -> None:
-    """Copy one row to many."""
+    """Set ``target[row * step :][:count] = source[:count]`` for each row."""
     for row in loop(0, rows):
         for span in spans(count, 4):
             for at, lanes in span:
@@ -50,6 +50,7 @@ def fill_rows(target: Pointer, step: Value, source: Pointer, rows: Value, count:
 def add_rows(
     target: Pointer, step: Value, source: Pointer, source_step: Value, rows: Value, count: Value
 ) -> None:
+    """Add ``source[row * source_step :][:count]`` to ``target[row * step :][:count]`` for each row."""
     for row in loop(0, rows):
         for span in spans(count, 4):
             for at, lanes in span:

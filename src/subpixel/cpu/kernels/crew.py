@@ -1,7 +1,7 @@
 """How a caller hands a launch to helpers that are still awake from its last one: see ``cpu.threads``."""
 
 from collections.abc import Iterator
-from typing import Any
+from types import SimpleNamespace
 
 from llvmlite import ir
 
@@ -25,18 +25,23 @@ SIGNATURE = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
 _PATIENCE = 256  # times that an idle helper gives up its core before it goes to sleep
 
 
-def post_at(address: Value) -> Any:
-    return Post(*[Pointer.at(address, I64) + index for index in range(len(Post._fields))])  # type: ignore[arg-type]
+def pointers_to(fields: tuple[str, ...], words: Pointer) -> SimpleNamespace:
+    """Return a pointer to each field of the record that lies at ``words``, under the field's name."""
+    return SimpleNamespace(**{name: words + index for index, name in enumerate(fields)})
 
 
-def announce(post: Any, entry: Any, words: Pointer) -> None:
+def post_at(address: Value) -> SimpleNamespace:
+    return pointers_to(Post._fields, Pointer.at(address, I64))
+
+
+def announce(post: SimpleNamespace, entry: ir.Function, words: Pointer) -> None:
     post.entry.store(Pointer(entry, I8).address())
     _change("xchg", post.words, words.address())
     _change("add", post.launches, constant(1))
 
 
-def retract(post: Any) -> None:
-    """Returns once no helper is in the launch, or can enter it."""
+def retract(post: SimpleNamespace) -> None:
+    """Withdraw the launch, and wait until no helper is in it."""
     _change("xchg", post.words, constant(0))
     for busy in _repeat():
         busy.value = _read(post.inside)
@@ -44,8 +49,8 @@ def retract(post: Any) -> None:
             _pause(post)
 
 
-def write_helper(function: Any) -> None:
-    """``function(post)`` joins each launch that is announced, until there has been none for a while."""
+def write_helper(function: ir.Function) -> None:
+    """Write ``function(post)``, which joins each announced launch until there has been none for a while."""
     bridge.begin(function)
     builder, post = build.builder, post_at(Pointer(function.args[0], I8).address())
     joined = Cell(constant(0))
@@ -85,5 +90,5 @@ def _change(how: str, word: Pointer, value: Value) -> None:
     build.builder.atomic_rmw(how, word.raw, value.raw, "seq_cst")
 
 
-def _pause(post: Any) -> None:
+def _pause(post: SimpleNamespace) -> None:
     build.builder.call(build.builder.inttoptr(post.pause[0].raw, ir.FunctionType(I32, []).as_pointer()), [])

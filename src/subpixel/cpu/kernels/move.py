@@ -5,7 +5,7 @@ direction. So layouts and half precision cost no kernel variants.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -18,9 +18,11 @@ from subpixel.cpu.kernels.vector import (
     I16,
     I32,
     I64,
+    Operand,
     Pointer,
     Value,
     absolute,
+    as_value,
     build,
     cases,
     constant,
@@ -33,6 +35,7 @@ from subpixel.cpu.kernels.vector import (
     size_of,
     transposed,
 )
+from subpixel.cpu.records import View
 
 # The array and the tile, each as address and two strides in bytes; then the two lengths.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 8)
@@ -44,22 +47,15 @@ _SQUARE = 16  # a transposed square covers whole cache lines on both sides
 
 
 def call_mover(
-    view: Any,
-    image: Value,
-    channel: Value,
-    channels: Value,
-    pixel: Value,
-    pixels: Value,
-    tile: Pointer,
-    channel_step: Value,
-    pixel_step: Value,
-) -> None:
-    """Read or write, as the view says, a block of one image."""
+    view: View, image: Value, channel: Value, channels: Value, pixel: Value, pixels: Value, tile: Pointer,
+    channel_step: Value, pixel_step: Value,
+) -> None:  # fmt: skip
+    """Copy ``tile[c * channel_step + p * pixel_step] = array[image, channel + c, pixel + p]``, or back."""
     address = view.address + image * view.image + channel * view.channel + pixel * view.pixel
     size = size_of(tile.kind)
     words = (address, view.channel, view.pixel, tile.address(), channel_step * size, pixel_step * size)
-    mover = build.builder.inttoptr(view.mover.raw, SIGNATURE.as_pointer())
-    build.builder.call(mover, [word.raw for word in (*words, channels, pixels)])
+    mover = build.builder.inttoptr(as_value(view.mover).raw, SIGNATURE.as_pointer())
+    build.builder.call(mover, [as_value(word).raw for word in (*words, channels, pixels)])
 
 
 move = bridge.inlined(call_mover)
@@ -75,11 +71,11 @@ class _Side(NamedTuple):
     def size(self) -> int:
         return size_of(HELD_AS[self.dtype])
 
-    def at(self, row: Any, column: Any) -> Pointer:
+    def at(self, row: Operand, column: Operand) -> Pointer:
         return (Pointer.at(self.address, I8) + row * self.row + column * self.column).of(HELD_AS[self.dtype])
 
 
-def write_mover(function: Any, stored: str, writes: bool) -> None:
+def write_mover(function: ir.Function, stored: str, writes: bool) -> None:
     bridge.begin(function)
     words = [Value(argument) for argument in function.args]
     sides = _Side(stored, *words[0:3]), _Side("float64" if build.real == F64 else "float32", *words[3:6])
@@ -111,7 +107,7 @@ def write_mover(function: Any, stored: str, writes: bool) -> None:
 
 
 def _steps(length: Value, size: int) -> Iterator[Value]:
-    """Starts of blocks that cover ``length``; the last may overlap the one before."""
+    """Yield the starts of blocks that cover ``length``; the last may overlap the one before."""
     for start in loop(0, length, size):
         yield minimum(start, length - size)
 
@@ -156,7 +152,7 @@ def _transpose_in(target: _Side, source: _Side, rows: Value, columns: Value, siz
 
 
 def _transpose_out(target: _Side, source: _Side, rows: Value, columns: Value, size: int) -> None:
-    """It fetches the next lines, which are too many and too short for the processor to foresee."""
+    """Transpose into the array, and fetch its next lines, which the processor cannot foresee."""
     lanes = min(max(build.lanes, 4), size)
     for row in _steps(rows, 4):
         for left in _steps(columns, size):
@@ -167,8 +163,8 @@ def _transpose_out(target: _Side, source: _Side, rows: Value, columns: Value, si
                 _transpose_block(target, source, row, left + offset, lanes)
 
 
-def _transpose_block(target: _Side, source: _Side, row: Any, column: Any, lanes: int) -> None:
-    """Four rows by ``lanes`` columns. Loading in fours leaves only shuffles within 128-bit groups."""
+def _transpose_block(target: _Side, source: _Side, row: Operand, column: Operand, lanes: int) -> None:
+    """Transpose four rows by ``lanes`` columns. Loading in fours keeps shuffles within 128-bit groups."""
     first, last = (side._replace(address=side.at(row, column).address()) for side in (source, target))
     loaded = [joined([first.at(0, at + i).load(4) for at in range(0, lanes, 4)]) for i in range(4)]
     for i, value in enumerate(transposed([decoded(value, source.dtype) for value in loaded])):
@@ -176,6 +172,7 @@ def _transpose_block(target: _Side, source: _Side, row: Any, column: Any, lanes:
 
 
 def decoded(value: Value, dtype: str) -> Value:
+    """Turn the stored elements of an array into reals. ``encoded`` does the reverse."""
     if dtype.startswith(SWAPPED):
         dtype = dtype.removeprefix(SWAPPED)
         value = _bytes_reversed(value).bits_as(HELD_AS[dtype])
@@ -201,9 +198,7 @@ def encoded(value: Value, dtype: str) -> Value:
         bits = value.bits_as(I32)
         return select(value.is_nan(), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
     if dtype == "float16":
-        if build.isa.name == "sse2":
-            return _to_half(value)
-        return _opaque(value).to(F16).bits_as(I16)
+        return _to_half(value) if build.isa.name == "sse2" else _opaque(value).to(F16).bits_as(I16)
     return value
 
 
@@ -214,8 +209,8 @@ def _bytes_reversed(value: Value) -> Value:
     return Value(builder.bitcast(shuffle(each, each, picks).raw, value.raw.type))
 
 
-def _whole(value: Value, kind: Any, signed: bool) -> Value:
-    """Rounded with halves away from zero, and clipped. NaN is 0."""
+def _whole(value: Value, kind: ir.Type, signed: bool) -> Value:
+    """Round with halves away from zero, and clip. NaN becomes 0."""
     end = 2 ** (kind.width - signed)
     highest = end - max(end >> 53, 1)  # the largest that float64 holds
     if signed:
@@ -228,12 +223,12 @@ def _whole(value: Value, kind: Any, signed: bool) -> Value:
 
 
 def _opaque(value: Value) -> Value:
-    """Keeps LLVM from merging two narrowing steps into one that would need a library call."""
+    """Keep LLVM from merging two narrowing steps into one that would need a library call."""
     return value + 0.0 if build.real == F64 else value
 
 
 def _from_half(half: Value) -> Value:
-    """Without conversion instructions: shift the fields into place and rescale the exponent."""
+    """Convert without special instructions, by shifting the fields into place and rescaling the exponent."""
     bits = half.to(I32, signed=False)
     shifted = (bits & 0x7FFF) << 13
     scaled = (shifted.bits_as(F32) * 2.0**112).bits_as(I32)

@@ -2,25 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from subpixel.cpu.kernels import vector
 from subpixel.cpu.kernels.bridge import inlined, primitive
-from subpixel.cpu.kernels.vector import (
-    I8,
-    Cell,
-    Pointer,
-    Value,
-    build,
-    cases,
-    constant,
-    fma,
-    loop,
-    minimum,
-    pieces,
-    shuffle,
-    totals,
-    up_to,
-)
+from subpixel.cpu.kernels.vector import I8, Cell, Operand, Pointer, Value, build, constant, fma, loop, up_to
+from subpixel.cpu.records import Ints, Reals
 
 
 @inlined
@@ -30,94 +17,79 @@ def panel_width() -> Value:
 
 @inlined
 def whole_blocks(rows: Value) -> Value:
-    """``rows`` rounded up to the register block's."""
+    """Round ``rows`` up to a multiple of the register block's."""
     return (rows + (build.isa.block_rows - 1)) // build.isa.block_rows * build.isa.block_rows
 
 
 class Matrix(NamedTuple):
     """A matrix whose columns come in panels of the register block's width."""
 
-    start: Any
-    row: Any  # the step from row to row within a panel,
-    panel: Any  # and from panel to panel
+    start: Reals
+    row: int  # the step from row to row within a panel,
+    panel: int  # and from panel to panel
+
+
+class _Left(NamedTuple):
+    """The left factor of a product, which is read one number at a time, and so may have any steps."""
+
+    start: Pointer
+    row: Operand
+    column: Operand
 
 
 @primitive
 def multiply(
     c: Matrix, a: Pointer, a_row: Value, b: Matrix, rows: Value, columns: Value, depth: Value, add: Value
 ) -> None:
-    """``c = a·b``, or ``c += a·b``, on operands that are in cache.
+    """Compute ``c = a·b``, or with ``add`` ``c += a·b``, on operands that are in cache.
 
     Rows are rounded up to whole blocks and columns to whole vectors: buffers must have that room.
     """
-    _multiply(c, a, a_row, 1, b, rows, columns, depth, add)
+    _multiply(c, _Left(a, row=a_row, column=1), b, rows, columns, depth, add)
 
 
 @primitive
 def add_transposed_product(
     c: Matrix, a: Pointer, a_row: Value, b: Matrix, rows: Value, columns: Value, depth: Value
 ) -> None:
-    """``c += aᵀ·b``, rounded up in the same way."""
-    _multiply(c, a, 1, a_row, b, rows, columns, depth, constant(1))
+    """Compute ``c += aᵀ·b``, with sizes rounded up in the same way."""
+    _multiply(c, _Left(a, row=1, column=a_row), b, rows, columns, depth, constant(1))
 
 
-def _multiply(
-    c: Matrix,
-    a: Pointer,
-    a_row: Any,
-    a_step: Any,
-    b: Matrix,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    add: Value,
-) -> None:
+def _multiply(c: Matrix, a: _Left, b: Matrix, rows: Value, columns: Value, depth: Value, add: Value) -> None:
     block_rows, widest, lanes = build.isa.block_rows, build.isa.block_vectors, build.lanes
     for panel in loop(0, (columns + (widest * lanes - 1)) // (widest * lanes)):
         for vectors in up_to((columns + (lanes - 1)) // lanes - panel * widest, widest):
             for row in loop(0, rows, block_rows):
                 out = c._replace(start=c.start + panel * c.panel + row * c.row)
                 right = b._replace(start=b.start + panel * b.panel)
-                _block(out, a + row * a_row, a_row, a_step, right, (block_rows, vectors), depth, add)
+                left = a._replace(start=a.start + row * a.row)
+                _block(out, left, right, (block_rows, vectors), depth, add)
 
 
 @primitive
 def multiply_panel(
-    c: Matrix,
-    a: Pointer,
-    a_row: Value,
-    b: Matrix,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    add: Value,
+    c: Matrix, a: Pointer, a_row: Value, b: Matrix, rows: Value, columns: Value, depth: Value, add: Value,
     ahead: Matrix,
-) -> None:
-    """As ``multiply`` for one panel and exactly ``rows``, while the panel ``ahead`` is fetched."""
+) -> None:  # fmt: skip
+    """Do as ``multiply`` for one panel and exactly ``rows``, while the panel ``ahead`` is fetched."""
     block_rows, widest, lanes = build.isa.block_rows, build.isa.block_vectors, build.lanes
     lines, blocks = max(widest * build.isa.vector_bytes // 64, 1), (rows + (block_rows - 1)) // block_rows
     for block in loop(0, blocks):
         row, first = block * rows // blocks, 2 * block
-        out, left = c._replace(start=c.start + row * c.row), a + row * a_row
-        fetched = [(ahead.start.of(I8) + 64 * minimum(first + i, lines - 1)) for i in range(min(lines, 2))]
+        out, left = c._replace(start=c.start + row * c.row), _Left(a + row * a_row, row=a_row, column=1)
+        asked = [vector.minimum(first + i, lines - 1) for i in range(min(lines, 2))]
+        fetched = [ahead.start.of(I8) + 64 * line for line in asked]
         for vectors in up_to((columns + (lanes - 1)) // lanes, widest):
             for height in up_to((block + 1) * rows // blocks - row, block_rows):
-                _block(out, left, a_row, 1, b, (height, vectors), depth, add, fetched, ahead.row)
+                _block(out, left, b, (height, vectors), depth, add, fetched, ahead.row)
 
 
 def _block(
-    c: Matrix,
-    a: Pointer,
-    a_row: Any,
-    a_step: Any,
-    b: Matrix,
-    size: tuple[int, int],
-    depth: Value,
-    add: Value,
-    fetched: Sequence[Pointer] = (),
-    fetched_row: Any = 0,
-) -> None:
-    """``size`` is in rows and vectors. Each step also asks for a cache line of each of ``fetched``."""
+    c: Matrix, a: _Left, b: Matrix, size: tuple[int, int], depth: Value, add: Value,
+    fetched: Sequence[Pointer] = (), fetched_row: Operand = 0,
+) -> None:  # fmt: skip
+    """Compute one block of (rows, vectors). Each step also asks for a cache line of each of ``fetched``."""
     (rows, vectors), lanes, unroll = size, build.lanes, 1 if fetched else build.isa.unroll
     sums = _zeros(rows, vectors)
     for row in range(rows):
@@ -132,10 +104,10 @@ def _block(
                 right = b.start + k * b.row + step * b.row
                 factors = [(right + v * lanes).load(lanes) for v in range(vectors)]
                 for row, cells in enumerate(sums):
-                    value = (a + row * a_row + k * a_step)[step * a_step]
+                    value = (a.start + row * a.row + k * a.column)[step * a.column]
                     for cell, factor in zip(cells, factors, strict=True):
                         cell.value = fma(value, factor, cell.value)
-    for adding in cases((True, add > 0), (False, None)):
+    for adding in vector.cases((True, add > 0), (False, None)):
         for row, cells in enumerate(sums):
             for v, cell in enumerate(cells):
                 place = c.start + row * c.row + v * lanes
@@ -158,9 +130,9 @@ def _dot_rows() -> int:
 class Lines(NamedTuple):
     """The rows of a matrix that lie at any offsets from a base."""
 
-    base: Any
-    offsets: Any
-    number: Any
+    base: Reals
+    offsets: Ints
+    number: int
 
 
 @primitive
@@ -172,8 +144,8 @@ def add_dots(
     Neither operand needs packing. Meanwhile the rows that follow are fetched from memory.
     """
     lanes, most = build.lanes, _dot_rows()
-    for row, height in pieces(rows, most):
-        for column, width in pieces(b.number, 4):
+    for row, height in vector.pieces(rows, most):
+        for column, width in vector.pieces(vector.as_value(b.number), 4):
             sums, lines = _zeros(height, width), [b.base + b.offsets[column + j] for j in range(width)]
             ahead = a + (row + most + column // 4 % most) * a_row
             for index in loop(0, vectors):
@@ -181,12 +153,10 @@ def add_dots(
                 (ahead + at).prefetch(far=True)
                 lefts = [(a + (row + i) * a_row + at).load(lanes) for i in range(height)]
                 rights = [(line + at).load(lanes) for line in lines]
-                pairs = itertools.product(range(height), range(width))
-                for i, j in sorted(
-                    pairs, key=lambda pair: pair[height < width]
-                ):  # the fewer stay in registers
+                pairs = itertools.product(range(height), range(width))  # the fewer stay in registers
+                for i, j in sorted(pairs, key=lambda pair: pair[height < width]):
                     sums[i][j].value = fma(lefts[i], rights[j], sums[i][j].value)
             for i, cells in enumerate(sums):
-                found = totals([cells[min(j, width - 1)].value.widened(max(lanes, 4)) for j in range(4)])
-                place = c + (row + i) * c_row + column
-                place.store(place.load(width) + shuffle(found, found, range(width)))
+                four = [cells[min(j, width - 1)].value.widened(max(lanes, 4)) for j in range(4)]
+                found, place = vector.totals(four), c + (row + i) * c_row + column
+                place.store(place.load(width) + vector.shuffle(found, found, range(width)))

@@ -67,8 +67,8 @@ def conv_transpose2d(
         (N, O, Ho, Wo), with the kind, dtype and memory layout of ``input``.
     """
     framework = adapters.of("input", input, (weight, bias))
-    hosted = _only_for_pytorch(framework, input, weight, bias)
-    if not hosted:
+    only_for_pytorch = _needs_pytorch(framework, input, weight, bias)
+    if not only_for_pytorch:
         check.float_arrays({"input": input, "weight": weight}, {"bias": bias})
     nhwc, unbatched = check.is_nhwc(data_format), input.ndim == 3
     _, channels, *size = check.image("input", input[None] if unbatched else input, nhwc)
@@ -104,14 +104,14 @@ def conv_transpose2d(
         )
     options = ConvTranspose(stride, (top, bottom - extra[0], left, right - extra[1]), dilation, groups)
     call = deferred(framework, OPERATOR, (input, weight, bias), options, nhwc, unbatched)
-    if hosted:
+    if only_for_pytorch:
         from subpixel.ops.conv_transpose.host import forward
 
         return call.to_user(forward(call.from_user(input), call.arrays[1], call.arrays[2], options))
     return call
 
 
-def _only_for_pytorch(framework: Framework, input: Array, *parameters: Array | None) -> bool:
+def _needs_pytorch(framework: Framework, input: Array, *parameters: Array | None) -> bool:
     """Whether these are tensors of a kind that PyTorch's function takes and our kernels do not."""
     if framework.NAME != "torch":
         return False

@@ -2,8 +2,6 @@
 
 # mypy: disable-error-code="valid-type"
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,12 +13,12 @@ from subpixel.ops.conv_transpose.record import ConvTranspose
 _FEWEST = 2**23  # multiplications
 
 
-def serves(*arguments: Any) -> bool:
+def serves(*arguments: object) -> bool:
     return True
 
 
 def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> bool:
-    """On the CPU. oneDNN needs no transposing for channels-last layers. It gets only ordinary ones."""
+    """Return whether oneDNN beats our CPU kernels, as it does at some ordinary channels-last layers."""
     if input.dtype != torch.bfloat16 and (input.dtype != torch.float32 or input.stride(1) != 1):
         return False
     (channels, outputs, *kernel), pixels = weight.shape, input.numel() // input.shape[1]
@@ -73,7 +71,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTra
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A trace would keep even a cast that does nothing, and with it the dtype."""
+    """Cast only if need be: a trace would keep a cast that does nothing, and with it the dtype."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from subpixel.core.record import Operand, Operator, Role, Shape, register
 from subpixel.rules.hessian import Rule
@@ -16,7 +16,7 @@ class ConvTranspose(NamedTuple):
 
 
 def transposed_size(size: Sequence[int], kernel: Sequence[int], options: ConvTranspose) -> tuple[int, int]:
-    """Height and width of the result."""
+    """Return the height and width of the result."""
     (top, bottom, left, right), stride, dilation = options.padding, options.stride, options.dilation
     return (
         (size[0] - 1) * stride[0] + dilation[0] * (kernel[0] - 1) + 1 - top - bottom,
@@ -24,11 +24,11 @@ def transposed_size(size: Sequence[int], kernel: Sequence[int], options: ConvTra
     )
 
 
-def _shape(options: ConvTranspose, input: Any, weight: Any, bias: Any) -> Shape:
+def _shape(options: ConvTranspose, input: Shape, weight: Shape, bias: Shape | None) -> Shape:
     return input[0], weight[1] * options.groups, *transposed_size(input[2:], weight[2:], options)
 
 
-def _fits(options: ConvTranspose, input: Any, weight: Any, bias: Any) -> bool:
+def _fits(options: ConvTranspose, input: Shape, weight: Shape, bias: Shape | None) -> bool:
     return (
         len(input) == len(weight) == 4
         and input[1] == weight[0]

@@ -36,7 +36,7 @@ def _build(
     return {"input": image, "weight": weight, "bias": bias}, {"stride": 2, **options}
 
 
-def _draw(dice: Dice) -> dict[str, Any]:
+def _draw(dice: Dice) -> dict[str, object]:
     window, groups = dice.window([1, 1]), dice.integer(1, 3)
     limits = map(max, window["stride"], window["dilation"])
     return window | {

@@ -11,7 +11,7 @@ from subpixel.ops.roi_align.record import RoIAlign
 def forward(
     g: Graph, input: Value, boxes: Value, jet: Value | None, selector: Value | None, options: RoIAlign
 ) -> Value:
-    """``selector`` is the input itself, except in a derivative."""
+    """Add the nodes of the forward pass. ``selector`` is the input itself, except in a derivative."""
     rank = len(options.output_size)
     name = "roi_align" if rank == 2 else "roi_align3d"
     if jet is not None:
@@ -29,7 +29,7 @@ def forward(
         result = _pool_images(g, input.to(dtype), corners, images, options)
     else:
         result = _pool_volumes(g, input.to(dtype), boxes, corners, images, options)
-    if (fine := _fineness(options)) > 1:
+    if (fine := _node_bins(options)) > 1:
         samples = result.reshape(box_count, channels, *bins[:-1], fine, bins[-1], fine)
         result = g.ReduceMax(samples, axes=[rank + 1, rank + 3], keepdims=0)
     if options.position_sensitive:  # of all bins of all channels, each bin keeps its own
@@ -39,8 +39,8 @@ def forward(
     return g.Where(g.Unsqueeze(index < 0, axes=range(1, rank + 2)), 0, result).to(input.dtype)
 
 
-def _fineness(options: RoIAlign) -> int:
-    """Count the node's bins to one of ours. ONNX's "max" is another function, so ours takes one a sample."""
+def _node_bins(options: RoIAlign) -> int:
+    """Count the node's bins along one of ours. ONNX's "max" differs, so ours makes each sample a bin."""
     return options.sampling_ratio if options.mode == "max" else 1
 
 
@@ -51,7 +51,7 @@ def _widens(g: Graph, options: RoIAlign) -> bool:
 
 def _pool_images(g: Graph, maps: Value, corners: Value, images: Value, options: RoIAlign) -> Value:
     """Pool over the last two axes of ``output_size``. Boxes that the node widens are pooled again."""
-    fine = _fineness(options)
+    fine = _node_bins(options)
     bins, ratio = [n * fine for n in options.output_size[-2:]], options.sampling_ratio // fine
     if not _widens(g, options):
         return _node(g, maps, corners, images, bins, options._replace(sampling_ratio=ratio))
@@ -115,7 +115,7 @@ def _pool_volumes(
 ) -> Value:
     """Pool one box on each of the two planes of each sample along z, and combine those."""
     (batch, channels, depth, *size), box_count = input.lengths(), boxes.length(0)
-    (bins, rows, columns), ratio, fine = options.output_size, options.sampling_ratio, _fineness(options)
+    (bins, rows, columns), ratio, fine = options.output_size, options.sampling_ratio, _node_bins(options)
     maps = g.Transpose(input, perm=[0, 2, 1, 3, 4]).reshape(batch * depth, channels, *size)
     planes, weights, outside = _planes(g, boxes, depth, options)
     planes += (images * depth).reshape(box_count, 1, 1, 1)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from subpixel.core.record import Operand, Operator, Role, Shape, register
 from subpixel.ops.roi_align.rule import BoxRule
@@ -25,15 +25,17 @@ class RoIAlign(NamedTuple):
 
 
 def parts(options: RoIAlign) -> int:
-    """How many channels of the input there are to one of the result."""
+    """Return how many channels of the input there are to one of the result."""
     return math.prod(options.output_size) if options.position_sensitive else 1
 
 
-def _shape(options: RoIAlign, input: Any, boxes: Any, jet: Any, selector: Any) -> Shape:
+def _shape(options: RoIAlign, input: Shape, boxes: Shape, *others: Shape | None) -> Shape:
     return boxes[0], input[1] // parts(options), *options.output_size
 
 
-def _fits(rank: int, options: RoIAlign, input: Any, boxes: Any, jet: Any, selector: Any) -> bool:
+def _fits(
+    rank: int, options: RoIAlign, input: Shape, boxes: Shape, jet: Shape | None, selector: Shape | None
+) -> bool:
     return (
         len(input) - 2 == len(options.output_size) == rank
         and boxes[1:] == (1 + 2 * rank,)
@@ -44,10 +46,10 @@ def _fits(rank: int, options: RoIAlign, input: Any, boxes: Any, jet: Any, select
     )
 
 
-def _multiplications(options: RoIAlign, *shapes: Any) -> int:
-    """One a corner. Adaptive sampling depends on the boxes, and counts as one sample a bin."""
+def _multiplications(options: RoIAlign, input: Shape, boxes: Shape, *others: Shape | None) -> int:
+    """Count one for each corner. Adaptive sampling depends on the boxes, and counts as one sample a bin."""
     corners = (2 * max(options.sampling_ratio, 1)) ** len(options.output_size)
-    return corners * math.prod(_shape(options, *shapes))
+    return corners * math.prod(_shape(options, input, boxes))
 
 
 def _record(name: str, rank: int) -> Operator:

@@ -7,7 +7,6 @@ incoming gradient is a forward call and a sum.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from subpixel.core.record import Array
 from subpixel.rules.hessian import Flags, Rule, Slots, put, total
@@ -18,11 +17,11 @@ INPUT, BOXES, JET = 1, 2, 3  # in a point
 class BoxRule(Rule):
     @property
     def corners(self) -> list[tuple[int, int]]:
-        """Each axis's two columns of the boxes, which list x first."""
+        """Return each axis's two columns of the boxes, which list x first."""
         rank = len(self.step.options.output_size)
         return [(rank - axis, 2 * rank - axis) for axis in range(rank)]
 
-    def gradient(self, point: Slots, wanted: Flags) -> list[Any]:
+    def gradient(self, point: Slots, wanted: Flags) -> list[Array]:
         found, xp = super().gradient(point, wanted), self.xp
         if not (wanted[BOXES] or wanted[JET]):
             return found
@@ -48,7 +47,7 @@ class BoxRule(Rule):
             found[JET] = xp.reshape(xp.stack(terms, axis=1), jet.shape)
         return found
 
-    def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
+    def along_positions(self, point: Slots, tangents: list[Array], wanted: Flags) -> list[Slots]:
         """Only forward mode comes here, and so only the result or the input's gradient is wanted."""
         step, jet_step, terms = tangents[BOXES], tangents[JET], []
         if step is None and jet_step is None:
@@ -62,7 +61,9 @@ class BoxRule(Rule):
             terms.append(self.gradient(put(point, JET, self._replaced(jet, axis, moved)), wanted))
         return terms  # type: ignore[return-value]
 
-    def without_jet(self, function: Callable[[Slots], Array], point: Slots, jvp: Any) -> Array:
+    def without_jet(
+        self, function: Callable[[Slots], Array], point: Slots, jvp: Callable[..., Array]
+    ) -> Array:
         jet, xp = point[JET], self.xp
         if jet is None:
             return function(point)

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from typing import Any
 
 from array_api_compat import array_namespace, device
 
@@ -53,12 +52,12 @@ def forward(input: Array, boxes: Array, jet: None, selector: Array | None, optio
 
 
 def _along(array: Array, axis: int, rank: int) -> Array:
-    """(boxes, bins, n) with an axis for the bins of each dimension."""
+    """Give an array of (boxes, bins, n) an axis for the bins of each dimension."""
     return array[(slice(None), *[None] * axis, slice(None), *[None] * (rank - 1 - axis))]
 
 
-def _digits(number: Array, bases: list[Any]) -> list[Array]:
-    """A sample's number on each axis. The first has no upper limit."""
+def _digits(number: Array, bases: list[Array | int]) -> list[Array]:
+    """Split a sample's number into one for each axis. The first has no upper limit."""
     digits: list[Array] = []
     for base in bases[:0:-1]:
         number, digits = number // base, [number % base, *digits]
@@ -78,7 +77,7 @@ class _Samples:
         self.elements_per_box = 2**rank * samples * channels * math.prod(options.output_size)
 
     def corners(self, pixels: Array, image: Array, grids: list[Grid], numbers: list[Array]) -> list[Array]:
-        """Weight times pixel for each corner of the samples, given an ``image`` of (boxes, 1, ..., any)."""
+        """Return weight times pixel for each corner of the samples. ``image`` is (boxes, 1, ..., any)."""
         rank = self.rank
         for axis, parts in enumerate(self.input.shape[2:-rank]):
             image = image * parts + count(parts, image, rank - axis)
@@ -90,10 +89,8 @@ class _Samples:
 
     def __call__(self, image: Array, grids: list[Grid]) -> Array:
         ratio, rank = self.options.sampling_ratio, self.rank
-        numbers = [
-            as_float(digit, self.input) for digit in _digits(count(ratio**rank, image), [ratio] * rank)
-        ]
-        first, *others = self.corners(self.pixels, image, grids, numbers)
+        digits = _digits(count(ratio**rank, image), [ratio] * rank)
+        first, *others = self.corners(self.pixels, image, grids, [as_float(x, self.input) for x in digits])
         return self.xp.sum(sum(others, first), axis=-2) / ratio**rank
 
 
@@ -113,7 +110,7 @@ class _Maximum(_Samples):
         most = math.prod([bound for _, _, bound in windows])
 
         def candidates(pixels: Array, image: Array, number: Array, grids: list[Grid]) -> Array:
-            """Values of shape (boxes, *bins, samples, kinds, C). A bin repeats its last sample."""
+            """Return values of shape (boxes, *bins, samples, kinds, C). A bin repeats its last sample."""
             numbers = [
                 xp.minimum(_along(first, axis, rank) + as_float(digit, first), _along(last, axis, rank))
                 for axis, ((first, last, _), digit) in enumerate(
@@ -127,7 +124,7 @@ class _Maximum(_Samples):
         block = max(min(SEARCH_BLOCK // math.prod(shape), most), 1)
         pixels = loops.constant(self.pixels)
 
-        def search(step: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def search(step: Array | int, state: tuple[Array, Array]) -> tuple[Array, Array]:
             best, winner = state
             values = candidates(pixels, image, step * block + count(block, image), fixed)
             values = xp.reshape(values, (*shape[:-1], block * kinds, channels))
@@ -142,9 +139,8 @@ class _Maximum(_Samples):
 
         # Each channel has its own winner, so now each is a map of its own.
         elements = append_zero(xp.reshape(self.input, (-1, 1)), 0)
-        values = candidates(elements, image * channels + count(channels, image), winner // kinds, grids)[
-            ..., 0
-        ]
+        maps = image * channels + count(channels, image)
+        values = candidates(elements, maps, winner // kinds, grids)[..., 0]
         return xp.sum(xp.where((winner % kinds)[..., None] == count(kinds, image), values, 0.0), axis=-1)
 
 
@@ -161,29 +157,23 @@ class _Matrices:
         self.options, self.loops, self.batch, self.channels = options, loops, batch, channels
         parts, size = self.parts, self.size = rest[:rank], rest[rank:]
         # The first axis is pooled from the left, with the batch. The others follow from the right.
-        input = xp.permute_dims(
-            input, (2, 0, rank + 2, *range(3, rank + 2), 1, *range(2 * rank + 1, rank + 2, -1))
-        )
+        order = 2, 0, rank + 2, *range(3, rank + 2), 1, *range(2 * rank + 1, rank + 2, -1)
+        input = xp.permute_dims(input, order)
         input = xp.reshape(input, (parts[0], batch * size[0], math.prod([*parts[1:], channels, *size[1:]])))
         self.finite = xp.where(xp.isfinite(input), input, 0.0)
-        self.non_finite = as_float(~xp.isfinite(input), input) + self.spoiler(self.finite)
+        self.non_finite = as_float(~xp.isfinite(input), input) + self.nan_trigger(self.finite)
         weights = 8 * (options.sampling_ratio or NEAR_A_PIXEL) * max(size)
         rows = input.shape[1] if isinstance(batch, int) else size[0]  # a symbolic batch counts as 1
         self.elements_per_box = max(options.output_size) * max(rows, input.shape[2], weights)
 
-    def spoiler(self, array: Array) -> Array:
-        """Zeros that turn the gradient of ``array`` into NaN wherever their own is above 0."""
+    def nan_trigger(self, array: Array) -> Array:
+        """Return zeros that turn the gradient of ``array`` into NaN wherever their own is above 0."""
         xp, zeros = self.xp, array - self.loops.constant(array)
         return self.loops.filtered(zeros, lambda grad: xp.where(grad > 0, math.nan, xp.zeros_like(grad)))
 
     def __call__(self, image: Array, grids: list[Grid]) -> Array:
-        xp, parts, size, bins, boxes = (
-            self.xp,
-            self.parts,
-            self.size,
-            self.options.output_size,
-            image.shape[0],
-        )
+        xp, parts, size = self.xp, self.parts, self.size
+        bins, boxes = self.options.output_size, image.shape[0]
         down, *across = (pixel_weights(axis, n, self.options) for axis, n in zip(grids, size, strict=True))
         chosen = xp.reshape(image, (boxes, 1, 1, 1)) == count(self.batch, image, 1)
         down = move_axis(xp.where(chosen, down[:, :, None], 0.0), 1, 0)
@@ -205,6 +195,6 @@ class _Matrices:
 
         counts = pool(self.non_finite, *(as_float(weights > 0, down) for weights in (down, *across)))
         for axis in grids:  # such a gradient also spoils that of its box
-            counts = counts + xp.reshape(self.spoiler(axis.origin[:, -1]), (boxes, *[1] * (len(bins) + 1)))
+            counts = counts + xp.reshape(self.nan_trigger(axis.origin[:, -1]), (boxes, 1, *[1] * len(bins)))
         result = self.loops.filtered(xp.stack([pool(self.finite, down, *across), counts]), apart)[0]
         return result + xp.where(counts > 0, math.nan, xp.zeros_like(result))

@@ -33,7 +33,7 @@ class Grid(NamedTuple):
         return Place(xp.where(is_near, (rounded >= -1) & (rounded <= n), inside), low, beyond)
 
     def number(self, pixel: Array | int, beyond: float, last: Array) -> Array:
-        """The last sample at or before ``pixel + beyond``, kept from 0 to ``last``."""
+        """Return the last sample at or before ``pixel + beyond``, kept from 0 to ``last``."""
         position = as_float(pixel - self.anchor, self.origin) + beyond
         xp = array_namespace(self.origin)
         step = xp.where(self.size > 0, self.size, 1.0) / self.samples
@@ -42,7 +42,7 @@ class Grid(NamedTuple):
 
 
 def grid(low: Array, high: Array, bins: int, options: RoIAlign) -> Grid:
-    """The grid between corners of shape (boxes,), in torchvision's order of arithmetic."""
+    """Return the grid between corners of shape (boxes,), in torchvision's order of arithmetic."""
     xp = array_namespace(low)
     low, high = low[:, None, None] * options.spatial_scale, high[:, None, None] * options.spatial_scale
     usable = xp.isfinite(high - low)
@@ -66,7 +66,7 @@ def grid(low: Array, high: Array, bins: int, options: RoIAlign) -> Grid:
 
 
 def pixel_weights(grid: Grid, n: int, options: RoIAlign) -> Array:
-    """The mean weight of each pixel in each bin, (boxes, bins, n), at a cost that no box changes."""
+    """Return the mean weight of each pixel in each bin, (boxes, bins, n), at a cost that no box changes."""
     xp = array_namespace(grid.origin)
     pixel, near = count(n, grid.origin), options.sampling_ratio or NEAR_A_PIXEL
     last = xp.where(grid.samples > near, grid.samples - near, 0.0)
@@ -78,7 +78,7 @@ def pixel_weights(grid: Grid, n: int, options: RoIAlign) -> Array:
 
 
 def window(grid: Grid, n: int, options: RoIAlign) -> tuple[Array, Array, int]:
-    """The first and last sample that matter to a maximum, and a bound on their count.
+    """Return the first and last sample that matter to a maximum, and a bound on their count.
 
     They are those on the map and, to stand for all the zeros off it, their neighbours.
     """
