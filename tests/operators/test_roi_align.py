@@ -142,6 +142,16 @@ def test_a_void_box_leaves_the_others_alone(row, value, mode, backend):
         assert np.isnan(value) or not actual["boxes"][1].any()
 
 
+def test_a_padding_box_has_no_gradient_even_if_its_incoming_one_is_nan(backend):
+    case = with_box(make("roi_align", channels=2, boxes=2, box_grad=True), [-1, 1, 1, 8, 8])
+    expected = backend.evaluate(case, grad=np.ones)
+    grad = np.ones(expected["output"].shape)
+    grad[1] = np.nan
+    actual = backend.evaluate(case, grad=grad)
+    assert_close(actual, expected)
+    assert not widen(actual["boxes"])[1].any()
+
+
 @every_mode
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_vast_box_costs_no_more_than_the_map(mode, dtype, backend):

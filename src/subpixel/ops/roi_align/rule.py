@@ -33,9 +33,9 @@ class BoxRule(Rule):
         def dot(axis: int, term: int) -> Array:
             unit = xp.stack([zero + (term == other) for other in range(3)], axis=1)
             slope = self.forward(put(put(point, INPUT, image), JET, self._replaced(jet, axis, unit)))
-            return xp.astype(
-                self.host.sum(slope * self.wide(point[0]), tuple(range(1, slope.ndim))), jet.dtype
-            )
+            sums = self.host.sum(slope * self.wide(point[0]), tuple(range(1, slope.ndim)))
+            # A padding box has slopes of 0, but its incoming gradient may be NaN.
+            return xp.where(point[BOXES][:, 0] < 0, zero, xp.astype(sums, jet.dtype))
 
         axes = range(len(self.corners))
         slopes = [(dot(axis, 1), dot(axis, 2)) for axis in axes]
