@@ -50,18 +50,16 @@ def mid_size(operator, random):
             "points": pick(1, 4),
             "levels": pick(1, 3, 5),
         }
-    elif operator == "roi_align":
-        choices |= {"boxes": pick(1, 7, 20), "output_size": pick(1, 7, (3, 9)), "box_grad": pick(False, True)}
+    elif operator in ("roi_align", "roi_align3d"):
+        boxes, bins = ((1, 7, 20), (1, 7, (3, 9))) if operator == "roi_align" else ((1, 7), (1, 3, (5, 1, 2)))
+        choices |= {"boxes": pick(*boxes), "output_size": pick(*bins), "box_grad": pick(False, True)}
         choices |= {"mode": pick("avg", "avg", "max", "onnx_max") if pixels < 500 else "avg"}
     elif operator in SAMPLERS:
         choices.pop("size", None)
         choices["mode"] = "bilinear" if operator == "grid_sample" else pick("linear", "linear", "spline3")
         choices["to" if operator in ("warp", "splat") else "places"] = pick(9, 40), pick(1, 33, 70)
         choices["items"] = pick(None, None, 1)
-    elif operator == "roi_align3d":
-        choices |= {"boxes": pick(1, 7), "output_size": pick(1, 3, (5, 1, 2)), "box_grad": pick(False, True)}
-        choices |= {"mode": pick("avg", "avg", "max", "onnx_max") if pixels < 500 else "avg"}
-    else:
+    elif operator in ("resize", "interpolate"):
         choices.pop("size", None)
         target = tuple(max(int(n * pick(0.13, 0.5, 1, 1.3, 2, 3)), 1) for n in size)
         choices["to" if operator == "interpolate" else "sizes"] = target
