@@ -60,8 +60,11 @@ def _plan(
         down, across = across, down
     real = views.real_type((result, input, weight, bias))
     with contextlib.suppress(windows.Deferred), program.section():
-        arrays = program.flat(input), program.flat(weight), program.flat(result), bias
-        problem = Problem(program, step, real, threads.count(), options.groups, (down, across), *arrays)
+        problem = Problem(
+            program=program, step=step, real=real, threads=threads.count(), groups=options.groups, bias=bias,
+            axes=(down, across), input=program.flat(input), weight=program.flat(weight),
+            result=program.flat(result),
+        )  # fmt: skip
         compact = gaps_plan.compacted(problem)
         best, reasons = _cheapest([windows.WindowsStrategy(problem), *[kind(compact) for kind in STRATEGIES]])
         program.note(reasons)
