@@ -10,7 +10,7 @@ import numpy as np
 
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.deformable import unpacked_plan
-from subpixel.cpu.deformable.plan import Plan, Problem, plan_split, plan_tiles
+from subpixel.cpu.deformable.plan import Problem, TilePlan, plan_split, plan_tiles
 from subpixel.cpu.deformable.records import Deformation, Gradients, Merge, Operands, Packing
 from subpixel.cpu.program import Program
 from subpixel.cpu.records import View
@@ -122,7 +122,7 @@ class _Steps(NamedTuple):
 
     problem: Problem
     real: np.dtype
-    plan: Plan
+    plan: TilePlan
     program: Program
 
     def launch(self, name: str, tasks: int, *records: Any) -> None:

@@ -107,7 +107,7 @@ class Problem(NamedTuple):
     border: Border = OPEN
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
     record: Sampling
     private: int
     workers: int
@@ -278,7 +278,7 @@ def _geometry(problem: Problem, real: np.dtype) -> tuple[Geometry, tuple[np.ndar
 
 
 @cached
-def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -> Plan:
+def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -> TilePlan:
     """Choose the tile and the number of workers, and lay out each worker's buffers."""
     geometry, tables = _geometry(problem, real)
     target, size, taps, pixels = isa.current(), real.itemsize, geometry.taps, geometry.pixels
@@ -328,7 +328,7 @@ def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -
     )
     record, tables = Sampling(geometry, tiling, buffers), (*tables, cut.blocks, cut.runs, cut.products)
     sizes = packed, cut.transposed_size, cut.deepest * panel
-    return Plan(record, own.size, workers, *sizes, len(cut.products), cut.cuts, tables)
+    return TilePlan(record, own.size, workers, *sizes, len(cut.products), cut.cuts, tables)
 
 
 class SplitPlan(NamedTuple):
