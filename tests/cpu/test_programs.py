@@ -69,8 +69,10 @@ def test_one_plan_serves_any_boxes(dtype, layout, planned):
 
 def test_a_program_follows_how_the_positions_lie(planned, monkeypatch):
     monkeypatch.setattr(sampler, "_LOOKED_AT", 0)
-    plans, plan = [], sampler.add_verb
-    monkeypatch.setattr(sampler, "add_verb", lambda *task: plans.append(task[1].neighbours) or plan(*task))
+    plans, plan = [], sampler.add_launches
+    monkeypatch.setattr(
+        sampler, "add_launches", lambda *task: plans.append(task[1].neighbours) or plan(*task)
+    )
     x, grid = torch.randn(1, 9, 40, 50), F.affine_grid(torch.eye(2, 3)[None], (1, 9, 40, 50), True) * 0.9
     for each in (grid, grid, grid, 2 * torch.rand_like(grid) - 1, grid):
         results = [function(x, each, align_corners=True) for function in (sp.grid_sample, F.grid_sample)]

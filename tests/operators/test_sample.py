@@ -146,9 +146,9 @@ def test_warp_is_sample_at_the_positions_that_it_describes(size, by, kernels):
 @pytest.mark.parametrize("channels", [2, 3, 7, 11])
 @pytest.mark.parametrize("spread", [0, 30], ids=["smooth", "scattered"])
 def test_how_the_positions_lie_chooses_the_plan_and_changes_no_value(spread, channels, monkeypatch):
-    plans, plan = set(), cpu.add_verb
+    plans, plan = set(), cpu.add_launches
     monkeypatch.setattr(cpu, "_LOOKED_AT", 0)
-    monkeypatch.setattr(cpu, "add_verb", lambda *task: plans.add(task[1].neighbours) or plan(*task))
+    monkeypatch.setattr(cpu, "add_launches", lambda *task: plans.add(task[1].neighbours) or plan(*task))
     case = make("warp", channels=channels, size=(37, 53), border="mirror")
     noise = np.random.default_rng(0).integers(-spread, spread + 1, case.arrays["flow"].shape)
     case = case.changed(flow=case.arrays["flow"] % 1 + noise)

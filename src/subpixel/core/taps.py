@@ -1,6 +1,6 @@
 """The sampler's modes and borders, as data that every backend reads.
 
-On each axis, a position goes through the steps that :class:`Axis` lists. That leaves a first pixel and a
+On each axis, a position goes through the steps that :class:`AxisRule` lists. That leaves a first pixel and a
 fraction t, and each of the mode's taps weighs its pixel by a polynomial in t.
 """
 
@@ -17,11 +17,14 @@ MODES, BORDERS = get_args(Mode), get_args(Border)
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4, "spline2": 3, "spline3": 4, "spline4": 5, "spline5": 6}
 # SciPy's "constant" and "wrap". They act on the position, and the taps of one inside are mirrored.
 CUT, CYCLE = "cut", "cycle"
+# PyTorch's and ONNX's padding mode for each border. Their "reflection" mirrors if corners are aligned.
+PADDING_MODES = {"constant": "zeros", "clamp": "border", "mirror": "reflection", "reflect": "reflection"}
 FAR = 2.0**40  # any position beyond counts as this one
 _EXACT = 1 << 22  # float32 holds positions up to here to half a pixel,
 _FINE = 1 << 12  # and up to here so finely that the 256 levels of a photograph cannot tell
 SPLINE_MARGIN = 12  # pixels by which SciPy extends a constant or clamped image before its prefilter
 
+# The four weights of Keys' cubic filter with a = −0.75, in the form of `polynomials`.
 _KEYS = ((0, -0.75, 1.5, -0.75), (1, 0, -2.25, 1.25), (0, 0.75, 1.5, -1.25), (0, 0, -0.75, 0.75))
 # The roots inside the unit circle of each B-spline's values at the whole numbers.
 POLES = {
@@ -35,7 +38,7 @@ POLES = {
 class Sampler(NamedTuple):
     """The options of the sampler's operators."""
 
-    verb: str  # "sample", "warp" or "splat"
+    verb: str  # which operation this is: "sample", "warp" or "splat"
     size: Sequence[int] = ()  # of the result of "warp" and "splat"
     mode: str = "linear"
     border: str = "constant"
@@ -49,6 +52,10 @@ class Sampler(NamedTuple):
     def is_grid(self) -> bool:
         """Whether positions run from −1 to 1, and list the axes backwards."""
         return self.like.startswith("torch")
+
+    @property
+    def is_scipy(self) -> bool:
+        return self.like.startswith("scipy")
 
     @property
     def is_filtered(self) -> bool:
@@ -71,11 +78,11 @@ class Sampler(NamedTuple):
     @property
     def drops_nan(self) -> bool:
         """Whether a NaN position is outside, as in those of SciPy's modes that move positions."""
-        return self.like.startswith("scipy") and self.border not in ("constant", "clamp")
+        return self.is_scipy and self.border not in ("constant", "clamp")
 
     def sums_in_float64(self, itemsize: int, is_whole: bool) -> bool:
         """Whether samples are summed in float64, for pixels of this many bytes that are integers or not."""
-        return itemsize == 8 or (is_whole and (itemsize > 2 or self.like.startswith("scipy")))
+        return itemsize == 8 or (is_whole and (itemsize > 2 or self.is_scipy))
 
     def places_in_float64(self, size: Sequence[int], itemsize: int, is_whole: bool, given: int) -> bool:
         """Whether positions are computed in float64, for an image as :meth:`sums_in_float64` describes it.
@@ -89,7 +96,7 @@ class Sampler(NamedTuple):
         if self.verb == "warp":  # in float32, an index would cost a position part of its fraction
             is_photograph = itemsize == 1 and self.mode != "nearest" and longest <= _FINE
             return not (is_photograph and self.border in ("constant", "clamp"))
-        return given == 8 or self.like.startswith("scipy") or longest > _EXACT
+        return given == 8 or self.is_scipy or longest > _EXACT
 
     def slack(self, size: Sequence[int]) -> float:
         """Return a bound on the rounding error of a position that a matrix gives in float64.
@@ -137,7 +144,9 @@ class Fold(NamedTuple):
     turn_down: float = 0
 
 
-class Axis(NamedTuple):
+class AxisRule(NamedTuple):
+    """Lists the steps that lead from a position on one axis to its taps."""
+
     n: int  # pixels, the margins among them
     order: int
     # 1. The position is (value + origin)·scale + shift. For a grid's rounding, see `fuses_grid`.
@@ -157,12 +166,12 @@ class Axis(NamedTuple):
     extension: Extension
 
 
-def axes(options: Sampler, size: Sequence[int]) -> list[Axis]:
+def axes(options: Sampler, size: Sequence[int]) -> list[AxisRule]:
     orders = options.orders[::-1] if options.is_grid else options.orders
     return [_axis(options, n, order) for n, order in zip(size, orders, strict=True)]
 
 
-def _axis(options: Sampler, n: int, order: int) -> Axis:
+def _axis(options: Sampler, n: int, order: int) -> AxisRule:
     taps, border, margin = TAPS[options.mode], options.border, options.margin
     reach = taps / 2 + margin  # from an outer pixel to where no tap reads the image
     affine, inside, limits, fold = (0.0, 1.0, 0.0), (-math.inf, math.inf), (-FAR, FAR), Fold()
@@ -178,7 +187,7 @@ def _axis(options: Sampler, n: int, order: int) -> Axis:
     moves = options.is_grid and taps <= 2
     if n > 1 and border == CYCLE:
         fold = Fold(n - 1, 0, math.inf, 0)
-    elif n > 1 and (moves or (options.like.startswith("scipy") and taps == 1)):  # it decides ties
+    elif n > 1 and (moves or (options.is_scipy and taps == 1)):  # it decides ties
         if border == "reflect":
             fold = Fold(2 * n, -0.5, n, n)
         elif border == "mirror":
@@ -186,7 +195,7 @@ def _axis(options: Sampler, n: int, order: int) -> Axis:
     if moves and border != "constant":
         limits, border = (0, n - 1), "constant"
     padded, first = n + 2 * margin, margin - (taps - 1) // 2
-    return Axis(padded, order, *affine, *inside, fold, *limits, first, extension(border, padded))
+    return AxisRule(padded, order, *affine, *inside, fold, *limits, first, extension(border, padded))
 
 
 def fuses_grid(rank: int, on_cpu: bool) -> bool:

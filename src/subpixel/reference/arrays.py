@@ -6,11 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from array_api_compat import array_namespace, device
 
-Array: TypeAlias = Any
+from subpixel.core.record import Array
+
+DType: TypeAlias = Any  # of any framework
 
 
 def widen(*arrays: Array | None) -> list[Array]:
-    """The arrays in the type that sums run in: float64 if any has it, else float32."""
+    """Return the arrays in the type that sums run in: float64 if any has it, else float32."""
     xp = array_namespace(arrays[0])
     wide = any(array is not None and array.dtype == xp.float64 for array in arrays)
     dtype = xp.float64 if wide else xp.float32
@@ -18,13 +20,13 @@ def widen(*arrays: Array | None) -> list[Array]:
 
 
 def count(length: int, like: Array, trailing: int = 0) -> Array:
-    """The indices below ``length``, on the device of ``like``, with ``trailing`` more axes."""
+    """Return the indices below ``length``, on the device of ``like``, with ``trailing`` more axes."""
     xp = array_namespace(like)
     return xp.reshape(xp.arange(length, device=device(like)), (length, *(1,) * trailing))
 
 
 def as_index(array: Array) -> Array:
-    """``array`` truncated to the framework's type for indices."""
+    """Truncate ``array`` to the framework's type for indices."""
     return array_namespace(array).astype(array, count(0, array).dtype)
 
 
@@ -33,13 +35,13 @@ def as_float(array: Array, like: Array) -> Array:
 
 
 def scalar(value: Array, like: Array) -> Array:
-    """A number, or a NumPy or traced array without axes, in the dtype and on the device of ``like``."""
+    """Give a number, or a NumPy or traced array without axes, the dtype and the device of ``like``."""
     value = value.item() if isinstance(value, np.ndarray) else value
     return array_namespace(like).asarray(value, dtype=like.dtype, device=device(like))
 
 
 def move_axis(array: Array, source: int, destination: int) -> Array:
-    """``moveaxis``, which PyTorch cannot batch under that name."""
+    """Do as ``moveaxis`` does, which PyTorch cannot batch under that name."""
     order = list(range(array.ndim))
     moved = order.pop(source)
     order.insert(destination % array.ndim, moved)

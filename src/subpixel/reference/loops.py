@@ -2,24 +2,27 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from array_api_compat import array_namespace, is_jax_array
 
+from subpixel.core.program import ceil_div
 from subpixel.reference.arrays import Array
+
+State = TypeVar("State")
 
 
 class Loops:
-    """Python's own loops."""
+    """Serves NumPy and PyTorch, with Python's own loops."""
 
     def in_chunks(self, function: Callable[[Array], Array], rows: Array, size: int) -> Array:
-        """``function(rows)``, computed for ``size`` rows at a time to bound memory."""
+        """Compute ``function(rows)`` for ``size`` rows at a time to bound memory."""
         if rows.shape[0] <= size:
             return function(rows)
         parts = [function(rows[first : first + size]) for first in range(0, rows.shape[0], size)]
         return array_namespace(rows).concat(parts)
 
-    def repeat(self, times: Array, bound: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    def repeat(self, times: Array, bound: int, step: Callable[[Array, State], State], state: State) -> State:
         """Apply ``step(i, state)`` at least ``times`` times; ``bound`` times if that cannot be read."""
         tracing = sys.modules.get("torch") and sys.modules["torch"].compiler.is_compiling()
         try:
@@ -31,24 +34,24 @@ class Loops:
         return state
 
     def constant(self, array: Array) -> Array:
-        """``array``, without its derivatives."""
+        """Return ``array`` without its derivatives."""
         return array.detach() if hasattr(array, "detach") else array
 
     def filtered(self, array: Array, change: Callable[[Array], Array]) -> Array:
-        """``array`` itself, but its gradient goes through ``change`` on the way back."""
+        """Return ``array``, and send its gradient through ``change`` on the way back."""
         if getattr(array, "requires_grad", False):
             array = array.view_as(array)
             array.register_hook(lambda grad: None if grad is None else change(grad))
         return array
 
     def running_max(self, array: Array, axis: int) -> Array:
-        """The largest value so far, along ``axis``."""
+        """Return the largest value so far, along ``axis``."""
         if hasattr(array, "cummax"):
             return array.cummax(axis).values
         return sys.modules["numpy"].maximum.accumulate(array, axis)
 
     def added(self, total: Array, index: Array, rows: Array) -> Array:
-        """``total`` with each of ``rows`` added to the row at its index."""
+        """Return ``total`` with each of ``rows`` added to the row at its index."""
         if hasattr(total, "index_add"):
             return total.index_add(0, index, rows)
         sys.modules["numpy"].add.at(total, index, rows)
@@ -61,13 +64,13 @@ class _JaxLoops(Loops):
         jax, total = sys.modules["jax"], rows.shape[0]
         if not (isinstance(total, int) and isinstance(size, int)) or total <= size:  # symbolic, or few
             return function(rows)
-        chunks = -(-total // size)
-        size = -(-total // chunks)
+        chunks = ceil_div(total, size)
+        size = ceil_div(total, chunks)
         rows = jax.numpy.pad(rows, ((0, chunks * size - total), (0, 0))).reshape(chunks, size, rows.shape[1])
         result = jax.lax.map(jax.checkpoint(function), rows)
         return result.reshape(chunks * size, *result.shape[2:])[:total]
 
-    def repeat(self, times: Array, bound: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    def repeat(self, times: Array, bound: int, step: Callable[[Array, State], State], state: State) -> State:
         # Under shard_map the state changes type in the first step, which a loop does not allow.
         return sys.modules["jax"].lax.fori_loop(1, times, step, step(0, state))
 

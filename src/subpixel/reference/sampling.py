@@ -12,7 +12,7 @@ from subpixel.reference.loops import loops_for
 
 
 class Maps(NamedTuple):
-    """Maps stored one after another, and the one that each sample reads."""
+    """Holds maps one after another, and says which each sample reads."""
 
     pixels: Array  # (pixels + 1, channels); the last is zero
     start: Array  # the first pixel of the map; it and the lengths broadcast with the positions
@@ -20,14 +20,14 @@ class Maps(NamedTuple):
 
 
 class Position(NamedTuple):
-    """``pixel + offset`` on one axis. The two are kept apart, so that the offset keeps its fraction."""
+    """Stands for ``pixel + offset`` on one axis. Kept apart, the offset loses none of its fraction."""
 
     pixel: Array  # integers
     offset: Array
 
 
 class Place(NamedTuple):
-    """Where samples lie on one axis."""
+    """Says where samples lie on one axis."""
 
     inside: Array
     low: Array  # the pixel below,
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 
 def group_maps(input: Array, groups: int, trailing: int) -> Maps:
-    """A map for each image and group of channels, for positions of shape (N, groups, *trailing)."""
+    """Make a map of each image and group of channels, for positions of shape (N, groups, *trailing)."""
     xp = array_namespace(input)
     batch, channels, *size = input.shape
     area = math.prod(size)
@@ -46,7 +46,7 @@ def group_maps(input: Array, groups: int, trailing: int) -> Maps:
 
 
 def locate(position: Position, n: Array | int, border: Border) -> Place:
-    """On an axis of length ``n``. The floor has no slope, so slopes at whole numbers are from the right."""
+    """Place samples on an axis of length ``n``. At a whole number, the slope is the one from the right."""
     xp = array_namespace(position.offset)
     fits = xp.abs(position.offset) < (2.0**30 if position.pixel.dtype == xp.int32 else 2.0**62)
     offset = xp.where(fits, position.offset, 0.0)
@@ -62,7 +62,7 @@ def locate(position: Position, n: Array | int, border: Border) -> Place:
 
 
 def corners(maps: Maps, places: Sequence[Place]) -> list[Array]:
-    """Weight times pixel for the corners of each sample, in row-major order, with channels last."""
+    """List weight times pixel for the corners of each sample, in row-major order, with channels last."""
     xp, zero = array_namespace(maps.pixels), maps.pixels.shape[0] - 1
     found: list[tuple[Array, Array, Array]] = []  # each corner's place in its map, weight and existence
     for (inside, low, beyond), n in zip(places, maps.size, strict=True):
@@ -83,7 +83,7 @@ def corners(maps: Maps, places: Sequence[Place]) -> list[Array]:
 
 
 def _snapped(position: Position) -> Position:
-    """Follows a rounded sum onto a whole pixel, from just below it, and onto −1, which may be outside."""
+    """Move a position onto a whole pixel just above it, or onto −1, if its rounded sum lands there."""
     xp, offset = array_namespace(position.offset), position.offset
     total, miss = as_float(position.pixel, offset) + offset, xp.round(offset) - offset
     is_on = (total == -1) | ((total == xp.floor(total)) & (miss > 0) & (miss <= SNAP))
@@ -91,7 +91,7 @@ def _snapped(position: Position) -> Position:
 
 
 def sample(maps: Maps, position: Sequence[Position], border: Border) -> Array:
-    """The samples at one coordinate an axis, with channels last: 0 out of range, NaN at a NaN position."""
+    """Sample the maps, with channels last. The result is 0 outside, and NaN at a NaN position."""
     xp = array_namespace(maps.pixels)
     unknown = xp.isnan(position[0].offset)
     for p in position[1:]:

@@ -19,7 +19,7 @@ from subpixel.reference.loops import loops_for
 
 
 def extended(index: Array, n: int, extension: Extension) -> Array:
-    """The pixel that each index reads. Under a blank border, the nearest."""
+    """Return the pixel that each index reads. Under a blank border that is the nearest one."""
     xp = array_namespace(index)
     if not extension.period:
         return xp.where(index < 0, 0, xp.where(index >= n, n - 1, index))
@@ -28,7 +28,7 @@ def extended(index: Array, n: int, extension: Extension) -> Array:
 
 
 def coefficients(image: Array, options: Sampler) -> Array:
-    """The coefficients of an (N, C, ...) image and its margins."""
+    """Return the coefficients of an (N, C, ...) image and its margins."""
     xp = array_namespace(image)
     for axis in range(image.ndim - 1, 1, -1):
         image = _with_margins(image, axis, options, options.fill)
@@ -43,7 +43,7 @@ def coefficients(image: Array, options: Sampler) -> Array:
 
 
 def transposed(grad: Array, options: Sampler, finite: Array | None = None) -> Array:
-    """The transpose of :func:`coefficients`, for an image that is finite where ``finite`` says, or all."""
+    """Apply the transpose of :func:`coefficients`. ``finite`` marks the finite pixels; None means all."""
     xp = array_namespace(grad)
     if finite is not None:
         for axis in range(2, grad.ndim):
@@ -63,7 +63,7 @@ def transposed(grad: Array, options: Sampler, finite: Array | None = None) -> Ar
 
 
 def splatted(finite_sums: Array, other_sums: Array, options: Sampler) -> Array:
-    """The result of ``splat``, from what its finite values and its others have added to the coefficients.
+    """Finish ``splat``, from what its finite values and its others have added to the coefficients.
 
     The others are not filtered, and so spoil only the pixels that their taps reach.
     """
@@ -85,7 +85,7 @@ def _with_margins(image: Array, axis: int, options: Sampler, fill: float | bool)
 
 
 def _without_margins(grad: Array, axis: int, options: Sampler) -> Array:
-    """The transpose of :func:`_with_margins`."""
+    """Apply the transpose of :func:`_with_margins`."""
     xp, margin, n = array_namespace(grad), options.margin, grad.shape[axis]
     if margin and options.border == "clamp":
         index = count(n, grad, grad.ndim - 1 - axis)
@@ -100,7 +100,7 @@ def _inner(array: Array, axis: int, margin: int) -> Array:
 
 
 def _bridges(finite: Array, axis: int, margin: int) -> list[Array]:
-    """Two flat indices of each pixel's nearest finite one along ``axis``. They differ at a tie."""
+    """Return two flat indices of each pixel's nearest finite one along ``axis``. They differ at a tie."""
     xp, loops, n = array_namespace(finite), loops_for(finite), finite.shape[axis]
     index = count(n, finite, finite.ndim - 1 - axis)
     finite = finite & (index >= margin) & (index < n - margin)
@@ -116,7 +116,7 @@ def _bridges(finite: Array, axis: int, margin: int) -> list[Array]:
 
 
 def _filtered_transposed(grad: Array, axis: int, options: Sampler) -> Array:
-    """The filter is symmetric, but for a mirror's two ends."""
+    """Apply the filter's transpose, which differs from it only at a mirror's two ends."""
     xp, n = array_namespace(grad), grad.shape[axis]
     index = count(n, grad, grad.ndim - 1 - axis)
     ends = ((index == 0) | (index == n - 1)) & (taps.filter_border(options.border) == "mirror")

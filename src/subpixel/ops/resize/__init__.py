@@ -11,7 +11,8 @@ from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.fills import filled
 from subpixel.ops.public import public
-from subpixel.ops.resize.options import INTEGERS, RADIUS, Resize, may_empty
+from subpixel.ops.resize.libraries import CONVENTIONS, RADIUS
+from subpixel.ops.resize.options import INTEGERS, Resize
 from subpixel.ops.resize.record import OPERATOR
 
 Mode = Literal[
@@ -114,25 +115,17 @@ def resize(
     nhwc = _is_nhwc(data_format, shape) and not is_picture
     mode, like = check.choice("mode", mode, MODES), check.choice("like", like, LIBRARIES)
     mode = _SYNONYMS.get(mode, mode)
-    if (sizes is None) == (scales is None):
-        raise ValueError("give exactly one of sizes and scales")
-    name, given = ("sizes", sizes) if scales is None else ("scales", scales)
-    stated, axes = axes is not None, _axes(axes, name, given, shape, nhwc)
+    stated, axes = axes is not None, _axes(axes, sizes, scales, shape, nhwc)
     if not stated and not is_picture:
         check.refuse_unstated_channels_last("input", shape, len(axes), data_format)
-    if check.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, POLICIES) != "stretch":
-        _check_policy(keep_aspect_ratio_policy, scales, shape, axes)
-
+    _check_policy(keep_aspect_ratio_policy, scales, shape, axes)
     coordinates = _coordinate_mode(coordinate_transformation_mode, mode, like)
-    fill = check.fill_value("extrapolation_value", extrapolation_value)
-    cropping = coordinates == "tf_crop_and_resize"
-    if not cropping and (roi is not None or fill != 0):
-        raise check.no_effect("extrapolation_value" if roi is None else "roi", _CROPPING)
+    fill = _fill(extrapolation_value, roi, coordinates)
     nearest = _nearest_mode(nearest_mode, mode, like, coordinates)
     slope, exclude, widen = _filter(cubic_coeff_a, exclude_outside, antialias, mode, like, coordinates)
     options = Resize(
         axes,
-        () if sizes is None else checked_sizes("sizes", sizes, shape, axes, may_empty(like, mode)),
+        () if sizes is None else checked_sizes("sizes", sizes, shape, axes, like, mode),
         () if scales is None else checked_scales("scales", scales, len(axes)),
         mode=mode,
         coordinate_transformation_mode=coordinates,
@@ -140,7 +133,7 @@ def resize(
         cubic_coeff_a=slope,
         exclude_outside=exclude,
         antialias=widen,
-        roi=_roi(roi, len(axes)) if cropping else (),
+        roi=_roi(roi, len(axes)) if coordinates == "tf_crop_and_resize" else (),
         extrapolation_value=fill,
         keep_aspect_ratio_policy=keep_aspect_ratio_policy,
         like=like,
@@ -153,6 +146,8 @@ def resize(
 
 
 def _check_policy(policy: str, scales: object, shape: Sequence[int], axes: Sequence[int]) -> None:
+    if check.choice("keep_aspect_ratio_policy", policy, POLICIES) == "stretch":
+        return
     if scales is not None:
         raise ValueError(f"keep_aspect_ratio_policy {policy!r} goes with sizes, not with scales")
     if any(shape[axis] == 0 for axis in axes):
@@ -161,13 +156,20 @@ def _check_policy(policy: str, scales: object, shape: Sequence[int], axes: Seque
 
 def _coordinate_mode(given: str | None, mode: str, like: str) -> str:
     if given is None:
-        return "asymmetric" if mode == "nearest" and like in ("torch", "opencv") else "half_pixel"
+        return CONVENTIONS[like].nearest_coordinates if mode == "nearest" else "half_pixel"
     check.choice("coordinate_transformation_mode", given, COORDINATE_MODES)
     if mode == "area" and given != "half_pixel":
         raise ValueError(
             f"coordinate_transformation_mode must be 'half_pixel' for mode 'area', got {given!r}"
         )
     return given
+
+
+def _fill(value: object, roi: object, coordinates: str) -> float:
+    fill = check.fill_value("extrapolation_value", value)
+    if coordinates != "tf_crop_and_resize" and (roi is not None or fill != 0):
+        raise check.no_effect("extrapolation_value" if roi is None else "roi", _CROPPING)
+    return fill
 
 
 def _nearest_mode(given: str | None, mode: str, like: str, coordinates: str) -> str:
@@ -183,25 +185,20 @@ def _filter(
     slope: float | None, exclude: bool | None, antialias: bool | None, mode: str, like: str, coordinates: str
 ) -> tuple[float, bool, bool]:
     """Check ``cubic_coeff_a``, ``exclude_outside`` and ``antialias``. None becomes the library's choice."""
-    filters = mode in RADIUS
-    beyond_onnx = filters and mode not in ("linear", "cubic")
+    filters, library = mode in RADIUS, CONVENTIONS[like]
     if slope is not None and mode != "cubic":
         raise check.no_effect("cubic_coeff_a", "mode='cubic'")
     if exclude is not None and check.flag("exclude_outside", exclude) and not filters:
         raise check.no_effect("exclude_outside", _FILTERING)
     if antialias is None:
-        antialias = like in ("pillow", "jax") or (beyond_onnx and like in ("onnx", "torch"))
+        antialias = mode in library.antialiased
     elif not check.flag("antialias", antialias) and mode == "area":
         raise check.no_effect("antialias", _FILTERING)
     elif antialias and mode == "nearest":
         raise ValueError(f"antialias goes with {_FILTERING}, not with 'nearest'")
     antialias = filters and bool(antialias)
-    as_pillow = (
-        like in ("pillow", "jax")
-        or (beyond_onnx and like != "opencv")
-        or (like in ("torch", "tensorflow") and antialias)
-        or (like == "tensorflow" and mode == "cubic" and coordinates == "half_pixel")
-    )
+    as_pillow = mode in library.as_pillow or (antialias and library.antialiases_as_pillow)
+    as_pillow = as_pillow or (like == "tensorflow" and mode == "cubic" and coordinates == "half_pixel")
     slope = (-0.5 if as_pillow else -0.75) if slope is None else check.real("cubic_coeff_a", slope)
     return slope, as_pillow if exclude is None else bool(exclude), antialias
 
@@ -220,7 +217,7 @@ def _is_nhwc(data_format: str, shape: Sequence[int]) -> bool:
 
 def resize_call(
     framework: Framework, input: Array, options: Resize, nhwc: bool, elastic: bool = False
-) -> Any:
+) -> Array:
     """Check the dtype, and return the ``Call`` that stands for the result. It views NHWC images as NCHW."""
     dtype = framework.dtype_name(input)
     if dtype.endswith("not dense") or dtype.startswith(("qint", "quint")):
@@ -235,7 +232,7 @@ def resize_call(
     as_nchw = nhwc and input.ndim == 4
     axes = tuple([(0, 2, 3, 1)[axis] for axis in options.axes]) if as_nchw else options.axes
     like = options.like
-    if options.mode == "nearest" and (like, dtype) in (("torch", "float64"), ("pillow", "uint16")):
+    if options.mode == "nearest" and f"{like}_{dtype}" in CONVENTIONS:
         like = f"{like}_{dtype}"
     if as_nchw or like != options.like:
         fields: Any = [axes, *[*options][1:-1], like]  # PyTorch 2.6 cannot trace a named tuple's slice
@@ -260,10 +257,10 @@ def _without_symbolic_axes(shape: Sequence[object], options: Resize) -> Resize:
 
 
 def checked_sizes(
-    name: str, value: object, shape: Sequence[int], axes: Sequence[int], may_be_zero: bool
+    name: str, value: object, shape: Sequence[int], axes: Sequence[int], like: str, mode: str
 ) -> tuple[int, ...]:
     """Return one new length for each axis. An empty axis stays empty."""
-    sizes = []
+    sizes, may_be_zero = [], mode in CONVENTIONS[like].may_empty
     for axis, size in zip(axes, _each_axis(name, value, len(axes))):  # noqa: B905
         empty = shape[axis] == 0
         sizes.append(check.integer(name, size, 0 if empty or may_be_zero else 1))
@@ -287,7 +284,10 @@ def _each_axis(name: str, value: object, count: int) -> Sequence[object]:
     return value
 
 
-def _axes(axes: object, name: str, given: object, shape: Sequence[int], nhwc: bool) -> tuple[int, ...]:
+def _axes(axes: object, sizes: object, scales: object, shape: Sequence[int], nhwc: bool) -> tuple[int, ...]:
+    if (sizes is None) == (scales is None):
+        raise ValueError("give exactly one of sizes and scales")
+    name, given = ("sizes", sizes) if scales is None else ("scales", scales)
     rank = len(shape)
     if axes is None:
         count = len(given) if check.is_sequence(given) else max(rank - 2, min(rank, 2))

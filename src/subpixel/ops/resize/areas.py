@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from subpixel.ops.resize.axes import Axis, split
-from subpixel.ops.resize.options import TORCH, Resize
+from subpixel.ops.resize.axes import ResizedAxis, split
+from subpixel.ops.resize.options import Resize
 
 Rows = tuple[np.ndarray, np.ndarray]
 
@@ -14,23 +14,20 @@ TRACE = 2.0**-50  # the share of a sliver: too small to change a sum, but it dec
 NOISE = 1e-9  # a smaller share is a rounding error
 
 
-def width(axis: Axis, options: Resize) -> int:
-    return (axis.n // axis.m if options.like in TORCH else math.ceil(axis.step)) + 2
+def width(axis: ResizedAxis, options: Resize) -> int:
+    return (axis.n // axis.m if options.library.area == "touched" else math.ceil(axis.step)) + 2
 
 
-def rows(axis: Axis, outputs: np.ndarray, options: Resize, enlarges: bool) -> Rows:
-    """``enlarges`` says whether any axis of the call grows."""
-    outputs, taps = outputs[:, None], np.arange(width(axis, options))
-    if options.like in TORCH:
-        return _touched(axis, outputs, taps)
-    if options.like == "pillow":
-        return _centres(axis, outputs, taps)
-    if options.like == "opencv":
-        return _two_pixels(axis, outputs) if enlarges else _without_slivers(axis, outputs, taps)
-    return _covered(axis, outputs, taps)
+def kind(options: Resize, enlarges: bool) -> str:
+    """Name the function below that the library follows. ``enlarges`` says whether any axis grows."""
+    return "two_pixels" if enlarges and options.library.area == "without_slivers" else options.library.area
 
 
-def _covered(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+def rows(axis: ResizedAxis, outputs: np.ndarray, options: Resize, enlarges: bool) -> Rows:
+    return _KINDS[kind(options, enlarges)](axis, outputs[:, None], np.arange(width(axis, options)))
+
+
+def _covered(axis: ResizedAxis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     """Each pixel counts by how much of it the output covers."""
     (first, start), (last, end) = (split(side * axis.step, axis.step, outputs[:, 0]) for side in (0, 1))
     index = first[:, None] + taps
@@ -39,14 +36,14 @@ def _covered(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     return index, shares / shares.sum(axis=1, keepdims=True)
 
 
-def _touched(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
-    """Adaptive average pooling: equal weights for all pixels that an output overlaps."""
-    first, end = outputs * axis.n // axis.m, -(-(outputs + 1) * axis.n // axis.m)
+def _touched(axis: ResizedAxis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+    """Adaptive average pooling gives equal weights to all pixels that an output overlaps."""
+    first, end = outputs * axis.n // axis.m, ((outputs + 1) * axis.n + axis.m - 1) // axis.m
     return first + taps, (first + taps < end) / (end - first)
 
 
-def _centres(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
-    """Pillow's box: equal weights for the pixels whose centres it holds. Float64 settles those on an edge."""
+def _centres(axis: ResizedAxis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+    """Pillow's box weighs equally the pixels whose centres it holds. Float64 settles those on an edge."""
     centre, side = (outputs + 0.5) * float(axis.step), max(float(axis.step), 1.0)
     first, end = (np.floor(centre + reach + 0.5).clip(0, axis.n) for reach in (-side / 2, side / 2))
     index = first.astype(np.int64) + taps
@@ -56,7 +53,7 @@ def _centres(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     return index, held / held.sum(axis=1, keepdims=True)
 
 
-def _without_slivers(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
+def _without_slivers(axis: ResizedAxis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     """When shrinking, OpenCV drops the smallest shares, and does not make up for them."""
     step = 1 / float(axis.scale)
     start = outputs * step
@@ -66,10 +63,13 @@ def _without_slivers(axis: Axis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     return index, np.where(index < axis.n, shares, 0) / np.minimum(step, axis.n - start)
 
 
-def _two_pixels(axis: Axis, outputs: np.ndarray) -> Rows:
+def _two_pixels(axis: ResizedAxis, outputs: np.ndarray, taps: np.ndarray) -> Rows:
     """If any axis grows, OpenCV blends two pixels on every axis, even on one that shrinks."""
     scale = float(axis.scale)
     first = np.minimum((outputs * (1 / scale)).astype(np.int64), axis.n - 1)
     beyond = (outputs + 1 - (first + 1) * scale).astype(np.float32)
     second = np.where((beyond > 0) & (first < axis.n - 1), beyond % 1, 0).astype(np.float64)
-    return first + np.arange(2), np.hstack([1 - second, second])
+    return first + taps[:2], np.hstack([1 - second, second])
+
+
+_KINDS = {f.__name__[1:]: f for f in (_covered, _touched, _centres, _without_slivers, _two_pixels)}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from subpixel.core.cache import cached
-from subpixel.ops.resize.axes import Axis, output_shape, resized_axes
+from subpixel.ops.resize.axes import ResizedAxis, output_shape, resized_axes
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import axis_taps, keeps_flat
 
@@ -37,9 +37,7 @@ def agrees(input: Tensor, options: Resize) -> bool:
         suitable = input.dtype in (*FLOATS, torch.uint8)
     else:  # these add their gradients with atomics, in the dtype of the input
         in_halves = input.dtype in HALVES and torch.is_grad_enabled()
-        suitable = (
-            input.dtype in FLOATS and not in_halves and not torch.are_deterministic_algorithms_enabled()
-        )
+        suitable = input.dtype in FLOATS and not (in_halves or torch.are_deterministic_algorithms_enabled())
     suitable = suitable and not keeps_flat(options, input.itemsize)
     return suitable and _call(tuple(input.shape), options) is not None
 
@@ -51,18 +49,14 @@ def forward(input: Tensor, options: Resize) -> Tensor:
 
 @cached
 def _call(shape: tuple[int, ...], options: Resize) -> tuple[tuple[int, ...], str, bool | None] | None:
-    """The size, mode and ``align_corners`` with which PyTorch places its samples as we do."""
+    """Return the size, mode and ``align_corners`` with which PyTorch places its samples as we do."""
     result = output_shape(shape, options)
     if not 3 <= len(shape) <= 5 or min(options.axes) < 2 or result == shape:
         return None
-    if not all(
-        0 < math.prod(each) <= MAX_ELEMENTS and max(each[2:]) <= MAX_LENGTH for each in (shape, result)
-    ):
+    if not all(0 < math.prod(x) <= MAX_ELEMENTS and max(x[2:]) <= MAX_LENGTH for x in (shape, result)):
         return None
     if options.mode == "nearest":
-        if not _repeats_pixels(shape, options):
-            return None
-        return result[2:], "nearest", None
+        return (result[2:], "nearest", None) if _repeats_pixels(shape, options) else None
     mode = MODES.get((options.mode, len(shape)))
     if mode is None or options.antialias or options.exclude_outside:
         return None
@@ -88,7 +82,7 @@ def _repeats_pixels(shape: tuple[int, ...], options: Resize) -> bool:
     )
 
 
-def _placed_alike(axis: Axis, aligned: bool) -> bool:
+def _placed_alike(axis: ResizedAxis, aligned: bool) -> bool:
     if aligned:
         step, origin = Fraction(axis.n - 1, axis.m - 1) if axis.m > 1 else Fraction(0), Fraction(0)
     else:

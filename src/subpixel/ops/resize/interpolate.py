@@ -11,7 +11,8 @@ from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.public import public
 from subpixel.ops.resize import checked_scales, checked_sizes, resize_call
-from subpixel.ops.resize.options import Resize, may_empty
+from subpixel.ops.resize.libraries import CONVENTIONS
+from subpixel.ops.resize.options import Resize
 
 Mode = Literal["nearest", "nearest-exact", "area", "linear", "bilinear", "trilinear", "bicubic", "lanczos"]
 MODE_NAMES = get_args(Mode)
@@ -74,23 +75,7 @@ def interpolate(
     is_special = framework.NAME == "torch" and framework.is_special(input)
     if is_special or (is_traced and mode not in ("nearest", "nearest-exact")):
         return _by_pytorch(input, nhwc, *arguments)
-    kind, ranks = MODES[check.choice("mode", mode, MODE_NAMES)]
-    if input.ndim not in ranks:
-        expected = ranks[0] if len(ranks) == 1 else "3 to 5"
-        raise ValueError(f"input must have {expected} axes for mode {mode!r}, got shape {tuple(input.shape)}")
-    aligned = align_corners is not None and check.flag("align_corners", align_corners)
-    if (align_corners is not None and kind in ("nearest", "area")) or (aligned and kind == "lanczos"):
-        raise ValueError(f"align_corners goes with the linear modes and 'bicubic', not with {mode!r}")
-    antialias = antialias is not None and checked_antialias(antialias, mode)
-    if mode == "lanczos" and not antialias:
-        raise ValueError("mode 'lanczos' requires antialias=True")
-    recompute = recompute_scale_factor
-    recompute = recompute is not None and check.flag("recompute_scale_factor", recompute)
-    if (size is None) == (scale_factor is None):
-        raise ValueError("give exactly one of size and scale_factor")
-    if recompute and size is not None:
-        raise ValueError("recompute_scale_factor goes with scale_factor, not with size")
-
+    kind, aligned, recompute, antialias = _checked(input.shape, *arguments)
     array: Array = _autocast(input, mode) if framework.NAME == "torch" else input
     if framework.NAME != "torch":  # PyTorch's function takes a tensor of any shape
         check.refuse_unstated_channels_last("input", input.shape, input.ndim - 2, data_format)
@@ -100,7 +85,7 @@ def interpolate(
         from subpixel.ops.resize import symbolic
 
         given = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * len(axes)
-        if len(given) == len(axes) and symbolic.is_among(given):
+        if len(given) == len(axes) and symbolic.any_is_symbolic(given):
             if recompute or aligned or kind == "area":  # then only the lengths matter
                 size = symbolic.lengths(array, axes, given)
             elif antialias or not (array.is_floating_point() or kind == "nearest"):
@@ -110,7 +95,7 @@ def interpolate(
     sizes: tuple[int, ...] = ()
     scales: tuple[float, ...] = ()
     if size is not None:
-        sizes = checked_sizes("size", size, array.shape, axes, may_empty("torch", kind))
+        sizes = checked_sizes("size", size, array.shape, axes, "torch", kind)
     else:
         scales = checked_scales("scale_factor", scale_factor, len(axes))
     if is_traced:
@@ -120,7 +105,7 @@ def interpolate(
             return _by_pytorch(array, nhwc, *arguments)
         return symbolic.traced_nearest(array, axes, sizes, scales, mode, recompute)  # type: ignore[return-value]
     if size is None and (recompute or adapters.is_concrete()):
-        low = 0 if may_empty("torch", kind) else 1
+        low = 0 if kind in CONVENTIONS["torch"].may_empty else 1
         lengths = [_scaled(array.shape[axis], scales[i], low) for i, axis in enumerate(axes)]
         if recompute:
             sizes, scales = tuple(lengths), ()
@@ -139,6 +124,29 @@ def interpolate(
         like="torch",
     )
     return resize_call(framework, array, options, nhwc, scale_factor is None)
+
+
+def _checked(
+    shape: Sequence[int], size: object, scale_factor: object, mode: str, align_corners: bool | None,
+    recompute: bool | None, antialias: bool,
+) -> tuple[str, bool, bool, bool]:  # fmt: skip
+    """Return the mode as ``resize`` names it, and the three flags without None."""
+    kind, ranks = MODES[check.choice("mode", mode, MODE_NAMES)]
+    if len(shape) not in ranks:
+        expected = ranks[0] if len(ranks) == 1 else "3 to 5"
+        raise ValueError(f"input must have {expected} axes for mode {mode!r}, got shape {tuple(shape)}")
+    aligned = align_corners is not None and check.flag("align_corners", align_corners)
+    if (align_corners is not None and kind in ("nearest", "area")) or (aligned and kind == "lanczos"):
+        raise ValueError(f"align_corners goes with the linear modes and 'bicubic', not with {mode!r}")
+    antialias = antialias is not None and checked_antialias(antialias, mode)
+    if mode == "lanczos" and not antialias:
+        raise ValueError("mode 'lanczos' requires antialias=True")
+    recompute = recompute is not None and check.flag("recompute_scale_factor", recompute)
+    if (size is None) == (scale_factor is None):
+        raise ValueError("give exactly one of size and scale_factor")
+    if recompute and size is not None:
+        raise ValueError("recompute_scale_factor goes with scale_factor, not with size")
+    return kind, aligned, recompute, antialias
 
 
 def checked_antialias(antialias: bool, mode: str) -> bool:

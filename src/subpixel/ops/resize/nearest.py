@@ -4,24 +4,27 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from subpixel.ops.resize.axes import HALF, Axis, split
-from subpixel.ops.resize.options import PILLOW, TORCH, Resize
+from subpixel.ops.resize.axes import HALF, ResizedAxis, split
+from subpixel.ops.resize.libraries import Arithmetic
+from subpixel.ops.resize.options import Resize
 
 TORCH_SMALL = 128  # PyTorch has a separate CPU kernel for images of up to this height plus width
 FLOAT32_INDICES = 2**24  # on a longer axis, float32 would skip and repeat whole pixels
 _BLOCK = 2**13  # outputs computed at once
 
 
-def nearest_pixels(axis: Axis, shape: Sequence[int], options: Resize) -> np.ndarray:
-    """The input index of every output of ``axis``, for a result of ``shape``."""
+def nearest_pixels(axis: ResizedAxis, shape: Sequence[int], options: Resize) -> np.ndarray:
+    """Return the input index of every output of ``axis``, for a result of ``shape``."""
     picks = np.empty(axis.m, np.int64)
     for outputs, block in pick_blocks(axis, shape, options):
         picks[outputs] = block
     return picks
 
 
-def pick_blocks(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[tuple[slice, np.ndarray]]:
-    """The same, a few outputs at a time."""
+def pick_blocks(
+    axis: ResizedAxis, shape: Sequence[int], options: Resize
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield a few outputs at a time, with the input index of each."""
     last = -float(axis.step) / 2
     for first in range(0, axis.m, _BLOCK):
         outputs = np.arange(first, min(first + _BLOCK, axis.m), dtype=np.int64)
@@ -30,53 +33,53 @@ def pick_blocks(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[t
         yield slice(first, first + _BLOCK), picks.clip(0, axis.n - 1, out=picks)
 
 
-def arithmetic(options: Resize) -> str:
-    """The library whose rounding errors decide the picks; ``"onnx"`` if they are exact."""
+def arithmetic(options: Resize) -> Arithmetic:
+    """Say whose rounding errors decide the picks. A rule that the library lacks is computed exactly."""
     rule = options.coordinate_transformation_mode, options.nearest_mode
     if rule == ("asymmetric", "floor"):
-        return "onnx" if options.like in (*PILLOW, "jax") else options.like
-    return options.like if rule == ("half_pixel", "round_prefer_ceil") else "onnx"
+        return options.library.floor_picks
+    return options.library.centred_picks if rule == ("half_pixel", "round_prefer_ceil") else "exact"
 
 
 def torch_image(rank: int, options: Resize) -> Sequence[int]:
-    """The height and width by which PyTorch chooses its kernel; none if this is not an image."""
+    """Return the two axes by whose lengths PyTorch chooses its kernel, or none if this is no image."""
     return options.axes if len(options.axes) == 2 else (2, 3) if rank == 4 else ()
 
 
 def _positions(
-    axis: Axis, outputs: np.ndarray, last: float, shape: Sequence[int], options: Resize
+    axis: ResizedAxis, outputs: np.ndarray, last: float, shape: Sequence[int], options: Resize
 ) -> np.ndarray:
-    """What the library truncates to an index. ``last`` is that of the output before."""
-    like, centred = arithmetic(options), options.nearest_mode == "round_prefer_ceil"
-    if like == "onnx":
+    """Return the positions that the library truncates to indices. ``last`` is that of the output before."""
+    kind, centred = arithmetic(options), options.nearest_mode == "round_prefer_ceil"
+    if kind == "exact":
         return _exact(axis, outputs, options.nearest_mode)
-    if like == "opencv" and not centred:
+    if kind == "reciprocal":
         return outputs * (1 / float(axis.scale))
-    if like in ("opencv", "pillow"):  # both add up the steps, and so the rounding errors
+    if kind == "summed":  # adding up the steps also adds up the rounding errors
         steps = np.full(len(outputs), float(axis.step))
         steps[0] += last
         return np.cumsum(steps)
-    if like in PILLOW or max(axis.n, axis.m) > FLOAT32_INDICES:
+    if kind == "float64" or max(axis.n, axis.m) > FLOAT32_INDICES:
         return (outputs + 0.5 * centred) * float(axis.step)
-    if like in TORCH:
+    if kind.startswith("torch"):
         image = torch_image(len(shape), options)
         small = len(image) == 2 and sum(shape[side] for side in image) <= TORCH_SMALL
-        return _torch(axis, outputs, centred, small, like == "torch_float64")
+        return _torch(axis, outputs, centred, small, kind == "torch_float64")
     step = np.float32(axis.step)
-    if like == "jax":  # XLA turns its division into a product with the reciprocal
+    if kind == "xla":  # XLA turns its division into a product with the reciprocal
         step = np.float32(axis.n) * (np.float32(1) / np.float32(axis.n * axis.scale))
     return (outputs + 0.5 * centred).astype(np.float32) * step
 
 
-def _exact(axis: Axis, outputs: np.ndarray, nearest_mode: str) -> np.ndarray:
+def _exact(axis: ResizedAxis, outputs: np.ndarray, nearest_mode: str) -> np.ndarray:
     shift = HALF if nearest_mode.startswith("round") else 0
     if nearest_mode in ("floor", "round_prefer_ceil"):
         return split(axis.origin + shift, axis.step, outputs)[0]
     return -split(shift - axis.origin, -axis.step, outputs)[0]
 
 
-def _torch(axis: Axis, outputs: np.ndarray, centred: bool, small: bool, wide: bool) -> np.ndarray:
-    """The positions that PyTorch's CPU kernels truncate, for contiguous input."""
+def _torch(axis: ResizedAxis, outputs: np.ndarray, centred: bool, small: bool, wide: bool) -> np.ndarray:
+    """Return the positions that PyTorch's CPU kernels truncate, for contiguous input."""
     if small and not centred and axis.m in (axis.n, 2 * axis.n):
         return outputs // (axis.m // axis.n)
     step = float(axis.step) if wide and not small else float(np.float32(axis.step))

@@ -17,13 +17,13 @@ Run = Callable[[np.ndarray, Resize], np.ndarray]
 
 
 def outline(image: Image.Image) -> np.ndarray:
-    """An array with the axes that can be resized, for the checks of arguments."""
+    """Return an array with the axes that can be resized, for the checks of arguments."""
     image.load()  # some formats learn their size only then
     return np.broadcast_to(np.uint8(0), (image.height, image.width))
 
 
 def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
-    """An image with the mode, palette and ``info`` of ``image``. ``run`` resizes an array."""
+    """Resize ``image``, and keep its mode, palette and ``info``. ``run`` resizes an array."""
     if options.mode != "nearest" and image.mode in _UNBLENDED:
         if options.like != "pillow":
             raise ValueError(
@@ -69,7 +69,7 @@ def _by_alpha(image: Image.Image, options: Resize, run: Run) -> Image.Image:
 
 
 def _shown(pixels: np.ndarray, key: int | tuple[int, ...]) -> np.ndarray:
-    """(H, W, 1): whether a pixel has another colour than the transparent one."""
+    """Return, as (H, W, 1), whether each pixel has another colour than the transparent one."""
     return (np.atleast_3d(pixels) != key).any(axis=2, keepdims=True)
 
 

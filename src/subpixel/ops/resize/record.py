@@ -1,12 +1,11 @@
 """The record of resizing."""
 
 import math
-from typing import Any
 
 from subpixel.core.layout import is_channels_last
 from subpixel.core.record import Operand, Operator, Role, Shape, register
 from subpixel.ops.resize.axes import output_shape
-from subpixel.ops.resize.options import TORCH, Resize
+from subpixel.ops.resize.options import Resize
 from subpixel.rules.hessian import Rule
 
 _OPTIONS = (
@@ -23,17 +22,17 @@ class _Rule(Rule):
 
 def _channels_last(options: Resize, strides: Shape) -> bool:
     """PyTorch has no channels-last signals, and programs written for it ``view`` the result."""
-    return is_channels_last(strides) and not (len(strides) == 3 and options.like in TORCH)
+    return is_channels_last(strides) and not (len(strides) == 3 and options.is_torch)
 
 
 def _item_axis(options: Resize, rank: int) -> int | None:
-    """Not the height or width of a batch of images, which sway the pixels that PyTorch picks."""
+    """Find an axis of independent items. An image's height and width sway PyTorch's picks, so not those."""
     return next((axis for axis in range(2 if rank == 4 else rank) if axis not in options.axes), None)
 
 
-def _multiplications(options: Resize, input: Any) -> int:
-    """One pass an axis, at the usual width of the filter. PyTorch counts none for its own resizing."""
-    taps = 0 if options.like in TORCH else int(2 * options.radius)
+def _multiplications(options: Resize, input: Shape) -> int:
+    """Count one pass an axis, at the filter's usual width. PyTorch counts none for its own resizing."""
+    taps = 0 if options.is_torch else int(2 * options.radius)
     return taps * len(options.axes) * math.prod(output_shape(input, options))
 
 

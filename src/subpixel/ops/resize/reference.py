@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace, device
@@ -18,12 +18,13 @@ from subpixel.ops.resize.tables import (
     keeps_flat,
     pass_order,
     rounds_each_pass,
+    whole_fill,
 )
-from subpixel.reference.arrays import Array, append_zero, scalar, take, widen
+from subpixel.reference.arrays import Array, DType, append_zero, scalar, take, widen
 
 
 class _Pass(NamedTuple):
-    """The table of one axis, with rows of one length. A missing tap reads pixel n."""
+    """Holds the table of one axis, in rows of one length. A missing tap reads pixel n."""
 
     axis: int
     index: Array
@@ -36,14 +37,14 @@ class _Pass(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """What follows from the options' floats, as NumPy arrays."""
+    """Holds what follows from the options' floats, as NumPy arrays."""
 
     passes: list[_Pass]  # in the order in which they run
     is_flat: bool
     fill: Array  # rounded and clamped, for an image of integers
 
 
-def constants(dtype: Any, shape: tuple[int, ...], options: Resize) -> Constants:
+def constants(dtype: DType, shape: tuple[int, ...], options: Resize) -> Constants:
     # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
     lengths = tuple(
         [int(n) if axis in options.axes or isinstance(n, int) else 1 for axis, n in enumerate(shape)]
@@ -56,9 +57,7 @@ def constants(dtype: Any, shape: tuple[int, ...], options: Resize) -> Constants:
     else:
         tables = tuple(sorted(tables, key=lambda table: table.m / table.n))
     has_whole_fill = options.roi and "int" in name
-    fill = (
-        np.array(_whole_fill(options.extrapolation_value, np.iinfo(name)), name) if has_whole_fill else None
-    )
+    fill = np.array(whole_fill(options.extrapolation_value, name), name) if has_whole_fill else None
     return Constants([_pass(table, options, "float" in name) for table in tables], is_flat, fill)
 
 
@@ -80,13 +79,12 @@ def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _Pass:
     return _Pass(table.axis, index, weight, outside, copied, copies)
 
 
-def forward(input: Array, options: Resize, known: Any = None) -> Array:
+def forward(input: Array, options: Resize, known: Constants | None = None) -> Array:
     """``known`` is the result of :func:`constants`, whose arrays may then be traced, like the fill."""
     xp, dtype, shape = array_namespace(input), input.dtype, output_shape(input.shape, options)
     if 0 in shape:
-        return xp.reshape(
-            xp.astype(xp.reshape(input, (math.prod(input.shape),))[:0], dtype, copy=True), shape
-        )
+        nothing = xp.reshape(input, (math.prod(input.shape),))[:0]
+        return xp.reshape(xp.astype(nothing, dtype, copy=True), shape)
     tables, flat, whole = known or constants(dtype, input.shape, options)
     nearest = options.mode == "nearest"
     # Half types are widened for nearest too: its gradient is a sum.
@@ -126,7 +124,7 @@ def _blended(input: Array, table: _Pass, flat: bool) -> Array:
 
 
 def _read(input: Array, table: _Pass) -> Array:
-    """The pixel of each tap."""
+    """Return the pixel of each tap."""
     xp, axis = array_namespace(input), table.axis
     if table.copied is not None:
         pixels = take(input, _like(table.copied, input), axis)
@@ -154,14 +152,8 @@ def _along(axis: int, values: np.ndarray, input: Array) -> Array:
     return _like(values.reshape(*values.shape, *(1,) * (input.ndim - 1 - axis)), input)
 
 
-def _whole(values: Array, dtype: Any) -> Array:
-    """Rounded with halves away from zero, and clamped to the range of ``dtype``."""
+def _whole(values: Array, dtype: DType) -> Array:
+    """Round with halves away from zero, and clamp to the range of ``dtype``."""
     xp = array_namespace(values)
     limits, nearest = xp.iinfo(dtype), xp.where(values < 0, xp.ceil(values - 0.5), xp.floor(values + 0.5))
     return xp.clip(nearest, float(limits.min), float(limits.max))
-
-
-def _whole_fill(value: float, limits: Any) -> int:
-    if not limits.min < value < limits.max:
-        return 0 if math.isnan(value) else limits.min if value <= limits.min else limits.max
-    return math.floor(value + 0.5)

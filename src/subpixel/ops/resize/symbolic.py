@@ -7,20 +7,23 @@ become a node that picks other pixels in ONNX.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
 
+from subpixel.core.record import Array
 from subpixel.frameworks.torch.private import find
 from subpixel.ops.resize.onnx.picks import torch_positions
+
+Number = Array  # a Python number, a symbolic one, or a traced tensor
+Numbers = Sequence[Number]
 
 _promise = find("torch._check")  # tells the exporter what holds for a size that comes from data
 has_static_value = getattr(symbolic_shapes, "has_static_value", None)
 
 
-def is_among(scales: Sequence[Any]) -> bool:
+def any_is_symbolic(scales: Numbers) -> bool:
     if has_static_value is None:  # older releases fix the scale in a strict export
         return any(isinstance(s, (torch.SymFloat, torch.SymInt)) for s in scales)
     return any(
@@ -28,8 +31,8 @@ def is_among(scales: Sequence[Any]) -> bool:
     )
 
 
-def lengths(input: Tensor, axes: Sequence[int], scales: Sequence[Any]) -> list[Any]:
-    """Those of the result. The ONNX exporter computes sizes in float32, so there a tensor gives them."""
+def lengths(input: Tensor, axes: Sequence[int], scales: Numbers) -> list[Number]:
+    """Return the result's lengths. The ONNX exporter has float32 sizes, so there a tensor gives them."""
     if not torch.onnx.is_in_onnx_export():
         return [math.floor(input.shape[axis] * scales[index]) for index, axis in enumerate(axes)]
     found = []
@@ -40,8 +43,8 @@ def lengths(input: Tensor, axes: Sequence[int], scales: Sequence[Any]) -> list[A
     return found
 
 
-def scaled(input: Tensor, axes: Sequence[int], scales: Sequence[Any], mode: str) -> Tensor:
-    """Without aligned corners or antialiasing."""
+def scaled(input: Tensor, axes: Sequence[int], scales: Numbers, mode: str) -> Tensor:
+    """Resize by symbolic scales, without aligned corners or antialiasing."""
     sides, steps = lengths(input, axes, scales), [_exact(scale, input, axes).reciprocal() for scale in scales]
     if mode.startswith("nearest"):
         return _nearest(input, axes, sides, steps, mode)
@@ -51,7 +54,7 @@ def scaled(input: Tensor, axes: Sequence[int], scales: Sequence[Any], mode: str)
     return result.to(input.dtype)
 
 
-def is_traced_alike(input: Tensor, scales: Sequence[Any]) -> bool:
+def is_traced_alike(input: Tensor, scales: Numbers) -> bool:
     """Whether a trace of PyTorch's function picks as for a float32 image, and keeps doing so in ONNX."""
     if input.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.uint8):
         return False
@@ -60,37 +63,31 @@ def is_traced_alike(input: Tensor, scales: Sequence[Any]) -> bool:
 
 
 def traced_nearest(
-    input: Tensor,
-    axes: Sequence[int],
-    sizes: Sequence[Any],
-    scales: Sequence[Any],
-    mode: str,
-    recompute: bool,
+    input: Tensor, axes: Sequence[int], sizes: Numbers, scales: Numbers, mode: str, recompute: bool
 ) -> Tensor:
-    """By ``sizes`` or else by ``scales``, either of which the trace may follow."""
+    """Pick the nearest pixels by ``sizes`` or else by ``scales``, either of which the trace may follow."""
     given = [_wide(input.shape[axis], input) for axis in axes]
     factors = [_wide(scale, input) for scale in scales]
     sides = sizes or [(n * factor).long()[0] for n, factor in zip(given, factors, strict=True)]
     if sizes or recompute:
-        return _nearest(
-            input, axes, sides, [n / _wide(m, input) for n, m in zip(given, sides, strict=True)], mode
-        )
+        steps = [n / _wide(m, input) for n, m in zip(given, sides, strict=True)]
+        return _nearest(input, axes, sides, steps, mode)
     return _nearest(input, axes, sides, [factor.reciprocal() for factor in factors], mode)
 
 
-def _wide(number: Any, like: Tensor) -> Tensor:
-    """A plain, symbolic or traced number, as a float64 tensor with an axis: ONNX would narrow a scalar."""
+def _wide(number: Number, like: Tensor) -> Tensor:
+    """Return a number as a float64 tensor with one axis, since ONNX would narrow a scalar."""
     if isinstance(number, Tensor):
         return number.reshape(1).to(like.device, torch.float64)
-    if is_among([number]):
+    if any_is_symbolic([number]):
         return torch.ones(1, dtype=torch.float64, device=like.device) * number
     return torch.tensor([number], dtype=torch.float64, device=like.device)
 
 
-def _exact(scale: Any, input: Tensor, axes: Sequence[int]) -> Tensor:
-    """``scale`` in float64. The ONNX exporter divides in float32: its quotient by a side is done again."""
+def _exact(scale: Number, input: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return ``scale`` in float64. A quotient by a side, which the ONNX exporter narrows, is done again."""
     wide = _wide(scale, input)
-    for axis in axes if torch.onnx.is_in_onnx_export() and is_among([scale]) else ():
+    for axis in axes if torch.onnx.is_in_onnx_export() and any_is_symbolic([scale]) else ():
         side = _wide(input.shape[axis], input)
         quotient = (wide * side).round() / side
         wide = torch.where(quotient.float() == wide.float(), quotient, wide)
@@ -103,9 +100,9 @@ def _narrow(x: Tensor) -> Tensor:
 
 
 def _nearest(
-    input: Tensor, axes: Sequence[int], sides: Sequence[Any], steps: Sequence[Tensor], mode: str
+    input: Tensor, axes: Sequence[int], sides: Numbers, steps: Sequence[Tensor], mode: str
 ) -> Tensor:
-    """The picks of ``ops.resize.nearest``."""
+    """Pick the pixels that ``ops.resize.nearest`` picks, in tensor code."""
     wanted, result = [_wide(side, input) for side in sides], input
     image, centred, wide = wanted if len(axes) == 2 else [], mode != "nearest", input.dtype == torch.float64
     for index, axis in enumerate(axes):
@@ -127,10 +124,8 @@ def _blended(input: Tensor, axis: int, step: Tensor, m: int, mode: str) -> Tenso
     if mode == "bicubic":
         weights = {tap: (1.25 * d - 2.25) * d * d + 1 for tap, d in ((0, t), (1, 1 - t))}
         weights |= {tap: -0.75 * (d - 1) * (d - 2) ** 2 for tap, d in ((-1, 1 + t), (2, 2 - t))}
-    terms = [  # a pixel without weight may be infinite
-        torch.where(
-            weight == 0, weight, input.index_select(axis, (low + tap).long().clamp(0, n - 1)) * weight
-        )
-        for tap, weight in weights.items()
-    ]
+    terms = []
+    for tap, weight in weights.items():
+        pixels = input.index_select(axis, (low + tap).long().clamp(0, n - 1))
+        terms.append(torch.where(weight == 0, weight, pixels * weight))  # a pixel may be infinite
     return sum(terms[1:], terms[0])

@@ -1,19 +1,18 @@
 """Resizing as one sparse matrix an axis: the tables that every backend applies."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from subpixel.core.cache import cached
 from subpixel.ops.resize import areas
-from subpixel.ops.resize.axes import Axis, output_shape, resized_axes, split
+from subpixel.ops.resize.axes import ResizedAxis, output_shape, resized_axes, split
 from subpixel.ops.resize.nearest import nearest_pixels
-from subpixel.ops.resize.options import TORCH, Resize
+from subpixel.ops.resize.options import Resize
 
 BLOCK_TAPS = 2**16  # weights computed at once
 BYTES_PER_TAP = 64  # at the peak of building and transposing a table
@@ -40,17 +39,17 @@ class AxisTaps:
 
     @property
     def nbytes(self) -> int:
-        """Together with its transpose."""
+        """The cache counts this size, which includes the transpose."""
         return 8 * (self.n + self.m) + 32 * len(self.index)
 
     @property
     def width(self) -> int:
-        """The most taps that an output has."""
+        """This is the most taps that any output has."""
         return int(np.diff(self.starts).max())
 
     @property
     def transposed(self) -> "AxisTaps":
-        """It is kept. Up to Python 3.11 ``cached_property`` takes a lock, which a fork could inherit."""
+        """Cache the transpose by hand: up to Python 3.11 a fork may inherit ``cached_property``'s lock."""
         if "transpose" not in vars(self):
             order = np.argsort(self.index, kind="stable")
             rows = np.repeat(np.arange(self.m, dtype=np.int64), np.diff(self.starts))[order]
@@ -61,7 +60,7 @@ class AxisTaps:
 
 @cached
 def axis_taps(input_shape: tuple[int, ...], options: Resize) -> tuple[AxisTaps, ...]:
-    """The tables of the axes that change, in ascending order of axis."""
+    """Build the tables of the axes that change, in ascending order of axis."""
     shape, axes = output_shape(input_shape, options), changing_axes(input_shape, options)
     taps = sum(axis.m * filter_width(axis, options) for axis in axes)
     if math.prod(shape) > MAX_ELEMENTS or taps * BYTES_PER_TAP > _physical_memory():
@@ -71,62 +70,67 @@ def axis_taps(input_shape: tuple[int, ...], options: Resize) -> tuple[AxisTaps, 
     return tuple(table for table in tables if not _is_identity(table))
 
 
-def changing_axes(input_shape: Sequence[int], options: Resize) -> list[Axis]:
+def changing_axes(input_shape: Sequence[int], options: Resize) -> list[ResizedAxis]:
     axes = resized_axes(input_shape, options)
     same_shape = all(axis.n == axis.m for axis in axes)
     return [axis for axis in axes if not _copies(axis, same_shape, options)]
 
 
-def rounds_each_pass(options: Resize, dtype: Any) -> bool:
+def rounds_each_pass(options: Resize, dtype: object) -> bool:
     """Whether ``dtype`` is rounded and clamped after each axis, in :func:`pass_order`, or only once."""
-    if options.like == "pillow" and options.mode != "nearest":
-        return str(dtype).endswith(("uint8", "uint16"))
-    return options.like in TORCH and options.radius > 0 and str(dtype).endswith("uint8")
+    blends = options.radius > 0 if options.is_torch else options.mode != "nearest"
+    return blends and str(dtype).endswith(options.library.rounded_each_pass)
 
 
-def keeps_flat(options: Resize, itemsize: int, axes: Sequence[Axis | AxisTaps] = ()) -> bool:
+def keeps_flat(options: Resize, itemsize: int, axes: Sequence[ResizedAxis | AxisTaps] = ()) -> bool:
     """Whether an output whose pixels are all equal is given their value, which its sum may miss.
 
     That is so in an area, and wherever the library is exact. Halving needs no help, and narrower types get
     there by their own rounding, unless OpenCV drops slivers from the changing ``axes``.
     """
-    is_area, is_opencv = options.mode == "area", options.like == "opencv"
-    if not is_area:
-        is_exact = options.like == "pillow" or (is_opencv and (options.mode == "linear" or itemsize == 8))
-        return is_exact and options.mode != "nearest" and itemsize >= 4
+    library, mode = options.library, options.mode
+    if mode != "area":
+        itemsizes = library.flat_linear if mode == "linear" else library.flat_filters
+        return mode != "nearest" and itemsize in itemsizes
     if options.scales or options.keep_aspect_ratio_policy != "stretch":
         parts = [float(scale).as_integer_ratio()[0] for scale in options.scales] or [a.m for a in axes]
     else:
         parts = [axis.m // math.gcd(axis.n, axis.m) for axis in axes]
     if itemsize < 4:
-        return is_opencv and max(parts, default=1) * areas.SLIVER >= 1
+        return library.area == "without_slivers" and max(parts, default=1) * areas.SLIVER >= 1
     return not all(axis.n == 2 * axis.m for axis in axes) or max(parts, default=1) > 1
 
 
-def pass_order(tables: Sequence[Any], options: Resize) -> tuple[Any, ...]:
+_Axis = TypeVar("_Axis", ResizedAxis, AxisTaps)
+
+
+def pass_order(tables: Sequence[_Axis], options: Resize) -> tuple[_Axis, ...]:
+    """Put ascending axes in the order in which a library that rounds between them resizes them."""
     if len(tables) == 2 and starts_with_rows((tables[0].n, tables[0].m), (tables[1].n, tables[1].m), options):
         return tuple(tables)
     return tuple(reversed(tables))
 
 
 def starts_with_rows(rows: Sequence[int], columns: Sequence[int], options: Resize) -> bool:
-    """Only Pillow does, with a height that loses over twice the pixels of the width."""
+    """Pillow resizes the height first if it loses over twice as many pixels as the width. Each is (n, m)."""
     return options.like == "pillow" and rows[0] - rows[1] > max(2 * (columns[0] - columns[1]), 0)
 
 
-def _copies(axis: Axis, same_shape: bool, options: Resize) -> bool:
+def copies_equal_lengths(options: Resize) -> bool:
+    return options.library.copies == "axis" and (options.mode == "linear" or options.antialias)
+
+
+def _copies(axis: ResizedAxis, same_shape: bool, options: Resize) -> bool:
     """Whether an axis is known to be left as it is, in some libraries whatever its scale."""
     if axis.m != axis.n:
         return False
-    if options.coordinate_transformation_mode != "tf_crop_and_resize":
-        if options.like in TORCH and (options.mode == "linear" or options.antialias):
-            return True
-        if options.like == "opencv" and same_shape:
-            return True
+    copies = copies_equal_lengths(options) or (options.library.copies == "array" and same_shape)
+    if copies and options.coordinate_transformation_mode != "tf_crop_and_resize":
+        return True
     return axis.origin == 0 and axis.step == 1 and stretch(axis, options) == 1
 
 
-def _table(axis: Axis, shape: Sequence[int], options: Resize, enlarges: bool) -> AxisTaps:
+def _table(axis: ResizedAxis, shape: Sequence[int], options: Resize, enlarges: bool) -> AxisTaps:
     within, is_inside = inside(axis, options), np.zeros(axis.m, bool)
     is_inside[within.start : within.stop] = True
     outside = ~is_inside if len(within) < axis.m else None
@@ -134,20 +138,19 @@ def _table(axis: Axis, shape: Sequence[int], options: Resize, enlarges: bool) ->
         index = nearest_pixels(axis, shape, options)[is_inside]
         return AxisTaps(axis.axis, axis.n, axis.m, _starts(is_inside), index, np.ones(len(index)), outside)
 
-    weigh: Any = functools.partial(areas.rows, enlarges=enlarges) if options.mode == "area" else _filter_rows
-    rows = max(BLOCK_TAPS // filter_width(axis, options), 1)
-    blocks = []
+    rows, blocks = max(BLOCK_TAPS // filter_width(axis, options), 1), []
     for first in range(0, axis.m, rows):
         outputs = np.arange(first, min(first + rows, axis.m), dtype=np.int64)
-        index, weight = weigh(axis, outputs, options)
+        line = axis, outputs, options
+        index, weight = areas.rows(*line, enlarges) if options.mode == "area" else _filter_rows(*line)
         kept = (weight != 0) & is_inside[outputs, None]
         blocks.append((kept.sum(axis=1), index[kept], weight[kept]))
     counts, index, weight = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
     return AxisTaps(axis.axis, axis.n, axis.m, _starts(counts), index, weight, outside)
 
 
-def inside(axis: Axis, options: Resize) -> range:
-    """The outputs that lie in the input. Only a crop has others, which take ``extrapolation_value``."""
+def inside(axis: ResizedAxis, options: Resize) -> range:
+    """Return the outputs that lie in the input. Those beyond a crop take ``extrapolation_value``."""
     if options.coordinate_transformation_mode != "tf_crop_and_resize":
         return range(axis.m)
     if axis.step == 0:
@@ -157,7 +160,7 @@ def inside(axis: Axis, options: Resize) -> range:
     return range(first, min(max(math.floor(high) + 1, first), axis.m))
 
 
-def _filter_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
+def _filter_rows(axis: ResizedAxis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
     floor, fraction = split(axis.origin, axis.step, outputs)
     width = filter_width(axis, options)
     reach = np.arange(width) - (width // 2 - 1)
@@ -176,7 +179,7 @@ def _filter_rows(axis: Axis, outputs: np.ndarray, options: Resize) -> tuple[np.n
 
 
 def _filter(t: np.ndarray, options: Resize) -> np.ndarray:
-    """The kernel at distances ``t``. One that interpolates is exactly 0 at every other pixel's centre."""
+    """Evaluate the filter at distances ``t``. One that interpolates is exactly 0 at other pixels' centres."""
     t = np.where(np.abs(t - t.round()) < ROUNDING, t.round(), t)
     if options.mode == "linear":
         return np.maximum(1 - t, 0)
@@ -191,21 +194,29 @@ def _filter(t: np.ndarray, options: Resize) -> np.ndarray:
     return np.where((t < options.radius) & ((t % 1 != 0) | (t == 0)), np.sinc(t) * window, 0.0)
 
 
-def stretch(axis: Axis, options: Resize) -> float:
-    """How many times wider than usual the filter is."""
+def stretch(axis: ResizedAxis, options: Resize) -> float:
+    """Return the factor by which antialiasing widens the filter."""
     if not options.antialias:
         return 1.0
-    aligned = options.like in TORCH and options.coordinate_transformation_mode == "align_corners"
+    aligned = options.is_torch and options.coordinate_transformation_mode == "align_corners"
     return max(float(axis.step) if aligned else axis.scale.denominator / axis.scale.numerator, 1.0)
 
 
-def filter_width(axis: Axis, options: Resize) -> int:
-    """A bound on the taps of one output."""
+def filter_width(axis: ResizedAxis, options: Resize) -> int:
+    """Return a bound on the taps of one output."""
     if options.mode == "nearest":
         return 1
     if options.mode == "area":
         return areas.width(axis, options)
     return 2 * math.ceil(options.radius * stretch(axis, options))
+
+
+def whole_fill(value: float, dtype: str) -> int:
+    """Round ``extrapolation_value`` for an image of integers, with halves upwards, and clip it. NaN is 0."""
+    limits = np.iinfo(dtype)
+    if not limits.min < value < limits.max:
+        return 0 if math.isnan(value) else limits.min if value <= limits.min else limits.max
+    return math.floor(value + 0.5)
 
 
 def _starts(counts: np.ndarray) -> np.ndarray:

@@ -56,7 +56,8 @@ def sample(
     rank = len(checks.spatial("input", input, nhwc))
     checks.points("positions", positions, rank, "input", input)
     check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
-    options = Sampler("sample", (), mode, border, checks.fill(mode, border, fill), orders=(0,) * rank)
+    value = checks.fill(mode, border, fill)
+    options = Sampler("sample", mode=mode, border=border, fill=value, orders=(0,) * rank)
     return filled(deferred(framework, SAMPLE, (input, positions, None), options, nhwc), "fill", fill)
 
 

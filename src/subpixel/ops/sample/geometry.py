@@ -10,19 +10,19 @@ from subpixel.reference.arrays import as_float, count, move_axis
 
 
 def components(positions: Array, options: Sampler) -> Array:
-    """Points, a grid or a flow as (N, rank, ...)."""
+    """View points, a grid or a flow as (N, rank, ...)."""
     return positions if options.verb == "warp" else move_axis(positions, -1, 1)
 
 
 def indices(size: Sequence[int], origin: Array, like: Array) -> list[Array]:
-    """The index on each axis of the result, from the origin on. They broadcast with each other."""
+    """Return the index on each axis of the result, from the origin on. They broadcast with each other."""
     rank = len(size)
     origin = origin if len(origin) else (0.0,) * rank
     return [as_float(count(size[axis], like, rank - 1 - axis), like) + origin[axis] for axis in range(rank)]
 
 
 def applied(matrix: Array, index: Sequence[Array]) -> Array:
-    """(N, rows, ...): each matrix times [*index, 1], added up in SciPy's order."""
+    """Multiply each matrix by [*index, 1], adding in SciPy's order. The result is (N, rows, ...)."""
     xp = array_namespace(matrix)
     entries = xp.reshape(matrix, (*matrix.shape, *[1] * len(index)))
     total = entries[:, :, -1]
@@ -32,7 +32,7 @@ def applied(matrix: Array, index: Sequence[Array]) -> Array:
 
 
 def repeated(array: Array, items: int) -> Array:
-    """Each item as often as it is shared. A single one is left to broadcast."""
+    """Repeat each item as often as it is shared. A single one is left to broadcast."""
     xp, own = array_namespace(array), array.shape[0]
     if own in (1, items):
         return array

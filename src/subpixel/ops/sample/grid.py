@@ -3,6 +3,7 @@
 import sys
 from typing import Literal, get_args
 
+from subpixel.core import taps
 from subpixel.core.annotations import ArrayT, NDArray
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
@@ -14,6 +15,7 @@ from subpixel.ops.sample.record import GRID_SAMPLE
 Mode = Literal["bilinear", "nearest", "bicubic"]
 PaddingMode = Literal["zeros", "border", "reflection"]
 MODES, PADDING_MODES = get_args(Mode), get_args(PaddingMode)
+_BORDERS = {padding: border for border, padding in taps.PADDING_MODES.items() if border != "mirror"}
 _KERNELS = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
 
 
@@ -48,8 +50,8 @@ def grid_sample(
     checks.points("grid", grid, rank, "input", input)
     check.rank("grid", grid, rank + 2, "as many as input")
     aligned = align_corners is not None and check.flag("align_corners", align_corners)
-    borders = {"zeros": "constant", "border": "clamp", "reflection": "mirror" if aligned else "reflect"}
-    border = borders[check.choice("padding_mode", padding_mode, PADDING_MODES)]
+    border = _BORDERS[check.choice("padding_mode", padding_mode, PADDING_MODES)]
+    border = "mirror" if aligned and border == "reflect" else border
     kernel = _KERNELS[check.choice("mode", mode, MODES)]
     if framework.NAME == "torch" and input.itemsize == 2:
         input = _autocast(input, grid)

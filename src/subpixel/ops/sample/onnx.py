@@ -10,8 +10,6 @@ from subpixel.core import taps
 from subpixel.core.graph import Graph, Size, Value, itemsize, refusal
 from subpixel.core.taps import Sampler
 
-_PADDING_MODES = {"constant": "zeros", "clamp": "border", "mirror": "reflection", "reflect": "reflection"}
-
 
 def forward(g: Graph, input: Value, positions: Value | None, matrix: Value | None, options: Sampler) -> Value:
     _check(g, options, input.dtype)
@@ -32,7 +30,7 @@ def _check(g: Graph, options: Sampler, dtype: str) -> None:
         raise refusal("a derivative of the sampler", "export the forward pass")
     if options.verb == "splat":
         raise refusal("splat", "only sample, warp and grid_sample export")
-    if options.like.startswith("scipy"):
+    if options.is_scipy:
         raise refusal("subpixel.ndimage", "use sample or warp")
     if options.mode in taps.POLES:
         raise refusal(f"mode={options.mode!r}", "use 'nearest', 'linear' or 'cubic'")
@@ -76,9 +74,7 @@ def _positions(g: Graph, positions: Value | None, matrix: Value | None, options:
     if rank == (len(options.numbers) // (rank + 1) if matrix is None else matrix.example[1]):
         return sums
     depth = g.Gather(total, rank, axis=1)
-    return [
-        g.Where(p.eq(0) & depth.eq(0), 1, p) / depth for p in sums
-    ]  # at a depth of 0, even 0/0 is infinite
+    return [g.Where(p.eq(0) & depth.eq(0), 1, p) / depth for p in sums]  # even 0/0 is infinite
 
 
 def _sampled(
@@ -96,9 +92,8 @@ def _sampled(
         n, is_flow = input.length(2 + axis), options.verb == "warp" and positions is not None
         # OpenVINO has 32-bit indices, whose overflow would put a far position at the other edge.
         far = 2 * (n + (options.size[axis] if is_flow else 0)) + 4
-        whole, t = g.split(
-            position, g.tensor(far).to(position.dtype) if options.border == "clamp" else taps.FAR
-        )
+        limit = g.tensor(far).to(position.dtype) if options.border == "clamp" else taps.FAR
+        whole, t = g.split(position, limit)
         whole = whole + g.indices(options.size, axis) if is_flow else whole
         if options.copies:  # a NaN position gives NaN, or the integer 0
             whole += (t >= 0.5).to("int64")
@@ -148,7 +143,7 @@ def _differ(items: int | str | None, others: int | str | None) -> bool:
 
 def _grid_sample(g: Graph, image: Value, grid: Value, options: Sampler) -> Value:
     """Write the node, which shares no batch, and which runtimes have only for two and three axes."""
-    mode, padding, aligned = options.mode, _PADDING_MODES[options.border], options.like == "torch_aligned"
+    mode, padding, aligned = options.mode, taps.PADDING_MODES[options.border], options.like == "torch_aligned"
     items, others, lengths = _batch(image), _batch(grid), image.shape[2:]
     rank, differ = len(lengths), _differ(items, others)
     if differ and _may_be_one(items) and others != 1:

@@ -1,7 +1,6 @@
 """The sampler's records. They differ only in what they call their operands."""
 
 import math
-from typing import Any
 
 from subpixel.core import taps
 from subpixel.core.layout import is_channels_last
@@ -16,29 +15,29 @@ _OPTIONS = (
 )
 
 
-def _items(*shapes: Any) -> int:
-    """An array with fewer items shares each between as many neighbours as it takes."""
-    first, other = shapes[0][0], next((shape[0] for shape in shapes[1:] if shape is not None), 1)
+def _items(input: Shape, *others: Shape | None) -> int:
+    """Count the result's items. In an array with fewer, each item serves several adjacent ones."""
+    first, other = input[0], next((shape[0] for shape in others if shape is not None), 1)
     if first == other or other == 1:
         return first
     return other if first == 1 or other == 0 or 0 < first < other else first
 
 
-def _shape(options: Sampler, input: Any, positions: Any, matrix: Any) -> Shape:
+def _shape(options: Sampler, input: Shape, positions: Shape, matrix: Shape | None) -> Shape:
     size = positions[1:-1] if options.verb == "sample" else options.size
     return _items(input, positions, matrix), input[1], *size
 
 
-def _fits(options: Sampler, input: Any, positions: Any, matrix: Any) -> bool:
+def _fits(options: Sampler, input: Shape, positions: Shape | None, matrix: Shape | None) -> bool:
     rank, items = len(options.orders), _items(input, positions, matrix)
     image = options.size if options.verb == "splat" else input[2:]
-    if options.verb == "warp" and positions is None:
+    if positions is None:
         shape = (len(options.numbers) / (rank + 1), rank + 1) if matrix is None else matrix[1:]
-        fit = shape in ((rank, rank + 1), (rank + 1, rank + 1))
+        fit = options.verb == "warp" and shape in ((rank, rank + 1), (rank + 1, rank + 1))
     elif options.verb == "warp":
         fit = matrix is None and positions[1:] == (rank, *options.size)
     else:
-        fit = matrix is None and positions is not None and len(positions) > 1 and positions[-1] == rank
+        fit = matrix is None and len(positions) > 1 and positions[-1] == rank
         fit = fit and (options.verb == "sample" or input[2:] == positions[1:-1])
     return (
         fit
@@ -52,15 +51,15 @@ def _fits(options: Sampler, input: Any, positions: Any, matrix: Any) -> bool:
     )
 
 
-def _multiplications(options: Sampler, input: Any, positions: Any, matrix: Any) -> int:
-    """One a tap and channel."""
+def _multiplications(options: Sampler, input: Shape, positions: Shape, matrix: Shape | None) -> int:
+    """Count one for each tap and channel."""
     items, channels, *size = _shape(options, input, positions, matrix)
     count = math.prod(input[2:] if options.verb == "splat" else size)
     return items * channels * count * taps.TAPS[options.mode] ** len(options.orders)
 
 
 def _without_numbers(options: Sampler) -> Sampler:
-    """A fill of zero, or one that is not finite, is planned for itself."""
+    """Replace the floats by examples. A fill of zero, or one that is not finite, gets a plan of its own."""
     verb, size, mode, border, fill, like, numbers, origin, orders = options
     fill = 1.0 if fill and math.isfinite(fill) else fill
     return Sampler(verb, size, mode, border, fill, like, (0.0,) * len(numbers), (0.0,) * len(origin), orders)

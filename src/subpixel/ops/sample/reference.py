@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
 from subpixel.core import taps
-from subpixel.core.taps import Axis, Fold, Sampler
+from subpixel.core.record import Shape
+from subpixel.core.taps import AxisRule, Fold, Sampler
 from subpixel.ops.sample import digits, geometry
 from subpixel.ops.sample.record import SAMPLE
 from subpixel.reference import splines
-from subpixel.reference.arrays import Array, as_float, as_index, count, move_axis, scalar, take, widen
+from subpixel.reference.arrays import Array, DType, as_float, as_index, count, move_axis, scalar, take, widen
 from subpixel.reference.loops import loops_for
 
 
 class _Taps(NamedTuple):
-    """Arrays of shape (items or 1, positions, taps), and for a whole sample (items or 1, positions, 1)."""
+    """Each array is (items or 1, positions, taps). The last two are of whole samples, and have one tap."""
 
     pixel: Array
     weight: Array
@@ -27,14 +28,14 @@ class _Taps(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """What follows from the options' floats, as NumPy arrays."""
+    """Holds what follows from the options' floats, as NumPy arrays."""
 
     matrix: Array  # the `digits.parts` of a listed matrix,
     origin: Array  # and of the origin
     fill: Array  # in the image's dtype, if that has no fractions
 
 
-def constants(dtype: Any, shape: tuple[int, ...], options: Sampler) -> Constants:
+def constants(dtype: DType, shape: Shape, options: Sampler) -> Constants:
     name, fill = str(dtype).removeprefix("torch."), None
     if "float" not in name:
         limits = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
@@ -43,7 +44,11 @@ def constants(dtype: Any, shape: tuple[int, ...], options: Sampler) -> Constants
 
 
 def forward(
-    input: Array, positions: Array | None, matrix: Array | None, options: Sampler, known: Any = None
+    input: Array,
+    positions: Array | None,
+    matrix: Array | None,
+    options: Sampler,
+    known: Constants | None = None,
 ) -> Array:
     """``known`` is the result of :func:`constants`, whose arrays may then be traced, like the fill."""
     xp, dtype = array_namespace(input), input.dtype
@@ -58,12 +63,11 @@ def forward(
     width = where.dtype.itemsize if where is not None and _is_float(where) else 8
     is_precise = positions is None or options.places_in_float64(size, dtype.itemsize, is_whole, width)
     kind = _widest(input) if is_precise else xp.float32
-    found = _taps(input, positions, matrix, options, known, size, shape[0], kind)
+    found = _taps((input, positions, matrix), options, known, size, shape[0], kind)
     if options.copies:
         fill = known.fill if is_whole else options.fill
         values = _read(input if is_whole else widen(input)[0], found, shape[0])
-        result = _copied(values, found, fill, options, shape)
-        return xp.astype(result, dtype, copy=False)
+        return xp.astype(_copied(values, found, fill, options, shape), dtype, copy=False)
     if is_whole and options.sums_in_float64(dtype.itemsize, True):
         input = xp.astype(input, _widest(input))
     input = widen(input, where)[0]
@@ -76,11 +80,12 @@ def forward(
     return rounded(result, dtype) if is_whole else xp.astype(result, dtype, copy=False)
 
 
-def by_taps(read: Callable[[Array], Array], operands: Sequence[Array], options: Sampler, known: Any) -> Array:
+def by_taps(
+    read: Callable[[Array], Array], operands: Sequence[Array], options: Sampler, known: Constants
+) -> Array:
     """Sample without a prefilter, from the floats that ``read`` gives for (N, ..., rank) pixel indices."""
-    (input, positions, matrix), shape = operands, SAMPLE.result_shape(operands, options)
-    size = input.shape[2:]
-    found = _taps(input, positions, matrix, options, known, size, shape[0], _widest(input))
+    input, size, shape = operands[0], operands[0].shape[2:], SAMPLE.result_shape(operands, options)
+    found = _taps(operands, options, known, size, shape[0], _widest(input))
     index = [found.pixel // math.prod(size[axis + 1 :]) % n for axis, n in enumerate(size)]
     values = move_axis(read(array_namespace(input).stack(index, axis=-1)), 1, -1)
     if options.copies:
@@ -93,31 +98,28 @@ def _is_float(array: Array) -> bool:
 
 
 def _read(image: Array, found: _Taps, items: int) -> Array:
-    """The pixel of each tap, as (items, positions, taps, channels)."""
+    """Return the pixel of each tap, as (items, positions, taps, channels)."""
     xp, area = array_namespace(image), math.prod(image.shape[2:])
     pixels = xp.reshape(move_axis(image, 1, -1), (image.shape[0] * area, image.shape[1]))
     return take(pixels, count(items, image, 2) // (items // image.shape[0]) * area + found.pixel, 0)
 
 
-def _copied(values: Array, found: _Taps, fill: Any, options: Sampler, shape: tuple[int, ...]) -> Array:
-    """The nearest pixels, which go through no arithmetic."""
+def _copied(values: Array, found: _Taps, fill: Array, options: Sampler, shape: Shape) -> Array:
+    """Return the nearest pixels, which go through no arithmetic."""
     xp = array_namespace(values)
     if _is_float(values):
         unknown = as_float(found.weight, values) + math.nan  # positions stay in the graph
     else:
         fill = scalar(fill, values)
-        if str(values.dtype).startswith("torch.uint") and values.itemsize > 1:
-            values, fill = (
-                xp.astype(values, xp.int64),
-                xp.astype(fill, xp.int64),
-            )  # PyTorch 2.4 has no `where`
+        if str(values.dtype).startswith("torch.uint") and values.itemsize > 1:  # PyTorch 2.4 has no `where`
+            values, fill = xp.astype(values, xp.int64), xp.astype(fill, xp.int64)
         unknown = xp.zeros_like(fill)
     result = xp.where(found.exists & found.inside, values[:, :, 0], fill)
     result = result if options.drops_nan else xp.where(found.known, result, unknown)
     return xp.reshape(move_axis(result, -1, 1), shape)
 
 
-def _sample(values: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]) -> Array:
+def _sample(values: Array, found: _Taps, options: Sampler, shape: Shape) -> Array:
     xp, number = array_namespace(values), taps.TAPS[options.mode]
     values = xp.where(found.exists[..., None], values, options.fill)
     values = xp.where(found.inside[..., None], values, 0.0)
@@ -132,20 +134,19 @@ def _sample(values: Array, found: _Taps, options: Sampler, shape: tuple[int, ...
 
 
 def _weighted(values: Array, weight: Array) -> Array:
-    """The products, in which a value of weight 0 does not count. It still spoils the weight's slope."""
+    """Multiply, such that a value of weight 0 does not count. It still spoils the weight's slope."""
     xp = array_namespace(values)
     idle = (weight[..., None] == 0) & ~xp.isfinite(values)
     without_slope = 0 * xp.sqrt(xp.where(idle, weight[..., None], 1.0))  # this is 0, and its slope NaN
     return xp.where(idle, 0.0, values) * weight[..., None] + without_slope
 
 
-def _splat(values: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]) -> Array:
+def _splat(values: Array, found: _Taps, options: Sampler, shape: Shape) -> Array:
     xp, (items, channels, *size) = array_namespace(values), shape
     padded = [n + 2 * options.margin for n in size]
     area, rows = math.prod(padded), math.prod(values.shape[2:])
-    values = xp.reshape(
-        move_axis(geometry.repeated(values, items), 1, -1), (-1 if rows else 1, rows, 1, channels)
-    )
+    values = move_axis(geometry.repeated(values, items), 1, -1)
+    values = xp.reshape(values, (-1 if rows else 1, rows, 1, channels))
     index = xp.where(found.exists & found.inside, count(items, values, 2) * area + found.pixel, items * area)
     terms = _weighted(xp.where(found.inside[..., None], values, 0.0), found.weight)
     terms = xp.reshape(xp.broadcast_to(terms, (*index.shape, channels)), (-1, channels))
@@ -163,9 +164,10 @@ def _splat(values: Array, found: _Taps, options: Sampler, shape: tuple[int, ...]
 
 
 def _taps(
-    like: Array, positions: Any, matrix: Any, options: Sampler, known: Any, size: Any, items: int, kind: Any
+    operands: Sequence[Array], options: Sampler, known: Constants, size: Shape, items: int, kind: DType
 ) -> _Taps:
-    """``kind`` is the float type in which positions are computed."""
+    """Find every sample's taps, from positions that are computed in the float type ``kind``."""
+    like, positions, matrix = operands
     xp, rank = array_namespace(like), len(size)
     if positions is None:
         listed, origin = (xp.asarray(array, dtype=kind, device=device(like)) for array in known[:2])
@@ -195,15 +197,15 @@ def _taps(
     return found
 
 
-def _by_matrix(matrix: Array, origin: Array, options: Sampler, size: Any) -> tuple[Array, Array | None]:
-    """The positions as (N, rank, ...), and without float64 the pixels from which they count.
+def _by_matrix(matrix: Array, origin: Array, options: Sampler, size: Shape) -> tuple[Array, Array | None]:
+    """Return the positions as (N, rank, ...), and without float64 the pixels from which they count.
 
     The matrix and the origin have their parts on axis 0.
     """
     xp, rank, constant = array_namespace(matrix), len(size), loops_for(matrix).constant
 
     def corrected(rough: Array, value: Array, is_better: Array) -> Array:
-        """``value``, with the derivatives of ``rough``."""
+        """Return ``value``, with the derivatives of ``rough``."""
         return xp.where(is_better & xp.isfinite(rough), value + (rough - constant(rough)), rough)
 
     p, exact = geometry.applied(matrix[0], geometry.indices(options.size, origin[0], matrix)), None
@@ -221,8 +223,8 @@ def _by_matrix(matrix: Array, origin: Array, options: Sampler, size: Any) -> tup
     return corrected(p, fractions, is_near), starts
 
 
-def _in_pixels(grid: Array, axis: Axis, is_fused: bool) -> Array:
-    """One component of a grid as a position, rounded as PyTorch rounds it."""
+def _in_pixels(grid: Array, axis: AxisRule, is_fused: bool) -> Array:
+    """Turn one component of a grid into a position, rounded as PyTorch rounds it."""
     xp, moved = array_namespace(grid), grid + axis.origin
     if not is_fused:
         return moved * axis.scale + axis.shift
@@ -234,19 +236,17 @@ def _in_pixels(grid: Array, axis: Axis, is_fused: bool) -> Array:
 
 
 def _product(outer: _Taps, inner: _Taps, n: int) -> _Taps:
-    xp, shape = (
-        array_namespace(outer.pixel),
-        (*outer.pixel.shape[:2], outer.pixel.shape[2] * inner.pixel.shape[2]),
-    )
+    xp = array_namespace(outer.pixel)
+    shape = (*outer.pixel.shape[:2], outer.pixel.shape[2] * inner.pixel.shape[2])
     pixel = outer.pixel[..., None] * n + inner.pixel[:, :, None]
     weight = outer.weight[..., None] * inner.weight[:, :, None]
     exists = outer.exists[..., None] & inner.exists[:, :, None]
-    each = [xp.reshape(array, shape) for array in (pixel, weight, exists)]
-    return _Taps(each[0], each[1], each[2], outer.inside & inner.inside, outer.known & inner.known)
+    pixel, weight, exists = (xp.reshape(array, shape) for array in (pixel, weight, exists))
+    return _Taps(pixel, weight, exists, outer.inside & inner.inside, outer.known & inner.known)
 
 
-def _axis_taps(p: Array, start: Array | None, axis: Axis, options: Sampler) -> _Taps:
-    """Takes the position ``p + start`` through the steps of ``Axis``, from the second on."""
+def _axis_taps(p: Array, start: Array | None, axis: AxisRule, options: Sampler) -> _Taps:
+    """Take the position ``p + start`` through the steps of ``AxisRule``, from the second on."""
     xp, number = array_namespace(p), taps.TAPS[options.mode]
     first, last, end = p, p, 0  # the position from the first pixel on, and from pixel `end` on
     if start is not None:
@@ -294,25 +294,24 @@ def _folded(p: Array, start: Array, beyond: Array, below: Array, fold: Fold) -> 
     is_near, distance = xp.abs(p) < taps.FAR, xp.where(below, fold.base - p, p - fold.base)
     distance = xp.where(is_near, distance, taps.FAR)
     steps = xp.floor(distance)
-    rest = (
-        xp.where(below, -start, start) + as_index(xp.where(abs(steps) < 2**30, steps, steps % period))
-    ) % period
+    few_steps = as_index(xp.where(abs(steps) < 2**30, steps, steps % period))
+    rest = (xp.where(below, -start, start) + few_steps) % period
     back = xp.where(below, rest >= int(fold.turn_down), rest >= int(min(fold.turn_up, period)))
     moved = xp.where(back, steps - distance, distance - steps) + fold.base
     sign = xp.where(is_near, xp.where(beyond & (below != back), -1.0, xp.ones_like(p)), 0.0)
     return xp.where(beyond, moved, p), xp.where(beyond, xp.where(back, period - rest, rest), start), sign
 
 
-def _widest(like: Array) -> Any:
-    """float64, unless the framework or the device lacks it."""
+def _widest(like: Array) -> DType:
+    """Return float64, unless the framework or the device lacks it."""
     xp = array_namespace(like)
     if hasattr(like, "is_mps"):
         return xp.float32 if like.is_mps else xp.float64
     return xp.result_type(float)
 
 
-def rounded(result: Array, dtype: Any) -> Array:
-    """With halves away from zero, and clipped. NaN is 0."""
+def rounded(result: Array, dtype: DType) -> Array:
+    """Round with halves away from zero, and clip. NaN is 0."""
     xp, limits = array_namespace(result), array_namespace(result).iinfo(dtype)
     ends = taps.integer_limits(limits.min, limits.max, result.dtype.itemsize == 8)
     result = xp.clip(xp.where(xp.isnan(result), 0.0, result), *ends)

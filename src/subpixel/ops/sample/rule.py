@@ -5,7 +5,7 @@ same operator with that order one higher, and with each sample's values scaled b
 """
 
 import math
-from typing import Any
+from types import ModuleType
 
 from subpixel.core.record import Array
 from subpixel.rules.hessian import Flags, Rule, Slots, put
@@ -13,17 +13,17 @@ from subpixel.rules.hessian import Flags, Rule, Slots, put
 INPUT, POSITIONS, MATRIX = 1, 2, 3  # in a point
 
 
-def _geometry() -> Any:
+def _geometry() -> ModuleType:
     from subpixel.ops.sample import geometry  # it needs NumPy
 
     return geometry
 
 
 class SamplerRule(Rule):
-    def _with(self, **changes: Any) -> "SamplerRule":
+    def _with(self, **changes: object) -> "SamplerRule":
         return SamplerRule(self.host, self.step._replace(options=self.step.options._replace(**changes)))
 
-    def along_positions(self, point: Slots, tangents: list[Any], wanted: Flags) -> list[Slots]:
+    def along_positions(self, point: Slots, tangents: list[Array], wanted: Flags) -> list[Slots]:
         terms: list[Slots] = []
         options, xp = self.step.options, self.xp
         has_gaps = options.is_filtered and options.verb != "splat" and point[INPUT] is not None
@@ -41,7 +41,7 @@ class SamplerRule(Rule):
         return terms
 
     def _along_steps(self, point: Slots, steps: Array, wanted: Flags) -> list[Slots]:
-        """``steps`` is (N, rank, ...)."""
+        """Differentiate along ``steps``, which is (N, rank, ...): one term for each component."""
         options, terms, repeated = self.step.options, [], _geometry().repeated
         items = self.operator.result_shape(point[1:], options)[0]
         slot = INPUT if options.verb == "splat" else 0  # the one with a value for each sample
@@ -64,8 +64,8 @@ class SamplerRule(Rule):
             return self._along_steps(point, moves, wanted)
         sums = geometry.applied(self.wide(point[MATRIX]), index)
         depth = xp.where(sums[:, rank:] == 0, 1.0, sums[:, rank:])  # there the position is outside
-        positions, sinking = sums[:, :rank] / depth, moves[:, rank:] / depth
-        steps = moves[:, :rank] / depth - positions * sinking
+        positions, deepening = sums[:, :rank] / depth, moves[:, rank:] / depth
+        steps = moves[:, :rank] / depth - positions * deepening
         terms = self._along_steps(point, steps, wanted)
         if wanted[MATRIX]:  # the steps depend on the matrix too
             samples = (
@@ -76,14 +76,14 @@ class SamplerRule(Rule):
                 [self.host.sum(self.wide(point[0]) * sample, (1,)) for sample in samples], axis=1
             )
             slopes = self._shared(slopes, step.shape[0]) / depth
-            last = xp.sum(slopes * (positions * sinking - steps), axis=1, keepdims=True)
-            rows, axes = xp.concat([-slopes * sinking, last], axis=1), tuple(range(2, 2 + rank))
+            last = xp.sum(slopes * (positions * deepening - steps), axis=1, keepdims=True)
+            rows, axes = xp.concat([-slopes * deepening, last], axis=1), tuple(range(2, 2 + rank))
             columns = [self.host.sum(rows * whole, axes) for whole in (*index, 1.0)]
             terms.append([None, None, None, xp.stack(columns, axis=2)])
         return terms
 
     def _shared(self, array: Array, items: int) -> Array:
-        """Summed over the neighbours that share one of ``items``."""
+        """Sum over the adjacent items that share one of ``items``."""
         if array.shape[0] == items:
             return array
         return self.host.sum(self.xp.reshape(array, (items, array.shape[0] // items, *array.shape[1:])), (1,))

@@ -4,19 +4,18 @@ The backward pass is the same kernel with transposed matrices, so it too only ga
 """
 
 import contextlib
-import math
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from subpixel.core.program import assign
+from subpixel.core.program import assign, ceil_div
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.resize.cpu import long_axes, picture_plan
 from subpixel.ops.resize.cpu.elastic import Elastic
-from subpixel.ops.resize.cpu.plan import Pass, passes, picks, slabs, tiling
-from subpixel.ops.resize.cpu.records import Blending, Picking, Summing
+from subpixel.ops.resize.cpu.plan import Pass, passes, picking, slabs, tiling
+from subpixel.ops.resize.cpu.records import Blending, BlendTraits
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
     AxisTaps,
@@ -26,6 +25,7 @@ from subpixel.ops.resize.tables import (
     keeps_flat,
     pass_order,
     rounds_each_pass,
+    whole_fill,
 )
 
 __all__ = ["Elastic", "backward", "forward"]
@@ -58,11 +58,13 @@ def _resample(program: Program, out: np.ndarray, input: np.ndarray, options: Res
         tables = axis_taps(input.shape, options)
         if options.mode == "nearest":
             return _apply(program, out, input, tables, _picking, out.dtype)
-        kind = _blending_flat if keeps_flat(options, input.itemsize, tables) else _blending
+        planner = functools.partial(_blending, flat=keeps_flat(options, input.itemsize, tables))
         with contextlib.suppress(_TileTooLarge), program.section():
             if rounds_each_pass(options, input.dtype):
-                return _apply(program, out, input, pass_order(tables, options), kind, out.dtype, pairs=False)
-            return _blend(program, out, input, tables, kind)
+                return _apply(
+                    program, out, input, pass_order(tables, options), planner, out.dtype, pairs=False
+                )
+            return _blend(program, out, input, tables, planner)
     program.note("An axis is too long for a table, so its weights are computed on the way.")
     program.call(long_axes.forward, out, input, options)
 
@@ -86,10 +88,9 @@ def backward(program: Program, grads: Sequence[np.ndarray], grad: np.ndarray, op
         program.call(assign, result, target.view(result.dtype)[..., 0])
 
 
-def _as_stored(value: float, dtype: np.dtype) -> Any:
+def _as_stored(value: float, dtype: np.dtype) -> object:
     if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        return 0 if math.isnan(value) else math.floor(min(max(value + 0.5, limits.min), limits.max))
+        return whole_fill(value, dtype.name)
     if dtype != memory.BFLOAT16:
         with np.errstate(over="ignore"):
             return np.array(value).astype(dtype)
@@ -99,18 +100,18 @@ def _as_stored(value: float, dtype: np.dtype) -> Any:
 
 
 def _blend(
-    program: Program, out: np.ndarray, input: np.ndarray, tables: Sequence[AxisTaps], kind: PassPlanner
+    program: Program, out: np.ndarray, input: np.ndarray, tables: Sequence[AxisTaps], planner: PassPlanner
 ) -> None:
     """Take ``input`` through every table, and round only the result."""
     real = views.real_type((input,))
     if len(tables) < 3 or input.dtype == real or max(input.size, out.size) <= _WHOLE:
-        return _apply(program, out, input, tables, kind, real)
+        return _apply(program, out, input, tables, planner, real)
     before = (slice(None),) * tables[0].axis
     for outputs, inputs, table in slabs(tables[0], 8):
         with program.section():
             place = out[(*before, outputs)]
             part = place if place.flags.c_contiguous else program.scratch(place.shape, place.dtype)
-            _apply(program, part, input[(*before, inputs)], [table, *tables[1:]], kind, real)
+            _apply(program, part, input[(*before, inputs)], [table, *tables[1:]], planner, real)
             if part is not place:
                 program.call(assign, place, part)
 
@@ -120,7 +121,7 @@ def _apply(
     out: np.ndarray,
     input: np.ndarray,
     tables: Sequence[AxisTaps],
-    kind: PassPlanner,
+    planner: PassPlanner,
     between: np.dtype,
     pairs: bool = True,
 ) -> None:
@@ -134,32 +135,27 @@ def _apply(
     steps = passes(input.shape, order, tuple(tables), pairs)
     if input.ndim == 3 and input.dtype in _REALS and 0 < input.strides[1] < input.strides[2]:
         source = program.scratch(input.shape, input.dtype)  # a sequence model's input, transposed by a kernel
-        program.add(
-            views.copying(input.transpose(0, 2, 1), memory.address(source), input.dtype, threads.count())
-        )
+        program.add(views.copying(input.swapaxes(1, 2), memory.address(source), input.dtype, threads.count()))
     else:
         source = program.reshape(input, steps[0][1])
         if source.strides[2] != source.itemsize or min(source.strides) < 0:
             source = program.dense(source)
     for step, before, after in steps:
         target = out.reshape(after) if step is steps[-1][0] else program.scratch(after, between)
-        kind(program, target, source.reshape(before), step)
+        planner(program, target, source.reshape(before), step)
         source = target
 
 
 def _picking(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
-    plan = program.keep(picks(step, source.itemsize))
-    strides = source.strides[isinstance(step.rows, int)], source.strides[1]
-    record = Picking(memory.address(source), *strides, memory.address(target), plan.shuffles, *plan.fields)
-    effort = max(target.nbytes // 4, 2 * target.size // step.inner // (1 + 7 * bool(plan.shuffles.chunks)))
-    workers = views.workers(threads.count(), effort)
-    program.add(
-        work.prepare(f"{__package__}.pick:pick", views.FLOAT32, plan.tasks, (record,), workers=workers)
+    job = picking(step, source.itemsize, program.keep([]))._replace(
+        source=memory.address(source),
+        source_plane=source.strides[isinstance(step.rows, int)],
+        source_row=source.strides[1],
+        target=memory.address(target),
     )
-
-
-def _blending_flat(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
-    _blending(program, target, source, step, flat=True)
+    effort = max(target.nbytes // 4, 2 * target.size // step.inner // (1 + 7 * bool(job.shuffles.chunks)))
+    workers, tasks = views.workers(threads.count(), effort), ceil_div(job.total_rows, job.task_rows)
+    program.add(work.prepare(f"{__package__}.pick:pick", views.FLOAT32, tasks, (job,), workers=workers))
 
 
 def _blending(
@@ -168,32 +164,22 @@ def _blending(
     real = views.real_type((source, target))
     workers = views.workers(threads.count(), (source.size + target.size) // 2)
     plan = program.keep(tiling(step, real, workers))
-    in_place = source.dtype == real, target.dtype == real
-    own, needed = work.Private(), (not in_place[0], not in_place[1], True, True, True)
-    read = (
-        np.ones(1, bool)
-        if step.following is None
-        else np.bincount(step.following.index, minlength=step.following.n) > 0
-    )
+    own, used = work.Private(), (source.dtype != real, target.dtype != real, True, True, True)
+    buffers = [own.take(size * real.itemsize * use) for size, use in zip(plan.sizes, used, strict=True)]
+    (source_tile, target_tile, middle, before, after), later = buffers, step.following
+    needed = np.ones(1, bool) if later is None else np.bincount(later.index, minlength=later.n) > 0
     record = Blending(
-        views.view(source, real),
-        views.view(target, real, True),
-        *in_place,
-        views.real_mover(real),
-        views.real_mover(real, True),
-        plan.shuffles,
-        step.inner,
-        plan.order,
-        program.table(read),
-        len(read),
-        plan.turn,
-        *[own.take(size * real.itemsize * need) for size, need in zip(plan.sizes, needed, strict=True)],
-    )
+        source=views.view(source, real), source_in_place=source.dtype == real, source_tile=source_tile,
+        target=views.view(target, real, True), target_in_place=target.dtype == real, target_tile=target_tile,
+        reader=views.real_mover(real), writer=views.real_mover(real, True), shuffles=plan.shuffles,
+        inner=step.inner, order=plan.order, needed=program.table(needed), period=len(needed), middle=middle,
+        transposed_rows=plan.transposed_rows, transposed_source=before, transposed_target=after,
+    )  # fmt: skip
     tasks = step.outer * plan.rows.band_count * plan.columns.band_count
     if own.size > _SCRATCH // 8:
         workers = min(workers, max(_SCRATCH, (source.nbytes + target.nbytes) // 2) // own.size)
         if workers == 0:
             raise _TileTooLarge
-    records, traits = (plan.rows, plan.columns, record), Summing(flat, plan.is_long)
+    records, traits = (plan.rows, plan.columns, record), BlendTraits(flat, plan.is_long)
     name = f"{__package__}.blend:resample"
     program.add(work.prepare(name, real, tasks, records, workers=workers, private=own.size, traits=traits))

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-from subpixel.cpu.kernels.bridge import kernel, pointer_at, primitive
+from subpixel.cpu.kernels.bridge import kernel, pointer_at, primitive, row_of
 from subpixel.cpu.kernels.copy import address_of, real_size
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.vector import (
@@ -13,6 +13,7 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
+    as_value,
     build,
     cases,
     common_counts,
@@ -24,17 +25,23 @@ from subpixel.cpu.kernels.vector import (
     spans,
     when,
 )
-from subpixel.cpu.records import View
-from subpixel.ops.resize.cpu.records import Order
+from subpixel.cpu.records import Reals, View
+from subpixel.ops.resize.cpu.records import Band, Blending, Order, Shuffles, SparseAxis
 from subpixel.ops.resize.cpu.sums import Sum
 from subpixel.ops.resize.tables import SUM_BLOCK
 
 _AHEAD = 2048  # bytes: results are written in order, and fetching their lines early hides the wait
 
 
-def _sum_into(
-    out: Pointer, count: Any, taps: Callable[[], Iterator[tuple[Pointer, Value]]], far: bool
-) -> None:
+Taps = Iterator[tuple[Pointer, Value]]  # each is a line of values and its weight
+
+
+class Lines(NamedTuple):
+    start: Reals
+    step: int
+
+
+def _sum_into(out: Pointer, count: Value | int, taps: Callable[[], Taps], prefetches: bool) -> None:
     """``out`` becomes the weighted sum of the lines that ``taps`` yields."""
     keeps_flat, is_long = build.traits
     for span in spans(count, 4 if keeps_flat else 8):
@@ -49,175 +56,155 @@ def _sum_into(
                     for total, cell in zip(sums, earlier, strict=True):
                         total.move_into(cell)
         for index, (total, (at, _)) in enumerate(zip(sums, span, strict=True)):
-            if far and index * build.isa.vector_bytes % 64 == 0:
+            if prefetches and index * build.isa.vector_bytes % 64 == 0:
                 ((out + at).of(I8) + _AHEAD).prefetch()
             (out + at).store(total.result(earlier[index] if is_long else None))
 
 
-def _taps(
-    axis: Any, begin: Value, end: Value, source: Pointer, step: Value
-) -> Iterator[tuple[Pointer, Value]]:
-    for tap in loop(begin, end):
-        yield source + axis.inputs[tap] * step, axis.weight[tap]
+def _taps(axis: SparseAxis, first: Value, end: Value, source: Lines) -> Taps:
+    for tap in loop(first, end):
+        yield source.start + axis.inputs[tap] * source.step, axis.weights[tap]
 
 
 @primitive
-def blend(
-    axis: Any,
-    band: Pointer,
-    target: Pointer,
-    target_step: Value,
-    source: Pointer,
-    source_step: Value,
-    count: Value,
-) -> None:
-    """Each output line of a band is a weighted sum of input lines of ``count`` values."""
-    first, source = band[0], source + (0 - band[2] * source_step)
+def blend(axis: SparseAxis, band: Band, target: Lines, source: Lines, count: Value) -> None:
+    """Compute ``target[output] = sum(weight * source[input] for each tap)``, on lines of ``count`` values."""
+    source = Lines(source.start + (0 - band.first_input * source.step), source.step)
     for known in common_counts(count, 32):
-        for output in loop(first, band[1]):
-            taps = partial(_taps, axis, axis.starts[output], axis.starts[output + 1], source, source_step)
-            _sum_into(target + (output - first) * target_step, known, taps, far=not isinstance(known, int))
+        for output in loop(band.first_output, band.end_output):
+            taps = partial(_taps, axis, axis.starts[output], axis.starts[output + 1], source)
+            out = target.start + (output - band.first_output) * target.step
+            _sum_into(out, known, taps, prefetches=not isinstance(known, int))
 
 
 @primitive
 def _blend_both(
-    rows: Any,
-    columns: Any,
-    y: Pointer,
-    x: Pointer,
-    target: Pointer,
-    target_step: Value,
-    source: Pointer,
-    source_step: Value,
-    inner: Value,
+    rows: SparseAxis, columns: SparseAxis, y: Band, x: Band, target: Lines, source: Lines, inner: Value
 ) -> None:
-    top, left, right = y[0], x[0], x[1]
-    source = source + (0 - y[2] * source_step - x[2] * inner)
+    """Sum over the taps of both axes at once, with no tile between them."""
+    source = Lines(source.start + (0 - y.first_input * source.step - x.first_input * inner), source.step)
 
-    def taps(down: tuple[Value, Value], across: tuple[Value, Value]) -> Iterator[tuple[Pointer, Value]]:
-        for line, row_weight in _taps(rows, *down, source, source_step):
-            for pixel, weight in _taps(columns, *across, line, inner):
+    def taps(down: tuple[Value, Value], across: tuple[Value, Value]) -> Taps:
+        for line, row_weight in _taps(rows, *down, source):
+            for pixel, weight in _taps(columns, *across, Lines(line, inner)):  # type: ignore[arg-type]
                 yield pixel, row_weight * weight
 
     def two_by_two(out: Pointer, row_tap: Value, column_tap: Value) -> None:
-        """Bilinear, with the taps in registers. The last vector may overlap the one before."""
-        lines = [(source + rows.inputs[row_tap + i] * source_step, rows.weight[row_tap + i]) for i in (0, 1)]
+        """Sum four taps that stay in registers. The last vector may overlap the one before."""
+        start, step = source
+        lines = [(start + rows.inputs[row_tap + i] * step, rows.weights[row_tap + i]) for i in (0, 1)]
         corners = [
-            (line + columns.inputs[column_tap + j] * inner, weight * columns.weight[column_tap + j])
+            (line + columns.inputs[column_tap + j] * inner, weight * columns.weights[column_tap + j])
             for line, weight in lines
             for j in (0, 1)
         ]
         wide = max(64 // size_of(build.real), build.lanes)
-        for lanes in cases(
-            (wide, inner >= wide), (8, None)
-        ):  # pixels of fewer than 8 values are transposed instead
-            for start in loop(0, inner, lanes):
-                at, total = minimum(start, inner - lanes), Sum()
+        for lanes in cases((wide, inner >= wide), (8, None)):  # smaller pixels are transposed instead
+            for first in loop(0, inner, lanes):
+                at, total = minimum(first, inner - lanes), Sum()
                 for pixel, weight in corners:
                     total.add((pixel + at).load(lanes), weight)
                 ((out + at).of(I8) + _AHEAD).prefetch()
                 (out + at).store(total.result())
 
-    for row in loop(top, y[1]):
+    for row in loop(y.first_output, y.end_output):
         down = rows.starts[row], rows.starts[row + 1]
-        for column in loop(left, right):
-            out = target + (row - top) * target_step + (column - left) * inner
+        for column in loop(x.first_output, x.end_output):
+            out = target.start + (row - y.first_output) * target.step + (column - x.first_output) * inner
             across = columns.starts[column], columns.starts[column + 1]
             is_square = (down[1] - down[0]).equals(2) & (across[1] - across[0]).equals(2)
             for square in cases((True, is_square), (False, None)):
                 if square:
                     two_by_two(out, down[0], across[0])
                 else:
-                    _sum_into(out, inner, partial(taps, down, across), far=True)
+                    _sum_into(out, inner, partial(taps, down, across), prefetches=True)
 
 
 @primitive
-def _shuffle_columns(
-    s: Any, band: Value, target: Pointer, target_step: Value, source: Pointer, source_step: Value, rows: Value
-) -> None:
-    lanes = build.lanes
-    for taps in cases((2, s.taps.equals(2)), (4, s.taps.equals(4)), (1, None)):
+def _shuffle_columns(shuffles: Shuffles, band: Value, target: Lines, source: Lines, rows: Value) -> None:
+    lanes, count, chunks, places = build.lanes, as_value(shuffles.taps), shuffles.chunks, shuffles.places
+    for taps in cases((2, count.equals(2)), (4, count.equals(4)), (1, None)):
         for first in loop(0, rows, 8):
-            for chunk in loop(band * s.chunks, (band + 1) * s.chunks):
-                out, start = target + s.places[2 * chunk], source + s.places[2 * chunk + 1]
-                entries = [(chunk * taps + tap) * lanes for tap in range(taps)]
-                table = [((s.lanes.of(I32) + at).load(lanes), (s.weights + at).load(lanes)) for at in entries]
+            for chunk in loop(band * chunks, (band + 1) * chunks):
+                out, start = target.start + places[2 * chunk], source.start + places[2 * chunk + 1]
+                table = [
+                    ((shuffles.lanes.of(I32) + at).load(lanes), (shuffles.weights + at).load(lanes))
+                    for at in [(chunk * taps + tap) * lanes for tap in range(taps)]
+                ]
                 for row in loop(first, minimum(first + 8, rows)):
-                    window, total = (start + row * source_step).load(lanes), Sum()
+                    window, total = (start + row * source.step).load(lanes), Sum()
                     for picks, weights in table:
                         total.add(permuted(window, picks), weights)
-                    (out + row * target_step).store(total.result())
+                    (out + row * target.step).store(total.result())
 
 
 @kernel
 def _blend_columns(
-    columns: Any, index: int, b: Any, target: Any, target_step: int, source: Any, source_step: int, rows: int
+    columns: SparseAxis, index: int, job: Blending, target: Lines, source: Lines, rows: int
 ) -> None:
-    band = columns.bands + 4 * index
-    if b.shuffles.chunks:
-        _shuffle_columns(b.shuffles, index, target, target_step, source, source_step, rows)
+    """Resample band ``index`` of the columns, in each of ``rows`` lines."""
+    band, inner = row_of(Band, columns.bands, index), job.inner
+    if job.shuffles.chunks:
+        _shuffle_columns(job.shuffles, index, target, source, rows)
         return
-    if b.turn == 0:
+    if job.transposed_rows == 0:
         for row in range(rows):
-            blend(
-                columns,
-                band,
-                target + row * target_step,
-                b.inner,
-                source + row * source_step,
-                b.inner,
-                b.inner,
-            )
+            out, pixels = target.start + row * target.step, source.start + row * source.step
+            blend(columns, band, Lines(out, inner), Lines(pixels, inner), inner)
         return
     # Too few values a pixel to fill a vector: transpose, so that vectors run across rows.
-    size = real_size()
-    reader = View(address_of(source), b.reader, 0, source_step * size, size)
-    writer = View(address_of(target), b.writer, 0, target_step * size, size)
-    turn = min(b.turn, rows)
-    line = turn * b.inner
-    for turned in range((rows + b.turn - 1) // b.turn):
-        row = min(turned * turn, rows - turn)
-        move(reader, 0, row, turn, 0, (band[3] - band[2]) * b.inner, b.turned, 1, turn)
-        blend(columns, band, b.blended, line, b.turned, line, line)
-        move(writer, 0, row, turn, 0, (band[1] - band[0]) * b.inner, b.blended, 1, turn)
+    size, before, after = real_size(), job.transposed_source, job.transposed_target
+    reader = View(address_of(source.start), job.reader, 0, source.step * size, size)
+    writer = View(address_of(target.start), job.writer, 0, target.step * size, size)
+    count = min(job.transposed_rows, rows)
+    line = count * inner
+    for group in range((rows + job.transposed_rows - 1) // job.transposed_rows):
+        row = min(group * count, rows - count)
+        move(reader, 0, row, count, 0, (band.end_input - band.first_input) * inner, before, 1, count)
+        blend(columns, band, Lines(after, line), Lines(before, line), line)
+        move(writer, 0, row, count, 0, (band.end_output - band.first_output) * inner, after, 1, count)
 
 
 @kernel
-def resample(rows: Any, columns: Any, b: Any, task: int) -> None:
-    band = task % columns.band_count
-    x = columns.bands + 4 * band
-    y = rows.bands + 4 * (task // columns.band_count % rows.band_count)
-    outer, size = task // columns.band_count // rows.band_count, real_size()
-    if not b.needed[outer % b.period]:
-        return
-    height, width = y[3] - y[2], (x[3] - x[2]) * b.inner
-    new_height, new_width = y[1] - y[0], (x[1] - x[0]) * b.inner
+def resample(rows: SparseAxis, columns: SparseAxis, job: Blending, task: int) -> None:
+    """Compute one tile of one plane, which is a band of the rows by a band of the columns:
 
-    source, source_step, target, target_step = b.first, width, b.last, new_width
-    if b.source_in_place:
-        source_step = b.source.channel // size
-        source = pointer_at(b.source.address + outer * b.source.image, source) + (
-            y[2] * source_step + x[2] * b.inner
-        )
+    for y, x, row_tap, column_tap:
+        target[y, x, :] += row_tap.weight * column_tap.weight * source[row_tap.input, column_tap.input, :]
+    """
+    band, inner = task % columns.band_count, job.inner
+    x = row_of(Band, columns.bands, band)
+    y = row_of(Band, rows.bands, task // columns.band_count % rows.band_count)
+    plane, size = task // columns.band_count // rows.band_count, real_size()
+    if not job.needed[plane % job.period]:
+        return
+    height, width = y.end_input - y.first_input, (x.end_input - x.first_input) * inner
+    new_height, new_width = y.end_output - y.first_output, (x.end_output - x.first_output) * inner
+
+    source, target = Lines(job.source_tile, width), Lines(job.target_tile, new_width)
+    if job.source_in_place:
+        step = job.source.channel // size
+        start = pointer_at(job.source.address + plane * job.source.image, source.start)
+        source = Lines(start + (y.first_input * step + x.first_input * inner), step)
     else:
-        move(b.source, outer, y[2], height, x[2] * b.inner, width, source, width, 1)
-    if b.target_in_place:
-        target_step = b.target.channel // size
-        target = pointer_at(b.target.address + outer * b.target.image, target) + (
-            y[0] * target_step + x[0] * b.inner
-        )
+        move(job.source, plane, y.first_input, height, x.first_input * inner, width, source.start, width, 1)
+    if job.target_in_place:
+        step = job.target.channel // size
+        start = pointer_at(job.target.address + plane * job.target.image, target.start)
+        target = Lines(start + (y.first_output * step + x.first_output * inner), step)
 
     if not columns.resampled:
-        blend(rows, y, target, target_step, source, source_step, width)
+        blend(rows, y, target, source, width)
     elif not rows.resampled:
-        _blend_columns(columns, band, b, target, target_step, source, source_step, height)
-    elif b.order == Order.BOTH_AT_ONCE:
-        _blend_both(rows, columns, y, x, target, target_step, source, source_step, b.inner)
-    elif b.order == Order.ROWS_FIRST:
-        blend(rows, y, b.middle, width, source, source_step, width)
-        _blend_columns(columns, band, b, target, target_step, b.middle, width, new_height)
+        _blend_columns(columns, band, job, target, source, height)
+    elif job.order == Order.BOTH_AT_ONCE:
+        _blend_both(rows, columns, y, x, target, source, inner)
+    elif job.order == Order.ROWS_FIRST:
+        blend(rows, y, Lines(job.middle, width), source, width)
+        _blend_columns(columns, band, job, target, Lines(job.middle, width), new_height)
     else:
-        _blend_columns(columns, band, b, b.middle, new_width, source, source_step, height)
-        blend(rows, y, target, target_step, b.middle, new_width, new_width)
-    if not b.target_in_place:
-        move(b.target, outer, y[0], new_height, x[0] * b.inner, new_width, target, new_width, 1)
+        _blend_columns(columns, band, job, Lines(job.middle, new_width), source, height)
+        blend(rows, y, target, Lines(job.middle, new_width), new_width)
+    if not job.target_in_place:
+        top, left = y.first_output, x.first_output * inner
+        move(job.target, plane, top, new_height, left, new_width, target.start, new_width, 1)

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 import numpy as np
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import memory, threads, views, work
-from subpixel.ops.resize.axes import Axis
-from subpixel.ops.resize.cpu.records import Filter, Line, Stream
+from subpixel.ops.resize import areas
+from subpixel.ops.resize.axes import ResizedAxis
+from subpixel.ops.resize.cpu.records import AxisFilter, Filter, FilterNumbers, Stream, StreamBand
 from subpixel.ops.resize.nearest import pick_blocks
-from subpixel.ops.resize.options import TORCH, Resize
+from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
     changing_axes,
     filter_width,
@@ -36,40 +39,30 @@ def is_needed(shape: tuple[int, ...], options: Resize) -> bool:
     )
 
 
-def line_of(
-    axis: Axis, options: Resize, numbers: np.ndarray, enlarges: bool = False
-) -> tuple[Line, int, int]:
-    """With the floor and part of the first output, or of its low edge in an area.
+def filter_of(
+    axis: ResizedAxis, options: Resize, numbers: np.ndarray, enlarges: bool = False
+) -> tuple[AxisFilter, int, int]:
+    """Return an axis's filter, and the floor and part of its first output (of an area, its low edge).
 
-    ``enlarges`` says whether any axis of the call grows.
+    The filter points to ``numbers``, which this fills. ``enlarges`` says whether any axis of the call grows.
     """
-    origin, filter = 0 if options.mode == "area" else axis.origin, _filter(options, enlarges)
-    denominator = min(math.lcm(origin.denominator, axis.step.denominator), _FINEST)
-    numbers[:] = options.cubic_coeff_a, 1 / stretch(axis, options), options.radius
+    origin, name, parameter = axis.origin, options.mode.replace("lanczos5", "lanczos"), options.cubic_coeff_a
     if options.mode == "area":
-        numbers[0] = axis.step if filter == Filter.CENTRES else axis.scale
+        origin, name = Fraction(0), areas.kind(options, enlarges)
+        parameter = float(axis.step if name == "centres" else axis.scale)
+    numbers[:] = FilterNumbers(parameter, shrink=1 / stretch(axis, options), radius=options.radius)
+    denominator = min(math.lcm(origin.denominator, axis.step.denominator), _FINEST)
     whole, part = divmod(round(axis.step * denominator), denominator)
-    taps = filter, filter_width(axis, options), options.exclude_outside
-    line = Line(axis.n, axis.m, whole, part, denominator, *taps, memory.address(numbers), 0)
-    return line, *divmod(round(origin * denominator), denominator)
-
-
-def _filter(options: Resize, enlarges: bool) -> Filter:
-    if options.mode != "area":
-        return Filter.LANCZOS if options.mode == "lanczos5" else Filter[options.mode.upper()]
-    if options.like == "opencv":
-        return Filter.TWO_PIXELS if enlarges else Filter.WITHOUT_SLIVERS
-    return (
-        Filter.TOUCHED
-        if options.like in TORCH
-        else Filter.CENTRES
-        if options.like == "pillow"
-        else Filter.COVERED
-    )
+    found = AxisFilter(
+        n=axis.n, m=axis.m, whole=whole, part=part, denominator=denominator, filter=Filter[name.upper()],
+        width=filter_width(axis, options), exclude_outside=options.exclude_outside,
+        numbers=memory.address(numbers), picks=0,
+    )  # fmt: skip
+    return found, *divmod(round(origin * denominator), denominator)
 
 
 def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> None:
-    """Outputs beyond a crop are left to the caller."""
+    """Resize one axis after another. The caller fills the outputs that lie beyond a crop."""
     axes, between = _shrinking_first(input.shape, options), views.real_type((input,))
     if options.mode == "nearest":
         between = out.dtype
@@ -87,14 +80,12 @@ def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> None:
 
 
 def backward(result: np.ndarray, grad: np.ndarray, options: Resize, shape: Sequence[int]) -> None:
-    """``shape`` is that of the forward pass's result. Any further axis is not resized."""
+    """Fill in the gradient of a result of ``shape``. Any further axis of the arrays is not resized."""
     axes, between = _shrinking_first(result.shape[: len(shape)], options), views.real_type((grad,))
     for axis in reversed(axes):
         target = result if axis is axes[0] else memory.empty(_with(grad.shape, axis.axis, axis.n), between)
-        (line, kept), (inputs, outputs) = (
-            _ascending(axis, options),
-            _as_lines(target, grad, axis, target.strides),
-        )
+        line, kept = _ascending(axis, options)
+        inputs, outputs = _as_lines(target, grad, axis, target.strides)
         if line.m == 0:
             target[...] = np.zeros((), target.dtype)
         elif options.mode != "nearest":
@@ -106,11 +97,11 @@ def backward(result: np.ndarray, grad: np.ndarray, options: Resize, shape: Seque
         grad = target
 
 
-def _shrinking_first(shape: Sequence[int], options: Resize) -> Sequence[Axis]:
+def _shrinking_first(shape: Sequence[int], options: Resize) -> Sequence[ResizedAxis]:
     return sorted(changing_axes(shape, options), key=lambda axis: axis.m / axis.n)
 
 
-def _enlarges(axes: Sequence[Axis]) -> bool:
+def _enlarges(axes: Sequence[ResizedAxis]) -> bool:
     return any(axis.scale > 1 for axis in axes)
 
 
@@ -118,8 +109,8 @@ def _with(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
     return *shape[:axis], length, *shape[axis + 1 :]
 
 
-def _ascending(axis: Axis, options: Resize) -> tuple[Axis, slice]:
-    """The outputs that lie in the input, from its low end on: as an axis, and as a slice of all."""
+def _ascending(axis: ResizedAxis, options: Resize) -> tuple[ResizedAxis, slice]:
+    """Return the outputs that lie in the input, from its low end on, as an axis and as a slice of all."""
     outputs = inside(axis, options)[:: -1 if axis.step < 0 else 1]
     line = axis._replace(m=len(outputs), origin=axis.origin + outputs.start * axis.step, step=abs(axis.step))
     if len(outputs) == 1 < axis.m:  # the step of a far crop may be beyond any integer
@@ -127,8 +118,10 @@ def _ascending(axis: Axis, options: Resize) -> tuple[Axis, slice]:
     return line, slice(outputs.start, outputs.stop if outputs.stop >= 0 else None, outputs.step)
 
 
-def _pick(outputs: np.ndarray, input: np.ndarray, axis: Axis, shape: Sequence[int], options: Resize) -> None:
-    """The first axis of ``outputs`` is the resized one."""
+def _pick(
+    outputs: np.ndarray, input: np.ndarray, axis: ResizedAxis, shape: Sequence[int], options: Resize
+) -> None:
+    """Copy the nearest pixels into ``outputs``, whose first axis is the resized one."""
     source, count = np.ascontiguousarray(input), max(_COPIED * axis.n // input.size, 1)
     for block, picks in pick_blocks(axis, shape, options):
         for at in range(0, len(picks), count):
@@ -136,7 +129,9 @@ def _pick(outputs: np.ndarray, input: np.ndarray, axis: Axis, shape: Sequence[in
             outputs[block][at : at + count] = picked.swapaxes(0, axis.axis)
 
 
-def _rounds(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[tuple[int, int, int, np.ndarray]]:
+def _rounds(
+    axis: ResizedAxis, shape: Sequence[int], options: Resize
+) -> Iterator[tuple[int, int, int, np.ndarray]]:
     """Cut the picks where the pixel changes. Each round has a first output, a range of inputs, and picks."""
     first, low, count, held = 0, 0, 0, []
     for _, picks in pick_blocks(axis, shape, options):
@@ -150,9 +145,9 @@ def _rounds(axis: Axis, shape: Sequence[int], options: Resize) -> Iterator[tuple
 
 
 def _as_lines(
-    inputs: np.ndarray, outputs: np.ndarray, axis: Axis, strides: Sequence[int]
+    inputs: np.ndarray, outputs: np.ndarray, axis: ResizedAxis, strides: Sequence[int]
 ) -> list[np.ndarray]:
-    """Both as (outer, line, pixel). The one that will be filled is dense, and has these ``strides``."""
+    """View both as (outer, line, pixel). The one that will be filled is dense, and has these ``strides``."""
     order = sorted(range(len(strides)), key=lambda other: -strides[other])
     inner = math.prod(inputs.shape[other] for other in order[order.index(axis.axis) + 1 :])
     return [
@@ -162,23 +157,24 @@ def _as_lines(
 
 
 def _stream(
-    inputs: np.ndarray, outputs: np.ndarray, axis: Axis, options: Resize, enlarges: bool = False,
+    inputs: np.ndarray, outputs: np.ndarray, axis: ResizedAxis, options: Resize, enlarges: bool = False,
     *, picks: np.ndarray | None = None, backward: bool,
 ) -> None:  # fmt: skip
     """Fill the lines of ``outputs`` from those of ``inputs``, or if ``backward`` the reverse."""
     numbers, real, (outer, lines, _) = np.empty(3), views.FLOAT64, inputs.shape
-    line, floor, part = line_of(axis, options, numbers, enlarges)
+    line, floor, part = filter_of(axis, options, numbers, enlarges)
     line = line._replace(picks=0 if picks is None else memory.address(picks))
     origin, is_wide = floor * line.denominator + part, backward and line.width > _BAND
     bands, divisors = _bands(line, origin, picks, backward), np.empty(axis.m * is_wide)
-    span = min(int((bands[:, 3] - bands[:, 2]).max()), 2 * _BAND)
+    span = min(max(band.end_input - band.first_input for band in bands), 2 * _BAND)
     if not backward and line.whole > 16 * line.width:  # most pixels are not read
         span = min(line.width, span)
-    group, own = min(_GROUP, lines), work.Private()
+    group, own, table = min(_GROUP, lines), work.Private(), np.array(bands, np.int64)
     record = Stream(
-        views.view(inputs, real, backward), views.view(outputs, real, not backward), lines, group, _BAND,
-        span, memory.address(bands), len(bands), memory.address(divisors),
-        *[own.take(8 * count) for count in (_BAND, group, span * group, _BAND * group)],
+        inputs=views.view(inputs, real, backward), outputs=views.view(outputs, real, not backward),
+        lines=lines, group=group, piece=_BAND, span=span, bands=memory.address(table), band_count=len(bands),
+        divisors=memory.address(divisors), weights=own.take(8 * _BAND), common=own.take(8 * group),
+        input_tile=own.take(8 * span * group), output_tile=own.take(8 * _BAND * group),
     )  # fmt: skip
     workers = max(min(threads.count(), (inputs.nbytes + outputs.nbytes) // own.size), 1)
 
@@ -187,33 +183,28 @@ def _stream(
         work.run(work.prepare(kernel, real, tasks, (line, record), workers=workers, private=own.size))
 
     if is_wide:
-        singles = _bands(line, origin, None, False, 1)
+        singles = np.array(_bands(line, origin, None, False, 1), np.int64)
         run("add_weights", axis.m, record._replace(bands=memory.address(singles)))
-    run("scatter" if backward else "gather", outer * -(-lines // group) * len(bands), record)
+    run("scatter" if backward else "gather", outer * ceil_div(lines, group) * len(bands), record)
 
 
-def _bands(line: Line, origin: int, picks: np.ndarray | None, backward: bool, size: int = 0) -> np.ndarray:
-    """Cut the side that is written. On the other, a band may reach further than it needs to."""
+def _bands(
+    line: AxisFilter, origin: int, picks: np.ndarray | None, backward: bool, size: int = 0
+) -> list[StreamBand]:
+    """Cut the side that is written into bands. On the other, a band may reach further than it needs to."""
     n, m, denominator, reach, bands = line.n, line.m, line.denominator, line.width + 2, []
-    step, size = (
-        line.whole * denominator + line.part,
-        size or max(_BAND * min(n, m) // (m if backward else n), 1),
-    )
+    step = line.whole * denominator + line.part
+    size = size or max(_BAND * min(n, m) // (m if backward else n), 1)
     for start in range(0, n if backward else m, size):
+        first, end, low, high = 0, m, start, min(start + size, n)
         if not backward:
-            first, last = start, min(start + size, m)
+            first, end = start, min(start + size, m)
             low = min(max((origin + step * first) // denominator - reach, 0), n - 1)
-            high = max(min((origin + step * (last - 1)) // denominator + reach, n), 1)
+            high = max(min((origin + step * (end - 1)) // denominator + reach, n), 1)
         elif picks is not None:
-            low, high = start, min(start + size, n)
-            first, last = np.searchsorted(picks, (low, high)).tolist()
-        else:  # the pixels at the ends also take the weight of all beyond
-            low, high = start, min(start + size, n)
-            first = min(max(((low - reach) * denominator - origin) // step, 0), m) if low and step else 0
-            last = (
-                min(max(((high + reach) * denominator - origin) // step + 1, 0), m)
-                if high < n and step
-                else m
-            )
-        bands.append((first, last, low, high, *divmod(origin + step * first, denominator)))
-    return np.array(bands, np.int64)
+            first, end = np.searchsorted(picks, (low, high)).tolist()
+        elif step:  # the pixels at the ends also take the weight of all beyond
+            first = min(max(((low - reach) * denominator - origin) // step, 0), m) if low else 0
+            end = min(max(((high + reach) * denominator - origin) // step + 1, 0), m) if high < n else m
+        bands.append(StreamBand(first, end, low, high, *divmod(origin + step * first, denominator)))
+    return bands

@@ -2,17 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, threads, views, work
 from subpixel.cpu.program import Program
-from subpixel.ops.resize.axes import HALF, Axis
-from subpixel.ops.resize.cpu import long_axes
-from subpixel.ops.resize.cpu.records import Band, Blend, Filter, Frame, Line, Tables, Traits
+from subpixel.ops.resize.axes import HALF, ResizedAxis
+from subpixel.ops.resize.cpu import long_axes, records
+from subpixel.ops.resize.cpu.records import AxisFilter, DenseAxis, Filter, PictureTraits
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
     LONG_SUM,
@@ -28,15 +30,15 @@ _MOST_VALUES = 1 << 20  # of the ring
 _ONE = Fraction(1)
 
 
-class Place(NamedTuple):
+class PictureView(NamedTuple):
     address: int
     picture: int  # strides, in bytes
     row: int
     channel: int  # 0, if the channels of a pixel lie together
 
 
-class Roles(NamedTuple):
-    """An array's axes, from the outermost in memory, without those of length 1."""
+class PictureAxes(NamedTuple):
+    """Sorts an array's axes by their roles, from the outermost in memory, except those of length 1."""
 
     outer: list[int]
     down: int
@@ -44,7 +46,7 @@ class Roles(NamedTuple):
     inner: list[int]
 
     @classmethod
-    def of(cls, shape: Sequence[int], strides: Sequence[int], resized: Sequence[int]) -> "Roles | None":
+    def of(cls, shape: Sequence[int], strides: Sequence[int], resized: Sequence[int]) -> "PictureAxes | None":
         order = [axis for axis, length in enumerate(shape) if length > 1 or axis in resized]
         order.sort(key=lambda axis: -abs(strides[axis]))
         last = max(map(order.index, resized))
@@ -53,20 +55,22 @@ class Roles(NamedTuple):
         return cls(order[: last - 1], order[last - 1], order[last], order[last + 1 :])
 
     def counts(self, shape: Sequence[int]) -> list[int]:
-        """Of the pictures and of their channels."""
+        """Return the number of pictures and the number of their channels."""
         return [math.prod([shape[axis] for axis in axes]) for axes in (self.outer, self.inner)]
 
-    def place(self, address: int, shape: Sequence[int], strides: Sequence[int], size: int) -> Place | None:
+    def view(
+        self, address: int, shape: Sequence[int], strides: Sequence[int], size: int
+    ) -> PictureView | None:
         picture, channel = _stride(shape, strides, self.outer), 0
         if _stride(shape, strides, [self.across, *self.inner]) != size:
             channel = _stride(shape, strides, self.inner) or 0
             if strides[self.across] != size or not channel or shape[self.across] < 16:
                 return None
-        return None if picture is None else Place(address, picture, strides[self.down], channel)
+        return None if picture is None else PictureView(address, picture, strides[self.down], channel)
 
 
 def _stride(shape: Sequence[int], strides: Sequence[int], axes: list[int]) -> int | None:
-    """Of these axes as one, if they can be."""
+    """Return the stride of these axes merged into one, or None if they cannot be merged."""
     for axis, following in itertools.pairwise(axes):
         if strides[axis] != shape[following] * strides[following]:
             return None
@@ -74,18 +78,16 @@ def _stride(shape: Sequence[int], strides: Sequence[int], axes: list[int]) -> in
 
 
 def takes(options: Resize, size: int) -> bool:
-    """Another cubic filter could have sums that 32-bit integers do not hold."""
+    """Say whether the kernels can serve. Other cubic filters could have sums beyond 32-bit integers."""
     is_cropped = options.coordinate_transformation_mode == "tf_crop_and_resize"
     return size <= 4 and not is_cropped and -2 <= options.cubic_coeff_a <= 0
 
 
 def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: int, size: int) -> bool:
-    """Each axis is (n, m, the filter's width)."""
+    """Say whether these kernels are the quickest. Each axis is given as (n, m, the filter's width)."""
     (height, new_height, down), (width, new_width, across) = rows, columns
-    if (
-        min(width, new_width) * channels < 16
-        or max(height, new_height * down, new_width * across) > long_axes.LONG
-    ):
+    is_long = max(height, new_height * down, new_width * across) > long_axes.LONG
+    if is_long or min(width, new_width) * channels < 16:
         return False
     if channels > 4 or (down + 4) * max(width, new_width) * channels > _MOST_VALUES:
         return False
@@ -95,10 +97,10 @@ def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: i
     return size < 4 or across <= 8 or pictures * channels * height * width < 1 << 20
 
 
-def windows(width: int, step: Any, channels: int) -> int:
-    """How many vectors of a row hold all taps of a vector of outputs, if permuting those pays; else 0."""
+def windows(width: int, step: float, channels: int) -> int:
+    """Count the vectors of a row that hold all taps of a vector of outputs; 0 if permuting does not pay."""
     lanes = isa.current().lanes(4)
-    count = -(-(math.ceil((lanes - 1) * step) + width) // lanes)
+    count = ceil_div(math.ceil((lanes - 1) * step) + width, lanes)
     return count if channels == 1 and lanes >= 8 and count <= 3 and count * width <= 12 else 0
 
 
@@ -108,32 +110,32 @@ def plan(program: Program, target: np.ndarray, source: np.ndarray, options: Resi
     if not takes(options, dtype.itemsize) or not 0 < len(changing := changing_axes(shape, options)) <= 2:
         return False
     axes = {axis.axis: axis for axis in changing}
-    if not (roles := Roles.of(shape, strides, [*axes])):
+    if not (layout := PictureAxes.of(shape, strides, [*axes])):
         return False
-    rows, columns = axes.get(roles.down) or _identity(roles.down, shape[roles.down]), axes[roles.across]
-    (pictures, channels), size = roles.counts(shape), dtype.itemsize
+    rows, columns = axes.get(layout.down) or _identity(layout.down, shape[layout.down]), axes[layout.across]
+    (pictures, channels), size = layout.counts(shape), dtype.itemsize
     lines = [(axis.n, axis.m, filter_width(axis, options)) for axis in (rows, columns)]
-    out, input = (roles.place(memory.address(x), x.shape, x.strides, size) for x in (target, source))
+    out, input = (layout.view(memory.address(x), x.shape, x.strides, size) for x in (target, source))
     if not (out and input) or input.channel or not pays(lines[0], lines[1], pictures, channels, size):
         return False
 
-    traits = Traits(views.stored_name(dtype), channels, keeps_flat(options, size, changing))
-    planner = Planner(program, shape, options, threads.count(), pictures, traits, size)
-    if planner.rounds and len(axes) == 2 and pass_order(changing, options)[0] is rows:
+    traits = PictureTraits(views.stored_name(dtype), channels, keeps_flat(options, size, changing))
+    planner = PicturePlanner(program, shape, options, threads.count(), pictures, traits, size)
+    if rounds_each_pass(options, dtype) and len(axes) == 2 and pass_order(changing, options)[0] is rows:
         row = columns.n * channels * size
-        between = Place(program.take(pictures * rows.m * row), rows.m * row, row, 0)
+        between = PictureView(program.take(pictures * rows.m * row), rows.m * row, row, 0)
         planner.add(between, input, rows, _identity(columns.axis, columns.n))
         input, rows = between, _identity(rows.axis, rows.m)
     planner.add(out, input, rows, columns)
     return True
 
 
-def _identity(axis: int, length: int) -> Axis:
-    return Axis(axis, length, length, _ONE, Fraction(0), _ONE)
+def _identity(axis: int, length: int) -> ResizedAxis:
+    return ResizedAxis(axis, length, length, _ONE, Fraction(0), _ONE)
 
 
 class Lengths(NamedTuple):
-    """What an elastic program learns of its source only when it is called."""
+    """Holds what an elastic program learns of its source only when it is called."""
 
     height: int
     width: int
@@ -141,88 +143,112 @@ class Lengths(NamedTuple):
     end: int
 
 
-class Planner:
-    def __init__(
-        self,
-        program: Program,
-        shape: Sequence[int],
-        options: Resize,
-        threads: int,
-        pictures: int,
-        traits: Traits,
-        size: int,
-    ) -> None:
-        self.program, self.shape, self.options, self.threads = program, shape, options, threads
-        self.pictures, self.traits, self.size = pictures, traits, size
-        self.rounds, self.lanes = rounds_each_pass(options, traits.stored), isa.current().lanes(4)
+@dataclass
+class PicturePlanner:
+    program: Program
+    shape: Sequence[int]
+    options: Resize
+    threads: int
+    pictures: int
+    traits: PictureTraits
+    itemsize: int
 
-    def add(self, target: Place, source: Place, rows: Axis, columns: Axis) -> None:
+    def add(self, target: PictureView, source: PictureView, rows: ResizedAxis, columns: ResizedAxis) -> None:
         """Add a launch, whose tables are built now."""
-        frame, row_bytes = (
-            (*source[:3], *target, rows.m, columns.m),
-            columns.n * self.traits.channels * self.size,
-        )
-        if self.size == 1 and columns.m >= 2 * self.lanes and self._halves(rows) and self._halves(columns):
-            self._launch("halve", frame, rows.m * columns.m * self.traits.channels // 8, work.Private())
-            return
+        channels, pictures = self.traits.channels, self._pictures(target, source, rows, columns)
+        is_wide = columns.m >= 2 * isa.current().lanes(4)
+        if self.itemsize == 1 and is_wide and self._halves(rows) and self._halves(columns):
+            return self._launch("halve", pictures, rows.m * columns.m * channels // 8, work.Private())
+        row_bytes = columns.n * channels * self.itemsize
         end = source.address + reach(source, self.pictures, rows.n) + row_bytes
-        self._blend(frame, rows, columns, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
+        self._blend(pictures, rows, columns, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
 
-    def add_elastic(self, target: Place, source: Place, rows: Axis, columns: Axis, lengths: Lengths) -> None:
+    def add_elastic(
+        self,
+        target: PictureView,
+        source: PictureView,
+        rows: ResizedAxis,
+        columns: ResizedAxis,
+        lengths: Lengths,
+    ) -> None:
         """Add launches for centred pixels and any source with the same filters, up to twice as long."""
-        self._blend((*source[:3], *target, rows.m, columns.m), rows, columns, lengths, is_elastic=True)
+        self._blend(self._pictures(target, source, rows, columns), rows, columns, lengths, is_elastic=True)
 
-    def _blend(self, frame: Any, rows: Axis, columns: Axis, lengths: Lengths, is_elastic: bool) -> None:
-        lanes, channels, size, own = self.lanes, self.traits.channels, self.size, work.Private()
-        take, growth = self.program.take if is_elastic else self._keep, 1 + is_elastic
-        (down, by_row), (across, by_column) = self._line(rows, take), self._line(columns, take)
-        count = windows(across.width, float(columns.step), channels) if across.width else 0
-        taps, blocks = 1 if count else 4 // channels, -(-columns.m // lanes)
-        steps = -(-by_column.taps // taps)
-        unit = -(-steps // -(-steps // 4)) if size == 1 and not count else 1
-        steps += -steps % unit
-        ranks, needed = (take(8 * (growth * rows.n + 1)) for _ in range(2))
-        tables = Tables(
-            ranks, needed, take(8 * blocks * lanes), take(4 * blocks * lanes * steps * taps),
-            channels, blocks * lanes, lanes if count else lanes // 4, taps, steps, is_elastic, 0,
+    def _pictures(
+        self, target: PictureView, source: PictureView, rows: ResizedAxis, columns: ResizedAxis
+    ) -> records.Pictures:
+        return records.Pictures(
+            source=source.address, source_picture=source.picture, source_row=source.row,
+            target=target.address, target_picture=target.picture, target_row=target.row,
+            target_channel=target.channel, height=rows.m, width=columns.m,
+            rounds=rounds_each_pass(self.options, self.traits.stored), bands=1, row=0,
         )  # fmt: skip
-        records = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, tables
+
+    def _blend(
+        self,
+        pictures: records.Pictures,
+        rows: ResizedAxis,
+        columns: ResizedAxis,
+        lengths: Lengths,
+        is_elastic: bool,
+    ) -> None:
+        lanes, channels, size = isa.current().lanes(4), self.traits.channels, self.itemsize
+        take, growth, own = self.program.take if is_elastic else self._keep, 1 + is_elastic, work.Private()
+        (down, by_row), (across, by_column) = self._weights(rows, take), self._weights(columns, take)
+        count = windows(across.width, float(columns.step), channels) if across.width else 0
+        taps, blocks = 1 if count else 4 // channels, ceil_div(columns.m, lanes)
+        steps = ceil_div(by_column.taps, taps)
+        steps_per_load = ceil_div(steps, ceil_div(steps, 4)) if size == 1 and not count else 1
+        steps += -steps % steps_per_load
+        ranks, needed = (take(8 * (growth * rows.n + 1)) for _ in range(2))
+        starts, weights = take(8 * blocks * lanes), take(4 * blocks * lanes * steps * taps)
+        tables = records.PictureTables(
+            ranks, needed, starts, across=weights, channels=channels, pixels=blocks * lanes,
+            slots=lanes if count else lanes // 4, taps=taps, steps=steps, is_elastic=is_elastic, weights=0,
+        )  # fmt: skip
+        given = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, tables
         name, private = f"{__package__}.picture_tables:tabulate", 8 * (3 + max(down.width, across.width))
-        launch = work.prepare(name, views.FLOAT32, 1, records, workers=1, private=private)
+        launch = work.prepare(name, views.FLOAT32, 1, given, workers=1, private=private)
         self.program.add(launch) if is_elastic else work.run(launch)
 
         slack = (count * lanes if count else 4 * steps) * size + 16
         line, ring = blocks * lanes * channels | 16, 1 << (by_row.taps + 3).bit_length()
         effort = min(rows.n, rows.m * by_row.taps) * (steps + 2) * (2 if count else 4) * blocks
-        record = Blend(
-            lengths.row_bytes, slack, lengths.end, by_row.taps, by_row.firsts, by_row.weights, *tables[:4],
-            blocks, steps, unit, count, line, ring - 1,
-            own.take(4 * (growth * columns.n * channels * size + slack)),
-            own.take(8 * ring), own.take(4 * ring), own.take(4 * ring * line),
+        job = records.PictureBlending(
+            source_bytes=lengths.row_bytes, slack=slack, source_end=lengths.end,
+            taps=by_row.taps, firsts=by_row.firsts, down=by_row.weights, ranks=ranks, needed=needed,
+            starts=starts, across=weights, blocks=blocks, steps=steps, steps_per_load=steps_per_load,
+            windows=count, spare=own.take(4 * (growth * columns.n * channels * size + slack)),
+            rows=own.take(8 * ring), row_weights=own.take(4 * ring),
+            ring=own.take(4 * ring * line), ring_step=line, ring_mask=ring - 1,
         )  # fmt: skip
-        self._launch("resize", frame, effort + rows.m * line * (by_row.taps + 2) // lanes, own, record)
+        self._launch("resize", pictures, effort + rows.m * line * (by_row.taps + 2) // lanes, own, job)
 
-    def _launch(self, name: str, fields: Any, effort: int, own: work.Private, *records: Any) -> None:
-        """``effort`` is that of one picture."""
-        workers, (height, width) = views.workers(self.threads, self.pictures * effort), fields[-2:]
-        bands = 1 if workers == 1 else max(min(-(-4 * workers // self.pictures), height // 8), 1)
-        frame = Frame._make([*fields, self.rounds, bands, own.take(width * self.traits.channels * self.size)])
-        options: dict[str, Any] = {"workers": workers, "private": own.size, "traits": self.traits}
-        name, tasks = f"{__package__}.pictures:{name}", self.pictures * bands
-        self.program.add(work.prepare(name, views.FLOAT32, tasks, (frame, *records), **options))
+    def _launch(
+        self, name: str, pictures: records.Pictures, effort: int, own: work.Private, *job: object
+    ) -> None:
+        """Cut the pictures into bands, and add the launch. ``effort`` is that of one picture."""
+        workers, traits = views.workers(self.threads, self.pictures * effort), self.traits
+        bands = 1 if workers == 1 else max(min(ceil_div(4 * workers, self.pictures), pictures.height // 8), 1)
+        row = own.take(pictures.width * traits.channels * self.itemsize)
+        name, given = f"{__package__}.pictures:{name}", (pictures._replace(bands=bands, row=row), *job)
+        real, tasks = views.FLOAT32, self.pictures * bands
+        self.program.add(
+            work.prepare(name, real, tasks, given, workers=workers, private=own.size, traits=traits)
+        )
 
     def _keep(self, size: int) -> int:
-        return self.program.table(memory.empty((-(-size // 8),), np.int64))
+        return self.program.table(memory.empty((ceil_div(size, 8),), np.int64))
 
-    def _halves(self, axis: Axis) -> bool:
+    def _halves(self, axis: ResizedAxis) -> bool:
         options = self.options
         is_mean = options.mode == "area" or (options.mode == "linear" and not options.antialias)
         return is_mean and axis.n == 2 * axis.m and (axis.origin, axis.step) == (HALF, 2)
 
-    def _line(self, axis: Axis, take: Any) -> tuple[Line, Band]:
-        """The band is filled here for the filters whose width is only a loose bound on their taps."""
+    def _weights(self, axis: ResizedAxis, take: Callable[[int], int]) -> tuple[AxisFilter, DenseAxis]:
+        """Make room for an axis's weights. Fill them in now if the filter's width is only a loose bound."""
         numbers = self.program.keep(np.zeros(3))
-        line, floor, part = long_axes.line_of(axis, self.options, numbers)
+        line, floor, part = long_axes.filter_of(axis, self.options, numbers)
         if line.filter not in (Filter.TOUCHED, Filter.LINEAR, Filter.CUBIC, Filter.LANCZOS):
             line = line._replace(width=0)
         tables = () if line.width or axis.step is _ONE else axis_taps(tuple(self.shape), self.options)
@@ -230,17 +256,16 @@ class Planner:
             if axis.step is _ONE or not line.width:  # the identity
                 line = line._replace(filter=Filter.TOUCHED, width=1)
             taps = min(line.width, axis.n)
-            return line, Band(
-                floor, part, self.options.antialias, taps, take(8 * axis.m), take(4 * axis.m * taps)
-            )
+            room = take(8 * axis.m), take(4 * axis.m * taps)
+            return line, DenseAxis(floor, part, self.options.antialias, taps, *room)
         firsts = np.minimum.accumulate(known.index[known.starts[:-1]][::-1])[::-1]
         taps = int((known.index[known.starts[1:] - 1] - firsts).max()) + 1
         firsts, weights = np.minimum(firsts, axis.n - taps), np.zeros((axis.m, taps), np.float32)
         outputs = np.repeat(np.arange(axis.m), np.diff(known.starts))
         weights[outputs, known.index - firsts[outputs]] = known.weight
-        return line, Band(0, 0, False, taps, self.program.table(firsts), self.program.table(weights))
+        return line, DenseAxis(0, 0, False, taps, self.program.table(firsts), self.program.table(weights))
 
 
-def reach(source: Place, pictures: int, height: int) -> int:
-    """From the address to the row that is last in memory."""
+def reach(source: PictureView, pictures: int, height: int) -> int:
+    """Return the offset of the row that is last in memory."""
     return max((pictures - 1) * source.picture, 0) + max((height - 1) * source.row, 0)

@@ -6,7 +6,6 @@ each output pixel has a *slot* of four lanes, which a step fills with as many ta
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from subpixel.cpu.kernels.bridge import inlined, kernel, primitive
 from subpixel.cpu.kernels.copy import address_of
@@ -19,6 +18,7 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
+    as_value,
     build,
     cases,
     constant,
@@ -34,23 +34,20 @@ from subpixel.cpu.kernels.vector import (
     up_to,
     when,
 )
+from subpixel.ops.resize.cpu.records import PictureBlending, Pictures
 from subpixel.ops.resize.cpu.sums import Sum, result_of
 
 # For each of the parts of a sum.
 _COMBINED_BY: list[Callable[[Value, Value], Value]] = [operator.add, operator.or_, operator.and_]
 
 
-def _rows_at_once() -> int:
-    return build.isa.block_vectors
-
-
 @inlined
 def rows_at_once() -> Value:
-    return constant(_rows_at_once())
+    return constant(build.isa.block_vectors)
 
 
 def _steps(lines: Sequence[Value], starts: Sequence[Value], count: int) -> list[list[Value]]:
-    """[step][row], from one load for each slot."""
+    """Return the values of ``count`` steps as [step][row], from one load for each slot."""
     stored, channels, _ = build.traits
     kind, advance = HELD_AS[stored], 4 // channels * channels
     size = 16 if kind == I8 else 4
@@ -70,7 +67,7 @@ def _as_ints(value: Value) -> Value:
 
 
 def _pixels(sums: list[list[Value]]) -> list[Value]:
-    """The vectors of ``lanes`` pixels, from the parts of the sums in four vectors of their slots."""
+    """Combine the parts of the sums in four vectors of slots into the vectors of ``lanes`` pixels."""
     kinds = zip(zip(*sums, strict=True), _COMBINED_BY, strict=False)
     return [result_of(*parts) for parts in zip(*(_combined(*kind) for kind in kinds), strict=True)]
 
@@ -90,72 +87,69 @@ def _combined(sums: Sequence[Value], combine: Callable[[Value, Value], Value]) -
 
 
 @primitive
-def _across(p: Any, ring: Pointer, rounding: Value) -> None:
-    """Resample the rows at ``p.lines``."""
+def _across(job: PictureBlending, ring: Pointer, rounding: Value) -> None:
+    """Resample the columns of the rows at ``job.rows`` into the ring."""
     (stored, channels, _), lanes = build.traits, build.lanes
-    slots, taps, rows = lanes // 4, 4 // channels, _rows_at_once()
-    lines, spreading = (
-        [p.lines[row] for row in range(rows)],
-        [i // 4 * taps + i % 4 * taps // 4 for i in range(lanes)],
-    )
-    for unit in cases(*[(n, p.unit.equals(n)) for n in ((2, 3, 4) if stored == "uint8" else ())], (1, None)):
-        for block in loop(0, p.blocks):
+    slots, taps, rows = lanes // 4, 4 // channels, build.isa.block_vectors
+    lines, units = [job.rows[row] for row in range(rows)], (2, 3, 4) if stored == "uint8" else ()
+    spreading = [i // 4 * taps + i % 4 * taps // 4 for i in range(lanes)]
+    for unit in cases(*[(n, as_value(job.steps_per_load).equals(n)) for n in units], (1, None)):
+        for block in loop(0, job.blocks):
             found = []
             for vector in (4 * block + index for index in range(4)):
-                starts = [p.starts[vector * slots + slot] for slot in range(slots)]
+                starts = [job.starts[vector * slots + slot] for slot in range(slots)]
                 sums = [Sum(lanes) for _ in lines]
-                for first in loop(0, p.steps, unit):
+                for first in loop(0, job.steps, unit):
                     loaded = _steps(lines, [start + first * (taps * channels) for start in starts], unit)
                     for step, values in enumerate(loaded):
-                        weight = (p.across + (vector * p.steps + first + step) * (slots * taps)).load(
-                            slots * taps
-                        )
+                        weights = job.across + (vector * job.steps + first + step) * (slots * taps)
+                        weight = weights.load(slots * taps)
                         weight = shuffle(weight, weight, spreading)
                         for total, value in zip(sums, values, strict=True):
                             _add(total, value, weight)
                 found.append([[total.result()] if taps == 1 else total.parts for total in sums])
             pixels = [_pixels([sums[row] for sums in found]) for row in range(rows)]
-            _keep(p, ring + block * channels * lanes, pixels, rounding)
+            _store_in_ring(job, ring + block * channels * lanes, pixels, rounding)
 
 
 @primitive
-def _across_windows(p: Any, ring: Pointer, rounding: Value) -> None:
-    """The same for one channel, when a vector's taps lie close together."""
+def _across_windows(job: PictureBlending, ring: Pointer, rounding: Value) -> None:
+    """Do as ``_across`` does for one channel, by permutations, when a vector's taps lie close together."""
     (stored, channels, _), lanes = build.traits, build.lanes
     if channels > 1 or lanes < 8:
         return
-    lines = [Pointer.at(p.lines[row], HELD_AS[stored]) for row in range(_rows_at_once())]
-    for count in up_to(p.windows, 3):
-        for block in loop(0, p.blocks):
-            start, sums = p.starts[block * lanes], [Sum(lanes) for _ in lines]
-            firsts = (p.starts + block * lanes).load(lanes).to(I32) - start.to(I32)
-            rows = [
-                [decoded((x + start + k * lanes).load(lanes), stored) for k in range(count)] for x in lines
-            ]
-            for tap in loop(0, p.steps):
-                picks, weight = firsts + tap.to(I32), (p.across + (block * p.steps + tap) * lanes).load(lanes)
+    lines = [Pointer.at(job.rows[row], HELD_AS[stored]) for row in range(build.isa.block_vectors)]
+    for count in up_to(as_value(job.windows), 3):
+        for block in loop(0, job.blocks):
+            start, sums = job.starts[block * lanes], [Sum(lanes) for _ in lines]
+            firsts = (job.starts + block * lanes).load(lanes).to(I32) - start.to(I32)
+            offsets = range(0, count * lanes, lanes)
+            rows = [[decoded((line + start + at).load(lanes), stored) for at in offsets] for line in lines]
+            for tap in loop(0, job.steps):
+                picks = firsts + tap.to(I32)
+                weight = (job.across + (block * job.steps + tap) * lanes).load(lanes)
                 for total, vectors in zip(sums, rows, strict=True):
                     value, *others = (permuted(vector, picks & (lanes - 1)) for vector in vectors)
                     for k, other in enumerate(others, 1):
                         value = select(picks >= k * lanes, other, value)
                     _add(total, value, weight)
-            _keep(p, ring + block * lanes, [[total.result()] for total in sums], rounding)
+            _store_in_ring(job, ring + block * lanes, [[total.result()] for total in sums], rounding)
 
 
 def _add(total: Sum, value: Value, weight: Value) -> None:
-    """A float without weight may be infinite."""
+    """Add a tap, but skip one of weight 0 if its value may be infinite or would count against flatness."""
     skips = "float" in build.traits.stored or build.traits.keeps_flat
     total.add(value, weight, weight.equals(0) if skips else None)
 
 
-def _keep(p: Any, ring: Pointer, rows: list[list[Value]], rounding: Value) -> None:
+def _store_in_ring(job: PictureBlending, ring: Pointer, rows: list[list[Value]], rounding: Value) -> None:
     stored = build.traits.stored
     for rounds in cases(*[(True, rounding > 0)] * stored.startswith("uint"), (False, None)):
         for row, vectors in enumerate(rows):
             for index, value in enumerate(vectors):
                 if rounds:
                     value = minimum(maximum(floor(value + 0.5), 0), 2 ** HELD_AS[stored].width - 1)
-                (ring + row * p.line + index * build.lanes).store(value)
+                (ring + row * job.ring_step + index * build.lanes).store(value)
 
 
 def _stored(sums: list[Value]) -> Value:
@@ -166,18 +160,22 @@ def _stored(sums: list[Value]) -> Value:
 
 
 @primitive
-def _down(p: Any, target: Value, width: Value, taps: Value) -> None:
-    """Write the sum of the rows at ``p.lines``, with the weights at ``p.shares``."""
+def _down(job: PictureBlending, target: Value, width: Value, taps: Value) -> None:
+    """Write the sum of the rows at ``job.rows``, with the weights at ``job.row_weights``."""
     lanes, length = build.lanes, width * build.traits.channels
     out = Pointer.at(target, HELD_AS[build.traits.stored])
+
+    def term(tap: Value | int) -> tuple[Pointer, Value]:
+        return Pointer.at(job.rows[tap], F32), job.row_weights[tap]
+
     is_long = length >= 4 * lanes
     ways = [((known, 4), is_long & taps.equals(known)) for known in (2, 4)]
     for known, vectors in cases(*ways, ((0, 4), is_long), ((0, 1), None)):
-        terms = [(Pointer.at(p.lines[tap], F32), p.shares[tap]) for tap in range(known)]
+        terms = [term(tap) for tap in range(known)]
         for start in loop(0, length, vectors * lanes):
             at = minimum(start, length - vectors * lanes)
             sums = [Sum(lanes) for _ in range(vectors)]
-            for line, weight in terms or ((Pointer.at(p.lines[t], F32), p.shares[t]) for t in loop(0, taps)):
+            for line, weight in terms or map(term, loop(0, taps)):
                 for index, total in enumerate(sums):
                     total.add((line + at + index * lanes).load(lanes), weight)
             if build.isa.vector_bytes < 64:  # a store of a whole cache line does not wait for it
@@ -186,83 +184,96 @@ def _down(p: Any, target: Value, width: Value, taps: Value) -> None:
 
 
 @inlined
-def _readable(p: Any, line: Value, row: Value) -> Value:
+def _readable(job: PictureBlending, line: Value, row: Value) -> Value:
     """Loads run past a row's end, so the array's last bytes are read from a copy."""
     address = Cell(line)
-    with when(line + p.source_bytes + p.slack > p.source_end):
-        copy = p.spare + row * (p.source_bytes + p.slack)
-        copy.copy_from(Pointer.at(line, I8), p.source_bytes)
+    with when(line + job.source_bytes + job.slack > job.source_end):
+        copy = job.spare + row * (job.source_bytes + job.slack)
+        copy.copy_from(Pointer.at(line, I8), job.source_bytes)
         address.value = copy.address()
     return address.value
 
 
 @primitive
-def _split(f: Any, target: Value) -> None:
+def _split_into_planes(pictures: Pictures, target: Value) -> None:
     stored, channels, _ = build.traits
-    for start in loop(0, f.width if channels > 1 else 0, 16):
-        at = minimum(start, f.width - 16)
-        pixels = (f.row.of(HELD_AS[stored]) + at * channels).load(16 * channels)
+    for start in loop(0, pictures.width if channels > 1 else 0, 16):
+        at = minimum(start, pictures.width - 16)
+        pixels = (pictures.row.of(HELD_AS[stored]) + at * channels).load(16 * channels)
         for channel in range(channels):
-            plane = Pointer.at(target + channel * f.target_channel, HELD_AS[stored])
+            plane = Pointer.at(target + channel * pictures.target_channel, HELD_AS[stored])
             (plane + at).store(shuffle(pixels, pixels, range(channel, 16 * channels, channels)))
 
 
 @kernel
-def _band(f: Any, task: int) -> tuple[int, int, int, int]:
-    """The addresses of a task's source and target, and its first and last row."""
-    picture, band = task // f.bands, task % f.bands
-    source, target = f.source + picture * f.source_picture, f.target + picture * f.target_picture
-    return source, target, band * f.height // f.bands, (band + 1) * f.height // f.bands
+def _band(pictures: Pictures, task: int) -> tuple[int, int, int, int]:
+    """Return the addresses of a task's source and target, its first row and the end of its rows."""
+    picture, band = task // pictures.bands, task % pictures.bands
+    source = pictures.source + picture * pictures.source_picture
+    target = pictures.target + picture * pictures.target_picture
+    return (
+        source,
+        target,
+        band * pictures.height // pictures.bands,
+        (band + 1) * pictures.height // pictures.bands,
+    )
 
 
 @kernel
-def resize(f: Any, p: Any, task: int) -> None:
-    source, target, top, bottom = _band(f, task)
-    origin, last = p.ranks[p.firsts[top]], p.ranks[p.firsts[bottom - 1] + p.taps] - 1
+def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
+    """Compute one band of one picture's rows:
+
+    for each row of the source that is needed:
+        ring[row, x] = sum(weight * source[row, column] for each tap of x)
+    target[y, x] = sum(weight * ring[row, x] for each tap of y)
+    """
+    source, target, top, bottom = _band(pictures, task)
+    origin, last = job.ranks[job.firsts[top]], job.ranks[job.firsts[bottom - 1] + job.taps] - 1
     ready = origin
     for y in range(top, bottom):
-        first, taps = p.firsts[y], 0
-        while ready < p.ranks[first + p.taps]:
+        first, taps = job.firsts[y], 0
+        while ready < job.ranks[first + job.taps]:
             for row in range(rows_at_once()):
-                p.lines[row] = _readable(p, source + p.needed[min(ready + row, last)] * f.source_row, row)
-            ring = p.ring + ((ready - origin) & p.mask) * p.line
-            _across_windows(p, ring, f.rounds) if p.windows else _across(p, ring, f.rounds)
+                address = source + job.needed[min(ready + row, last)] * pictures.source_row
+                job.rows[row] = _readable(job, address, row)
+            ring = job.ring + ((ready - origin) & job.ring_mask) * job.ring_step
+            _across_windows(job, ring, pictures.rounds) if job.windows else _across(
+                job, ring, pictures.rounds
+            )
             ready += rows_at_once()
-        for tap in range(p.taps):
-            p.lines[taps] = address_of(p.ring + ((p.ranks[first + tap] - origin) & p.mask) * p.line)
-            p.shares[taps] = p.down[y * p.taps + tap]
-            taps += p.shares[taps] != 0
-        _down(p, address_of(f.row) if f.target_channel else target + y * f.target_row, f.width, taps)
-        if f.target_channel:
-            _split(f, target + y * f.target_row)
+        for tap in range(job.taps):
+            place = (job.ranks[first + tap] - origin) & job.ring_mask
+            job.rows[taps] = address_of(job.ring + place * job.ring_step)
+            job.row_weights[taps] = job.down[y * job.taps + tap]
+            taps += job.row_weights[taps] != 0
+        out = address_of(pictures.row) if pictures.target_channel else target + y * pictures.target_row
+        _down(job, out, pictures.width, taps)
+        if pictures.target_channel:
+            _split_into_planes(pictures, target + y * pictures.target_row)
 
 
 @primitive
-def _halve_row(h: Any, target: Value, source: Value) -> None:
+def _halve_row(pictures: Pictures, target: Value, source: Value) -> None:
     channels, pixels = build.traits.channels, 2 * build.lanes // (1 + (build.traits.channels > 2))
     size = pixels * channels
-    for rounds in cases((True, h.rounds > 0), (False, None)):
-        for start in loop(0, h.width, pixels):
-            at, sums = minimum(start, h.width - pixels) * channels, []
-            for line in (source, source + h.source_row):
+    sides = [[i + (i // channels + side) * channels for i in range(size)] for side in (0, 1)]
+    for rounds in cases((True, as_value(pictures.rounds) > 0), (False, None)):
+        for start in loop(0, pictures.width, pixels):
+            at, sums = minimum(start, pictures.width - pixels) * channels, []
+            for line in (source, source + pictures.source_row):
                 both = (Pointer.at(line, I8) + 2 * at).load(2 * size)
-                left, right = (
-                    shuffle(both, both, [i + (i // channels + side) * channels for i in range(size)]).to(
-                        I16, False
-                    )
-                    for side in (0, 1)
-                )
+                left, right = (shuffle(both, both, picks).to(I16, False) for picks in sides)
                 sums.append((left + right + 1) >> 1 if rounds else left + right)
             total = (sums[0] + sums[1] + 1) >> 1 if rounds else (sums[0] + sums[1] + 2) >> 2
             (Pointer.at(target, I8) + at).store(total.to(I8))
 
 
 @kernel
-def halve(f: Any, task: int) -> None:
-    """The means of two by two bytes, which integers hold exactly."""
-    source, target, top, bottom = _band(f, task)
+def halve(pictures: Pictures, task: int) -> None:
+    """Compute ``target[y, x] = mean(source[2y : 2y + 2, 2x : 2x + 2])`` for bytes, in exact integers."""
+    source, target, top, bottom = _band(pictures, task)
     for y in range(top, bottom):
-        row = address_of(f.row) if f.target_channel else target + y * f.target_row
-        _halve_row(f, row, source + 2 * y * f.source_row)
-        if f.target_channel:
-            _split(f, target + y * f.target_row)
+        row = address_of(pictures.row) if pictures.target_channel else target + y * pictures.target_row
+        _halve_row(pictures, row, source + 2 * y * pictures.source_row)
+        if pictures.target_channel:
+            _split_into_planes(pictures, target + y * pictures.target_row)

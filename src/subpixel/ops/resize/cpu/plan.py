@@ -6,16 +6,26 @@ from typing import NamedTuple
 import numpy as np
 
 from subpixel.core.cache import cached
+from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory
-from subpixel.ops.resize.cpu.records import Axis, Order, Shuffles
+from subpixel.ops.resize.cpu.records import Order, Picking, Shuffles, SparseAxis
 from subpixel.ops.resize.tables import LONG_SUM, AxisTaps
 
 _TILE = 1 << 13  # values in the buffer between the two axes
 _LINE = 1 << 11  # values in a row of a tile
 _SOURCE = 1 << 19  # values that a tile reads, unless a single output needs more
 _INNER = 1 << 10  # with more values a pixel, an axis is resampled as rows
-_TURN = 32
+_TRANSPOSED = 32  # rows that are transposed at once
 _FUSED = 1.4  # how many more taps are worth doing to save the buffer between the axes
+
+
+class _Bands(NamedTuple):
+    """Holds the columns of a table of ``records.Band``."""
+
+    first_output: np.ndarray
+    end_output: np.ndarray
+    first_input: np.ndarray
+    end_input: np.ndarray
 
 
 class Pass(NamedTuple):
@@ -29,7 +39,7 @@ class Pass(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        """Rows and columns before, then after."""
+        """These are the rows and the columns of the source, and then those of the target."""
         (n, m), (p, q) = ((a, a) if isinstance(a, int) else (a.n, a.m) for a in (self.rows, self.columns))
         return n, p, m, q
 
@@ -38,7 +48,7 @@ class Pass(NamedTuple):
 def passes(
     shape: tuple[int, ...], order: tuple[int, ...], tables: tuple[AxisTaps, ...], pairs: bool
 ) -> tuple[tuple[Pass, tuple[int, int, int], tuple[int, int, int]], ...]:
-    """Each pass with the shapes of its source and target. ``shape`` lists the axes of ``order``.
+    """List each pass with the shapes of its source and target. ``shape`` lists the axes of ``order``.
 
     Without ``pairs``, the tables are taken one at a time, as they come.
     """
@@ -52,7 +62,7 @@ def passes(
         inner = math.prod(lengths[last + 1 :])
         first = last - (pairs and last - 1 in left and inner <= _INNER)
         outer, taken = math.prod(lengths[:first]), [left.pop(axis) for axis in range(first, last + 1)]
-        if len(taken) == 2 and outer >= _TURN and inner < 8 and _is_small(taken):
+        if len(taken) == 2 and outer >= _TRANSPOSED and inner < 8 and _is_small(taken):
             step = Pass(1, outer, _kronecker(*taken), inner)
         elif len(taken) == 2:
             step = Pass(outer, taken[0], taken[1], inner, left.get(first - 1))
@@ -68,77 +78,58 @@ def passes(
 def slabs(table: AxisTaps, count: int) -> list[tuple[slice, slice, AxisTaps]]:
     """Cut an axis into about ``count`` parts: the outputs of each, its inputs, and its own table."""
     found = []
-    for first, last, low, high in _bands(table, -(-table.m // count)).tolist():
+    for first, last, low, high in np.stack(_bands(table, ceil_div(table.m, count)), 1).tolist():
         starts, high = table.starts[first : last + 1], max(high, low + 1)
         taps = slice(starts[0], starts[-1])
         rows = starts - starts[0], table.index[taps] - low, table.weight[taps]
-        found.append(
-            (slice(first, last), slice(low, high), AxisTaps(table.axis, high - low, last - first, *rows))
-        )
+        own = AxisTaps(table.axis, high - low, last - first, *rows)
+        found.append((slice(first, last), slice(low, high), own))
     return found
 
 
 def _is_small(pair: list[AxisTaps]) -> bool:
     """Whether a plane's rows are too short for vectors, so that they should run across planes."""
     rows, columns = pair
-    return (
-        min(columns.n, columns.m) < 16
-        and len(rows.index) * len(columns.index) + rows.n * columns.n <= 1 << 14
-    )
+    entries = len(rows.index) * len(columns.index) + rows.n * columns.n
+    return min(columns.n, columns.m) < 16 and entries <= 1 << 14
 
 
 def _kronecker(rows: AxisTaps, columns: AxisTaps) -> AxisTaps:
-    """Both axes as one."""
+    """Return the table of both axes, flattened into one."""
     row_of, column_of = (np.repeat(np.arange(taps.m), np.diff(taps.starts)) for taps in (rows, columns))
     outputs = np.add.outer(row_of * columns.m, column_of).ravel()
     order, size = np.argsort(outputs, kind="stable"), rows.m * columns.m
     starts = np.searchsorted(outputs[order], np.arange(size + 1)).astype(np.int64)
     index = np.add.outer(rows.index * columns.n, columns.index).ravel()[order]
-    return AxisTaps(
-        rows.axis,
-        rows.n * columns.n,
-        size,
-        starts,
-        index,
-        np.outer(rows.weight, columns.weight).ravel()[order],
-    )
+    weight = np.outer(rows.weight, columns.weight).ravel()[order]
+    return AxisTaps(rows.axis, rows.n * columns.n, size, starts, index, weight)
 
 
-class Picks(NamedTuple):
-    fields: tuple[int, ...]  # of records.Picking, from `rows` on
-    shuffles: Shuffles
-    tasks: int
-    tables: list[np.ndarray]  # the picks of the rows and of the columns; and what else records point to
-
-
-def picks(step: Pass, itemsize: int) -> Picks:
+def picking(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Picking:
+    """Plan a pass of nearest resizing, but for its arrays. ``kept`` gets the tables that it points to."""
     (_, source_columns, rows, columns), item, outer = step.sizes, step.inner * itemsize, step.outer
-    tables, shuffles = [_picked(step.rows), _picked(step.columns)], Shuffles()
+    row_picks, column_picks, shuffles = _picked(step.rows), _picked(step.columns), Shuffles()
+    kept += row_picks, column_picks
     if isinstance(step.rows, int):
         outer, rows = rows, 1
     doubles = item in (1, 2, 4, 8) and columns * item >= 64 and columns == 2 * source_columns
-    doubles = doubles and np.array_equal(tables[1], np.arange(columns) // 2)
+    doubles = doubles and np.array_equal(column_picks, np.arange(columns) // 2)
     if isinstance(step.columns, int):
         item, source_columns, columns = item * columns, 1, 1
     elif item in (1, 2, 4) and not doubles:
-        whole = np.array([[0, columns, 0, source_columns]])
-        shuffles = _shuffles(step.columns, whole, np.dtype(np.float32), tables)
-    band = 4 * max(min((32 << 10) // (columns * item), outer * rows // 32), 1)
-    fields = (
-        *map(memory.address, tables[:2]),
-        rows,
-        columns,
-        item,
-        int(np.argmax(np.append(tables[1][: columns - 1] == source_columns - 1, True))),
-        doubles,
-        outer * rows,
-        band,
-    )
-    return Picks(fields, shuffles, -(-outer * rows // band), tables)
+        whole = _Bands(*np.array([[0], [columns], [0], [source_columns]]))
+        shuffles = _shuffles(step.columns, whole, np.dtype(np.float32), kept)
+    return Picking(
+        source=0, source_plane=0, source_row=0, target=0, shuffles=shuffles, doubles=doubles,
+        rows=memory.address(row_picks), columns=memory.address(column_picks),
+        target_rows=rows, target_columns=columns, pixel_bytes=item, total_rows=outer * rows,
+        inner_columns=int(np.argmax(np.append(column_picks[: columns - 1] == source_columns - 1, True))),
+        task_rows=4 * max(min((32 << 10) // (columns * item), outer * rows // 32), 1),
+    )  # fmt: skip
 
 
 def _picked(axis: AxisTaps | int) -> np.ndarray:
-    """The input that each output copies; any, for an output that is outside."""
+    """Return the input that each output copies. An output beyond a crop copies the first."""
     if isinstance(axis, int):
         return np.zeros(1, np.int64)
     index = np.zeros(axis.m, np.int64)
@@ -147,55 +138,54 @@ def _picked(axis: AxisTaps | int) -> np.ndarray:
 
 
 class Tiling(NamedTuple):
-    rows: Axis
-    columns: Axis
+    rows: SparseAxis
+    columns: SparseAxis
     shuffles: Shuffles
     order: Order
-    turn: int
+    transposed_rows: int
     is_long: bool  # whether a sum has many terms
-    sizes: tuple[int, ...]  # of its five buffers
+    sizes: tuple[int, ...]  # of the five buffers of a Blending
     tables: list[np.ndarray]  # what the records point to
 
 
 def tiling(step: Pass, real: np.dtype, workers: int) -> Tiling:
+    """Cut a pass into tiles of ``down`` by ``across`` outputs, and choose which axis goes first."""
     height, width, new_height, new_width = step.sizes
-    turn = 0 if isinstance(step.columns, int) or step.inner >= 16 or step.inner == 8 else _TURN
+    transposed = 0 if isinstance(step.columns, int) or step.inner >= 16 or step.inner == 8 else _TRANSPOSED
     rows_first = new_height < height
-    fused = turn == 0 and _is_worth_fusing(step, rows_first)
+    fused = transposed == 0 and _is_worth_fusing(step, rows_first)
     # Across, count the longer of input and output; down, the rows that the buffer between axes holds.
-    values = _LINE * (1 if turn else 8)
-    fewest = max(min(16, _SOURCE // _TURN // step.inner * new_width // width), 1)
+    values = _LINE * (1 if transposed else 8)
+    fewest = max(min(16, _SOURCE // _TRANSPOSED // step.inner * new_width // width), 1)
     across = min(max(values // step.inner * new_width // max(width, new_width), fewest), new_width)
-    across = -(-new_width // -(-new_width // across))
+    across = ceil_div(new_width, ceil_div(new_width, across))
     line = step.inner * (across * width // new_width + 1 if rows_first else across)
-    held = max(_TILE // line // _TURN * _TURN, _TURN if turn else 8)
+    held = max(_TILE // line // _TRANSPOSED * _TRANSPOSED, _TRANSPOSED if transposed else 8)
     down = held if rows_first or isinstance(step.rows, int) else max((held - 4) * new_height // height, 1)
     if height <= held:
         down = new_height
-    down = min(
-        down, max(_SOURCE // (step.inner * (across * width // new_width + 1)) * new_height // height, 1)
-    )
+    source_line = step.inner * (across * width // new_width + 1)
+    down = min(down, max(_SOURCE // source_line * new_height // height, 1))
     if workers > 1:
-        others = step.outer * -(-new_width // across)
-        down = min(down, -(-new_height // -(-4 * workers // others)))
+        others = step.outer * ceil_div(new_width, across)
+        down = min(down, ceil_div(new_height, ceil_div(4 * workers, others)))
 
     tables: list[np.ndarray] = []
     row_bands, column_bands, shuffles = _bands(step.rows, down), _bands(step.columns, across), Shuffles()
     if step.inner == 1 and not isinstance(step.columns, int):
         shuffles = _shuffles(step.columns, column_bands, real, tables)
     rows, columns = _axis(step.rows, row_bands, real, tables), _axis(step.columns, column_bands, real, tables)
-    tall, wide = (int((bands[:, 3] - bands[:, 2]).max()) for bands in (row_bands, column_bands))
+    tall, wide = (int((each.end_input - each.first_input).max()) for each in (row_bands, column_bands))
     wide, across = wide * step.inner, across * step.inner
-    middle = (down * wide if rows_first else tall * across) * (
-        rows.resampled and columns.resampled and not fused
-    )
-    turn *= shuffles.chunks == 0
-    turned = min(turn, down if rows_first else tall)
-    sizes = tall * wide, down * across, middle, turned * wide, turned * across
+    has_middle = rows.resampled and columns.resampled and not fused
+    middle = (down * wide if rows_first else tall * across) * has_middle
+    transposed *= shuffles.chunks == 0
+    lines = min(transposed, down if rows_first else tall)
+    sizes = tall * wide, down * across, middle, lines * wide, lines * across
     terms = [1 if isinstance(taps, int) else taps.width for taps in (step.rows, step.columns)]
     is_long = (math.prod(terms) if fused else max(terms)) > LONG_SUM
     order = Order.BOTH_AT_ONCE if fused else Order.ROWS_FIRST if rows_first else Order.COLUMNS_FIRST
-    return Tiling(rows, columns, shuffles, order, turn, is_long, sizes, tables)
+    return Tiling(rows, columns, shuffles, order, transposed, is_long, sizes, tables)
 
 
 def _is_worth_fusing(step: Pass, rows_first: bool) -> bool:
@@ -207,59 +197,46 @@ def _is_worth_fusing(step: Pass, rows_first: bool) -> bool:
     return down * across <= _FUSED * apart
 
 
-def _bands(taps: AxisTaps | int, size: int) -> np.ndarray:
-    """Rows of (first output, last output, first input, last input)."""
+def _bands(taps: AxisTaps | int, size: int) -> _Bands:
+    """Cut an axis into bands of ``size`` outputs, and find the inputs that each reads."""
     length = taps if isinstance(taps, int) else taps.m
     first = np.arange(0, length, size, dtype=np.int64)
-    bands = np.stack([first, np.minimum(first + size, length)] * 2, 1)
+    end = np.minimum(first + size, length)
+    if isinstance(taps, int):
+        return _Bands(first, end, first, end)
+    low, high = np.zeros_like(first), np.zeros_like(first)
+    if (used := taps.starts[end] > taps.starts[first]).any():
+        low[used] = np.minimum.reduceat(taps.index, taps.starts[first[used]])
+        high[used] = np.maximum.reduceat(taps.index, taps.starts[first[used]]) + 1
+    return _Bands(first, end, low, high)
+
+
+def _axis(taps: AxisTaps | int, bands: _Bands, real: np.dtype, kept: list[np.ndarray]) -> SparseAxis:
+    matrix = [table := np.stack(bands, 1)] * 3
     if not isinstance(taps, int):
-        used = taps.starts[bands[:, 1]] > taps.starts[first]
-        bands[:, 2:] = 0
-        if used.any():
-            bands[used, 2] = np.minimum.reduceat(taps.index, taps.starts[first[used]])
-            bands[used, 3] = np.maximum.reduceat(taps.index, taps.starts[first[used]]) + 1
-    return bands
+        matrix = [*map(np.ascontiguousarray, (taps.starts, taps.index)), taps.weight.astype(real)]
+    kept += [*matrix, table]
+    starts, inputs, weights = map(memory.address, matrix)
+    return SparseAxis(starts, inputs, weights, memory.address(table), len(table), not isinstance(taps, int))
 
 
-def _axis(taps: AxisTaps | int, bands: np.ndarray, real: np.dtype, kept: list[np.ndarray]) -> Axis:
-    matrix = [bands] * 3
-    if not isinstance(taps, int):
-        matrix = [
-            np.ascontiguousarray(taps.starts),
-            np.ascontiguousarray(taps.index),
-            taps.weight.astype(real),
-        ]
-    kept += [*matrix, bands]
-    starts, index, weight, table = map(memory.address, (*matrix, bands))
-    return Axis(starts, index, weight, table, len(bands), not isinstance(taps, int))
-
-
-def _shuffles(taps: AxisTaps, bands: np.ndarray, real: np.dtype, kept: list[np.ndarray]) -> Shuffles:
-    """When enlarging, a vector of outputs often reads within one vector of inputs. Else none are made."""
-    target, counts = isa.current(), np.diff(taps.starts)
-    lanes, most = target.lanes(real.itemsize), int(counts.max())
-    shortest = min((bands[:, 1] - bands[:, 0]).min(), (bands[:, 3] - bands[:, 2]).min())
-    if (
-        lanes < 8
-        or real.itemsize != 4
-        or shortest < lanes
-        or counts.min() == 0
-        or most > 4
-        or taps.m > 1 << 20
-    ):
+def _shuffles(taps: AxisTaps, bands: _Bands, real: np.dtype, kept: list[np.ndarray]) -> Shuffles:
+    """Plan permutations, if each vector of outputs reads within one vector of inputs, as when enlarging."""
+    counts, (first_output, end_output, low, high) = np.diff(taps.starts), (each[:, None] for each in bands)
+    lanes, most = isa.current().lanes(real.itemsize), int(counts.max())
+    is_short = min((end_output - first_output).min(), (high - low).min()) < lanes
+    if lanes < 8 or real.itemsize != 4 or is_short or counts.min() == 0 or most > 4 or taps.m > 1 << 20:
         return Shuffles()
     most += most == 3
-    chunks = -(-int(bands[0, 1]) // lanes)
-    first = np.minimum(
-        bands[:, :1] + lanes * np.arange(chunks), bands[:, 1:2] - lanes
-    )  # the last may overlap
+    chunks = ceil_div(int(bands.end_output[0]), lanes)
+    first = np.minimum(first_output + lanes * np.arange(chunks), end_output - lanes)  # the last may overlap
     outputs, tap = first[..., None, None] + np.arange(lanes), np.arange(most)[:, None]
     entry = taps.starts[outputs] + np.minimum(tap, counts[outputs] - 1)  # [band][chunk][tap][lane]
-    window = np.minimum(taps.index[entry].min((2, 3)), bands[:, 3:] - lanes)
+    window = np.minimum(taps.index[entry].min((2, 3)), high - lanes)
     lane = taps.index[entry] - window[..., None, None]
     if lane.max() >= lanes:
         return Shuffles()
-    places = np.stack([first - bands[:, :1], window - bands[:, 2:3]], -1)
+    places = np.stack([first - first_output, window - low], -1)
     # A short row repeats its last tap. Zero times an infinite pixel would be NaN, so the repeats share its
     # weight, each as much as all before it, which adds up without rounding.
     halvings = np.where(tap < counts[outputs] - 1, 0, most - np.maximum(tap, counts[outputs]))

@@ -1,4 +1,9 @@
-"""What the planners pass to the kernels."""
+"""What the planners of resizing pass to its kernels.
+
+A *tap* is one input pixel of an output, with its weight. A *band* is a stretch of an axis that one task
+takes, and a range from ``first`` to ``end`` excludes ``end``. An exact position is held as a whole number
+and a *part*, which is the numerator of its fraction.
+"""
 
 import enum
 from typing import NamedTuple
@@ -23,19 +28,28 @@ class Order(enum.IntEnum):
     BOTH_AT_ONCE = 2
 
 
-class Axis(NamedTuple):
-    """A sparse matrix by rows, cut into bands of outputs."""
+class Band(NamedTuple):
+    """Is a row of ``SparseAxis.bands``."""
+
+    first_output: int
+    end_output: int
+    first_input: int
+    end_input: int
+
+
+class SparseAxis(NamedTuple):
+    """Output o has the taps from ``starts[o]`` to ``starts[o + 1]``."""
 
     starts: Ints
     inputs: Ints
-    weight: Reals
-    bands: Ints  # [band]: first and last output, first and last input
+    weights: Reals
+    bands: Ints  # rows of Band
     band_count: int
     resampled: int  # 0: the identity, with no matrix
 
 
 class Shuffles(NamedTuple):
-    """Columns resampled a vector at a time, by permuting one vector of the input for each tap."""
+    """Resamples a chunk of columns at once, by permuting one vector of the input for each tap."""
 
     chunks: int = 0  # of a band; 0 if the columns do not allow it
     taps: int = 0
@@ -52,16 +66,16 @@ class Blending(NamedTuple):
     reader: int  # movers for reals
     writer: int
     shuffles: Shuffles
-    inner: int
+    inner: int  # values of a pixel
     order: int  # an Order
     needed: Bytes  # [plane]: whether a later pass reads it; the pattern repeats
     period: int
-    turn: int  # how many rows are transposed at once to resample columns; 0 for none
-    first: OwnReals  # a tile of the source,
-    last: OwnReals  # of the target,
-    middle: OwnReals  # and between the axes
-    turned: OwnReals  # transposed rows before
-    blended: OwnReals  # and after
+    transposed_rows: int  # how many are transposed at once to resample columns; 0 for none
+    source_tile: OwnReals
+    target_tile: OwnReals
+    middle: OwnReals  # the tile between the two axes
+    transposed_source: OwnReals
+    transposed_target: OwnReals
 
 
 class Picking(NamedTuple):
@@ -70,15 +84,15 @@ class Picking(NamedTuple):
     source_row: Address
     target: Bytes
     shuffles: Shuffles
-    rows: Ints
+    rows: Ints  # the source's row for each of the target's
     columns: Ints
     target_rows: int
     target_columns: int
-    item: int  # bytes
-    roomy: Address  # the first columns, after which a pixel follows in both rows
+    pixel_bytes: int
+    inner_columns: Address  # how many columns are followed by a pixel in both rows, and may be overrun
     doubles: int  # whether each pixel is a number that is repeated once, in rows of a cache line or more
-    total: int  # rows of all planes
-    band: int
+    total_rows: int  # of all planes
+    task_rows: int
 
 
 class Filter(enum.IntEnum):
@@ -96,8 +110,14 @@ class Filter(enum.IntEnum):
     MKS2021 = 11
 
 
-class Line(NamedTuple):
-    """Where an axis's outputs lie: each is ``whole + part / denominator`` after the one before."""
+class FilterNumbers(NamedTuple):
+    parameter: float  # the cubic coefficient, or an area's scale
+    shrink: float  # 1 / the filter's stretch
+    radius: float
+
+
+class AxisFilter(NamedTuple):
+    """Gives the weights of m outputs, each ``whole + part / denominator`` pixels after the one before."""
 
     n: Address
     m: int
@@ -105,10 +125,19 @@ class Line(NamedTuple):
     part: int
     denominator: int
     filter: int  # a Filter
-    width: int
+    width: int  # taps of an output
     exclude_outside: int
-    numbers: Doubles  # the cubic coefficient or an area's scale, 1 / the filter's stretch, and its radius
+    numbers: Doubles  # one row of FilterNumbers
     picks: Ints  # for nearest
+
+
+class StreamBand(NamedTuple):
+    first_output: int
+    end_output: int
+    first_input: int
+    end_input: int
+    floor: int  # and part: where the first output lies
+    part: int
 
 
 class Stream(NamedTuple):
@@ -118,23 +147,23 @@ class Stream(NamedTuple):
     group: int  # lines handled at once,
     piece: int  # taps and outputs,
     span: int  # and inputs
-    bands: Ints  # [band]: first and last output, first and last input, the first output's floor and part
+    bands: Ints  # rows of StreamBand
     band_count: int
     divisors: Doubles  # [output], for the gradient of a filter that is wider than a piece
     weights: OwnDoubles
     common: OwnDoubles  # [line]: the value of all pixels so far, or NaN
-    near: OwnDoubles  # [line][input]
-    far: OwnDoubles  # [line][output]
+    input_tile: OwnDoubles  # [line][input]
+    output_tile: OwnDoubles  # [line][output]
 
 
-class Summing(NamedTuple):
+class BlendTraits(NamedTuple):
     """Chooses a compiled variant for blending."""
 
     keeps_flat: bool
     is_long: bool
 
 
-class Traits(NamedTuple):
+class PictureTraits(NamedTuple):
     """Chooses a compiled variant for pictures."""
 
     stored: str
@@ -142,8 +171,8 @@ class Traits(NamedTuple):
     keeps_flat: bool
 
 
-class Band(NamedTuple):
-    """An axis as a matrix in which each output has as many neighbouring taps."""
+class DenseAxis(NamedTuple):
+    """Every output has the same number of adjacent taps, from its entry in ``firsts`` on."""
 
     floor: int  # and part: where the first output lies
     part: int
@@ -153,7 +182,7 @@ class Band(NamedTuple):
     weights: Reals  # [output][tap]
 
 
-class Tables(NamedTuple):
+class PictureTables(NamedTuple):
     ranks: Ints  # [row + 1]: how many rows before it have a weight
     needed: Ints  # [rank]: the row
     starts: Ints  # [vector][slot]: its first value in a row
@@ -163,12 +192,12 @@ class Tables(NamedTuple):
     slots: int  # of a vector
     taps: int  # of a step
     steps: int
-    is_elastic: int  # whether the lines have only their lengths
+    is_elastic: int  # whether the filters hold only lengths, from which the kernel finds their steps
     weights: OwnDoubles
 
 
-class Frame(NamedTuple):
-    """Where the pictures are. Strides are in bytes."""
+class Pictures(NamedTuple):
+    """Says where the pictures are. Strides are in bytes."""
 
     source: Address
     source_picture: Address
@@ -184,24 +213,24 @@ class Frame(NamedTuple):
     row: OwnBytes  # one of the target, before it is split into planes
 
 
-class Blend(NamedTuple):
+class PictureBlending(NamedTuple):
     source_bytes: Address  # of a row of the source,
     slack: int  # and beyond it that may be loaded
     source_end: Address
-    taps: int  # the band of the rows
+    taps: int  # these three are the DenseAxis of the rows
     firsts: Ints
     down: Reals
-    ranks: Ints  # as in Tables
+    ranks: Ints  # these four are as in PictureTables
     needed: Ints
     starts: Ints
     across: Reals
     blocks: int
     steps: int
-    unit: int  # steps that one load serves
+    steps_per_load: int
     windows: int  # if not 0, a slot is a lane, and a block's taps are permuted out of this many vectors
-    line: int  # from row to row of the ring
-    mask: int  # its rows, less one
-    spare: OwnBytes
-    lines: OwnInts  # addresses
-    shares: OwnReals
+    ring_step: int  # from row to row
+    ring_mask: int  # the ring's rows, less one
+    spare: OwnBytes  # copies of rows at the very end of the source
+    rows: OwnInts  # the addresses of the rows that are being read,
+    row_weights: OwnReals  # and their weights
     ring: OwnReals

@@ -1,17 +1,18 @@
 """Resample a long axis in float64, computing the weights on the way. A wide filter is taken in pieces."""
 
 import math
-from typing import Any
 
-from subpixel.cpu.kernels.bridge import kernel
+from subpixel.cpu.kernels.bridge import kernel, row_of
 from subpixel.cpu.kernels.copy import clear
 from subpixel.cpu.kernels.move import move
+from subpixel.cpu.records import Doubles
+from subpixel.ops.resize.cpu.records import AxisFilter, Stream, StreamBand
 from subpixel.ops.resize.cpu.weights import advanced, is_between_two, weigh
 
 
 @kernel
-def _inside(n: int, weights: Any, first: int, count: int) -> tuple[int, int, Any]:
-    """The pixels from and to which these taps have weight, and their weights. The edges take all beyond."""
+def _inside(n: int, weights: Doubles, first: int, count: int) -> tuple[int, int, Doubles]:
+    """Move the weights of taps beyond an edge onto it. Return the pixels that have weight, and theirs."""
     low, high = 0, count - 1
     if first < 0 or first + count > n:
         low = min(max(-first, 0), high)
@@ -29,96 +30,101 @@ def _inside(n: int, weights: Any, first: int, count: int) -> tuple[int, int, Any
 
 
 @kernel
-def _task(s: Any, task: int) -> tuple[Any, int, int, int]:
-    """One band of one group of lines: the band, the outer index, the first line and how many."""
-    groups = (s.lines + s.group - 1) // s.group
-    start = task // s.band_count % groups * s.group
-    band = s.bands + 6 * (task % s.band_count)
-    return band, task // s.band_count // groups, start, min(s.group, s.lines - start)
+def _task(job: Stream, task: int) -> tuple[StreamBand, int, int, int]:
+    """Return a task's band, its outer index, its first line and its number of lines."""
+    groups = (job.lines + job.group - 1) // job.group
+    start = task // job.band_count % groups * job.group
+    band = row_of(StreamBand, job.bands, task % job.band_count)
+    return band, task // job.band_count // groups, start, min(job.group, job.lines - start)
 
 
 @kernel
-def gather(line: Any, s: Any, task: int) -> None:
-    """An output whose pixels are all equal gets their value."""
-    band, outer, start, lines = _task(s, task)
-    low, high, floor, part = 0, 0, band[4], band[5]  # `near` holds the pixels from low to high
-    for output in range(band[0], band[1]):
-        far, begin, divisor, is_first = s.far + (output - band[0]), 0, 0.0, True
-        fraction = part / line.denominator
-        if low <= floor < high - 1 and is_between_two(line, floor, fraction):
-            for at in range(lines):
-                pixels = s.near + (at * s.span + floor - low)
+def gather(axis: AxisFilter, job: Stream, task: int) -> None:
+    """Compute ``outputs[line, o] = sum(weight * inputs[line, i] for each tap) / sum(weights)`` in a band.
+
+    An output whose pixels are all equal gets their value.
+    """
+    band, outer, start, lines = _task(job, task)
+    low, high, floor, part = 0, 0, band.floor, band.part  # the input tile holds the pixels low to high
+    for output in range(band.first_output, band.end_output):
+        out, begin, divisor, is_first = job.output_tile + (output - band.first_output), 0, 0.0, True
+        fraction = part / axis.denominator
+        if low <= floor < high - 1 and is_between_two(axis, floor, fraction):
+            for line in range(lines):
+                pixels = job.input_tile + (line * job.span + floor - low)
                 left, right = pixels[0], pixels[1]
-                far[at * s.piece] = left if left == right else (1 - fraction) * left + fraction * right
-            floor, part = advanced(line, floor, part)
+                out[line * job.piece] = left if left == right else (1 - fraction) * left + fraction * right
+            floor, part = advanced(axis, floor, part)
             continue
-        while begin < line.width:
-            count = min(s.piece, line.width - begin)
-            first, share = weigh(line, s.weights, output, floor, part, begin, count)
-            first, end, weights = _inside(line.n, s.weights, first + begin, count)
+        while begin < axis.width:
+            count = min(job.piece, axis.width - begin)
+            first, share = weigh(axis, job.weights, output, floor, part, begin, count)
+            first, end, weights = _inside(axis.n, job.weights, first + begin, count)
             begin, divisor = begin + count, divisor + share
             if first == end:
                 continue
             if first < low or end > high:
-                low, high = first, max(min(first + s.span, band[3]), end)
-                move(s.inputs, outer, start, lines, low, high - low, s.near, s.span, 1)
-            for at in range(lines):
-                pixels = s.near + (at * s.span + first - low)
-                common = pixels[0] if is_first else s.common[at]
+                low, high = first, max(min(first + job.span, band.end_input), end)
+                move(job.inputs, outer, start, lines, low, high - low, job.input_tile, job.span, 1)
+            for line in range(lines):
+                pixels = job.input_tile + (line * job.span + first - low)
+                common = pixels[0] if is_first else job.common[line]
                 total, is_flat = 0.0, True
                 for tap in range(end - first):
                     if weights[tap] != 0:
                         total += weights[tap] * pixels[tap]
                         is_flat &= pixels[tap] == common
-                far[at * s.piece] = total if is_first else far[at * s.piece] + total
-                s.common[at] = common if is_flat else math.nan
+                out[line * job.piece] = total if is_first else out[line * job.piece] + total
+                job.common[line] = common if is_flat else math.nan
             is_first = False
         factor = 1 / divisor if divisor != 0 else 1.0
-        for at in range(lines):
-            far[at * s.piece] = far[at * s.piece] * factor if math.isnan(s.common[at]) else s.common[at]
-        floor, part = advanced(line, floor, part)
-    move(s.outputs, outer, start, lines, band[0], band[1] - band[0], s.far, s.piece, 1)
+        for line in range(lines):
+            at = line * job.piece
+            out[at] = out[at] * factor if math.isnan(job.common[line]) else job.common[line]
+        floor, part = advanced(axis, floor, part)
+    count = band.end_output - band.first_output
+    move(job.outputs, outer, start, lines, band.first_output, count, job.output_tile, job.piece, 1)
 
 
 @kernel
-def add_weights(line: Any, s: Any, output: int) -> None:
-    """The divisor of an output whose filter is wider than a piece. Each has a band of its own."""
-    band, begin, divisor = s.bands + 6 * output, 0, 0.0
-    while begin < line.width:
-        count = min(s.piece, line.width - begin)
-        divisor += weigh(line, s.weights, output, band[4], band[5], begin, count)[1]
+def add_weights(axis: AxisFilter, job: Stream, output: int) -> None:
+    """Sum the weights of an output whose filter is wider than a piece. Each has a band of its own."""
+    band, begin, divisor = row_of(StreamBand, job.bands, output), 0, 0.0
+    while begin < axis.width:
+        count = min(job.piece, axis.width - begin)
+        divisor += weigh(axis, job.weights, output, band.floor, band.part, begin, count)[1]
         begin += count
-    s.divisors[output] = divisor
+    job.divisors[output] = divisor
 
 
 @kernel
-def scatter(line: Any, s: Any, task: int) -> None:
-    band, outer, start, lines = _task(s, task)
-    low, high, floor, part, is_wide = band[2], band[3], band[4], band[5], line.width > s.piece
-    clear(s.near, s.span * lines)
-    index = s.piece
-    for output in range(band[0], band[1]):
-        if index == s.piece:
-            index = 0
-            move(s.outputs, outer, start, lines, output, min(s.piece, band[1] - output), s.far, s.piece, 1)
-        begin, stop = 0, line.width
+def scatter(axis: AxisFilter, job: Stream, task: int) -> None:
+    """Transpose ``gather`` for a band of inputs: ``inputs[line, i] += weight * outputs[line, o]``."""
+    band, outer, start, lines = _task(job, task)
+    low, high, floor, part = band.first_input, band.end_input, band.floor, band.part
+    clear(job.input_tile, job.span * lines)
+    index, is_wide = job.piece, axis.width > job.piece
+    for output in range(band.first_output, band.end_output):
+        if index == job.piece:
+            index, count = 0, min(job.piece, band.end_output - output)
+            move(job.outputs, outer, start, lines, output, count, job.output_tile, job.piece, 1)
+        begin, stop = 0, axis.width
         if is_wide:  # only the taps that reach the band
-            first = weigh(line, s.weights, output, floor, part, 0, 0)[0]
-            begin, stop = (
-                max(low - first, 0) if low else 0,
-                min(high - first, stop) if high < line.n else stop,
-            )
+            first = weigh(axis, job.weights, output, floor, part, 0, 0)[0]
+            begin = max(low - first, 0) if low else 0
+            stop = min(high - first, stop) if high < axis.n else stop
         while begin < stop:
-            count = min(s.piece, stop - begin)
-            first, divisor = weigh(line, s.weights, output, floor, part, begin, count)
-            first, end, weights = _inside(line.n, s.weights, first + begin, count)
-            begin, divisor = begin + count, s.divisors[output] if is_wide else divisor
+            count = min(job.piece, stop - begin)
+            first, divisor = weigh(axis, job.weights, output, floor, part, begin, count)
+            first, end, weights = _inside(axis.n, job.weights, first + begin, count)
+            begin, divisor = begin + count, job.divisors[output] if is_wide else divisor
             factor = 1 / divisor if divisor != 0 else 1.0
-            for at in range(lines):
-                pixels, grad = s.near + (at * s.span - low), s.far[at * s.piece + index] * factor
+            for line in range(lines):
+                pixels = job.input_tile + (line * job.span - low)
+                grad = job.output_tile[line * job.piece + index] * factor
                 for pixel in range(max(first, low), min(end, high)):
                     if weights[pixel - first] != 0:
                         pixels[pixel] += weights[pixel - first] * grad
         index += 1
-        floor, part = advanced(line, floor, part)
-    move(s.inputs, outer, start, lines, low, high - low, s.near, s.span, 1)
+        floor, part = advanced(axis, floor, part)
+    move(job.inputs, outer, start, lines, low, high - low, job.input_tile, job.span, 1)

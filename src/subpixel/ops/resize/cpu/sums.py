@@ -21,7 +21,7 @@ class Sum:
 
     @property
     def parts(self) -> list[Value]:
-        """The plain sum; and with ``keeps_flat`` the bits of any value, and those of all."""
+        """These are the sum, and with ``keeps_flat`` the OR and the AND of the values' bits."""
         return [cell.value for cell in self._cells]
 
     def add(self, value: Value, weight: Value, skips: Value | None = None) -> None:
@@ -49,5 +49,5 @@ class Sum:
 
 
 def result_of(total: Value, *bits: Value) -> Value:
-    """The value of a sum with these :attr:`Sum.parts`."""
+    """Return the value of a sum with these :attr:`Sum.parts`."""
     return select(bits[0].equals(bits[1]), bits[0].bits_as(total.kind), total) if bits else total

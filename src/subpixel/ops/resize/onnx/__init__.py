@@ -12,8 +12,8 @@ from subpixel.core.graph import Attribute, Graph, Size, Value, refusal
 from subpixel.ops.resize.axes import output_shape, resized_axes, stored
 from subpixel.ops.resize.nearest import torch_image
 from subpixel.ops.resize.onnx import picks, taps
-from subpixel.ops.resize.options import TORCH, Resize
-from subpixel.ops.resize.tables import axis_taps
+from subpixel.ops.resize.options import Resize
+from subpixel.ops.resize.tables import axis_taps, copies_equal_lengths
 
 _FROM_SCALE = ("asymmetric", "half_pixel", "pytorch_half_pixel")  # a position is one division by the scale
 _PROBES = (8, 8192)  # lengths at which to try a whole scale; PyTorch has a kernel for each
@@ -30,22 +30,21 @@ def forward(g: Graph, input: Value, options: Resize) -> Value:
     has_kernel = "float" in input.dtype or input.dtype in ("uint8", "int8", "int32")
     if all(isinstance(size, int) for size in (*(input.shape[axis] for axis in options.axes), *options.sizes)):
         shape = tuple(1 if n is None else n for n in input.shape)
-        if options.scales_by_lengths:
-            options = _with_sizes(options, [output_shape(shape, options)[axis] for axis in options.axes])
+        fixed = [output_shape(shape, options)[axis] for axis in options.axes]
+        options = _with_sizes(options, fixed) if options.scales_by_lengths else options
         if _foreign_option(options) or not has_kernel or not _node_is_exact(shape, options):
             return taps.from_tables(g, input, axis_taps(shape, options), options)
-        return _node(g, input, options, [output_shape(shape, options)[axis] for axis in options.axes])
+        return _node(g, input, options, fixed)
 
     lengths = _lengths(g, input, options)
     if is_nearest and has_kernel and _whole_scales_are_exact(len(input.shape), options):
         return _node(g, input, options, lengths)
     if is_nearest:
-        return picks.nearest(
-            g, input, lengths, _with_sizes(options, lengths) if options.scales_by_lengths else options
-        )
+        options = _with_sizes(options, lengths) if options.scales_by_lengths else options
+        return picks.nearest(g, input, lengths, options)
     if options.scales_by_lengths and not all(float(scale).is_integer() for scale in options.scales or [0.5]):
         options = _with_sizes(options, lengths)
-    if options.mode == "area" and options.like in TORCH:
+    if options.mode == "area" and options.library.area == "touched":
         return taps.area(g, input, lengths, options)
     if foreign := _foreign_option(options):
         remedy = "fix the size of the resized axes, and export with dynamo=True"
@@ -76,7 +75,7 @@ def _simplified(shape: Sequence[int | None], options: Resize) -> Resize:
         kept = [i for i, (axis, m) in pairs if not (isinstance(m, int) and m == shape[axis])]
     simple = options.only(kept)
     before, after = (sorted(torch_image(len(shape), each)) for each in (options, simple))
-    sways_picks = options.mode == "nearest" and options.like in TORCH and before != after
+    sways_picks = options.mode == "nearest" and options.is_torch and before != after
     return options if sways_picks and kept else simple
 
 
@@ -87,9 +86,9 @@ def _foreign_option(options: Resize) -> str | None:
         return f"mode={options.mode!r}"
     if coordinates == "tf_half_pixel_for_nn":
         return f"coordinate_transformation_mode={coordinates!r}"
-    if options.like in TORCH and options.antialias and coordinates == "align_corners":
+    if options.is_torch and options.antialias and coordinates == "align_corners":
         return "PyTorch's antialias and align_corners"
-    if options.like == "opencv" and not all(float(scale).is_integer() for scale in options.scales):
+    if options.library.rounds_lengths and not all(float(scale).is_integer() for scale in options.scales):
         return "like='opencv' and fractional scales"
     return None
 
@@ -120,12 +119,12 @@ def _whole_scales_are_exact(rank: int, options: Resize) -> bool:
 
     That ends where float32 loses half pixels, which a signal may reach but an image does not.
     """
-    if len(options.scales) < 2 or options.like.startswith("pillow") or _foreign_option(options):
+    if len(options.scales) < 2 or _foreign_option(options):
         return False
     if options.coordinate_transformation_mode not in _FROM_SCALE[:2]:
         return False
-    # These libraries find the scale from the lengths, and XLA's reciprocal errs differently at each.
-    if options.like == "jax" or (options.scales_by_lengths and min(options.scales) < 1):
+    # These find the scale from the lengths. Pillow's sum and XLA's reciprocal err differently at each.
+    if options.like.startswith(("pillow", "jax")) or (options.scales_by_lengths and min(options.scales) < 1):
         return False
     if not all(scale in (0.125, 0.25, 0.5) or (scale % 1 == 0 and scale <= 32) for scale in options.scales):
         return False
@@ -146,10 +145,11 @@ def _lengths(g: Graph, input: Value, options: Resize) -> Sequence[Size]:
         return [functools.reduce(extreme, [(2 * n * a + b) // (2 * b) for a, b in ratios]) for n in given]
     lengths: list[Size] = [*options.sizes]
     for axis, scale in zip(options.axes, options.scales, strict=False):
-        scale = stored(scale, options.like)
-        dtype = "float64" if options.like in (*TORCH, "opencv") or scale * 256 % 1 == 0 else "float32"
+        scale = stored(scale, options)
+        dtype = "float64" if options.library.float64_scales or scale * 256 % 1 == 0 else "float32"
         product = g.vector([input.length(axis)]).to(dtype) * scale
-        lengths.append(g.Gather((g.Round if options.like == "opencv" else g.Floor)(product).to("int64"), 0))
+        rounded = g.Round(product) if options.library.rounds_lengths else g.Floor(product)
+        lengths.append(g.Gather(rounded.to("int64"), 0))
     return lengths
 
 
@@ -167,9 +167,8 @@ def _node(g: Graph, input: Value, options: Resize, lengths: Sequence[Size]) -> V
         sizes = g.vector(options.sizes)
     else:
         roi = roi and [*frame.filled(roi[:count], 0.0), *frame.filled(roi[count:], 1.0)]
-        if options.sizes or (
-            coordinates in ("align_corners", "tf_crop_and_resize") and not options.antialias
-        ):
+        ignores_scales = coordinates in ("align_corners", "tf_crop_and_resize") and not options.antialias
+        if options.sizes or ignores_scales:
             sizes = g.vector(frame.sizes(lengths))
         else:
             scales = _scales(g, frame, options, lengths)
@@ -196,7 +195,7 @@ def _node(g: Graph, input: Value, options: Resize, lengths: Sequence[Size]) -> V
 
 
 class _Frame(NamedTuple):
-    """The axes that the node sees. ONNX Runtime filters only the last two of four in every mode."""
+    """Reorders axes for the node, since ONNX Runtime filters only the last two of four in every mode."""
 
     shape: list[Size]
     axes: list[int]  # that are resized
@@ -230,8 +229,7 @@ class _Frame(NamedTuple):
 
 def _scales(g: Graph, frame: _Frame, options: Resize, lengths: Sequence[Size]) -> Value:
     scales = g.tensor(frame.filled([_rounded_up(scale, options) for scale in options.scales], 1.0), "float32")
-    copies = options.like in TORCH and (options.mode == "linear" or options.antialias)
-    if not (copies and any(1 < scale < 1.5 for scale in options.scales)):
+    if not (copies_equal_lengths(options) and any(1 < scale < 1.5 for scale in options.scales)):
         return scales
     before, after = (g.vector(frame.sizes(each)) for each in ([frame.shape[a] for a in frame.axes], lengths))
     return g.Where(before.eq(after), 1, scales)  # PyTorch copies an axis that keeps its length
@@ -239,5 +237,5 @@ def _scales(g: Graph, frame: _Frame, options: Resize, lengths: Sequence[Size]) -
 
 def _rounded_up(scale: float, options: Resize) -> float:
     """Find a scale in float32 that gives at least our length."""
-    exact, narrow = stored(scale, options.like), np.float32(scale)
+    exact, narrow = stored(scale, options), np.float32(scale)
     return float(narrow if float(narrow) >= exact else np.nextafter(narrow, np.float32(math.inf)))

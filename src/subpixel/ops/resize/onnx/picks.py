@@ -13,7 +13,7 @@ from subpixel.core.graph import Graph, Size, Value
 from subpixel.ops.resize.axes import HALF, stored
 from subpixel.ops.resize.nearest import FLOAT32_INDICES, TORCH_SMALL, arithmetic, torch_image
 from subpixel.ops.resize.onnx import taps
-from subpixel.ops.resize.options import TORCH, Resize
+from subpixel.ops.resize.options import Resize
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,17 +26,17 @@ _FINEST = 2**60  # the largest denominator for which a remainder fits in 64 bits
 
 
 def nearest(g: Graph, input: Value, lengths: Sequence[Size], options: Resize) -> Value:
-    """``lengths`` are those of the result."""
+    """Gather the nearest pixels, for a result that has ``lengths`` on the resized axes."""
     given, wanted = [g.tensor(input.length(axis)) for axis in options.axes], [*map(g.tensor, lengths)]
     shape = [wanted[options.axes.index(a)] if a in options.axes else n for a, n in enumerate(input.lengths())]
     x, masks = input, []
     for i, (axis, n, m) in enumerate(zip(options.axes, given, wanted, strict=True)):
-        if arithmetic(options) == "onnx":
+        if arithmetic(options) == "exact":
             index, outside = _exact(g, i, given, wanted, options)
             masks += [] if outside is None else [outside.reshape(m, *[1] * (len(shape) - 1 - axis))]
         else:
             index = _rounded_positions(g, i, n, m, shape, options).to("int64")
-        if options.like == "opencv" and options.scales and not options.roi:  # it copies if no length changes
+        if options.library.copies == "array" and options.scales and not options.roi:
             index = g.Where(functools.reduce(g.And, map(g.Equal, given, wanted)), g.arange(m), index)
         x = g.Gather(x, g.Min(g.Max(index, 0), n - 1), axis=axis)
     for outside in masks:
@@ -88,7 +88,7 @@ def _step(
 ) -> tuple[Fraction, Value, Value]:
     """Find the distance between outputs, as a constant times one integer over another."""
     if options.scales:
-        return 1 / Fraction(stored(options.scales[i], options.like)), g.tensor(1), g.tensor(1)
+        return 1 / Fraction(stored(options.scales[i], options)), g.tensor(1), g.tensor(1)
     if options.keep_aspect_ratio_policy == "stretch":
         return Fraction(1), given[i], wanted[i]
     wins = g.Greater if options.keep_aspect_ratio_policy == "not_larger" else g.Less
@@ -122,22 +122,21 @@ def _rounded_positions(
 ) -> Value:
     """Find what a library truncates to an index, with its rounding errors. ``shape`` is the result's."""
     n, m = (g.vector([each]).to("float64") for each in (length, size))
-    like, centred = arithmetic(options), options.nearest_mode == "round_prefer_ceil"
-    scale = g.tensor([stored(options.scales[i], options.like)], "float64") if options.scales else m / n
+    kind, centred = arithmetic(options), options.nearest_mode == "round_prefer_ceil"
+    scale = g.tensor([stored(options.scales[i], options)], "float64") if options.scales else m / n
     step, outputs = g.Reciprocal(scale) if options.scales else n / m, g.arange(size, "float64")
     centres = outputs + 0.5 if centred else outputs
-    if like == "opencv" and not centred:  # not 1 / scale, which ONNX Runtime would merge with the product
+    if kind == "reciprocal":  # not 1 / scale, which ONNX Runtime would merge with the product
         return outputs * g.Reciprocal(scale)
-    if like in ("opencv", "pillow"):
+    if kind == "summed":
         return g.CumSum(g.Where(outputs.eq(0), step / 2, step), 0)
-    if like in TORCH:
+    if kind.startswith("torch"):
         sides = [g.tensor(shape[axis]) for axis in torch_image(len(shape), options)]
-        return torch_positions(
-            g.Where, _narrow, centres, step, (n, m), sides, centred, like == "torch_float64"
-        )
-    if like not in ("tensorflow", "jax"):
+        wide = kind == "torch_float64"
+        return torch_positions(g.Where, _narrow, centres, step, (n, m), sides, centred, wide)
+    if kind == "float64":
         return centres * step
-    rough_step = _narrow(step if like == "tensorflow" else n * _narrow(g.Reciprocal(m)))
+    rough_step = _narrow(step if kind == "float32" else n * _narrow(g.Reciprocal(m)))
     return g.Where(g.Max(n, m) > FLOAT32_INDICES, centres * step, _narrow(_narrow(centres) * rough_step))
 
 

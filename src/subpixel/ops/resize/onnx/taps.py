@@ -1,13 +1,12 @@
 """Resizing as Gather nodes, for what the standard Resize would compute differently."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from subpixel.core.graph import Graph, Size, Value, common_dtype, itemsize
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import LONG_SUM, AxisTaps, keeps_flat
+from subpixel.ops.resize.tables import LONG_SUM, AxisTaps, keeps_flat, whole_fill
 
 
 def from_tables(g: Graph, input: Value, tables: Sequence[AxisTaps], options: Resize) -> Value:
@@ -38,10 +37,7 @@ def filled(g: Graph, x: Value, outside: Value, fill: float) -> Value:
     """Put ``fill`` where ``outside`` holds: rounded and clamped, if ``x`` holds integers."""
     if "int" not in x.dtype:
         return g.Where(outside, g.tensor(fill, "float64").to(x.dtype), x)
-    limits = np.iinfo(x.dtype)
-    return g.Where(
-        outside, 0 if math.isnan(fill) else math.floor(min(max(fill + 0.5, limits.min), limits.max)), x
-    )
+    return g.Where(outside, whole_fill(fill, x.dtype), x)
 
 
 def _weighted_sum(g: Graph, x: Value, index: Value, weight: Value, axis: int, rank: int, flat: bool) -> Value:

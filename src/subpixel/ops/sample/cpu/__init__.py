@@ -4,26 +4,27 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from subpixel.core import first_use
 from subpixel.core.program import assign, ceil_div
+from subpixel.core.record import Array
 from subpixel.core.taps import TAPS, Sampler
-from subpixel.cpu import memory, threads, views
+from subpixel.cpu import memory, views
 from subpixel.cpu.program import OPTIONS, Program
 from subpixel.ops.sample.cpu import prefilter
-from subpixel.ops.sample.cpu.plan import Arrays, Problem, add_verb, task_length
+from subpixel.ops.sample.cpu.plan import Arrays, Problem, add_launches, task_length
 
 _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
 _PAIRS = 13  # and how many to look at
 
 
 def forward(
-    program: Program, out: np.ndarray, input: np.ndarray, positions: Any, matrix: Any, options: Sampler
+    program: Program, out: np.ndarray, input: np.ndarray, positions: Array, matrix: Array, options: Sampler
 ) -> None:
-    where = _Where(program, positions, matrix, options, len(out))
+    where = _Positions(program, positions, matrix, options, len(out))
     if options.verb != "splat":
         return where.plan(program, "gather", _readable(program, input, out, options), program.flat(out))
     values = program.flat(input)
@@ -40,24 +41,29 @@ def forward(
 
 def backward(
     program: Program,
-    grads: Sequence[Any],
-    grad: np.ndarray,
-    input: np.ndarray,
-    positions: Any,
-    matrix: Any,
+    grads: Sequence[Array],
+    grad: Array,
+    input: Array,
+    positions: Array,
+    matrix: Array,
     options: Sampler,
 ) -> None:
-    where, (d_input, d_positions, d_matrix) = _Where(program, positions, matrix, options, len(grad)), grads
-    image, rows = (grad, program.flat(input)) if options.verb == "splat" else (input, program.flat(grad))
-    real = views.real_type((image, rows))
+    where, (d_input, d_positions, d_matrix) = (
+        _Positions(program, positions, matrix, options, len(grad)),
+        grads,
+    )
+    image, samples = (grad, program.flat(input)) if options.verb == "splat" else (input, program.flat(grad))
+    real = views.real_type((image, samples))
     if options.verb == "splat" or d_positions is not None or d_matrix is not None:
-        image = _readable(program, image, rows, options)
+        image = _readable(program, image, samples, options)
 
     def scatter(branch: Program, is_finite: bool) -> None:
         """The kernel of the transposed prefilter cannot step over pixels that are not finite."""
         if is_finite and (math.isfinite(options.fill) or not options.margin):
-            return where.plan(branch, "scatter", d_input, rows)
-        branch.call(_write_transposed, d_input, where.unfiltered_sums(branch, d_input, rows), input, OPTIONS)
+            return where.plan(branch, "scatter", d_input, samples)
+        branch.call(
+            _write_transposed, d_input, where.unfiltered_sums(branch, d_input, samples), input, OPTIONS
+        )
 
     if d_input is not None and options.verb == "splat":
         with _for_each_item(program, program.flat(d_input), len(grad), real) as values:
@@ -65,15 +71,15 @@ def backward(
     elif d_input is not None and options.is_filtered:
         program.branch(views.is_finite, input, scatter)
     elif d_input is not None:
-        where.plan(program, "scatter", d_input, rows)
+        where.plan(program, "scatter", d_input, samples)
     if d_positions is not None:
         with _for_each_item(program, _components(program, d_positions, options), len(grad), real) as slopes:
-            where.plan(program, "dot", image, rows, slopes)
+            where.plan(program, "dot", image, samples, slopes)
     if d_matrix is not None:
-        count, (matrices, height, width) = rows.shape[2], d_matrix.shape
-        tasks = ceil_div(count, task_length(len(grad), count, threads.count()))
+        count, (matrices, height, width) = samples.shape[2], d_matrix.shape
+        tasks = ceil_div(count, task_length(len(grad), count))
         sums = program.scratch((len(grad), tasks, width * width), views.FLOAT64)
-        where.plan(program, "dot", image, rows, sums)
+        where.plan(program, "dot", image, samples, sums)
         parts = sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1)
         program.call(views.sum_into, d_matrix, parts)
 
@@ -91,53 +97,53 @@ def _write_transposed(out: np.ndarray, total: np.ndarray, image: np.ndarray, opt
     _write(out, lambda splines: splines.transposed(total, options, views.finite(image)))
 
 
-def _write(out: np.ndarray, compute: Callable[[Any], np.ndarray]) -> None:
+def _write(out: np.ndarray, compute: Callable[[ModuleType], np.ndarray]) -> None:
     """Fill ``out`` by the reference's prefilter, which is imported only now."""
     splines, shape = first_use.module("subpixel.reference.splines"), (*out.shape[:2], -1)
     with np.errstate(all="ignore"):
         views.sum_into(out.reshape(shape), compute(splines).reshape(1, *shape))
 
 
-class _Where:
-    """The positions of a call, or its matrix."""
+class _Positions:
+    """Holds the positions of a call, or its matrix, and plans kernels that use them."""
 
-    def __init__(self, program: Program, positions: Any, matrix: Any, options: Sampler, items: int) -> None:
+    def __init__(
+        self, program: Program, positions: Array, matrix: Array, options: Sampler, items: int
+    ) -> None:
         self.positions = matrix if positions is None else _components(program, positions, options)
         self.options, self.is_matrix, self.items = options, positions is None, items
 
-    def unfiltered_sums(self, program: Program, like: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Plan what ``rows`` add to the coefficients of an image, margins included."""
+    def unfiltered_sums(self, program: Program, like: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        """Plan what ``samples`` add to the coefficients of an image, margins included."""
         shape = (*like.shape[:2], *[n + 2 * self.options.margin for n in like.shape[2:]])
-        sums = program.scratch(shape, views.real_type((like, rows)))
-        self.plan(program, "scatter", sums, rows, unfiltered=True)
+        sums = program.scratch(shape, views.real_type((like, samples)))
+        self.plan(program, "scatter", sums, samples, unfiltered=True)
         return sums
 
     def plan(
         self,
         program: Program,
-        verb: str,
+        kernel: str,
         image: np.ndarray,
-        rows: np.ndarray,
+        samples: np.ndarray,
         slopes: np.ndarray | None = None,
         unfiltered: bool = False,
     ) -> None:
-        def plan_verb(branch: Program, neighbours: bool | None) -> None:
-            problem = Problem(
-                verb, self.options, self.is_matrix, self.items, threads.count(), neighbours, unfiltered
-            )
+        def plan_for(branch: Program, neighbours: bool | None) -> None:
+            problem = Problem(kernel, self.options, self.is_matrix, self.items, neighbours, unfiltered)
             with branch.section():
-                add_verb(branch, problem, Arrays(image, rows, self.positions, slopes))
+                add_launches(branch, problem, Arrays(image, samples, self.positions, slopes))
 
         if self.is_matrix:
-            return plan_verb(program, True)
-        if rows.size < _LOOKED_AT or rows.shape[2] < 64 or self.positions.dtype.kind != "f":
-            return plan_verb(program, None)
+            return plan_for(program, True)
+        if samples.size < _LOOKED_AT or samples.shape[2] < 64 or self.positions.dtype.kind != "f":
+            return plan_for(program, None)
         (_, rank, count), (_, component, step) = self.positions.shape, self.positions.strides
         apart = (count - 2) // (_PAIRS + 1) * step
         start, dtype = memory.address(self.positions) + apart, self.positions.dtype
         pairs = memory.borrowed(start, (_PAIRS, rank, 2), dtype, (apart, component, step))
         near = 8 / image.shape[-1] if self.options.is_grid else 4
-        program.branch(functools.partial(_are_neighbours, near), pairs, plan_verb)
+        program.branch(functools.partial(_are_neighbours, near), pairs, plan_for)
 
 
 def _are_neighbours(near: float, pairs: np.ndarray) -> bool:
@@ -152,16 +158,15 @@ def _are_neighbours(near: float, pairs: np.ndarray) -> bool:
 
 
 def _components(program: Program, positions: np.ndarray, options: Sampler) -> np.ndarray:
-    return (
-        program.flat(positions) if options.verb == "warp" else program.flat(positions, 1, -2).swapaxes(1, 2)
-    )
+    is_flow = options.verb == "warp"
+    return program.flat(positions) if is_flow else program.flat(positions, 1, -2).swapaxes(1, 2)
 
 
-def _readable(program: Program, image: np.ndarray, rows: np.ndarray, options: Sampler) -> np.ndarray:
-    """The kernels read any strides, but quickly only along channels or rows that have no gaps."""
+def _readable(program: Program, image: np.ndarray, samples: np.ndarray, options: Sampler) -> np.ndarray:
+    """Plan a dense copy if it pays: the kernels are quick only along channels or lines without gaps."""
     if options.is_filtered or image.flags.c_contiguous or np.moveaxis(image, 1, -1).flags.c_contiguous:
         return image
-    taps = math.prod(rows.shape) * TAPS[options.mode] ** (image.ndim - 2)
+    taps = math.prod(samples.shape) * TAPS[options.mode] ** (image.ndim - 2)
     is_quick = image.itemsize in (image.strides[-1], image.strides[1] * (image.shape[1] > 1))
     if is_quick or taps < image.size:
         return image

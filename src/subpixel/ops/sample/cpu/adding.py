@@ -1,8 +1,9 @@
 """Scatter: add each position's values to its taps, within the slab that the task owns."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+
+from llvmlite import ir
 
 from subpixel.cpu.kernels.vector import (
     F64,
@@ -24,15 +25,24 @@ from subpixel.cpu.kernels.vector import (
     spans,
     when,
 )
-from subpixel.ops.sample.cpu.reading import Ahead, Block, Place, Values, positions_of, stepped, taps_of
+from subpixel.ops.sample.cpu.reading import (
+    Channels,
+    Prefetches,
+    SampleTile,
+    Span,
+    TapPath,
+    positions_of,
+    stepped,
+    taps_of,
+)
 from subpixel.ops.sample.cpu.records import PLANE, TILE
-from subpixel.ops.sample.cpu.table import Slab, Table, axis_counts, axis_numbers, position_kind
+from subpixel.ops.sample.cpu.table import Slab, TapTable, position_kind
 
 _BATCH = 4  # vectors of positions between two rounds of prefetching
 
 
-def span_of(table: Table, count: Value) -> tuple[Value, Value]:
-    """The lowest and the highest of a tile's positions on the first axis, without NaN."""
+def extent_of(table: TapTable, count: Value) -> tuple[Value, Value]:
+    """Return the lowest and the highest of a tile's positions on the first axis, without NaN."""
     (table.positions + count).store(table.positions[0].spread(table.lanes))
     low, high = (Cell(constant(end, position_kind(), table.lanes)) for end in (math.inf, -math.inf))
     for at in loop(0, count, table.lanes):
@@ -41,17 +51,20 @@ def span_of(table: Table, count: Value) -> tuple[Value, Value]:
     return folded(low.value, 1, minimum).to(F64), folded(high.value, 1, maximum).to(F64)
 
 
-def reaching(table: Table, slab: Slab, kind: Any) -> Callable[[Value, Value], Value]:
-    """A test of whether positions between two on the first axis may have a tap in the slab."""
-    numbers, counts = axis_numbers(table.geometry, 0, kind), axis_counts(table.geometry, 0)
+def reaching(table: TapTable, slab: Slab, kind: ir.Type) -> Callable[[Value, Value], Value]:
+    """Return a test of whether positions between two on the first axis may have a tap in the slab."""
+    numbers, counts = table.numbers(0, kind), table.counts(0)
     start = select(slab.start > 0, (slab.start - counts.first - table.taps).to(kind), -math.inf)
     stop = select(slab.stop < counts.n, (slab.stop - counts.first).to(kind), math.inf)
     repeats = (counts.period > 0) | (numbers.period > 0)  # then one near the border may land anywhere
-    below, above = select(repeats, numbers.plain_from, math.nan), select(repeats, numbers.plain_to, math.nan)
+    below, above = (
+        select(repeats, numbers.interior_from, math.nan),
+        select(repeats, numbers.interior_to, math.nan),
+    )
     return lambda low, high: ((high >= start) & (low <= stop)) | (low <= below) | (high >= above)
 
 
-def pick(table: Table, slab: Slab, count: Value, picks: Pointer) -> Value:
+def pick(table: TapTable, slab: Slab, count: Value, picks: Pointer) -> Value:
     """Keep the positions that may reach the slab. ``picks`` says which they were; returns how many."""
     kept, reaches, lanes = Cell(constant(0)), reaching(table, slab, position_kind()), table.lanes
     (table.positions + count).store(constant(math.nan, position_kind(), lanes))
@@ -68,18 +81,23 @@ def pick(table: Table, slab: Slab, count: Value, picks: Pointer) -> Value:
     return kept.value
 
 
-def _spread(table: Table, at: Value, plain: bool, place: Place, weight: Any, row: Any, axis: int = 0) -> None:
+def _rows(
+    table: TapTable, at: Value, interior: bool, path: TapPath, weight: Value | None = None, axis: int = 0
+) -> Iterator[tuple[TapPath, Value | None]]:
+    """Yield each row of a position's taps, with the product of its weights on all axes but the last."""
     if axis == table.rank - 1:
-        row(place, weight)
+        yield path, weight
         return
-    for tap in taps_of(table, axis, 8 if plain else 0):
+    for tap in taps_of(table, axis, 8 if interior else 0):
         own = table.weight(axis, 0, tap)[at]
-        inner = stepped(table, place, axis, tap, at, 1, plain)
-        _spread(table, at, plain, inner, own if weight is None else weight * own, row, axis + 1)
+        inner = stepped(table, path, axis, tap, at, 1, interior)
+        yield from _rows(table, at, interior, inner, own if weight is None else weight * own, axis + 1)
 
 
-def _add(places: Sequence[tuple[Value, Any, Any]], weight: Value, values: Sequence[Value]) -> None:
-    """A place is an address, and further bytes and reals. All loads come first, as planes often alias."""
+def _add(
+    places: Sequence[tuple[Value, Value | int, Value | int]], weight: Value, values: Sequence[Value]
+) -> None:
+    """Add to each (address, further bytes, further reals). All loads come first, as planes often alias."""
     pixels = [(Pointer.at(address, I8) + offset).of(build.real) + more for address, offset, more in places]
     lanes = [max(value.lanes, weight.lanes) for value in values]
     sums = []
@@ -91,40 +109,33 @@ def _add(places: Sequence[tuple[Value, Any, Any]], weight: Value, values: Sequen
 
 
 def _position(
-    table: Table, image: Value, at: Value, plain: bool, values: Sequence[tuple[Any, Value]]
+    table: TapTable, image: Value, at: Value, interior: bool, values: Sequence[Value], span: Span
 ) -> None:
-    """``values`` are vectors of channels, each with its first channel."""
-
-    def row(place: Place, weight: Value | None) -> None:
+    """Add ``values``, which are the vectors of channels that ``span`` lists, to each tap of one position."""
+    for path, weight in _rows(table, at, interior, TapPath(0)):
         for tap in range(table.taps):
-            offset, exists = stepped(table, place, table.rank - 1, tap, at, 1, plain)
+            offset, exists = stepped(table, path, table.rank - 1, tap, at, 1, interior)
             own = table.weight(table.rank - 1, 0, tap)[at]
             with when(constant(1) > 0 if exists is None else exists):
-                places = [(image, offset, channel) for channel, _ in values]
-                _add(places, own if weight is None else weight * own, [value for _, value in values])
-
-    _spread(table, at, plain, Place(0), None, row)
+                places = [(image, offset, channel) for channel, _ in span]
+                _add(places, own if weight is None else weight * own, values)
 
 
-def _each_kind(table: Table, image: Value, count: Value, read: Any, kinds: Sequence[bool]) -> None:
-    for plain in kinds:
-        for at in positions_of(table, plain, count):
-            with when(constant(1) > 0 if plain else table.absent[at].equals(0)):
-                _position(table, image + table.starts[at].to(I64) if plain else image, at, plain, read(at))
-
-
-def to_pixels(table: Table, block: Block, count: Value, values: Values, picks: Pointer) -> None:
-    """For an image whose channels lie together."""
+def to_pixels(table: TapTable, block: Channels, count: Value, values: SampleTile, picks: Pointer) -> None:
+    """Add a tile to an image whose channels lie together."""
     for span in spans(block.channels, 4):
+        for interior in (True, False):
+            for at in positions_of(table, interior, count):
+                with when(constant(1) > 0 if interior else table.absent[at].equals(0)):
+                    image = block.start + table.starts[at].to(I64) if interior else block.start
+                    row = values.start + picks[at] * values.step
+                    _position(table, image, at, interior, [(row + i).load(lanes) for i, lanes in span], span)
 
-        def read(at: Value, span: Any = span) -> list[tuple[Any, Value]]:
-            row = values.start + picks[at] * values.step
-            return [(channel, (row + channel).load(lanes)) for channel, lanes in span]
 
-        _each_kind(table, block.start, count, read, (True, False))
-
-
-def to_planes(table: Table, block: Block, count: Value, values: Values, picks: Pointer, ahead: Ahead) -> None:
+def to_planes(
+    table: TapTable, block: Channels, count: Value, values: SampleTile, picks: Pointer, ahead: Prefetches
+) -> None:
+    """Add a tile to an image that has a plane for each channel, up to three planes at once."""
     for first in loop(0, block.channels, 3):
         left = block.channels - first
         for together in cases((1, left.equals(1)), (2, left.equals(2)), (3, None)):
@@ -136,20 +147,22 @@ def to_planes(table: Table, block: Block, count: Value, values: Values, picks: P
                 for firsts in table.batches(_BATCH if table.taps**table.rank <= 8 else 1):
                     _fetch_ahead(table, firsts[0], lane, images, planes, ahead)
                     for at in (each + lane for each in firsts):
-                        _plain_position(
-                            table,
-                            images,
-                            at,
-                            table.starts[at].to(I64),
-                            [plane[picks[at]] for plane in planes],
-                        )
+                        start = table.starts[at].to(I64)
+                        _interior_position(table, images, at, start, [plane[picks[at]] for plane in planes])
     for channel in loop(0, block.channels):
         image, plane = block.start + channel * block.channel_step, values.start + channel * values.step
-        _each_kind(table, image, count, lambda at, plane=plane: [(0, plane[picks[at]])], (False,))
+        for at in positions_of(table, False, count):
+            with when(table.absent[at].equals(0)):
+                _position(table, image, at, False, [plane[picks[at]]], [(0, 1)])
 
 
 def _fetch_ahead(
-    table: Table, first: Value, lane: Value, images: Sequence[Value], planes: Sequence[Pointer], ahead: Ahead
+    table: TapTable,
+    first: Value,
+    lane: Value,
+    images: Sequence[Value],
+    planes: Sequence[Pointer],
+    ahead: Prefetches,
 ) -> None:
     """Only a tile's first round would miss the cache, so each round fetches a part of what comes next."""
     part = (first // table.lanes + lane * (TILE // table.lanes)) & (TILE - 1)
@@ -159,8 +172,8 @@ def _fetch_ahead(
         (Pointer.at(image + table.geometry.below, I8) + table.starts[part].to(I64)).prefetch()
 
 
-def _plain_position(
-    table: Table, images: Sequence[Value], at: Value, start: Value, values: Sequence[Value]
+def _interior_position(
+    table: TapTable, images: Sequence[Value], at: Value, start: Value, values: Sequence[Value]
 ) -> None:
     pieces, first = [], 0
     while first < table.taps:
@@ -169,12 +182,10 @@ def _plain_position(
         pieces.append((first, lanes_of(weights) if length > 1 else weights[0]))
         first += length
 
-    def row(place: Place, weight: Value | None) -> None:
-        for tap, weights in pieces:
+    for path, weight in _rows(table, at, True, TapPath(start)):
+        for tap, own in pieces:
             _add(
-                [(image, place.offset, tap) for image in images],
-                weights if weight is None else weights * weight,
+                [(image, path.offset, tap) for image in images],
+                own if weight is None else own * weight,
                 values,
             )
-
-    _spread(table, at, True, Place(start), None, row)

@@ -14,13 +14,13 @@ _CARRIERS = {np.dtype(name).itemsize: np.dtype(name) for name in ("uint8", "uint
 
 
 def carried(array: np.ndarray) -> np.ndarray:
-    """The same memory, in the same byte order, as the carrier of its size."""
+    """View the same memory, in the same byte order, as the carrier of its size."""
     carrier = _CARRIERS[array.itemsize]
     return array.view(carrier if array.dtype.isnative else carrier.newbyteorder())
 
 
 def constants(dtype: np.dtype, options: taps.Sampler) -> np.ndarray:
-    """The floats that carry the fill, twice, and NaN, as an image of this dtype would hold them."""
+    """Return the floats that carry the fill, twice, and NaN, as an image of this dtype would hold them."""
     numbers, dtype = [options.fill, options.fill, math.nan], dtype.newbyteorder("=")
     with np.errstate(over="ignore"):
         if dtype == memory.BFLOAT16:

@@ -4,7 +4,6 @@ One source serves every rank, mode and dtype, which are traits of the compiled v
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from subpixel.cpu.kernels.bridge import kernel, primitive
 from subpixel.cpu.kernels.move import call_mover
@@ -15,6 +14,7 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
+    as_value,
     build,
     cases,
     constant,
@@ -27,174 +27,171 @@ from subpixel.cpu.kernels.vector import (
     when,
 )
 from subpixel.ops.sample.cpu import adding, nearest, non_finite, positions, reading
-from subpixel.ops.sample.cpu.reading import Ahead, Block, Values
-from subpixel.ops.sample.cpu.records import PLANE, Source
-from subpixel.ops.sample.cpu.table import Slab, Table, axis_counts
+from subpixel.ops.sample.cpu.reading import Channels, Prefetches, SampleTile
+from subpixel.ops.sample.cpu.records import (
+    PLANE,
+    Buffers,
+    Geometry,
+    Interleaving,
+    Pixels,
+    Samples,
+    Slabs,
+    Slopes,
+    Source,
+)
+from subpixel.ops.sample.cpu.table import Slab, TapTable
 
 
 def _blocks(length: Value, block: Value) -> Value:
     return (length + block - 1) // block
 
 
-def _tiles(rows: Any, task: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """A task's tiles: the item, the first position and how many."""
-    length = rows.tile * rows.tiles
-    item, start = task // _blocks(rows.length, length), task % _blocks(rows.length, length) * length
-    for first in loop(start, minimum(start + length, rows.length), rows.tile):
-        yield item, first, minimum(rows.tile, rows.length - first)
+def _tiles(samples: Samples, task: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Yield a task's tiles, each as its item, its first position and its number of positions."""
+    length = samples.tile * samples.tiles
+    item, start = task // _blocks(samples.length, length), task % _blocks(samples.length, length) * length
+    for first in loop(start, minimum(start + length, samples.length), samples.tile):
+        yield item, first, minimum(samples.tile, samples.length - first)
 
 
-class _Tile:
-    """Some channels of a tile of ``rows``: in the array itself if it can be, else in a buffer."""
+class _Transfer:
+    """Holds some channels of a tile of samples: in their array itself if it can, else in a buffer."""
 
-    def __init__(self, table: Table, pixels: Any, rows: Any, *where: Value) -> None:
+    def __init__(self, table: TapTable, pixels: Pixels, samples: Samples, *where: Value) -> None:
         item, channel, channels, first, count = where
-        array, size, by_positions = rows.array, size_of(build.real), pixels.run > 0
-        self._direct = (rows.in_place > 0) & (~by_positions | (count % table.lanes).equals(0))
-        step = select(by_positions, constant(PLANE), rows.block)
+        array, size, by_positions = samples.array, size_of(build.real), pixels.interleaved > 0
+        self._in_place = (samples.in_place > 0) & (~by_positions | (count % table.lanes).equals(0))
+        step = select(by_positions, constant(PLANE), samples.block)
         steps = select(by_positions, step, 1), select(by_positions, constant(1), step)
-        self._move = (array, item // rows.sharing, channel, channels, first, count, table.own.values, *steps)
-        address = (
-            array.address + item // rows.sharing * array.image + channel * array.channel + first * array.pixel
-        )
-        self.address = address
-        self.values = Values(
-            Pointer.at(select(self._direct, address, table.own.values.address()), build.real),
-            select(self._direct, select(by_positions, array.channel, array.pixel) // size, step),
+        image = item // samples.sharing
+        self._move = (array, image, channel, channels, first, count, table.own.values, *steps)
+        self.address = array.address + image * array.image + channel * array.channel + first * array.pixel
+        self.values = SampleTile(
+            Pointer.at(select(self._in_place, self.address, table.own.values.address()), build.real),
+            select(self._in_place, select(by_positions, array.channel, array.pixel) // size, step),
         )
 
     def move(self) -> None:
-        with when(~self._direct):
+        with when(~self._in_place):
             call_mover(*self._move)
 
 
-def _ahead(table: Table, rows: Any, item: Value, first: Value, values: Value) -> Ahead:
+def _ahead(table: TapTable, samples: Samples, item: Value, first: Value, values: Value) -> Prefetches:
     view = table.geometry.positions
     step = select(table.geometry.source > Source.FLOW, constant(0), view.pixel)
-    upcoming = view.address + item // table.geometry.sharing * view.image + (first + rows.tile) * step
-    apart = select(view.channel < view.pixel, constant(32), view.channel)
-    return Ahead(values, rows.array.pixel, [upcoming + axis * apart for axis in range(table.rank)], step)
+    upcoming = view.address + item // table.geometry.sharing * view.image + (first + samples.tile) * step
+    apart = select(as_value(view.channel) < view.pixel, constant(32), view.channel)
+    return Prefetches(
+        values, samples.array.pixel, [upcoming + axis * apart for axis in range(table.rank)], step
+    )
 
 
-def _locate(table: Table, count: Value, slab: Slab | None = None) -> None:
-    (nearest.locate if build.traits.direct else Table.locate)(table, count, slab)
+def _locate(table: TapTable, count: Value, slab: Slab | None = None) -> None:
+    (nearest.locate if build.traits.unweighted else TapTable.locate)(table, count, slab)
 
 
-def _read(table: Table, pixels: Any, rows: Any, item: Value, first: Value, count: Value) -> None:
+def _read(table: TapTable, pixels: Pixels, samples: Samples, item: Value, first: Value, count: Value) -> None:
     positions.place(table, item, first, count)
-    needs_table = Cell(pixels.run.equals(0) if build.traits.direct else count > 0)
-    for channel in loop(0, pixels.channels, rows.block):
+    needs_table = Cell(pixels.interleaved.equals(0) if build.traits.unweighted else count > 0)
+    for channel in loop(0, pixels.channels, samples.block):
         with when(needs_table.value):
             _locate(table, count)
         needs_table.value = constant(0) > 0
         start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
-        block = Block(start, minimum(rows.block, pixels.channels - channel), pixels.channel_step)
-        tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
-        if build.traits.verb == "dot":
+        block = Channels(start, minimum(samples.block, pixels.channels - channel), pixels.channel_step)
+        tile = _Transfer(table, pixels, samples, item, channel, block.channels, first, count)
+        if build.traits.kernel == "dot":
             tile.move()
-        for by_positions in cases((True, pixels.run > 0), (False, None)):
-            ahead = _ahead(table, rows, item, first, tile.address)
+        for by_positions in cases((True, pixels.interleaved > 0), (False, None)):
+            ahead = _ahead(table, samples, item, first, tile.address)
             if not by_positions:
-                read = nearest.across_channels if build.traits.direct else reading.across_channels
+                read = nearest.across_channels if build.traits.unweighted else reading.across_channels
                 read(table, block, count, tile.values)
-            elif build.traits.direct:
+            elif build.traits.unweighted:
                 nearest.across_positions(table, block, count, tile.values, ahead)
             else:
-                reading.across_positions(table, block, pixels.run, tile.values, ahead)
-        if build.traits.verb == "gather":
+                reading.across_positions(table, block, pixels.interleaved, tile.values, ahead)
+        if build.traits.kernel == "gather":
             if table.taps > 1:
-                needs_table.value = non_finite.sum_again(table, block, count, tile.values, pixels.run > 0)
+                needs_table.value = non_finite.sum_again(
+                    table, block, count, tile.values, pixels.interleaved > 0
+                )
             tile.move()
 
 
 @primitive
-def _gather(geometry: Any, pixels: Any, rows: Any, own: Any, task: Value) -> None:
-    table = Table(geometry, own)
-    for where in _tiles(rows, task):
-        _read(table, pixels, rows, *where)
+def _gather(geometry: Geometry, pixels: Pixels, samples: Samples, own: Buffers, task: Value) -> None:
+    table = TapTable(geometry, own)
+    for where in _tiles(samples, task):
+        _read(table, pixels, samples, *where)
 
 
 @primitive
-def _dot(geometry: Any, pixels: Any, rows: Any, own: Any, slopes: Any, task: Value) -> None:
-    table = Table(geometry, own)
+def _dot(
+    geometry: Geometry, pixels: Pixels, samples: Samples, own: Buffers, slopes: Slopes, task: Value
+) -> None:
+    table = TapTable(geometry, own)
     lanes, entries = table.lanes, (table.rank + 1) ** 2
-    with when(slopes.array.address.equals(0)):
+    with when(as_value(slopes.array.address).equals(0)):
         (slopes.sums + task * entries).clear(constant(8 * entries))
-    for item, first, count in _tiles(rows, task):
+    for item, first, count in _tiles(samples, task):
         own.dots.clear(constant(table.rank * PLANE * size_of(build.real)))
         if table.taps > 1:
-            _read(table, pixels, rows, item, first, count)
+            _read(table, pixels, samples, item, first, count)
         else:  # the nearest pixel has no slope, but a position may be NaN
             positions.place(table, item, first, count)
             _locate(table, count)
         for at in table.vectors(False):
-            absent, instead = (table.absent + at).load(lanes) > 0, (own.instead + at).load(lanes)
+            absent, substitutes = table.absences(at)
             for dots in (own.dots + axis * PLANE + at for axis in range(table.rank)):
-                dots.store(select(absent, instead, dots.load(lanes)))
-        positions.deliver(table, slopes, item, first, count, slopes.sums + task * entries)
+                dots.store(select(absent, substitutes, dots.load(lanes)))
+        positions.write_slopes(table, slopes, item, first, count, slopes.sums + task * entries)
 
 
-def _span(rows: Any, slabs: Any, item: Value, first: Value) -> Pointer:
-    return slabs.spans + 2 * (item * _blocks(rows.length, rows.tile) + first // rows.tile)
+def _extent(samples: Samples, slabs: Slabs, item: Value, first: Value) -> Pointer:
+    return slabs.extents + 2 * (item * _blocks(samples.length, samples.tile) + first // samples.tile)
 
 
 @primitive
-def _survey(geometry: Any, rows: Any, own: Any, slabs: Any, task: Value) -> None:
-    table = Table(geometry, own)
-    for item, first, count in _tiles(rows, task):
+def _survey(geometry: Geometry, samples: Samples, own: Buffers, slabs: Slabs, task: Value) -> None:
+    table = TapTable(geometry, own)
+    for item, first, count in _tiles(samples, task):
         positions.place(table, item, first, count)
-        for index, end in enumerate(adding.span_of(table, count)):
-            (_span(rows, slabs, item, first) + index).store(end)
+        for index, end in enumerate(adding.extent_of(table, count)):
+            (_extent(samples, slabs, item, first) + index).store(end)
 
 
 @primitive
-def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: Value) -> None:
-    table, size, axis = Table(geometry, own), size_of(build.real), axis_counts(geometry, 0)
-    number, part, image = (
-        task % slabs.number,
-        task // slabs.number % slabs.parts,
-        task // slabs.number // slabs.parts,
-    )
+def _scatter(
+    geometry: Geometry, pixels: Pixels, samples: Samples, own: Buffers, slabs: Slabs, task: Value
+) -> None:
+    table, size = TapTable(geometry, own), size_of(build.real)
+    axis, number, part = table.counts(0), task % slabs.number, task // slabs.number % slabs.parts
+    image = task // slabs.number // slabs.parts
     slab = Slab(number * axis.n // slabs.number, (number + 1) * axis.n // slabs.number)
     share = _blocks(pixels.channels, slabs.parts)
     low, high = part * share, minimum((part + 1) * share, pixels.channels)
-    in_place, by_planes = pixels.address > 0, pixels.run > 0
+    in_place, by_planes = as_value(pixels.address) > 0, pixels.interleaved > 0
     own_start = pixels.address + image * pixels.item_step + low * pixels.channel_step + slab.start * axis.step
     window = select(in_place, own_start, slabs.window.address())
     for plane in loop(0, select(by_planes, high - low, 1)):
         Pointer.at(window + plane * pixels.channel_step, I8).clear((slab.stop - slab.start) * axis.step)
 
-    for at in loop(0, PLANE):
-        (slabs.picks + at).store(at)
-    reaches = adding.reaching(table, slab, F64)
-    for item in loop(image * pixels.sharing, (image + 1) * pixels.sharing):
-        for first in loop(0, rows.length, rows.tile):
-            count, span = minimum(rows.tile, rows.length - first), _span(rows, slabs, item, first)
-            kept, all_kept = Cell(count), Cell(slabs.number.equals(1))
-            with when(slabs.number > 1):
-                kept.value = select(reaches(span[0], span[1]), count, 0)
-                all_kept.value = (span[0] >= slab.start.to(F64) - 1) & (span[1] <= slab.stop.to(F64))
-            with when(kept.value > 0):
-                positions.place(table, item, first, count)
-                with when(~all_kept.value):
-                    kept.value = adding.pick(table, slab, count, slabs.picks + PLANE)
-            picks = slabs.picks + select(all_kept.value, constant(0), PLANE)
-            with when(kept.value > 0):
-                _locate(table, kept.value, slab)
-                for channel in loop(low, high, rows.block):
-                    start = window + (channel - low) * pixels.channel_step - slab.start * axis.step
-                    block = Block(start, minimum(rows.block, high - channel), pixels.channel_step)
-                    tile = _Tile(table, pixels, rows, item, channel, block.channels, first, count)
-                    tile.move()
-                    ahead = _ahead(table, rows, item, first, tile.address + rows.tile * rows.array.pixel)
-                    for is_planar in cases((True, by_planes), (False, None)):
-                        if build.traits.direct:
-                            add = nearest.to_planes if is_planar else nearest.to_pixels
-                            add(table, block, kept.value, tile.values, picks)
-                        elif is_planar:
-                            adding.to_planes(table, block, kept.value, tile.values, picks, ahead)
-                        else:
-                            adding.to_pixels(table, block, kept.value, tile.values, picks)
+    for item, first, count, kept, picks in _tiles_in_slab(table, pixels, samples, slabs, slab, image):
+        for channel in loop(low, high, samples.block):
+            start = window + (channel - low) * pixels.channel_step - slab.start * axis.step
+            block = Channels(start, minimum(samples.block, high - channel), pixels.channel_step)
+            tile = _Transfer(table, pixels, samples, item, channel, block.channels, first, count)
+            tile.move()
+            ahead = _ahead(table, samples, item, first, tile.address + samples.tile * samples.array.pixel)
+            for is_planar in cases((True, by_planes), (False, None)):
+                if build.traits.unweighted:
+                    add = nearest.to_planes if is_planar else nearest.to_pixels
+                    add(table, block, kept, tile.values, picks)
+                elif is_planar:
+                    adding.to_planes(table, block, kept, tile.values, picks, ahead)
+                else:
+                    adding.to_pixels(table, block, kept, tile.values, picks)
 
     with when(~in_place):
         steps = pixels.channel_step // size, table.steps[-1] // size
@@ -204,13 +201,37 @@ def _scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: 
             call_mover(slabs.array, image, low, high - low, start + done, count, source, *steps)
 
 
+def _tiles_in_slab(
+    table: TapTable, pixels: Pixels, samples: Samples, slabs: Slabs, slab: Slab, image: Value
+) -> Iterator[tuple[Value, Value, Value, Value, Pointer]]:
+    """Locate each tile that reaches the slab. Yield it, with how many of its positions do so, and which."""
+    for at in loop(0, PLANE):
+        (slabs.picks + at).store(at)
+    reaches = adding.reaching(table, slab, F64)
+    for item in loop(image * pixels.sharing, (image + 1) * pixels.sharing):
+        for first in loop(0, samples.length, samples.tile):
+            count, ends = minimum(samples.tile, samples.length - first), _extent(samples, slabs, item, first)
+            kept, all_kept = Cell(count), Cell(slabs.number.equals(1))
+            with when(slabs.number > 1):
+                kept.value = select(reaches(ends[0], ends[1]), count, 0)
+                all_kept.value = (ends[0] >= slab.start.to(F64) - 1) & (ends[1] <= slab.stop.to(F64))
+            with when(kept.value > 0):
+                positions.place(table, item, first, count)
+                with when(~all_kept.value):
+                    kept.value = adding.pick(table, slab, count, slabs.picks + PLANE)
+            picks = slabs.picks + select(all_kept.value, constant(0), PLANE)
+            with when(kept.value > 0):
+                _locate(table, kept.value, slab)
+                yield item, first, count, kept.value, picks
+
+
 @primitive
-def _interleave(job: Any, task: Value) -> None:
+def _interleave(job: Interleaving, task: Value) -> None:
     image, first = task // _blocks(job.pixels, job.share), task % _blocks(job.pixels, job.share) * job.share
     forms = ((I8, 3), job.itemsize < 2), ((I32, 2), job.channels < 3), ((I32, 3), None)
     for kind, count in cases(*forms):
         planes, pixels = (
-            Pointer.at(at, kind) + image * count * job.pixels for at in (job.source, job.target)
+            Pointer.at(as_value(at), kind) + image * count * job.pixels for at in (job.source, job.target)
         )
         for start in loop(first, minimum(first + job.share, job.pixels), 16):
             at = minimum(start, job.pixels - 16)
@@ -220,27 +241,37 @@ def _interleave(job: Any, task: Value) -> None:
 
 
 @kernel
-def interleave(job: Any, task: int) -> None:
-    """Three planes of bytes, or two or three of float32, to channels-last: a row of taps is then one load."""
+def interleave(job: Interleaving, task: int) -> None:
+    """Copy two or three planes to channels-last, where a row of taps is one load."""
     _interleave(job, task)
 
 
 @kernel
-def gather(geometry: Any, pixels: Any, rows: Any, own: Any, task: int) -> None:
-    _gather(geometry, pixels, rows, own, task)
+def gather(geometry: Geometry, pixels: Pixels, samples: Samples, own: Buffers, task: int) -> None:
+    """Compute ``samples[c, p] = sum(weight * image[c, pixel] for each tap of p)``, for some tiles."""
+    _gather(geometry, pixels, samples, own, task)
 
 
 @kernel
-def dot(geometry: Any, pixels: Any, rows: Any, own: Any, slopes: Any, task: int) -> None:
-    _dot(geometry, pixels, rows, own, slopes, task)
+def dot(
+    geometry: Geometry, pixels: Pixels, samples: Samples, own: Buffers, slopes: Slopes, task: int
+) -> None:
+    """Compute ``slopes[axis, p] = sum(d_weight[axis] * image[c, pixel] * samples[c, p] for each tap, c)``.
+
+    For a matrix, each task sums what the slopes of its positions give each entry.
+    """
+    _dot(geometry, pixels, samples, own, slopes, task)
 
 
 @kernel
-def survey(geometry: Any, rows: Any, own: Any, slabs: Any, task: int) -> None:
+def survey(geometry: Geometry, samples: Samples, own: Buffers, slabs: Slabs, task: int) -> None:
     """Note how far each tile reaches, so that a slab can pass over most."""
-    _survey(geometry, rows, own, slabs, task)
+    _survey(geometry, samples, own, slabs, task)
 
 
 @kernel
-def scatter(geometry: Any, pixels: Any, rows: Any, own: Any, slabs: Any, task: int) -> None:
-    _scatter(geometry, pixels, rows, own, slabs, task)
+def scatter(
+    geometry: Geometry, pixels: Pixels, samples: Samples, own: Buffers, slabs: Slabs, task: int
+) -> None:
+    """Compute ``image[c, pixel] += weight * samples[c, p]`` for the taps of all p that lie in one slab."""
+    _scatter(geometry, pixels, samples, own, slabs, task)

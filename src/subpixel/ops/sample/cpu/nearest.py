@@ -23,25 +23,17 @@ from subpixel.cpu.kernels.vector import (
     spans,
     when,
 )
-from subpixel.ops.sample.cpu.reading import Ahead, Block, Values, pixels_at
+from subpixel.ops.sample.cpu.reading import Channels, Prefetches, SampleTile, pixels_at
 from subpixel.ops.sample.cpu.records import PLANE, Constant
-from subpixel.ops.sample.cpu.table import (
-    Slab,
-    Table,
-    axis_counts,
-    axis_numbers,
-    every,
-    offset_kind,
-    position_kind,
-)
+from subpixel.ops.sample.cpu.table import Slab, TapTable, every, offset_kind, position_kind
 
 
-def _vectors(table: Table, count: Value, slab: Slab | None = None) -> Iterator[tuple[Value, ...]]:
-    """For each: its first position, the offsets, which of them are pixels, and the result for the others."""
+def _vectors(table: TapTable, count: Value, slab: Slab | None = None) -> Iterator[tuple[Value, ...]]:
+    """Yield each vector's first position, its offsets, which of those are pixels, and the substitutes."""
     lanes, kind = table.lanes, offset_kind()
     axes = []
     for axis in range(table.rank):
-        numbers, own = axis_numbers(table.geometry, axis), axis_counts(table.geometry, axis)
+        numbers, own = table.numbers(axis), table.counts(axis)
         last = (own.n - 1).to(position_kind())
         limits = select(own.blank > 0, numbers.floor, 0), select(own.blank > 0, numbers.ceiling, last)
         pixels = slab if slab is not None and axis == 0 else (constant(0), own.n)
@@ -61,41 +53,41 @@ def _vectors(table: Table, count: Value, slab: Slab | None = None) -> Iterator[t
         yield at, select(every(exists), start, 0), every(exists), select(every(known), outside, unknown)
 
 
-def locate(table: Table, count: Value, slab: Slab | None = None) -> None:
-    for at, start, exists, instead in _vectors(table, count, slab):
-        if build.traits.verb == "dot":  # there is no slope, but a position may be NaN
+def locate(table: TapTable, count: Value, slab: Slab | None = None) -> None:
+    for at, start, exists, substitutes in _vectors(table, count, slab):
+        if build.traits.kernel == "dot":  # there is no slope, but a position may be NaN
             for axis in range(table.rank):
-                (table.own.dots + axis * PLANE + at).store(instead)
+                (table.own.dots + axis * PLANE + at).store(substitutes)
         else:
             (table.starts + at).store(start)
             (table.absent + at).store(select(exists, constant(0, I32), 1))
-            (table.own.instead + at).store(instead)
+            (table.own.substitutes + at).store(substitutes)
 
 
-def across_positions(table: Table, block: Block, count: Value, values: Values, ahead: Ahead) -> None:
-    """It needs no table: the next pixels are located while these load."""
-    for at, start, exists, instead in _vectors(table, count):
+def across_positions(
+    table: TapTable, block: Channels, count: Value, values: SampleTile, ahead: Prefetches
+) -> None:
+    """Gather without a table, so that the next pixels are located while these load."""
+    for at, start, exists, substitutes in _vectors(table, count):
         for lane in range(0, table.lanes, 8):
             ahead.fetch(at + lane, 0)
         for channel in loop(0, block.channels):
             pixels = pixels_at(block.start + channel * block.channel_step).gathered(start)
-            found = select(exists, decoded(pixels, build.traits.stored), instead)
+            found = select(exists, decoded(pixels, build.traits.stored), substitutes)
             (values.start + channel * values.step + at).store(found)
 
 
-def across_channels(table: Table, block: Block, count: Value, values: Values) -> None:
+def across_channels(table: TapTable, block: Channels, count: Value, values: SampleTile) -> None:
     for span in spans(block.channels, 4):
         for at in loop(0, count):
             start, row = table.starts[at].to(I64), values.start + at * values.step
             for channel, lanes in span:
                 pixel = (pixels_at(block.start, start) + channel).load(lanes)
-                found = select(
-                    table.absent[at] > 0, table.own.instead[at], decoded(pixel, build.traits.stored)
-                )
-                (row + channel).store(found)
+                absent, substitute = table.absent[at] > 0, table.own.substitutes[at]
+                (row + channel).store(select(absent, substitute, decoded(pixel, build.traits.stored)))
 
 
-def to_planes(table: Table, block: Block, count: Value, values: Values, picks: Pointer) -> None:
+def to_planes(table: TapTable, block: Channels, count: Value, values: SampleTile, picks: Pointer) -> None:
     for first in loop(0, block.channels, 4):
         for together in cases(*[(n, (block.channels - first).equals(n)) for n in (1, 2, 3)], (4, None)):
             channels = [first + index for index in range(together)]
@@ -108,7 +100,7 @@ def to_planes(table: Table, block: Block, count: Value, values: Values, picks: P
                         pixel.store(total)
 
 
-def to_pixels(table: Table, block: Block, count: Value, values: Values, picks: Pointer) -> None:
+def to_pixels(table: TapTable, block: Channels, count: Value, values: SampleTile, picks: Pointer) -> None:
     for span in spans(block.channels, 4):
         for at in loop(0, count):
             start, row = table.starts[at].to(I64), values.start + picks[at] * values.step

@@ -6,12 +6,14 @@ that they leave NaN or infinite is summed again, one tap at a time.
 
 from subpixel.cpu.kernels.move import decoded
 from subpixel.cpu.kernels.vector import Cell, Value, build, constant, fma, loop, select, when
-from subpixel.ops.sample.cpu.reading import Block, Place, Values, pixels_at, stepped
+from subpixel.ops.sample.cpu.reading import Channels, SampleTile, TapPath, pixels_at, stepped
 from subpixel.ops.sample.cpu.records import Constant
-from subpixel.ops.sample.cpu.table import Table, is_finite
+from subpixel.ops.sample.cpu.table import TapTable, is_finite
 
 
-def sum_again(table: Table, block: Block, count: Value, values: Values, by_positions: Value) -> Value:
+def sum_again(
+    table: TapTable, block: Channels, count: Value, values: SampleTile, by_positions: Value
+) -> Value:
     """Correct the results of a tile that are not finite, if the table's checksum shows that there are any.
 
     Returns whether it does. The table must then be filled anew before it serves other channels.
@@ -33,25 +35,23 @@ def sum_again(table: Table, block: Block, count: Value, values: Values, by_posit
     return has_gaps
 
 
-def _sample(table: Table, image: Value, at: Value) -> Value:
-    """The sum over the taps whose weight is not 0. If they are all equal, it is exactly their value."""
+def _sample(table: TapTable, image: Value, at: Value) -> Value:
+    """Sum the taps whose weight is not 0. If they are all equal, it is exactly their value."""
     plain, differences, first = (Cell(constant(0, build.real)) for _ in range(3))
     counted, stop = Cell(constant(0)), Cell(constant(table.taps**table.rank))
     for number in loop(0, stop):
-        place, weight = Place(0), constant(1, build.real)
+        path, weight = TapPath(0), constant(1, build.real)
         for axis in range(table.rank):
             tap = number // table.taps ** (table.rank - 1 - axis) % table.taps
-            place, weight = (
-                stepped(table, place, axis, tap, at, 1, False),
-                weight * table.weight(axis, 0, tap)[at],
-            )
-        assert place.exists is not None
+            path = stepped(table, path, axis, tap, at, 1, False)
+            weight = weight * table.weight(axis, 0, tap)[at]
+        assert path.exists is not None
         with when(~weight.equals(0)):
-            pixel = decoded(pixels_at(image, select(place.exists, place.offset, 0))[0], build.traits.stored)
-            value = select(place.exists, pixel, table.geometry.constants[Constant.FILL])
+            pixel = decoded(pixels_at(image, select(path.exists, path.offset, 0))[0], build.traits.stored)
+            value = select(path.exists, pixel, table.geometry.constants[Constant.FILL])
             first.value, counted.value = select(counted.value > 0, first.value, value), constant(1)
             plain.value = fma(value, weight, plain.value)
             differences.value = fma(value - first.value, weight, differences.value)
             stop.value = select(plain.value.is_nan(), 0, stop.value)
-    level = first.value + differences.value
-    return select(is_finite(level), level, plain.value) if build.traits.level else plain.value
+    flat = first.value + differences.value
+    return select(is_finite(flat), flat, plain.value) if build.traits.keeps_flat else plain.value

@@ -1,4 +1,4 @@
-"""Plan one of the sampler's three verbs: tables, layouts and each thread's share.
+"""Plan one of the sampler's three kernels: tables, layouts and each thread's share.
 
 Plans depend on shapes and the thread count alone, which is why results repeat bit for bit.
 """
@@ -6,13 +6,15 @@ Plans depend on shapes and the thread count alone, which is why results repeat b
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from subpixel.core import taps
+from subpixel.core.program import ceil_div
+from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
-from subpixel.cpu import memory, views, work
+from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.sample.cpu import bits, prefilter
 from subpixel.ops.sample.cpu.records import (
@@ -24,7 +26,7 @@ from subpixel.ops.sample.cpu.records import (
     Interleaving,
     Numbers,
     Pixels,
-    Rows,
+    Samples,
     Slabs,
     Slopes,
     Source,
@@ -39,35 +41,34 @@ _WINDOW_BYTES = 2 << 20
 
 
 class Arrays(NamedTuple):
-    image: Any  # (image, channel, ...)
-    rows: Any  # (item, channel, position)
-    positions: Any  # (item, component, position); a matrix as (item, row, column)
-    slopes: Any = None  # like the positions; for a matrix (item, task, row·column) in float64
+    image: np.ndarray  # (image, channel, ...)
+    samples: np.ndarray  # (item, channel, position)
+    positions: Array  # (item, component, position); a matrix as (item, row, column)
+    slopes: Array = None  # like the positions; for a matrix (item, task, row·column) in float64
 
 
 class Problem(NamedTuple):
-    verb: str
+    kernel: str  # "gather", "dot" or "scatter"
     options: Sampler
     is_matrix: bool
     items: int
-    threads: int
     neighbours: bool | None  # whether successive positions lie close together, if that is known
     unfiltered: bool = False  # whether a spline's image is its coefficients, margins included
 
 
-def add_verb(program: Program, problem: Problem, arrays: Arrays) -> None:
+def add_launches(program: Program, problem: Problem, arrays: Arrays) -> None:
     planner = _Planner(problem, program, arrays)
-    planner.scatter() if problem.verb == "scatter" else planner.read()
+    planner.scatter() if problem.kernel == "scatter" else planner.read()
 
 
-def task_length(items: int, count: int, threads: int) -> int:
-    return max(min(TASK, items * count // (4 * threads) // TILE * TILE), TILE)
+def task_length(items: int, count: int) -> int:
+    return max(min(TASK, items * count // (4 * threads.count()) // TILE * TILE), TILE)
 
 
 class _Planner:
     def __init__(self, problem: Problem, program: Program, arrays: Arrays) -> None:
         self.problem, self.program, self.options = problem, program, problem.options
-        options, (image, rows, positions, _) = problem.options, arrays
+        options, (image, samples, positions, _) = problem.options, arrays
         self.rank, self.taps = image.ndim - 2, taps.TAPS[options.mode]
         if positions is None:
             listed = program.derived(lambda options: np.array(options.numbers, np.float64))
@@ -77,70 +78,79 @@ class _Planner:
         self.axes, self.slack = taps.axes(options, size), options.slack(size) * problem.is_matrix
         self.filters = options.is_filtered and not problem.unfiltered
 
-        described = max(image.itemsize, rows.itemsize), image.dtype.kind in "biu" or rows.dtype.kind in "iu"
+        described = (
+            max(image.itemsize, samples.itemsize),
+            image.dtype.kind in "biu" or samples.dtype.kind in "iu",
+        )
         given = 8 if positions.dtype.kind in "iu" else positions.itemsize
-        self.precise = options.places_in_float64(size, *described, given)
+        self.float64_positions = options.places_in_float64(size, *described, given)
         self.real: np.dtype = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
-        is_same = image.dtype.newbyteorder("=") == rows.dtype.newbyteorder("=")
-        constants = functools.partial(_constants, self.real, problem.verb == "dot")
-        if problem.verb == "gather" and options.copies and is_same:
+        is_same = image.dtype.newbyteorder("=") == samples.dtype.newbyteorder("=")
+        constants = functools.partial(_constants, self.real, problem.kernel == "dot")
+        if problem.kernel == "gather" and options.copies and is_same:
             constants = functools.partial(bits.constants, image.dtype)
-            image, rows, self.real = bits.carried(image), bits.carried(rows), constants(options).dtype
+            image, samples, self.real = bits.carried(image), bits.carried(samples), constants(options).dtype
         self.constants = program.derived(constants) if options.fill else program.table(constants(options))
-        self.arrays = arrays._replace(image=image, rows=rows, positions=positions)
-        self.samples = problem.items * rows.shape[2] * self.taps**self.rank
-        effort = 2 * self.samples * (1 + image.shape[1] // 4) + 12 * problem.items * rows.shape[2]
-        self.workers = views.workers(problem.threads, effort + image.size // 4 * (problem.verb == "scatter"))
+        self.arrays = arrays._replace(image=image, samples=samples, positions=positions)
+        self.tap_count = problem.items * samples.shape[2] * self.taps**self.rank
+        effort = 2 * self.tap_count * (1 + image.shape[1] // 4) + 12 * problem.items * samples.shape[2]
+        self.workers = views.workers(
+            threads.count(), effort + image.size // 4 * (problem.kernel == "scatter")
+        )
         self.own = work.Private()
 
     def is_dense_work(self, image: np.ndarray) -> bool:
         """Whether a change of layout pays."""
-        is_few = self.taps**self.rank <= 4 and self.problem.verb != "scatter"
+        is_few = self.taps**self.rank <= 4 and self.problem.kernel != "scatter"
         if self.problem.neighbours and is_few:
             return False
-        fewest = 2 if self.problem.neighbours is False and self.problem.verb != "scatter" else _MANY
-        return image.shape[1] >= fewest and self.samples * image.shape[1] >= image.size
+        fewest = 2 if self.problem.neighbours is False and self.problem.kernel != "scatter" else _MANY
+        return image.shape[1] >= fewest and self.tap_count * image.shape[1] >= image.size
 
     def read(self) -> None:
-        image, verb = self.arrays.image, self.problem.verb
+        image, kernel = self.arrays.image, self.problem.kernel
         if self.filters:
-            image = prefilter.coefficients(self.program, image, self.options, self.real, self.problem.threads)
-        run = _run(image)
-        if run == 1 and image.dtype == self.real and image.flags.c_contiguous and self.is_dense_work(image):
+            image = prefilter.coefficients(self.program, image, self.options, self.real)
+        together = _interleaving(image)
+        if (
+            together == 1
+            and image.dtype == self.real
+            and image.flags.c_contiguous
+            and self.is_dense_work(image)
+        ):
             if image.itemsize == 4 and image.shape[1] <= 3 and image.size >= _COPIED * len(image):
                 copy = self.interleaved(image)
             else:
                 copy = prefilter.taken(self.program, image.shape, self.real, channels_last=True)
-                self.program.add(
-                    views.copying(
-                        self.program.flat(image), memory.address(copy), self.real, self.problem.threads
-                    )
-                )
-            image, run = copy, _run(copy)
+                flat = self.program.flat(image)
+                self.program.add(views.copying(flat, memory.address(copy), self.real, threads.count()))
+            image, together = copy, _interleaving(copy)
         elif image.itemsize == 1 and image.shape[1] == 3 and image.flags.c_contiguous:
-            image = self.interleaved(image) if self.samples >= image.size >= _COPIED * len(image) else image
-            run = _run(image)
-        overrun = -(-(-self.taps * run * image.itemsize % 4) // (max(run, 1) * image.itemsize))
-        strided = run == 1 and image.strides[-1] != image.itemsize
+            image = self.interleaved(image) if self.tap_count >= image.size >= _COPIED * len(image) else image
+            together = _interleaving(image)
+        overrun = ceil_div(-self.taps * together * image.itemsize % 4, max(together, 1) * image.itemsize)
+        strided = together == 1 and image.strides[-1] != image.itemsize
         geometry = self.geometry(image.strides[2:], image.shape[-1] if strided else overrun)
-        sharing = self.problem.items // len(image)
         pixels = Pixels(
-            memory.address(image), image.strides[0], image.strides[1], sharing, image.shape[1], run
-        )
-        rows = self.rows(run, image.shape[1], writes=verb == "gather")
-        records: list[Any] = [geometry, pixels, rows, self.buffers(rows, run)]
-        if verb == "dot":
+            memory.address(image), item_step=image.strides[0], channel_step=image.strides[1],
+            sharing=self.problem.items // len(image), channels=image.shape[1], interleaved=together,
+        )  # fmt: skip
+        samples = self.samples(together, image.shape[1], writes=kernel == "gather")
+        records: list[object] = [geometry, pixels, samples, self.buffers(samples, together)]
+        if kernel == "dot":
             slopes, is_matrix = self.arrays.slopes, self.problem.is_matrix
             array = views.view(None if is_matrix else slopes, self.real, True)
             records.append(Slopes(array, memory.address(slopes) * is_matrix))
-        self.program.note(f"Vectors run across {'positions' if run else 'channels'}.")
-        self.launch(verb, self.tasks(rows), records, image.dtype, image.strides[2:])
+        self.program.note(f"Vectors run across {'positions' if together else 'channels'}.")
+        self.launch(kernel, self.tasks(samples), records, image.dtype, image.strides[2:])
 
     def interleaved(self, image: np.ndarray) -> np.ndarray:
         copy = prefilter.taken(self.program, image.shape, image.dtype, channels_last=True)
-        addresses, pixels = (memory.address(image), memory.address(copy)), math.prod(image.shape[2:])
-        job = Interleaving(*addresses, pixels, _COPIED // image.itemsize, image.shape[1], image.itemsize)
-        name, tasks = f"{__package__}.kernels:interleave", len(image) * -(-job.pixels // job.share)
+        job = Interleaving(
+            source=memory.address(image), target=memory.address(copy), pixels=math.prod(image.shape[2:]),
+            share=_COPIED // image.itemsize, channels=image.shape[1], itemsize=image.itemsize,
+        )  # fmt: skip
+        name, tasks = f"{__package__}.kernels:interleave", len(image) * ceil_div(job.pixels, job.share)
         self.program.add(work.prepare(name, views.FLOAT32, tasks, (job,), workers=self.workers))
         return copy
 
@@ -151,103 +161,95 @@ class _Planner:
             image = prefilter.taken(self.program, shape, self.real, not result.flags.c_contiguous)
         (images, channels, n, *others), size = image.shape, self.real.itemsize
         planar, plane = image.flags.c_contiguous, math.prod(others)
-        run = int(planar and not self.is_dense_work(image))
-        in_place = image.dtype == self.real and bool(run) == planar
-        parts = 1 if in_place and not planar else -(-channels // (_MANY if run else 32))
-        share = -(-channels // parts)
-        parts = -(-channels // share)
+        together = int(planar and not self.is_dense_work(image))
+        in_place = image.dtype == self.real and bool(together) == planar
+        parts = 1 if in_place and not planar else ceil_div(channels, _MANY if together else 32)
+        share = ceil_div(channels, parts)
+        parts = ceil_div(channels, share)
 
         jobs, workers = images * parts, self.workers
-        wanted = 1 if jobs % workers == 0 or jobs >= 4 * workers else -(-2 * workers // jobs)
+        wanted = 1 if jobs % workers == 0 or jobs >= 4 * workers else ceil_div(2 * workers, jobs)
         count = min(max(wanted, 1 if in_place else min(n * plane * share * size // _WINDOW_BYTES, 4)), n)
-        window = -(-n // count) * plane * size  # of one channel
-        steps = [
-            math.prod(image.shape[3 + axis :]) * size * (1 if run else share) for axis in range(self.rank)
-        ]
-        channel_step = size if not run else n * plane * size if in_place else window
+        window = ceil_div(n, count) * plane * size  # of one channel
+        pixel_step = size if together else size * share
+        steps = [math.prod(image.shape[3 + axis :]) * pixel_step for axis in range(self.rank)]
+        channel_step = size if not together else n * plane * size if in_place else window
         pixels = Pixels(
-            memory.address(image) * in_place,
-            image.strides[0],
-            channel_step,
-            self.problem.items // images,
-            channels,
-            run,
-        )
-        geometry, rows = self.geometry(steps, 0), self.rows(run, share, writes=False)
-        own = self.buffers(rows, run)
+            memory.address(image) * in_place, item_step=image.strides[0], channel_step=channel_step,
+            sharing=self.problem.items // images, channels=channels, interleaved=together,
+        )  # fmt: skip
+        geometry, samples = self.geometry(steps, 0), self.samples(together, share, writes=False)
+        own = self.buffers(samples, together)
         slabs = Slabs(
             array=views.view(self.program.flat(image), self.real, True),
             window=0,
             number=count,
             parts=parts,
             plane=plane,
-            spans=self.program.take(16 * self.problem.items * -(-rows.length // rows.tile)),
+            extents=self.program.take(16 * self.problem.items * ceil_div(samples.length, samples.tile)),
             picks=self.own.take(16 * PLANE),
         )
         if count > 1:
-            self.launch("survey", self.tasks(rows), [geometry, rows, own, slabs], self.real, steps)
+            self.launch("survey", self.tasks(samples), [geometry, samples, own, slabs], self.real, steps)
         slabs = slabs._replace(window=self.own.take(0 if in_place else window * share))
-        self.launch("scatter", jobs * count, [geometry, pixels, rows, own, slabs], self.real, steps)
+        self.launch("scatter", jobs * count, [geometry, pixels, samples, own, slabs], self.real, steps)
         if self.filters:
-            prefilter.transposed(self.program, image, result, self.options, self.real, self.problem.threads)
+            prefilter.transposed(self.program, image, result, self.options)
 
-    def tasks(self, rows: Rows) -> int:
-        return self.problem.items * -(-rows.length // (rows.tile * rows.tiles))
+    def tasks(self, samples: Samples) -> int:
+        return self.problem.items * ceil_div(samples.length, samples.tile * samples.tiles)
 
-    def launch(self, name: str, tasks: int, records: Any, stored: np.dtype, steps: Sequence[int]) -> None:
-        verb, derives = self.problem.verb, any(self.options.orders)
+    def launch(
+        self, name: str, tasks: int, records: Sequence[object], stored: np.dtype, steps: Sequence[int]
+    ) -> None:
+        kernel, derives = self.problem.kernel, any(self.options.orders)
         span = sum(axis.n * max(abs(step), 1) for axis, step in zip(self.axes, steps, strict=True))
         is_rounded = stored.kind in "iu" and self.real == views.FLOAT32 and self.taps > 1  # so flat anyway
         may_round = self.options.is_grid and self.taps > 2  # as PyTorch's bicubic sum does, which is quicker
         traits = Traits(
-            verb=verb,
+            kernel=kernel,
             rank=self.rank,
             taps=self.taps,
             stored=views.stored_name(stored),
-            precise=self.precise,
-            large=span >= _LARGE,
-            direct=self.taps == 1 and self.options.border in ("constant", "clamp") and not derives,
-            level=verb == "gather" and not (derives or is_rounded or may_round),
+            float64_positions=self.float64_positions,
+            wide_offsets=span >= _LARGE,
+            unweighted=self.taps == 1 and self.options.border in ("constant", "clamp") and not derives,
+            keeps_flat=kernel == "gather" and not (derives or is_rounded or may_round),
         )
-        options: dict[str, Any] = {"workers": self.workers, "private": self.own.size, "traits": traits}
-        self.program.add(work.prepare(f"{__package__}.kernels:{name}", self.real, tasks, records, **options))
+        name, workers, private = f"{__package__}.kernels:{name}", self.workers, self.own.size
+        self.program.add(
+            work.prepare(name, self.real, tasks, records, workers=workers, private=private, traits=traits)
+        )
+
+    def numbers(self, axis: taps.AxisRule, end: int) -> Numbers:
+        """Describe an axis, on which the taps of interior positions stop short of pixel ``end``."""
+        low = -axis.first - 0.49 * (self.taps % 2)
+        high = end - axis.first - self.taps + 1 - 0.51 * (self.taps % 2)
+        if axis.fold.period:
+            low, high = max(low, 0), min(high, axis.n - 1)
+        low, high = max(low, axis.lowest, axis.floor), min(high, axis.highest, axis.ceiling)
+        if self.problem.kernel != "dot" and not axis.order:  # only a slope differs at the lower end itself
+            low = math.nextafter(low, -math.inf)
+        given = axis._asdict() | axis.fold._asdict() | {"interior_from": low, "interior_to": high}
+        return Numbers._make({**given, "slack": self.slack}[name] for name in Numbers._fields)
 
     def geometry(self, steps: Sequence[int], overrun: int) -> Geometry:
-        """Plain positions keep ``overrun`` pixels away from the end of the last axis."""
+        """Build the axes' tables. A load may run ``overrun`` pixels past its taps on the last axis."""
         options, positions, numbers, counts, polynomials = self.options, self.arrays.positions, [], [], []
         for index, axis in enumerate(self.axes):
-            end = axis.n - (overrun if index == self.rank - 1 else 0)
-            low, high = (
-                -axis.first - 0.49 * (self.taps % 2),
-                end - axis.first - self.taps + 1 - 0.51 * (self.taps % 2),
-            )
-            unfolded = (0, axis.n - 1) if axis.fold.period else (low, high)
-            plain = (
-                max(low, axis.lowest, axis.floor, unfolded[0]),
-                min(high, axis.highest, axis.ceiling, unfolded[1]),
-            )
-            if self.problem.verb != "dot" and not axis.order:  # only a slope differs at the lower end itself
-                plain = math.nextafter(plain[0], -math.inf), plain[1]
-            limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling, *plain
-            numbers.append(Numbers(axis.origin, axis.scale, axis.shift, *limits, self.slack))
-            size = options.size[index] if options.size else 1
+            numbers.append(self.numbers(axis, axis.n - overrun * (index == self.rank - 1)))
+            size, orders = options.size[index] if options.size else 1, (axis.order, axis.order + 1)
             counts.append(Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size))
-            orders = axis.order, axis.order + 1
             polynomials.append(
-                [np.multiply(taps.polynomials(options.mode, order), axis.scale**order) for order in orders]
+                [np.multiply(taps.polynomials(options.mode, n), axis.scale**n) for n in orders]
             )
+        source = Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
         if self.problem.is_matrix:
             source = Source.AFFINE if positions.shape[1] == self.rank else Source.PROJECTIVE
-        else:
-            source = (
-                Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
-            )
         below = sum(steps[:-2]) * (self.taps - 1) + steps[-2:][0] * (self.taps + 1)
-        table = np.array(numbers, np.float64)
+        with_origin = functools.partial(_with_origin, table := np.array(numbers, np.float64))
         return Geometry(
-            numbers=self.program.derived(functools.partial(_with_origin, table))
-            if options.origin
-            else self.program.table(table),
+            numbers=self.program.derived(with_origin) if options.origin else self.program.table(table),
             counts=self.program.table(np.array(counts, np.int64)),
             polynomials=self.program.table(np.array(polynomials, self.real)),
             constants=self.constants,
@@ -255,29 +257,29 @@ class _Planner:
             fuses=taps.fuses_grid(self.rank, on_cpu=True),
             to_even=options.is_grid,
             drops_nan=options.drops_nan,
-            positions=views.view(positions, views.FLOAT64 if self.precise else views.FLOAT32),
+            positions=views.view(positions, views.FLOAT64 if self.float64_positions else views.FLOAT32),
             sharing=self.problem.items // len(positions),
             below=below * (self.problem.neighbours is not False),
         )
 
-    def rows(self, run: int, channels: int, writes: bool) -> Rows:
-        array, problem = self.arrays.rows, self.problem
-        block = min(channels, _MANY if run else 64)
+    def samples(self, together: int, channels: int, writes: bool) -> Samples:
+        array, problem = self.arrays.samples, self.problem
+        block = min(channels, _MANY if together else 64)
         tile = TILE if self.taps * self.rank <= 8 and block <= 32 else TILE // 2
-        return Rows(
+        return Samples(
             array=views.view(array, self.real, writes),
             sharing=problem.items // len(array),
             in_place=array.dtype == self.real
-            and array.strides[2 if run else 1] == array.itemsize
+            and array.strides[2 if together else 1] == array.itemsize
             and min(array.strides) >= 0
             and array.flags.aligned,
             length=array.shape[2],
             tile=tile,
-            tiles=task_length(problem.items, array.shape[2], problem.threads) // tile,
+            tiles=task_length(problem.items, array.shape[2]) // tile,
             block=block,
         )
 
-    def buffers(self, rows: Rows, run: int) -> Buffers:
+    def buffers(self, samples: Samples, together: int) -> Buffers:
         take, planes, size = self.own.take, self.rank * PLANE, self.real.itemsize
         return Buffers(
             matrix=take(8 * (self.rank + 1) ** 2),
@@ -286,10 +288,10 @@ class _Planner:
             weights=take(2 * self.taps * planes * size),
             starts=take(8 * PLANE),
             offsets=take(8 * self.taps * planes),
-            instead=take(PLANE * size),
+            substitutes=take(PLANE * size),
             absent=take(4 * PLANE),
             lists=take(4 * PLANE),
-            values=take(rows.block * (PLANE if run else rows.tile) * size),
+            values=take(samples.block * (PLANE if together else samples.tile) * size),
             dots=take(planes * size),
         )
 
@@ -306,8 +308,8 @@ def _with_origin(numbers: np.ndarray, options: Sampler) -> np.ndarray:
     return table
 
 
-def _run(image: np.ndarray) -> int:
-    """See ``Pixels.run``."""
+def _interleaving(image: np.ndarray) -> int:
+    """Return ``Pixels.interleaved``."""
     channels, size = image.shape[1], image.itemsize
     if channels == 1 or image.strides[1] != size:
         return 1

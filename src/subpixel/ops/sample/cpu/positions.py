@@ -1,7 +1,6 @@
 """A tile's positions, from points, a grid, a flow or a matrix; and their gradient, back to that."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from subpixel.cpu.kernels.move import call_mover
 from subpixel.cpu.kernels.vector import (
@@ -20,30 +19,31 @@ from subpixel.cpu.kernels.vector import (
     select,
     when,
 )
-from subpixel.ops.sample.cpu.records import PLANE, Source
-from subpixel.ops.sample.cpu.table import Table, axis_counts, axis_numbers, position_kind
+from subpixel.cpu.records import View
+from subpixel.ops.sample.cpu.records import PLANE, Numbers, Slopes, Source
+from subpixel.ops.sample.cpu.table import TapTable, position_kind
 
 _ZERO, _ONE = constant(0), constant(1)
 
 
-def _move_planes(table: Table, view: Any, item: Value, first: Value, count: Value, planes: Pointer) -> None:
+def _move_planes(
+    table: TapTable, view: View, item: Value, first: Value, count: Value, planes: Pointer
+) -> None:
     backwards, rank = table.geometry.source.equals(Source.GRID), table.rank
-    start, step = (
-        select(backwards, constant((rank - 1) * PLANE), 0),
-        select(backwards, constant(-PLANE), PLANE),
-    )
+    start = select(backwards, constant((rank - 1) * PLANE), 0)
+    step = select(backwards, constant(-PLANE), PLANE)
     call_mover(view, item, _ZERO, constant(rank), first, count, planes + start, step, _ONE)
 
 
-def _counting(table: Table) -> Value:
+def _counting(table: TapTable) -> Value:
     return lanes_of([constant(lane, position_kind()) for lane in range(table.lanes)])
 
 
-def _lines(table: Table, first: Value, count: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
-    """The pieces of the result's rows that a tile covers: start, stop, and the index at the start."""
+def _lines(table: TapTable, first: Value, count: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
+    """Yield the start, the stop and the first index of each piece of a result's row that a tile covers."""
     kind, rank = position_kind(), table.rank
-    sizes = [axis_counts(table.geometry, axis).size for axis in range(rank)]
-    origins = [axis_numbers(table.geometry, axis).origin for axis in range(rank)]
+    sizes = [table.counts(axis).size for axis in range(rank)]
+    origins = [table.numbers(axis).origin for axis in range(rank)]
     row, column = first // sizes[-1], first % sizes[-1]
     for start in loop(0 - column, count, sizes[-1]):
         rest, begin = row + (start + column) // sizes[-1], select(start < 0, 0, start)
@@ -54,23 +54,21 @@ def _lines(table: Table, first: Value, count: Value) -> Iterator[tuple[Value, Va
         yield begin, stop, [whole.to(kind) + origin for whole, origin in zip(index, origins, strict=True)]
 
 
-def _indices(table: Table, start: Value, stop: Value, column: Value) -> Iterator[tuple[Value, Value]]:
-    """Vectors of the last index. The last one runs over, into what the next piece writes again."""
+def _indices(table: TapTable, start: Value, stop: Value, column: Value) -> Iterator[tuple[Value, Value]]:
+    """Yield vectors of the last axis's index. The last runs over, into what the next piece writes again."""
     columns = Cell(_counting(table) + column)
     for at in loop(start, stop, table.lanes):
         yield at, columns.value
         columns.value = columns.value + table.lanes
 
 
-def _matrix_rows(table: Table) -> Iterator[int]:
-    source = table.geometry.source
-    return cases(
-        (table.rank, source.equals(Source.AFFINE)), (table.rank + 1, source.equals(Source.PROJECTIVE))
-    )
+def _matrix_rows(table: TapTable) -> Iterator[int]:
+    source, rank = table.geometry.source, table.rank
+    return cases((rank, source.equals(Source.AFFINE)), (rank + 1, source.equals(Source.PROJECTIVE)))
 
 
-def _line_starts(table: Table, rows: int, index: list[Value]) -> list[tuple[Value, Value]]:
-    """Each row of the matrix, as its sum without the last index, in SciPy's order, and that one's factor."""
+def _line_starts(table: TapTable, rows: int, index: list[Value]) -> list[tuple[Value, Value]]:
+    """For each row of the matrix, return its sum without the last index, and that index's factor."""
     found, matrix = [], table.own.matrix.of(position_kind())
     for row in (matrix + number * (table.rank + 1) for number in range(rows)):
         total = row[table.rank]
@@ -80,8 +78,8 @@ def _line_starts(table: Table, rows: int, index: list[Value]) -> list[tuple[Valu
     return found
 
 
-def place(table: Table, item: Value, first: Value, count: Value) -> None:
-    """Fill ``table.positions``."""
+def place(table: TapTable, item: Value, first: Value, count: Value) -> None:
+    """Compute a tile's positions in pixels, into ``table.positions``."""
     geometry, rank, lanes = table.geometry, table.rank, table.lanes
     item, source, given = item // geometry.sharing, geometry.source, table.own.given.of(position_kind())
     with when(source <= Source.FLOW):
@@ -89,7 +87,7 @@ def place(table: Table, item: Value, first: Value, count: Value) -> None:
         _move_planes(table, geometry.positions, item, first, count, Pointer.at(address, given.kind))
     with when(source.equals(Source.GRID)):
         for each in loop(0, rank):
-            _grid_to_pixels(table, axis_numbers(geometry, each), table.positions + each * PLANE, count)
+            _grid_to_pixels(table, table.numbers(each), table.positions + each * PLANE, count)
     with when(source > Source.FLOW):
         rows, columns = select(source.equals(Source.AFFINE), constant(rank), rank + 1), constant(rank + 1)
         matrix = table.own.matrix.of(position_kind())
@@ -108,13 +106,13 @@ def place(table: Table, item: Value, first: Value, count: Value) -> None:
                     for axis in range(rank):
                         p = _divided(sums[axis], sums[rank]) if height > rank else sums[axis]
                         (table.positions + axis * PLANE + at).store(p)
-    if build.traits.verb == "dot":  # slopes jump at whole numbers. Values differ only at a border or a NaN
+    if build.traits.kernel == "dot":  # slopes jump at whole numbers. Values differ only at a border or a NaN
         with when(source > Source.FLOW):
             for at in loop(0, count, lanes):
                 table.snap(at)
 
 
-def _grid_to_pixels(table: Table, numbers: Any, plane: Pointer, count: Value) -> None:
+def _grid_to_pixels(table: TapTable, numbers: Numbers, plane: Pointer, count: Value) -> None:
     for fuses in cases((True, table.geometry.fuses > 0), (False, None)):
         for at in loop(0, count, table.lanes):
             p = (plane + at).load(table.lanes) + numbers.origin
@@ -130,7 +128,9 @@ def _divided(total: Value, depth: Value) -> Value:
     return select(total.equals(0) & depth.equals(0), 1, total) / depth
 
 
-def deliver(table: Table, slopes: Any, item: Value, first: Value, count: Value, sums: Pointer) -> None:
+def write_slopes(
+    table: TapTable, slopes: Slopes, item: Value, first: Value, count: Value, sums: Pointer
+) -> None:
     """Write the slopes of the positions, or add what they give a matrix to ``sums``."""
     rank, lanes = table.rank, table.lanes
     for is_matrix in cases((True, table.geometry.source > Source.FLOW), (False, None)):
@@ -143,17 +143,13 @@ def deliver(table: Table, slopes: Any, item: Value, first: Value, count: Value, 
                 cells = [[Cell(constant(0, build.real, lanes)) for _ in range(2)] for _ in range(height)]
                 for at, column in _indices(table, start, stop, index[-1]):
                     live = _counting(table) < (stop - at).to(position_kind())
-                    dots = [
-                        select(live, (table.own.dots + axis * PLANE + at).load(lanes), 0)
-                        for axis in range(rank)
-                    ]
+                    planes = (table.own.dots + axis * PLANE for axis in range(rank))
+                    dots = [select(live, (plane + at).load(lanes), 0) for plane in planes]
                     if height > rank:
                         dots = _projected(table, at, dots, (total + column * factor).to(build.real))
                     for dot, (plain, weighted) in zip(dots, cells, strict=True):
-                        plain.value, weighted.value = (
-                            plain.value + dot,
-                            fma(dot, column.to(build.real), weighted.value),
-                        )
+                        plain.value += dot
+                        weighted.value = fma(dot, column.to(build.real), weighted.value)
                 for row, pair in enumerate(cells):
                     plain_sum, weighted_sum = (folded(cell.value, 1, Value.__add__).to(F64) for cell in pair)
                     terms = [*[plain_sum * whole.to(F64) for whole in index[:-1]], weighted_sum, plain_sum]
@@ -161,8 +157,8 @@ def deliver(table: Table, slopes: Any, item: Value, first: Value, count: Value, 
                         (sums + entry).store(sums[entry] + term)
 
 
-def _projected(table: Table, at: Value, dots: list[Value], depth: Value) -> list[Value]:
-    """The slopes for each row's sum. A position without a slope may be infinite."""
+def _projected(table: TapTable, at: Value, dots: list[Value], depth: Value) -> list[Value]:
+    """Return the slopes of each matrix row's sum. A position without a slope may be infinite."""
     found, last = [], constant(0, build.real, table.lanes)
     for axis, dot in enumerate(dots):
         p = (table.positions + axis * PLANE + at).load(table.lanes).to(build.real)

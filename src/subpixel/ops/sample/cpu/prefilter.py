@@ -8,108 +8,85 @@ import numpy as np
 
 from subpixel.core import taps
 from subpixel.core.layout import memory_order
+from subpixel.core.program import ceil_div
 from subpixel.core.taps import Sampler
-from subpixel.cpu import views, work
+from subpixel.cpu import threads, views, work
 from subpixel.cpu.program import Program
-from subpixel.ops.sample.cpu.records import Lines
+from subpixel.ops.sample.cpu.records import OuterAxis, Prefilter
 
 _TILE_BYTES = 128 << 10
 _MOST_BYTES = 4 << 20
 
 
 def taken(program: Program, shape: Sequence[int], real: np.dtype, channels_last: bool) -> np.ndarray:
-    """A dense array in the program's scratch memory."""
+    """Return a dense array in the program's scratch memory."""
     order = memory_order(len(shape), channels_last)
     return program.scratch([shape[axis] for axis in order], real).transpose(np.argsort(order))
 
 
-def coefficients(
-    program: Program, image: np.ndarray, options: Sampler, real: np.dtype, threads: int
-) -> np.ndarray:
-    """The coefficients with their margins. Each pass fills in those of its axis, within one array."""
+def coefficients(program: Program, image: np.ndarray, options: Sampler, real: np.dtype) -> np.ndarray:
+    """Plan the coefficients and their margins. Each pass fills in those of its axis, within one array."""
     shape = (*image.shape[:2], *[n + 2 * options.margin for n in image.shape[2:]])
     channels_last = image.shape[1] > 1 and abs(image.strides[1]) < abs(image.strides[-1])
     padded, source = taken(program, shape, real, channels_last), image
     for axis in range(image.ndim - 1, 1, -1):  # the last is the costliest, and gets the fewest margins
         target = _without_margins(padded, axis, options.margin)
-        _filter(program, source, target, axis, options, real, threads, False)
+        _filter(program, source, target, axis, options, is_transposed=False)
         source = target
     return padded
 
 
-def transposed(
-    program: Program,
-    grad: np.ndarray,
-    result: np.ndarray,
-    options: Sampler,
-    real: np.dtype,
-    threads: int,
-) -> None:
-    """``grad`` is scratch memory, which this overwrites."""
+def transposed(program: Program, grad: np.ndarray, result: np.ndarray, options: Sampler) -> None:
+    """Plan the transpose of :func:`coefficients`. It overwrites ``grad``, which is scratch memory."""
     for axis in range(2, grad.ndim):
         target = result if axis == grad.ndim - 1 else _without_margins(grad, axis + 1, options.margin)
-        _filter(
-            program, _without_margins(grad, axis, options.margin), target, axis, options, real, threads, True
-        )
+        _filter(program, _without_margins(grad, axis, options.margin), target, axis, options, True)
 
 
 def _without_margins(padded: np.ndarray, stop: int, margin: int) -> np.ndarray:
-    """A view that lacks the margins of the spatial axes before ``stop``."""
+    """Return a view that lacks the margins of the spatial axes before ``stop``."""
     return padded[(slice(None), slice(None), *[slice(margin, n - margin) for n in padded.shape[2:stop]])]
 
 
-def _other_axes(source: np.ndarray, target: np.ndarray, axis: int) -> list[tuple[int, int, int]]:
-    """The length and the two steps of every axis but one, joined where they can be.
+def _other_axes(source: np.ndarray, target: np.ndarray, axis: int) -> list[OuterAxis]:
+    """Describe every axis but one, joined where they can be.
 
     The first is the one along which a tile takes its lines: that of the shortest steps, if it is long enough.
     """
     described = zip(source.shape, source.strides, target.strides, strict=True)
     others = [each for index, each in enumerate(described) if index != axis and each[0] > 1]
-    joined = [(1, 0, 0)]
+    joined = [OuterAxis(1, 0, 0)]
     for n, source_step, target_step in sorted(others, key=lambda each: each[2]):
         length, *steps = joined[-1]
         if [length * step for step in steps] == [source_step, target_step]:
-            joined[-1] = length * n, steps[0], steps[1]
+            joined[-1] = OuterAxis(length * n, *steps)
         else:
-            joined.append((n, source_step, target_step))
-    joined.insert(0, first := max(joined, key=lambda each: (min(each[0], 8), -min(map(abs, each[1:])))))
+            joined.append(OuterAxis(n, source_step, target_step))
+    joined.insert(0, first := max(joined, key=lambda each: (min(each.length, 8), -min(map(abs, each[1:])))))
     del joined[joined.index(first, 1)]
     return joined
 
 
 def _filter(
-    program: Program,
-    source: np.ndarray,
-    target: np.ndarray,
-    axis: int,
-    options: Sampler,
-    real: np.dtype,
-    threads: int,
-    is_transposed: bool,
+    program: Program, source: np.ndarray, target: np.ndarray, axis: int, options: Sampler, is_transposed: bool
 ) -> None:
     (lines, *line_steps), *outer = _other_axes(source, target, axis)
-    n = max(source.shape[axis], target.shape[axis])
+    n, real = max(source.shape[axis], target.shape[axis]), (source if is_transposed else target).dtype
     line = n * real.itemsize
     width = max(min(lines, max(_TILE_BYTES // line // 32 * 32, 32), _MOST_BYTES // line), 1)
     bridges, own = not is_transposed and options.verb != "splat", work.Private()
-    starts = [
-        _start(pole, n, options.border, real, down)
-        for pole in taps.POLES[options.mode]
-        for down in (False, True)
-    ]
-    terms = max(len(start) for _, start in starts)
-    padded = [[*start.items(), *[(next(iter(start)), 0.0)] * (terms - len(start))] for _, start in starts]
-    reals = [
-        number
-        for (pole, _), start in zip(starts, padded, strict=True)
-        for number in (pole, *[w for _, w in start])
-    ]
+    sweeps = [(pole, down) for pole in taps.POLES[options.mode] for down in (False, True)]
+    starts = [_start(pole, n, options.border, real, down) for pole, down in sweeps]
+    terms = max(map(len, starts))
+    padded = [[*start.items(), *[(next(iter(start)), 0.0)] * (terms - len(start))] for start in starts]
+    reals = [[pole, *[w for _, w in start]] for (pole, _), start in zip(sweeps, padded, strict=True)]
 
     @np.errstate(over="ignore")
     def with_fill(options: Sampler) -> np.ndarray:
-        return np.array([options.fill, *reals], real)
+        return np.array([options.fill, *np.ravel(reals)], real)
 
-    record = Lines(
+    has_fill = options.fill and options.margin
+    record = Prefilter(
         source=views.view(source, real)._replace(channel=line_steps[0], pixel=source.strides[axis]),
         target=views.view(target, real, True)._replace(channel=line_steps[1], pixel=target.strides[axis]),
         outer=program.table(np.array(outer, np.int64)),
@@ -124,27 +101,25 @@ def _filter(
         bridges=bridges,
         sweeps=len(starts) * (n > 1),
         terms=terms,
-        reals=program.derived(with_fill)
-        if options.fill and options.margin
-        else program.table(with_fill(options)),
+        reals=program.derived(with_fill) if has_fill else program.table(with_fill(options)),
         pixels=program.table(np.array([[i for i, _ in start] for start in padded], np.int64)),
         tile=own.take(line * width),
         gaps=own.take(n * width * bridges),
     )
-    tasks = math.prod(each[0] for each in outer) * -(-lines // width)
-    name, workers = f"{__package__}.sweeps:prefilter", views.workers(threads, source.size)
+    tasks = math.prod(each.length for each in outer) * ceil_div(lines, width)
+    name, workers = f"{__package__}.sweeps:prefilter", views.workers(threads.count(), source.size)
     program.add(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))
 
 
-def _start(pole: float, n: int, border: str, real: np.dtype, down: bool) -> tuple[float, dict[int, float]]:
-    """The pole, and a sweep's first value as weights of pixels: what an endless sweep would have there."""
+def _start(pole: float, n: int, border: str, real: np.dtype, down: bool) -> dict[int, float]:
+    """Return the weights of pixels that give a sweep's first value: what an endless sweep has there."""
     border = taps.filter_border(border)
     if down and border == "mirror":  # the sweep up has broken the symmetry, but the result has it again
-        return pole, {n - 1: 1 / (1 + pole), max(n - 2, 0): pole / (1 + pole)}
+        return {n - 1: 1 / (1 + pole), max(n - 2, 0): pole / (1 + pole)}
     if down and border == "reflect":
-        return pole, {n - 1: 1.0}
+        return {n - 1: 1.0}
     (period, turn, _), weights = taps.extension(border, n), collections.defaultdict[int, float](float)
     for distance in range(taps.horizon(pole, real.itemsize)):
         index = (n - 1 + distance if down else -distance) % max(period, 1)
         weights[index if index < n else turn - index] += (1 - pole) * pole**distance
-    return pole, weights
+    return weights

@@ -1,9 +1,18 @@
-"""What the planner passes to the kernels. Steps in images count bytes."""
+"""What the sampler's planner passes to its kernels. Steps in images count bytes.
+
+A *tap* is one pixel of a sample, with its weight. An *item* is an entry of the batch, and a *tile* is some
+successive positions of one item. A *slab* is a stretch of an image's first axis.
+"""
 
 import enum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from subpixel.cpu.records import Address, Doubles, Ints, OwnBytes, OwnDoubles, OwnInts, OwnReals, Reals, View
+
+if TYPE_CHECKING:  # The planner writes a number, and the vector language finds a Value.
+    Word: TypeAlias = Any
+else:
+    Word = int
 
 TILE = 256  # the most positions handled at once,
 PLANE = TILE + 16  # and the step from one row of a tile's tables to the next
@@ -12,14 +21,14 @@ PLANE = TILE + 16  # and the step from one row of a tile's tables to the next
 class Traits(NamedTuple):
     """Chooses a compiled variant."""
 
-    verb: str  # "gather", "dot" or "scatter"
+    kernel: str  # "gather", "dot" or "scatter"
     rank: int
     taps: int
     stored: str  # the dtype of the image
-    precise: bool  # whether positions are float64
-    large: bool  # whether offsets into an image need 64 bits
-    direct: bool  # whether ``nearest`` serves
-    level: bool  # whether the weights add up to 1, and a flat region must come out exactly flat
+    float64_positions: bool
+    wide_offsets: bool  # whether offsets into an image need 64 bits
+    unweighted: bool  # whether the simpler loops in ``nearest`` serve
+    keeps_flat: bool  # whether the weights add up to 1, and a flat region must come out exactly flat
 
 
 class Source(enum.IntEnum):
@@ -31,22 +40,22 @@ class Source(enum.IntEnum):
 
 
 class Numbers(NamedTuple):
-    """One row of ``Geometry.numbers``: the fields of a ``core.taps.Axis``, and more."""
+    """Is a row of ``Geometry.numbers``: the fields of a ``core.taps.AxisRule``, and more."""
 
-    origin: float
-    scale: float
-    shift: float
-    lowest: float
-    highest: float
-    period: float
-    base: float
-    turn_up: float
-    turn_down: float
-    floor: float
-    ceiling: float
-    plain_from: float  # strictly between these, no rule of the border applies
-    plain_to: float
-    slack: float  # see ``Sampler.slack``
+    origin: Word
+    scale: Word
+    shift: Word
+    lowest: Word
+    highest: Word
+    period: Word
+    base: Word
+    turn_up: Word
+    turn_down: Word
+    floor: Word
+    ceiling: Word
+    interior_from: Word  # strictly between these, no rule of the border applies
+    interior_to: Word
+    slack: Word  # see ``Sampler.slack``
 
 
 class Constant(enum.IntEnum):
@@ -58,16 +67,16 @@ class Constant(enum.IntEnum):
 
 
 class Counts(NamedTuple):
-    """One row of ``Geometry.counts``."""
+    """Is a row of ``Geometry.counts``."""
 
-    n: int
-    step: int
-    order: int
-    first: int
-    period: int
-    turn: int
-    blank: int
-    size: int  # of the result, for a flow or a matrix
+    n: Word
+    step: Word
+    order: Word
+    first: Word
+    period: Word
+    turn: Word
+    blank: Word
+    size: Word  # of the result, for a flow or a matrix
 
 
 class Geometry(NamedTuple):
@@ -75,37 +84,37 @@ class Geometry(NamedTuple):
     counts: Ints  # [axis]
     polynomials: Reals  # [axis][weight or slope][tap][power]
     constants: Reals  # [Constant]
-    source: int  # a Source
-    fuses: int  # see ``core.taps.fuses_grid``
-    to_even: int  # how the nearest pixel is chosen at a tie
-    drops_nan: int
+    source: Word  # a Source
+    fuses: Word  # see ``core.taps.fuses_grid``
+    to_even: Word  # how the nearest pixel is chosen at a tie
+    drops_nan: Word
     positions: View  # as (item, component, position); a matrix as (item, row, column)
-    sharing: int  # consecutive items that have the same positions
-    below: int  # from a first tap to pixels that the result's next rows will most likely need
+    sharing: Word  # consecutive items that have the same positions
+    below: Word  # from a first tap to pixels that the result's next rows will most likely need
 
 
 class Pixels(NamedTuple):
-    """The image, or its gradient. ``Counts.step`` has the steps of its axes."""
+    """Describes the image, or its gradient. ``Counts.step`` has the steps of its axes."""
 
     address: Address
-    item_step: int
-    channel_step: int
-    sharing: int
-    channels: int
+    item_step: Word
+    channel_step: Word
+    sharing: Word
+    channels: Word
     # If not 0, vectors run across positions, and this many channels lie together. Else across channels.
-    run: int
+    interleaved: Word
 
 
-class Rows(NamedTuple):
-    """The value of each channel at each position."""
+class Samples(NamedTuple):
+    """Describes the value of each channel at each position."""
 
     array: View
-    sharing: int
-    in_place: int  # whether it is laid out as a tile is
-    length: int  # positions of an item
-    tile: int
-    tiles: int  # of a task
-    block: int  # channels handled at once
+    sharing: Word
+    in_place: Word  # whether it is laid out as a tile is
+    length: Word  # positions of an item
+    tile: Word
+    tiles: Word  # of a task
+    block: Word  # channels handled at once
 
 
 class Buffers(NamedTuple):
@@ -117,58 +126,64 @@ class Buffers(NamedTuple):
     weights: OwnReals  # [axis][weight or slope][tap]
     starts: OwnInts  # of the first tap
     offsets: OwnInts  # [axis][tap], near the border; negative where there is no pixel
-    instead: OwnReals  # the result where there is no sample,
+    substitutes: OwnReals  # the result where there is no sample,
     absent: OwnInts  # and whether that is so
-    lists: OwnInts  # the first positions of the plain vectors, then of the others
+    lists: OwnInts  # the first positions of the interior vectors, then of the others
     values: OwnReals
     dots: OwnReals  # [axis]
 
 
 class Slopes(NamedTuple):
-    """Where dot writes."""
+    """Says where ``dot`` writes."""
 
     array: View
     sums: Doubles  # [task][row][column], for a matrix
 
 
 class Slabs(NamedTuple):
-    """How scatter is shared out. A task owns some channels of a stretch of the image's first axis."""
+    """Says how ``scatter`` is shared out. A task owns some channels of one slab."""
 
     array: View  # as (item, channel, pixel)
     window: OwnReals  # where a task adds up, unless that is the array itself
-    number: int
-    parts: int
-    plane: int  # pixels at one index of the first axis
-    spans: Doubles  # [item][tile]: the lowest and the highest position on the first axis
-    picks: OwnInts
+    number: Word  # of an image
+    parts: Word  # of its channels
+    plane: Word  # pixels at one index of the first axis
+    extents: Doubles  # [item][tile]: the lowest and the highest position on the first axis
+    picks: OwnInts  # all positions of a tile, and then those that reach the slab
 
 
 class Interleaving(NamedTuple):
     source: Address
     target: Address
-    pixels: int  # of an image, and at least 16
-    share: int  # of a task
-    channels: int
-    itemsize: int
+    pixels: Word  # of an image, and at least 16
+    share: Word  # of a task
+    channels: Word
+    itemsize: Word
 
 
-class Lines(NamedTuple):
-    """One axis of the prefilter. The views are (line, pixel), and ``outer`` leads to further lines."""
+class OuterAxis(NamedTuple):
+    length: Word
+    source_step: Word
+    target_step: Word
+
+
+class Prefilter(NamedTuple):
+    """Filters one axis. The views are (line, pixel), and ``outer`` leads to further lines."""
 
     source: View
     target: View
-    outer: Ints  # [axis]: its length, its step in the source and that in the target
-    outer_axes: int
-    lines: int
-    width: int  # lines handled at once
-    n: int  # pixels, with the margins
-    margin: int
-    clamps: int
-    mirrors: int
-    transposed: int
-    bridges: int  # whether it steps over pixels that are not finite
-    sweeps: int
-    terms: int  # of a sweep's start
+    outer: Ints  # rows of OuterAxis
+    outer_axes: Word
+    lines: Word
+    width: Word  # lines handled at once
+    n: Word  # pixels, with the margins
+    margin: Word
+    clamps: Word
+    mirrors: Word
+    transposed: Word
+    bridges: Word  # whether it steps over pixels that are not finite
+    sweeps: Word
+    terms: Word  # of a sweep's start
     reals: Reals  # the fill, then for each sweep its pole and the weights of its start
     pixels: Ints  # [sweep]: what those weigh
     tile: OwnReals

@@ -6,14 +6,14 @@ side, and vectors run across them. ``subpixel.reference.splines`` says how gaps 
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from subpixel.cpu.kernels.bridge import kernel, primitive
+from subpixel.cpu.kernels.bridge import kernel, primitive, row_of
 from subpixel.cpu.kernels.move import call_mover
 from subpixel.cpu.kernels.vector import (
     I8,
     Cell,
     Value,
+    as_value,
     build,
     constant,
     fma,
@@ -24,13 +24,15 @@ from subpixel.cpu.kernels.vector import (
     spans,
     when,
 )
+from subpixel.cpu.records import View
+from subpixel.ops.sample.cpu.records import OuterAxis, Prefilter
 from subpixel.ops.sample.cpu.table import is_finite
 
 
 class _Vectors:
-    """A few vectors of a tile's lines."""
+    """Reads and writes one pixel of a few vectors of a tile's lines."""
 
-    def __init__(self, job: Any, span: Sequence[tuple[Value, int]]) -> None:
+    def __init__(self, job: Prefilter, span: Sequence[tuple[Value, int]]) -> None:
         self._job, self._span = job, span
 
     def __getitem__(self, pixel: Value | int) -> list[Value]:
@@ -41,18 +43,18 @@ class _Vectors:
             (self._job.tile + pixel * self._job.width + at).store(value)
 
 
-def _vectors(job: Any, lines: Value, together: int = 1) -> Iterator[_Vectors]:
+def _vectors(job: Prefilter, lines: Value, together: int = 1) -> Iterator[_Vectors]:
     return (_Vectors(job, span) for span in spans(lines, together))
 
 
-def _margin_pixels(job: Any, margin: Value) -> Iterator[tuple[Value, Value]]:
-    """Each pixel of both margins, with the pixel of the image that is next to that margin."""
+def _margin_pixels(job: Prefilter, margin: Value) -> Iterator[tuple[Value, Value]]:
+    """Yield each pixel of both margins, with the pixel of the image that is next to that margin."""
     for step in loop(0, margin):
         yield step, job.margin
         yield job.n - 1 - step, job.n - 1 - job.margin
 
 
-def _scale_ends(job: Any, lines: Value, factor: float) -> None:
+def _scale_ends(job: Prefilter, lines: Value, factor: float) -> None:
     """With its ends weighted by a half, the filter of a mirrored line is symmetric."""
     with when((job.transposed > 0) & (job.mirrors > 0)):
         for tile in _vectors(job, lines):
@@ -60,7 +62,7 @@ def _scale_ends(job: Any, lines: Value, factor: float) -> None:
                 tile[end] = [value * factor for value in tile[end]]
 
 
-def _sweep(job: Any, tile: _Vectors, sweep: Value) -> None:
+def _sweep(job: Prefilter, tile: _Vectors, sweep: Value) -> None:
     reals, down, last = job.reals + 1 + sweep * (job.terms + 1), (sweep & 1) > 0, job.n - 1
     pole, edge = reals[0], tile[select(down, last, 0)]
     cells = [Cell(constant(0, build.real, value.lanes)) for value in edge]
@@ -77,7 +79,7 @@ def _sweep(job: Any, tile: _Vectors, sweep: Value) -> None:
         tile[pixel] = [cell.value for cell in cells]
 
 
-def _bridge_gaps(job: Any, lines: Value) -> None:
+def _bridge_gaps(job: Prefilter, lines: Value) -> None:
     """Note each pixel that is not finite in ``job.gaps``, and replace it by the nearest that is."""
     job.gaps.clear(job.n * job.width)
     for line in loop(0, lines):
@@ -97,31 +99,30 @@ def _bridge_gaps(job: Any, lines: Value) -> None:
                 start.value = stop + 1
 
 
-def _restore_gaps(job: Any, lines: Value) -> None:
+def _restore_gaps(job: Prefilter, lines: Value) -> None:
     for pixel in loop(0, job.n):
         for ((at, lanes),) in spans(lines):
             kind, values = (job.gaps + pixel * job.width + at).load(lanes), job.tile + pixel * job.width + at
-            gap = select(
-                kind.equals(1), math.nan, select(kind > 2, constant(-math.inf, build.real), math.inf)
-            )
+            is_nan, infinity = kind.equals(1), select(kind > 2, constant(-math.inf, build.real), math.inf)
+            gap = select(is_nan, math.nan, infinity)
             values.store(select(kind > 0, gap, values.load(lanes)))
 
 
 @primitive
-def _prefilter(job: Any, task: Value) -> None:
+def _prefilter(job: Prefilter, task: Value) -> None:
     blocks, zero, one = (job.lines + job.width - 1) // job.width, constant(0), constant(1)
     rest, line = Cell(task // blocks), task % blocks * job.width
-    addresses = Cell(job.source.address), Cell(job.target.address)
+    addresses = Cell(as_value(job.source.address)), Cell(as_value(job.target.address))
     for axis in loop(0, job.outer_axes):
-        length = job.outer[3 * axis]
-        for side, address in enumerate(addresses, 1):
-            address.value += rest.value % length * job.outer[3 * axis + side]
-        rest.value //= length
+        outer = row_of(OuterAxis, job.outer, axis)
+        for address, step in zip(addresses, (outer.source_step, outer.target_step), strict=True):
+            address.value += rest.value % outer.length * step
+        rest.value //= outer.length
     lines, is_transposed = minimum(job.width, job.lines - line), job.transposed > 0
     added, dropped = select(is_transposed, 0, job.margin), select(is_transposed, job.margin, 0)
 
-    def move(view: Any, address: Cell, margin: Value) -> None:
-        view, inner = view._replace(address=address.value), job.tile + margin * job.width
+    def move(view: View, address: Cell, margin: Value) -> None:
+        view, inner = view._replace(address=address.value), job.tile + margin * job.width  # type: ignore[arg-type]
         call_mover(view, zero, line, lines, zero, job.n - 2 * margin, inner, one, job.width)
 
     attempts = Cell(one)  # a second one bridges the gaps that the first has shown
@@ -148,5 +149,6 @@ def _prefilter(job: Any, task: Value) -> None:
 
 
 @kernel
-def prefilter(job: Any, task: int) -> None:
+def prefilter(job: Prefilter, task: int) -> None:
+    """Filter some lines. For each pole z, up and then down: ``y[i] = x[i] + z * (y[i - 1] - x[i])``."""
     _prefilter(job, task)

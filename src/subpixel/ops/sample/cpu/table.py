@@ -1,14 +1,17 @@
 """A tile's tap table: from positions to the offsets and weights of their taps.
 
-This is the only place where data decides an address. A vector of positions is *plain* if all its taps are
-pixels and no rule of the border applies: one offset then locates them all. For any other, each tap of each
-axis has an offset of its own, from an index that is clamped last of all.
+This is the only place where data decides an address. A vector of positions is *interior* if all its taps
+are pixels and no rule of the border applies: one offset then locates them all. For any other, each tap of
+each axis has an offset of its own, from an index that is clamped last of all.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from subpixel.core.taps import FAR
+from subpixel.cpu.kernels.bridge import row_of
 from subpixel.cpu.kernels.vector import (
     F32,
     F64,
@@ -29,41 +32,31 @@ from subpixel.cpu.kernels.vector import (
     select,
     when,
 )
-from subpixel.ops.sample.cpu.records import PLANE, Constant, Counts, Numbers
+from subpixel.ops.sample.cpu.records import PLANE, Buffers, Constant, Counts, Geometry, Numbers
 
 _LISTED = PLANE // 4  # the most vectors of a tile
 
 
 def width() -> int:
-    """The positions in a vector. With several taps, each needs an address in a register: hence eight."""
-    return min(max(build.lanes, 4), 16 if build.traits.direct else 8)
+    """Count the positions of a vector. With several taps each needs an address in a register, so eight."""
+    return min(max(build.lanes, 4), 16 if build.traits.unweighted else 8)
 
 
-def position_kind() -> Any:
-    return F64 if build.traits.precise else F32
+def position_kind() -> ir.Type:
+    return F64 if build.traits.float64_positions else F32
 
 
-def offset_kind() -> Any:
-    return I64 if build.traits.large else I32
+def offset_kind() -> ir.Type:
+    return I64 if build.traits.wide_offsets else I32
 
 
 def missing() -> int:
-    """The offset of a tap that has no pixel. It is below all others, which negative steps take below 0."""
+    """Return the offset that marks a tap without a pixel. Real offsets may be negative, but less so."""
     return -(2 ** (offset_kind().width - 2))
 
 
 def is_finite(value: Value) -> Value:
     return (value - value).equals(0)
-
-
-def axis_numbers(geometry: Any, axis: Any, kind: Any = None) -> Any:
-    row = geometry.numbers + axis * len(Numbers._fields)
-    return Numbers._make(row[index].to(kind or position_kind()) for index in range(len(Numbers._fields)))
-
-
-def axis_counts(geometry: Any, axis: Any, kind: Any = I64) -> Any:
-    row = geometry.counts + axis * len(Counts._fields)
-    return Counts._make(row[index].to(kind) for index in range(len(Counts._fields)))
 
 
 class Slab(NamedTuple):
@@ -73,38 +66,48 @@ class Slab(NamedTuple):
     stop: Value
 
 
-class Table:
-    def __init__(self, geometry: Any, own: Any) -> None:
+class TapTable:
+    def __init__(self, geometry: Geometry, own: Buffers) -> None:
         self.geometry, self.own = geometry, own
         self.rank, self.taps, self.lanes = build.traits.rank, build.traits.taps, width()
         self.positions = own.positions.of(position_kind())
         self.starts, self.offsets = own.starts.of(offset_kind()), own.offsets.of(offset_kind())
         self.absent = own.absent.of(I32)
-        self.terms = 2 if build.traits.verb == "dot" else 1
-        self.steps = [axis_counts(geometry, axis).step for axis in range(self.rank)]
+        self.terms = 2 if build.traits.kernel == "dot" else 1
+        self.steps = [self.counts(axis).step for axis in range(self.rank)]
         # The sum of the results so far, which shows whether any of them is not finite.
         self.checksum = Cell(constant(0, build.real, max(build.lanes, self.lanes)))
-        self._listed = {plain: Cell(constant(0)) for plain in (True, False)}
+        self._listed = {interior: Cell(constant(0)) for interior in (True, False)}
 
-    def note(self, results: Sequence[Value]) -> None:
-        """Add vectors of one width to ``checksum``."""
+    def numbers(self, axis: Value | int, kind: ir.Type = None) -> Numbers:
+        row = row_of(Numbers, self.geometry.numbers, axis)
+        return Numbers._make(number.to(kind or position_kind()) for number in row)
+
+    def counts(self, axis: Value | int, kind: ir.Type = I64) -> Counts:
+        return Counts._make(count.to(kind) for count in row_of(Counts, self.geometry.counts, axis))
+
+    def add_to_checksum(self, results: Sequence[Value]) -> None:
         total = sum(results[1:], results[0])
         self.checksum.value = self.checksum.value + total.widened(self.checksum.value.lanes)
 
-    def weight(self, axis: Any, term: int, tap: Any) -> Pointer:
+    def weight(self, axis: Value | int, term: int, tap: Value | int) -> Pointer:
         """Term 0 is the weight, and term 1 its slope."""
         return self.own.weights + ((axis * self.terms + term) * self.taps + tap) * PLANE
 
-    def offset(self, axis: Any, tap: Any) -> Pointer:
+    def offset(self, axis: Value | int, tap: Value | int) -> Pointer:
         return self.offsets + (axis * self.taps + tap) * PLANE
 
-    def vectors(self, plain: bool) -> Iterator[Value]:
-        """The first position of each vector of this kind."""
-        for index in loop(0, self._listed[plain].value):
-            yield self.own.lists[index + (0 if plain else _LISTED)]
+    def absences(self, at: Value) -> tuple[Value, Value]:
+        """Return which positions of a vector have no sample, and the results that stand in for those."""
+        return (self.absent + at).load(self.lanes) > 0, (self.own.substitutes + at).load(self.lanes)
+
+    def vectors(self, interior: bool) -> Iterator[Value]:
+        """Yield the first position of each interior vector, or of each other one."""
+        for index in loop(0, self._listed[interior].value):
+            yield self.own.lists[index + (0 if interior else _LISTED)]
 
     def batches(self, size: int) -> Iterator[list[Value]]:
-        """The plain vectors, ``size`` at a time and then the rest singly."""
+        """Yield the interior vectors, ``size`` at a time and then the rest singly."""
         listed = self._listed[True].value
         for index in loop(0, listed - (size - 1), size):
             yield [self.own.lists[index + more] for more in range(size)]
@@ -113,10 +116,10 @@ class Table:
 
     def locate(self, count: Value, slab: Slab | None = None) -> None:
         """Fill the table for the first ``count`` positions, and for the copies that round them up."""
-        geometry, kind, lanes = self.geometry, position_kind(), self.lanes
-        numbers = [axis_numbers(geometry, axis) for axis in range(self.rank)]
-        counts = [axis_counts(geometry, axis, offset_kind()) for axis in range(self.rank)]
-        bounds = [(each.plain_from, each.plain_to) for each in numbers]
+        kind, lanes = position_kind(), self.lanes
+        numbers = [self.numbers(axis) for axis in range(self.rank)]
+        counts = [self.counts(axis, offset_kind()) for axis in range(self.rank)]
+        bounds = [(each.interior_from, each.interior_to) for each in numbers]
         if slab is not None:
             first, half = counts[0].first.to(I64), 0.5 * (self.taps % 2)
             low, high = (slab.start - first).to(kind), (slab.stop - first - (self.taps - 1)).to(kind)
@@ -129,12 +132,12 @@ class Table:
         for at in loop(0, count, lanes):
             p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
             tests = [(value > low) & (value < high) for value, (low, high) in zip(p, bounds, strict=True)]
-            is_plain = every(tests).all() if slab is None else every(tests).all() & (at + lanes <= count)
-            for plain in cases((True, is_plain), (False, None)):
-                listed = self._listed[plain]
-                (self.own.lists + listed.value + (0 if plain else _LISTED)).store(at)
+            is_interior = every(tests).all() if slab is None else every(tests).all() & (at + lanes <= count)
+            for interior in cases((True, is_interior), (False, None)):
+                listed = self._listed[interior]
+                (self.own.lists + listed.value + (0 if interior else _LISTED)).store(at)
                 listed.value = listed.value + 1
-                if plain:
+                if interior:
                     start = constant(0, offset_kind(), lanes)
                     for axis, each in enumerate(counts):
                         whole, fraction = self.split(p[axis])
@@ -145,28 +148,28 @@ class Table:
             self.locate_each_tap(at, slab)
 
     def locate_each_tap(self, at: Value, slab: Slab | None = None) -> None:
-        """Fill the table for the vector of positions that starts at ``at``, as for one that is not plain."""
+        """Give each tap of the vector of positions at ``at`` an offset of its own, as near the border."""
         geometry, lanes = self.geometry, self.lanes
         self.snap(at)
         p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
-        numbers = [axis_numbers(geometry, axis) for axis in range(self.rank)]
+        numbers = [self.numbers(axis) for axis in range(self.rank)]
         inside = every([(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, numbers, strict=True)])
         known = every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
         outside, unknown = geometry.constants[Constant.OUTSIDE], geometry.constants[Constant.UNKNOWN]
-        (self.own.instead + at).store(select(known, outside, unknown))
+        (self.own.substitutes + at).store(select(known, outside, unknown))
         (self.absent + at).store(select(inside, constant(0, I32), 1))
         with when(~(~inside).all()):
             self._locate_near_border(at, slab)
 
     def snap(self, at: Value) -> None:
         """Move each position of a vector that is a whole number but for rounding errors onto that number."""
-        for axis in range(self.rank * build.traits.precise):
+        for axis in range(self.rank * build.traits.float64_positions):
             p = (plane := self.positions + axis * PLANE + at).load(self.lanes)
             whole = (p + 1.5 * 2.0**52) - 1.5 * 2.0**52
-            plane.store(select(absolute(p - whole) <= axis_numbers(self.geometry, 0).slack, whole, p))
+            plane.store(select(absolute(p - whole) <= self.numbers(0).slack, whole, p))
 
     def split(self, p: Value) -> tuple[Value, Value]:
-        """The whole number that places the taps, and the fraction beyond it."""
+        """Return the whole number that places the taps, and the fraction beyond it."""
         whole = floor(p)
         if self.taps % 2:
             # Adding a half in float32 would round some positions up that float64 leaves below.
@@ -177,7 +180,7 @@ class Table:
             whole = up
         return whole, (p - whole).to(build.real)
 
-    def _weigh(self, axis: Any, at: Value, fraction: Value, factors: Sequence[Value | None]) -> None:
+    def _weigh(self, axis: Value | int, at: Value, fraction: Value, factors: Sequence[Value | None]) -> None:
         for term in range(self.terms):
             for tap in range(self.taps):
                 row = self.geometry.polynomials + ((axis * 2 + term) * self.taps + tap) * self.taps
@@ -191,7 +194,7 @@ class Table:
     def _locate_near_border(self, at: Value, slab: Slab | None) -> None:
         lanes, kind = self.lanes, offset_kind()
         for axis in loop(0, self.rank):
-            numbers, counts = axis_numbers(self.geometry, axis), axis_counts(self.geometry, axis, kind)
+            numbers, counts = self.numbers(axis), self.counts(axis, kind)
             p = (self.positions + axis * PLANE + at).load(lanes)
             inside = (p >= numbers.lowest) & (p <= numbers.highest)
             p, sign = _folded(select(inside, p, 0), numbers, counts.n)
@@ -221,13 +224,13 @@ def every(tests: Sequence[Value]) -> Value:
 
 
 def _remainder(value: Value, period: Value) -> Value:
-    """Exact in float64, for positions up to ``FAR``."""
+    """Return the remainder, which is exact in float64 for positions up to ``FAR``."""
     rest = value - floor(value / period) * period
     return select(rest < 0, rest + period, rest)
 
 
-def _folded(p: Value, numbers: Any, n: Value) -> tuple[Value, Value]:
-    """The position after its fold, and the slope of that."""
+def _folded(p: Value, numbers: Numbers, n: Value) -> tuple[Value, Value]:
+    """Return the position after its fold, and the slope of that."""
     moved, sign = Cell(p), Cell(constant(1, p.kind, p.lanes))
     with when(numbers.period > 0):
         distance = minimum(absolute(p - numbers.base), FAR)

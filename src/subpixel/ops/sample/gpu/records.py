@@ -6,7 +6,7 @@ POINTS, GRID, FLOW, AFFINE, PROJECTIVE = range(5)
 
 
 class Numbers(NamedTuple):
-    """The floats of a ``core.taps.Axis``."""
+    """The floats of a ``core.taps.AxisRule``."""
 
     origin: float
     scale: float

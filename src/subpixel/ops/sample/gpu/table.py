@@ -127,7 +127,7 @@ def locate(
     POLYNOMIALS: tl.constexpr,
     REAL: tl.constexpr,
 ) -> Taps:
-    """Follows the steps of ``core.taps.Axis`` from the third on. ``p`` is not NaN."""
+    """Follows the steps of ``core.taps.AxisRule`` from the third on. ``p`` is not NaN."""
     sign = tl.full(p.shape, 1, REAL)
     if numbers.period > 0:
         distance = tl.minimum(tl.abs(p - numbers.base), FAR)
