@@ -9,17 +9,13 @@ from torch import Tensor
 
 from subpixel.core.cache import cached
 from subpixel.ops.resize.axes import ResizedAxis, output_shape, resized_axes
+from subpixel.ops.resize.interpolate import MODES as TORCH_MODES
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import axis_taps, keeps_flat
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
-MODES = {
-    ("linear", 3): "linear",
-    ("linear", 4): "bilinear",
-    ("linear", 5): "trilinear",
-    ("cubic", 4): "bicubic",
-}
+MODES = {(kind, ranks[0]): name for name, (kind, ranks) in TORCH_MODES.items() if kind in ("linear", "cubic")}
 MAX_ELEMENTS = 2**30  # several of the kernels index with 32 bits
 MAX_LENGTH = 65535  # and some have a block for each row, on the second axis of the grid
 SHORT_AXIS = 512  # up to here, a position computed in float32 is within 2⁻¹⁴ of a pixel

@@ -46,9 +46,7 @@ class Constants(NamedTuple):
 
 def constants(dtype: DType, shape: tuple[int, ...], options: Resize) -> Constants:
     # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
-    lengths = tuple(
-        [int(n) if axis in options.axes or isinstance(n, int) else 1 for axis, n in enumerate(shape)]
-    )
+    lengths = tuple([int(n) if a in options.axes or isinstance(n, int) else 1 for a, n in enumerate(shape)])
     options = options._replace(sizes=tuple(map(int, options.sizes)))
     tables = () if 0 in output_shape(lengths, options) else axis_taps(lengths, options)
     is_flat, name = keeps_flat(options, dtype.itemsize, tables), str(dtype).removeprefix("torch.")

@@ -66,9 +66,8 @@ def located(sums: Array, rough: Array, slack: float) -> tuple[Array, Array, Arra
     half = halves - xp.floor(halves)
     beside = xp.where(rest < 0, -_OFF_TIE, xp.full_like(rest, _OFF_TIE))
     beside = xp.where(xp.abs(rest) <= xp.abs(_leading(base, 1)) * 2.0**-53, 0.0, beside)
-    rest = xp.where(
-        xp.abs(rest) <= xp.where(half > 0, _OFF_TIE, xp.full_like(rest, slack)), 2 * half * beside, rest
-    )
+    tolerance = xp.where(half > 0, _OFF_TIE, xp.full_like(rest, slack))
+    rest = xp.where(xp.abs(rest) <= tolerance, 2 * half * beside, rest)
     return as_index(xp.floor(base)) + as_index(xp.floor(halves)), half + rest, is_near
 
 

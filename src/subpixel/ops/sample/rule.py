@@ -23,6 +23,10 @@ class SamplerRule(Rule):
     def _with(self, **changes: object) -> "SamplerRule":
         return SamplerRule(self.host, self.step._replace(options=self.step.options._replace(**changes)))
 
+    def _higher(self, axis: int) -> "SamplerRule":
+        orders = self.step.options.orders
+        return self._with(orders=put(orders, axis, orders[axis] + 1))
+
     def along_positions(self, point: Slots, tangents: list[Array], wanted: Flags) -> list[Slots]:
         terms: list[Slots] = []
         options, xp = self.step.options, self.xp
@@ -45,12 +49,10 @@ class SamplerRule(Rule):
         options, terms, repeated = self.step.options, [], _geometry().repeated
         items = self.operator.result_shape(point[1:], options)[0]
         slot = INPUT if options.verb == "splat" else 0  # the one with a value for each sample
-        for axis, order in enumerate(options.orders):
+        for axis in range(len(options.orders)):
             step = repeated(steps[:, axis : axis + 1], items)
             scaled = None if point[slot] is None else repeated(self.wide(point[slot]), items) * step
-            term = self._with(orders=put(options.orders, axis, order + 1)).gradient(
-                put(point, slot, scaled), wanted
-            )
+            term = self._higher(axis).gradient(put(point, slot, scaled), wanted)
             if term[slot] is not None:
                 term[slot] = self._shared(term[slot] * step, items if slot == 0 else point[slot].shape[0])
             terms.append(term)
@@ -68,13 +70,8 @@ class SamplerRule(Rule):
         steps = moves[:, :rank] / depth - positions * deepening
         terms = self._along_steps(point, steps, wanted)
         if wanted[MATRIX]:  # the steps depend on the matrix too
-            samples = (
-                self._with(orders=put(options.orders, a, n + 1)).forward(point)
-                for a, n in enumerate(options.orders)
-            )
-            slopes = xp.stack(
-                [self.host.sum(self.wide(point[0]) * sample, (1,)) for sample in samples], axis=1
-            )
+            samples = (self._higher(axis).forward(point) for axis in range(rank))
+            slopes = xp.stack([self.host.sum(self.wide(point[0]) * x, (1,)) for x in samples], axis=1)
             slopes = self._shared(slopes, step.shape[0]) / depth
             last = xp.sum(slopes * (positions * deepening - steps), axis=1, keepdims=True)
             rows, axes = xp.concat([-slopes * deepening, last], axis=1), tuple(range(2, 2 + rank))

@@ -58,13 +58,11 @@ def _resample(program: Program, out: np.ndarray, input: np.ndarray, options: Res
         tables = axis_taps(input.shape, options)
         if options.mode == "nearest":
             return _apply(program, out, input, tables, _picking, out.dtype)
-        planner = functools.partial(_blending, flat=keeps_flat(options, input.itemsize, tables))
+        blend = functools.partial(_blending, flat=keeps_flat(options, input.itemsize, tables))
         with contextlib.suppress(_TileTooLarge), program.section():
             if rounds_each_pass(options, input.dtype):
-                return _apply(
-                    program, out, input, pass_order(tables, options), planner, out.dtype, pairs=False
-                )
-            return _blend(program, out, input, tables, planner)
+                return _apply(program, out, input, pass_order(tables, options), blend, out.dtype, pairs=False)
+            return _blend(program, out, input, tables, blend)
     program.note("An axis is too long for a table, so its weights are computed on the way.")
     program.call(long_axes.forward, out, input, options)
 

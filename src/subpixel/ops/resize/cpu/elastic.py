@@ -107,7 +107,7 @@ class Elastic:
         lengths = Lengths(*[made.number() for _ in Lengths._fields])
         traits = PictureTraits(self.dtype, self.channels, keeps_flat(self.options, self.size))
         planner = PicturePlanner(made, shape, self.options, self.threads, self.pictures, traits, self.size)
-        planner.add_elastic(out, source, axes[self.axes.down], axes[self.axes.across], lengths)
+        planner.add(out, source, (axes[self.axes.down], axes[self.axes.across]), lengths)
         return made
 
 

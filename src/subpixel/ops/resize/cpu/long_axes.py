@@ -8,19 +8,11 @@ import numpy as np
 
 from subpixel.core.program import ceil_div
 from subpixel.cpu import memory, threads, views, work
-from subpixel.ops.resize import areas
+from subpixel.ops.resize import areas, tables
 from subpixel.ops.resize.axes import ResizedAxis
 from subpixel.ops.resize.cpu.records import AxisFilter, Filter, FilterNumbers, Stream, StreamBand
 from subpixel.ops.resize.nearest import pick_blocks
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import (
-    changing_axes,
-    filter_width,
-    inside,
-    pass_order,
-    rounds_each_pass,
-    stretch,
-)
 
 LONG, TOO_LONG = 1 << 17, 1 << 20  # taps; up to the second, a table that serves a whole group of lines pays
 _GROUP = 16
@@ -33,9 +25,9 @@ _FINEST = 1 << 61  # the largest denominator
 def is_needed(shape: tuple[int, ...], options: Resize) -> bool:
     """Whether an axis that changes is long."""
     return any(
-        max(axis.n, axis.m * filter_width(axis, options))
+        max(axis.n, axis.m * tables.filter_width(axis, options))
         > (LONG if math.prod(shape) < _GROUP * axis.n else TOO_LONG)
-        for axis in changing_axes(shape, options)
+        for axis in tables.changing_axes(shape, options)
     )
 
 
@@ -50,12 +42,12 @@ def filter_of(
     if options.mode == "area":
         origin, name = Fraction(0), areas.kind(options, enlarges)
         parameter = float(axis.step if name == "centres" else axis.scale)
-    numbers[:] = FilterNumbers(parameter, shrink=1 / stretch(axis, options), radius=options.radius)
+    numbers[:] = FilterNumbers(parameter, shrink=1 / tables.stretch(axis, options), radius=options.radius)
     denominator = min(math.lcm(origin.denominator, axis.step.denominator), _FINEST)
     whole, part = divmod(round(axis.step * denominator), denominator)
     found = AxisFilter(
         n=axis.n, m=axis.m, whole=whole, part=part, denominator=denominator, filter=Filter[name.upper()],
-        width=filter_width(axis, options), exclude_outside=options.exclude_outside,
+        width=tables.filter_width(axis, options), exclude_outside=options.exclude_outside,
         numbers=memory.address(numbers), picks=0,
     )  # fmt: skip
     return found, *divmod(round(origin * denominator), denominator)
@@ -66,8 +58,8 @@ def forward(out: np.ndarray, input: np.ndarray, options: Resize) -> None:
     axes, between = _shrinking_first(input.shape, options), views.real_type((input,))
     if options.mode == "nearest":
         between = out.dtype
-    elif rounds_each_pass(options, input.dtype):
-        between, axes = out.dtype, pass_order(sorted(axes), options)
+    elif tables.rounds_each_pass(options, input.dtype):
+        between, axes = out.dtype, tables.pass_order(sorted(axes), options)
     for axis in axes:
         target = out if axis is axes[-1] else memory.empty(_with(input.shape, axis.axis, axis.m), between)
         line, outputs = _ascending(axis, options)
@@ -98,7 +90,7 @@ def backward(result: np.ndarray, grad: np.ndarray, options: Resize, shape: Seque
 
 
 def _shrinking_first(shape: Sequence[int], options: Resize) -> Sequence[ResizedAxis]:
-    return sorted(changing_axes(shape, options), key=lambda axis: axis.m / axis.n)
+    return sorted(tables.changing_axes(shape, options), key=lambda axis: axis.m / axis.n)
 
 
 def _enlarges(axes: Sequence[ResizedAxis]) -> bool:
@@ -111,7 +103,7 @@ def _with(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
 
 def _ascending(axis: ResizedAxis, options: Resize) -> tuple[ResizedAxis, slice]:
     """Return the outputs that lie in the input, from its low end on, as an axis and as a slice of all."""
-    outputs = inside(axis, options)[:: -1 if axis.step < 0 else 1]
+    outputs = tables.inside(axis, options)[:: -1 if axis.step < 0 else 1]
     line = axis._replace(m=len(outputs), origin=axis.origin + outputs.start * axis.step, step=abs(axis.step))
     if len(outputs) == 1 < axis.m:  # the step of a far crop may be beyond any integer
         line = line._replace(step=axis.step * 0)

@@ -70,9 +70,8 @@ def _pick_items(job: Picking, target: Pointer, source: Pointer) -> None:
     count, item, inner = map(as_value, (job.target_columns, job.pixel_bytes, job.inner_columns))
     for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16, I64)], (None, None)):
         if kind is None:  # copy a power of two of bytes, of which the next pixel overwrites the rest
-            for size, known in cases(
-                ((4, 3), item.equals(3)), *[((n, item), item <= n) for n in (8, 16, 32, _LINE)]
-            ):
+            sizes = [((n, item), item <= n) for n in (8, 16, 32, _LINE)]
+            for size, known in cases(((4, 3), item.equals(3)), *sizes):
                 for first, last, step in ((0, inner & -4, 4), (inner & -4, inner, 1)):
                     for column in loop(first, last, step):
                         for at in (column + i for i in range(step)):
@@ -89,16 +88,14 @@ def _pick_items(job: Picking, target: Pointer, source: Pointer) -> None:
 @kernel
 def pick(job: Picking, task: int) -> None:
     """Copy some rows: ``target[plane, y, x] = source[plane, rows[y], columns[x]]``."""
-    line = job.target_columns * job.pixel_bytes
+    line, height, picks = job.target_columns * job.pixel_bytes, job.target_rows, job.rows
     index, last = task * job.task_rows, min((task + 1) * job.task_rows, job.total_rows)
-    outer, row = index // job.target_rows, index % job.target_rows
+    outer, row = index // height, index % height
     pairs = line >= 4096 or not job.doubles  # short rows are written quickest in order
     while index < last:
-        rows = 1
-        if pairs and index + 1 < last and row + 1 < job.target_rows and job.rows[row + 1] == job.rows[row]:
-            rows = 2
-        source = job.source + (outer * job.source_plane + job.rows[row] * job.source_row)
+        rows = 2 if pairs and index + 1 < last and row + 1 < height and picks[row + 1] == picks[row] else 1
+        source = job.source + (outer * job.source_plane + picks[row] * job.source_row)
         _pick_rows(job, job.target + index * line, source, rows)
         index, row = index + rows, row + rows
-        if row == job.target_rows:
+        if row == height:
             outer, row = outer + 1, 0

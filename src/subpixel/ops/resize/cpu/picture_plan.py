@@ -12,22 +12,16 @@ import numpy as np
 from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, threads, views, work
 from subpixel.cpu.program import Program
+from subpixel.ops.resize import tables
 from subpixel.ops.resize.axes import HALF, ResizedAxis
 from subpixel.ops.resize.cpu import long_axes, records
 from subpixel.ops.resize.cpu.records import AxisFilter, DenseAxis, Filter, PictureTraits
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import (
-    LONG_SUM,
-    axis_taps,
-    changing_axes,
-    filter_width,
-    keeps_flat,
-    pass_order,
-    rounds_each_pass,
-)
 
 _MOST_VALUES = 1 << 20  # of the ring
 _ONE = Fraction(1)
+
+Axes = tuple[ResizedAxis, ResizedAxis]  # the rows and the columns
 
 
 class PictureView(NamedTuple):
@@ -91,7 +85,7 @@ def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: i
         return False
     if channels > 4 or (down + 4) * max(width, new_width) * channels > _MOST_VALUES:
         return False
-    if max(down, across) > LONG_SUM * {1: 64, 2: 2, 4: 1}[size]:  # narrow types need less accuracy
+    if max(down, across) > tables.LONG_SUM * {1: 64, 2: 2, 4: 1}[size]:  # narrow types need less accuracy
         return False
     # Over many floats, `blend` is quicker at long filters.
     return size < 4 or across <= 8 or pictures * channels * height * width < 1 << 20
@@ -107,26 +101,28 @@ def windows(width: int, step: float, channels: int) -> int:
 def plan(program: Program, target: np.ndarray, source: np.ndarray, options: Resize) -> bool:
     """Return False, and plan nothing, if other kernels serve these arrays better."""
     shape, strides, dtype = source.shape, source.strides, source.dtype
-    if not takes(options, dtype.itemsize) or not 0 < len(changing := changing_axes(shape, options)) <= 2:
+    changing = tables.changing_axes(shape, options) if takes(options, dtype.itemsize) else []
+    if not 0 < len(changing) <= 2:
         return False
     axes = {axis.axis: axis for axis in changing}
     if not (layout := PictureAxes.of(shape, strides, [*axes])):
         return False
     rows, columns = axes.get(layout.down) or _identity(layout.down, shape[layout.down]), axes[layout.across]
     (pictures, channels), size = layout.counts(shape), dtype.itemsize
-    lines = [(axis.n, axis.m, filter_width(axis, options)) for axis in (rows, columns)]
+    lines = [(axis.n, axis.m, tables.filter_width(axis, options)) for axis in (rows, columns)]
     out, input = (layout.view(memory.address(x), x.shape, x.strides, size) for x in (target, source))
     if not (out and input) or input.channel or not pays(lines[0], lines[1], pictures, channels, size):
         return False
 
-    traits = PictureTraits(views.stored_name(dtype), channels, keeps_flat(options, size, changing))
+    traits = PictureTraits(views.stored_name(dtype), channels, tables.keeps_flat(options, size, changing))
     planner = PicturePlanner(program, shape, options, threads.count(), pictures, traits, size)
-    if rounds_each_pass(options, dtype) and len(axes) == 2 and pass_order(changing, options)[0] is rows:
+    rounds_between = len(axes) == 2 and tables.rounds_each_pass(options, dtype)
+    if rounds_between and tables.pass_order(changing, options)[0] is rows:
         row = columns.n * channels * size
         between = PictureView(program.take(pictures * rows.m * row), rows.m * row, row, 0)
-        planner.add(between, input, rows, _identity(columns.axis, columns.n))
+        planner.add(between, input, (rows, _identity(columns.axis, columns.n)))
         input, rows = between, _identity(rows.axis, rows.m)
-    planner.add(out, input, rows, columns)
+    planner.add(out, input, (rows, columns))
     return True
 
 
@@ -153,45 +149,26 @@ class PicturePlanner:
     traits: PictureTraits
     itemsize: int
 
-    def add(self, target: PictureView, source: PictureView, rows: ResizedAxis, columns: ResizedAxis) -> None:
-        """Add a launch, whose tables are built now."""
-        channels, pictures = self.traits.channels, self._pictures(target, source, rows, columns)
-        is_wide = columns.m >= 2 * isa.current().lanes(4)
-        if self.itemsize == 1 and is_wide and self._halves(rows) and self._halves(columns):
+    def add(self, out: PictureView, source: PictureView, axes: Axes, lengths: Lengths | None = None) -> None:
+        """Add a launch. With ``lengths`` it is elastic, for like sources up to twice as long."""
+        (rows, columns), channels = axes, self.traits.channels
+        pictures = records.Pictures(
+            source=source.address, source_picture=source.picture, source_row=source.row,
+            target=out.address, target_picture=out.picture, target_row=out.row,
+            target_channel=out.channel, height=rows.m, width=columns.m,
+            rounds=tables.rounds_each_pass(self.options, self.traits.stored), bands=1, row=0,
+        )  # fmt: skip
+        if lengths:
+            return self._blend(pictures, axes, lengths, is_elastic=True)
+        if self.itemsize == 1 and columns.m >= 2 * isa.current().lanes(4) and all(map(self._halves, axes)):
             return self._launch("halve", pictures, rows.m * columns.m * channels // 8, work.Private())
         row_bytes = columns.n * channels * self.itemsize
         end = source.address + reach(source, self.pictures, rows.n) + row_bytes
-        self._blend(pictures, rows, columns, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
+        self._blend(pictures, axes, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
 
-    def add_elastic(
-        self,
-        target: PictureView,
-        source: PictureView,
-        rows: ResizedAxis,
-        columns: ResizedAxis,
-        lengths: Lengths,
-    ) -> None:
-        """Add launches for centred pixels and any source with the same filters, up to twice as long."""
-        self._blend(self._pictures(target, source, rows, columns), rows, columns, lengths, is_elastic=True)
-
-    def _pictures(
-        self, target: PictureView, source: PictureView, rows: ResizedAxis, columns: ResizedAxis
-    ) -> records.Pictures:
-        return records.Pictures(
-            source=source.address, source_picture=source.picture, source_row=source.row,
-            target=target.address, target_picture=target.picture, target_row=target.row,
-            target_channel=target.channel, height=rows.m, width=columns.m,
-            rounds=rounds_each_pass(self.options, self.traits.stored), bands=1, row=0,
-        )  # fmt: skip
-
-    def _blend(
-        self,
-        pictures: records.Pictures,
-        rows: ResizedAxis,
-        columns: ResizedAxis,
-        lengths: Lengths,
-        is_elastic: bool,
-    ) -> None:
+    def _blend(self, pictures: records.Pictures, axes: Axes, lengths: Lengths, is_elastic: bool) -> None:
+        """An elastic program builds its tables in every call, and any other builds them now."""
+        rows, columns = axes
         lanes, channels, size = isa.current().lanes(4), self.traits.channels, self.itemsize
         take, growth, own = self.program.take if is_elastic else self._keep, 1 + is_elastic, work.Private()
         (down, by_row), (across, by_column) = self._weights(rows, take), self._weights(columns, take)
@@ -202,11 +179,11 @@ class PicturePlanner:
         steps += -steps % steps_per_load
         ranks, needed = (take(8 * (growth * rows.n + 1)) for _ in range(2))
         starts, weights = take(8 * blocks * lanes), take(4 * blocks * lanes * steps * taps)
-        tables = records.PictureTables(
+        built = records.PictureTables(
             ranks, needed, starts, across=weights, channels=channels, pixels=blocks * lanes,
             slots=lanes if count else lanes // 4, taps=taps, steps=steps, is_elastic=is_elastic, weights=0,
         )  # fmt: skip
-        given = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, tables
+        given = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, built
         name, private = f"{__package__}.picture_tables:tabulate", 8 * (3 + max(down.width, across.width))
         launch = work.prepare(name, views.FLOAT32, 1, given, workers=1, private=private)
         self.program.add(launch) if is_elastic else work.run(launch)
@@ -233,9 +210,8 @@ class PicturePlanner:
         row = own.take(pictures.width * traits.channels * self.itemsize)
         name, given = f"{__package__}.pictures:{name}", (pictures._replace(bands=bands, row=row), *job)
         real, tasks = views.FLOAT32, self.pictures * bands
-        self.program.add(
-            work.prepare(name, real, tasks, given, workers=workers, private=own.size, traits=traits)
-        )
+        launch = work.prepare(name, real, tasks, given, workers=workers, private=own.size, traits=traits)
+        self.program.add(launch)
 
     def _keep(self, size: int) -> int:
         return self.program.table(memory.empty((ceil_div(size, 8),), np.int64))
@@ -251,8 +227,8 @@ class PicturePlanner:
         line, floor, part = long_axes.filter_of(axis, self.options, numbers)
         if line.filter not in (Filter.TOUCHED, Filter.LINEAR, Filter.CUBIC, Filter.LANCZOS):
             line = line._replace(width=0)
-        tables = () if line.width or axis.step is _ONE else axis_taps(tuple(self.shape), self.options)
-        if (known := next((table for table in tables if table.axis == axis.axis), None)) is None:
+        whole = () if line.width or axis.step is _ONE else tables.axis_taps(tuple(self.shape), self.options)
+        if (known := next((table for table in whole if table.axis == axis.axis), None)) is None:
             if axis.step is _ONE or not line.width:  # the identity
                 line = line._replace(filter=Filter.TOUCHED, width=1)
             taps = min(line.width, axis.n)

@@ -51,9 +51,8 @@ def tabulate(
     for run in range(tables.pixels // slots // taps):
         for slot in range(slots):
             for vector in range(run * taps, (run + 1) * taps):
-                tables.starts[vector * slots + slot] = (
-                    columns.firsts[min(pixel, across.m - 1)] * tables.channels
-                )
+                first = columns.firsts[min(pixel, across.m - 1)]
+                tables.starts[vector * slots + slot] = first * tables.channels
                 place, left = tables.across + (vector * tables.steps * slots + slot) * taps, taps
                 for tap in range(columns.taps * (pixel < across.m)):
                     place[taps - left] = columns.weights[pixel * columns.taps + tap]

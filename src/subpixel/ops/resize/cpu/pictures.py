@@ -211,12 +211,8 @@ def _band(pictures: Pictures, task: int) -> tuple[int, int, int, int]:
     picture, band = task // pictures.bands, task % pictures.bands
     source = pictures.source + picture * pictures.source_picture
     target = pictures.target + picture * pictures.target_picture
-    return (
-        source,
-        target,
-        band * pictures.height // pictures.bands,
-        (band + 1) * pictures.height // pictures.bands,
-    )
+    height, bands = pictures.height, pictures.bands
+    return source, target, band * height // bands, (band + 1) * height // bands
 
 
 @kernel
@@ -229,7 +225,7 @@ def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
     """
     source, target, top, bottom = _band(pictures, task)
     origin, last = job.ranks[job.firsts[top]], job.ranks[job.firsts[bottom - 1] + job.taps] - 1
-    ready = origin
+    ready, rounds = origin, pictures.rounds
     for y in range(top, bottom):
         first, taps = job.firsts[y], 0
         while ready < job.ranks[first + job.taps]:
@@ -237,9 +233,7 @@ def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
                 address = source + job.needed[min(ready + row, last)] * pictures.source_row
                 job.rows[row] = _readable(job, address, row)
             ring = job.ring + ((ready - origin) & job.ring_mask) * job.ring_step
-            _across_windows(job, ring, pictures.rounds) if job.windows else _across(
-                job, ring, pictures.rounds
-            )
+            _across_windows(job, ring, rounds) if job.windows else _across(job, ring, rounds)
             ready += rows_at_once()
         for tap in range(job.taps):
             place = (job.ranks[first + tap] - origin) & job.ring_mask

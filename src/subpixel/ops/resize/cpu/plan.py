@@ -8,7 +8,7 @@ import numpy as np
 from subpixel.core.cache import cached
 from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory
-from subpixel.ops.resize.cpu.records import Order, Picking, Shuffles, SparseAxis
+from subpixel.ops.resize.cpu.records import Band, Order, Picking, Shuffles, SparseAxis
 from subpixel.ops.resize.tables import LONG_SUM, AxisTaps
 
 _TILE = 1 << 13  # values in the buffer between the two axes
@@ -17,15 +17,6 @@ _SOURCE = 1 << 19  # values that a tile reads, unless a single output needs more
 _INNER = 1 << 10  # with more values a pixel, an axis is resampled as rows
 _TRANSPOSED = 32  # rows that are transposed at once
 _FUSED = 1.4  # how many more taps are worth doing to save the buffer between the axes
-
-
-class _Bands(NamedTuple):
-    """Holds the columns of a table of ``records.Band``."""
-
-    first_output: np.ndarray
-    end_output: np.ndarray
-    first_input: np.ndarray
-    end_input: np.ndarray
 
 
 class Pass(NamedTuple):
@@ -117,7 +108,7 @@ def picking(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Picking:
     if isinstance(step.columns, int):
         item, source_columns, columns = item * columns, 1, 1
     elif item in (1, 2, 4) and not doubles:
-        whole = _Bands(*np.array([[0], [columns], [0], [source_columns]]))
+        whole = Band(*np.array([[0], [columns], [0], [source_columns]]))
         shuffles = _shuffles(step.columns, whole, np.dtype(np.float32), kept)
     return Picking(
         source=0, source_plane=0, source_row=0, target=0, shuffles=shuffles, doubles=doubles,
@@ -197,21 +188,21 @@ def _is_worth_fusing(step: Pass, rows_first: bool) -> bool:
     return down * across <= _FUSED * apart
 
 
-def _bands(taps: AxisTaps | int, size: int) -> _Bands:
+def _bands(taps: AxisTaps | int, size: int) -> Band:
     """Cut an axis into bands of ``size`` outputs, and find the inputs that each reads."""
     length = taps if isinstance(taps, int) else taps.m
     first = np.arange(0, length, size, dtype=np.int64)
     end = np.minimum(first + size, length)
     if isinstance(taps, int):
-        return _Bands(first, end, first, end)
+        return Band(first, end, first, end)
     low, high = np.zeros_like(first), np.zeros_like(first)
     if (used := taps.starts[end] > taps.starts[first]).any():
         low[used] = np.minimum.reduceat(taps.index, taps.starts[first[used]])
         high[used] = np.maximum.reduceat(taps.index, taps.starts[first[used]]) + 1
-    return _Bands(first, end, low, high)
+    return Band(first, end, low, high)
 
 
-def _axis(taps: AxisTaps | int, bands: _Bands, real: np.dtype, kept: list[np.ndarray]) -> SparseAxis:
+def _axis(taps: AxisTaps | int, bands: Band, real: np.dtype, kept: list[np.ndarray]) -> SparseAxis:
     matrix = [table := np.stack(bands, 1)] * 3
     if not isinstance(taps, int):
         matrix = [*map(np.ascontiguousarray, (taps.starts, taps.index)), taps.weight.astype(real)]
@@ -220,7 +211,7 @@ def _axis(taps: AxisTaps | int, bands: _Bands, real: np.dtype, kept: list[np.nda
     return SparseAxis(starts, inputs, weights, memory.address(table), len(table), not isinstance(taps, int))
 
 
-def _shuffles(taps: AxisTaps, bands: _Bands, real: np.dtype, kept: list[np.ndarray]) -> Shuffles:
+def _shuffles(taps: AxisTaps, bands: Band, real: np.dtype, kept: list[np.ndarray]) -> Shuffles:
     """Plan permutations, if each vector of outputs reads within one vector of inputs, as when enlarging."""
     counts, (first_output, end_output, low, high) = np.diff(taps.starts), (each[:, None] for each in bands)
     lanes, most = isa.current().lanes(real.itemsize), int(counts.max())

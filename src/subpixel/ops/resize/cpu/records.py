@@ -29,12 +29,12 @@ class Order(enum.IntEnum):
 
 
 class Band(NamedTuple):
-    """Is a row of ``SparseAxis.bands``."""
+    """A kernel reads one row of numbers, and the planner holds whole columns."""
 
-    first_output: int
-    end_output: int
-    first_input: int
-    end_input: int
+    first_output: Ints
+    end_output: Ints
+    first_input: Ints
+    end_input: Ints
 
 
 class SparseAxis(NamedTuple):

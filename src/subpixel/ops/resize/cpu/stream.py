@@ -82,8 +82,8 @@ def gather(axis: AxisFilter, job: Stream, task: int) -> None:
             at = line * job.piece
             out[at] = out[at] * factor if math.isnan(job.common[line]) else job.common[line]
         floor, part = advanced(axis, floor, part)
-    count = band.end_output - band.first_output
-    move(job.outputs, outer, start, lines, band.first_output, count, job.output_tile, job.piece, 1)
+    outputs = band.end_output - band.first_output
+    move(job.outputs, outer, start, lines, band.first_output, outputs, job.output_tile, job.piece, 1)
 
 
 @kernel

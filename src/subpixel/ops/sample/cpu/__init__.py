@@ -48,10 +48,8 @@ def backward(
     matrix: Array,
     options: Sampler,
 ) -> None:
-    where, (d_input, d_positions, d_matrix) = (
-        _Positions(program, positions, matrix, options, len(grad)),
-        grads,
-    )
+    d_input, d_positions, d_matrix = grads
+    where = _Positions(program, positions, matrix, options, len(grad))
     image, samples = (grad, program.flat(input)) if options.verb == "splat" else (input, program.flat(grad))
     real = views.real_type((image, samples))
     if options.verb == "splat" or d_positions is not None or d_matrix is not None:
@@ -61,9 +59,8 @@ def backward(
         """The kernel of the transposed prefilter cannot step over pixels that are not finite."""
         if is_finite and (math.isfinite(options.fill) or not options.margin):
             return where.plan(branch, "scatter", d_input, samples)
-        branch.call(
-            _write_transposed, d_input, where.unfiltered_sums(branch, d_input, samples), input, OPTIONS
-        )
+        sums = where.unfiltered_sums(branch, d_input, samples)
+        branch.call(_write_transposed, d_input, sums, input, OPTIONS)
 
     if d_input is not None and options.verb == "splat":
         with _for_each_item(program, program.flat(d_input), len(grad), real) as values:

@@ -57,10 +57,7 @@ def reaching(table: TapTable, slab: Slab, kind: ir.Type) -> Callable[[Value, Val
     start = select(slab.start > 0, (slab.start - counts.first - table.taps).to(kind), -math.inf)
     stop = select(slab.stop < counts.n, (slab.stop - counts.first).to(kind), math.inf)
     repeats = (counts.period > 0) | (numbers.period > 0)  # then one near the border may land anywhere
-    below, above = (
-        select(repeats, numbers.interior_from, math.nan),
-        select(repeats, numbers.interior_to, math.nan),
-    )
+    below, above = (select(repeats, end, math.nan) for end in (numbers.interior_from, numbers.interior_to))
     return lambda low, high: ((high >= start) & (low <= stop)) | (low <= below) | (high >= above)
 
 
@@ -95,7 +92,7 @@ def _rows(
 
 
 def _add(
-    places: Sequence[tuple[Value, Value | int, Value | int]], weight: Value, values: Sequence[Value]
+    places: Sequence[tuple[Value, Value | int, Value | int]], weight: Value, values: list[Value]
 ) -> None:
     """Add to each (address, further bytes, further reals). All loads come first, as planes often alias."""
     pixels = [(Pointer.at(address, I8) + offset).of(build.real) + more for address, offset, more in places]
@@ -109,7 +106,7 @@ def _add(
 
 
 def _position(
-    table: TapTable, image: Value, at: Value, interior: bool, values: Sequence[Value], span: Span
+    table: TapTable, image: Value, at: Value, interior: bool, values: list[Value], span: Span
 ) -> None:
     """Add ``values``, which are the vectors of channels that ``span`` lists, to each tap of one position."""
     for path, weight in _rows(table, at, interior, TapPath(0)):
@@ -157,15 +154,10 @@ def to_planes(
 
 
 def _fetch_ahead(
-    table: TapTable,
-    first: Value,
-    lane: Value,
-    images: Sequence[Value],
-    planes: Sequence[Pointer],
-    ahead: Prefetches,
+    table: TapTable, at: Value, lane: Value, images: list[Value], planes: list[Pointer], ahead: Prefetches
 ) -> None:
     """Only a tile's first round would miss the cache, so each round fetches a part of what comes next."""
-    part = (first // table.lanes + lane * (TILE // table.lanes)) & (TILE - 1)
+    part = (at // table.lanes + lane * (TILE // table.lanes)) & (TILE - 1)
     ahead.fetch(part, 1)
     for image, plane in zip(images, planes, strict=True):
         (plane + part + TILE).prefetch()
@@ -173,7 +165,7 @@ def _fetch_ahead(
 
 
 def _interior_position(
-    table: TapTable, images: Sequence[Value], at: Value, start: Value, values: Sequence[Value]
+    table: TapTable, images: Sequence[Value], at: Value, start: Value, values: list[Value]
 ) -> None:
     pieces, first = [], 0
     while first < table.taps:
@@ -184,8 +176,5 @@ def _interior_position(
 
     for path, weight in _rows(table, at, True, TapPath(start)):
         for tap, own in pieces:
-            _add(
-                [(image, path.offset, tap) for image in images],
-                own if weight is None else own * weight,
-                values,
-            )
+            places = [(image, path.offset, tap) for image in images]
+            _add(places, own if weight is None else own * weight, values)

@@ -26,7 +26,8 @@ from subpixel.cpu.kernels.vector import (
     size_of,
     when,
 )
-from subpixel.ops.sample.cpu import adding, nearest, non_finite, positions, reading
+from subpixel.ops.sample.cpu import adding, nearest, positions, reading
+from subpixel.ops.sample.cpu.non_finite import sum_again
 from subpixel.ops.sample.cpu.reading import Channels, Prefetches, SampleTile
 from subpixel.ops.sample.cpu.records import (
     PLANE,
@@ -81,9 +82,8 @@ def _ahead(table: TapTable, samples: Samples, item: Value, first: Value, values:
     step = select(table.geometry.source > Source.FLOW, constant(0), view.pixel)
     upcoming = view.address + item // table.geometry.sharing * view.image + (first + samples.tile) * step
     apart = select(as_value(view.channel) < view.pixel, constant(32), view.channel)
-    return Prefetches(
-        values, samples.array.pixel, [upcoming + axis * apart for axis in range(table.rank)], step
-    )
+    components = [upcoming + axis * apart for axis in range(table.rank)]
+    return Prefetches(values, as_value(samples.array.pixel), components, step)
 
 
 def _locate(table: TapTable, count: Value, slab: Slab | None = None) -> None:
@@ -113,9 +113,7 @@ def _read(table: TapTable, pixels: Pixels, samples: Samples, item: Value, first:
                 reading.across_positions(table, block, pixels.interleaved, tile.values, ahead)
         if build.traits.kernel == "gather":
             if table.taps > 1:
-                needs_table.value = non_finite.sum_again(
-                    table, block, count, tile.values, pixels.interleaved > 0
-                )
+                needs_table.value = sum_again(table, block, count, tile.values, pixels.interleaved > 0)
             tile.move()
 
 
@@ -229,10 +227,9 @@ def _tiles_in_slab(
 def _interleave(job: Interleaving, task: Value) -> None:
     image, first = task // _blocks(job.pixels, job.share), task % _blocks(job.pixels, job.share) * job.share
     forms = ((I8, 3), job.itemsize < 2), ((I32, 2), job.channels < 3), ((I32, 3), None)
+    addresses = as_value(job.source), as_value(job.target)
     for kind, count in cases(*forms):
-        planes, pixels = (
-            Pointer.at(as_value(at), kind) + image * count * job.pixels for at in (job.source, job.target)
-        )
+        planes, pixels = (Pointer.at(at, kind) + image * count * job.pixels for at in addresses)
         for start in loop(first, minimum(first + job.share, job.pixels), 16):
             at = minimum(start, job.pixels - 16)
             lines = [(planes + plane * job.pixels + at).load(16) for plane in range(count)]

@@ -16,22 +16,8 @@ from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
-from subpixel.ops.sample.cpu import bits, prefilter
-from subpixel.ops.sample.cpu.records import (
-    PLANE,
-    TILE,
-    Buffers,
-    Counts,
-    Geometry,
-    Interleaving,
-    Numbers,
-    Pixels,
-    Samples,
-    Slabs,
-    Slopes,
-    Source,
-    Traits,
-)
+from subpixel.ops.sample.cpu import bits, prefilter, records
+from subpixel.ops.sample.cpu.records import PLANE, TILE, Geometry, Numbers, Pixels, Samples, Source
 
 TASK = 8 * TILE  # the most positions of a task that reads
 _MANY = 8  # from this many channels on, vectors across them repay a copy of the image
@@ -78,10 +64,8 @@ class _Planner:
         self.axes, self.slack = taps.axes(options, size), options.slack(size) * problem.is_matrix
         self.filters = options.is_filtered and not problem.unfiltered
 
-        described = (
-            max(image.itemsize, samples.itemsize),
-            image.dtype.kind in "biu" or samples.dtype.kind in "iu",
-        )
+        is_whole = image.dtype.kind in "biu" or samples.dtype.kind in "iu"
+        described = max(image.itemsize, samples.itemsize), is_whole
         given = 8 if positions.dtype.kind in "iu" else positions.itemsize
         self.float64_positions = options.places_in_float64(size, *described, given)
         self.real: np.dtype = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
@@ -94,10 +78,8 @@ class _Planner:
         self.arrays = arrays._replace(image=image, samples=samples, positions=positions)
         self.tap_count = problem.items * samples.shape[2] * self.taps**self.rank
         effort = 2 * self.tap_count * (1 + image.shape[1] // 4) + 12 * problem.items * samples.shape[2]
-        self.workers = views.workers(
-            threads.count(), effort + image.size // 4 * (problem.kernel == "scatter")
-        )
-        self.own = work.Private()
+        effort += image.size // 4 * (problem.kernel == "scatter")
+        self.workers, self.own = views.workers(threads.count(), effort), work.Private()
 
     def is_dense_work(self, image: np.ndarray) -> bool:
         """Whether a change of layout pays."""
@@ -112,12 +94,8 @@ class _Planner:
         if self.filters:
             image = prefilter.coefficients(self.program, image, self.options, self.real)
         together = _interleaving(image)
-        if (
-            together == 1
-            and image.dtype == self.real
-            and image.flags.c_contiguous
-            and self.is_dense_work(image)
-        ):
+        is_planar = together == 1 and image.flags.c_contiguous
+        if is_planar and image.dtype == self.real and self.is_dense_work(image):
             if image.itemsize == 4 and image.shape[1] <= 3 and image.size >= _COPIED * len(image):
                 copy = self.interleaved(image)
             else:
@@ -136,17 +114,17 @@ class _Planner:
             sharing=self.problem.items // len(image), channels=image.shape[1], interleaved=together,
         )  # fmt: skip
         samples = self.samples(together, image.shape[1], writes=kernel == "gather")
-        records: list[object] = [geometry, pixels, samples, self.buffers(samples, together)]
+        arguments: list[object] = [geometry, pixels, samples, self.buffers(samples, together)]
         if kernel == "dot":
             slopes, is_matrix = self.arrays.slopes, self.problem.is_matrix
             array = views.view(None if is_matrix else slopes, self.real, True)
-            records.append(Slopes(array, memory.address(slopes) * is_matrix))
+            arguments.append(records.Slopes(array, memory.address(slopes) * is_matrix))
         self.program.note(f"Vectors run across {'positions' if together else 'channels'}.")
-        self.launch(kernel, self.tasks(samples), records, image.dtype, image.strides[2:])
+        self.launch(kernel, self.tasks(samples), arguments, image.dtype, image.strides[2:])
 
     def interleaved(self, image: np.ndarray) -> np.ndarray:
         copy = prefilter.taken(self.program, image.shape, image.dtype, channels_last=True)
-        job = Interleaving(
+        job = records.Interleaving(
             source=memory.address(image), target=memory.address(copy), pixels=math.prod(image.shape[2:]),
             share=_COPIED // image.itemsize, channels=image.shape[1], itemsize=image.itemsize,
         )  # fmt: skip
@@ -180,7 +158,7 @@ class _Planner:
         )  # fmt: skip
         geometry, samples = self.geometry(steps, 0), self.samples(together, share, writes=False)
         own = self.buffers(samples, together)
-        slabs = Slabs(
+        slabs = records.Slabs(
             array=views.view(self.program.flat(image), self.real, True),
             window=0,
             number=count,
@@ -200,13 +178,13 @@ class _Planner:
         return self.problem.items * ceil_div(samples.length, samples.tile * samples.tiles)
 
     def launch(
-        self, name: str, tasks: int, records: Sequence[object], stored: np.dtype, steps: Sequence[int]
+        self, name: str, tasks: int, arguments: Sequence[object], stored: np.dtype, steps: Sequence[int]
     ) -> None:
         kernel, derives = self.problem.kernel, any(self.options.orders)
         span = sum(axis.n * max(abs(step), 1) for axis, step in zip(self.axes, steps, strict=True))
         is_rounded = stored.kind in "iu" and self.real == views.FLOAT32 and self.taps > 1  # so flat anyway
         may_round = self.options.is_grid and self.taps > 2  # as PyTorch's bicubic sum does, which is quicker
-        traits = Traits(
+        traits = records.Traits(
             kernel=kernel,
             rank=self.rank,
             taps=self.taps,
@@ -216,10 +194,9 @@ class _Planner:
             unweighted=self.taps == 1 and self.options.border in ("constant", "clamp") and not derives,
             keeps_flat=kernel == "gather" and not (derives or is_rounded or may_round),
         )
-        name, workers, private = f"{__package__}.kernels:{name}", self.workers, self.own.size
-        self.program.add(
-            work.prepare(name, self.real, tasks, records, workers=workers, private=private, traits=traits)
-        )
+        name, workers, size = f"{__package__}.kernels:{name}", self.workers, self.own.size
+        launch = work.prepare(name, self.real, tasks, arguments, workers=workers, private=size, traits=traits)
+        self.program.add(launch)
 
     def numbers(self, axis: taps.AxisRule, end: int) -> Numbers:
         """Describe an axis, on which the taps of interior positions stop short of pixel ``end``."""
@@ -239,10 +216,9 @@ class _Planner:
         for index, axis in enumerate(self.axes):
             numbers.append(self.numbers(axis, axis.n - overrun * (index == self.rank - 1)))
             size, orders = options.size[index] if options.size else 1, (axis.order, axis.order + 1)
-            counts.append(Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size))
-            polynomials.append(
-                [np.multiply(taps.polynomials(options.mode, n), axis.scale**n) for n in orders]
-            )
+            counts.append(records.Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size))
+            terms = [np.multiply(taps.polynomials(options.mode, n), axis.scale**n) for n in orders]
+            polynomials.append(terms)
         source = Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
         if self.problem.is_matrix:
             source = Source.AFFINE if positions.shape[1] == self.rank else Source.PROJECTIVE
@@ -279,9 +255,9 @@ class _Planner:
             block=block,
         )
 
-    def buffers(self, samples: Samples, together: int) -> Buffers:
+    def buffers(self, samples: Samples, together: int) -> records.Buffers:
         take, planes, size = self.own.take, self.rank * PLANE, self.real.itemsize
-        return Buffers(
+        return records.Buffers(
             matrix=take(8 * (self.rank + 1) ** 2),
             given=take(8 * planes),
             positions=take(8 * planes),

@@ -132,9 +132,8 @@ class _Sum(NamedTuple):
         if axis == table.rank - 1:
             first, *others = self.row(path)
         else:
-            first, *others = (
-                self.between_pairs(self.step(path, axis, tap), axis + 1) for tap in range(table.taps)
-            )
+            paths = (self.step(path, axis, tap) for tap in range(table.taps))
+            first, *others = (self.between_pairs(each, axis + 1) for each in paths)
         for second in others:
             share = self.weight(axis, 0, 1)
             first = [fma(high - low, share, low) for low, high in zip(first, second, strict=True)]
@@ -146,10 +145,8 @@ class _Sum(NamedTuple):
         widths = [*self.widths, *self.widths * is_dot * (table.rank - axis)]
         cells = [Cell(constant(-0.0, build.real, lanes)) for lanes in widths]
         row = self.row(path) if axis == table.rank - 1 else []
-        for tap in taps_of(table, axis, self.most):
-            inner = (
-                row[tap] if isinstance(tap, int) and row else self.over(self.step(path, axis, tap), axis + 1)
-            )
+        for number, tap in enumerate(taps_of(table, axis, self.most)):
+            inner = row[number] if row else self.over(self.step(path, axis, tap), axis + 1)
             weight, *slopes = (self.weight(axis, term, tap) for term in range(table.terms))
             terms = [*[(value, weight) for value in inner], *[(inner[0], slope) for slope in slopes]]
             for cell, (value, weight) in zip(cells, terms, strict=True):
@@ -306,9 +303,8 @@ def across_channels(table: TapTable, block: Channels, count: Value, values: Samp
                     _position(table, block.start, at, span, values, False)
                 elif build.traits.kernel == "gather":
                     for channel, lanes in span:
-                        (values.start + at * values.step + channel).store(
-                            table.own.substitutes[at].spread(lanes)
-                        )
+                        out = values.start + at * values.step + channel
+                        out.store(table.own.substitutes[at].spread(lanes))
 
 
 def _position(

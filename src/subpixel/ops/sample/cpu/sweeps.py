@@ -114,10 +114,10 @@ def _prefilter(job: Prefilter, task: Value) -> None:
     rest, line = Cell(task // blocks), task % blocks * job.width
     addresses = Cell(as_value(job.source.address)), Cell(as_value(job.target.address))
     for axis in loop(0, job.outer_axes):
-        outer = row_of(OuterAxis, job.outer, axis)
-        for address, step in zip(addresses, (outer.source_step, outer.target_step), strict=True):
-            address.value += rest.value % outer.length * step
-        rest.value //= outer.length
+        length = row_of(OuterAxis, job.outer, axis).length
+        addresses[0].value += rest.value % length * row_of(OuterAxis, job.outer, axis).source_step
+        addresses[1].value += rest.value % length * row_of(OuterAxis, job.outer, axis).target_step
+        rest.value //= length
     lines, is_transposed = minimum(job.width, job.lines - line), job.transposed > 0
     added, dropped = select(is_transposed, 0, job.margin), select(is_transposed, job.margin, 0)
 

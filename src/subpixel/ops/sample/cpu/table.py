@@ -11,7 +11,6 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from subpixel.core.taps import FAR
-from subpixel.cpu.kernels.bridge import row_of
 from subpixel.cpu.kernels.vector import (
     F32,
     F64,
@@ -80,11 +79,10 @@ class TapTable:
         self._listed = {interior: Cell(constant(0)) for interior in (True, False)}
 
     def numbers(self, axis: Value | int, kind: ir.Type = None) -> Numbers:
-        row = row_of(Numbers, self.geometry.numbers, axis)
-        return Numbers._make(number.to(kind or position_kind()) for number in row)
+        return Numbers._make(_row(self.geometry.numbers, len(Numbers._fields), axis, kind or position_kind()))
 
     def counts(self, axis: Value | int, kind: ir.Type = I64) -> Counts:
-        return Counts._make(count.to(kind) for count in row_of(Counts, self.geometry.counts, axis))
+        return Counts._make(_row(self.geometry.counts, len(Counts._fields), axis, kind))
 
     def add_to_checksum(self, results: Sequence[Value]) -> None:
         total = sum(results[1:], results[0])
@@ -217,6 +215,11 @@ class TapTable:
                 exists = (pixel.equals(j) | counts.blank.equals(0)) & (pixel >= low) & (pixel < high)
                 (self.offset(axis, tap) + at).store(select(exists, pixel * counts.step, missing()))
                 j = select((j + 1).equals(counts.period), 0, j + 1)
+
+
+def _row(table: Pointer, columns: int, index: Value | int, kind: ir.Type) -> list[Value]:
+    row = table + index * columns
+    return [row[column].to(kind) for column in range(columns)]
 
 
 def every(tests: Sequence[Value]) -> Value:
