@@ -97,7 +97,9 @@ def test_grid_sample_takes_pytorchs_side_of_every_tie_and_kink(mode, padding_mod
 @pytest.mark.parametrize(("channels", "layout"), [(1, "NCHW"), (7, "NCHW"), (3, "last"), (21, "last")])
 def test_nearest_pixels_are_read_and_added_to_directly(padding_mode, channels, layout, monkeypatch):
     direct, load = set(), native.kernel
-    monkeypatch.setattr(native, "kernel", lambda *k: direct.add(getattr(k[2], "direct", None)) or load(*k))
+    monkeypatch.setattr(
+        native, "kernel", lambda *k: direct.add(getattr(k[2], "unweighted", None)) or load(*k)
+    )
     monkeypatch.setattr("subpixel.cpu.views._GRAIN", 1)
     generator = torch.Generator().manual_seed(channels)
     x = torch.randn(1, channels, 17, 33, generator=generator)

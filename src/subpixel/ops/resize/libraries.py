@@ -11,7 +11,7 @@ Arithmetic = Literal["exact", "float32", "float64", "reciprocal", "summed", "tor
 
 
 class Conventions(NamedTuple):
-    """The defaults are those of ONNX."""
+    """Says how one library resizes. The defaults are those of ONNX."""
 
     nearest_coordinates: str = "half_pixel"  # the default coordinate_transformation_mode of "nearest"
     antialiased: tuple[str, ...] = _BEYOND_ONNX  # the modes that antialias by default

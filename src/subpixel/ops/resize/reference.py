@@ -109,7 +109,7 @@ def forward(input: Array, options: Resize, known: Constants | None = None) -> Ar
 
 
 def _blended(input: Array, table: _Pass, flat: bool) -> Array:
-    """With ``flat``, an output whose pixels are all equal gets their value."""
+    """Resample one axis. With ``flat``, an output whose pixels are all equal gets their value."""
     xp, axis, weight = array_namespace(input), table.axis, table.weight
     taps, before = _read(append_zero(input, axis), table), (slice(None),) * (axis + 1)
     weight = _along(axis, weight if input.dtype == xp.float64 else weight.astype(np.float32), input)

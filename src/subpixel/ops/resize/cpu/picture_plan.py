@@ -167,7 +167,7 @@ class PicturePlanner:
         self._blend(pictures, axes, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
 
     def _blend(self, pictures: records.Pictures, axes: Axes, lengths: Lengths, is_elastic: bool) -> None:
-        """An elastic program builds its tables in every call, and any other builds them now."""
+        """Add the filtering launch. Its tables are built now, or if it is elastic in every call."""
         rows, columns = axes
         lanes, channels, size = isa.current().lanes(4), self.traits.channels, self.itemsize
         take, growth, own = self.program.take if is_elastic else self._keep, 1 + is_elastic, work.Private()

@@ -29,7 +29,7 @@ class Order(enum.IntEnum):
 
 
 class Band(NamedTuple):
-    """A kernel reads one row of numbers, and the planner holds whole columns."""
+    """Gives a band's outputs and inputs. A kernel reads one row, and the planner holds whole columns."""
 
     first_output: Ints
     end_output: Ints

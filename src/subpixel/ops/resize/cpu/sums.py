@@ -4,7 +4,7 @@ from subpixel.cpu.kernels.vector import F32, I32, I64, Cell, Value, build, const
 
 
 class Sum:
-    """Without ``lanes`` the first term starts it, and so must be added outside any run-time loop.
+    """Sums weighted vectors. Without ``lanes``, the first must be added outside any run-time loop.
 
     If the kernel's traits say ``keeps_flat``, a lane whose values are all equal has that value for its sum.
     They are equal if every bit that is set in any of them is set in all.

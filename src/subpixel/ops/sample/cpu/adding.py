@@ -156,7 +156,7 @@ def to_planes(
 def _fetch_ahead(
     table: TapTable, at: Value, lane: Value, images: list[Value], planes: list[Pointer], ahead: Prefetches
 ) -> None:
-    """Only a tile's first round would miss the cache, so each round fetches a part of what comes next."""
+    """Prefetch a part of the next tile in each round, since only a first round would miss the cache."""
     part = (at // table.lanes + lane * (TILE // table.lanes)) & (TILE - 1)
     ahead.fetch(part, 1)
     for image, plane in zip(images, planes, strict=True):

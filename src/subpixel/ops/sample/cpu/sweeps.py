@@ -55,7 +55,7 @@ def _margin_pixels(job: Prefilter, margin: Value) -> Iterator[tuple[Value, Value
 
 
 def _scale_ends(job: Prefilter, lines: Value, factor: float) -> None:
-    """With its ends weighted by a half, the filter of a mirrored line is symmetric."""
+    """Scale a mirrored line's two ends, at which alone the filter differs from its transpose."""
     with when((job.transposed > 0) & (job.mirrors > 0)):
         for tile in _vectors(job, lines):
             for end in (0, job.n - 1):

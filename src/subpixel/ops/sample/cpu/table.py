@@ -59,7 +59,7 @@ def is_finite(value: Value) -> Value:
 
 
 class Slab(NamedTuple):
-    """Only the pixels from ``start`` to ``stop`` on the first axis exist."""
+    """Limits a task to the pixels from ``start`` to ``stop`` on the first axis."""
 
     start: Value
     stop: Value
