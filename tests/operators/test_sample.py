@@ -97,7 +97,9 @@ def test_grid_sample_takes_pytorchs_side_of_every_tie_and_kink(mode, padding_mod
 @pytest.mark.parametrize(("channels", "layout"), [(1, "NCHW"), (7, "NCHW"), (3, "last"), (21, "last")])
 def test_nearest_pixels_are_read_and_added_to_directly(padding_mode, channels, layout, monkeypatch):
     direct, load = set(), native.kernel
-    monkeypatch.setattr(native, "kernel", lambda *k: direct.add(getattr(k[2], "direct", None)) or load(*k))
+    monkeypatch.setattr(
+        native, "kernel", lambda *k: direct.add(getattr(k[2], "unweighted", None)) or load(*k)
+    )
     monkeypatch.setattr("subpixel.cpu.views._GRAIN", 1)
     generator = torch.Generator().manual_seed(channels)
     x = torch.randn(1, channels, 17, 33, generator=generator)
@@ -146,9 +148,9 @@ def test_warp_is_sample_at_the_positions_that_it_describes(size, by, kernels):
 @pytest.mark.parametrize("channels", [2, 3, 7, 11])
 @pytest.mark.parametrize("spread", [0, 30], ids=["smooth", "scattered"])
 def test_how_the_positions_lie_chooses_the_plan_and_changes_no_value(spread, channels, monkeypatch):
-    plans, plan = set(), cpu.add_verb
+    plans, plan = set(), cpu.add_launches
     monkeypatch.setattr(cpu, "_LOOKED_AT", 0)
-    monkeypatch.setattr(cpu, "add_verb", lambda *task: plans.add(task[1].neighbours) or plan(*task))
+    monkeypatch.setattr(cpu, "add_launches", lambda *task: plans.add(task[1].neighbours) or plan(*task))
     case = make("warp", channels=channels, size=(37, 53), border="mirror")
     noise = np.random.default_rng(0).integers(-spread, spread + 1, case.arrays["flow"].shape)
     case = case.changed(flow=case.arrays["flow"] % 1 + noise)

@@ -7,18 +7,18 @@ from typing import NamedTuple
 SNAP = 2.0**-16
 
 
-class Border(NamedTuple):
+class Bounds(NamedTuple):
     low: int  # inside is low < p < n,
     includes_low: bool
     includes_high: bool
     clamps: bool  # whether a sample beyond the outer pixels takes their value, or fades to 0
 
-    def for_kernels(self, slopes: bool) -> "Border":
+    def for_kernels(self, slopes: bool) -> "Bounds":
         """At exactly −1 a fading sample has a slope but no value, so only slopes look at the pixels."""
         return self if slopes or self.clamps else self._replace(includes_low=False)
 
 
-OPEN = Border(-1, False, False, clamps=False)
-CLOSED = Border(-1, True, False, clamps=False)
-EDGE = Border(0, True, False, clamps=True)
-MARGIN = Border(-1, True, True, clamps=True)
+OPEN = Bounds(-1, False, False, clamps=False)
+CLOSED = Bounds(-1, True, False, clamps=False)
+EDGE = Bounds(0, True, False, clamps=True)
+MARGIN = Bounds(-1, True, True, clamps=True)

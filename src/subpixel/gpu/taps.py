@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from subpixel.core.borders import Border
+from subpixel.core.borders import Bounds
 from subpixel.gpu import buffers
 
 
@@ -45,7 +45,7 @@ class Window(NamedTuple):
     groups: int
     taps: int
     skipped: int  # the place in the grid that has no tap, or one past them all
-    closed: bool  # these two are from a core.borders.Border: its includes_low,
+    closed: bool  # these two are from a core.borders.Bounds: its includes_low,
     clamped: bool  # and its clamps
 
 
@@ -97,7 +97,7 @@ def describe(
 
 
 def sliding(
-    image: Tensor, offset: Tensor, kernel: Sequence[int], count: int, options: Any, border: Border
+    image: Tensor, offset: Tensor, kernel: Sequence[int], count: int, options: Any, border: Bounds
 ) -> tuple[Window, list[WindowAxis], Arrange]:
     """``count`` taps over an (N, C, ...) image, for options with a stride, a padding and a dilation."""
     size, outputs, rank = image.shape[2:], offset.shape[2:], image.ndim - 2

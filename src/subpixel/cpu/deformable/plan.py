@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from subpixel.core.borders import EDGE, OPEN, Border
+from subpixel.core.borders import EDGE, OPEN, Bounds
 from subpixel.core.cache import cached
 from subpixel.cpu import isa, memory, views
 from subpixel.cpu.deformable.records import Buffers, Geometry, Product, Run, Sampling, Split, Tiling, Traits
@@ -104,7 +104,7 @@ class Problem(NamedTuple):
     outputs: int = 1  # of one filter
     terms: int = 0
     x_first: bool = False
-    border: Border = OPEN
+    border: Bounds = OPEN
 
 
 class TilePlan(NamedTuple):
@@ -139,7 +139,7 @@ def convolution(
     corners: int,
     groups: int = 1,
     terms: int = 0,
-    border: Border = EDGE,
+    border: Bounds = EDGE,
 ) -> tuple[Problem, float]:
     """Return the engine's problem for these shapes, and how far its coordinates reach."""
     (images, channels), filters = image[:2], image[1] // weight[1]
