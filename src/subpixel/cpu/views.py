@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import memory, native, threads, work
 from subpixel.cpu.records import Copy, Sum, View
 
@@ -98,7 +99,7 @@ def copying(
     images, channels, pixels = array.shape
     tile, width = max(256, 16384 // channels // 16 * 16), slice or channels
     record = Copy(view(array, real, writes), dense, width, step or width, slice > 0, channels, pixels, tile)
-    tasks = images * -(-pixels // tile)
+    tasks = images * ceil_div(pixels, tile)
     return work.prepare(
         "subpixel.cpu.kernels.copy:copy", real, tasks, (record,), workers=workers(threads, array.size)
     )

@@ -22,7 +22,7 @@ def run(arrays: tuple[Array, ...], name: str, dtype: str, nhwc: bool, *fields: A
     return function(call, dtype, arrays, options.fill, known)
 
 
-def _run(call: Call, dtype: str, arrays: tuple[Array, ...], fill: float, known: object) -> Array:
+def _run(call: Call, dtype: str, arrays: tuple[Array, ...], fill: float, known: reference.Constants) -> Array:
     framework, operands = call.framework, call._replace(arrays=arrays).operands()
     nearest = taps.Sampler("sample", mode="nearest", border="clamp", orders=call.options.orders)
 

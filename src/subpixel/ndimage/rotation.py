@@ -44,9 +44,10 @@ def _cos_sin(angle: Number, fixed: Number) -> tuple[Number, Number]:
     sign = 1.0 - 2.0 * (fixed < 0)
     quarters = (fixed * sign // 45 + 1) // 2
     rest = (angle * sign - 90 * quarters) * math.radians(1)
-    square, cos, sin = rest * rest, 0.0, 0.0
-    for k in range(9, 0, -1):  # `torch.compile` would take a table of these terms, or π, for variables
-        even, odd = (-1) ** k / math.factorial(2 * k), (-1) ** k / math.factorial(2 * k + 1)
+    square, cos, sin, factorial = rest * rest, 0.0, 0.0, -math.factorial(18)
+    for power in range(18, 0, -2):  # `torch.compile` would take a table of these terms, or π, for variables
+        even, odd = 1 / factorial, 1 / (factorial * (power + 1))
+        factorial //= -power * (power - 1)
         cos, sin = even + square * cos, odd + square * sin
     cos, sin = 1 + square * cos, rest + rest * (square * sin)
     right, up, left, down = (1.0 * (quarters % 4 == k) for k in range(4))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.deformable import unpacked_plan
 from subpixel.cpu.deformable.plan import Problem, TilePlan, plan_split, plan_tiles
@@ -106,7 +107,7 @@ def backward(
     steps.launch("backward", split.teams * split.part_count, operands, split, gradients)
 
     if wants_image and split.bands > 1:
-        tasks = split.images * -(-split.pixels // _MERGE_TILE)
+        tasks = split.images * ceil_div(split.pixels, _MERGE_TILE)
         records, private = (split, gradients, Merge(_MERGE_TILE, 0)), _MERGE_TILE * split.channels * size
         name = f"{__name__}.accumulators:merge"
         program.add(work.prepare(name, real, tasks, records, workers=workers, private=private))

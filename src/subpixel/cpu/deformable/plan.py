@@ -11,6 +11,7 @@ import numpy as np
 
 from subpixel.core.borders import EDGE, OPEN, Bounds
 from subpixel.core.cache import cached
+from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, views
 from subpixel.cpu.deformable.records import Buffers, Geometry, Product, Run, Sampling, Split, Tiling, Traits
 from subpixel.cpu.work import Private
@@ -153,7 +154,7 @@ def convolution(
 
 
 def _round_up(value: _Sizes, unit: int) -> _Sizes:
-    return -(-value // unit) * unit
+    return ceil_div(value, unit) * unit
 
 
 def _blocks(problem: Problem) -> np.ndarray:
@@ -164,7 +165,7 @@ def _blocks(problem: Problem) -> np.ndarray:
     else:
         unit, most = channels // problem.filters, max(_COLUMNS[problem.traits.rank] // taps // 16 * 16, 16)
         unit *= max(most // unit, 1)
-    size = _round_up(-(-unit // -(-unit // most)), 16)  # about equal pieces of whole cache lines
+    size = _round_up(ceil_div(unit, ceil_div(unit, most)), 16)  # about equal pieces of whole cache lines
     return np.add.outer(np.arange(0, channels, unit), np.arange(0, unit, size)).ravel()
 
 
@@ -196,11 +197,11 @@ def _tile(problem: Problem, pixel_bytes: int, threads: int) -> int:
     if problem.traits.rank == 3:  # its corners crowd out the buffers anyway, and more rows share more of them
         most = 3 * _TILE // 2
     most = max(min(most, _THREAD_BYTES // 4 // pixel_bytes), rows)
-    tiles = -(-pixels // most)
+    tiles = ceil_div(pixels, most)
     if problem.images * tiles >= 8 * threads:
         return _round_up(most, rows)
-    tiles = -(-_round_up(problem.images * tiles, threads) // problem.images)
-    return _round_up(-(-pixels // tiles), rows)
+    tiles = ceil_div(_round_up(problem.images * tiles, threads), problem.images)
+    return _round_up(ceil_div(pixels, tiles), rows)
 
 
 class _Channels(NamedTuple):
@@ -299,7 +300,7 @@ def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -
     table, own = taps * corners * plane_step, Private()
     tiling = Tiling(
         tile=tile,
-        tiles=-(-pixels // tile),
+        tiles=ceil_div(pixels, tile),
         blocks=memory.address(cut.blocks),
         block_count=len(cut.blocks),
         runs=memory.address(cut.runs),
@@ -384,7 +385,12 @@ def plan_split(
             + record.geometry.outputs
             + 12 * shared_planes
         )
-        busiest = -(-images * bands // teams) * -(-record.tiling.tiles // bands) * record.tiling.tile * pixel
+        busiest = (
+            ceil_div(images * bands, teams)
+            * ceil_div(record.tiling.tiles, bands)
+            * record.tiling.tile
+            * pixel
+        )
         halos = (bands > 1) * images * image_size * (1 + bands * min(16 / problem.size[0], 1))
         return busiest + copies + (teams * weight_size + halos / 2) / workers
 
@@ -392,7 +398,7 @@ def plan_split(
     for wanted in range(1, min(workers, len(whole.cuts) - 1) + 1):
         parts = whole.cuts[np.arange(wanted + 1) * (len(whole.cuts) - 1) // wanted].tolist()
         most = workers // wanted
-        for bands in sorted({1, 2, 3, 4, most, -(-most // images), most // np.gcd(most, images).item()}):
+        for bands in sorted({1, 2, 3, 4, most, ceil_div(most, images), most // np.gcd(most, images).item()}):
             if bands <= record.tiling.tiles:
                 for teams in {min(most, images * bands), min(most, images * bands, 2), 1}:
                     options.append((cost(bands, parts, teams), bands, teams, parts))

@@ -5,6 +5,7 @@ That needs *columns* in the weights' own order: for each pixel a row of (channel
 
 import numpy as np
 
+from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, threads, views, work
 from subpixel.cpu.deformable.records import UnpackedProduct
 from subpixel.cpu.memory import unaliased
@@ -41,8 +42,8 @@ def multiply(
     (images, rows, pixels), depth, size = result.shape, matrix.shape[2], real.itemsize
     total, lanes, own = images * pixels, isa.current().lanes(size), work.Private()
     workers = views.workers(threads.count(), (total + 4) * matrix.size // lanes)
-    tile, chunk = -(-total // -(-total // _TILE) // 4) * 4, _CHUNK // size
-    chunk = -(-depth // -(-depth // chunk) // 16) * 16
+    tile, chunk = ceil_div(total, 4 * ceil_div(total, _TILE)) * 4, _CHUNK // size
+    chunk = ceil_div(depth, 16 * ceil_div(depth, chunk)) * 16
     task_outputs = min(max(rows // (8 * workers) // 6, 1), 16) * 6
     table = np.concatenate(
         [np.arange(total) * (filled.image // size), np.arange(0, chunk + 2 * lanes, lanes)], dtype=np.int64
@@ -54,6 +55,6 @@ def multiply(
         pixel_starts=program.table(table), vector_starts=memory.address(table[total:]),
         sums=own.take(task_outputs * tile * size), staging=own.take(6 * chunk * size),
     )  # fmt: skip
-    tasks = -(-rows // task_outputs) * -(-total // tile)
+    tasks = ceil_div(rows, task_outputs) * ceil_div(total, tile)
     name = "subpixel.cpu.deformable.unpacked:multiply"
     program.add(work.prepare(name, real, tasks, (record,), workers=workers, private=own.size))

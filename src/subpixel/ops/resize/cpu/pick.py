@@ -70,8 +70,8 @@ def _pick_items(job: Picking, target: Pointer, source: Pointer) -> None:
     count, item, inner = map(as_value, (job.target_columns, job.pixel_bytes, job.inner_columns))
     for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16, I64)], (None, None)):
         if kind is None:  # copy a power of two of bytes, of which the next pixel overwrites the rest
-            sizes = [((n, item), item <= n) for n in (8, 16, 32, _LINE)]
-            for size, known in cases(((4, 3), item.equals(3)), *sizes):
+            sizes: list[tuple[tuple[int, int | Value], Value]] = [((4, 3), item.equals(3))]
+            for size, known in cases(*sizes, *[((n, item), item <= n) for n in (8, 16, 32, _LINE)]):
                 for first, last, step in ((0, inner & -4, 4), (inner & -4, inner, 1)):
                     for column in loop(first, last, step):
                         for at in (column + i for i in range(step)):
