@@ -154,7 +154,7 @@ def convolution(
 
 
 def _round_up(value: _Sizes, unit: int) -> _Sizes:
-    return ceil_div(value, unit) * unit
+    return value + -value % unit
 
 
 def _blocks(problem: Problem) -> np.ndarray:

@@ -145,7 +145,7 @@ class Recorder:
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     (step, ops, _, given, _, like, is_small, passes), point = ctx.node, ctx.saved_tensors
     point = point if like is None else put(point, 1, like)
-    if (is_small and not torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    if (is_small and passes and not torch.is_grad_enabled()) or torch.compiler.is_compiling():
         wanted = tuple(ctx.needs_input_grad[1:])
     else:
         wanted = _used(ctx.next_functions, given)

@@ -15,7 +15,7 @@ def translation_table() -> dict[Callable[..., object], Callable[..., object]]:
 
     The exporter normally finds them by itself. Pass this should it report that one is missing.
 
-    >>> torch.ops.subpixel.roi_align.default in sp.onnx.translation_table()
+    >>> all(operator.namespace == "subpixel" for operator in sp.onnx.translation_table())
     True
     """
     return {
