@@ -9,9 +9,10 @@ LARGE := tests/hardening/test_large.py
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Idle OpenMP threads that spin would take the cores from the other test processes.
-suite = OMP_WAIT_POLICY=passive $(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Each process that the tests start should find the source's bytecode.
+suite = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: gpu-report demo test test-slow test-oldest bench docs
+.PHONY: gpu-report demo test types pytest test-slow test-oldest bench docs
 
 demo: $(VENV)/demo.installed
 	$(BIN)/subpixel demo
@@ -29,7 +30,12 @@ docs: $(VENV)/docs.installed
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) --jobs=2 types pytest
+
+types: $(VENV)/test.installed
 	$(BIN)/mypy
+
+pytest: $(VENV)/test.installed
 	$(call suite,$(BIN))
 
 test-slow: $(VENV)/test.installed

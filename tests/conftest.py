@@ -17,6 +17,10 @@ from subpixel.core.program import Program
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
+_STARTUP = os.path.join(os.path.dirname(__file__), "support", "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _STARTUP]))
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Otherwise it compiles a program to try each set.
+
 # The tests of JAX are of its CPU kernels, also where it has a GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 

@@ -41,11 +41,11 @@ def assert_midpoints(got, dtype):
         np.testing.assert_array_equal(got.astype(np.float32), wanted.astype(np.float32))
 
 
-# On x86, NEON lends only a width that SSE2 has too. On Arm, every other test runs it.
+# Every other test runs the machine's own set, and the slow suite has all kernels for all sets.
 @pytest.mark.parametrize(
     ("name", "every"),
     [
-        *[(name, False) for name in isa.KNOWN if name != "neon"],
+        ("avx2" if isa.current().name == "avx512" else "avx512", False),
         *[pytest.param(name, True, marks=pytest.mark.slow) for name in isa.KNOWN],
     ],
 )

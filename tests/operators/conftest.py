@@ -20,18 +20,22 @@ PACKAGES = {"cpu": "cpu", "triton": "gpu"}
 HOSTED = {"cpu": (), "triton": ("conv_transpose2d", "resize")}
 
 INTERPRETED = not torch.cuda.is_available()
-ALWAYS_INTERPRETED = ("test_golden_file", "test_random_calls_match_the_peer")
+ALWAYS_RUN = ("test_golden_file", "test_random_calls_match_the_peer")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter takes about a second a call: most of a test's cases wait for the slow run."""
+    """Triton's interpreter takes about a second a call, and JAX compiles for each case.
+
+    So only some of a test's cases run on those by default, and the others wait for the slow run.
+    """
     seen = collections.Counter()
     for item in items:
-        if INTERPRETED and item.path.parent == Path(__file__).parent and "[triton" in item.name:
-            if seen[item.function] % 11 and item.originalname not in ALWAYS_INTERPRETED:
-                item.add_marker(pytest.mark.slow)
-            seen[item.function] += 1
+        for backend, every in (("cpu-jax", 4), ("triton", 11 if INTERPRETED else 1)):
+            if item.path.parent == Path(__file__).parent and f"[{backend}" in item.name:
+                if seen[item.function, backend] % every and item.originalname not in ALWAYS_RUN:
+                    item.add_marker(pytest.mark.slow)
+                seen[item.function, backend] += 1
 
 
 class Backend:

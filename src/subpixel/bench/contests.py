@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 MODEL, KVSTORE, NDIMAGE, LOADER, SHAPES = "model", "kvstore", "ndimage", "loader", "shapes"
 
+# The operators that `subpixel check` starts with, and the rows that it races.
+MOST_USED = "deform_conv2d", "roi_align", "deform_attention", "grid_sample"
+SHORT_RACE = {"deform_conv2d": ("ResNet C4", "EDVR"), "roi_align": ("1000 boxes",)}
+
 
 class Contest(NamedTuple):
     """One subject. Its functions are named "<bench module>:<function>", and take our operator's arguments."""

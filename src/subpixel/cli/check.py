@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_compl
 from typing import TYPE_CHECKING
 
 from subpixel import __version__, settings
+from subpixel.bench.contests import MOST_USED, SHORT_RACE
 from subpixel.catalog import OPERATORS
 from subpixel.cli.arguments import CommandError, output_file, positive
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
     from subpixel.testing.operators import Verdict
 
-_FIRST = ("deform_conv2d", "roi_align", "deform_attention", "grid_sample")  # the most used
-_RACED = {"deform_conv2d": ("ResNet C4", "EDVR"), "roi_align": ("1000 boxes",)}
 _PROCESS_BYTES = 3 << 29  # of a GPU's memory, that one process of a check may need
 
 
@@ -55,7 +54,7 @@ def main(args: argparse.Namespace) -> int:
                 print(text, file=file, flush=True)
 
         say(_environment(device) + "\n")
-        names = [*dict.fromkeys(args.operators or (*_FIRST, *OPERATORS))]
+        names = [*dict.fromkeys(args.operators or (*MOST_USED, *OPERATORS))]
         passed = _check(names, device, args.jobs or _default_jobs(device), say)
         return 0 if (not args.race or _race(device, say)) and passed else 1
 
@@ -125,7 +124,7 @@ def _race(device: "torch.device", say: Callable[[str], None]) -> bool:
 
     say("")
     skip, passed = ("onnxruntime", "openvino", "opencv", "jax"), True
-    for name, rows in _RACED.items():
+    for name, rows in SHORT_RACE.items():
         plan = Plan((name,), rows, skip, quick=True, device=str(device))
         try:
             passed &= not any(row.failed for row in suite.run(plan, lambda row: say(tables.line(row))).rows)
