@@ -24,7 +24,7 @@ get = _values.get
 def put(key: Hashable, value: T) -> T:
     """Keep ``value`` if it fits, at the cost of the oldest entries."""
     global _estimate
-    size = _ENTRY + _bytes(key, value)
+    size = _ENTRY + weigh(key, value)
     if size <= BUDGET:
         if _estimate + size > BUDGET:
             _estimate = _trimmed(BUDGET - max(size, BUDGET // 8))
@@ -65,16 +65,17 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
     return lookup  # type: ignore[return-value]
 
 
-def _bytes(*roots: Any) -> int:
-    """Of all that an entry keeps alive. What two entries share counts for both."""
+def weigh(*roots: Any) -> int:
+    """Return the bytes of all that an entry keeps alive. What two entries share counts for both."""
     total, seen, left = 0, set(), list(roots)
     for item in left:
-        if type(item) in _SMALL or id(item) in seen:
+        if id(item) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, (tuple, list)):
             total += _ITEM * len(item)
-            left += item
+            if not _SMALL.issuperset(map(type, item)):
+                left += [member for member in item if type(member) not in _SMALL]
         elif not isinstance(item, type):  # an array, or an object that lists what it holds
             total += getattr(item, "nbytes", 0)
             left += getattr(item, "holdings", ())

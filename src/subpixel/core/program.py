@@ -6,10 +6,11 @@ calls a Python function, and only such a function may look at values.
 """
 
 import abc
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
-from subpixel.core import journal
+from subpixel.core import cache, journal
 from subpixel.core.record import Array, Step
 
 T = TypeVar("T")
@@ -20,13 +21,18 @@ class Program(abc.ABC):
 
     def __init__(self) -> None:
         self.step: Step | None = None  # the pass that it computes, unless it is only part of one
-        self.holdings: list[object] = []
+        self._kept: list[object] = []
         self.outline: list[str] = []  # its strategy and its steps in words, for ``explain``
 
     def keep(self, table: T) -> T:
         """Keep alive something that the steps point to. The cache counts its size."""
-        self.holdings.append(table)
+        self._kept.append(table)
         return table
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """The size of the finished program's tables."""
+        return cache.weigh(self._kept)
 
     def note(self, text: str) -> None:
         """Say for ``explain`` which strategy the next steps follow, or why another declined."""

@@ -7,7 +7,7 @@ the real integers. A launch's integers are all int32, or all int64, and addresse
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,27 +33,46 @@ def device_function(function: Callable[..., Any]) -> Any:
 
 def launch(function: Any, grid: plans.Grid, *arguments: object, **constants: object) -> None:
     """Add the programs of ``grid``. The kernel's constants follow its other parameters, ``TILE`` first."""
-    wide = _is_wide(arguments) or grid.programs * grid.tile.rows >= NARROW
+    kinds: list[object] = []
+    wide = _survey(arguments, kinds) or grid.programs * grid.tile.rows >= NARROW
     constants, written = {"TILE": grid.tile, **constants}, program.current()
     for first, count in plans.launches(grid.programs):
         if device.INTERPRETED:
             written.call(_interpret, function, count, wide, constants, first, *arguments)
             continue
-        examples = _mapped((first, *arguments), functools.partial(_example, wide=wide))
-        key = function.fn, device.index(), examples, *constants.values()
+        key = function.fn, device.index(), wide, *constants.values(), *kinds
         if key not in _compiled:
+            examples = _mapped((first, *arguments), functools.partial(_example, wide=wide))
             _compiled[key] = _compile(function, examples, constants)
         run, before, after = _compiled[key]
         written.note(f"launch {function.fn.__name__} (blocks: {count}, threads in each: {grid.tile.threads})")
         written.launch(run, count, device.stream_getter(), (*before, first, *arguments, *after))
 
 
-def _is_wide(value: object) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_wide, value))
-    if isinstance(value, Tensor):
-        return value.untyped_storage().nbytes() >= NARROW * value.itemsize
-    return type(value) is int and abs(value) >= NARROW
+def _survey(values: Sequence[object], kinds: list[object]) -> bool:
+    """Return whether int32 is too narrow, and list in ``kinds`` what else the compiled code depends on."""
+    wide = False
+    for value in values:
+        if type(value) is int:
+            wide |= not -NARROW < value < NARROW
+        elif isinstance(value, tuple):
+            wide |= _survey(value, kinds)
+            kinds.append(len(value))
+        elif type(value) is Tensor:
+            wide |= value.untyped_storage().nbytes() >= NARROW * value.itemsize
+            kinds += _facts(value)
+        else:
+            kinds.append(type(value))
+    return wide
+
+
+def _facts(tensor: Tensor) -> tuple[torch.dtype, bool, bool]:
+    """Return the fields of the tensor's `_Pointer`."""
+    return (
+        tensor.dtype,
+        program.offset(tensor) % plans.VECTOR_BYTES == 0,
+        tensor.untyped_storage().nbytes() < 2**31,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +93,7 @@ class _Pointer:
 def _example(value: Any, wide: bool) -> object:
     """Return the one value that stands for all which share a compiled kernel."""
     if isinstance(value, Tensor):
-        is_aligned = program.offset(value) % plans.VECTOR_BYTES == 0
-        return _Pointer(value.dtype, is_aligned, value.untyped_storage().nbytes() < 2**31)
+        return _Pointer(*_facts(value))
     return {int: 2**40 + 3 if wide else 3, float: 0.5, bool: True, type(None): None}[type(value)]
 
 

@@ -6,6 +6,7 @@ The stand-ins are tensors on PyTorch's meta device, of which a planner takes vie
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
@@ -17,6 +18,7 @@ from torch import Tensor
 from subpixel.core import program
 from subpixel.gpu.plans import VECTOR_BYTES
 
+_PLAIN = frozenset({int, float, bool, type(None)})
 _writing = threading.local()
 
 
@@ -104,7 +106,6 @@ class Program(program.Program):
         exec(_compiled("\n ".join([header, *self._lines, "pass"])), self._constants)
         self._function = self._constants.pop("run")
         self._index = self.device.index if self.device.type == "cuda" else None
-        self.holdings += self._constants.values()
         del self._tensors, self._owners, self._lines
 
     def run(self, tensors: Sequence[Tensor], options: object = None) -> None:
@@ -131,13 +132,20 @@ class Program(program.Program):
         return name
 
     def _listed(self, values: Sequence[Any], spell: Callable[[Tensor, int], str]) -> str:
-        return "".join(f"{self._spelt(value, spell)}, " for value in values)
+        """Spell out the values that hold tensors. Each run of the others becomes one constant."""
+        runs = itertools.groupby(values, _holds_tensors)
+        return "".join(
+            [
+                "".join([f"{self._spelt(x, spell)}, " for x in run])
+                if has_tensors
+                else f"*{self._name((*run,))}, "
+                for has_tensors, run in runs
+            ]
+        )
 
     def _spelt(self, value: Any, spell: Callable[[Tensor, int], str]) -> str:
         if isinstance(value, Tensor):
             return spell(value, self._owners[value.untyped_storage()])
-        if not _holds_tensors(value):
-            return self._name(value)
         members = f"({self._listed(value, spell)})"
         return f"{self._name(value._make)}({members})" if spell == self._view else members
 
@@ -189,4 +197,6 @@ def _moved(owner: Tensor, shift: int, dtype: torch.dtype, shape: Any, strides: A
 
 
 def _holds_tensors(value: object) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(_holds_tensors, value)))
+    if not isinstance(value, tuple):
+        return type(value) is Tensor
+    return not _PLAIN.issuperset(map(type, value)) and any(map(_holds_tensors, value))

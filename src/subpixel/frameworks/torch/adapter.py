@@ -13,6 +13,7 @@ from subpixel import settings
 from subpixel.core import cache
 from subpixel.core.call import Call
 from subpixel.core.record import Operator, Step
+from subpixel.cpu import memory
 from subpixel.frameworks import shortcut
 from subpixel.frameworks.torch import composite, flops, internals, launch, operators, releases, tracing
 from subpixel.rules.hessian import Slots
@@ -181,7 +182,14 @@ def runs_as_it_is(call: Call) -> bool:
 
 def allocator(result: Tensor) -> Callable[[Tensor], Tensor]:
     shape, strides = result.shape, result.stride()
-    return lambda like: like.new_empty_strided(shape, strides)
+
+    def allocate_huge(like: Tensor) -> Tensor:
+        memory.prefer_huge_pages(launch.array(out := like.new_empty_strided(shape, strides)))
+        return out
+
+    return (
+        allocate_huge if result.nbytes >= memory.HUGE else lambda like: like.new_empty_strided(shape, strides)
+    )
 
 
 def plain_values(array: Tensor) -> np.ndarray | None:
