@@ -4,12 +4,15 @@ import itertools
 
 import pytest
 import torch
+from support.peers import require
 
+from subpixel.bench import operators, tables
 from subpixel.bench import race as method
 from subpixel.bench.plan import EVERY_OPERATOR, RESNET, Plan
-from subpixel.bench.race import Contestant, Pace, difference, race
-from subpixel.bench.results import Report, Row
+from subpixel.bench.race import QUICK, Contestant, Pace, difference, race
+from subpixel.bench.results import NCHW, OURS, Report, Row
 from subpixel.bench.tables import markdown
+from subpixel.catalog import OPERATORS
 
 CPU = torch.device("cpu")
 PACE = Pace(rounds=3, turn=0, budget=10, fewest=1)
@@ -167,3 +170,31 @@ def test_each_model_is_drawn_on_its_own():
         "Deformable ResNet-50": 8,
         "RT-DETR": 1,
     }
+
+
+def test_a_gpus_report_has_queued_times_and_their_means():
+    def row(name, queued):
+        seconds = {OURS: {NCHW: 4e-3}, "torchvision": {NCHW: 8e-3}}
+        return Row("roi_align", name, "forward", seconds, queued=seconds | {OURS: {NCHW: queued}})
+
+    lines = tables.markdown(Report("cuda", {}, [row("one", 2e-3), row("two", 5e-4)])).splitlines()
+    header, _, summary = ([cell.strip() for cell in line.split("|")[4:-1]] for line in lines[-3:])
+    assert dict(zip(header, summary, strict=True)) == {
+        "mean speed-up": "2.00×", "lowest": "2.00×", "mean, queued": "8.00×", "lowest, queued": "4.00×",
+    }  # fmt: skip
+
+
+def test_the_rows_under_autocast_agree_with_torchvision(monkeypatch):
+    require("torchvision")
+    monkeypatch.setattr(operators.memory, "cuda_peak", lambda call, device: call()[0].itemsize)
+    case = OPERATORS["deform_conv2d"].workloads[0].build()
+    sizes = {
+        "input": (1, 8, 6, 6),
+        "offset": (1, 18, 6, 6),
+        "mask": (1, 9, 6, 6),
+        "weight": (8, 8, 3, 3),
+        "bias": (8,),
+    }
+    case = case.changed(**{name: case.arrays[name][tuple(map(slice, size))] for name, size in sizes.items()})
+    row = operators.under_autocast(case, "training", CPU, (), QUICK)
+    assert not row.left_out and row.worst and row.memory[OURS][NCHW] == 2

@@ -6,6 +6,7 @@ from support.gpu import DEVICE, assert_close, channels_last, derivatives, determ
 from support.gpu_cases import aggregation, attention, convolution, depthwise, pooling, warping
 
 import subpixel as sp
+from subpixel.gpu.program import Program
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -84,7 +85,15 @@ def test_arguments_that_share_memory_in_one_call_need_not_in_the_next(planned):
     assert len(planned) == 2  # In one call the two arguments start at the same address.
 
 
-def test_levels_on_the_host_are_read_again(planned):
+def test_levels_on_the_host_are_read_again(planned, monkeypatch):
+    def parameter(program, tensor):
+        """Without a GPU, pretend that the integers lie on another device than the program."""
+        with monkeypatch.context() as patch:
+            patch.setattr(program, "device", program.device if tensor.is_floating_point() else None)
+            return stand_in(program, tensor)
+
+    stand_in = Program.parameter
+    monkeypatch.setattr(Program, "parameter", parameter)
     tensors = [tensor.to(DEVICE) for tensor in attention()[1]]
     for levels in [(3, 4), (1, 2)], [(2, 1), (2, 6)]:
         with sp.backend("reference"):

@@ -48,7 +48,7 @@ def upload(key: Hashable, build: Callable[[], list[np.ndarray]]) -> list[Tensor]
     """Return stand-ins for the arrays of ``build()`` on the program's device, cached under ``key``."""
     written = program.current()
     table = written.keep(_table(key, build, written.device))
-    data = written.fetched(table.fetch, torch.empty_like(table.pinned, device="meta"))
+    data = written.fetched(table.fetch, torch.empty(table.pinned.shape, dtype=torch.uint8, device="meta"))
     return [data[place].view(part.dtype).view(part.shape) for place, part in table.parts]
 
 
