@@ -19,7 +19,7 @@ _TAP = 128  # so many pixels are converted in about the time that one tap is fou
 
 def run(call: Call, dtype: str, widest: str) -> Array:
     """Return the result for the image as ``dtype``. ``widest`` is the widest float that the device has."""
-    framework, operator, (image, *others), options, nhwc = call[:5]
+    framework, operator, (image, points, matrix), options, nhwc = call[:5]
     if framework.dtype_name(image) != dtype:
         if _has_few_taps(call, widest):
             if adapters.is_concrete():
@@ -28,15 +28,18 @@ def run(call: Call, dtype: str, widest: str) -> Array:
 
             return compiled.by_taps(call.arrays, operator.name, dtype, nhwc, *options)
         image = framework.cast(image, dtype)
-    name, slot = ("coordinates", 0) if operator is SAMPLE else ("matrix", 1)
-    others[slot] = checks.arrays("input", image, name, others[slot], True)[1]
-    return framework.run(Call(framework, operator, (image, *others), options, nhwc))
+    if operator is SAMPLE:
+        points = checks.arrays("input", image, "coordinates", points, True)[1]
+    else:
+        matrix = checks.arrays("input", image, "matrix", matrix, True)[1]
+    return framework.run(Call(framework, operator, (image, points, matrix), options, nhwc))
 
 
 def _has_few_taps(call: Call, widest: str) -> bool:
     framework, options = call.framework, call.options
     operands: Array = call.operands()
-    if options.is_filtered or framework.NAME == "numpy":
+    is_filtered = options.mode in taps.POLES and options.like == "scipy"  # PyTorch 2.4 traces no property.
+    if is_filtered or framework.NAME == "numpy":
         return False
     # A GPU would wait for the tables, and a saved program must serve any number of points.
     if framework.NAME == "torch" and (

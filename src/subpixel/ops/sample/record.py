@@ -17,7 +17,7 @@ _OPTIONS = (
 
 def _items(input: Shape, *others: Shape | None) -> int:
     """Count the result's items. In an array with fewer, each item serves several adjacent ones."""
-    first, other = input[0], next((shape[0] for shape in others if shape is not None), 1)
+    first, other, *_ = input[0], *[shape[0] for shape in others if shape is not None], 1
     if first == other or other == 1:
         return first
     return other if first == 1 or other == 0 or 0 < first < other else first
