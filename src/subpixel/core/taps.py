@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal, NamedTuple, get_args
 
-Mode = Literal["nearest", "linear", "cubic", "spline2", "spline3", "spline4", "spline5"]
+Kernel = Literal["nearest", "linear", "cubic", "spline2", "spline3", "spline4", "spline5"]
+Mode = Literal[Kernel, "bilinear", "trilinear", "bicubic"]
 Border = Literal["constant", "clamp", "mirror", "reflect", "wrap"]
-MODES, BORDERS = get_args(Mode), get_args(Border)
+MODES, BORDERS = get_args(Kernel), get_args(Border)
+SYNONYMS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4, "spline2": 3, "spline3": 4, "spline4": 5, "spline5": 6}
 # SciPy's "constant" and "wrap". They act on the position, and the taps of one inside are mirrored.
 CUT, CYCLE = "cut", "cycle"
@@ -43,7 +45,7 @@ class Sampler(NamedTuple):
     mode: str = "linear"
     border: str = "constant"
     fill: float = 0.0
-    like: str = ""  # or "torch", "torch_aligned", "scipy", or "scipy_raw" for no prefilter
+    like: str = ""  # or "torch", "torch_aligned", "scipy"; or "raw" or "scipy_raw" for no prefilter
     numbers: Sequence[float] = ()  # a matrix row by row, if no array gives it: JAX would narrow that
     origin: Sequence[float] = ()  # added to an output's index before the matrix applies
     orders: Sequence[int] = ()  # of the derivative that is computed, one for each component of a position
@@ -59,7 +61,7 @@ class Sampler(NamedTuple):
 
     @property
     def is_filtered(self) -> bool:
-        return self.mode in POLES and self.like != "scipy_raw"
+        return self.mode in POLES and "raw" not in self.like
 
     @property
     def margin(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from subpixel.core.annotations import ArrayT, DataFormat, NDArray
 from subpixel.core.record import Array
-from subpixel.core.taps import BORDERS, MODES, Border, Mode, Sampler
+from subpixel.core.taps import BORDERS, Border, Mode, Sampler
 from subpixel.ops import arguments as check
 from subpixel.ops.fills import filled
 from subpixel.ops.public import deferred, other_format, public
@@ -20,6 +20,7 @@ def sample(
     mode: Mode = "linear",
     border: Border = "constant",
     fill: float = 0.0,
+    prefilter: bool = True,
     data_format: DataFormat = check.UNSTATED,
 ) -> ArrayT:
     """Read a signal, an image or a volume at any positions.
@@ -40,11 +41,14 @@ def sample(
         positions: (N, ..., rank), in pixels and in the order of the array's axes: (z, y, x). A whole number
             is a pixel's centre. Either N may be 1, and is then shared.
         mode: ``"nearest"``, with ties upwards; ``"linear"``; ``"cubic"``, Keys' kernel with a = −0.75; or
-            ``"spline2"`` to ``"spline5"``, interpolating B-splines.
+            ``"spline2"`` to ``"spline5"``, interpolating B-splines. ``"bilinear"``, ``"trilinear"`` and
+            ``"bicubic"`` are other names of the second and the third, at any rank.
         border: around ``a b c d``, ``"constant"`` has ``fill``; ``"clamp"`` is ``a a | a b c d | d d``;
             ``"mirror"`` is ``c b | a b c d | c b``; ``"reflect"`` is ``b a | a b c d | d c``; and
             ``"wrap"`` is ``c d | a b c d | a b``.
         fill: the value beyond a constant border. Any other border refuses it.
+        prefilter: with False, step 2 is left out: ``input`` holds the spline's coefficients already, as a
+            control grid does. The other modes have no prefilter.
         data_format: ``"NCHW"``, or ``"NHWC"`` for channels last at any rank, in input and the result.
             If it is left out for input that looks channels-last, that is an error.
 
@@ -56,8 +60,8 @@ def sample(
     rank = len(checks.spatial("input", input, nhwc))
     checks.points("positions", positions, rank, "input", input)
     check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
-    value = checks.fill(mode, border, fill)
-    options = Sampler("sample", mode=mode, border=border, fill=value, orders=(0,) * rank)
+    (kernel, like), value = checks.mode(mode, prefilter), checks.fill(border, fill)
+    options = Sampler("sample", mode=kernel, border=border, fill=value, like=like, orders=(0,) * rank)
     return filled(deferred(framework, SAMPLE, (input, positions, None), options, nhwc), "fill", fill)
 
 
@@ -69,6 +73,7 @@ def splat(
     *,
     mode: Mode = "linear",
     border: Border = "constant",
+    prefilter: bool = True,
     data_format: DataFormat = "NCHW",
 ) -> ArrayT:
     """Add values into an image of zeros, each spread over the pixels that :func:`sample` would read for it.
@@ -83,7 +88,7 @@ def splat(
         values: (N, C, ...), one for each position and channel.
         positions: (N, ..., rank), as for :func:`sample`. Either N may be 1.
         size: the spatial shape of the result, or one length for every axis.
-        mode, border: as for :func:`sample`. What falls beyond a constant border is lost.
+        mode, border, prefilter: as for :func:`sample`. What falls beyond a constant border is lost.
         data_format: ``"NCHW"`` or ``"NHWC"``, for values and the result.
 
     Returns:
@@ -102,8 +107,8 @@ def splat(
         )
     lengths = checks.size(size, rank, 1)
     checks.points("positions", positions, len(lengths), "values", values)
-    mode, border = check.choice("mode", mode, MODES), check.choice("border", border, BORDERS)
-    options = Sampler("splat", lengths, mode, border, orders=(0,) * len(lengths))
+    (kernel, like), border = checks.mode(mode, prefilter), check.choice("border", border, BORDERS)
+    options = Sampler("splat", lengths, kernel, border, like=like, orders=(0,) * len(lengths))
     return deferred(framework, SPLAT, (values, positions, None), options, nhwc)
 
 
@@ -117,6 +122,7 @@ def warp(
     mode: Mode = "linear",
     border: Border = "constant",
     fill: float = 0.0,
+    prefilter: bool = True,
     data_format: DataFormat = check.UNSTATED,
 ) -> ArrayT:
     """:func:`sample` at ``index + flow`` or at ``matrix @ [*index, 1]``, for each index of the result.
@@ -133,7 +139,7 @@ def warp(
         matrix: (rank, rank + 1), or (rank + 1, rank + 1) for a projective map, whose last row gives the
             divisor. It may have a batch axis in front, or be nested lists.
         size: the spatial shape of the result; by default the input's.
-        mode, border, fill: as for :func:`sample`.
+        mode, border, fill, prefilter: as for :func:`sample`.
         data_format: as for :func:`sample`, for input, flow and the result.
 
     Returns:
@@ -159,6 +165,6 @@ def warp(
         matrix = where if where.ndim == 3 else where[None]
     if not is_listed:
         checks.batch(name, flow if matrix is None else matrix, "input", input)
-    value = checks.fill(mode, border, fill)
-    options = Sampler("warp", lengths, mode, border, value, numbers=numbers, orders=(0,) * rank)
+    (kernel, like), value = checks.mode(mode, prefilter), checks.fill(border, fill)
+    options = Sampler("warp", lengths, kernel, border, value, like, numbers=numbers, orders=(0,) * rank)
     return filled(deferred(framework, WARP, (input, flow, matrix), options, nhwc), "fill", fill)

@@ -8,6 +8,8 @@ from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 
+_MODES = (*taps.MODES, *taps.SYNONYMS)
+
 
 def arrays(
     name: str, image: Array, where_name: str, where: Array | None, takes_bool: bool = False
@@ -64,9 +66,14 @@ def size(value: object, rank: int, low: int) -> tuple[int, ...]:
     return tuple([check.integer("size", n, low) for n in lengths])
 
 
-def fill(mode: str, border: str, value: object) -> float:
-    """Check the mode, the border and the fill that goes with it. Return the fill as a float."""
-    check.choice("mode", mode, taps.MODES)
+def mode(name: str, prefilter: object) -> tuple[str, str]:
+    """Return ``Sampler.mode`` and ``Sampler.like``."""
+    kernel = taps.SYNONYMS.get(check.choice("mode", name, _MODES), name)
+    return kernel, "raw" if not check.flag("prefilter", prefilter) and kernel in taps.POLES else ""
+
+
+def fill(border: str, value: object) -> float:
+    """Check the border and the fill that goes with it. Return the fill as a float."""
     check.choice("border", border, taps.BORDERS)
     number = check.fill_value("fill", value)
     if border != "constant" and number != 0:

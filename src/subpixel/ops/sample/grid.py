@@ -12,11 +12,12 @@ from subpixel.ops.public import deferred, public
 from subpixel.ops.sample import checks
 from subpixel.ops.sample.record import GRID_SAMPLE
 
-Mode = Literal["bilinear", "nearest", "bicubic"]
+TorchMode = Literal["bilinear", "nearest", "bicubic"]  # in the order of PyTorch's numbers for them
+Mode = Literal[TorchMode, "linear", "trilinear", "cubic"]
 PaddingMode = Literal["zeros", "border", "reflection"]
-MODES, PADDING_MODES = get_args(Mode), get_args(PaddingMode)
+MODES, PADDING_MODES = get_args(TorchMode), get_args(PaddingMode)
 _BORDERS = {padding: border for border, padding in taps.PADDING_MODES.items() if border != "mirror"}
-_KERNELS = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
+_NAMES = get_args(Mode)
 
 
 @public(scripted="torch.nn.functional:grid_sample")
@@ -39,6 +40,7 @@ def grid_sample(
         input: (N, C, ...) with one to three spatial axes.
         grid: (N, ..., rank), with as many axes as ``input``. Components are (x, y, z), from −1 to 1.
         mode: ``"bilinear"``, ``"nearest"`` (ties to the even pixel) or ``"bicubic"``, at any rank.
+            ``"linear"``, ``"trilinear"`` and ``"cubic"`` are other names of the first and the last.
         padding_mode: ``"zeros"``, ``"border"`` or ``"reflection"``.
         align_corners: whether −1 and 1 are the centres of the outer pixels, or else their outer edges.
 
@@ -52,7 +54,7 @@ def grid_sample(
     aligned = align_corners is not None and check.flag("align_corners", align_corners)
     border = _BORDERS[check.choice("padding_mode", padding_mode, PADDING_MODES)]
     border = "mirror" if aligned and border == "reflect" else border
-    kernel = _KERNELS[check.choice("mode", mode, MODES)]
+    kernel = taps.SYNONYMS.get(check.choice("mode", mode, _NAMES), mode)
     if framework.NAME == "torch" and input.itemsize == 2:
         input = _autocast(input, grid)
     like = "torch_aligned" if aligned else "torch"
