@@ -160,6 +160,15 @@ def test_a_narrow_transposed_convolution_is_timed_with_and_without_a_bias(monkey
     assert all({"subpixel", "torch"} <= set(row["seconds"]) for row in rows)
 
 
+def test_small_calls_are_compared_with_the_functions_that_they_replace(tmp_path):
+    require("scipy")
+    assert main(["bench", "small", "--skip", "openvino", "jax", "--json", str(tmp_path / "rows.json")]) == 0
+    peers = [
+        set(row["seconds"]) ^ {"subpixel"} for row in json.loads((tmp_path / "rows.json").read_text())["rows"]
+    ]
+    assert peers == [{"torch"}] * 2 + [{"torchvision"}] * 2 + [{"scipy"}] * 4
+
+
 def test_scratch_memory_is_the_peak_of_a_step():
     assert memory.scratch(lambda: np.ones(1 << 20).sum()) == pytest.approx(8 << 20, rel=0.01)
 

@@ -10,6 +10,20 @@ import torch
 import subpixel
 from support.cases import VARIANTS, functional
 from support.evaluation import assert_close, derivatives, tensors
+from support.peers import require
+
+
+def _export_a_symbolic_scale():
+    """Only this needs ``torch._check``, so nothing else looks it up."""
+    from support.exporting import export
+
+    def resize(image):
+        return subpixel.interpolate(image, scale_factor=16 / image.shape[2], mode="bilinear")
+
+    model = export({"resize": resize}, [torch.rand(1, 2, 5, 7)], [(2, 3)])
+    session = require("onnxruntime").InferenceSession(model.SerializeToString())
+    image = torch.rand(1, 2, 8, 6)
+    assert_close(session.run(None, {model.graph.input[0].name: image.numpy()}), [resize(image)], 1e-5)
 
 
 def derivatives_without(names):
@@ -41,6 +55,8 @@ def derivatives_without(names):
             found = everything(case)
             with subpixel.backend("reference"):
                 assert_close(found, everything(case), 1e-10)
+        if names == ["torch._check"]:
+            _export_a_symbolic_scale()
         subpixel.patch(functional=True)
         assert torch.nn.functional.interpolate(torch.ones(1, 1, 2, 2), 4).sum() == 16
         subpixel.unpatch()

@@ -3,17 +3,17 @@
 import dataclasses
 from typing import NamedTuple
 
-from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES
+from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES, SMALL
 from subpixel.bench.draws import Draw, draws
 from subpixel.bench.results import PHASES, TRAINING
 from subpixel.catalog import OPERATORS, Workload
 
 LATENCY = "latency"
-OTHERS = (SHAPES, LOADER, NDIMAGE, LATENCY, MODEL, KVSTORE)
+OTHERS = (SHAPES, SMALL, LOADER, NDIMAGE, LATENCY, MODEL, KVSTORE)
 DEFAULT_OPERATORS = tuple(
     name for name, contest in CONTESTS.items() if name in OPERATORS and contest.by_default
 )
-CPU_ONLY = (LOADER, NDIMAGE, LATENCY, KVSTORE)
+CPU_ONLY = (SMALL, LOADER, NDIMAGE, LATENCY, KVSTORE)
 EVERY_OPERATOR = tuple(name for name in CONTESTS if name in OPERATORS)
 NAMES = (*EVERY_OPERATOR, *OTHERS)
 MOST_DRAWS = 100_000

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 
 import torch
 
-from subpixel.bench import detectors, latency, loader, model, ndimage, operators, runtimes, shapes
-from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES
+from subpixel.bench import detectors, latency, loader, model, ndimage, operators, runtimes, shapes, small
+from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES, SMALL
 from subpixel.bench.draws import Draw
 from subpixel.bench.plan import LATENCY, RESNET, Plan
 from subpixel.bench.race import FULL, QUICK, Pace
@@ -56,6 +56,8 @@ def _rows(plan: Plan, device: torch.device, report: Report) -> Iterator[Row]:
                 for phase in plan.phases:
                     row = operators.against_peers(case, phase, device, missing, pace)
                     yield dataclasses.replace(row, operator=title, name=row_name)
+        elif name == SMALL:
+            yield from small.measure(pace, plan.phases, missing)
         elif name == LOADER:
             yield from loader.measure(pace, missing)
         elif name == NDIMAGE and "scipy" not in missing:
