@@ -33,10 +33,10 @@ def test_fenced_memory_starts_as_nan_and_keeps_strides():
     assert copy.strides == array.strides and (copy == array).all()
 
 
-@pytest.mark.parametrize(("operator", "seed"), [("deform_conv1d", 313), ("deform_aggregate", 80)])
-def test_terms_of_a_second_derivative_that_cancel_or_overflow_in_float16(operator, seed, worker):
-    assert set(wild.draw(operator, seed).dtypes.values()) == {"float16"}
-    assert worker(wild.check, operator, seed)["backward"]
+def test_terms_of_a_second_derivative_that_cancel_or_overflow_in_float16(worker):
+    for trial in wild.cancelling_terms(), wild.draw("deform_aggregate", 520):
+        assert set(trial.dtypes.values()) == {"float16"}
+        assert worker(wild.check_trial, trial)["backward"]
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 
 import subpixel as sp
-from subpixel.catalog import Case
+from subpixel.catalog import OPERATORS, Case
 from subpixel.core import cache, taps
+from subpixel.core.draw import Dice as TameDice
 from subpixel.cpu import memory, views
 from subpixel.ops.arguments import LIMIT
 from subpixel.ops.deform_aggregate import cpu as deform_aggregate
 from subpixel.ops.resize import COORDINATE_MODES, LIBRARIES, NEAREST_MODES
 from subpixel.ops.resize.cpu import long_axes
 from subpixel.ops.sample.samples import KERNELS
-from support.cases import SAMPLERS, make, without
+from support.cases import SAMPLERS, make
 from support.evaluation import (
     DTYPES,
     assert_close,
@@ -36,92 +37,62 @@ RESIZERS = ("resize", "interpolate")
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
 
-class Dice:
-    def __init__(self, *seed):
-        self.random = np.random.default_rng(seed)
+class Dice(TameDice):
+    """Makes an operator's own ``draw`` go to extremes."""
 
-    def ints(self, low, high, count=None):
-        return self.random.integers(low, high + 1, count).tolist()
-
-    def pick(self, *choices):
-        return choices[self.random.integers(len(choices))]
+    @classmethod
+    def seeded(cls, *seed):
+        return cls(np.random.default_rng(seed))
 
     def chance(self, probability=0.5):
-        return bool(self.random.random() < probability)
+        return bool(self.rng.random() < probability)
 
-    def size(self):
-        return self.pick(self.ints(1, 3, 2), self.ints(1, 9, 2), self.ints(5, 24, 2), [1, 70], [37, 1])
+    def rarely(self, usual, *extremes):
+        return self.pick(*extremes) if self.chance() else usual
+
+    def width(self):
+        return self.pick(*WIDTHS)
+
+    def size(self, rank=2, longest=None):
+        if rank == 1:
+            return self.integers(1, self.pick(9, 300), 1)
+        if rank == 3:
+            return self.pick(self.integers(1, 3, 3), self.integers(1, 8, 3), [37, 1, 2], [2, 1, 40])
+        return self.pick(self.integers(1, 3), self.integers(1, 9), self.integers(5, 24), [1, 70], [37, 1])
+
+    def window(self, kernel):
+        """Strides, dilations and paddings, up to the largest allowed, with which the window fits."""
+        size, stride, dilation, padding = self.size(len(kernel)), [], [], []
+        for n, k in zip(size, kernel, strict=True):
+            if self.chance(0.12):
+                step = self.pick(2**16, 2**30, LIMIT)
+                spacing, sides = self.pick(1, step // k), [self.pick(0, step), step]
+            else:
+                step, spacing, sides = self.pick(1, 1, 2, 3, 11), self.pick(1, 1, 2, 7), self.integers(0, 3)
+                sides[self.integer(0, 1)] += max(spacing * (k - 1) + 1 - n - sum(sides), 0)
+            stride, dilation, padding = [*stride, step], [*dilation, spacing], padding + sides
+        return {"size": size, "stride": stride, "dilation": dilation, "padding": padding}
 
     def sprinkle(self, array, values):
-        chosen = self.random.random(array.shape) < self.pick(0.02, 0.1, 0.5)
-        return np.where(chosen, self.random.choice(values, array.shape), array)
+        chosen = self.rng.random(array.shape) < self.pick(0.02, 0.1, 0.5)
+        return np.where(chosen, self.rng.choice(values, array.shape), array)
 
 
-def _window(dice, size, kernel):
-    """Strides, dilations and paddings, up to the largest allowed, with which the window fits."""
-    stride, dilation, padding = [], [], []
-    for n, k in zip(size, kernel, strict=True):
-        if dice.chance(0.12):
-            step = dice.pick(2**16, 2**30, LIMIT)
-            spacing, sides = dice.pick(1, step // k), [dice.pick(0, step), step]
-        else:
-            step, spacing, sides = dice.pick(1, 1, 2, 3, 11), dice.pick(1, 1, 2, 7), dice.ints(0, 3, 2)
-            sides[dice.ints(0, 1)] += max(spacing * (k - 1) + 1 - n - sum(sides), 0)
-        stride, dilation, padding = [*stride, step], [*dilation, spacing], padding + sides
-    return {"stride": stride, "dilation": dilation, "padding": padding}
-
-
-def _deform_conv1d(dice):
-    return _convolution(dice, [dice.pick(dice.ints(1, 9), dice.ints(1, 300))], dice.ints(1, 9, 1))
-
-
-def _deform_conv2d(dice):
-    return _convolution(dice, dice.size(), dice.ints(1, 4, 2))
-
-
-def _deform_conv3d(dice):
-    return _convolution(dice, dice.ints(1, dice.pick(2, 6), 3), dice.ints(1, dice.pick(2, 3), 3))
-
-
-def _convolution(dice, size, kernel):
-    groups, offset_groups = dice.ints(1, 3), dice.ints(1, 3)
-    channels, outputs = int(np.lcm(groups, offset_groups)) * dice.pick(*WIDTHS[:11]), dice.pick(*WIDTHS)
-    if dice.chance(0.2):
-        groups, outputs = channels, dice.pick(1, 1, 2)
-    choices = {"channels": channels, "outputs": outputs, "groups": groups, "offset_groups": offset_groups}
-    convention = dice.pick("torchvision", "mmcv", "mxnet")
-    return {
-        "size": size,
-        "kernel": kernel,
-        "convention": convention,
-        **choices,
-        **_window(dice, size, kernel),
-    }
-
-
-def _deform_aggregate(dice):
-    size, kernel, groups = dice.size(), dice.ints(1, 4, 2), dice.ints(1, 4)
-    choices = {"channels": groups * dice.pick(*WIDTHS), "groups": groups, **_window(dice, size, kernel)}
-    vast = max(choices["dilation"]) > 7  # float32 cannot place such taps once they are scaled
-    choices["offset_scale"] = 1 if vast else dice.pick(1, 1, 0.5, -2.0, 2.0**40)
-    return {
-        "size": size,
-        "kernel_size": kernel,
-        "remove_center": kernel != [1, 1] and dice.chance(),
-        **choices,
-    }
-
-
-def _deform_attention(dice):
-    choices = {"heads": dice.ints(1, 5), "levels": dice.ints(1, 5), "points": dice.pick(1, 2, 3, 4, 9, 17)}
-    return {"size": dice.size(), "channels": dice.pick(*WIDTHS), "queries": dice.pick(0, *WIDTHS), **choices}
+def _choices(dice, operator, thorough):
+    """The operator's own draw, unless its wild calls have another form than those that a peer takes."""
+    if operator in SAMPLERS:
+        return _sampler(dice, operator, thorough)
+    choices = globals().get(f"_{operator}", OPERATORS[operator].draw)(dice)
+    if "offset_scale" in choices and max(choices["dilation"]) > 7:
+        choices["offset_scale"] = 1  # float32 cannot place such taps once they are scaled
+    return choices
 
 
 def _roi_align(dice):
-    bins, sensitive = dice.pick(dice.ints(1, 3, 2), dice.ints(1, 9, 2), [1, 19]), dice.chance(0.2)
+    bins, sensitive = dice.pick(dice.integers(1, 3), dice.integers(1, 9), [1, 19]), dice.chance(0.2)
     return {
         "size": dice.size(),
-        "channels": dice.ints(1, 3) * bins[0] * bins[1] if sensitive else dice.pick(*WIDTHS),
+        "channels": dice.integer(1, 3) * bins[0] * bins[1] if sensitive else dice.width(),
         "boxes": dice.pick(0, 1, 2, 3, 5, 17),
         "output_size": bins,
         "spatial_scale": dice.pick(1, 0.5, 0.0625, 4.0, -1.0),
@@ -134,15 +105,14 @@ def _roi_align(dice):
 
 
 def _roi_align3d(dice):
-    choices, bins = _roi_align(dice), dice.pick(dice.ints(1, 3, 3), [7, 1, 2], [1, 1, 9])
+    choices, bins = _roi_align(dice), dice.pick(dice.integers(1, 3, 3), [7, 1, 2], [1, 1, 9])
     if choices["position_sensitive"]:
-        choices["channels"] = dice.ints(1, 2) * int(np.prod(bins))
-    size = dice.pick(dice.ints(1, 3, 3), dice.ints(1, 8, 3), [37, 1, 2], [2, 1, 40])
-    return choices | {"size": size, "output_size": bins, "sampling_ratio": dice.pick(-1, 0, 1, 2, 3)}
+        choices["channels"] = dice.integer(1, 2) * int(np.prod(bins))
+    return choices | {"size": dice.size(3), "output_size": bins, "sampling_ratio": dice.pick(-1, 0, 1, 2, 3)}
 
 
 def _conv_transpose2d(dice):
-    size, kernel, groups = dice.size(), dice.ints(1, 5, 2), dice.pick(1, 1, 2, 3)
+    size, kernel, groups = dice.size(), dice.integers(1, 5, 2), dice.pick(1, 1, 2, 3)
     channels, outputs = groups * dice.pick(*WIDTHS), dice.pick(*WIDTHS[:-1])
     if dice.chance(0.25):
         groups, outputs = channels, dice.pick(1, 1, 2)
@@ -151,9 +121,9 @@ def _conv_transpose2d(dice):
         step = LIMIT if n == 1 and dice.chance(0.3) else dice.pick(1, 2, 2, 3, 5)
         spacing = LIMIT if k == 1 and dice.chance(0.3) else dice.pick(1, 1, 2, 3)
         spare = (n - 1) * step + (k - 1) * spacing
-        low = dice.ints(0, dice.pick(min(spare, 2), spare))
-        choices["padding"] += [low, dice.ints(0, dice.pick(0, spare - low))]
-        choices["output_padding"].append(dice.ints(0, min(max(step, spacing), 4) - 1))
+        low = dice.integer(0, dice.pick(min(spare, 2), spare))
+        choices["padding"] += [low, dice.integer(0, dice.pick(0, spare - low))]
+        choices["output_padding"].append(dice.integer(0, min(max(step, spacing), 4) - 1))
         choices["stride"].append(step)
         choices["dilation"].append(spacing)
     return {
@@ -162,17 +132,20 @@ def _conv_transpose2d(dice):
         "channels": channels,
         "outputs": outputs,
         "groups": groups,
+        "without": dice.some("bias"),
         **choices,
     }
 
 
 def _interpolate(dice):
-    size = dice.pick(dice.size(), dice.size(), [dice.ints(1, 300)], dice.ints(1, 6, 3), dice.ints(30, 150, 2))
+    size = dice.pick(
+        dice.size(), dice.size(), [dice.integer(1, 300)], dice.integers(1, 6, 3), dice.integers(30, 150, 2)
+    )
     smooth = {1: ["linear"], 2: ["bilinear", "bicubic"] * 2, 3: ["trilinear"]}[len(size)]
     choices = {"mode": dice.pick("nearest", "nearest-exact", "area", *smooth)}
     if choices["mode"] in smooth:
         choices |= {"align_corners": dice.chance(), "antialias": len(size) == 2 and dice.chance()}
-    target = [dice.pick(1, n, 2 * n, dice.ints(1, 20), n + 1) for n in size]
+    target = [dice.pick(1, n, 2 * n, dice.integer(1, 20), n + 1) for n in size]
     choices |= (
         {"to": target}
         if dice.chance()
@@ -182,8 +155,8 @@ def _interpolate(dice):
 
 
 def _resize(dice):
-    size = dice.pick(dice.size(), dice.size(), [], dice.ints(1, 4, 4))
-    axes = dice.random.permutation(len(size) + 2)[: dice.ints(1, 3)].tolist()
+    size = dice.pick(dice.size(), dice.size(), [], dice.integers(1, 4, 4))
+    axes = dice.rng.permutation(len(size) + 2)[: dice.integer(1, 3)].tolist()
     mode = dice.pick("nearest", "linear", "cubic")
     choices = {
         "size": size,
@@ -209,8 +182,10 @@ def _sampler(dice, operator, thorough):
     """Each rank, mode and dtype is a kernel to compile: unless ``thorough``, few pairs are drawn."""
     rank, mode = dice.pick(*KERNELS, *[(2, "linear")] * 4)
     if thorough:
-        rank, mode = dice.ints(1, 3), dice.pick(*taps.TAPS)
-    size, other = ({1: [dice.ints(1, 300)], 2: dice.size(), 3: dice.ints(1, 7, 3)}[rank] for _ in range(2))
+        rank, mode = dice.integer(1, 3), dice.pick(*taps.TAPS)
+    size, other = (
+        {1: [dice.integer(1, 300)], 2: dice.size(), 3: dice.integers(1, 7, 3)}[rank] for _ in range(2)
+    )
     choices = {"size": size, "channels": dice.pick(*WIDTHS), "items": dice.pick(None, None, None, 1)}
     if operator == "grid_sample":
         return choices | {
@@ -249,9 +224,7 @@ def _restrided(dice, array):
     """The same values, with permuted, skipping or (in NumPy) reversed strides."""
     if dice.chance(0.3):
         return array
-    order = dice.pick(
-        [0, *range(2, array.ndim), 1][: array.ndim], dice.random.permutation(array.ndim).tolist()
-    )
+    order = dice.pick([0, *range(2, array.ndim), 1][: array.ndim], dice.rng.permutation(array.ndim).tolist())
     tensor = torch.is_tensor(array)
     steps = [dice.pick(1, 1, 2, 1 if tensor else -1) for _ in order] if dice.chance(0.4) else [1] * array.ndim
     shape = [array.shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)]
@@ -279,7 +252,7 @@ class Trial:
 
     def prepared(self, name, array):
         if name not in self.expanded:
-            return _restrided(Dice(self.seed, len(name)), array)
+            return _restrided(Dice.seeded(self.seed, len(name)), array)
         first = array[(slice(None),) * self.expanded[name] + (slice(1),)]
         return first.expand(array.shape) if torch.is_tensor(array) else np.broadcast_to(first, array.shape)
 
@@ -303,12 +276,10 @@ class Trial:
 
 
 def draw(operator, seed):
-    dice = Dice(seed)
+    dice = Dice.seeded(seed)
     batch, is_sampler, thorough = dice.pick(0, *[1] * 8, *[2] * 8, 3, 3, 5), operator in SAMPLERS, seed >= FEW
-    choices = _sampler(dice, operator, thorough) if is_sampler else globals()[f"_{operator}"](dice)
+    choices = _choices(dice, operator, thorough)
     case = make(operator, seed, batch or int(0 in choices.get("axes", ())), **choices)
-    if "conv" in operator:
-        case = without(case, *(name for name in ("mask", "bias") if dice.chance(0.3)))
     case, poison = _with_wild_values(dice, case)
     if operator not in ("deform_attention", "resize", "grid_sample") and dice.chance(0.3):
         moved = {name: np.moveaxis(x, 1, -1) for name, x in case.arrays.items() if name in case.images}
@@ -328,7 +299,7 @@ def draw(operator, seed):
     if is_sampler and thorough and max(choices["to" if operator == "splat" else "size"]) == 1:
         usual, mixed = "float64", False  # one pixel has no slopes: in float32 both sides would be noise
     dtypes = {name: dice.pick(*DTYPES) if mixed else usual for name in case.arrays}
-    expanded = {name: dice.ints(0, x.ndim - 1) for name, x in case.arrays.items() if dice.chance(0.1)}
+    expanded = {name: dice.integer(0, x.ndim - 1) for name, x in case.arrays.items() if dice.chance(0.1)}
     expanded.pop("boxes", None)
     trial = Trial(
         case, dtypes, dice.pick("numpy", "torch"), poison, expanded, dice.pick(1, 2, 2, 3, 16), seed
@@ -343,11 +314,15 @@ def draw(operator, seed):
 def check(operator, seed):
     """Run one wild call behind guard pages; return how many kernel calls that took."""
     with np.errstate(all="ignore"):
-        trial = draw(operator, seed)
+        return check_trial(draw(operator, seed))
+
+
+def check_trial(trial):
+    with np.errstate(all="ignore"):
         try:
             found, entries = _guarded(trial.results, trial.threads)
             _compare_with_reference(trial, found)
-            if operator in RESIZERS:
+            if trial.case.operator in RESIZERS:
                 _check_integers(trial)
         except Exception as error:
             raise AssertionError(f"{error!r} in {trial}") from error
@@ -371,14 +346,24 @@ def _guarded(compute, threads):
 
 def _check_integers(trial):
     """Nearest copies items of any size. Other modes take uint8, which a tie may round either way."""
-    nearest, dice = trial.case.options["mode"].startswith("nearest"), Dice(trial.seed)
+    nearest, dice = trial.case.options["mode"].startswith("nearest"), Dice.seeded(trial.seed)
     dtype = dice.pick("uint8", "int16", "int32", "int64") if nearest else "uint8"
     image = trial.prepared(
-        "input", dice.random.integers(256, size=trial.case.arrays["input"].shape, dtype=dtype)
+        "input", dice.rng.integers(256, size=trial.case.arrays["input"].shape, dtype=dtype)
     )
     found, _ = _guarded(lambda: trial.case.run(input=image), trial.threads)
     with sp.backend("reference"):
         np.testing.assert_allclose(widen(found), trial.case.run(input=image), atol=0 if nearest else 2)
+
+
+def cancelling_terms():
+    """A call in float16 with many outputs and few samples, whose second derivative's terms nearly cancel."""
+    window = {"padding": [LIMIT] * 2, "stride": [LIMIT], "dilation": [LIMIT // 2], "convention": "mmcv"}
+    case = make("deform_conv1d", 313, 1, 12, (6,), kernel=2, groups=3, offset_groups=3, outputs=31, **window)
+    eighths = np.reshape([6, 15, -9, 2, 23, -17, 11, 14, 3, 15, 0, 25], (1, 6, 2))
+    arrays = {name: widen(convert(x, "torch", "float16")) for name, x in case.arrays.items()}
+    case = case.changed(**arrays | {"offset": eighths / 8})
+    return Trial(case, dict.fromkeys(arrays, "float16"), "torch", "none", {}, 2, 313)
 
 
 def check_faulty(fault):

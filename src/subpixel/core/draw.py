@@ -42,7 +42,10 @@ def window_size(image: np.ndarray, kernel: Any, options: dict[str, Any]) -> np.n
 
 
 class Dice(NamedTuple):
-    """Small random choices. Both ends of a range are included."""
+    """Small random choices. Both ends of a range are included.
+
+    The tests of memory safety hand an operator's ``draw`` a subclass, whose choices go to extremes.
+    """
 
     rng: np.random.Generator
 
@@ -58,6 +61,13 @@ class Dice(NamedTuple):
     def some(self, *names: str) -> list[str]:
         return [name for name in names if self.pick(False, True)]
 
+    def rarely(self, usual: Any, *extremes: Any) -> Any:
+        """Return ``usual``. Only the subclass takes ``extremes``, which a peer need not support."""
+        return usual
+
+    def size(self, rank: int = 2, longest: int = 7) -> list[int]:
+        return self.integers(1, longest, rank)
+
     def width(self) -> int:
         """A count of channels, on either side of a vector's length."""
         return self.pick(1, 2, 3, 5, 8, 9)
@@ -70,4 +80,7 @@ class Dice(NamedTuple):
             "padding": self.integers(0, 2, 2 * len(kernel)),
         }
         spans = zip(kernel, window["dilation"], strict=True)
-        return {"size": [self.integer(1, 7) + (k - 1) * d for k, d in spans], **window}
+        size = [self.integer(1, 7) + (k - 1) * d for k, d in spans]
+        if len(kernel) == 3:  # about as many outputs as an image has
+            size, window["padding"] = [min(n, 4) for n in size], [side % 2 for side in window["padding"]]
+        return {"size": size, **window}

@@ -48,12 +48,12 @@ def _build(rng: np.random.Generator, image: np.ndarray, groups: int = 1, **optio
 
 
 def _draw(dice: Dice) -> dict[str, Any]:
-    kernel, groups = dice.integers(1, 3), dice.integer(1, 3)
+    kernel, groups = dice.integers(1, dice.rarely(3, 4)), dice.integer(1, dice.rarely(3, 4))
     return {
         "channels": groups * dice.width(),
         "kernel_size": kernel,
         "groups": groups,
-        "offset_scale": dice.pick(1, 0.5, 2.0),
+        "offset_scale": dice.rarely(dice.pick(1, 0.5, 2.0), 1, -2.0, 2.0**40),
         "remove_center": kernel != [1, 1] and dice.pick(False, True),
         **dice.window(kernel),
     }

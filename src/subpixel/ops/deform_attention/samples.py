@@ -73,11 +73,11 @@ def _build(
 def _draw(dice: Dice) -> dict[str, Any]:
     return {
         "channels": dice.width(),
-        "size": dice.integers(1, 7),
-        "heads": dice.integer(1, 3),
-        "levels": dice.integer(1, 3),
-        "queries": dice.integer(1, 9),
-        "points": dice.integer(1, 5),
+        "size": dice.size(),
+        "heads": dice.rarely(dice.integer(1, 3), 4, 5),
+        "levels": dice.rarely(dice.integer(1, 3), 4, 5),
+        "queries": dice.rarely(dice.integer(1, 9), 0, 15, 16, 17, 31, 33, 65),
+        "points": dice.rarely(dice.integer(1, 5), 9, 17),
     }
 
 

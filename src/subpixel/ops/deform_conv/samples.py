@@ -97,19 +97,19 @@ def _build(
 
 def _draw(rank: int, dice: Dice) -> dict[str, Any]:
     most = 2 if rank == 3 else 3
-    kernel, (groups, offset_groups) = dice.integers(1, most, rank), dice.integers(1, most)
-    window = dice.window(kernel)
-    if rank == 3:  # about as many outputs as an image has
-        window["size"] = [min(n, 4) for n in window["size"]]
-        window["padding"] = [side % 2 for side in window["padding"]]
-    return {
-        "channels": int(np.lcm(groups, offset_groups)) * dice.width(),
+    kernel = dice.integers(1, dice.rarely(most, 9 if rank == 1 else most + 1), rank)
+    (groups, offset_groups), window = dice.integers(1, dice.rarely(most, 3)), dice.window(kernel)
+    channels = math.lcm(groups, offset_groups) * min(dice.width(), 17)
+    outputs = dice.rarely(dice.pick(1, 2, 5, 17), 3, 4, 7, 8, 9, 15, 16, 31, 33, 65)
+    groups, outputs = dice.rarely((groups, outputs), (groups, outputs), (channels, 1 + (outputs > 8)))
+    return window | {
+        "channels": channels,
         "kernel": kernel,
         "groups": groups,
         "offset_groups": offset_groups,
-        "outputs": dice.pick(1, 2, 5, 17),
+        "outputs": outputs,
         "without": dice.some("mask", "bias"),
-        **window,
+        **dice.rarely({}, {"convention": "mmcv"}, {"convention": "mxnet"}),
     }
 
 
