@@ -17,7 +17,9 @@ def is_contiguous(array):
 @each(WITH_IMAGES)
 def test_layout(case, layout, backend):
     expected, case = reference(case), case.to(layout=layout)
-    actual = backend.evaluate(case, grad=case.from_nchw("output", incoming(expected["output"].shape)))
+    grad = incoming(expected["output"].shape)
+    is_last = "output" in case.images and case.data_format == "NHWC"
+    actual = backend.evaluate(case, grad=np.moveaxis(grad, 1, -1) if is_last else grad)
     assert_close({name: case.to_nchw(name, array) for name, array in actual.items()}, expected)
 
     output = actual["output"]

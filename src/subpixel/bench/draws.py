@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class Draw(NamedTuple):
         return ", ".join([f"#{self.number}: {shape} {self.dtype}", *words])
 
     def build(self) -> Case:
-        """In float32 or bytes."""
+        """Make the call's arrays, in float32 or uint8."""
         choices = dict(self.choices)
         is_smooth = choices.pop("smooth", False)
         case = OPERATORS[self.operator].make(self.number, **choices).to("numpy", "float32")
@@ -44,9 +45,7 @@ class Draw(NamedTuple):
             name, size = case.coordinates[0], choices["places"]
             lines = np.meshgrid(*[np.linspace(-0.9, 0.9, n, dtype=np.float32) for n in size], indexing="ij")
             case = case.changed(**{name: np.stack(lines[::-1], -1) + case.arrays[name] / (2 * max(size))})
-        if (
-            self.operator == "roi_align3d"
-        ):  # its peer takes boxes in the order of their volumes, and within them
+        if self.operator == "roi_align3d":  # its peer takes only sorted boxes that lie on the volume
             boxes = case.arrays["boxes"][case.arrays["boxes"][:, 0].argsort()]
             extent = np.tile(choices["size"][::-1], 2) / case.options["spatial_scale"]
             boxes[:, 1:] = (boxes[:, 1:] + 0.3 * extent) / 2
@@ -61,7 +60,7 @@ def _text(value: Any) -> str:
 
 
 def draws(count: int, seed: int, operators: Sequence[str], phases: Sequence[str]) -> Iterator[Draw]:
-    """The operators take turns, each by the function of its name. A longer run starts as a shorter one."""
+    """Yield calls, each drawn by the function of its operator's name. A longer run extends a shorter one."""
     for number in range(count):
         dice, operator = Dice(np.random.default_rng([seed, number])), operators[number % len(operators)]
         contest = CONTESTS[operator]
@@ -113,16 +112,7 @@ def _convolution(dice: Dice, rank: int) -> Choices:
     return _image(dice, channels, rank, most) | choices
 
 
-def deform_conv1d(dice: Dice) -> Choices:
-    return _convolution(dice, 1)
-
-
-def deform_conv2d(dice: Dice) -> Choices:
-    return _convolution(dice, 2)
-
-
-def deform_conv3d(dice: Dice) -> Choices:
-    return _convolution(dice, 3)
+deform_conv1d, deform_conv2d, deform_conv3d = (partial(_convolution, rank=rank) for rank in (1, 2, 3))
 
 
 def conv_transpose2d(dice: Dice) -> Choices:
@@ -147,12 +137,7 @@ def _boxes(dice: Dice, rank: int) -> Choices:
     }
 
 
-def roi_align(dice: Dice) -> Choices:
-    return _boxes(dice, 2)
-
-
-def roi_align3d(dice: Dice) -> Choices:
-    return _boxes(dice, 3)
+roi_align, roi_align3d = partial(_boxes, rank=2), partial(_boxes, rank=3)
 
 
 def _scaled(dice: Dice, rank: int) -> tuple[Choices, list[int]]:

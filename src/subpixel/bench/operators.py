@@ -115,7 +115,7 @@ class _Field:
         )
 
     def lenient(self, contestants: Sequence[Contestant]) -> list[Contestant]:
-        """With the tolerance of the operator and the dtype."""
+        """Raise each contestant's tolerance to that of the operator and the dtype."""
         least = (
             HALF_TOLERANCE
             if self.dtype in (*HALVES, "uint8")
@@ -141,7 +141,7 @@ class _Field:
         ]
 
     def runtimes(self, absent: Collection[str]) -> Iterator[Contestant]:
-        """These have no gradients, and one layout."""
+        """Yield the inference runtimes, which have no gradients and one layout."""
         if self.phase == FORWARD and self.device.type == "cpu" and (function := self.contest.runtimes):
             case = self.case.to("numpy", "float32")
             for name, runtime in RUNTIMES.items():
@@ -150,7 +150,7 @@ class _Field:
                     yield Contestant(name, NCHW, _prepared_by_first_call(prepare, case))
 
     def on_jax(self) -> Iterator[Contestant]:
-        """JAX has no layouts in memory, so its channels-last arrays are NHWC."""
+        """Yield our training step in JAX, whose channels-last arrays are NHWC, as it has no strides."""
         for layout in self.cases:
             case = self.case.to("jax", "float32", layout="NCHW" if layout == NCHW else "NHWC")
             arrange = functools.partial(steps.jax_in_nchw, case)
@@ -166,7 +166,7 @@ class _Field:
             yield self.entry(FLOOR, layout, plain, group=FLOOR)
 
     def halves(self) -> Iterator[Contestant]:
-        """Every array in 16 bits, compared with float32 on the same rounded numbers."""
+        """Yield our step with every array in 16 bits, and in float32 on the same rounded numbers."""
         for dtype in HALVES:
             widened = steps.prepared(self.case, NCHW, self.device, dtype, "float32")
             yield self.entry("float32", NCHW, widened, group=dtype, timed=False)
@@ -175,13 +175,13 @@ class _Field:
                 yield self.entry(dtype, layout, case, group=dtype, tolerance=HALF_TOLERANCE)
 
     def penalty(self) -> Iterator[Contestant]:
-        """No peer has second derivatives, so the layouts are compared with each other."""
+        """Yield a step with a gradient penalty. No peer has one, so the layouts check each other."""
         if self.phase == TRAINING:
             for layout, case in self.cases.items():
                 yield Contestant(PENALTY, layout, steps.training(case, penalty=True), group=PENALTY)
 
 
 def _prepared_by_first_call(prepare: Callable[[Case, int], Any], case: Case) -> Callable[[], Any]:
-    """The first call is not timed, and a runtime that refuses the model there is reported, not fatal."""
+    """Prepare a runtime in the first call, which is not timed and in which a refusal is only reported."""
     ready = functools.cache(lambda: prepare(case, torch.get_num_threads()))
     return lambda: ready()()

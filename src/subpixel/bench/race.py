@@ -126,7 +126,7 @@ def _turn(call: Callable[[], Any], seconds: float, device: torch.device) -> list
 
 
 def _clock(call: Callable[[], Any], device: torch.device) -> float:
-    """The time of one call, including all that it queued on an accelerator."""
+    """Time one call, including all that it queued on an accelerator."""
     on_accelerator, where = device.type != "cpu", [] if device.type == "mps" else [device]
     if on_accelerator:
         getattr(torch, device.type).synchronize(*where)

@@ -64,12 +64,12 @@ class Row:
         return min([ratio for layout in self.layouts if (ratio := self.speedup(layout))], default=None)
 
     def time(self, name: str, layout: str) -> float | None:
-        """A contestant's time in a layout, or in its only one. The floor takes its faster layout."""
+        """Return a contestant's time in a layout, or else in its fastest. The floor always takes that."""
         times = self.seconds.get(name, {})
         return times[layout] if layout in times and name != FLOOR else min(times.values(), default=None)
 
     def speedup(self, layout: str, over: Iterable[str] = PEERS) -> float | None:
-        """How many times as fast as the fastest of some contestants we are."""
+        """Return the time of the fastest of some contestants, divided by ours."""
         times = [time for name in over if (time := self.time(name, layout))]
         return min(times) / self.seconds[OURS][layout] if times and layout in self.layouts else None
 
@@ -93,6 +93,6 @@ class Report:
 
 
 def mean_speedup(rows: Iterable[Row], layout: str) -> float | None:
-    """The geometric mean over the rows that have a peer."""
+    """Return the geometric mean of the speed-ups of the rows that have a peer."""
     ratios = [ratio for row in rows if (ratio := row.speedup(layout))]
     return geometric_mean(ratios) if ratios else None

@@ -71,7 +71,7 @@ def _rows(plan: Plan, device: torch.device, report: Report) -> Iterator[Row]:
 def _drawn(
     plan: Plan, device: torch.device, missing: Collection[str], progress: Callable[[Row], None]
 ) -> list[Row]:
-    """A short race for each call. Noise would top the list of the worst, so those get a full one instead."""
+    """Race each random call briefly. Noise would top the list of the worst, so race those again in full."""
 
     def measure(draw: Draw, pace: Pace) -> Row:
         row = operators.against_peers(

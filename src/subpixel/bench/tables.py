@@ -148,7 +148,7 @@ def _extra_columns() -> dict[str, Column]:
 
 
 def _row_table(rows: list[Row], columns: dict[str, Column]) -> str:
-    """One line a row, without the columns that would be empty."""
+    """Write a table with a line for each row, leaving out the columns that would be empty."""
     filled = {
         title: cells for title, column in columns.items() if any(cells := [column(row) for row in rows])
     }
@@ -158,7 +158,7 @@ def _row_table(rows: list[Row], columns: dict[str, Column]) -> str:
 
 
 def number(value: float) -> str:
-    """Three significant digits, or all the whole ones, and at most three decimals."""
+    """Format a number with three significant digits or all its whole ones, and at most three decimals."""
     return f"{value:.{sum(value < limit for limit in (99.95, 9.995, 0.0995))}f}"
 
 

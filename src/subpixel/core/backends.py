@@ -52,7 +52,7 @@ def _cpu(request: Request) -> str | None:
 
 
 def _host(request: Request) -> str | None:
-    """PyTorch's own kernels, where they give our values and gradients."""
+    """Decline unless PyTorch's own kernel gives our values and gradients."""
     operator = request.operator
     if request.framework != "PyTorch" or request.operands is None:
         return "takes only forward passes on PyTorch tensors"

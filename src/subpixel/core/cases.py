@@ -57,7 +57,7 @@ class Case:
         return self.run(**dict(zip(self.differentiable, arrays, strict=True)))
 
     def changed(self, **changes: Any) -> "Case":
-        """This call with some arguments replaced. New names become options."""
+        """Return this call with some arguments replaced. New names become options."""
         arrays = {name: changes.pop(name, array) for name, array in self.arrays.items()}
         return dataclasses.replace(self, arrays=arrays, options={**self.options, **changes})
 
@@ -71,7 +71,7 @@ class Case:
         coordinate_dtype: str | None = None,
         requires_grad: bool = False,
     ) -> "Case":
-        """A catalog case with fresh arrays of ``"numpy"``, ``"torch"`` or ``"jax"``.
+        """Return this call with fresh arrays of ``"numpy"``, ``"torch"`` or ``"jax"``.
 
         Coordinates stay in at least float32 unless ``coordinate_dtype`` is given. ``layout`` is one
         of :data:`LAYOUTS`; None keeps the axes. ``device`` and ``requires_grad`` are for PyTorch.
@@ -94,16 +94,9 @@ class Case:
 
     def to_nchw(self, name: str, array: Array) -> Array:
         """View an argument of this call, its gradient or the ``"output"`` with channels second."""
-        return self._permuted(name, array, (0, array.ndim - 1, *range(1, array.ndim - 1)))
-
-    def from_nchw(self, name: str, array: Array) -> Array:
-        """The inverse of :meth:`to_nchw`."""
-        return self._permuted(name, array, (0, *range(2, array.ndim), 1))
-
-    def _permuted(self, name: str, array: Array, order: tuple[int, ...]) -> Array:
         if name not in self.images or self.data_format == "NCHW":
             return array
-        return array.permute(order) if hasattr(array, "permute") else array.transpose(order)
+        return array.movedim(-1, 1) if hasattr(array, "movedim") else np.moveaxis(array, -1, 1)
 
 
 class BadCall(NamedTuple):
@@ -155,7 +148,7 @@ class Samples(NamedTuple):
         without: Sequence[str] = (),
         **choices: Any,
     ) -> Case:
-        """A seeded call at any size, on NCHW images. Choices that ``build`` does not take are options."""
+        """Build a seeded call of any size on NCHW images. Choices that ``build`` lacks become options."""
         random = np.random.default_rng(seed)
         arrays, options = self.build(random, random.standard_normal((batch, channels, *size)), **choices)
         arrays = {name: array for name, array in arrays.items() if name not in without}
@@ -167,7 +160,7 @@ class Samples(NamedTuple):
 
 
 def refused(case: Case, name: str, error: type[Exception] = ValueError, **change: Any) -> BadCall:
-    """``case`` spoilt by ``change``, whose first keyword is the argument at fault."""
+    """Spoil ``case`` with ``change``, whose first keyword is the argument at fault."""
     return BadCall(name, case.changed(**change), error, next(iter(change)))
 
 
@@ -181,7 +174,7 @@ def _arranged(nchw: np.ndarray, layout: str) -> np.ndarray:
 
 
 def _converted(array: np.ndarray, framework: str, dtype: str, device: Any) -> Array:
-    """A copy with the same memory order. What is not a float keeps its dtype."""
+    """Copy an array to a framework, in the same memory order. What is not a float keeps its dtype."""
     dtype = dtype if array.dtype.kind == "f" else array.dtype.name
     if framework == "torch":
         import torch

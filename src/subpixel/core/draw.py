@@ -11,17 +11,17 @@ def generator(name: str) -> np.random.Generator:
 
 
 def between_pixels(rng: np.random.Generator, shape: tuple[int, ...], low: int, high: int) -> np.ndarray:
-    """Positions from ``low`` to ``high`` that stay clear of the integers, even in bfloat16."""
+    """Draw positions from ``low`` to ``high`` that stay clear of the integers, even in bfloat16."""
     return rng.integers(low, high, shape) + rng.uniform(0.15, 0.85, shape)
 
 
 def normal(rng: np.random.Generator, *shape: int, scale: float = 1.0) -> np.ndarray:
-    """float32 values, which are quick to draw for a workload and exact in float64."""
+    """Draw normal numbers in float32, which is quick for a workload and exact in float64."""
     return rng.standard_normal(shape, dtype=np.float32) * np.float32(scale)
 
 
 def off_grid(rng: np.random.Generator, shape: tuple[int, ...], spread: float) -> np.ndarray:
-    """Normal numbers, moved at least 0.05 away from every multiple of a half."""
+    """Draw normal numbers, and move them at least 0.05 away from every multiple of a half."""
     return (np.floor(2 * spread * rng.standard_normal(shape)) + rng.uniform(0.1, 0.9, shape)) / 2
 
 
@@ -30,7 +30,7 @@ def pair(value: Any, rank: int = 2) -> tuple[int, ...]:
 
 
 def sides(padding: Any, rank: int = 2) -> tuple[int, ...]:
-    """An int, one an axis or all sides, as the latter: (top, bottom, left, right)."""
+    """Expand a padding of one number, or of one for each axis, to all sides: (top, bottom, left, right)."""
     return tuple(np.repeat(padding, 2 * rank // np.size(padding)).tolist())
 
 
@@ -69,11 +69,11 @@ class Dice(NamedTuple):
         return self.integers(1, longest, rank)
 
     def width(self) -> int:
-        """A count of channels, on either side of a vector's length."""
+        """Pick a count of channels, on either side of a vector's length."""
         return self.pick(1, 2, 3, 5, 8, 9)
 
     def window(self, kernel: list[int]) -> dict[str, Any]:
-        """A stride, a dilation and a padding, and the size of an image with room for ``kernel``."""
+        """Pick a stride, a dilation and a padding, and the size of an image with room for ``kernel``."""
         window = {
             "stride": self.integers(1, 3, len(kernel)),
             "dilation": self.integers(1, 2, len(kernel)),

@@ -92,7 +92,7 @@ class Value:
         return replace(self, handle=self.graph.write_cast(self.handle, dtype), dtype=dtype)
 
     def reshape(self, *sizes: Input) -> Value:
-        """Each of ``sizes`` is one length, or a vector of several."""
+        """Add a Reshape node. Each of ``sizes`` is one length, or a vector of several."""
         g = self.graph
         return g.Reshape(self, g.vector(sizes), **({"allowzero": 1} if g.opset >= 14 else {}))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def conv_size(size: Sequence[int], kernel: Sequence[int], options: Any) -> tuple[int, ...]:
-    """The spatial size of a convolution's result."""
+    """Return the spatial size of a convolution's result."""
     sides, stride, dilation = options.padding, options.stride, options.dilation
     result: tuple[int, ...] = ()
     for axis, n in enumerate(size):
@@ -15,7 +15,7 @@ def conv_size(size: Sequence[int], kernel: Sequence[int], options: Any) -> tuple
 
 
 def same_padding(n: int, span: int, stride: int) -> tuple[int, int]:
-    """The two sides with which a window of ``span`` pixels fits ceil(n / stride) times, the larger last."""
+    """Return the paddings, the larger last, with which ``span`` pixels fit ceil(n / stride) times."""
     total = span - 1 if stride == 1 else span - 1 - (n - 1) % stride
     total = (total + abs(total)) // 2  # max(total, 0) would fix the choice for a traced size
     return total // 2, total - total // 2

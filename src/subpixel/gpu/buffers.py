@@ -20,19 +20,19 @@ from subpixel.gpu.plans import VECTOR_BYTES
 
 
 def operand_dtype(operands: list[Tensor | None], others: list[Tensor | None]) -> torch.dtype:
-    """The one dtype in which kernels read ``operands``. Of ``others``, only a float64 matters."""
+    """Choose the one dtype in which kernels read ``operands``. Of ``others``, only a float64 matters."""
     if any(other is not None and other.dtype == torch.float64 for other in others):
         return torch.float64
     return functools.reduce(torch.promote_types, [tensor.dtype for tensor in operands if tensor is not None])
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of coordinates and sums."""
+    """Return the dtype of the coordinates and sums that go with operands of ``dtype``."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def vector(dtype: torch.dtype) -> int:
-    """The elements in a vector."""
+    """Count the elements of ``dtype`` in one vector."""
     return VECTOR_BYTES // dtype.itemsize
 
 
@@ -41,12 +41,12 @@ def padded(length: int, dtype: torch.dtype) -> int:
 
 
 def runs_last(image: Tensor, run: int) -> Tensor:
-    """An (N, C, ...) image viewed as (N, ..., C / run, run)."""
+    """View an (N, C, ...) image as (N, ..., C / run, run)."""
     return image.movedim(1, -1).unflatten(-1, (-1, run))
 
 
 def pack(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype | None = None) -> Tensor:
-    """``view``, contiguous, with its last axis padded with zeros to whole vectors of ``dtype``."""
+    """Make ``view`` contiguous, with its last axis padded with zeros to whole vectors of ``dtype``."""
     packed = _room(view, dtype, kept_as or dtype)
     if packed.shape != view.shape:
         program.call(Tensor.zero_, packed)
@@ -57,7 +57,7 @@ def pack(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype | None = None) -
 
 @contextlib.contextmanager
 def filled(view: Tensor, dtype: torch.dtype, kept_as: torch.dtype | None = None) -> Iterator[Tensor]:
-    """An uninitialised tensor like that of `pack`, to fill in place of ``view``."""
+    """Yield an uninitialised tensor like that of `pack`, and copy it to ``view`` once it is filled."""
     yield (packed := _room(view, dtype, kept_as or dtype))
     if packed is not view:
         copy(view, _unpadded(packed, view))
@@ -84,6 +84,6 @@ def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def flat(tensor: Tensor, first: int, last: int = -1) -> Tensor:
-    """``tensor.flatten(first, last)``. A dense tensor's spatial axes are never copied."""
+    """Merge the axes from ``first`` to ``last``. A dense tensor's spatial axes are never copied."""
     shape = merged(tensor.shape, first, last)
     return (tensor if is_view(tensor.shape, tensor.stride(), shape) else contiguous(tensor)).view(shape)

@@ -21,7 +21,7 @@ class _Steps(NamedTuple):
 
 
 def copy(destination: Tensor, source: Tensor) -> None:
-    """For tensors of one shape."""
+    """Add a step that copies ``source`` to a tensor of the same shape."""
     axes: list[_Steps] = []
     every = map(_Steps, source.shape, destination.stride(), source.stride())
     for axis in sorted([axis for axis in every if axis.length > 1], key=lambda axis: axis.to):

@@ -22,7 +22,7 @@ def stream_getter() -> Callable[[], int]:
 
 
 def target() -> Any:
-    """Its ``backend``, ``arch`` and ``warp_size``."""
+    """Return Triton's description of the current GPU: its ``backend``, ``arch`` and ``warp_size``."""
     return _IMAGINED if INTERPRETED else _target(index())
 
 

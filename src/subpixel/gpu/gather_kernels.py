@@ -112,7 +112,7 @@ def backward(
     SLOPED: tl.constexpr,
     WEIGHS: tl.constexpr,
 ) -> None:
-    """The gradient of the image if it ``SCATTERS``, and those of offsets and mask if it is ``SLOPED``.
+    """Compute the image's gradient if it ``SCATTERS``, and those of offsets and mask if ``SLOPED``.
 
     If it ``WEIGHS``, it prepares that of the weight: it puts the columns in the place of their gradient, or
     else fills ``partial`` with the sum of each tile.
@@ -158,7 +158,7 @@ def backward(
 
 @device_function
 def _rows(tile: tl.tensor, taps: Taps, chunk: Chunk, ROWS: tl.constexpr, ONE_GROUP: tl.constexpr) -> tl.tuple:
-    """The rows. Then, with the shape (rows, 1): their pixels in the chunk, their groups, and which exist."""
+    """Return a tile's rows, and as columns their pixels in the chunk, their groups, and which exist."""
     if ONE_GROUP:
         pixel = tile // taps.window.groups * ROWS + tl.arange(0, ROWS)
         group = tile % taps.window.groups
@@ -193,7 +193,7 @@ def _plane(
 
 @device_function
 def _channels(group: tl.tensor, start: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """A block of each row's group in the packed image, and which of its channels exist."""
+    """Return a block of channels of each row's group in the packed image, and which of them exist."""
     lane = start + tl.arange(0, COUNT)[None, :]
     return group * length + lane, lane < length
 

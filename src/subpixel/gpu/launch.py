@@ -27,7 +27,7 @@ _compiled: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
 def device_function(function: Callable[..., Any]) -> Any:
-    """``triton.jit`` for what kernels call. The interpreter runs a bare function many times faster."""
+    """Apply ``triton.jit`` to what kernels call. The interpreter runs a bare function many times faster."""
     return function if INTERPRETED else triton.jit(function)
 
 

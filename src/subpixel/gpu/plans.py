@@ -25,5 +25,5 @@ class Grid(NamedTuple):
 
 
 def launches(programs: int) -> list[tuple[int, int]]:
-    """The first program and the number of blocks of each launch."""
+    """Cut the programs into launches, and list the first program and the number of blocks of each."""
     return [(first, min(MAX_BLOCKS, programs - first)) for first in range(0, programs, MAX_BLOCKS)]

@@ -109,7 +109,7 @@ class Program(program.Program):
         del self._tensors, self._owners, self._lines
 
     def run(self, tensors: Sequence[Tensor], options: object = None) -> None:
-        """The options are those that it was planned for, so it needs none."""
+        """Run the steps on real tensors. It ignores the options, which are those that it was planned for."""
         if self._index is None or self._index == torch.cuda.current_device():
             return self._function(*tensors)
         with torch.cuda.device(self._index):

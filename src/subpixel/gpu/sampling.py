@@ -62,7 +62,7 @@ class Samples(NamedTuple):
 
 @device_function
 def whole_image(taps: Taps, rows: Rows, pitch: tl.tensor, scale: tl.tensor, REAL: tl.constexpr) -> Plane:
-    """Of a packed image with ``pitch`` elements a pixel."""
+    """Describe all of a packed image with ``pitch`` elements a pixel as the map to sample."""
     return Plane(
         rows.image * taps.window.area * pitch,
         [axis.length for axis in taps.axes],
@@ -86,7 +86,7 @@ def level_of(
     last: tl.tensor,
     REAL: tl.constexpr,
 ) -> tl.tuple:
-    """The level of a pyramid that begins at pixel ``start``, and where it ends.
+    """Describe the level of a pyramid that begins at pixel ``start``, and say where it ends.
 
     The host may never have seen the shapes. If they do not fill the image exactly, the scale is
     NaN: the samples are then NaN, and touch no memory.
@@ -113,7 +113,7 @@ def locate(
     TERMS: tl.constexpr,
     REAL: tl.constexpr,
 ) -> Samples:
-    """One tap of each row."""
+    """Find the corners of one tap of each row, and their weights."""
     RANK: tl.constexpr = len(taps.axes)
     places = ()
     rest = tap + (tap >= taps.window.skipped).to(tl.int32)
@@ -164,7 +164,7 @@ def no_dots(samples: Samples, TILE: tl.constexpr) -> tl.tuple:
 
 @device_function
 def add_dots(dots: tl.tuple, pixels: tl.tuple, grad: tl.tensor) -> tl.tuple:
-    """``dots`` plus each corner's pixels times the gradient of the sample, channel by channel."""
+    """Add each corner's pixels times the sample's gradient to ``dots``, channel by channel."""
     sums = ()
     for k in tl.static_range(len(dots)):
         sums += (tl.fma(pixels[k], grad, dots[k]),)
@@ -173,7 +173,7 @@ def add_dots(dots: tl.tuple, pixels: tl.tuple, grad: tl.tensor) -> tl.tuple:
 
 @device_function
 def store_slopes(slopes: Slopes, rows: Rows, tap: tl.tensor, samples: Samples, dots: tl.tuple) -> None:
-    """The transpose of `_weights` turns the corners' dot products into the gradient of a jet."""
+    """Store the gradients of the offset and the mask. This is the transpose of `_weights`."""
     RANK: tl.constexpr = len(samples.places)
     found = ()
     for k in tl.static_range(1 << RANK):
@@ -198,7 +198,7 @@ def store_slopes(slopes: Slopes, rows: Rows, tap: tl.tensor, samples: Samples, d
 
 @device_function
 def _upright(values: tl.tuple) -> tl.tuple:
-    """Only at the end: Triton would load an array of that shape once for each channel that a thread holds."""
+    """Turn vectors into columns. Any sooner, Triton would load each once for every channel of a thread."""
     return [value[:, None] for value in values]
 
 
@@ -217,7 +217,7 @@ def _at(field: Field, rows: Rows, tap: tl.tensor, LEAD: tl.constexpr) -> tl.tens
 
 @device_function
 def _stretched(distance: tl.tensor, stretch: tl.tensor, REAL: tl.constexpr) -> tl.tuple:
-    """The whole part of ``distance·stretch``, and its fraction."""
+    """Split ``distance·stretch`` into its whole part and its fraction."""
     fraction = tl.full((), 0, REAL)
     if stretch != 1:  # most GPUs are slow in float64
         exact = distance.to(tl.float64) * stretch
@@ -228,7 +228,7 @@ def _stretched(distance: tl.tensor, stretch: tl.tensor, REAL: tl.constexpr) -> t
 
 @device_function
 def _unrounded(whole: tl.tensor, location: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """The whole part and the fraction of ``location·length − 0.5``, given the floor of its rounded value."""
+    """Split ``location·length − 0.5`` into whole part and fraction, given its rounded value's floor."""
     KIND: tl.constexpr = tl.float64 if INTERPRETED else whole.dtype  # the interpreter rounds the product
     fraction = tl.fma(location.to(KIND), length.to(KIND), -0.5 - whole.to(KIND)).to(whole.dtype)
     carry = tl.where((fraction < -SNAP) | (fraction > 1), tl.floor(fraction), 0.0)
@@ -246,7 +246,7 @@ def _place(
     window: Window,
     MAY_CLAMP: tl.constexpr,
 ) -> Place:
-    """At ``pixel + whole + fraction``. The first two add up as integers, so the last loses nothing."""
+    """Place samples at ``pixel + whole + fraction``. The first two add as integers, losing nothing."""
     fits, border = tl.abs(whole) < 2.0**62, tl.where(window.clamped, 0, -1)
     pixel += tl.where(fits, whole, 0.0).to(tl.int64)
     inside = (
@@ -262,7 +262,7 @@ def _place(
 
 @device_function
 def _both_sides(address: tl.tuple, valid: tl.tuple, step: tl.tensor, place: Place) -> tl.tuple:
-    """The corners along some axes, with one more axis in front of those."""
+    """Double the corners along some axes by putting one more axis in front of those."""
     addresses = ()
     valids = ()
     for k in tl.static_range(len(address)):
@@ -273,7 +273,7 @@ def _both_sides(address: tl.tuple, valid: tl.tuple, step: tl.tensor, place: Plac
 
 @device_function
 def _weights(jet: tl.tuple, places: tl.tuple, TERMS: tl.constexpr) -> tl.tuple:
-    """Axis by axis, each term becomes its share at either corner, and those along that axis are used up."""
+    """Turn a jet's terms into the corners' weights, one axis at a time."""
     for a in tl.static_range(len(places)):
         lows = ()
         highs = ()

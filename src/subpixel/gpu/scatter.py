@@ -59,7 +59,7 @@ def sum_into(total: Tensor, run: Callable[[Sink], None]) -> None:
 
 
 def unit_of(sink: Sink) -> int:
-    """The neighbouring channels that a thread should hold, to add them at once.
+    """Count the neighbouring channels that a thread should hold, to add them at once.
 
     Without vector atomics that is one, so that a warp's additions fall into few sectors.
     """
@@ -77,7 +77,7 @@ def _choose_units(scale: Tensor, fixed: Tensor) -> None:
 
 @device_function
 def scatter(sink: Sink, corners: Corners, channel: tl.tensor, lanes: tl.tensor, value: tl.tensor) -> None:
-    """The adjoint of sampling: add ``value``, times each corner's weight, to that corner."""
+    """Add ``value``, times each corner's weight, to that corner. This is the adjoint of sampling."""
     for k in tl.static_range(len(corners.address)):
         add(sink, corners.address[k] + channel, corners.weight[k] * value, corners.valid[k] & lanes)
 

@@ -99,7 +99,7 @@ def describe(
 def sliding(
     image: Tensor, offset: Tensor, kernel: Sequence[int], count: int, options: Any, border: Bounds
 ) -> tuple[Window, list[WindowAxis], Arrange]:
-    """``count`` taps over an (N, C, ...) image, for options with a stride, a padding and a dilation."""
+    """Describe ``count`` taps that slide over an (N, C, ...) image by the options' window."""
     size, outputs, rank = image.shape[2:], offset.shape[2:], image.ndim - 2
     axes = [
         WindowAxis(

@@ -20,7 +20,7 @@ class Corners(NamedTuple):
 
 @device_function
 def gather(image: tl.tensor, corners: Corners, channel: tl.tensor, lanes: tl.tensor) -> tl.tuple:
-    """The corner pixels of a packed image, in the dtype of their weights; 0 where there is none."""
+    """Load the corner pixels of a packed image in the dtype of their weights, with 0 for absent ones."""
     pixels = ()
     for k in tl.static_range(len(corners.address)):
         pixel = tl.load(image + (corners.address[k] + channel), corners.valid[k] & lanes, 0.0)
@@ -45,7 +45,7 @@ def add_blend(total: tl.tensor, corners: Corners, pixels: tl.tuple) -> tl.tensor
 
 @device_function
 def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """``value`` rounded to the nearest number of ``dtype``."""
+    """Round ``value`` to the nearest number of ``dtype``."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate
         bits = value.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64)
         bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000

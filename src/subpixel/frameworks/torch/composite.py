@@ -2,36 +2,32 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from subpixel.core.layout import memory_order
-from subpixel.core.record import Step
+from subpixel.core.record import Array, Step
 from subpixel.frameworks.torch.layout import laid_out, layouts, with_gradient_order
 from subpixel.rules.hessian import RuleOps, Slots
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def run(backend: str, ops: RuleOps, step: Step, point: Slots) -> list[Any]:
-    """The results of ``"host"`` or ``"reference"``, laid out as those of the kernels are."""
+def run(backend: str, ops: RuleOps, step: Step, point: Slots) -> list[Array]:
+    """Compute a step with ``"host"`` or ``"reference"``, and lay out the results as the kernels do."""
     operator, point = step.operator, list(point)
+    # A gradient that is channels-last whatever the input's own strides must be asked for.
     if (
         backend == "reference"
         and step.is_forward
         and operator.operands[0].gradient_layout(point[1].shape, ())
     ):
-        point[1] = with_gradient_order(
-            point[1], memory_order(point[1].ndim, True)
-        )  # whatever its own strides
+        point[1] = with_gradient_order(point[1], memory_order(point[1].ndim, True))
+    results: list[Array] = [None] * len(point)
     with without_autocast(point[int(step.is_forward)]):
         if backend == "host" and step.is_forward:
-            results: list[Any] = [
-                operator.module(backend).forward(*point[1:], step.options),
-                *[None] * len(point[1:]),
-            ]
+            results[0] = operator.module(backend).forward(*point[1:], step.options)
         else:
             results = operator.rule(ops, step).by_reference(point, torch.func)
     for slot, channels_last in layouts(step, point).items():
@@ -60,7 +56,7 @@ def is_autocast(input: Tensor) -> bool:
     return torch.amp.is_autocast_available(input.device.type) and torch.is_autocast_enabled(input.device.type)
 
 
-def without_autocast(input: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(input: Tensor) -> contextlib.AbstractContextManager[object]:
     return (
         torch.autocast(input.device.type, enabled=False) if is_autocast(input) else contextlib.nullcontext()
     )

@@ -80,7 +80,7 @@ class Recorder:
         return lambda point: schema.unpack_results(step, apply((node, packed), *point))
 
     def dispatched(self, step: Step, point: Slots, keyset: Any, arguments: Sequence[Any]) -> Any:
-        """The operator's Autograd kernel."""
+        """Serve as the operator's Autograd kernel: record a node, and pass the call down the dispatcher."""
 
         def compute(point: Slots) -> Any:
             with contextlib.ExitStack() as modes:

@@ -12,7 +12,7 @@ _formulas: dict[Any, Any] = {}
 
 
 def register(packet: Any, operator: Operator, forward: bool) -> None:
-    """As for a convolution, a backward pass is one forward pass for the weights and one for all else."""
+    """Add a pass's formula. Backward counts as a forward pass for the weights and one for all else."""
 
     def formula(*arguments: Any, out_val: Any = None) -> int:
         step, point = schema.unpack(operator, forward, arguments)
@@ -31,7 +31,7 @@ def running_counters() -> list[Any]:
 
 
 def teach_counters() -> None:
-    """A counter copies the formulas when it is made, which may be before our first call."""
+    """Give the formulas to PyTorch's table, and to running counters, which copied that when made."""
     if sys.modules.get(_MODULE):
         _publish()
         for counter in running_counters():

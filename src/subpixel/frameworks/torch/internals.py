@@ -93,7 +93,7 @@ def will_run(node: Any) -> bool:
 
 
 def owned(view: Tensor) -> Tensor:
-    """A view of a result that nothing else holds, as a tensor in its own right.
+    """Turn a view of a result that nothing else holds into a tensor in its own right.
 
     Autograd refuses some edits of a view, such as ``detach_()``.
     """
@@ -101,7 +101,7 @@ def owned(view: Tensor) -> Tensor:
 
 
 def caller_locals(package: str, *names: str) -> list[Any]:
-    """The values of these local variables in the package's functions up the call stack, nearest first."""
+    """Collect these local variables from the package's functions up the call stack, nearest first."""
     found, frame = [], inspect.currentframe()
     while frame is not None:
         if f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):

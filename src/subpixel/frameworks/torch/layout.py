@@ -13,7 +13,7 @@ from subpixel.rules.hessian import Slots
 
 
 def layouts(step: Step, point: Slots) -> dict[int, bool]:
-    """For each wanted slot, whether its result is channels-last."""
+    """Map each wanted slot to whether its result is channels-last."""
     operator = step.operator
     if step.is_forward:
         return {0: operator.channels_last(step.options, point[1].stride())}
@@ -27,7 +27,7 @@ def layouts(step: Step, point: Slots) -> dict[int, bool]:
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    """An uninitialised tensor with the dtype and device of ``like``."""
+    """Allocate an uninitialised tensor with the dtype and device of ``like``."""
     if not channels_last:
         return like.new_empty(shape)
     order = memory_order(len(shape), True)
@@ -35,13 +35,13 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 
 
 def laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
-    """A fresh result in the given layout, copied only if need be."""
+    """Return a fresh result in the given layout, copying it only if need be."""
     dense = tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
     return internals.owned(dense)
 
 
 def with_gradient_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """A view of ``tensor`` that hands it a dense gradient, with these axes from outermost to innermost."""
+    """Return a view that hands ``tensor`` a dense gradient, with these axes from outermost inwards."""
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         return tensor
     # The backward pass of indexing copies into a new contiguous tensor.
@@ -49,7 +49,7 @@ def with_gradient_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def with_contiguous_gradient(tensor: Any) -> Any:
-    """For an image whose gradient would otherwise be channels-last."""
+    """Return a view of a channels-last image that hands it a contiguous gradient."""
     if isinstance(tensor, Tensor) and is_channels_last(tensor.stride()):
         return with_gradient_order(tensor, list(range(tensor.ndim)))
     return tensor

@@ -32,7 +32,7 @@ _TAGS = (torch.Tag.pt2_compliant_tag, releases.KEEPS_STRIDES)
 
 
 def run(step: Step, point: Slots) -> list[Any]:
-    """Any step, differentiably. One on plain tensors skips the dispatcher."""
+    """Run any step differentiably. A step on plain tensors skips the dispatcher."""
     operator, is_forward = step.operator, step.wanted[0]
     if not is_forward and operator.having(Role.SOURCE) and isinstance(point[1], Tensor):
         point = put(point, 1, derivatives.like(step, point[1]))
@@ -94,7 +94,7 @@ class Binding:
         flops.register(getattr(torch.ops.subpixel, name), operator, forward)
 
     def _unpack(self, arguments: Sequence[Any]) -> tuple[Step, list[Any], str]:
-        """The step with its backend settled, so that its derivatives use the same; and who computes."""
+        """Return the step, its point and who computes it. Its backend is settled, for its derivatives too."""
         step, point = schema.unpack(self.operator, self.forward, arguments)
         forced = step.backend
         if forced == "auto" and not releases.is_exporting():  # a saved program obeys where it runs

@@ -9,7 +9,7 @@ _warned: list[str] = []
 
 
 def find(path: str, owner: Any = None) -> Any:
-    """The object at a dotted path, which starts from ``owner`` if there is one.
+    """Return the object at a dotted path, which starts from ``owner`` if there is one.
 
     If it is gone the result is None, and the caller takes a public route. The first loss is reported.
     """

@@ -19,7 +19,7 @@ def at_least(release: str) -> bool:
 
 
 def require(release: str, feature: str) -> None:
-    """For a feature in the table of ``docs/limits.md``."""
+    """Raise if PyTorch is too old for a feature. ``docs/limits.md`` has a table of those."""
     if not at_least(release):
         raise RuntimeError(f"{feature} needs PyTorch {release} or later, found {torch.__version__}")
 
@@ -61,7 +61,7 @@ def _register_vmap(op: Any, rule: Callable[..., Any], *, lib: torch.library.Libr
 
 
 def fixed(value: float) -> Any:
-    """The present value of a float that is being traced."""
+    """Return the present value of a float that is being traced."""
     if _RELEASE < (2, 8):
         return math.ldexp(value, 0)  # it has no symbolic form
     from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -76,7 +76,7 @@ def group_store(group: Any) -> Any:
 
 
 def accelerator() -> torch.device | None:
-    """The kind of accelerator that this machine has."""
+    """Return the kind of accelerator that this machine has, if any."""
     if at_least("2.7"):
         return torch.accelerator.current_accelerator(check_available=True)
     kinds = {"cuda": torch.cuda, "xpu": torch.xpu, "mps": torch.backends.mps}

@@ -16,7 +16,7 @@ from subpixel.rules.hessian import Slots
 
 
 def slots(operator: Operator, forward: bool) -> list[int]:
-    """The slots of a point that the leading arguments fill."""
+    """List the slots of a point that the operator's leading arguments fill."""
     if forward:
         return list(range(1, 1 + len(operator.operands)))
     return [0, *[1 + index for index in operator.read]]
@@ -66,7 +66,7 @@ def result_slots(step: Step) -> list[int]:
 
 
 def pack_results(step: Step, results: Slots, like: Tensor) -> Any:
-    """What the operator returns."""
+    """Arrange the results as the operator returns them, with an empty tensor for an absent one."""
     parts = [like.new_empty(0) if results[slot] is None else results[slot] for slot in result_slots(step)]
     return parts[0] if len(parts) == 1 else tuple(parts)
 

@@ -46,7 +46,7 @@ def _number(value: Any) -> Tensor:
 
 @functools.cache
 def _scripted(operator: Operator, traced: tuple[int, ...]) -> Any:
-    """The operator with tensors for some options. The tracer itself would store their present values."""
+    """Script the operator with tensors for some options, whose present values a trace would store."""
     parameters, arguments = [], []
     for index, argument in enumerate(torch.parse_schema(f"subpixel::f{operator.schemas[0]}").arguments):
         name, kind = argument.name, argument.type.annotation_str

@@ -16,7 +16,7 @@ OLDEST_GPU = 70  # before it, NVIDIA's atomics take no memory order
 
 
 def why_not(device: torch.device, forced: bool) -> str | None:
-    """What stands in their way, if anything. If that is the installation, it draws one warning."""
+    """Say why the kernels cannot run on a device, or return None. A faulty installation warns once."""
     kind = device.type
     if kind == "meta":
         return None

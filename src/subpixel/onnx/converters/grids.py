@@ -23,7 +23,7 @@ def grid_sample_node(
     *,
     align_corners: int = 0,
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
-    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+    padding_mode: PaddingMode = "zeros",
 ) -> Tensor:
     options = _MODES[mode], padding_mode, bool(align_corners)
     return by_parts(functools.partial(_read, grid=grid, options=options), x)

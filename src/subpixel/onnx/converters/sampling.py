@@ -13,20 +13,10 @@ from subpixel.onnx.converters.windows import AutoPad, Window, at_most, kernel_of
 from subpixel.onnx.sizes import is_known
 from subpixel.ops.conv_transpose import conv_transpose2d
 from subpixel.ops.deform_conv import FUNCTIONS as DEFORM_CONVS
-from subpixel.ops.resize import resize
+from subpixel.ops.resize import CoordinateMode, NearestMode, Policy, resize
 from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align
 from subpixel.ops.roi_align.checks import Mode
-
-Coordinates = Literal[
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-    "tf_crop_and_resize",
-]
 
 
 def _resized(x: Tensor, **options: Any) -> Tensor:
@@ -69,12 +59,12 @@ def resize_node(
     mode: Literal["nearest", "linear", "cubic"],
     antialias: int = 0,
     axes: Ints | None = None,
-    coordinate_transformation_mode: Coordinates = "half_pixel",
+    coordinate_transformation_mode: CoordinateMode = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+    keep_aspect_ratio_policy: Policy = "stretch",
+    nearest_mode: NearestMode = "round_prefer_floor",
     opset: int,
 ) -> Tensor:
     if opset < 11:  # the second input is the scales

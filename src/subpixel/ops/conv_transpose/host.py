@@ -53,7 +53,7 @@ def has_quick_kernels() -> bool:
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, options: ConvTranspose) -> Tensor:
-    """PyTorch pads both sides alike and extends by less than a stride; other cases crop afterwards."""
+    """Call PyTorch's function. Crop afterwards where its equal and short paddings cannot serve."""
     dtype = torch.promote_types(input.dtype, weight.dtype)
     top, bottom, left, right = options.padding
     extra = top - bottom, left - right

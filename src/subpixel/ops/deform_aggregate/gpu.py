@@ -35,7 +35,7 @@ def backward(
 def _describe(
     input: Tensor, offset: Tensor, mask: Tensor, options: DeformAggregate, jet: bool
 ) -> tuple[taps.Sampling, int]:
-    """The sampling, and the channels of a group. Offsets are (x, y), and taps go column by column."""
+    """Return the sampling and a group's channels. Offsets are (x, y), and taps go column by column."""
     rows, columns = options.kernel_size
     window, axes, arrange = taps.sliding(input, offset, options.kernel_size, options.taps, options, OPEN)
     if options.remove_center:

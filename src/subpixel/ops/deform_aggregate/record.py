@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from subpixel.core.record import Operand, Operator, Role, Shape, register
 from subpixel.core.window import offsets_fit
@@ -23,7 +23,7 @@ class DeformAggregate(NamedTuple):
 
 
 def tap_places(options: DeformAggregate) -> list[tuple[float, float]]:
-    """Where each tap of output pixel (0, 0) lies at zero offset, as (y, x), column by column."""
+    """List where each tap of output pixel (0, 0) lies at zero offset, as (y, x), column by column."""
     (rows, columns), (dy, dx), scale = options.kernel_size, options.dilation, options.offset_scale
     cy, cx = dy * (rows - 1) // 2, dx * (columns - 1) // 2
     top, _, left, _ = options.padding
@@ -35,11 +35,11 @@ def tap_places(options: DeformAggregate) -> list[tuple[float, float]]:
     ]
 
 
-def _shape(options: DeformAggregate, input: Any, offset: Any, mask: Any) -> Shape:
+def _shape(options: DeformAggregate, input: Shape, offset: Shape, mask: Shape) -> Shape:
     return *input[:2], *offset[2:]
 
 
-def _fits(options: DeformAggregate, input: Any, offset: Any, mask: Any) -> bool:
+def _fits(options: DeformAggregate, input: Shape, offset: Shape, mask: Shape) -> bool:
     return offsets_fit(options, input, offset, mask, options.kernel_size, options.taps)
 
 

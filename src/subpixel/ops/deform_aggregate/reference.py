@@ -12,7 +12,7 @@ from subpixel.reference.sampling import Position, group_maps, sample
 
 
 def constants(dtype: Any, shape: tuple[int, ...], options: DeformAggregate) -> list[tuple[Array, Array]]:
-    """The taps' places as whole pixels and what remains, for indices of 64 bits and of 32."""
+    """Split the taps' places into whole pixels and fractions, for indices of 64 bits and of 32."""
     places = np.array(tap_places(options), np.float64).reshape(-1, 2)
     wholes = [places.clip(-farthest, farthest).astype(np.int64) for farthest in (2.0**61, 2.0**30)]
     return [(whole, places - whole) for whole in wholes]

@@ -19,7 +19,7 @@ _case = partial(
 
 
 def _sample(name: str, input: tuple[int, ...], mask: tuple[int, ...], **options: Any) -> Case:
-    """``offset_scale`` must keep the regular grid on whole pixels."""
+    """Build a call of these shapes. ``offset_scale`` must keep the regular grid on whole pixels."""
     rng = generator(name)
     offset = between_pixels(rng, (*mask[:3], 2 * mask[3]), -2, 2) / options.get("offset_scale", 1)
     return _case(name, {"input": normal(rng, *input), "offset": offset, "mask": normal(rng, *mask)}, options)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from subpixel.core.record import Array, Operand, Operator, Role, Shape, register
 from subpixel.rules.bilinear import Bilinear
@@ -31,7 +31,7 @@ def check_levels(shapes: Sequence[Sequence[int]], length: int) -> None:
         )
 
 
-def _fits(options: DeformAttention, value: Any, locations: Any, weights: Any, levels: Any) -> bool:
+def _fits(options: DeformAttention, value: Shape, locations: Shape, weights: Shape, levels: Shape) -> bool:
     batch, _, heads, _ = value
     samples = (batch, locations[1], heads, levels[0], locations[4])
     return levels[1:] == (2,) and locations == (*samples, 2) and weights in (samples, (4, *samples))

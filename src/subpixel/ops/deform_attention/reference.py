@@ -31,7 +31,7 @@ def forward(value: Array, locations: Array, weights: Array, shapes: Array, optio
 
 
 def _position(location: Array, n: Array) -> Position:
-    """``location·n − 0.5``. Each factor is cut in two, so that float32 holds the four products."""
+    """Compute ``location·n − 0.5``. Each factor is cut in two, so that float32 holds the four products."""
     xp = array_namespace(location)
     is_near = xp.abs(location) < 2
     near = xp.where(is_near, location, 0.0)

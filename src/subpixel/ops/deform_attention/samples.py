@@ -38,7 +38,7 @@ def _sample(name: str, levels: Levels, batch: int, queries: int, heads: int, wid
 
 
 def _model(name: str, queries: int | None) -> Case:
-    """Points scattered by two pixels around each query: a random place, or for None each pixel."""
+    """Scatter points by two pixels around each query, which is a random place, or for None each pixel."""
     rng = generator(name)
     sides = (64, 32, 16, 8)
     if queries is None:

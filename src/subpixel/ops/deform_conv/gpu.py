@@ -129,20 +129,20 @@ class _Call:
         return buffers.runs_last(image, self.run)
 
     def by_tap(self, weight: Tensor) -> Tensor:
-        """(outputs, taps..., runs, run); a depthwise weight has no outputs."""
+        """View a weight as (outputs, taps..., runs, run). A depthwise one has no outputs."""
         return self.runs(weight.transpose(0, 1) if self.is_depthwise else weight)
 
     def matrix(self, packed: Tensor) -> Tensor:
-        """(groups, a group's outputs, the width of its columns)."""
+        """View a packed weight as (groups, a group's outputs, the width of its columns)."""
         return packed.view(self.groups, -1, self.width)
 
     def space(self) -> Tensor:
-        """For the columns of any chunk, viewed as (groups, pixels, width)."""
+        """Take scratch memory for the columns of any chunk, viewed as (groups, pixels, width)."""
         shape = self.groups, self.chunks[0].images * self.chunks[0].pixels, self.width
         return program.scratch(shape, self.dtype, (self.width, self.groups * self.width, 1))
 
     def by_pixel(self, result: Tensor) -> Tensor:
-        """(images, pixels, groups, a group's outputs)."""
+        """View the result as (images, pixels, groups, a group's outputs)."""
         return buffers.flat(result, 2).mT.unflatten(2, (self.groups, -1))
 
     def has_rows(self, view: Tensor) -> bool:
@@ -152,7 +152,7 @@ class _Call:
 
 
 def _chunks(images: int, pixels: int, most: int) -> list[Chunk]:
-    """Of about equal size, and up to about ``most`` pixels. The first is a largest."""
+    """Cut the pixels into nearly equal chunks of up to about ``most``. None is larger than the first."""
     together = ceil_div(images, ceil_div(images, max(most // pixels, 1)))
     span = ceil_div(pixels, ceil_div(pixels, most))
     span = ceil_div(span, _ALIGNED) * _ALIGNED if span > 8 * _ALIGNED else span
@@ -164,13 +164,13 @@ def _chunks(images: int, pixels: int, most: int) -> list[Chunk]:
 
 
 def _rows(view: Tensor, chunk: Chunk) -> Tensor:
-    """(groups, the chunk's pixels, a group's outputs)."""
+    """View a chunk of the result as (groups, the chunk's pixels, a group's outputs)."""
     part = view[chunk.image : chunk.image + chunk.images, chunk.pixel : chunk.pixel + chunk.pixels]
     return part.flatten(0, 1).transpose(0, 1)
 
 
 def _product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
-    """``out`` may be float32 for half operands. Autocast leaves calls with ``out=`` alone."""
+    """Multiply into ``out``, which may be float32 for half operands. Autocast leaves ``out=`` alone."""
     if bias is not None:
         torch.baddbmm(bias, left, right, out=out)
     elif out.dtype == left.dtype:

@@ -20,7 +20,9 @@ class DeformConv(NamedTuple):
     convention: str
 
 
-def _shape(options: DeformConv, input: Any, offset: Any, mask: Any, weight: Any, bias: Any) -> Shape:
+def _shape(
+    options: DeformConv, input: Shape, offset: Shape, mask: object, weight: Shape, bias: object
+) -> Shape:
     return input[0], weight[0], *offset[2:]
 
 

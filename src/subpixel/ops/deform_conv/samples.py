@@ -64,7 +64,7 @@ def _workload(
 
 
 def _at_rank(image: np.ndarray, rank: int) -> np.ndarray:
-    """An image's pixels in one row, or with each row folded into a plane."""
+    """Put an image's pixels in one row for rank 1, or fold each row into a plane for rank 3."""
     if image.ndim == rank + 2:
         return image
     *outer, height, width = image.shape
@@ -184,7 +184,7 @@ _SAMPLES = Samples(
 
 
 def _other_rank(first: Case, *others: Case, workload: Workload) -> Samples:
-    """``first`` has a kernel of 3 and a padding of 1."""
+    """Derive the samples of another rank from ``first``, which has a kernel of 3 and a padding of 1."""
     rank, shapes = first.arrays["input"].ndim - 2, {name: x.shape for name, x in first.arrays.items()}
     (batch, taps, *size), weight = shapes["mask"], shapes["weight"]
     return _SAMPLES._replace(

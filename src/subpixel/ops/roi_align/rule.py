@@ -48,7 +48,7 @@ class BoxRule(Rule):
         return found
 
     def along_positions(self, point: Slots, tangents: list[Array], wanted: Flags) -> list[Slots]:
-        """Only forward mode comes here, and so only the result or the input's gradient is wanted."""
+        """Differentiate along the boxes. Only forward mode does, for the result or the input's gradient."""
         step, jet_step, terms = tangents[BOXES], tangents[JET], []
         if step is None and jet_step is None:
             return []

@@ -16,7 +16,7 @@ def _case(name: str, arrays: dict[str, np.ndarray], options: dict[str, Any]) -> 
 
 
 def _side(rng: np.random.Generator, n: int, bins: int, options: dict[str, Any]) -> np.ndarray:
-    """Two corners on an axis of ``n`` pixels, with no sample and no sample count at a kink."""
+    """Draw two corners on an axis of ``n`` pixels, with no sample and no sample count at a kink."""
     while True:
         start = rng.integers(-12, 8 * (n - 1)) / 8  # eighths are exact in every dtype
         length = rng.integers(10, 6 * n) / 8
@@ -41,7 +41,7 @@ def _sample(name: str, channels: int, output_size: tuple[int, ...], **options: A
 
 
 def _workload(name: str, count: int, bins: int, sampling_ratio: int, rank: int = 2) -> Workload:
-    """A level of a detector's pyramid: for photographs at stride 8, or for scans at stride 4."""
+    """Pool from a level of a detector's pyramid: of photographs at stride 8, or of scans at stride 4."""
     shape, stride, lengths = (
         ((2, 256, 100, 152), 8, (32, 290)) if rank == 2 else ((2, 64, 32, 48, 48), 4, (12, 80))
     )
@@ -73,7 +73,7 @@ def _build(rng: np.random.Generator, image: np.ndarray, boxes: int = 3, **option
 
 
 def _build_volume(rng: np.random.Generator, image: np.ndarray, **choices: Any) -> Built:
-    """An image's rows are folded into planes."""
+    """Build a call on a volume. Given an image, fold its rows into planes."""
     if image.ndim == 4:
         rows = math.gcd(image.shape[3], 8)
         image = image.reshape(*image.shape[:3], rows, image.shape[3] // rows)

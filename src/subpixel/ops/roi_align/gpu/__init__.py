@@ -58,7 +58,7 @@ def _packed(selector: Tensor | None, options: RoIAlign, dtype: torch.dtype) -> T
 
 
 def _runs_last(image: Tensor, options: RoIAlign) -> Tensor:
-    """The image viewed as (N, ..., runs, run), where a run is the channels that one bin reads."""
+    """View the image as (N, ..., runs, run), where a run is the channels that one bin reads."""
     return buffers.runs_last(image, parts(options)).mT
 
 
@@ -72,7 +72,7 @@ def _run(
     options: RoIAlign,
     unit: int,
 ) -> None:
-    """A program for each box, tile of bins and block of channels."""
+    """Launch a kernel with one program for each box, tile of bins and block of channels."""
     (count, channels, *bins), (images, _, *size) = pooled.shape, image.shape
     (depth, height, width), (layers, rows, columns) = [1, *size][-3:], [1, *bins][-3:]
     boxes = buffers.contiguous(boxes, buffers.sum_dtype(pooled.dtype))

@@ -160,7 +160,7 @@ def neighbours(axis: BinSamples, step: tl.tensor, JET: tl.constexpr) -> Neighbou
 
 @device_function
 def merged(one: Neighbours, other: Neighbours) -> tl.tuple:
-    """Two samples that follow each other, with the pixels that they share left to the second."""
+    """Give the weights of the pixels that two successive samples share to the second."""
     is_same = one.valid[0] & other.valid[0] & (other.low == one.low)
     is_next = one.valid[1] & other.valid[0] & (other.low == one.low + 1)
     low = other.weight[0] + tl.where(is_same, one.weight[0], tl.where(is_next, one.weight[1], 0.0))
@@ -175,7 +175,7 @@ def merged(one: Neighbours, other: Neighbours) -> tl.tuple:
 def corners_of(
     region: Region, z: Neighbours, y: Neighbours, x: Neighbours, SIDE: tl.constexpr, RANK: tl.constexpr
 ) -> Corners:
-    """A sample's four corners; in a volume, those in the plane on one side of it."""
+    """Find a sample's four corners; in a volume, those in the plane on one side of it."""
     row, valid, weight = y.low, y.valid, y.weight
     if RANK == 3:
         row += (z.low + SIDE) * region.y.size
@@ -235,7 +235,7 @@ def _axis(
 def _near_the_map(
     start: tl.tensor, length: tl.tensor, count: tl.tensor, low: tl.tensor, high: tl.tensor
 ) -> tl.tuple:
-    """A range of a bin's adaptive samples that holds all those on the map, so that the map bounds the work.
+    """Find a range of a bin's adaptive samples with all those on the map, which so bounds the work.
 
     It has some more at each end, which compete for a maximum on behalf of all that are outside.
     Far from the origin, rounding heaps many samples on one position; one in ``stride`` then stands for them.
@@ -249,13 +249,13 @@ def _near_the_map(
 
 @device_function
 def _at_most(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """``value`` as an integer from 0 to ``limit``."""
+    """Truncate ``value`` to an integer from 0 to ``limit``."""
     return tl.where(value > 0, tl.minimum(value, limit), 0.0).to(tl.int64)
 
 
 @device_function
 def _divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """The correctly rounded quotient: Triton's ``/`` is approximate in float32."""
+    """Divide with correct rounding: Triton's ``/`` is approximate in float32."""
     if dividend.dtype == tl.float32:
         return tl.div_rn(dividend, divisor)
     else:

@@ -126,7 +126,7 @@ def _sample(values: tl.tensor, image: tl.tensor, sink: Sink, region: Region, cor
 
 @device_function
 def _share(region: Region, RANK: tl.constexpr) -> tl.tensor:
-    """What one visited sample counts for in its bin's average."""
+    """Return the weight of one visited sample in its bin's average."""
     z, y, x = region.z, region.y, region.x
     share = (y.stride * x.stride).to(y.count.dtype) / (y.count * x.count)
     if RANK == 3:
@@ -136,7 +136,7 @@ def _share(region: Region, RANK: tl.constexpr) -> tl.tensor:
 
 @device_function
 def _winners(region: Region, selector: tl.tensor, by_corner: tl.tensor, RANK: tl.constexpr) -> tl.tuple:
-    """For each bin and channel, the steps to the largest sample of ``selector``, or to the largest corner.
+    """Find for each bin and channel the steps to the largest sample of ``selector``, or corner.
 
     The first of equals wins, and so does the first NaN.
     """
