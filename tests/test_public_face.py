@@ -132,7 +132,7 @@ def test_the_tables_have_a_row_for_each_choice():
     assert tuple(taps.TAPS) == taps.MODES
     assert tuple(interpolate.MODES) == interpolate.MODE_NAMES
     assert tuple(deform_conv.record.BORDERS) == deform_conv.CONVENTIONS
-    assert ("nearest", "area", "bilinear", "bicubic", *options.RADIUS) == MODES
+    assert ("nearest", "label", "area", "bilinear", "trilinear", "bicubic", *options.FILTERS) == MODES
 
 
 def test_every_name_of_an_activation_gives_its_module():

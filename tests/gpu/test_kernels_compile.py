@@ -11,7 +11,7 @@ import pytest
 pytestmark = pytest.mark.timeout(3600)
 TARGETS = {"sm_75", "sm_80", "sm_90", "gfx942", "gfx1100"}
 PACKED = {"gather_kernels.forward", "gather_kernels.backward", "roi_align.forward"}
-KERNELS = PACKED | {"copying.transpose", "roi_align.backward", "resize.pass", "sample.visit"}
+KERNELS = PACKED | {"copying.transpose", "roi_align.backward", "resize.pass", "resize.vote", "sample.visit"}
 
 
 @pytest.fixture(scope="module", params=["some", pytest.param("all", marks=pytest.mark.slow)])

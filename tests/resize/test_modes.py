@@ -88,7 +88,7 @@ def test_the_gradient_is_the_transpose(mode, like, run_anywhere, random):
 
 
 @each_integer
-@pytest.mark.parametrize("mode", [mode for mode in MODES if not mode.startswith("bi")])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if not mode.startswith(("bi", "tri", "label"))])
 def test_16_bits_are_rounded_and_clamped_once(mode, dtype, run, random):
     image = extremes(random, (2, 7, 9), dtype)
     exact = run(sp.resize, image.astype(np.float64), (13, 5), mode=mode)

@@ -107,6 +107,11 @@ def resizing():
     return call, [randn(2, 3, 4)]
 
 
+def voting(scales):
+    """Two axes of scales in float32 need one int64 for a total, and three need several."""
+    return lambda input: sp.resize(input, scales=scales, mode="label"), [randn(4, 5, 6)]
+
+
 FAMILIES = {
     "convolution": lambda: convolution(channels=32),
     "attention": lambda: attention(channels=32),
@@ -138,6 +143,12 @@ def main(extent):
             driver.run(target, *make(), dtype, exact, family=family)
     for dtype in (torch.int16, torch.uint8, torch.uint16)[: 3 if every else 1]:
         driver.run("sm_90", *resizing(), dtype, family="resize")
+    for target, scales, dtype in [
+        ("sm_90", (0.5, 2, 1.5), torch.uint8),
+        ("gfx942", (0.7, 0.7, 0.7), torch.int64),
+        ("sm_75", (0.7, 0.7), torch.bool),
+    ][: 3 if every else 2]:
+        driver.run(target, *voting(scales), dtype, family="labels")
     driver.run("sm_80", *attention(), torch.float32, order=2, family="jets")
 
     # Other shapes, options and layouts must find their kernels among those above.

@@ -11,13 +11,14 @@ from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.fills import filled
 from subpixel.ops.public import public
-from subpixel.ops.resize.libraries import CONVENTIONS, RADIUS
+from subpixel.ops.resize.filters import FILTERS
+from subpixel.ops.resize.libraries import CONVENTIONS
 from subpixel.ops.resize.options import INTEGERS, Resize
 from subpixel.ops.resize.record import OPERATOR
 
 Mode = Literal[
-    "nearest", "area", "bilinear", "bicubic", "linear", "cubic", "lanczos", "lanczos5", "hamming", "mks2013",
-    "mks2021",
+    "nearest", "label", "area", "bilinear", "trilinear", "bicubic", "linear", "cubic", "lanczos", "lanczos5",
+    "hamming", "mks2013", "mks2021",
 ]  # fmt: skip
 CoordinateMode = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
@@ -29,7 +30,7 @@ Policy = Literal["stretch", "not_larger", "not_smaller"]
 Format = Literal[DataFormat, "CHW", "HWC"]
 MODES, COORDINATE_MODES, NEAREST_MODES = get_args(Mode), get_args(CoordinateMode), get_args(NearestMode)
 LIBRARIES, POLICIES, FORMATS = get_args(Library), get_args(Policy), get_args(Format)
-_SYNONYMS: dict[Mode, Mode] = {"bilinear": "linear", "bicubic": "cubic"}
+_SYNONYMS: dict[Mode, Mode] = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 _PICTURES = "subpixel.ops.resize.pictures"
 _CROPPING = "coordinate_transformation_mode='tf_crop_and_resize'"
 _FILTERING = "a filter, such as mode 'linear' or 'cubic'"
@@ -67,19 +68,23 @@ def resize(
        with ``antialias``.
     4. Pixels beyond the border repeat the edge, or are dropped with ``exclude_outside``. The weights
        are scaled to add up to 1.
+    5. Label weighs as linear does, and takes the label with the greatest total weight. A tie goes to the
+       nearest pixel's label if that is among the best, and else to the smallest.
 
     >>> sp.resize(np.array([0.0, 4.0]), 4, mode="linear")
     array([0., 1., 3., 4.])
 
     Args:
-        input: any dtype for nearest; otherwise floats, or uint8, uint16 or int16, which are rounded and
-            clamped. Or a PIL image, whose axes are (height, width). Its colours are weighed by their
-            alpha. With ``like="pillow"``, palette and bilevel images are resized by nearest in any mode.
+        input: any dtype for nearest, and integers or bool for label; otherwise floats, or uint8, uint16 or
+            int16, which are rounded and clamped. Or a PIL image, whose axes are (height, width). Its colours
+            are weighed by their alpha. With ``like="pillow"``, palette and bilevel images are resized by
+            nearest in any mode but label.
         sizes: the new lengths, in the order of the axes; or one length for all.
         scales: in place of ``sizes``.
-        mode: ``"nearest"``; ``"linear"`` or ``"bilinear"``; ``"cubic"`` or ``"bicubic"``; ``"area"``, which
-            is also OpenCV's ``INTER_AREA`` and Pillow's ``BOX``, by ``like``; ``"lanczos"``, of radius 3,
-            or 4 like OpenCV; JAX's ``"lanczos5"``; or Pillow's ``"hamming"``, ``"mks2013"`` or ``"mks2021"``.
+        mode: ``"nearest"``; ``"label"``; ``"linear"``, ``"bilinear"`` or ``"trilinear"``; ``"cubic"`` or
+            ``"bicubic"``; ``"area"``, which is also OpenCV's ``INTER_AREA`` and Pillow's ``BOX``, by
+            ``like``; ``"lanczos"``, of radius 3, or 4 like OpenCV; JAX's ``"lanczos5"``; or Pillow's
+            ``"hamming"``, ``"mks2013"`` or ``"mks2021"``.
         axes: the axes that ``sizes``, ``scales`` and ``roi`` describe. By default all axes, or, when
             fewer values are given, the last spatial axes of ``data_format``.
         like: ``"onnx"``, ``"torch"``, ``"opencv"``, ``"pillow"``, ``"tensorflow"`` or ``"jax"``. That
@@ -92,7 +97,7 @@ def resize(
         nearest_mode: ``"round_prefer_floor"``, ``"round_prefer_ceil"``, ``"floor"`` or ``"ceil"``.
         cubic_coeff_a: the cubic filter's slope at distance 1.
         exclude_outside: see step 4.
-        antialias: widen the filter when shrinking. Not for nearest; area always averages.
+        antialias: widen the filter when shrinking. Not for nearest or label; area always averages.
         roi: for ``"tf_crop_and_resize"``, all starts and then all ends, with 0 and 1 at the centres
             of the first and last pixel.
         extrapolation_value: the result where ``roi`` leaves the input.
@@ -174,10 +179,10 @@ def _fill(value: object, roi: object, coordinates: str) -> float:
 
 def _nearest_mode(given: str | None, mode: str, like: str, coordinates: str) -> str:
     if given is None:
-        from_edge = coordinates in ("asymmetric", "tf_half_pixel_for_nn")
+        from_edge = coordinates in ("asymmetric", "tf_half_pixel_for_nn") and mode != "label"
         return "round_prefer_floor" if like == "onnx" else "floor" if from_edge else "round_prefer_ceil"
-    if mode != "nearest":
-        raise check.no_effect("nearest_mode", "mode='nearest'")
+    if mode not in ("nearest", "label"):
+        raise check.no_effect("nearest_mode", "mode='nearest' or 'label'")
     return check.choice("nearest_mode", given, NEAREST_MODES)
 
 
@@ -185,7 +190,7 @@ def _filter(
     slope: float | None, exclude: bool | None, antialias: bool | None, mode: str, like: str, coordinates: str
 ) -> tuple[float, bool, bool]:
     """Check ``cubic_coeff_a``, ``exclude_outside`` and ``antialias``. None becomes the library's choice."""
-    filters, library = mode in RADIUS, CONVENTIONS[like]
+    filters, library = mode in FILTERS, CONVENTIONS[like]
     if slope is not None and mode != "cubic":
         raise check.no_effect("cubic_coeff_a", "mode='cubic'")
     if exclude is not None and check.flag("exclude_outside", exclude) and not filters:
@@ -194,8 +199,8 @@ def _filter(
         antialias = mode in library.antialiased
     elif not check.flag("antialias", antialias) and mode == "area":
         raise check.no_effect("antialias", _FILTERING)
-    elif antialias and mode == "nearest":
-        raise ValueError(f"antialias goes with {_FILTERING}, not with 'nearest'")
+    elif antialias and mode in ("nearest", "label"):
+        raise ValueError(f"antialias goes with {_FILTERING}, not with {mode!r}")
     antialias = filters and bool(antialias)
     as_pillow = mode in library.as_pillow or (antialias and library.antialiases_as_pillow)
     as_pillow = as_pillow or (like == "tensorflow" and mode == "cubic" and coordinates == "half_pixel")
@@ -222,9 +227,13 @@ def resize_call(
     dtype = framework.dtype_name(input)
     if dtype.endswith("not dense") or dtype.startswith(("qint", "quint")):
         raise TypeError(f"input must be a dense array that is not quantised, got {dtype}")
-    if options.mode != "nearest" and dtype not in check.FLOATS and dtype not in INTEGERS:
+    if options.mode == "label":
+        if dtype != "bool" and dtype not in check.INTEGERS:
+            raise TypeError(f"input must hold integers or bool for mode 'label', got {dtype}")
+    elif options.mode != "nearest" and dtype not in check.FLOATS and dtype not in INTEGERS:
         raise TypeError(
-            f"input must have a dtype among {(*check.FLOATS, *INTEGERS)}, except for nearest, got {dtype}"
+            f"input must have a dtype among {(*check.FLOATS, *INTEGERS)}, except for nearest and "
+            f"label, got {dtype}"
         )
     check.unmasked("input", input)
     if framework.NAME == "jax":

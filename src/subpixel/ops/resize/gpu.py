@@ -18,12 +18,15 @@ from subpixel.gpu import buffers, copying, plans, program
 from subpixel.gpu.launch import NARROW, kernel, launch
 from subpixel.gpu.tables import upload
 from subpixel.gpu.tiles import rounded
+from subpixel.ops.resize import gpu_labels
+from subpixel.ops.resize.ballots import axis_ballots
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
     LONG_SUM,
     SUM_BLOCK,
     AxisTaps,
     axis_taps,
+    beyond_crop,
     keeps_flat,
     pass_order,
     rounds_each_pass,
@@ -56,17 +59,19 @@ class Pass(NamedTuple):
 
 
 def forward(out: Tensor, input: Tensor, options: Resize) -> None:
-    tables = axis_taps(tuple(input.shape), options)
-    if options.mode == "nearest":
+    tables = () if options.mode == "label" else axis_taps(tuple(input.shape), options)
+    if options.mode == "label" and axis_ballots(tuple(input.shape), options):
+        gpu_labels.forward(*[_bits(x) if x.dtype == torch.bool else x for x in (out, input)], options)
+    elif options.mode in ("nearest", "label"):
         _apply(_bits(out), _bits(input), _cheapest(tables, out), out.dtype, copy=True)
     elif rounds_each_pass(options, input.dtype):
         _apply(out, input, pass_order(tables, options), input.dtype)
     else:
         flat = keeps_flat(options, input.itemsize, tables)
         _apply(out, input, _cheapest(tables, out), buffers.sum_dtype(input.dtype), flat=flat)
-    for table in tables:
-        if table.outside is not None:
-            _extrapolate(out, table, table.outside, options.extrapolation_value)
+    for axis, outside in beyond_crop(input.shape, options):
+        if outside.any():
+            _extrapolate(out, axis, outside, options.extrapolation_value)
 
 
 def backward(gradients: Sequence[Tensor], grad: Tensor, options: Resize) -> None:
@@ -148,8 +153,8 @@ def _arrays(table: AxisTaps, weights: Any) -> list[np.ndarray]:
     return [*[array.astype(integers) for array in (starts, counts, index)], weight.astype(weights)]
 
 
-def _extrapolate(out: Tensor, table: AxisTaps, outside: np.ndarray, value: float) -> None:
-    (mask,) = upload((table, "outside"), lambda: [outside])
+def _extrapolate(out: Tensor, axis: int, outside: np.ndarray, value: float) -> None:
+    (mask,) = upload((outside.tobytes(), "outside"), lambda: [outside])
     if out.is_floating_point() or out.is_complex() or out.dtype == torch.bool:
         fill = torch.tensor(value, dtype=torch.float64, device="cpu").to(out.dtype)
     else:
@@ -158,7 +163,7 @@ def _extrapolate(out: Tensor, table: AxisTaps, outside: np.ndarray, value: float
         fill = torch.tensor(min(max(whole, limits.min), limits.max), dtype=out.dtype, device="cpu")
     if not out.is_complex():  # `masked_fill_` lacks some dtypes
         out, fill = _bits(out), _bits(fill)
-    program.call(Tensor.masked_fill_, out.movedim(table.axis, -1), mask, fill.item())
+    program.call(Tensor.masked_fill_, out.movedim(axis, -1), mask, fill.item())
 
 
 @kernel

@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-# Each filter, with its radius in pixels.
-RADIUS = {"linear": 1, "cubic": 2, "lanczos": 3, "lanczos5": 5, "hamming": 1, "mks2013": 2.5, "mks2021": 4.5}
-_EVERY_MODE, _BEYOND_ONNX = ("nearest", "area", *RADIUS), tuple(RADIUS)[2:]
+from subpixel.ops.resize.filters import FILTERS
+
+_EVERY_MODE, _BEYOND_ONNX = ("nearest", "label", "area", *FILTERS), tuple(FILTERS)[2:]
 
 # How the position of a nearest pixel is computed, and so which rounding errors it has: see ``nearest``.
 Arithmetic = Literal["exact", "float32", "float64", "reciprocal", "summed", "torch", "torch_float64", "xla"]

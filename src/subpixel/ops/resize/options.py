@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from subpixel.ops.resize.libraries import CONVENTIONS, RADIUS, Conventions
+from subpixel.ops.resize.filters import FILTERS
+from subpixel.ops.resize.libraries import CONVENTIONS, Conventions
 
 INTEGERS = ("uint8", "uint16", "int16")  # that every mode takes
 
@@ -12,7 +13,7 @@ class Resize(NamedTuple):
     axes: Sequence[int]  # distinct and not negative
     sizes: Sequence[int] = ()  # one an axis, before the aspect policy; empty when there are scales
     scales: Sequence[float] = ()  # one an axis; empty when there are sizes
-    mode: str = "nearest"  # or "area", or a filter in RADIUS
+    mode: str = "nearest"  # or "label", "area", or one of FILTERS
     coordinate_transformation_mode: str = "half_pixel"
     nearest_mode: str = "round_prefer_floor"
     cubic_coeff_a: float = -0.75
@@ -41,7 +42,13 @@ class Resize(NamedTuple):
     @property
     def radius(self) -> float:
         """This is the filter's radius before antialiasing widens it, and 0 for a mode without a filter."""
-        return self.library.lanczos_radius if self.mode == "lanczos" else RADIUS.get(self.mode, 0)
+        if self.mode == "lanczos":
+            return self.library.lanczos_radius
+        return FILTERS[self.mode].radius if self.mode in FILTERS else 0
+
+    @property
+    def filter_parameter(self) -> float:
+        return self.cubic_coeff_a if self.mode == "cubic" else self.radius
 
     def only(self, kept: Sequence[int]) -> "Resize":
         """Return these options for only some of their axes, given by their places in ``axes``."""

@@ -8,6 +8,7 @@ from PIL import Image
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import changing_axes, inside
 
+_COPYING = ("nearest", "label")
 _UNBLENDED = ("1", "P", "PA")
 _PREMULTIPLIED = {"LA": "La", "RGBA": "RGBa"}
 _KEYED = ("L", "RGB", "I", "I;16", "I;16B")  # in which a file can name one colour as transparent
@@ -24,14 +25,19 @@ def outline(image: Image.Image) -> np.ndarray:
 
 def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
     """Resize ``image``, and keep its mode, palette and ``info``. ``run`` resizes an array."""
-    if options.mode != "nearest" and image.mode in _UNBLENDED:
+    if options.mode == "label" and (image.mode == "F" or len(image.getbands()) > 1):
+        raise ValueError(
+            f"input is an image of mode {image.mode!r}, but mode 'label' needs one whole number a pixel, "
+            "as in '1', 'L', 'P', 'I' or 'I;16'"
+        )
+    if options.mode not in _COPYING and image.mode in _UNBLENDED:
         if options.like != "pillow":
             raise ValueError(
                 f"input is an image of mode {image.mode!r}, whose values cannot be blended: convert it, "
-                "or pass mode='nearest' or like='pillow'"
+                "or pass mode='nearest', mode='label' or like='pillow'"
             )
         options = options._replace(mode="nearest", antialias=False, exclude_outside=False)
-    blends = options.mode != "nearest" and bool(changing_axes((image.height, image.width), options))
+    blends = options.mode not in _COPYING and bool(changing_axes((image.height, image.width), options))
     if blends and image.mode in _PREMULTIPLIED:
         return _by_alpha(image, options, run)
 
@@ -41,7 +47,7 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
         values = _around_key(pixels, shown, key, lambda x: run(x, options))
     elif image.mode == "LAB":
         values = run(pixels ^ _SIGNS, options) ^ _SIGNS
-    elif image.mode == "I" and options.mode != "nearest":
+    elif image.mode == "I" and options.mode not in _COPYING:
         values = run(pixels.astype(np.float64), options)
         values = np.trunc(np.nan_to_num(values + np.copysign(0.5, values))).clip(-(2**31), 2**31 - 1)
     else:

@@ -8,6 +8,7 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from subpixel.frameworks import adapters
+from subpixel.ops.resize import reference_labels
 from subpixel.ops.resize.axes import output_shape
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
@@ -15,6 +16,7 @@ from subpixel.ops.resize.tables import (
     SUM_BLOCK,
     AxisTaps,
     axis_taps,
+    beyond_crop,
     keeps_flat,
     pass_order,
     rounds_each_pass,
@@ -29,7 +31,6 @@ class _Pass(NamedTuple):
     axis: int
     index: Array
     weight: Array
-    outside: Array | None
     # Frameworks add up a pixel's gradient term by term, which is inaccurate for many terms. So pixels that
     # many outputs read are copied first, and the gradients of the copies meet in a proper sum.
     copied: Array | None  # these pixels; `index` then counts through their copies
@@ -40,6 +41,8 @@ class Constants(NamedTuple):
     """Holds what follows from the options' floats, as NumPy arrays."""
 
     passes: list[_Pass]  # in the order in which they run
+    votes: list[reference_labels.Taps]  # in their place, for labels
+    outside: list[tuple[int, Array]]  # for each axis of a crop, the outputs that take the fill
     is_flat: bool
     fill: Array  # rounded and clamped, for an image of integers
 
@@ -48,7 +51,9 @@ def constants(dtype: DType, shape: tuple[int, ...], options: Resize) -> Constant
     # The tables are constants, so this is where PyTorch's symbolic sizes take their values.
     lengths = tuple([int(n) if a in options.axes or isinstance(n, int) else 1 for a, n in enumerate(shape)])
     options = options._replace(sizes=tuple(map(int, options.sizes)))
-    tables = () if 0 in output_shape(lengths, options) else axis_taps(lengths, options)
+    is_empty, is_label = 0 in output_shape(lengths, options), options.mode == "label"
+    tables = () if is_empty or is_label else axis_taps(lengths, options)
+    votes = reference_labels.constants(lengths, options) if is_label and not is_empty else []
     is_flat, name = keeps_flat(options, dtype.itemsize, tables), str(dtype).removeprefix("torch.")
     if rounds_each_pass(options, dtype):
         tables = pass_order(tables, options)
@@ -56,7 +61,8 @@ def constants(dtype: DType, shape: tuple[int, ...], options: Resize) -> Constant
         tables = tuple(sorted(tables, key=lambda table: table.m / table.n))
     has_whole_fill = options.roi and "int" in name
     fill = np.array(whole_fill(options.extrapolation_value, name), name) if has_whole_fill else None
-    return Constants([_pass(table, options, "float" in name) for table in tables], is_flat, fill)
+    passes = [_pass(table, options, "float" in name) for table in tables]
+    return Constants(passes, votes, beyond_crop(lengths, options), is_flat, fill)
 
 
 def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _Pass:
@@ -65,16 +71,15 @@ def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _Pass:
     index[used], weight[used] = table.index, table.weight
     last = table.n - (options.mode == "nearest")
     index = np.minimum(index[:, 0], last) if options.mode == "nearest" else index
-    outside = np.zeros(table.m, bool) if options.roi and table.outside is None else table.outside
     span = int(np.ptp(table.index)) + 1 if len(table.index) else 1
     if len(table.index) // span <= LONG_SUM or not is_float:
-        return _Pass(table.axis, index, weight, outside, None, 0)
+        return _Pass(table.axis, index, weight, None, 0)
     # Powers of two leave JAX few shapes to compile.
     low, length = int(table.index.min()), 1 << span.bit_length()
     copies = 1 << (len(table.index) // span // SUM_BLOCK).bit_length()
     copied = np.append(np.minimum(low + np.arange(length - 1), last), last)
     index = (np.where(index - low < span, index - low, length - 1).T + np.arange(table.m) % copies * length).T
-    return _Pass(table.axis, index, weight, outside, copied, copies)
+    return _Pass(table.axis, index, weight, copied, copies)
 
 
 def forward(input: Array, options: Resize, known: Constants | None = None) -> Array:
@@ -83,8 +88,21 @@ def forward(input: Array, options: Resize, known: Constants | None = None) -> Ar
     if 0 in shape:
         nothing = xp.reshape(input, (math.prod(input.shape),))[:0]
         return xp.reshape(xp.astype(nothing, dtype, copy=True), shape)
-    tables, flat, whole = known or constants(dtype, input.shape, options)
-    nearest = options.mode == "nearest"
+    tables, votes, outside, flat, whole = known or constants(dtype, input.shape, options)
+    if options.mode == "label":
+        result = reference_labels.elected(input, votes)
+    else:
+        result = _resampled(input, tables, flat, options)
+    for axis, mask in outside:
+        fill = scalar(options.extrapolation_value if whole is None else whole, input)
+        if dtype == getattr(xp, "uint16", None):  # PyTorch 2.4 cannot select these
+            fill, result = xp.astype(fill, xp.int32), xp.astype(result, xp.int32)
+        result = xp.astype(xp.where(_along(axis, mask, input), fill, result), dtype, copy=False)
+    return result
+
+
+def _resampled(input: Array, tables: list[_Pass], flat: bool, options: Resize) -> Array:
+    xp, dtype, nearest = array_namespace(input), input.dtype, options.mode == "nearest"
     # Half types are widened for nearest too: its gradient is a sum.
     half = str(dtype).endswith("float16")
     result = widen(input)[0] if half or not nearest else input
@@ -98,13 +116,6 @@ def forward(input: Array, options: Resize, known: Constants | None = None) -> Ar
     result = xp.astype(_whole(result, dtype) if rounds else result, dtype, copy=not tables)
     if half and nearest:  # a conversion changes the bits of a NaN
         result = xp.where(xp.isnan(result), functools.reduce(_read, tables, input), result)
-    for table in tables:
-        if table.outside is not None:
-            fill = scalar(options.extrapolation_value if whole is None else whole, input)
-            if dtype == getattr(xp, "uint16", None):  # PyTorch 2.4 cannot select these
-                fill, result = xp.astype(fill, xp.int32), xp.astype(result, xp.int32)
-            result = xp.where(_along(table.axis, table.outside, input), fill, result)
-            result = xp.astype(result, dtype, copy=False)
     return result
 
 

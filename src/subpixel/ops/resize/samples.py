@@ -95,6 +95,8 @@ _RESIZE = Samples(
         refused(_LINEAR, "unknown_library", like="matlab"),
         refused(_LINEAR, "unknown_coordinates", coordinate_transformation_mode="corner"),
         refused(_LINEAR, "antialiased_nearest", antialias=True, mode="nearest"),
+        refused(_LINEAR, "antialiased_labels", antialias=True, mode="label"),
+        refused(_LINEAR, "labels_of_floats", TypeError, mode="label"),
     ),
     workloads=tuple(
         Workload(

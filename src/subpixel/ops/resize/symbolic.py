@@ -14,6 +14,7 @@ from torch.fx.experimental import symbolic_shapes
 
 from subpixel.core.record import Array
 from subpixel.frameworks.torch.private import find
+from subpixel.ops.resize import filters
 from subpixel.ops.resize.onnx.picks import torch_positions
 
 Number = Array  # a Python number, a symbolic one, or a traced tensor
@@ -122,8 +123,7 @@ def _blended(input: Tensor, axis: int, step: Tensor, m: int, mode: str) -> Tenso
     t = (position - low).to(input.dtype).reshape(-1, *[1] * (input.ndim - 1 - axis))
     weights = {0: 1 - t, 1: t}
     if mode == "bicubic":
-        weights = {tap: (1.25 * d - 2.25) * d * d + 1 for tap, d in ((0, t), (1, 1 - t))}
-        weights |= {tap: -0.75 * (d - 1) * (d - 2) ** 2 for tap, d in ((-1, 1 + t), (2, 2 - t))}
+        weights = {tap: filters.cubic((t - tap).abs(), -0.75, torch) for tap in (0, 1, -1, 2)}
     terms = []
     for tap, weight in weights.items():
         pixels = input.index_select(axis, (low + tap).long().clamp(0, n - 1))

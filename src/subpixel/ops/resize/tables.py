@@ -11,6 +11,7 @@ import numpy as np
 from subpixel.core.cache import cached
 from subpixel.ops.resize import areas
 from subpixel.ops.resize.axes import ResizedAxis, output_shape, resized_axes, split
+from subpixel.ops.resize.filters import FILTERS
 from subpixel.ops.resize.nearest import nearest_pixels
 from subpixel.ops.resize.options import Resize
 
@@ -20,9 +21,6 @@ MAX_ELEMENTS = 2**40
 LONG_SUM = 64  # more terms than this are added in blocks, so that rounding errors do not pile up
 SUM_BLOCK = 32
 ROUNDING = 1e-13  # a distance this close to a whole number is that number
-
-# Magic Kernel Sharp is a quadratic spline, sharpened by these taps.
-_SHARPENING = {"mks2013": np.array([-1, 6, -1]) / 4, "mks2021": np.array([-1, 6, -35, 204, -35, 6, -1]) / 144}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,12 +60,17 @@ class AxisTaps:
 def axis_taps(input_shape: tuple[int, ...], options: Resize) -> tuple[AxisTaps, ...]:
     """Build the tables of the axes that change, in ascending order of axis."""
     shape, axes = output_shape(input_shape, options), changing_axes(input_shape, options)
-    taps = sum(axis.m * filter_width(axis, options) for axis in axes)
-    if math.prod(shape) > MAX_ELEMENTS or taps * BYTES_PER_TAP > _physical_memory():
-        raise MemoryError(f"resizing shape {input_shape} to {shape} needs more memory than there is")
+    check_memory(input_shape, options, sum(axis.m * filter_width(axis, options) for axis in axes))
     enlarges = any(axis.scale > 1 for axis in axes)
     tables = (_table(axis, shape, options, enlarges) for axis in axes)
     return tuple(table for table in tables if not _is_identity(table))
+
+
+def check_memory(input_shape: tuple[int, ...], options: Resize, taps: int) -> None:
+    """Raise unless the result and tables of so many taps could fit."""
+    shape = output_shape(input_shape, options)
+    if math.prod(shape) > MAX_ELEMENTS or taps * BYTES_PER_TAP > _physical_memory():
+        raise MemoryError(f"resizing shape {input_shape} to {shape} needs more memory than there is")
 
 
 def changing_axes(input_shape: Sequence[int], options: Resize) -> list[ResizedAxis]:
@@ -117,7 +120,7 @@ def starts_with_rows(rows: Sequence[int], columns: Sequence[int], options: Resiz
 
 
 def copies_equal_lengths(options: Resize) -> bool:
-    return options.library.copies == "axis" and (options.mode == "linear" or options.antialias)
+    return options.library.copies == "axis" and (options.mode in ("linear", "label") or options.antialias)
 
 
 def _copies(axis: ResizedAxis, same_shape: bool, options: Resize) -> bool:
@@ -160,6 +163,15 @@ def inside(axis: ResizedAxis, options: Resize) -> range:
     return range(first, min(max(math.floor(high) + 1, first), axis.m))
 
 
+def beyond_crop(input_shape: Sequence[int], options: Resize) -> list[tuple[int, np.ndarray]]:
+    """For a crop, list each axis that changes with a mask of its outputs that are not :func:`inside`."""
+    found = []
+    for axis in changing_axes(input_shape, options) if options.roi else ():
+        within, outputs = inside(axis, options), np.arange(axis.m)
+        found.append((axis.axis, (outputs < within.start) | (outputs >= within.stop)))
+    return found
+
+
 def _filter_rows(axis: ResizedAxis, outputs: np.ndarray, options: Resize) -> tuple[np.ndarray, np.ndarray]:
     floor, fraction = split(axis.origin, axis.step, outputs)
     width = filter_width(axis, options)
@@ -181,17 +193,7 @@ def _filter_rows(axis: ResizedAxis, outputs: np.ndarray, options: Resize) -> tup
 def _filter(t: np.ndarray, options: Resize) -> np.ndarray:
     """Evaluate the filter at distances ``t``. One that interpolates is exactly 0 at other pixels' centres."""
     t = np.where(np.abs(t - t.round()) < ROUNDING, t.round(), t)
-    if options.mode == "linear":
-        return np.maximum(1 - t, 0)
-    if options.mode == "cubic":
-        a = options.cubic_coeff_a
-        return (t - 1) * np.where(t <= 1, (a + 2) * t * t - t - 1, a * np.maximum(2 - t, 0) ** 2)
-    if options.mode in _SHARPENING:
-        taps = _SHARPENING[options.mode]
-        d = np.abs(t[..., None] - (np.arange(len(taps)) - len(taps) // 2))
-        return (np.where(d < 0.5, 0.75 - d * d, np.maximum(1.5 - d, 0) ** 2 / 2) * taps).sum(axis=-1)
-    window = 0.54 + 0.46 * np.cos(np.pi * t) if options.mode == "hamming" else np.sinc(t / options.radius)
-    return np.where((t < options.radius) & ((t % 1 != 0) | (t == 0)), np.sinc(t) * window, 0.0)
+    return FILTERS[options.mode].weight(t, options.filter_parameter, np)
 
 
 def stretch(axis: ResizedAxis, options: Resize) -> float:

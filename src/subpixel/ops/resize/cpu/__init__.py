@@ -12,7 +12,8 @@ import numpy as np
 from subpixel.core.program import assign, ceil_div
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
-from subpixel.ops.resize.cpu import long_axes, picture_plan
+from subpixel.ops.resize.ballots import axis_ballots
+from subpixel.ops.resize.cpu import long_axes, picture_plan, vote_plan
 from subpixel.ops.resize.cpu.elastic import Elastic
 from subpixel.ops.resize.cpu.plan import Pass, passes, picking, slabs, tiling
 from subpixel.ops.resize.cpu.records import Blending, BlendTraits
@@ -42,10 +43,15 @@ class _TileTooLarge(Exception):
 
 
 def forward(program: Program, out: np.ndarray, input: np.ndarray, options: Resize) -> None:
-    if options.mode != "nearest" and picture_plan.plan(program, out, input, options):
+    if options.mode == "label":
+        vote_plan.plan(program, out, input, axis_ballots(input.shape, options))
+    elif options.mode != "nearest" and picture_plan.plan(program, out, input, options):
         return
-    program.note("The kernels for pictures decline: they filter rows of a few channels, in up to 32 bits.")
-    _resample(program, out, input, options)
+    else:
+        program.note(
+            "The kernels for pictures decline: they filter rows of a few channels, in up to 32 bits."
+        )
+        _resample(program, out, input, options)
     for axis in changing_axes(input.shape, options) if options.roi else ():
         within, lines = inside(axis, options), out.swapaxes(0, axis.axis)
         for outside in lines[: within.start], lines[within.stop :]:

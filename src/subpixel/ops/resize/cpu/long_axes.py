@@ -38,11 +38,15 @@ def filter_of(
 
     The filter points to ``numbers``, which this fills. ``enlarges`` says whether any axis of the call grows.
     """
-    origin, name, parameter = axis.origin, options.mode.replace("lanczos5", "lanczos"), options.cubic_coeff_a
+    origin, name, parameter = (
+        axis.origin,
+        options.mode.replace("lanczos5", "lanczos"),
+        options.filter_parameter,
+    )
     if options.mode == "area":
         origin, name = Fraction(0), areas.kind(options, enlarges)
         parameter = float(axis.step if name == "centres" else axis.scale)
-    numbers[:] = FilterNumbers(parameter, shrink=1 / tables.stretch(axis, options), radius=options.radius)
+    numbers[:] = FilterNumbers(parameter, shrink=1 / tables.stretch(axis, options))
     denominator = min(math.lcm(origin.denominator, axis.step.denominator), _FINEST)
     whole, part = divmod(round(axis.step * denominator), denominator)
     found = AxisFilter(
@@ -153,7 +157,7 @@ def _stream(
     *, picks: np.ndarray | None = None, backward: bool,
 ) -> None:  # fmt: skip
     """Fill the lines of ``outputs`` from those of ``inputs``, or if ``backward`` the reverse."""
-    numbers, real, (outer, lines, _) = np.empty(3), views.FLOAT64, inputs.shape
+    numbers, real, (outer, lines, _) = np.empty(2), views.FLOAT64, inputs.shape
     line, floor, part = filter_of(axis, options, numbers, enlarges)
     line = line._replace(picks=0 if picks is None else memory.address(picks))
     origin, is_wide = floor * line.denominator + part, backward and line.width > _BAND

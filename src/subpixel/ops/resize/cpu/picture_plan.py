@@ -184,7 +184,7 @@ class PicturePlanner:
             slots=lanes if count else lanes // 4, taps=taps, steps=steps, is_elastic=is_elastic, weights=0,
         )  # fmt: skip
         given = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, built
-        name, private = f"{__package__}.picture_tables:tabulate", 8 * (3 + max(down.width, across.width))
+        name, private = f"{__package__}.picture_tables:tabulate", 8 * (2 + max(down.width, across.width))
         launch = work.prepare(name, views.FLOAT32, 1, given, workers=1, private=private)
         self.program.add(launch) if is_elastic else work.run(launch)
 
@@ -223,7 +223,7 @@ class PicturePlanner:
 
     def _weights(self, axis: ResizedAxis, take: Callable[[int], int]) -> tuple[AxisFilter, DenseAxis]:
         """Make room for an axis's weights. Fill them in now if the filter's width is only a loose bound."""
-        numbers = self.program.keep(np.zeros(3))
+        numbers = self.program.keep(np.zeros(2))
         line, floor, part = long_axes.filter_of(axis, self.options, numbers)
         if line.filter not in (Filter.TOUCHED, Filter.LINEAR, Filter.CUBIC, Filter.LANCZOS):
             line = line._replace(width=0)

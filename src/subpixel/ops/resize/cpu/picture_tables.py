@@ -9,10 +9,10 @@ from subpixel.ops.resize.cpu.weights import advanced, weigh
 @kernel
 def _fill(axis: AxisFilter, dense: DenseAxis, tables: PictureTables) -> None:
     """Compute the weights of ``dense``, unless the filter's width is 0: then the planner has done so."""
-    floor, part, weights = dense.floor, dense.part, tables.weights + 3
+    floor, part, weights = dense.floor, dense.part, tables.weights + 2
     if tables.is_elastic:
         n, m, numbers, given = axis.n, axis.m, tables.weights, row_of(FilterNumbers, axis.numbers, 0)
-        numbers[0], numbers[2] = given.parameter, given.radius
+        numbers[0] = given.parameter
         numbers[1] = 1 / (n / m) if dense.antialias and n > m else 1.0
         floor, part = divmod(n - m, 2 * m)
         axis = AxisFilter(

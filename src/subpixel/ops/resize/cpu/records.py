@@ -6,7 +6,7 @@ and a *part*, which is the numerator of its fraction.
 """
 
 import enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from subpixel.cpu.records import (
     Address,
@@ -95,6 +95,58 @@ class Picking(NamedTuple):
     task_rows: int
 
 
+RUN_BYTES = 32  # of each row, that are searched at once for the end of a run of one label
+
+# Who wins a tie: the nearest pixel's label or else the lowest; the lowest; or the highest. With "half", the
+# highest label that has half of the weight wins, or else 0. All but the first need weights that are floats.
+Rule = Literal["nearest", "lowest", "highest", "half"]
+
+
+class VoteAxis(NamedTuple):
+    first: int  # and end: its entries, one for each output
+    end: int
+    step: int  # bytes from the low tap to the high one
+
+
+class Voting(NamedTuple):
+    """Describes a resize of labels. The last axis is that of the columns, and the others are *outer*."""
+
+    source: Bytes
+    target: Bytes
+    length: int  # of a row of the source
+    columns: int
+    rows: int  # of all planes
+    task_rows: int
+    axes: Ints  # rows of VoteAxis
+    outer_axes: int
+    voters: Ints  # the axes with two taps, and in any case the last
+    rank: int  # how many those are
+    offsets: Ints  # [entry]: of the low tap, in bytes
+    nearest: Bytes  # [entry]: 1 if the high tap is the nearest, as 32-bit integers
+    weights: Ints  # [entry][tap], as int64 or float64
+    low_shares: Reals  # [entry]: the weights in float32
+    high_shares: Reals
+    limits: Reals  # half of all shares, and the margin within which totals of them are too close to call
+    lowest: Ints  # [column]: the first input that this or any later column reads
+    reached: Ints  # [input]: the first column that reads this or any later input
+    has_runs: int  # whether to search for runs of one label
+    windows: int  # if not 0, a vector of outputs has its low taps within this many vectors of inputs
+    is_unsigned: int
+    places: OwnInts  # [axis]: the entry of the current output
+    row: OwnBytes  # one of the target, with room after it
+    keys: OwnInts  # [tap]: one output's labels,
+    products: OwnBytes  # and their weights
+
+
+class VoteTraits(NamedTuple):
+    """Chooses a compiled variant for labels."""
+
+    itemsize: int
+    rank: int  # 0: too high for vectors
+    bits: int  # of an exact total; 0 for float64
+    rule: Rule
+
+
 class Filter(enum.IntEnum):
     NEAREST = 0
     TOUCHED = 1  # the areas, named as in ``areas``
@@ -111,9 +163,8 @@ class Filter(enum.IntEnum):
 
 
 class FilterNumbers(NamedTuple):
-    parameter: float  # the cubic coefficient, or an area's scale
+    parameter: float  # of the filter, or an area's scale
     shrink: float  # 1 / the filter's stretch
-    radius: float
 
 
 class AxisFilter(NamedTuple):

@@ -3,41 +3,34 @@
 import math
 
 import numpy as np
+from numba.extending import register_jitable
 
 from subpixel.cpu.kernels.bridge import kernel, row_of
 from subpixel.cpu.records import Doubles
+from subpixel.ops.resize import filters
 from subpixel.ops.resize.areas import NOISE, SLIVER, TRACE
 from subpixel.ops.resize.cpu.records import AxisFilter, Filter, FilterNumbers
 from subpixel.ops.resize.tables import ROUNDING
 
-
-@kernel
-def _spline(t: float) -> float:
-    """Evaluate the quadratic B-spline at distance ``t``."""
-    t = abs(t)
-    return 0.75 - t * t if t < 0.5 else max(1.5 - t, 0.0) ** 2 / 2
+register_jitable(filters.spline)
+_linear, _cubic, _lanczos = kernel(filters.linear), kernel(filters.cubic), kernel(filters.lanczos)
+_hamming, _mks2013, _mks2021 = kernel(filters.hamming), kernel(filters.mks2013), kernel(filters.mks2021)
 
 
 @kernel
 def _filter(axis: AxisFilter, t: float) -> float:
     if abs(t - int(t + 0.5)) < ROUNDING:
         t = float(int(t + 0.5))
+    a = row_of(FilterNumbers, axis.numbers, 0).parameter
     if axis.filter == Filter.LINEAR:
-        return max(1 - t, 0.0)
+        return _linear(t, a, math)
     if axis.filter == Filter.CUBIC:
-        a, rest = row_of(FilterNumbers, axis.numbers, 0).parameter, max(2 - t, 0.0)
-        return (t - 1) * ((a + 2) * t * t - t - 1 if t <= 1 else a * rest * rest)
-    if axis.filter == Filter.MKS2013:
-        return (6 * _spline(t) - _spline(t - 1) - _spline(t + 1)) / 4
-    if axis.filter == Filter.MKS2021:
-        near, far = _spline(t - 1) + _spline(t + 1), _spline(t - 2) + _spline(t + 2)
-        return (204 * _spline(t) - 35 * near + 6 * far - _spline(t - 3) - _spline(t + 3)) / 144
-    radius, angle = row_of(FilterNumbers, axis.numbers, 0).radius, math.pi * t
-    if t >= radius or t == math.floor(t):
-        return 1.0 if t == 0 else 0.0
+        return _cubic(t, a, math)
+    if axis.filter == Filter.LANCZOS:
+        return _lanczos(t, a, math)
     if axis.filter == Filter.HAMMING:
-        return math.sin(angle) / angle * (0.54 + 0.46 * math.cos(angle))
-    return radius * math.sin(angle) * math.sin(angle / radius) / angle**2
+        return _hamming(t, a, math)
+    return _mks2013(t, a, math) if axis.filter == Filter.MKS2013 else _mks2021(t, a, math)
 
 
 @kernel

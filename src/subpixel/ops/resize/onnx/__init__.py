@@ -11,7 +11,7 @@ import numpy as np
 from subpixel.core.graph import Attribute, Graph, Size, Value, refusal
 from subpixel.ops.resize.axes import output_shape, resized_axes, stored
 from subpixel.ops.resize.nearest import torch_image
-from subpixel.ops.resize.onnx import picks, taps
+from subpixel.ops.resize.onnx import labels, picks, taps
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import axis_taps, copies_equal_lengths
 
@@ -20,6 +20,8 @@ _PROBES = (8, 8192)  # lengths at which to try a whole scale; PyTorch has a kern
 
 
 def forward(g: Graph, input: Value, options: Resize) -> Value:
+    if options.mode == "label":
+        return labels.elected(g, input, options)
     is_nearest = options.mode == "nearest"
     if not is_nearest and "int" in input.dtype:
         raise refusal(f"mode={options.mode!r} on {input.dtype}", "runtimes round differently; resize floats")

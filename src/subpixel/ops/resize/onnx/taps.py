@@ -35,9 +35,13 @@ def from_tables(g: Graph, input: Value, tables: Sequence[AxisTaps], options: Res
 
 def filled(g: Graph, x: Value, outside: Value, fill: float) -> Value:
     """Put ``fill`` where ``outside`` holds: rounded and clamped, if ``x`` holds integers."""
-    if "int" not in x.dtype:
+    if "float" in x.dtype:
         return g.Where(outside, g.tensor(fill, "float64").to(x.dtype), x)
-    return g.Where(outside, whole_fill(fill, x.dtype), x)
+    whole = int(fill != 0) if x.dtype == "bool" else whole_fill(fill, x.dtype)
+    if x.dtype in ("uint8", "int32"):
+        return g.Where(outside, whole, x)
+    # ONNX Runtime selects few other types.
+    return g.Where(outside, (whole + 2**63) % 2**64 - 2**63, x.to("int64")).to(x.dtype)
 
 
 def _weighted_sum(g: Graph, x: Value, index: Value, weight: Value, axis: int, rank: int, flat: bool) -> Value:
