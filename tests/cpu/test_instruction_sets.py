@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 
-import llvmlite.binding as llvm
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ import torch
 from support import every_kernel
 
 import subpixel as sp
-from subpixel.cpu import isa, native
+from subpixel.cpu import isa
 from subpixel.cpu.deformable import records
 from subpixel.cpu.kernels import compiler
 
@@ -67,21 +66,19 @@ def test_every_bfloat16_is_widened_and_rounded_exactly():
 
 
 @pytest.mark.parametrize(
-    ("name", "triple", "fma"),
+    ("name", "fma"),
     [
-        ("avx512", "x86_64-unknown-linux-gnu", r"vfmadd\d+ps.*%zmm"),
-        ("avx2", "x86_64-unknown-linux-gnu", r"vfmadd\d+ps.*%ymm"),
-        ("neon", "aarch64-unknown-linux-gnu", r"fmla\s+v\d+\.4s"),
+        ("avx512", r"vfmadd\d+ps.*%zmm"),
+        ("avx2", r"vfmadd\d+ps.*%ymm"),
+        ("neon", r"fmla\s+v\d+\.4s"),
     ],
 )
-def test_the_tile_product_stays_in_full_width_registers(name, triple, fma):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    target = isa.KNOWN[name]
-    machine = native.machine(target, triple)
+def test_the_tile_product_stays_in_full_width_registers(name, fma):
+    target = isa.named(name, "linux")
+    machine = isa.machine(target)
     kinds = records.Sampling, records.Operands
     module = compiler.build(
-        "subpixel.cpu.deformable.kernels:forward", "f", records.Traits("matrix", 4), kinds, target, machine
+        "subpixel.cpu.deformable.kernels:forward", "f", records.Traits("matrix", 4), kinds, target
     )
     product = re.search(r"^subpixel_multiply\w+:(.*?)func_end", machine.emit_assembly(module), re.S | re.M)[1]
     loops = collections.defaultdict(str)

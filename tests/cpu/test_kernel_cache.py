@@ -16,7 +16,7 @@ SCRIPT = """
 import sys, numpy as np, subpixel as sp
 doubled = sp.interpolate(np.array([[[[1, 2], [3, 4]]]], np.float32), scale_factor=(1, 2))
 assert doubled.tolist() == [[[[1, 1, 2, 2], [3, 3, 4, 4]]]]
-print("compiled" if "numba" in sys.modules else "loaded")
+print("compiled" if "subpixel.cpu.kernels" in sys.modules else "loaded")
 """
 
 
@@ -50,17 +50,14 @@ def test_a_damaged_entry_is_replaced(tmp_path):
 
 
 @pytest.mark.parametrize("length", [0, 10, 32, 40])
-def test_a_truncated_entry_is_a_miss(length, tmp_path, monkeypatch):
-    monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
-    cache.write("key", ["subpixel.cpu"], b"some machine code")
-    assert cache.read("key", ["subpixel.cpu"]) == b"some machine code"
-    (entry,) = tmp_path.iterdir()
+def test_a_truncated_entry_is_a_miss(length, tmp_path):
+    cache.write(entry := tmp_path / "some.kernel", b"some machine code")
+    assert cache.read(entry) == b"some machine code"
     entry.write_bytes(entry.read_bytes()[:length])
-    assert cache.read("key", ["subpixel.cpu"]) is None
+    assert cache.read(entry) is None
 
 
 def test_an_edit_misses_only_if_the_kernel_imports_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
     sources = {
         "__init__": "",
@@ -74,16 +71,22 @@ def test_an_edit_misses_only_if_the_kernel_imports_it(tmp_path, monkeypatch):
     for name, source in sources.items():
         (tmp_path / "elsewhere" / f"{name}.py").write_text(source)
     for name in ("planner", "kernel", "helper", "constants", "deepest"):
-        cache.write("key", ["elsewhere.kernel"], b"code")
-        assert cache.read("key", ["elsewhere.kernel"]) == b"code"
+        before = cache.entry_name("key", ["elsewhere.kernel"])
         (tmp_path / "elsewhere" / f"{name}.py").write_text(sources[name] + "edited = True")
         cache._scanned.cache_clear(), cache._source.cache_clear()
-        assert cache.read("key", ["elsewhere.kernel"]) == (b"code" if name == "planner" else None), name
+        assert (cache.entry_name("key", ["elsewhere.kernel"]) == before) == (name == "planner"), name
+
+    before = cache.entry_name("key", ["elsewhere.kernel"])
+    for file in (tmp_path / "elsewhere").iterdir():  # as git checks them out on Windows
+        if file.is_file():
+            file.write_bytes(file.read_text().replace("\n", "\r\n").encode())
+    cache._scanned.cache_clear(), cache._source.cache_clear()
+    assert cache.entry_name("key", ["elsewhere.kernel"]) == before
 
 
 def test_an_entry_covers_the_compiler_the_records_and_the_constants_but_no_planner():
     def covered(kernel, *kinds):
-        modules = cache.with_imports(native._built_from(kernel, kinds))
+        modules = cache.with_imports(native.Kernel(kernel, "f", None, kinds).modules())
         return {module.removeprefix("subpixel.") for module in modules}
 
     assert {"cpu.kernels.compiler", "cpu.kernels.move", "cpu.kernels.vector", "cpu.isa"} <= covered("move")

@@ -1,4 +1,4 @@
 """The CPU backend's runtime. ``kernels`` holds the vector language and the native code that engines share.
 
-Only a miss in the kernel cache imports ``kernels``, or an engine's own kernels, and with them Numba.
+Only a miss in the kernel cache imports ``kernels``, or an engine's own kernels.
 """

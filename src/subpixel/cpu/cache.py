@@ -1,8 +1,7 @@
-"""Compiled kernels on disk.
+"""Compiled kernels on disk: in the user's cache, and in the folder that a wheel carries.
 
-Numba's own cache misses edits to helpers in other files, raises where no folder is writable, and
-loads damaged code. Here an entry's name covers the modules that a kernel is built from and all that they
-import, its content starts with a checksum, and any trouble only means compiling again.
+An entry's name covers the modules that a kernel is built from and all that they import, its content starts
+with a checksum, and any trouble in reading only means compiling again.
 """
 
 import contextlib
@@ -11,46 +10,59 @@ import hashlib
 import importlib.resources
 import os
 import re
-import tempfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
 
+CARRIED = Path(__file__).with_name("compiled")
+
 _DIGEST = hashlib.sha256().digest_size
-# Importing a kernel's module would load Numba, and parsing it takes longer than loading the kernel.
+# Importing a kernel's module, or parsing it, takes longer than loading the kernel.
 _IMPORT = re.compile(r"\n *(?:from ([\w.]+) import (\([^)]*|.*)|import ([\w.]+))")
 
 
-def read(key: str, modules: Iterable[str]) -> bytes | None:
-    try:
-        path = _path(key, modules)
-        stored = path.read_bytes()
-    except (OSError, RuntimeError):  # RuntimeError: there is no home folder
-        return None
-    code = stored[_DIGEST:]
-    return code if stored[:_DIGEST] == _checksum(path, code) else None
+def folder() -> Path:
+    """Return the user's cache. Raises ``RuntimeError`` if that needs a home folder, and there is none."""
+    return Path(os.environ.get("SUBPIXEL_CACHE_DIR") or platformdirs.user_cache_dir("subpixel")).expanduser()
 
 
-def write(key: str, modules: Iterable[str], code: bytes) -> None:
-    """Store ``code`` in one step, so that processes may race to do so."""
-    with contextlib.suppress(OSError, RuntimeError):
-        path = _path(key, modules)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(_checksum(path, code) + code)
-            draft.replace(path)
-
-
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
-
-
-def _path(key: str, modules: Iterable[str]) -> Path:
-    folder = os.environ.get("SUBPIXEL_CACHE_DIR") or platformdirs.user_cache_dir("subpixel")
+def entry_name(key: str, modules: Iterable[str]) -> str:
     digests = b"".join(_scanned(module)[0] for module in sorted(with_imports(modules)))
-    return Path(folder, hashlib.sha256(digests + key.encode()).hexdigest()[:32] + ".kernel")
+    return hashlib.sha256(digests + key.encode()).hexdigest()[:32] + ".kernel"
+
+
+def find(name: str) -> bytes | None:
+    """Return the code of a sound entry from either folder."""
+    with contextlib.suppress(RuntimeError):
+        return read(CARRIED / name) or read(folder() / name)
+    return None
+
+
+def read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    packed = stored[_DIGEST:]
+    return zlib.decompress(packed) if stored[:_DIGEST] == _checksum(path, packed) else None
+
+
+def write(path: Path, code: bytes) -> None:
+    """Store ``code`` in one step, so that processes may race to do so."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # On Windows, `tempfile` takes a folder that it may not write for a name in use, and tries on for hours.
+    draft, packed = path.with_suffix(f".{os.urandom(8).hex()}"), zlib.compress(code)
+    try:
+        draft.write_bytes(_checksum(path, packed) + packed)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _checksum(path: Path, packed: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + packed).digest()
 
 
 def with_imports(modules: Iterable[str]) -> set[str]:
@@ -82,4 +94,4 @@ def _scanned(module: str) -> tuple[bytes, list[str]]:
 def _source(module: str) -> bytes:
     package, _, inner = module.partition(".")
     file = importlib.resources.files(package) / f"{inner.replace('.', '/')}.py"
-    return file.read_bytes() if file.is_file() else b""
+    return file.read_bytes().replace(b"\r\n", b"\n") if file.is_file() else b""

@@ -2,18 +2,52 @@
 
 import contextlib
 import ctypes
+import json
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from subpixel.core import first_use
 from subpixel.cpu import cache, isa
 
+_COMPILER = "subpixel.cpu.kernels.compiler"
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _loaded: dict[Any, tuple[int, Any, Any]] = {}  # address, callable, and the engine that owns the code
 _announced = False
+
+
+class Kernel(NamedTuple):
+    """All that decides a kernel's machine code, but for the target."""
+
+    name: str  # "<package>.<module>:<function>", "move" or "help"
+    real: str  # NumPy's letter for the float type
+    traits: Any
+    records: tuple[type, ...]
+
+    def entry_name(self, target: isa.Isa) -> str:
+        """Name its entry in the cache.
+
+        The code calls only the C library, and its loader is part of every LLVM. So the name depends on no
+        release of Python, NumPy or llvmlite, and not on the model of the processor.
+        """
+        key = self.name, self.real, self.traits, target._replace(is_zen=False)
+        return cache.entry_name(json.dumps(key, default=_plain), self.modules())
+
+    def modules(self) -> list[str]:
+        """Name the compiler, the kernel's module, and those of its records and traits."""
+        kinds = [kind for kind in (*self.records, type(self.traits)) if hasattr(kind, "_fields")]
+        return [_COMPILER, *self.name.split(":")[:-1], *[kind.__module__ for kind in kinds]]
+
+    def compile(self, target: isa.Isa) -> bytes:
+        """Return its object file."""
+        target = target._replace(is_zen=False)
+        return isa.machine(target).emit_object(first_use.module(_COMPILER).build(*self, target))
+
+
+def _plain(trait: object) -> object:
+    return trait.item() if isinstance(trait, np.generic) else repr(trait)
 
 
 def kernel(name: str, real: np.dtype, traits: Any, records: Sequence[Any]) -> Any:
@@ -37,54 +71,28 @@ def assembled(source: str) -> Any:
     """An engine with the machine code of a few lines of LLVM's assembly. Call it in ``first_use.run``."""
     import llvmlite.binding as llvm
 
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine(isa.current()))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), isa.machine(isa.current()))
     engine.finalize_object()
     return engine
 
 
 def _load(key: tuple[str, str, Any], records: tuple[type, ...]) -> tuple[int, Any, Any]:
-    import llvmlite
     import llvmlite.binding as llvm
 
     if key not in _loaded:
-        target = isa.current()
-        label = repr((key, target, llvmlite.__version__, llvm.get_process_triple()))
-        modules = _built_from(key[0], (*records, type(key[2])))
-        code = cache.read(label, modules)
-        if code is None:
+        wanted, target = Kernel(*key, records), isa.current()
+        name = wanted.entry_name(target)
+        if (code := cache.find(name)) is None:
             _announce()
-            from subpixel.cpu.kernels import compiler
-
-            code = machine(target).emit_object(compiler.build(*key, records, target, machine(target)))
-            cache.write(label, modules, code)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(target))
+            code = wanted.compile(target)
+            with contextlib.suppress(OSError, RuntimeError):
+                cache.write(cache.folder() / name, code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), isa.machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         address = engine.get_function_address("entry")
         _loaded[key] = address, _Entry(address), engine
     return _loaded[key]
-
-
-def _built_from(name: str, kinds: Sequence[type]) -> list[str]:
-    """Name this module, which imports the compiler, the kernel's, and those of its records and traits."""
-    return [__name__, *name.split(":")[:-1], *[kind.__module__ for kind in kinds if hasattr(kind, "_fields")]]
-
-
-def machine(target: isa.Isa, triple: str | None = None) -> Any:
-    """LLVM's code generator for this instruction set."""
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple = triple or llvm.get_process_triple()
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.cpu,
-        features=target.features,
-        opt=2,
-        reloc="static" if triple.startswith("x86") else "default",
-        codemodel="jitdefault",
-        jit=True,
-    )
 
 
 def _announce() -> None:

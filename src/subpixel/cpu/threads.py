@@ -3,8 +3,6 @@
 PyTorch's OpenMP workers spin after each of its operators, so a pool of our own would fight them
 for the cores. Calls on tensors therefore borrow that team where it is GNU OpenMP's interface. NumPy and
 JAX, other runtimes and forked children (in which that team is dead) use a private pool.
-Numba's own ``parallel=True`` is no choice: its layers either kill forked children or abort on
-concurrent calls.
 
 Waking a thread takes as long as a small kernel. So a helper stays in native code for a fraction of a
 millisecond after a launch, giving way to any other thread, and joins the caller's next one from there.

@@ -35,13 +35,14 @@ class Build:
     real: ir.Type
     traits: Any
     builder: ir.IRBuilder
+    functions: dict[object, tuple[ir.Function, Any]]  # those written so far, each with its result
 
     @property
     def lanes(self) -> int:
         return self.isa.lanes(size_of(self.real))
 
 
-build = Build(Isa("", 0, 0, 0, 0), F32, None, None)
+build = Build(Isa("", 0, 0, 0, 0), F32, None, None, {})
 
 
 def size_of(kind: ir.Type) -> int:
@@ -243,23 +244,23 @@ def fma(a: Value, b: Value, c: Value | None) -> Value:
     if c is None:
         return a * b
     a, b = _alike(a, b)
-    return _function("fmuladd", a, b, c.spread(a.lanes))
+    return intrinsic("fmuladd", a, b, c.spread(a.lanes))
 
 
-def _function(name: str, a: Value, *others: Value) -> Value:
+def intrinsic(name: str, a: Value, *others: Value) -> Value:
     name = f"llvm.{name}.{f'v{a.lanes}' if a.lanes > 1 else ''}f{8 * size_of(a.kind)}"
     return Value(_call(name, a.raw.type, [value.raw for value in (a, *others)]))
 
 
 def absolute(value: Value) -> Value:
-    return _function("fabs", value)
+    return intrinsic("fabs", value)
 
 
 def floor(value: Value) -> Value:
     if build.isa.name != "sse2":
-        return _function("floor", value)
+        return intrinsic("floor", value)
     whole = 2.0 ** (52 if value.kind == F64 else 23)  # adding this rounds; SSE2 would call a library
-    near = _function("copysign", (absolute(value) + whole) - whole, value)
+    near = intrinsic("copysign", (absolute(value) + whole) - whole, value)
     return select(absolute(value) < whole, select(near > value, near - 1, near), value)
 
 
