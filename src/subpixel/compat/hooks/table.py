@@ -43,6 +43,7 @@ TARGETS = (
     Target("torchvision", edits=r"torchvision\.(extension|ops|ops\.(boxes|deform_conv|(ps_)?roi_align))"),
     Target("mmcv", edits=r"mmcv|mmcv\.ops\.\w+", supplies=r"mmcv\._ext", kind="library"),
     Target("transformers", edits=r"transformers\.models\.[\w.]+\.modeling_\w+"),
+    Target("batchgenerators", edits=r"batchgenerators\.augmentations\.utils"),
     Target(
         "deformable_detr",
         edits=_ANY_PACKAGE + r"GroundingDINO\.ms_deform_attn",

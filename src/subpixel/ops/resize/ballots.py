@@ -27,6 +27,9 @@ class Ballot(NamedTuple):
     nearest: np.ndarray  # (m,) int64: which of the two is the nearest pixel
     total: int  # of an output's two weights
     votes: bool
+    # The outputs whose two taps both read the nearest pixel. Only weights that are floats need that: SciPy
+    # repeats the edge so, and its sums round accordingly.
+    repeats: np.ndarray | None = None
 
     @classmethod
     def of_picks(cls, axis: int, picks: np.ndarray) -> "Ballot":

@@ -123,6 +123,7 @@ class Voting(NamedTuple):
     rank: int  # how many those are
     offsets: Ints  # [entry]: of the low tap, in bytes
     nearest: Bytes  # [entry]: 1 if the high tap is the nearest, as 32-bit integers
+    repeats: Bytes  # [entry]: 1 if both weights are for the nearest tap
     weights: Ints  # [entry][tap], as int64 or float64
     low_shares: Reals  # [entry]: the weights in float32
     high_shares: Reals

@@ -186,12 +186,14 @@ def _recount(job: Voting, low: Pointer, column: Value) -> Value:
     for voter in loop(0, job.rank):
         step, entry = row_of(VoteAxis, job.axes, job.voters[voter]).step, job.places[job.voters[voter]]
         weights = [(job.weights.of(I64 if bits else F64))[2 * entry + side].to(number) for side in (0, 1)]
-        nearest_tap.value = 2 * nearest_tap.value + job.nearest.of(I32)[entry].to(I64)
+        nearest = job.nearest.of(I32)[entry].to(I64)
+        nearest_tap.value = 2 * nearest_tap.value + nearest
+        steps = [select(job.repeats[entry] > 0, nearest, side) * step for side in (0, 1)]
         for done in loop(0, constant(1) << voter):
             tap = (constant(1) << voter) - 1 - done
             offset, product = keys[tap], products[tap]
             for side in (0, 1):
-                (keys + (2 * tap + side)).store(offset + side * step)
+                (keys + (2 * tap + side)).store(offset + steps[side])
                 (products + (2 * tap + side)).store(product * weights[side])
     taps, following = constant(1) << job.rank, Cell(constant(~_SIGN))
     for tap in loop(0, taps):

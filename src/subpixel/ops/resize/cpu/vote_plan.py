@@ -39,6 +39,7 @@ def plan(
     length, count = source.shape[-1], len(columns.low)
     axes, strides = [*outer, columns], [*source.strides[:-1], size]
     steps = [*source.strides[:-1], inner * size * columns.votes]
+    steps = [step * (n > 1) for step, n in zip(steps, (*source.shape[:-1], length // inner), strict=True)]
     ends = np.cumsum([len(axis.low) for axis in axes]).tolist()
     table = [VoteAxis(end - len(a.low), end, step) for a, end, step in zip(axes, ends, steps, strict=True)]
     voters = [*[i for i, axis in enumerate(outer) if axis.votes], last]
@@ -49,7 +50,11 @@ def plan(
 
     total, is_float = total_weight(ballots), any(ballot.weights.dtype.kind == "f" for ballot in ballots)
     is_exact = total <= 2**24 and not is_float  # in float32
-    shares = [axis.weights / (1 if is_exact else axis.total) for axis in axes]
+    repeats = [np.zeros(len(axis.low), bool) if axis.repeats is None else axis.repeats for axis in axes]
+    shares = [
+        np.where(same[:, None], np.eye(2)[axis.nearest], axis.weights / (1 if is_exact else axis.total))
+        for axis, same in zip(axes, repeats, strict=True)
+    ]
     lowest = np.minimum.accumulate(columns.low[::-1])[::-1]
     highest = np.maximum.accumulate(columns.low)
     span = int((highest[np.minimum(np.arange(count) + lanes - 1, count - 1)] - lowest).max()) + 1
@@ -63,7 +68,7 @@ def plan(
         axes=program.table(np.array(table, np.int64)), outer_axes=last,
         voters=program.table(np.array(voters, np.int64)), rank=len(voters),
         offsets=entries([axis.low * stride for axis, stride in zip(axes, strides, strict=True)], np.int64),
-        nearest=entries([axis.nearest for axis in axes], np.int32),
+        nearest=entries([axis.nearest for axis in axes], np.int32), repeats=entries(repeats, np.uint8),
         weights=entries([axis.weights for axis in axes], np.float64 if is_float else np.int64),
         low_shares=entries([share[:, 0] for share in shares], np.float32),
         high_shares=entries([share[:, 1] for share in shares], np.float32),
@@ -88,6 +93,8 @@ def plan(
 
 def _for_each_value(ballot: Ballot, inner: int) -> Ballot:
     """Restate an axis for rows in which each pixel is ``inner`` columns."""
+    if inner == 1:
+        return ballot
     low = (ballot.low[:, None] * inner + np.arange(inner)).ravel()
     return ballot._replace(
         low=low, weights=ballot.weights.repeat(inner, 0), nearest=ballot.nearest.repeat(inner)
