@@ -191,7 +191,7 @@ def _taps(
         if options.is_grid:
             p = _in_pixels(p, own, taps.fuses_grid(rank, getattr(like, "is_cpu", True)))
         start = None if start is None else xp.reshape(start, shape)
-        more = _axis_taps(xp.reshape(p, shape), start, own, options)
+        more = axis_taps(xp.reshape(p, shape), start, own, options)
         found = more if found is None else _product(found, more, own.n)
     assert found is not None
     return found
@@ -245,7 +245,7 @@ def _product(outer: _Taps, inner: _Taps, n: int) -> _Taps:
     return _Taps(pixel, weight, exists, outer.inside & inner.inside, outer.known & inner.known)
 
 
-def _axis_taps(p: Array, start: Array | None, axis: AxisRule, options: Sampler) -> _Taps:
+def axis_taps(p: Array, start: Array | None, axis: AxisRule, options: Sampler) -> _Taps:
     """Take the position ``p + start`` through the steps of ``AxisRule``, from the second on."""
     xp, number = array_namespace(p), taps.TAPS[options.mode]
     first, last, end = p, p, 0  # the position from the first pixel on, and from pixel `end` on

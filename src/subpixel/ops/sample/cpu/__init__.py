@@ -14,7 +14,7 @@ from subpixel.core.record import Array
 from subpixel.core.taps import TAPS, Sampler
 from subpixel.cpu import memory, views
 from subpixel.cpu.program import OPTIONS, Program
-from subpixel.ops.sample.cpu import prefilter
+from subpixel.ops.sample.cpu import prefilter, separable_plan
 from subpixel.ops.sample.cpu.plan import Arrays, Problem, add_launches, task_length
 
 _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
@@ -25,8 +25,15 @@ def forward(
     program: Program, out: np.ndarray, input: np.ndarray, positions: Array, matrix: Array, options: Sampler
 ) -> None:
     where = _Positions(program, positions, matrix, options, len(out))
+
+    def gather(branch: Program, image: np.ndarray, unfiltered: bool) -> None:
+        readable = _readable(branch, image, out, options)
+        where.plan(branch, "gather", readable, branch.flat(out), unfiltered=unfiltered)
+
+    if positions is None:
+        return separable_plan.plan(program, out, input, matrix, options, gather)
     if options.verb != "splat":
-        return where.plan(program, "gather", _readable(program, input, out, options), program.flat(out))
+        return gather(program, input, False)
     values = program.flat(input)
 
     def splat(branch: Program, is_finite: bool) -> None:

@@ -1,0 +1,50 @@
+"""What the separable kernels take. Their traits are the number of taps on an axis."""
+
+from typing import NamedTuple
+
+from subpixel.cpu.records import Ints, OwnInts, OwnReals, Reals, View
+from subpixel.ops.sample.cpu.records import Word
+
+BLOCK = 16  # rows whose columns are resampled together
+BLOCKS = 3  # that a worker holds
+
+
+class AxisTaps(NamedTuple):
+    pixels: Ints  # [result][tap]; pixel n is the fill
+    weights: Reals  # [result][tap]
+    taps: Word  # of a result. Planes and rows that are only copied have 1, and such columns have 0
+    n: Word  # pixels of the input,
+    size: Word  # and of the result
+
+
+class Separable(NamedTuple):
+    source: View  # as (plane, row, column)
+    target: View
+    outer: Ints  # rows of OuterAxis, which lead to further volumes
+    outer_axes: Word
+    planes: AxisTaps
+    rows: AxisTaps
+    columns: AxisTaps
+    depth: Word  # channels that lie together in each column
+    length: Word  # values in a row of the result
+    line_step: Word  # from one row of `lines` to the next,
+    step: Word  # and of a block or a band
+    slot: Word  # from one slot of the ring to the next
+    band: Word  # rows of a task
+    bands: Word
+    run: Word  # planes of a task
+    runs: Word
+    in_place: Word  # whether the array whose planes are blended has rows of reals without gaps
+    real_mover: Word
+    fill: Reals
+    spoiled: Ints  # becomes 1 if a result is not finite
+    given: OwnReals  # [column][channel][row of a block], before the columns are resampled,
+    blended: OwnReals  # and after
+    lines: OwnReals  # the rows of `given` before they are transposed, or a row of the result
+    blocks: OwnReals  # [block][row]; or if the columns come last, a row of each tap's plane
+    ring: OwnReals  # [tap]
+    fill_row: OwnReals
+    held_blocks: OwnInts  # the number of the block in each slot of `blocks`,
+    held_slots: OwnInts  # and of the plane or row in each slot of `ring`
+    row_starts: OwnInts  # [tap]: the address of its row,
+    plane_starts: OwnInts  # and of its plane
