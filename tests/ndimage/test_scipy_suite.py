@@ -17,7 +17,8 @@ for name in subpixel.ndimage.__all__:
     table = scipy._lib._array_api.xp_capabilities_table  # the tests look each function up in it
     table[ours], ours.__name__ = table[theirs], name
 
-status = pytest.main(["-q", "-p", "no:cacheprovider", "--pyargs", "scipy.ndimage.tests.test_interpolation"])
+modules = [f"scipy.ndimage.tests.test_{name}" for name in ("interpolation", "splines")]
+status = pytest.main(["-q", "-p", "no:cacheprovider", "--pyargs", *modules])
 assert set(calls) == set(subpixel.ndimage.__all__) and len(calls) > 700
 sys.exit(status)
 """

@@ -97,8 +97,8 @@ def test_names_and_signatures(scipy):
     def bare(function):
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert sorted(sp.ndimage.__all__) == list(NAMES)
-    for name in NAMES:
+    assert sorted(sp.ndimage.__all__) == sorted([*NAMES, "spline_filter", "spline_filter1d"])
+    for name in sp.ndimage.__all__:
         assert bare(getattr(sp.ndimage, name)) == bare(getattr(scipy, name))
 
 

@@ -35,6 +35,9 @@ POLES = {
     "spline4": (-0.36134122590022018, -0.013725429297339121),
     "spline5": (-0.43057534709997379, -0.043096288203264654),
 }
+# Internal modes that return a spline's coefficient at the nearest pixel.
+POLES |= {f"{mode} coefficient": poles for mode, poles in POLES.items()}
+TAPS |= {mode: 1 for mode in POLES if mode not in TAPS}
 
 
 class Sampler(NamedTuple):

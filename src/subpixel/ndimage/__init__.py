@@ -2,7 +2,8 @@
 
 The functions have SciPy's signatures, defaults and values, and share these arguments:
 
-- ``input``: floats, integers, booleans or complex numbers. Up to three of its axes may be resampled.
+- ``input``: floats, integers, booleans or complex numbers. Up to three of its axes may be resampled together,
+  and any number by ``zoom``, ``shift`` or a diagonal matrix.
 - ``output``: the result's dtype, by default the input's, or an array to fill. Integers round and clip.
 - ``order``: of the spline, from 0 to 5.
 - ``mode``: ``"constant"``, ``"grid-constant"``, ``"nearest"``, ``"mirror"``, ``"reflect"``,
@@ -25,10 +26,19 @@ from subpixel.core.annotations import ArrayT, NDArray
 from subpixel.frameworks import adapters
 from subpixel.ndimage import rotation
 from subpixel.ndimage.errors import raises_as_scipy
+from subpixel.ndimage.filters import spline_filter, spline_filter1d
 from subpixel.ndimage.resampling import Mode, Resampling
 from subpixel.ops import arguments as check
 
-__all__ = ["affine_transform", "map_coordinates", "rotate", "shift", "zoom"]
+__all__ = [
+    "affine_transform",
+    "map_coordinates",
+    "rotate",
+    "shift",
+    "spline_filter",
+    "spline_filter1d",
+    "zoom",
+]
 
 Numbers = NDArray | np.generic | float | Sequence[Any]  # what an argument may be in any framework
 

@@ -156,11 +156,43 @@ class Resampling:
         rows, size = [[*[0.0] * fewer, *row] for row in rows], [*[1] * fewer, *shape]
         axes = [i for i in range(rank) if not self._stays(i, rows, size, origin)] or [rank - 1]
         if len(axes) > 3:
+            others = [rows[i][j] for i in range(rank) for j in range(rank) if i != j]
+            if not fewer and all(isinstance(entry, float) and entry == 0 for entry in others):
+                return self.in_turns(axes, rows, size, origin)
             raise ValueError(
                 f"input of shape {self.shape} would be resampled along the axes {axes}, and at most 3 can "
-                "be. An axis is left alone if plain numbers map it to itself, with prefilter=True or an "
-                "order below 2"
+                "be, unless the matrix is diagonal. An axis is left alone if plain numbers map it to itself, "
+                "with prefilter=True or an order below 2"
             )
+        return self._in_some_axes(axes, rows, size, origin, fewer)
+
+    def in_turns(
+        self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float] = ()
+    ) -> Array:
+        """Resample any number of ``axes`` by a diagonal matrix, up to three at a time.
+
+        Those that shrink go first, so that the arrays in between are small.
+        """
+        self._fits(tuple(size))
+        arrays, left = self.arrays, sorted(axes, key=lambda axis: size[axis] / max(self.shape[axis], 1))
+        while len(left) > 3:
+            count = min(max(sum([size[i] < self.shape[i] for i in left]), len(left) - 3), 3)
+            turn, left, last = sorted(left[:count]), left[count:], (self.buffer, self.dtype, self.long_fill)
+            self.buffer, is_swapped, self.is_swapped = None, self.is_swapped, False
+            if self.mode != "nearest":
+                self.dtype, self.long_fill = self._real(), None
+                if arrays.dtype in PARTS:
+                    self.dtype = "complex64" if self.dtype == "float32" else "complex128"
+            fill, arrays.input = self.fills[0], self._in_some_axes(turn, rows, size, origin)
+            arrays.dtype, self.fills[0], self.shape = self.dtype, fill, tuple(arrays.input.shape)
+            (self.buffer, self.dtype, self.long_fill), self.is_swapped = last, is_swapped
+        return self._in_some_axes(sorted(left), rows, size, origin)
+
+    def _in_some_axes(
+        self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float], fewer: int = 0
+    ) -> Array:
+        """Resample ``axes``, given a row, a length and an origin for every axis."""
+        rank = len(rows)
         rows = [[rows[i][j] for j in (*axes, rank)] for i in axes]
         return self.in_axes(axes, rows, [size[i] for i in axes], [origin[i] for i in axes if origin], fewer)
 
@@ -283,6 +315,11 @@ class Resampling:
         is_swapped = self.is_swapped and self.arrays.library == "numpy"
         return np.dtype(self.dtype).newbyteorder() if is_swapped else np.dtype(self.dtype)
 
+    def _real(self) -> str:
+        """Return the float type that is precise enough for both the input and the result."""
+        is_narrow = self.arrays.dtype in (*_IN_FLOAT32, "bool", "int8", "uint8", "int16", "uint16")
+        return "float32" if is_narrow and self.dtype in _IN_FLOAT32 else self.arrays.widest
+
     def _run(self, compute: Callable[[Array, float, str], Array], shape: tuple[int, ...]) -> Array:
         """Convert dtypes around ``compute``, which takes a real image, its fill and the result's dtype."""
         arrays, given, wanted = self.arrays, self.arrays.dtype, self.dtype
@@ -290,10 +327,7 @@ class Resampling:
             return self._delivered(arrays.input.reshape(shape))
         if given == wanted and given not in PARTS and (given != "bool" or self.mode == "nearest"):
             return self._delivered(compute(arrays.input, self.fills[0], given))
-        is_narrow = (
-            given in (*_IN_FLOAT32, "bool", "int8", "uint8", "int16", "uint16") and wanted in _IN_FLOAT32
-        )
-        real = "float32" if is_narrow else arrays.widest
+        real = self._real()
         parts = (arrays.input.real, arrays.input.imag) if given in PARTS else (arrays.input,)
         results = [compute(part, self.fills[i], real) for i, part in enumerate(parts)]
         if given in PARTS:

@@ -26,14 +26,13 @@ def forward(
 ) -> None:
     where = _Positions(program, positions, matrix, options, len(out))
 
-    def gather(branch: Program, image: np.ndarray, unfiltered: bool) -> None:
-        readable = _readable(branch, image, out, options)
-        where.plan(branch, "gather", readable, branch.flat(out), unfiltered=unfiltered)
+    def gather(branch: Program) -> None:
+        where.plan(branch, "gather", _readable(branch, input, out, options), branch.flat(out))
 
     if positions is None:
         return separable_plan.plan(program, out, input, matrix, options, gather)
     if options.verb != "splat":
-        return gather(program, input, False)
+        return gather(program)
     values = program.flat(input)
 
     def splat(branch: Program, is_finite: bool) -> None:

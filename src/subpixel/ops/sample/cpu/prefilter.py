@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from subpixel.core.program import ceil_div
 from subpixel.core.taps import Sampler
 from subpixel.cpu import threads, views, work
 from subpixel.cpu.program import Program
-from subpixel.ops.sample.cpu.records import OuterAxis, Prefilter
+from subpixel.ops.sample.cpu.records import AxisTaps, OuterAxis, Prefilter
 
 _TILE_BYTES = 128 << 10
 _MOST_BYTES = 4 << 20
+_NO_BLEND = AxisTaps()
 
 
 def taken(program: Program, shape: Sequence[int], real: np.dtype, channels_last: bool) -> np.ndarray:
@@ -24,23 +25,51 @@ def taken(program: Program, shape: Sequence[int], real: np.dtype, channels_last:
     return program.scratch([shape[axis] for axis in order], real).transpose(np.argsort(order))
 
 
-def coefficients(program: Program, image: np.ndarray, options: Sampler, real: np.dtype) -> np.ndarray:
-    """Plan the coefficients and their margins. Each pass fills in those of its axis, within one array."""
-    shape = (*image.shape[:2], *[n + 2 * options.margin for n in image.shape[2:]])
+def coefficients(
+    program: Program,
+    image: np.ndarray,
+    options: Sampler,
+    real: np.dtype,
+    blends: Mapping[int, AxisTaps] | None = None,
+) -> np.ndarray:
+    """Plan the coefficients and their margins. Each pass fills in those of its axis, within one array.
+
+    An axis of ``blends`` is also resampled in its pass, to no more pixels, which spares the later passes.
+    With that argument a pixel that is not finite is not stepped over, and spreads.
+    """
+    resampled, margin = blends or {}, options.margin
+    # The last axis is the costliest. So it waits for the others to shrink, or comes before they get margins.
+    axes = [*resampled, *[axis for axis in range(image.ndim - 1, 1, -1) if axis not in resampled]]
+    shape, part = [*image.shape], [slice(None)] * image.ndim
+    for axis in axes[len(resampled) :]:
+        shape[axis], part[axis] = shape[axis] + 2 * margin, slice(margin, margin + shape[axis])
+    if resampled:
+        shape[axes[0]] = resampled[axes[0]].size
     channels_last = image.shape[1] > 1 and abs(image.strides[1]) < abs(image.strides[-1])
     padded, source = taken(program, shape, real, channels_last), image
-    for axis in range(image.ndim - 1, 1, -1):  # the last is the costliest, and gets the fewest margins
-        target = _without_margins(padded, axis, options.margin)
-        _filter(program, source, target, axis, options, is_transposed=False)
+    for axis in axes:
+        part[axis] = slice(resampled[axis].size if axis in resampled else None)
+        blend, target = resampled.get(axis, _NO_BLEND), padded[tuple(part)]
+        _filter(
+            program,
+            source,
+            target,
+            axis,
+            options,
+            bridges=blends is None and options.verb != "splat",
+            blend=blend,
+        )
         source = target
-    return padded
+    return source
 
 
 def transposed(program: Program, grad: np.ndarray, result: np.ndarray, options: Sampler) -> None:
     """Plan the transpose of :func:`coefficients`. It overwrites ``grad``, which is scratch memory."""
     for axis in range(2, grad.ndim):
         target = result if axis == grad.ndim - 1 else _without_margins(grad, axis + 1, options.margin)
-        _filter(program, _without_margins(grad, axis, options.margin), target, axis, options, True)
+        _filter(
+            program, _without_margins(grad, axis, options.margin), target, axis, options, is_transposed=True
+        )
 
 
 def _without_margins(padded: np.ndarray, stop: int, margin: int) -> np.ndarray:
@@ -68,13 +97,24 @@ def _other_axes(source: np.ndarray, target: np.ndarray, axis: int) -> list[Outer
 
 
 def _filter(
-    program: Program, source: np.ndarray, target: np.ndarray, axis: int, options: Sampler, is_transposed: bool
+    program: Program,
+    source: np.ndarray,
+    target: np.ndarray,
+    axis: int,
+    options: Sampler,
+    *,
+    is_transposed: bool = False,
+    bridges: bool = False,
+    blend: AxisTaps = _NO_BLEND,
 ) -> None:
     (lines, *line_steps), *outer = _other_axes(source, target, axis)
-    n, real = max(source.shape[axis], target.shape[axis]), (source if is_transposed else target).dtype
+    n, real = (
+        blend.n or max(source.shape[axis], target.shape[axis]),
+        (source if is_transposed else target).dtype,
+    )
     line = n * real.itemsize
     width = max(min(lines, max(_TILE_BYTES // line // 32 * 32, 32), _MOST_BYTES // line), 1)
-    bridges, own = not is_transposed and options.verb != "splat", work.Private()
+    own = work.Private()
     sweeps = [(pole, down) for pole in taps.POLES[options.mode] for down in (False, True)]
     starts = [_start(pole, n, options.border, real, down) for pole, down in sweeps]
     terms = max(map(len, starts))
@@ -85,7 +125,7 @@ def _filter(
     def with_fill(options: Sampler) -> np.ndarray:
         return np.array([options.fill, *np.ravel(reals)], real)
 
-    has_fill = options.fill and options.margin
+    has_fill = options.fill and (options.margin or blend.taps)
     record = Prefilter(
         source=views.view(source, real)._replace(channel=line_steps[0], pixel=source.strides[axis]),
         target=views.view(target, real, True)._replace(channel=line_steps[1], pixel=target.strides[axis]),
@@ -103,7 +143,9 @@ def _filter(
         terms=terms,
         reals=program.derived(with_fill) if has_fill else program.table(with_fill(options)),
         pixels=program.table(np.array([[i for i, _ in start] for start in padded], np.int64)),
-        tile=own.take(line * width),
+        blend=blend,
+        tile=own.take((n + 1) * real.itemsize * width),
+        blended=own.take(blend.size * real.itemsize * width),
         gaps=own.take(n * width * bridges),
     )
     tasks = math.prod(each.length for each in outer) * ceil_div(lines, width)

@@ -167,6 +167,16 @@ class OuterAxis(NamedTuple):
     target_step: Word
 
 
+class AxisTaps(NamedTuple):
+    """Resamples one axis on its own."""
+
+    pixels: Ints = 0  # [result][tap]; pixel n is the fill
+    weights: Reals = 0  # [result][tap]
+    taps: Word = 0  # of a result
+    n: Word = 0  # pixels of the input,
+    size: Word = 0  # and of the result
+
+
 class Prefilter(NamedTuple):
     """Filters one axis. The views are (line, pixel), and ``outer`` leads to further lines."""
 
@@ -186,5 +196,7 @@ class Prefilter(NamedTuple):
     terms: Word  # of a sweep's start
     reals: Reals  # the fill, then for each sweep its pole and the weights of its start
     pixels: Ints  # [sweep]: what those weigh
+    blend: AxisTaps  # if it has taps, the target gets samples of the coefficients in their place
     tile: OwnReals
+    blended: OwnReals
     gaps: OwnBytes  # like the tile: 0 for a finite pixel, else 1 for NaN, 2 for ∞ and 3 for −∞

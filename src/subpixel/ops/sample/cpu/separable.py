@@ -32,8 +32,8 @@ from subpixel.cpu.kernels.vector import (
     when,
 )
 from subpixel.cpu.records import View
-from subpixel.ops.sample.cpu.records import OuterAxis
-from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, AxisTaps, Separable
+from subpixel.ops.sample.cpu.records import AxisTaps, OuterAxis
+from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, Separable
 
 _ZERO, _ONE, _BLOCK = constant(0), constant(1), constant(BLOCK)
 
@@ -71,9 +71,8 @@ def _begin(job: Separable, number: Value) -> _Task:
 
 
 def _end(job: Separable, task: _Task) -> None:
-    if build.traits > 1:
-        with when(~(task.checksum.value - task.checksum.value).equals(0).all()):
-            job.spoiled.store(_ONE)
+    with when((job.checks > 0) & ~(task.checksum.value - task.checksum.value).equals(0).all()):
+        job.spoiled.store(_ONE)
 
 
 def _write_fill(job: Separable, start: Pointer, count: Operand) -> None:

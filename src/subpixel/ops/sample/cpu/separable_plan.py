@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,20 +13,17 @@ from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import OPTIONS, Program
 from subpixel.ops.sample.cpu import bits, prefilter
-from subpixel.ops.sample.cpu.records import OuterAxis
-from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, AxisTaps, Separable
+from subpixel.ops.sample.cpu.records import AxisTaps, OuterAxis
+from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, Separable
 
-SAVING = 150_000  # nanoseconds that this way must save, since the tables for new numbers cost about as much
+_SAVING = 150_000  # nanoseconds that this way must save, since the tables for new numbers cost about as much
 _RING_BYTES = 256 << 10
 _LONGEST_ROW = 1 << 14  # values
-_WIDE = 16  # channels that lie together, and fill a vector by themselves
-
-# Plans the general kernel on an image, given whether that is the spline's coefficients.
-General = Callable[[Program, np.ndarray, bool], None]
+_WIDE = 16  # channels that lie together, and fill vectors by themselves
 
 
-class Roles(NamedTuple):
-    """The axes of (N, C, ...) that the kernel takes for planes, rows and columns."""
+class _Roles(NamedTuple):
+    """The axes of (N, C, ...) that the kernels take for planes, rows and columns."""
 
     planes: int
     rows: int
@@ -35,25 +32,34 @@ class Roles(NamedTuple):
 
 
 def plan(
-    program: Program, out: np.ndarray, image: np.ndarray, matrix: np.ndarray | None, options: Sampler,
-    general: General,
-) -> None:  # fmt: skip
-    """Plan a warp by a matrix. A large one looks whether the matrix is diagonal."""
+    program: Program,
+    out: np.ndarray,
+    image: np.ndarray,
+    matrix: np.ndarray | None,
+    options: Sampler,
+    general: Callable[[Program], None],
+) -> None:
+    """Plan a warp by a matrix. ``general`` plans it for any matrix, and serves unless this one is diagonal."""
     rank, out = image.ndim - 2, out.reshape(*out.shape[:2], *options.size)
     rows = len(options.numbers) // (rank + 1) if matrix is None else matrix.shape[1]
     is_one = matrix is None or (len(matrix) == 1 and matrix.dtype != memory.BFLOAT16)
-    is_plain = math.isfinite(options.fill) and not any(options.orders)
-    if not (rows == rank and is_one and is_plain and _pays(out, image, options)):
-        return general(program, image, False)
+    is_plain = options.like in ("", "raw", "scipy", "scipy_raw") and not any(options.orders)
+    if not (
+        rows == rank and is_one and is_plain and math.isfinite(options.fill) and _pays(out, image, options)
+    ):
+        return general(program)
     if matrix is None:
         listed = program.derived(lambda options: np.array(options.numbers, np.float64))
         matrix = memory.borrowed(listed, (1, rank, rank + 1), views.FLOAT64)
 
     def plan_for(branch: Program, is_diagonal: bool) -> None:
-        if is_diagonal:
-            _plan_by_axes(branch, out, image, matrix, options, general)
-        else:
-            general(branch, image, False)
+        if not is_diagonal:
+            return general(branch)
+        spoiled = _plan_by_axes(branch, out, image, matrix, options)
+        if options.mode != "nearest":  # Only the general kernel leaves out a NaN whose weight is 0.
+            branch.branch(
+                np.ndarray.item, spoiled, lambda again, is_spoiled: general(again) if is_spoiled else None
+            )
 
     program.branch(_is_diagonal, matrix, plan_for)
 
@@ -66,7 +72,7 @@ def _is_diagonal(matrix: np.ndarray) -> bool:
     )
 
 
-def _roles(out: np.ndarray, image: np.ndarray) -> Roles | None:
+def _roles(out: np.ndarray, image: np.ndarray) -> _Roles | None:
     """Let the columns be the result's quickest axis, and the rows the image's quickest other one."""
 
     def quickest(array: np.ndarray, axes: list[int]) -> int:
@@ -75,19 +81,18 @@ def _roles(out: np.ndarray, image: np.ndarray) -> Roles | None:
     spatial, channels, depth = [*range(2, out.ndim)], out.shape[1], 1
     columns = quickest(out, [1, *spatial])
     if columns == 1 and (channels < _WIDE or len(spatial) == 3):
-        columns = quickest(out, spatial)
-        if any(array.strides[columns] != channels * array.strides[1] for array in (out, image)):
+        columns, depth = out.ndim - 1, channels
+        if any(array.strides[-1] != channels * array.strides[1] for array in (out, image)):
             return None
-        depth = channels
-    left = [axis for axis in spatial if axis != columns]
-    spare = [axis for axis in (1, 0) if axis != columns and (axis == 0 or depth == 1)]
-    if len(left := [*left, *spare][:2]) < 2:
+    spare = [1, 0] if columns > 1 and depth == 1 else [0]
+    left = [*[axis for axis in spatial if axis != columns], *spare][:2]
+    if len(left) < 2:
         return None
     rows = quickest(image, left)
-    return Roles(left[left[0] == rows], rows, columns, depth)
+    return _Roles(left[left[0] == rows], rows, columns, depth)
 
 
-def _has_columns_last(out: np.ndarray, image: np.ndarray, roles: Roles) -> bool:
+def _has_columns_last(out: np.ndarray, image: np.ndarray, roles: _Roles) -> bool:
     """Whether the result has fewer rows to transpose, and the input's rows can be read one at a time."""
     planes, rows, columns, _ = roles
     is_fewer = out.shape[planes] * out.shape[rows] < 0.8 * image.shape[planes] * image.shape[rows]
@@ -101,48 +106,63 @@ def _pays(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
     count, planes = taps.TAPS[options.mode], roles.planes
     if max(image.shape[roles.columns], out.shape[roles.columns]) * roles.depth > _LONGEST_ROW:
         return False
-    if sum(options.size) * count * 16 > out.size or out.shape[roles.rows] < BLOCK // 2:
-        return False  # the tables would be larger than the result, or the vectors mostly empty
+    if sum(options.size) * count * 16 > max(out.size, image.size) or out.shape[roles.rows] < BLOCK // 2:
+        return False  # the tables would be larger than the arrays, or the vectors mostly empty
+    general = out.size * (1.5 / out.shape[1] + 0.3 * count ** len(options.size))
+    if options.is_filtered:  # The prefilter reads all, but has less to do after an axis has shrunk.
+        return general + max(image.size - out.size, 0) > _SAVING
     read = image.size * min(out.shape[planes] * count / image.shape[planes], 1)
     if _has_columns_last(out, image, roles):
         read *= min(out.shape[roles.rows] * count / image.shape[roles.rows], 1) / 2
-    separable = 0.3 * read + 0.3 * out.size
-    general = out.size * (1.5 / out.shape[1] + 0.3 * count ** len(options.size))
-    return general - separable > SAVING
+    return general - 0.3 * (read + out.size) > _SAVING
 
 
 def _plan_by_axes(
+    program: Program, out: np.ndarray, image: np.ndarray, matrix: np.ndarray, options: Sampler
+) -> np.ndarray:
+    """Plan the tables, a spline's prefilter and the kernel. Return the flag that says if a result is spoiled."""
+    is_whole = image.dtype.kind in "biu" or out.dtype.kind in "iu"
+    is_double = options.sums_in_float64(max(image.itemsize, out.itemsize), is_whole)
+    real: np.dtype = views.FLOAT64 if is_double else views.FLOAT32
+    fill, count = functools.partial(_fill, real), taps.TAPS[options.mode]
+    if options.copies and image.dtype.newbyteorder("=") == out.dtype.newbyteorder("="):
+        fill = functools.partial(bits.constants, image.dtype)
+        image, out, real = bits.carried(image), bits.carried(out), fill(options).dtype
+
+    spoiled = program.scratch((1,), np.dtype(np.int64))
+    pixels, weights = (program.scratch((sum(options.size), count), kind) for kind in (spoiled.dtype, real))
+    program.note("The matrix is diagonal, so the axes are resampled one after the other.")
+    program.call(_write_taps, pixels, weights, matrix, image.shape[2:], OPTIONS)
+    program.call(assign, spoiled, 0)
+    left = {}
+    for axis, size in enumerate(options.size, 2):
+        first, n = sum(options.size[: axis - 2]), image.shape[axis] + 2 * options.margin
+        left[axis] = AxisTaps(memory.address(pixels[first:]), memory.address(weights[first:]), count, n, size)
+    if options.is_filtered:
+        early = {axis: left.pop(axis) for axis in [*left] if out.shape[axis] <= image.shape[axis]}
+        image = prefilter.coefficients(program, image, options, real, early)
+    program.add(_launch(program, out, image, left, real, options, program.derived(fill), spoiled))
+    return spoiled
+
+
+def _launch(
     program: Program,
     out: np.ndarray,
-    input: np.ndarray,
-    matrix: np.ndarray,
+    image: np.ndarray,
+    resampled: Mapping[int, AxisTaps],
+    real: np.dtype,
     options: Sampler,
-    general: General,
-) -> None:
-    is_whole = input.dtype.kind in "biu" or out.dtype.kind in "iu"
-    is_double = options.sums_in_float64(max(input.itemsize, out.itemsize), is_whole)
-    real: np.dtype = views.FLOAT64 if is_double else views.FLOAT32
-    image, fill = input, functools.partial(_fill, real)
-    if options.is_filtered:
-        image = prefilter.coefficients(program, input, options, real)
-    elif options.copies and input.dtype.newbyteorder("=") == out.dtype.newbyteorder("="):
-        fill = functools.partial(bits.constants, input.dtype)
-        image, out, real = bits.carried(input), bits.carried(out), fill(options).dtype
-    if (roles := _roles(out, image)) is None:
-        return general(program, image, options.is_filtered)
-
-    count, spoiled = taps.TAPS[options.mode], program.scratch((1,), np.dtype(np.int64))
-    pixels, weights = (program.scratch((sum(options.size), count), kind) for kind in (spoiled.dtype, real))
-    program.call(_write_taps, pixels, weights, matrix, input.shape[2:], OPTIONS)
-    program.call(assign, spoiled, 0)
+    fill: int,
+    spoiled: np.ndarray,
+) -> work.Launch:
+    """Prepare the kernel that blends the ``resampled`` axes, and copies the others."""
+    roles, count = _roles(out, image), taps.TAPS[options.mode] if resampled else 1
+    assert roles is not None
 
     def axis_taps(axis: int) -> AxisTaps:
-        n, size = image.shape[axis], out.shape[axis]
-        if axis < 2:
-            same = program.table(np.arange(n, dtype=np.int64))
-            return AxisTaps(same, same, taps=int(axis != roles.columns), n=n, size=size)
-        first = sum(options.size[: axis - 2])
-        return AxisTaps(memory.address(pixels[first:]), memory.address(weights[first:]), count, n, size)
+        n = out.shape[axis]
+        same = program.table(np.arange(n, dtype=np.int64))
+        return resampled.get(axis) or AxisTaps(same, same, int(axis != roles.columns), n, n)
 
     def view(array: np.ndarray, writes: bool) -> views.View:
         steps = [array.strides[axis] for axis in roles[:3]]
@@ -151,12 +171,11 @@ def _plan_by_axes(
     planes, rows, columns = map(axis_taps, roles[:3])
     others = [axis for axis in (0, 1) if axis not in roles[:3] and (axis == 0 or roles.depth == 1)]
     outer = [OuterAxis(out.shape[axis], image.strides[axis], out.strides[axis]) for axis in others]
-    volumes, workers = (
-        math.prod(axis.length for axis in outer),
-        views.workers(threads.count(), max(out.size, image.size // 4)),
-    )
-    length, size, is_last = columns.size * roles.depth, real.itemsize, _has_columns_last(out, image, roles)
-    line_step, own = memory.unaliased(columns.n * roles.depth), work.Private()
+    volumes = math.prod(axis.length for axis in outer)
+    workers = views.workers(threads.count(), max(out.size, image.size // 4))
+    length, size, own = columns.size * roles.depth, real.itemsize, work.Private()
+    is_last = columns.taps > 0 and _has_columns_last(out, image, roles)
+    line_step = memory.unaliased(columns.n * roles.depth)
     step = line_step if is_last else memory.unaliased(length)
     band, run = _shares(planes, rows, step * size, ceil_div(4 * workers, volumes) if workers > 1 else 1)
     slot, direct = (step, image) if is_last else (band * step, out)
@@ -184,7 +203,8 @@ def _plan_by_axes(
         runs=ceil_div(planes.size, run),
         in_place=direct.dtype == real and view(direct, not is_last).pixel == size,
         real_mover=views.real_mover(real),
-        fill=program.derived(fill),
+        fill=fill,
+        checks=options.mode != "nearest",
         spoiled=memory.address(spoiled),
         given=given,
         blended=own.take(columns.size * tile),
@@ -199,20 +219,9 @@ def _plan_by_axes(
     )
     name = f"{__package__}.separable:{'columns_last' if is_last else 'columns_first'}"
     tasks = volumes * job.runs * job.bands
-    program.note("The matrix is diagonal, so the axes are resampled one after the other.")
-    program.add(
-        work.prepare(
-            name, real, tasks, (job,), workers=workers, private=own.size, zeroed=zeroed, traits=count
-        )
+    return work.prepare(
+        name, real, tasks, (job,), workers=workers, private=own.size, zeroed=zeroed, traits=count
     )
-
-    def mend(branch: Program, is_spoiled: bool) -> None:
-        """Only the general kernel leaves out a NaN or an infinity whose weight is 0."""
-        if is_spoiled:
-            general(branch, image, options.is_filtered)
-
-    if count > 1:
-        program.branch(np.ndarray.item, spoiled, mend)
 
 
 def _shares(planes: AxisTaps, rows: AxisTaps, row_bytes: int, tasks: int) -> tuple[int, int]:

@@ -3,18 +3,10 @@
 from typing import NamedTuple
 
 from subpixel.cpu.records import Ints, OwnInts, OwnReals, Reals, View
-from subpixel.ops.sample.cpu.records import Word
+from subpixel.ops.sample.cpu.records import AxisTaps, Word
 
 BLOCK = 16  # rows whose columns are resampled together
 BLOCKS = 3  # that a worker holds
-
-
-class AxisTaps(NamedTuple):
-    pixels: Ints  # [result][tap]; pixel n is the fill
-    weights: Reals  # [result][tap]
-    taps: Word  # of a result. Planes and rows that are only copied have 1, and such columns have 0
-    n: Word  # pixels of the input,
-    size: Word  # and of the result
 
 
 class Separable(NamedTuple):
@@ -37,7 +29,8 @@ class Separable(NamedTuple):
     in_place: Word  # whether the array whose planes are blended has rows of reals without gaps
     real_mover: Word
     fill: Reals
-    spoiled: Ints  # becomes 1 if a result is not finite
+    checks: Word  # whether a result that is not finite must be reported,
+    spoiled: Ints  # by setting this to 1
     given: OwnReals  # [column][channel][row of a block], before the columns are resampled,
     blended: OwnReals  # and after
     lines: OwnReals  # the rows of `given` before they are transposed, or a row of the result

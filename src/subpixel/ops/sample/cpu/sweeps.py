@@ -12,9 +12,11 @@ from subpixel.cpu.kernels.move import call_mover
 from subpixel.cpu.kernels.vector import (
     I8,
     Cell,
+    Pointer,
     Value,
     as_value,
     build,
+    cases,
     constant,
     fma,
     loop,
@@ -108,6 +110,24 @@ def _restore_gaps(job: Prefilter, lines: Value) -> None:
             values.store(select(kind > 0, gap, values.load(lanes)))
 
 
+def _blend(job: Prefilter, lines: Value) -> None:
+    """Sample the tile's lines into ``job.blended``, as a central tap plus the differences from it."""
+    blend = job.blend
+    for at in loop(0, lines):
+        (job.tile + job.n * job.width + at).store(job.reals[0])
+    for index in loop(0, blend.size):
+        pixels, weights = blend.pixels + index * blend.taps, blend.weights + index * blend.taps
+        for span in spans(lines, 4):
+            tile = _Vectors(job, span)
+            centres = tile[pixels[(blend.taps - 1) // 2]]
+            cells = [Cell(constant(0, build.real, centre.lanes)) for centre in centres]
+            for tap in loop(0, blend.taps):
+                for cell, value, centre in zip(cells, tile[pixels[tap]], centres, strict=True):
+                    cell.value = fma(value - centre, weights[tap], cell.value)
+            for (at, _), cell, centre in zip(span, cells, centres, strict=True):
+                (job.blended + index * job.width + at).store(centre + cell.value)
+
+
 @primitive
 def _prefilter(job: Prefilter, task: Value) -> None:
     blocks, zero, one = (job.lines + job.width - 1) // job.width, constant(0), constant(1)
@@ -121,13 +141,13 @@ def _prefilter(job: Prefilter, task: Value) -> None:
     lines, is_transposed = minimum(job.width, job.lines - line), job.transposed > 0
     added, dropped = select(is_transposed, 0, job.margin), select(is_transposed, job.margin, 0)
 
-    def move(view: View, address: Cell, margin: Value) -> None:
-        view, inner = view._replace(address=address.value), job.tile + margin * job.width  # type: ignore[arg-type]
-        call_mover(view, zero, line, lines, zero, job.n - 2 * margin, inner, one, job.width)
+    def move(view: View, address: Cell, tile: Pointer, pixels: Value) -> None:
+        view = view._replace(address=address.value)  # type: ignore[arg-type]
+        call_mover(view, zero, line, lines, zero, pixels, tile, one, job.width)
 
     attempts = Cell(one)  # a second one bridges the gaps that the first has shown
     for attempt in loop(0, attempts):
-        move(job.source, addresses[0], added)
+        move(job.source, addresses[0], job.tile + added * job.width, job.n - 2 * added)
         for tile in _vectors(job, lines):
             for pixel, edge in _margin_pixels(job, added):
                 tile[pixel] = [select(job.clamps > 0, value, job.reals[0]) for value in tile[edge]]
@@ -145,7 +165,12 @@ def _prefilter(job: Prefilter, task: Value) -> None:
     for tile in _vectors(job, lines):
         for pixel, edge in _margin_pixels(job, dropped * job.clamps):
             tile[edge] = [value + other for value, other in zip(tile[edge], tile[pixel], strict=True)]
-    move(job.target, addresses[1], dropped)
+    for blends in cases((True, job.blend.taps > 0), (False, None)):
+        if blends:
+            _blend(job, lines)
+            move(job.target, addresses[1], job.blended, job.blend.size)
+        else:
+            move(job.target, addresses[1], job.tile + dropped * job.width, job.n - 2 * dropped)
 
 
 @kernel
