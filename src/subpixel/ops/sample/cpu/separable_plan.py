@@ -39,7 +39,7 @@ def plan(
     options: Sampler,
     general: Callable[[Program], None],
 ) -> None:
-    """Plan a warp by a matrix. ``general`` plans it for any matrix, and serves unless this one is diagonal."""
+    """Plan a warp by a matrix. ``general`` plans the kernel that serves a matrix which is not diagonal."""
     rank, out = image.ndim - 2, out.reshape(*out.shape[:2], *options.size)
     rows = len(options.numbers) // (rank + 1) if matrix is None else matrix.shape[1]
     is_one = matrix is None or (len(matrix) == 1 and matrix.dtype != memory.BFLOAT16)
@@ -120,7 +120,7 @@ def _pays(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
 def _plan_by_axes(
     program: Program, out: np.ndarray, image: np.ndarray, matrix: np.ndarray, options: Sampler
 ) -> np.ndarray:
-    """Plan the tables, a spline's prefilter and the kernel. Return the flag that says if a result is spoiled."""
+    """Plan the tables, a spline's prefilter and the kernel. Return a flag for results that are not finite."""
     is_whole = image.dtype.kind in "biu" or out.dtype.kind in "iu"
     is_double = options.sums_in_float64(max(image.itemsize, out.itemsize), is_whole)
     real: np.dtype = views.FLOAT64 if is_double else views.FLOAT32
