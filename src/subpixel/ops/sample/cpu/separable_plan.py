@@ -17,7 +17,7 @@ from subpixel.ops.sample.cpu.records import AxisTaps, OuterAxis
 from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, Separable
 
 _SAVING = 150_000  # nanoseconds that this way must save, since the tables for new numbers cost about as much
-_RING_BYTES = 256 << 10
+_RING_BYTES = 128 << 10
 _LONGEST_ROW = 1 << 14  # values
 _WIDE = 16  # channels that lie together, and fill vectors by themselves
 
