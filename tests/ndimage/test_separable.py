@@ -182,6 +182,13 @@ def test_the_filters_fill_their_own_input_and_have_gradients(scipy):
     assert torch.autograd.gradcheck(ndimage.spline_filter, tensor, check_forward_ad=True, fast_mode=True)
 
 
+def test_whole_coefficients_are_truncated_as_in_scipy(scipy):
+    image = 99 * np.random.default_rng(0).standard_normal((6, 5))
+    for given in image, np.array(2.5):
+        found = ndimage.spline_filter(given, output=np.int16)
+        np.testing.assert_array_equal(found, scipy.spline_filter(given, output=np.int16), strict=True)
+
+
 def test_the_filters_under_jit(scipy):
     jax, image = require("jax"), np.random.default_rng(0).random((6, 5), np.float32)
     found = jax.jit(lambda x: ndimage.spline_filter1d(x, axis=0))(image)
@@ -193,7 +200,6 @@ def test_the_filters_under_jit(scipy):
     ("name", "options", "word"),
     [
         ("spline_filter", {"order": 1}, "order"),
-        ("spline_filter", {"output": np.int16}, "output"),
         ("spline_filter", {"output": np.empty(3)}, "output"),
         ("spline_filter1d", {"axis": 2}, "axis"),
         ("spline_filter1d", {"mode": "edge"}, "mode"),

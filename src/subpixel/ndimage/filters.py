@@ -17,12 +17,18 @@ def spline_filter(
 ) -> ArrayT:
     """Return the coefficients of the B-spline through the pixels, for a call with ``prefilter=False``.
 
-    ``order`` is from 2 to 5, and ``output`` holds floats. Any number of axes is filtered.
+    ``order`` is from 2 to 5. Any number of axes is filtered. As in SciPy, an ``output`` of integers loses the
+    fractions after each axis.
 
     >>> coefficients = sp.ndimage.spline_filter(np.array([0.0, 6.0, 0.0]))
     >>> sp.ndimage.map_coordinates(coefficients, [[1.0, 0.5]], mode="mirror", prefilter=False).round(9)
     array([6., 3.])
     """
+    if getattr(input, "ndim", None) == 0:
+        if getattr(output, "ndim", None) == 0 and not isinstance(output, np.dtype):
+            spline_filter(input[None], order, output[None], mode)  # type: ignore[index]
+            return output  # type: ignore[return-value]
+        return spline_filter(input[None], order, output, mode).reshape(())
     job = Resampling(input, output, order, mode, 0.0, True, ())
     if job.mode not in taps.POLES:
         raise ValueError(f"order must be from 2 to 5, got {order}")
@@ -52,10 +58,15 @@ def spline_filter1d(
 
 
 def _filtered(job: Resampling, axes: list[int]) -> Array:
-    if job.dtype not in check.FLOATS and job.dtype not in PARTS:
-        raise TypeError(f"output must hold floats, for coefficients have fractions; got {job.dtype}")
-    if job.buffer is None and job.arrays.widest == "float32":  # the default is more than the device has
+    arrays, rank = job.arrays, len(job.shape)
+    if job.buffer is None and arrays.widest == "float32":  # the default is more than the device has
         job.dtype = {"float64": "float32", "complex128": "complex64"}.get(job.dtype, job.dtype)
     job.mode, job.border = f"{job.mode} coefficient", taps.filter_border(job.border)
-    rank = len(job.shape)
-    return job.in_turns(axes, [[float(i == j) for j in range(rank + 1)] for i in range(rank)], job.shape)
+    identity = [[float(i == j) for j in range(rank + 1)] for i in range(rank)]
+    if job.dtype in check.FLOATS or job.dtype in PARTS:
+        return job.in_turns(axes, identity, job.shape)
+    for axis in axes:
+        job.advance([axis], identity, job.shape)
+        arrays.input = arrays.xp.trunc(arrays.input)
+    job.mode = "nearest"
+    return job.in_turns(axes[:1], identity, job.shape)

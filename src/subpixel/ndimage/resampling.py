@@ -174,19 +174,27 @@ class Resampling:
         Those that shrink go first, so that the arrays in between are small.
         """
         self._fits(tuple(size))
-        arrays, left = self.arrays, sorted(axes, key=lambda axis: size[axis] / max(self.shape[axis], 1))
+        left = sorted(axes, key=lambda axis: size[axis] / max(self.shape[axis], 1))
         while len(left) > 3:
             count = min(max(sum([size[i] < self.shape[i] for i in left]), len(left) - 3), 3)
-            turn, left, last = sorted(left[:count]), left[count:], (self.buffer, self.dtype, self.long_fill)
-            self.buffer, is_swapped, self.is_swapped = None, self.is_swapped, False
-            if self.mode != "nearest":
-                self.dtype, self.long_fill = self._real(), None
-                if arrays.dtype in PARTS:
-                    self.dtype = "complex64" if self.dtype == "float32" else "complex128"
-            fill, arrays.input = self.fills[0], self._in_some_axes(turn, rows, size, origin)
-            arrays.dtype, self.fills[0], self.shape = self.dtype, fill, tuple(arrays.input.shape)
-            (self.buffer, self.dtype, self.long_fill), self.is_swapped = last, is_swapped
+            self.advance(sorted(left[:count]), rows, size, origin)
+            left = left[count:]
         return self._in_some_axes(sorted(left), rows, size, origin)
+
+    def advance(self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float] = ()) -> None:
+        """Resample some axes, without rounding, and let the result take the input's place."""
+        arrays, wanted = (
+            self.arrays,
+            (self.buffer, self.dtype, self.is_swapped, self.long_fill, self.fills[0]),
+        )
+        self.buffer, self.is_swapped = None, False
+        if self.mode != "nearest":
+            self.dtype, self.long_fill = self._real(), None
+            if arrays.dtype in PARTS:
+                self.dtype = "complex64" if self.dtype == "float32" else "complex128"
+        arrays.input = self._in_some_axes(axes, rows, size, origin)
+        arrays.dtype, self.shape = self.dtype, tuple(arrays.input.shape)
+        self.buffer, self.dtype, self.is_swapped, self.long_fill, self.fills[0] = wanted
 
     def _in_some_axes(
         self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float], fewer: int = 0

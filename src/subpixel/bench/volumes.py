@@ -1,0 +1,93 @@
+"""Zooming a scan, against SciPy, SimpleITK and volresample; and label maps, against the nearest mode."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from subpixel import ndimage, resize, warp
+from subpixel.bench import runtimes
+from subpixel.bench.race import Contestant, Pace, race
+from subpixel.bench.results import FLOOR, FORWARD, NCHW, OURS, Row
+from subpixel.core.record import Array
+
+ZOOM, LABELS = "zoom of a scan", "labels, over the nearest mode"
+ZOOMS = (2.5, 1, 1), (1.5, 1.5, 1.5), (2, 0.8, 0.8), (0.5, 0.5, 0.5)
+_CPU = torch.device("cpu")
+
+Call = Callable[[], Array]
+
+
+def measure(pace: Pace, absent: Collection[str], shape: tuple[int, ...] = (60, 200, 200)) -> Iterator[Row]:
+    """Yield a timed row for each zoom, order and dtype, and then those of labels."""
+    scan, name = 300 * np.random.default_rng(0).standard_normal(shape), "×".join(map(str, shape))
+    for zoom, order, dtype in itertools.product(ZOOMS, (1, 3), ("int16", "float32", "float64")):
+        row = Row(ZOOM, f"{name} by {zoom}, order {order}, {dtype}", FORWARD)
+        calls = _zooms(scan.astype(dtype), zoom, order, absent)
+        race(row, [_contestant(who, call) for who, call in calls.items()], pace, _CPU)
+        yield row
+    for count, (verb, function) in itertools.product((16, 200), _label_functions(shape).items()):
+        row, labels = (
+            Row(LABELS, f"{verb}, {name}, {count} labels", FORWARD),
+            regions(shape, count)[None, None],
+        )
+        calls = {
+            OURS: partial(function, labels, mode="label"),
+            FLOOR: partial(function, labels, mode="nearest"),
+        }
+        race(row, [_contestant(who, call, group=None) for who, call in calls.items()], pace, _CPU)
+        yield row
+
+
+def regions(shape: Sequence[int], count: int) -> np.ndarray:
+    """Make a label map of so many compact regions that fill the volume: the cells around random centres."""
+    index, rng = np.indices(shape, np.float32, sparse=True), np.random.default_rng(0)
+    labels, nearest = np.zeros(shape, np.uint8), np.full(shape, np.inf, np.float32)
+    for label in range(count):
+        distance = sum((own - np.float32(rng.uniform(0, own.size))) ** 2 for own in index)
+        np.putmask(labels, distance < nearest, label)
+        np.minimum(nearest, distance, out=nearest)
+    return labels
+
+
+def _label_functions(shape: Sequence[int]) -> dict[str, Callable[..., Array]]:
+    linear = np.array([[0.95, 0.1, 0.05], [-0.1, 0.97, 0.08], [0.03, -0.1, 1.02]])
+    matrix = np.column_stack([linear, (np.eye(3) - linear) @ shape / 2])
+    return {
+        "resize by 1.5": partial(resize, size=[n * 3 // 2 for n in shape]),
+        "warp": partial(warp, matrix=matrix),
+    }
+
+
+def _zooms(scan: np.ndarray, zoom: Sequence[float], order: int, absent: Collection[str]) -> dict[str, Call]:
+    """Return each library's call. They keep the outer edges in place, as scikit-image and nnU-Net do."""
+    size = tuple(round(n * factor) for n, factor in zip(scan.shape, zoom, strict=True))
+    options = {"order": order, "mode": "nearest", "grid_mode": True}
+    calls: dict[str, Call] = {}
+    if "scipy" not in absent:
+        calls["scipy"] = partial(runtimes.load("scipy.ndimage").zoom, scan, zoom, **options)
+    if "SimpleITK" not in absent:
+        itk = runtimes.load("SimpleITK")
+        itk.ProcessObject.SetGlobalDefaultNumberOfThreads(torch.get_num_threads())
+        image, spacing = itk.GetImageFromArray(scan), np.divide(scan.shape, size)[::-1]
+        grid = {"size": size[::-1], "outputSpacing": [*spacing], "outputOrigin": [*(spacing - 1) / 2]}
+        interpolator = itk.sitkLinear if order == 1 else itk.sitkBSpline
+        calls["SimpleITK"] = partial(itk.Resample, image, interpolator=interpolator, **grid)
+    if "volresample" not in absent:
+        volresample, mode = runtimes.load("volresample"), "linear" if order == 1 else "cubic"
+        volresample.set_num_threads(torch.get_num_threads())
+        calls["volresample"] = lambda: volresample.resample(
+            scan.astype(np.float32, copy=False), size, mode
+        ).astype(scan.dtype, copy=False)  # It has only float32.
+    return calls | {OURS: partial(ndimage.zoom, scan, zoom, **options)}
+
+
+def _contestant(name: str, call: Call, group: str | None = "float32") -> Contestant:
+    def middle(results: Sequence[Array]) -> list[Array]:
+        """The libraries extend the border differently, and two of them truncate integers."""
+        array = runtimes.load(name).GetArrayFromImage(results[0]) if name == "SimpleITK" else results[0]
+        return [array[tuple(slice(n // 4, n - n // 4) for n in array.shape)].astype(np.float32)]
+
+    return Contestant(name, NCHW, lambda: [call()], group, tolerance=2e-2, arrange=middle)
