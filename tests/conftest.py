@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import programs
+from support import exporters, interpreter, programs
 from support.peers import older, require
 
 from subpixel.core import cache
@@ -34,7 +34,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """Each full collection would walk the millions of objects that the peers' imports leave."""
+    interpreter.speed_up()
+    # Each full collection would walk the millions of objects that the peers' imports leave.
     gc.freeze()
     gc.set_threshold(20_000)
 
@@ -42,7 +43,9 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _fresh_start():
     cache.clear()
-    torch.manual_seed(0)
+    exporters.speed_up()
+    # torch.manual_seed would also keep a traceback for each kind of accelerator that has not started.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@ import os
 
 import pytest
 import torch
-from support.interpreter import speed_up
 from support.peers import TRITON, older
 
 if older("triton", TRITON) or not (importlib.util.find_spec("triton") or os.environ.get("CI")):
@@ -13,7 +12,6 @@ if older("triton", TRITON) or not (importlib.util.find_spec("triton") or os.envi
 @pytest.fixture
 def poisoned(monkeypatch):
     """Results and scratch buffers start as NaN, so that an element never written shows."""
-    speed_up()
 
     def poison(allocate):
         def poisoned(*args, **kwargs):

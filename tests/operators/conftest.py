@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from support import evaluation
-from support.interpreter import speed_up
 from support.peers import require
 
 import subpixel as sp
@@ -88,9 +87,7 @@ def _backend(request, calls):
     name, _, kind = request.param.partition("-")
     if name == "triton":
         require("triton")
-        if INTERPRETED:
-            speed_up()
-        else:
+        if not INTERPRETED:
             _on_gpu(request.getfixturevalue("monkeypatch"))
     if kind == "jax":
         request.getfixturevalue("jax_in_float64")
