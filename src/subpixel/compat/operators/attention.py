@@ -32,7 +32,7 @@ def bind(
     check.shape("spatial_shapes", shapes, (*shapes.shape[:1], 2), "levels, 2")
     check.shape("level_start_index", starts, (len(shapes),), "one for each level")
 
-    value, locations, weights = packed(value, shapes.tolist(), starts.tolist()), sampling_loc, attn_weight
+    (value, shapes), locations, weights = packed(value, shapes, starts), sampling_loc, attn_weight
     if isinstance(locations, Tensor) and isinstance(weights, Tensor) and locations.ndim == 6:
         samples = locations.shape[:5]
         if weights.shape == (*samples[:3], samples[3:].numel()):  # the kernels see only the memory
@@ -45,8 +45,29 @@ ms_deform_attn_forward, ms_deform_attn_backward = passes.pair(
 )
 
 
-def packed(value: Tensor, shapes: list[list[int]], firsts: list[int]) -> Tensor:
-    """Lay the levels one after another, as our operator wants. The kernels find each at its start index."""
+def packed(value: Tensor, shapes: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Lay the levels one after another, as our operator wants. The kernels find each at its start index.
+
+    Returns the value and the shapes to use with it.
+    """
+    if shapes.is_cpu and starts.is_cpu:
+        return _sliced(value, shapes.tolist(), starts.tolist()), shapes
+    return gathered(value, shapes.to(value.device), starts.to(value.device))
+
+
+def gathered(value: Tensor, shapes: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Pack without reading the levels, which would wait for a GPU and end a graph's capture.
+
+    Nothing can be raised, so levels outside the value get empty shapes, for which the operator gives NaN.
+    """
+    length, areas = value.shape[1], shapes.prod(1)
+    ends, places = areas.cumsum(0), torch.arange(length, device=value.device)
+    levels = (places[:, None] >= ends[:-1]).sum(1)
+    sources = (places + (starts + areas - ends)[levels]).clamp(0, max(length - 1, 0))
+    return value.index_select(1, sources), shapes * ((starts >= 0) & (starts + areas <= length)).all()
+
+
+def _sliced(value: Tensor, shapes: list[list[int]], firsts: list[int]) -> Tensor:
     areas, length = [h * w for h, w in shapes], value.shape[1]
     if not areas or [*firsts, length] == [0, *itertools.accumulate(areas)]:
         return value

@@ -53,7 +53,7 @@ def _in_radians(name: str, boxes: Tensor, columns: int) -> Tensor:
     check.float_arrays({name: boxes})
     check.shape(name, boxes, (*boxes.shape[:1], columns), "K rows that end in cx, cy, w, h, degrees")
     boxes = wide(boxes.detach())
-    return boxes * boxes.new_tensor([1] * (columns - 1) + [math.pi / 180])
+    return torch.cat([boxes[:, :-1], boxes[:, -1:] * (math.pi / 180)], 1)
 
 
 def _exact(name: str, boxes: Tensor) -> Tensor:

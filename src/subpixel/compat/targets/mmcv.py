@@ -22,7 +22,7 @@ from subpixel.compat.operators.carafe import carafe
 from subpixel.compat.operators.roi_align import check_safe, has_columns, pool
 from subpixel.compat.targets import mmcv_ext
 from subpixel.core.window import conv_size
-from subpixel.frameworks.torch.adapter import values
+from subpixel.frameworks.torch import internals
 from subpixel.frameworks.torch.composite import without_autocast
 from subpixel.ops import arguments as check
 from subpixel.ops import deform_conv
@@ -178,11 +178,11 @@ def _attention(
     attention_weights: Tensor, im2col_step: object,
 ) -> Tensor:  # fmt: skip
     """Attend as the compiled kernel does: by the levels' start indices, and with no slope outside them."""
-    shapes, starts = values(value_spatial_shapes), values(value_level_start_index)
-    if shapes is not None and starts is not None:
-        value = attention.packed(value, shapes.tolist(), starts.tolist())
-    locations = attention.flat_outside(sampling_locations, value_spatial_shapes)
-    return deform_attention(value, value_spatial_shapes, locations, attention_weights)
+    shapes, starts = value_spatial_shapes, value_level_start_index
+    if all(isinstance(each, Tensor) and internals.is_plain(each) for each in (shapes, starts)):
+        value, shapes = attention.packed(value, shapes, starts)
+    locations = attention.flat_outside(sampling_locations, shapes)
+    return deform_attention(value, shapes, locations, attention_weights)
 
 
 _REPLACED: dict[str, Function] = {

@@ -259,7 +259,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
 
     dtype = torch.promote_types(torch.promote_types(boxes.dtype, scores.dtype), torch.float32)
     boxes = boxes.to(dtype)
-    boxes = boxes + boxes.new_tensor([0, 0, offset, offset])
+    boxes = torch.cat([boxes[:, :2], boxes[:, 2:] + offset], 1)
     return torchvision.ops.nms(boxes, scores.to(dtype), iou_threshold)
 
 
