@@ -1,8 +1,9 @@
 """Run a native function on several threads.
 
 PyTorch's OpenMP workers spin after each of its operators, so a pool of our own would fight them
-for the cores. Calls on tensors therefore borrow that team where it is GNU OpenMP's interface. NumPy and
-JAX, other runtimes and forked children (in which that team is dead) use a private pool.
+for the cores. Calls on tensors therefore borrow that team, through GNU's interface or on Windows
+Microsoft's. NumPy and JAX, other runtimes and forked children (in which that team is dead) use a
+private pool.
 
 Waking a thread takes as long as a small kernel. So a helper stays in native code for a fraction of a
 millisecond after a launch, giving way to any other thread, and joins the caller's next one from there.
@@ -16,6 +17,7 @@ import os
 import queue
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,8 +56,7 @@ def count() -> int:
 
 
 class Team(NamedTuple):
-    parallel: Any
-    size: int
+    parallel: Callable[[Any, int], object]  # calls an entry on every thread, with the address of its words
     thread_number: int  # the address of omp_get_thread_num
 
 
@@ -73,7 +74,7 @@ def run(entry: Any, words: Any, workers: int, team: Team | None) -> None:
     """
     address = words.buffer_info()[0]
     if team is not None:
-        team.parallel(entry, address, team.size, 0)  # the whole team: another size would rebuild it
+        team.parallel(entry, address)
         return
     calls, helpers, posts, serve = _pool(_caller.library, os.getpid())
     try:
@@ -106,6 +107,8 @@ def _yielding() -> int:
     """The address of the function with which a waiting thread gives up its core."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
+    elif sys.platform == "darwin":  # There, sched_yield also drops the thread to the lowest priority.
+        function = ctypes.CDLL(None).swtch
     else:
         function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
@@ -116,13 +119,28 @@ def _team(library: str, size: int, process: int) -> Team | None:
     if process != settings.IMPORTED_BY or _forked_before_import():
         return None
     try:
-        runtime = ctypes.CDLL(library)
-        parallel, number = runtime.GOMP_parallel, runtime.omp_get_thread_num
+        runtime = _loaded_runtime() if sys.platform == "win32" else ctypes.CDLL(library)
+        fork = runtime["_vcomp_fork" if sys.platform == "win32" else "GOMP_parallel"]
+        number = ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    parallel.restype = None
-    return Team(parallel, size, ctypes.cast(number, ctypes.c_void_p).value or 0)
+    fork.restype = None
+    # Either way the whole team runs, as another size would rebuild it.
+    if sys.platform == "win32":  # whether to use the team, the count of arguments, the function, its argument
+        fork.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+        return Team(functools.partial(fork, 1, 1), number)
+    fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    return Team(lambda entry, words: fork(entry, words, size, 0), number)
+
+
+def _loaded_runtime() -> ctypes.CDLL:
+    """Find the OpenMP runtime by its name, since Windows looks for no symbol in a library's dependencies."""
+    find = ctypes.CDLL("kernel32").GetModuleHandleW
+    find.restype = ctypes.c_void_p
+    for name in ("libiomp5md.dll", "vcomp140.dll"):
+        if handle := find(name):
+            return ctypes.CDLL(name, handle=handle)
+    raise OSError("no OpenMP runtime is loaded")
 
 
 def _forked_before_import() -> bool:
