@@ -10,10 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 
-from subpixel import deform_conv2d
+import subpixel as sp
+from subpixel import ndimage
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import FORWARD, OURS, Row
 from subpixel.core.record import Array
@@ -35,7 +37,7 @@ def tiny_call(pace: Pace) -> dict[str, float]:
     """Time a deformable convolution with almost nothing to compute, in seconds."""
 
     def call(arrays: dict[str, Array]) -> list[Array]:
-        return [deform_conv2d(**arrays, padding=1)]
+        return [sp.deform_conv2d(**arrays, padding=1)]
 
     tensors = _arguments(8, 8)
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
@@ -60,14 +62,44 @@ def first_calls() -> dict[str, float]:
     return seconds
 
 
+def _train(function: Callable[..., torch.Tensor], *arguments: object, **options: object) -> None:
+    leaves = [x.clone().requires_grad_() if isinstance(x, torch.Tensor) else x for x in arguments]
+    function(*leaves, **options).sum().backward()
+
+
+def _usual_calls() -> list[Callable[[], object]]:
+    """Return calls of the other operators. Those that models train through include their gradients."""
+    randn, maps, last = torch.randn, torch.randn(1, 64, 32, 32), functools.partial(torch.randn, 1, 32, 32)
+    photograph, box = torch.zeros(1, 120, 160, 3, dtype=torch.uint8), torch.tensor([[0.0, 2, 3, 20, 25]])
+    value, locations = randn(1, 1024, 8, 32), randn(1, 100, 8, 1, 4, 2)
+    return [
+        lambda: _train(sp.deform_aggregate, last(64), last(72), last(36), 3, padding=1),
+        lambda: _train(sp.deform_attention, value, [(32, 32)], locations, randn(1, 100, 8, 1, 4)),
+        lambda: _train(sp.roi_align, maps, boxes=box, output_size=7),
+        lambda: _train(sp.conv_transpose2d, maps, randn(64, 32, 4, 4), stride=2, padding=1),
+        lambda: _train(sp.interpolate, maps, scale_factor=2, mode="bilinear"),
+        lambda: _train(sp.grid_sample, maps, randn(1, 32, 32, 2), align_corners=False),
+        lambda: sp.interpolate(maps, scale_factor=2),
+        lambda: sp.resize(photograph, (48, 64), mode="linear", antialias=True, data_format="NHWC"),
+        lambda: sp.sample(randn(1, 1, 16, 16, 16), randn(1, 100, 3)),
+        lambda: sp.warp(randn(1, 3, 32, 32), randn(1, 2, 32, 32), mode="cubic"),
+        lambda: sp.splat(randn(1, 3, 100), randn(1, 100, 2), (32, 32)),
+        lambda: ndimage.zoom(randn(32, 32).numpy(), 1.5),
+    ]
+
+
 def _time_first_calls() -> dict[str, float]:
-    """Time the first calls here. Importing Numba and getting kernels count, but importing PyTorch not."""
-    arrays = {name: tensor.requires_grad_() for name, tensor in _arguments(64, 32).items()}
+    """Time the first calls here. Getting the kernels counts, but importing PyTorch does not."""
+    arrays, others = {name: x.requires_grad_() for name, x in _arguments(64, 32).items()}, _usual_calls()
     start = time.perf_counter()
-    result = deform_conv2d(**arrays, padding=1)  # type: ignore[arg-type]
-    forward = time.perf_counter() - start
+    result = sp.deform_conv2d(**arrays, padding=1)  # type: ignore[arg-type]
+    seconds = {"first call": time.perf_counter() - start}
     result.sum().backward()
-    return {"first call": forward, "first call and its gradients": time.perf_counter() - start}
+    seconds["first call and its gradients"] = time.perf_counter() - start
+    with sp.backend("cpu"):
+        for call in others:
+            call()
+    return seconds | {f"{1 + len(others)} usual calls": time.perf_counter() - start}
 
 
 if __name__ == "__main__":
