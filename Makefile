@@ -8,11 +8,15 @@ PINS := tests/constraints.txt
 LARGE := tests/hardening/test_large.py
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+STAGE ?= build/wheel
+DIST ?= dist
+# More arguments of `subpixel compile` make a smaller wheel: make wheel KERNELS='roi_align --dtype float32'
+carry = PYTHONPATH=$(STAGE)/src $(BIN)/python -m subpixel compile $(KERNELS) --output $(STAGE)/src/subpixel/cpu/compiled
 # Idle OpenMP threads that spin would take the cores from the other test processes.
 # Each process that the tests start should find the source's bytecode.
 suite = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: gpu-report demo test types pytest test-slow test-oldest bench docs
+.PHONY: wheel gpu-report demo test types pytest test-slow test-oldest bench docs
 
 demo: $(VENV)/demo.installed
 	$(BIN)/subpixel demo
@@ -23,6 +27,14 @@ bench: $(VENV)/bench.installed
 # This uses the PyTorch that is already installed for the GPU, and installs nothing.
 gpu-report:
 	PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) -m subpixel check --device cuda --race --output gpu-report.txt
+
+# The kernels go into a copy of the sources, so that no other build finds them.
+wheel: $(VENV)/wheel.installed
+	rm -rf $(STAGE) && mkdir -p $(STAGE)
+	cp -R src pyproject.toml README.md LICENSE .gitignore $(STAGE)
+	$(carry) --system linux --system windows --isa avx2 --isa avx512
+	$(carry) --system linux --isa neon
+	$(BIN)/python -m build --wheel --no-isolation --outdir $(DIST) $(STAGE)
 
 docs: $(VENV)/docs.installed
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
@@ -57,6 +69,10 @@ $(BIN)/python:
 $(VENV)/test.installed: pyproject.toml $(PINS) tests/requirements-no-deps.txt | $(BIN)/python
 	$(PIP) --editable '.[test]' --constraint $(PINS)
 	$(PIP) --no-deps --requirement tests/requirements-no-deps.txt
+	touch $@
+
+$(VENV)/wheel.installed: pyproject.toml | $(BIN)/python
+	$(PIP) --editable . build hatchling
 	touch $@
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python

@@ -115,7 +115,7 @@ def test_wheel_is_pure_typed_python(wheel):
     assert files == sources | {"subpixel/py.typed"}
     assert (metadata["License-Expression"], metadata["Requires-Python"]) == ("Apache-2.0", ">=3.10")
     required = {re.match(r"[\w-]+", r)[0] for r in metadata.get_all("Requires-Dist") if "extra ==" not in r}
-    assert required == {"array-api-compat", "numba", "numpy", "platformdirs"}
+    assert required == {"array-api-compat", "llvmlite", "numba", "numpy", "platformdirs"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -16,10 +16,11 @@ COMMANDS = {
     "demo": "align two photographs, with a small deformable network and with warp",
     "bench": "time the operators against other libraries",
     "check": "test the operators' values and gradients on this machine",
+    "compile": "compile the CPU kernels ahead of time, so that no first call waits",
     "run": "run a Python script on subpixel's operators, without editing it",
 }
 
-# The extra that each command needs. `run` has none: what a user's script lacks is its own error.
+# The extra that each command needs.
 EXTRAS = {"demo": "demo", "bench": "bench", "check": "torch"}
 OPTIONAL_PACKAGES = ("PIL", "matplotlib", "skimage", "torch", "torchvision", "tqdm")
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(f"subpixel {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     args = parser.parse_args(words[1:])
-    if name not in EXTRAS:
+    if name == "run":  # What a user's script raises is its own error.
         return command.main(args)
 
     try:
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if package not in OPTIONAL_PACKAGES:
+        if name not in EXTRAS or package not in OPTIONAL_PACKAGES:
             raise
         message = f"{package} is missing; in a clone of subpixel, run: pip install '.[{EXTRAS[name]}]'"
     print(f"{parser.prog}: {message}", file=sys.stderr)

@@ -1,0 +1,147 @@
+"""The usual calls, whose kernels ``subpixel compile`` builds.
+
+No kernel is named here. The calls come from the catalog, so a new operator, mode or strategy joins the list
+by itself, and ``tests/cli/test_compile.py`` checks that fresh calls need nothing else.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from unittest import mock
+
+import numpy as np
+
+import subpixel
+from subpixel import ndimage
+from subpixel.catalog import OPERATORS, Case, Samples
+from subpixel.core.draw import Dice
+from subpixel.cpu import isa, memory, native, rehearsal, views
+from subpixel.frameworks import numpy as adapter
+
+DTYPES = ("float32", "float64", "float16", "bfloat16", "uint8", "int16")
+FAMILIES = (*OPERATORS, "ndimage")
+
+Call = Callable[[], object]
+
+_MODES = ("nearest", "linear", "cubic", "label")  # for each function that takes them
+_DRAWS = 96
+_MOST_VALUES = 1 << 15  # of a drawn image, as building its call takes time
+
+
+def kernels(family: str, dtypes: Sequence[str], target: isa.Isa) -> set[native.Kernel]:
+    """Return the kernels of one of ``FAMILIES``. This plans calls, so no other thread may compute."""
+    if family == "ndimage":
+        calls = _of_ndimage(dtypes)
+    else:
+        samples = OPERATORS[family]
+        cases = _cases(samples), drawn(samples, range(_DRAWS)), _pictures() if family == "resize" else ()
+        calls = in_dtypes(itertools.chain(*cases), dtypes)
+    with mock.patch.object(
+        views, "_GRAIN", 1
+    ):  # Small calls are then shared among threads as large ones are.
+        return needed(calls, target) | {native.Kernel("help", "f", None, ())}
+
+
+def needed(calls: Iterable[Call], target: isa.Isa) -> set[native.Kernel]:
+    """Return the kernels that these calls need, each on some number of threads."""
+    as_bfloat16 = mock.patch.dict(adapter._NAMES, {memory.BFLOAT16: "bfloat16"})  # even without ml_dtypes
+    with rehearsal.rehearsing(target) as found, as_bfloat16, np.errstate(all="ignore"):
+        try:
+            for call, threads in zip(calls, itertools.cycle((1, 2, 16, 1, 3, 64, 8))):
+                subpixel.set_num_threads(threads)
+                with contextlib.suppress(TypeError, ValueError):  # The function refuses this dtype or mode.
+                    call()
+        finally:
+            subpixel.set_num_threads(None)
+    return found
+
+
+def in_dtypes(cases: Iterable[Case], dtypes: Sequence[str]) -> Iterator[Call]:
+    """Yield the calls of each case in each dtype and layout, with and without gradients."""
+    for case, layout, dtype in itertools.product(cases, ("NCHW", "channels_last"), dtypes):
+        yield functools.partial(_train, case, layout, dtype)
+
+
+def _train(case: Case, layout: str, dtype: str) -> None:
+    arrays = {}
+    for name, array in case.arrays.items():
+        own = _dtype(dtype if name not in case.coordinates or dtype == "float64" else "float32")
+        axis = 1 if name in case.images and case.data_format == "NCHW" and layout != "NCHW" else -1
+        arrays[name] = np.moveaxis(np.zeros(np.moveaxis(array, axis, -1).shape, own), -1, axis)
+    if "float" in dtype:
+        with contextlib.suppress(TypeError, ValueError):  # Labels have no gradient.
+            result, pullback = subpixel.vjp(case.function, **arrays, **case.options)
+            pullback(result)
+            return
+    case.run(**arrays)
+
+
+def _dtype(name: str) -> np.dtype:
+    return memory.BFLOAT16 if name == "bfloat16" else np.dtype(name)
+
+
+class _AnySize(Dice):
+    """Stretches the draws of lengths, which are the ranges that reach beyond 4, and of channels."""
+
+    def integers(self, low: int, high: int, count: int = 2) -> list[int]:
+        return super().integers(low, high * self.pick(1, 3, 9) if high > 4 else high, count)
+
+    def width(self) -> int:
+        return self.pick(1, 2, 3, 4, 8, 16, 32, 64)
+
+
+def drawn(samples: Samples, seeds: Iterable[int]) -> Iterator[Case]:
+    """Yield calls with the operator's own random options, at sizes from a few pixels to a model's."""
+    for seed in seeds:
+        dice = _AnySize(np.random.default_rng([seed, 2]))
+        choices = samples.draw(dice)
+        if choices["channels"] * np.prod(choices["size"]) <= _MOST_VALUES:
+            yield samples.make(seed, dice.integer(1, 2), **choices)
+
+
+def _cases(samples: Samples) -> Iterator[Case]:
+    yield from samples.samples
+    for channels, side in (1, 64), (3, 160), (4, 7), (16, 48), (64, 8), (64, 48), (256, 4):
+        kinds = [samples.model, samples.wide, *samples.variants.values()]
+        if "outputs" in samples.model:  # convolutions: depthwise, in narrow groups, and with a vast kernel
+            kinds += [
+                samples.model | {"groups": n, "outputs": channels // n} for n in {channels, min(channels, 4)}
+            ]
+            kinds += [{"kernel": 200, "stride": 200, "size": (2, 2), "outputs": 1}] * (channels == 1)
+        for choices in kinds:
+            with contextlib.suppress(ValueError):
+                yield samples.make(**{"batch": 1, "channels": channels, "size": (side, side), **choices})
+    if "mode" in samples.function.__annotations__:
+        for mode, size in itertools.product(_MODES, ((20, 20), (6, 6, 6))):
+            with contextlib.suppress(ValueError):
+                yield samples.make(size=size, mode=mode)
+
+
+def _pictures() -> Iterator[Case]:
+    """Resizing has kernels for each number of channels, for halving, and for some libraries' rounding."""
+    samples, modes = OPERATORS["resize"], ("linear", "area", "label")
+    for channels, side, mode, like in itertools.product((1, 2, 3, 4), (64, 50), modes, ("onnx", "opencv")):
+        yield samples.make(
+            0, 1, channels, (128, 128), sizes=(side, side), mode=mode, like=like, antialias=None
+        )
+    for mode, sizes in itertools.product(modes, ((9,), (9, 9), (9, 9, 9))):
+        yield samples.make(0, 1, 1, (8, 8, 8), sizes=sizes, mode=mode, antialias=None)
+    for sizes in (3,), (1 << 17,):  # long sums, and long axes
+        yield samples.make(0, 1, 1, (1 << 18,), sizes=sizes, mode="linear")
+
+
+def _of_ndimage(dtypes: Sequence[str]) -> Iterator[Call]:
+    shapes = (7, 10), (96, 96), (3, 4, 5), (24, 24, 24)
+    for dtype, shape, order in itertools.product(dtypes, shapes, (0, 1, 3)):
+        image = np.zeros(shape, _dtype(dtype))
+        for function, argument in (
+            (ndimage.zoom, 0.4),
+            (ndimage.zoom, 1.5),
+            (ndimage.shift, 0.5),
+            (ndimage.rotate, 30),
+            (ndimage.affine_transform, np.eye(len(shape)) + 0.1),
+            (ndimage.map_coordinates, np.zeros((len(shape), 9))),
+        ):
+            for mode in ("constant", "nearest", "reflect"):
+                yield functools.partial(function, image, argument, order=order, mode=mode)
