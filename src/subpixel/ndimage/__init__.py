@@ -12,8 +12,10 @@ The functions have SciPy's signatures, defaults and values, and share these argu
 - ``prefilter``: whether to find the spline through the pixels, or else to take them as its coefficients.
 
 On tensors and JAX arrays they are differentiable in the input, and in coordinates, matrices, offsets, angles
-and shifts that are given as such arrays. A bad argument raises an error that is a ``ValueError``, a
-``TypeError`` and, as in SciPy, a ``RuntimeError``.
+and shifts that are given as such arrays. On a Dask array, ``zoom``, ``shift``, ``rotate`` and
+``affine_transform`` return a lazy one, whose chunks each read only what they need.
+
+A bad argument raises an error that is a ``ValueError``, a ``TypeError`` and, as in SciPy, a ``RuntimeError``.
 """
 
 import warnings
@@ -27,6 +29,7 @@ from subpixel.frameworks import adapters
 from subpixel.ndimage import rotation
 from subpixel.ndimage.errors import raises_as_scipy
 from subpixel.ndimage.filters import spline_filter, spline_filter1d
+from subpixel.ndimage.jobs import job_for
 from subpixel.ndimage.resampling import Mode, Resampling
 from subpixel.ops import arguments as check
 
@@ -82,7 +85,7 @@ def affine_transform(
     >>> sp.ndimage.affine_transform(np.array([10.0, 20.0, 40.0]), [[0.5]], offset=1, order=1)
     array([20., 30., 40.])
     """
-    job = Resampling(input, output, order, mode, cval, prefilter, (matrix, offset))
+    job = job_for(input, output, order, mode, cval, prefilter, (matrix, offset))
     arrays, rank = job.arrays, len(job.shape)
     matrix, output_shape = arrays.convert("matrix", matrix), arrays.convert("output_shape", output_shape)
     offset = arrays.convert("offset", offset)
@@ -137,7 +140,7 @@ def shift(
     >>> sp.ndimage.shift(np.array([10.0, 20.0, 40.0]), 1, order=1)
     array([ 0., 10., 20.])
     """
-    job = Resampling(input, output, order, mode, cval, prefilter, shift)
+    job = job_for(input, output, order, mode, cval, prefilter, shift)
     steps = job.arrays.numbers("shift", job.arrays.convert("shift", shift), len(job.shape))
     return job.by_axis([1.0] * len(steps), [-step for step in steps], job.shape)
 
@@ -161,7 +164,7 @@ def zoom(
     >>> sp.ndimage.zoom(np.array([0.0, 3.0]), 2, order=1)
     array([0., 1., 2., 3.])
     """
-    job = Resampling(input, output, order, mode, cval, prefilter, ())
+    job = job_for(input, output, order, mode, cval, prefilter, ())
     rank = len(job.shape)
     factors = job.arrays.factors("zoom", job.arrays.convert("zoom", zoom), rank)
     lengths = [check.real("zoom × length", job.shape[i] * factors[i]) for i in range(rank)]
@@ -195,7 +198,7 @@ def rotate(
     >>> sp.ndimage.rotate(np.array([[1, 2], [3, 4]]), 90, order=0).tolist()
     [[2, 4], [1, 3]]
     """
-    job = Resampling(input, output, order, mode, cval, prefilter, angle)
+    job = job_for(input, output, order, mode, cval, prefilter, angle)
     plane = rotation.plane(job.arrays.convert("axes", axes), len(job.shape))
     angle = job.arrays.number("angle", job.arrays.convert("angle", angle))
     size = turned = [job.shape[axis] for axis in plane]

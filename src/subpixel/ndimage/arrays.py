@@ -28,6 +28,11 @@ class Arrays:
 
     def __init__(self, input: Array, others: object) -> None:
         if not _is_foreign(input):
+            if is_dask(input):
+                raise TypeError(
+                    "input is a Dask array, which this function would load whole: pass input.compute() if it "
+                    "fits in memory. zoom, shift, rotate and affine_transform keep it lazy"
+                )
             input = _numpy("input", input)
         self.framework = adapters.of("input", input, _leaves(others))
         self.library = self.framework.NAME
@@ -156,6 +161,10 @@ class Arrays:
             number = check.real(name, int(item) if isinstance(item, (bool, np.bool_)) else item)
             found.append(item if isinstance(item, np.floating) else plain(number))
         return found
+
+
+def is_dask(value: object) -> bool:
+    return not adapters.is_tensor(value) and adapters.is_instance(value, "dask.array", "Array")
 
 
 def plain(value: Number) -> float:
