@@ -55,7 +55,7 @@ def watched(image, chunks):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("order", [0, 1, slow(2), 3, slow(4), slow(5)])
+@pytest.mark.parametrize("order", [3, *map(slow, (0, 1, 2, 4, 5))])
 def test_scipy_on_the_whole_array(order, mode):
     image, options = noise(300, 170), {"order": order, "mode": mode, "cval": 7.5, "peer": scipy.ndimage}
     for name, *arguments in [
@@ -67,8 +67,16 @@ def test_scipy_on_the_whole_array(order, mode):
     assert_as_whole("zoom", image, (70, 45), (0.77, 1.3), grid_mode=True, **options)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.parametrize(
+    ("order", "mode"),
+    [
+        (0, "mirror"),
+        (0, "grid-wrap"),
+        (1, "constant"),
+        (1, "wrap"),
+        *[slow(i, m) for i in (0, 1) for m in MODES],
+    ],
+)
 def test_ties_and_borders_fall_as_in_the_whole_array(order, mode):
     image, options = noise(41, 36), {"order": order, "mode": mode, "cval": 7.5}
     for name, *arguments in [
@@ -80,7 +88,7 @@ def test_ties_and_borders_fall_as_in_the_whole_array(order, mode):
         assert_as_whole(name, image, (17, 14), *arguments, **options)
 
 
-@pytest.mark.parametrize("seed", [*range(20), *map(slow, range(20, 400))])
+@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 400))])
 def test_random_calls(seed):
     random = np.random.default_rng(seed)
     rank = 2 if seed < 20 else 1 + seed % 4
@@ -104,7 +112,7 @@ def test_random_calls(seed):
     assert_as_whole(name, noise(*shape), chunks, *arguments, **options)
 
 
-@pytest.mark.parametrize("order", [0, 1, slow(3)])
+@pytest.mark.parametrize("order", [0, slow(1), slow(3)])
 def test_more_than_three_axes(order):
     image, options = noise(3, 100, 4, 12), {"order": order, "peer": scipy.ndimage}
     assert_as_whole("zoom", image, (1, 30, 4, 5), (2, 0.75, 1.5, 1.25), mode="mirror", **options)
@@ -117,7 +125,7 @@ def test_more_than_three_axes(order):
     ("dtype", "output", "cval"),
     [
         ("i2", None, -1e6),
-        ("f8", "u1", 2.5),
+        slow("f8", "u1", 2.5),
         slow("u1", "f4", np.nan),
         slow("?", None, 1),
         slow(">f4", ">i4", 3),
@@ -131,6 +139,11 @@ def test_dtypes(order, dtype, output, cval):
         options = {"output": output, "order": order, "mode": mode, "cval": cval, "tolerance": 0}
         assert_as_whole("shift", image, 12, (29.5, -0.25), **options)
     assert_as_whole("zoom", image, 12, 1, output=output, tolerance=0)
+
+
+@pytest.mark.parametrize(("order", "mode"), [(0, "reflect"), (1, "constant"), slow(1, "wrap")])
+def test_chunks_with_more_positions_than_are_held_at_once(order, mode):
+    assert_as_whole("rotate", noise(420, 2, 400), (300, 2, 300), 45, (0, 2), order=order, mode=mode)
 
 
 def test_a_large_fill_does_not_reach_the_middle():

@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from support.exporting import MOSTLY_TORCHSCRIPT, export
+from support.exporting import export
 from support.onnx_graphs import run_onnxruntime
 from support.peers import require
 
@@ -83,7 +83,7 @@ def test_examples(run_anywhere):
     assert run_anywhere(label, block, (1, 1, 1)).item() == 1
 
 
-@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8, np.int64, np.uint64, *map(slow, "hHiI")])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8, np.uint64, *map(slow, "hHiIq")])
 def test_dtypes(run_anywhere, random, dtype):
     labels = noise(random, (4, 6, 20), dtype)
     assert_same(run_anywhere(label, labels, (2, 3, 10)), expected(labels, (2, 3, 10)))
@@ -130,7 +130,7 @@ def test_totals_of_more_bits_than_a_float_or_an_integer_has(run_anywhere, random
     )
 
 
-@pytest.mark.parametrize("rank", [1, slow(4), 5])
+@pytest.mark.parametrize("rank", [1, slow(4), slow(5)])
 def test_ranks(run_anywhere, random, rank):
     labels, sizes = noise(random, (4, 3, 2, 2, 4)[:rank]), (2, 4, 1, 3, 2)[:rank]
     assert_same(run_anywhere(label, labels, sizes), expected(labels, sizes))
@@ -214,7 +214,7 @@ def test_nothing_to_count(run_anywhere, random):
     assert run_anywhere(label, labels[:0], 4, axes=1).shape == (0, 4)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", slow("reference")])
 def test_jax_without_64_bits(random, backend):
     jax, labels = require("jax"), noise(random, (2, 11, 11))
     for options in {"sizes": (7, 22)}, {"scales": (0.7, 0.7)}:
@@ -247,7 +247,8 @@ def test_each_name_of_a_filter_serves_any_number_of_axes(random):
             assert_same(sp.resize(volume, sizes, mode=name), sp.resize(volume, sizes, mode=mode))
 
 
-@MOSTLY_TORCHSCRIPT
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_export(random, dynamo):
     crop = {
         "coordinate_transformation_mode": "tf_crop_and_resize",

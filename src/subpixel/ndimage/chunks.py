@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from subpixel.reference.splines import extended
 Box = Sequence[range]  # the indices on each axis
 Bounds = tuple[float, float]  # the lowest and the highest position on an axis
 
+_SLAB = 1 << 16  # positions that are held at once
 _PLAY = 2.0**-8  # more than the rounding error of any position up to `taps.FAR`
 
 
@@ -82,7 +83,8 @@ class Transform:
         """Return the outputs of ``box``. ``region`` has the pixels that it has :meth:`needed`."""
         held = {axis: self.needed(axis, box) for axis in self.axes}
         if self.kernel == "nearest":
-            return self._picked(box, region, held)
+            mixed = [j for j in self.axes if any(self.rows[i][j] for i in self.axes if i != j)]
+            return _in_slabs(lambda slab: self._picked(slab, region, held), box, mixed)
         if self.border not in (CUT, CYCLE):
             return self._blended(box, region, held, [0] * len(self.axes))
         tiles = [self._tiles(axis, box) for axis in self.axes]
@@ -131,10 +133,14 @@ class Transform:
         (low, high), period = self.bounds(axis, box), self.shape[axis] - 1
         if 0 <= low <= high <= period or (self.border == CYCLE and period == 0):
             return np.zeros([1] * len(box), int)
-        p = self._positions(axis, box)
-        if self.border == CUT:
-            return (p < 0) | (p > period)
-        return np.where(p < 0, -(-p // period) - 1, np.where(p > period, p // period, 0)).astype(int)
+
+        def numbers(slab: Box) -> np.ndarray:
+            p = self._positions(axis, slab)
+            if self.border == CUT:
+                return (p < 0) | (p > period)
+            return np.where(p < 0, -(-p // period) - 1, np.where(p > period, p // period, 0)).astype(int)
+
+        return _in_slabs(numbers, box, [j for j in self.axes if self.rows[axis][j]])
 
     def _blended(
         self, box: Box, region: np.ndarray, held: dict[int, np.ndarray], tiles: Sequence[int]
@@ -181,10 +187,20 @@ class Transform:
         return np.where(outside, fill, region).astype(fill.dtype, copy=False) if outside.any() else region
 
 
+def _in_slabs(function: Callable[[Box], np.ndarray], box: Box, axes: Sequence[int]) -> np.ndarray:
+    """Return ``function(box)``, whose positions vary along ``axes``, from a few of them at a time."""
+    if (size := math.prod(len(box[axis]) for axis in axes)) <= _SLAB:
+        return function(box)
+    axis = next(axis for axis in axes if len(box[axis]) > 1)
+    step = max(_SLAB * len(box[axis]) // size, 1)
+    slabs = [[*box[:axis], box[axis][i : i + step], *box[axis + 1 :]] for i in range(0, len(box[axis]), step)]
+    return np.concatenate([function(slab) for slab in slabs], axis)
+
+
 def _around(mask: np.ndarray) -> tuple[slice, ...]:
     """Return the smallest box that has all of a mask. An axis of length 1 may be one that broadcasts."""
     found = []
     for axis, length in enumerate(mask.shape):
-        (used,) = mask.any(tuple(other for other in range(mask.ndim) if other != axis)).nonzero()
+        used = np.flatnonzero(mask.any(tuple(other for other in range(mask.ndim) if other != axis)))
         found.append(slice(used[0], used[-1] + 1) if length > 1 else slice(None))
     return tuple(found)

@@ -11,6 +11,7 @@ import dask.array
 import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
+from dask.typing import Key
 from dask.utils import parse_bytes
 
 from subpixel.core import taps
@@ -97,7 +98,7 @@ def _chunks(transform: Transform, given: Chunks) -> Chunks:
     for axis in axes:  # a turned chunk draws on several axes
         read = factors[:, axis] > 0
         step, side = np.linalg.norm(factors[:, axis]), np.exp(np.log(sides[read]).sum() / max(read.sum(), 1))
-        lengths[axis] = np.inf if (sides >= shape)[read].all() else max(round(side / step), 1)
+        lengths[axis] = np.inf if (sides >= shape)[read].all() else max(math.ceil(side / step - 0.25), 1)
     lengths = np.minimum(lengths, transform.size)
 
     most = parse_bytes(dask.config.get("array.chunk-size")) // 8
@@ -130,16 +131,16 @@ def _graph(source: Array, transform: Transform) -> Array:
     ranges = [
         [*itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(each)]))] for each in chunks
     ]
-    tasks: dict[object, object] = {}
+    tasks: dict[Key, object] = {}
     known: dict[object, list[Piece]] = {}
-    crops: dict[tuple[Piece, ...], object] = {}
+    crops: dict[tuple[Piece, ...], Key] = {}
 
     def pieces_of(axis: int, box: Box) -> list[Piece]:
         if (key := (axis, transform.bounds(axis, box))) not in known:
             known[key] = _pieces(transform.needed(axis, box), edges[axis])
         return known[key]
 
-    def cropped(piece: tuple[Piece, ...]) -> object:
+    def cropped(piece: tuple[Piece, ...]) -> Key:
         if piece not in crops:
             key = crops[piece] = (source.name, *[number for number, _, _ in piece])
             if any(stop - start < own[i] for (i, start, stop), own in zip(piece, source.chunks, strict=True)):

@@ -61,7 +61,8 @@ class Pass(NamedTuple):
 def forward(out: Tensor, input: Tensor, options: Resize) -> None:
     tables = () if options.mode == "label" else axis_taps(tuple(input.shape), options)
     if options.mode == "label" and axis_ballots(tuple(input.shape), options):
-        gpu_labels.forward(*[_bits(x) if x.dtype == torch.bool else x for x in (out, input)], options)
+        target, source = (_bits(x) if x.dtype == torch.bool else x for x in (out, input))
+        gpu_labels.forward(target, source, options)
     elif options.mode in ("nearest", "label"):
         _apply(_bits(out), _bits(input), _cheapest(tables, out), out.dtype, copy=True)
     elif rounds_each_pass(options, input.dtype):

@@ -201,7 +201,7 @@ def _recount(job: Voting, low: Pointer, column: Value) -> Value:
         following.value = minimum(following.value, key)
 
     winner, best = Cell(_key(job, constant(0))), Cell(zero)
-    for done in _until(constant(1)):  # the labels, in ascending order
+    for is_done in _until(constant(1)):  # the labels, in ascending order
         key, total = following.value, Cell(zero)
         following.value = constant(~_SIGN)
         has_more = Cell(constant(0, I1))
@@ -214,7 +214,7 @@ def _recount(job: Voting, low: Pointer, column: Value) -> Value:
             is_favoured = key.equals(keys[nearest_tap.value]) & int(rule == "nearest")
             wins = (total.value > best.value) | (wins & is_favoured)
         winner.value, best.value = select(wins, key, winner.value), select(wins, total.value, best.value)
-        done.value = (~has_more.value).to(I64, False)
+        is_done.value = (~has_more.value).to(I64, False)
     return _label(job, winner.value).to(_label_kind())
 
 
