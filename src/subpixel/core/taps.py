@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, get_args
 
 Kernel = Literal["nearest", "linear", "cubic", "spline2", "spline3", "spline4", "spline5"]
 Mode = Literal[Kernel, "bilinear", "trilinear", "bicubic"]
+ReadingMode = Literal[Mode, "label"]
 Border = Literal["constant", "clamp", "mirror", "reflect", "wrap"]
 MODES, BORDERS = get_args(Kernel), get_args(Border)
 SYNONYMS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
@@ -41,14 +42,23 @@ TAPS |= {mode: 1 for mode in POLES if mode not in TAPS}
 
 
 class Sampler(NamedTuple):
-    """The options of the sampler's operators."""
+    """The options of the sampler's operators. Exported programs hold these fields, so there are no others.
+
+    ``like`` names another library's conventions: "torch", "torch_aligned", "scipy", or "scipy_raw" for no
+    prefilter. For our own it has any of these words:
+
+    - "raw": a spline has no prefilter.
+    - "label": the linear taps vote, as ``ops.sample.labels`` says.
+    - "antialias": each output is a mean of samples, as ``ops.sample.probes`` says.
+    - "fills": ``origin`` holds the fill of each channel instead.
+    """
 
     verb: str  # which operation this is: "sample", "warp" or "splat"
     size: Sequence[int] = ()  # of the result of "warp" and "splat"
     mode: str = "linear"
     border: str = "constant"
     fill: float = 0.0
-    like: str = ""  # or "torch", "torch_aligned", "scipy"; or "raw" or "scipy_raw" for no prefilter
+    like: str = ""
     numbers: Sequence[float] = ()  # a matrix row by row, if no array gives it: JAX would narrow that
     origin: Sequence[float] = ()  # added to an output's index before the matrix applies
     orders: Sequence[int] = ()  # of the derivative that is computed, one for each component of a position
@@ -67,6 +77,28 @@ class Sampler(NamedTuple):
         return self.mode in POLES and "raw" not in self.like
 
     @property
+    def votes(self) -> bool:
+        return "label" in self.like
+
+    @property
+    def antialiases(self) -> bool:
+        return "antialias" in self.like
+
+    @property
+    def has_fills(self) -> bool:
+        return "fills" in self.like
+
+    @property
+    def fills(self) -> Sequence[float]:
+        """The fill of each channel, or the one of all."""
+        return self.origin if self.has_fills else (self.fill,)
+
+    @property
+    def start(self) -> Sequence[float]:
+        """What is added to an output's index before the matrix applies, if anything."""
+        return () if self.has_fills else self.origin
+
+    @property
     def margin(self) -> int:
         return SPLINE_MARGIN if self.is_filtered and self.border in ("constant", "clamp") else 0
 
@@ -74,6 +106,11 @@ class Sampler(NamedTuple):
     def copies(self) -> bool:
         """Whether each sample is a copy of a pixel, bit for bit."""
         return self.mode == "nearest" and self.verb != "splat" and not any(self.orders)
+
+    @property
+    def picks(self) -> bool:
+        """Whether each sample is one of the pixels, or the fill."""
+        return self.copies or self.votes
 
     @property
     def outside(self) -> float:
@@ -93,13 +130,13 @@ class Sampler(NamedTuple):
         """Whether positions are computed in float64, for an image as :meth:`sums_in_float64` describes it.
 
         ``given`` is the positions' own item size, which counts as 8 for integers. The image has no say in
-        the nearest mode, so that a mask and its picture get the same pixels.
+        the nearest and label modes, so that a mask and its picture get the same pixels.
         """
-        longest = max(*size, *self.size, 0)
-        if self.mode != "nearest" and self.sums_in_float64(itemsize, is_whole):
+        longest, blends = max(*size, *self.size, 0), self.mode != "nearest" and not self.votes
+        if self.antialiases or (blends and self.sums_in_float64(itemsize, is_whole)):
             return True
         if self.verb == "warp":  # in float32, an index would cost a position part of its fraction
-            is_photograph = itemsize == 1 and self.mode != "nearest" and longest <= _FINE
+            is_photograph = itemsize == 1 and blends and longest <= _FINE
             return not (is_photograph and self.border in ("constant", "clamp"))
         return given == 8 or self.is_scipy or longest > _EXACT
 

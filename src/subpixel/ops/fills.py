@@ -44,6 +44,8 @@ def filled(call: Call, option: str, fill: object) -> Array:
 
     def run(near: float) -> Array:
         changed = [near if name == option else options[i] for i, name in enumerate(options._fields)]
-        return framework.run(Call(framework, operator, arrays, type(options)(*changed), nhwc, unbatched))
+        return framework.run(
+            type(call)(framework, operator, arrays, type(options)(*changed), nhwc, unbatched)
+        )
 
     return call if whole is None else exactly(framework, run, whole)

@@ -10,7 +10,7 @@ margin serves for that only if the line has no such pixel.
 
 import math
 
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, device
 
 from subpixel.core import taps
 from subpixel.core.taps import Extension, Sampler
@@ -27,11 +27,11 @@ def extended(index: Array, n: int, extension: Extension) -> Array:
     return xp.where(index < n, index, extension.turn - index)
 
 
-def coefficients(image: Array, options: Sampler) -> Array:
-    """Return the coefficients of an (N, C, ...) image and its margins."""
-    xp = array_namespace(image)
+def coefficients(image: Array, options: Sampler, fills: Array | None = None) -> Array:
+    """Return the coefficients of an (N, C, ...) image and its margins. ``fills`` has one for each channel."""
+    xp, fill = array_namespace(image), options.fill if fills is None else _by_channel(fills, image)
     for axis in range(image.ndim - 1, 1, -1):
-        image = _with_margins(image, axis, options, options.fill)
+        image = _with_margins(image, axis, options, fill)
         if options.verb == "splat":  # the image is a gradient, whose NaN must reach all that it depends on
             image = _filtered(image, axis, options)
             continue
@@ -46,8 +46,10 @@ def transposed(grad: Array, options: Sampler, finite: Array | None = None) -> Ar
     """Apply the transpose of :func:`coefficients`. ``finite`` marks the finite pixels; None means all."""
     xp = array_namespace(grad)
     if finite is not None:
+        fills = [math.isfinite(fill) for fill in options.fills]
+        fill = _by_channel(xp.asarray(fills, device=device(grad)), grad) if len({*fills}) > 1 else fills[0]
         for axis in range(2, grad.ndim):
-            finite = _with_margins(finite, axis, options, math.isfinite(options.fill))
+            finite = _with_margins(finite, axis, options, fill)
     for axis in range(2, grad.ndim):
         if finite is None:
             grad = _filtered_transposed(grad, axis, options)
@@ -72,7 +74,11 @@ def splatted(finite_sums: Array, other_sums: Array, options: Sampler) -> Array:
     return transposed(finite_sums, options) + other_sums
 
 
-def _with_margins(image: Array, axis: int, options: Sampler, fill: float | bool) -> Array:
+def _by_channel(values: Array, image: Array) -> Array:
+    return array_namespace(image).reshape(values, (-1, *[1] * (image.ndim - 2)))
+
+
+def _with_margins(image: Array, axis: int, options: Sampler, fill: Array) -> Array:
     if not options.margin:
         return image
     xp, n = array_namespace(image), image.shape[axis]

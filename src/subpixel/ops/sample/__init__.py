@@ -1,15 +1,22 @@
 """Sampling at any position, its transpose, and warping."""
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
-from subpixel.core.annotations import ArrayT, DataFormat, NDArray
+from subpixel.core import first_use
+from subpixel.core.annotations import ArrayOrImageT, ArrayT, DataFormat, NDArray
+from subpixel.core.call import Call
 from subpixel.core.record import Array
-from subpixel.core.taps import BORDERS, Border, Mode, Sampler
+from subpixel.core.taps import BORDERS, Border, Mode, ReadingMode, Sampler
+from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
-from subpixel.ops.fills import filled
-from subpixel.ops.public import deferred, other_format, public
+from subpixel.ops.public import Arguments, Correction, deferred, other_format, public
 from subpixel.ops.sample import checks
 from subpixel.ops.sample.record import SAMPLE, SPLAT, WARP
+
+Format = Literal[DataFormat, "CHW", "HWC"]
+_FORMATS = get_args(Format)
+_PICTURES = "subpixel.ops.sample.pictures"
 
 
 @public(other_format)
@@ -17,9 +24,9 @@ def sample(
     input: ArrayT | NDArray,
     positions: ArrayT | NDArray,
     *,
-    mode: Mode = "linear",
+    mode: ReadingMode = "linear",
     border: Border = "constant",
-    fill: float = 0.0,
+    fill: float | Sequence[float] | NDArray = 0.0,
     prefilter: bool = True,
     data_format: DataFormat = check.UNSTATED,
 ) -> ArrayT:
@@ -42,11 +49,13 @@ def sample(
             is a pixel's centre. Either N may be 1, and is then shared.
         mode: ``"nearest"``, with ties upwards; ``"linear"``; ``"cubic"``, Keys' kernel with a = −0.75; or
             ``"spline2"`` to ``"spline5"``, interpolating B-splines. ``"bilinear"``, ``"trilinear"`` and
-            ``"bicubic"`` are other names of the second and the third, at any rank.
+            ``"bicubic"`` are other names of the second and the third, at any rank. ``"label"``, for integers
+            and booleans, gives the value with the greatest total weight under the linear taps. A tie goes to
+            the nearest pixel's if that is among the best, and else to the smallest.
         border: around ``a b c d``, ``"constant"`` has ``fill``; ``"clamp"`` is ``a a | a b c d | d d``;
             ``"mirror"`` is ``c b | a b c d | c b``; ``"reflect"`` is ``b a | a b c d | d c``; and
             ``"wrap"`` is ``c d | a b c d | a b``.
-        fill: the value beyond a constant border. Any other border refuses it.
+        fill: the value beyond a constant border, or one for each channel. Any other border refuses it.
         prefilter: with False, step 2 is left out: ``input`` holds the spline's coefficients already, as a
             control grid does. The other modes have no prefilter.
         data_format: ``"NCHW"``, or ``"NHWC"`` for channels last at any rank, in input and the result.
@@ -56,13 +65,15 @@ def sample(
         (N, C, ...) with the middle axes of ``positions``, and the kind, dtype and memory layout of ``input``.
     """
     nhwc = check.is_nhwc(data_format)
-    framework, positions = checks.arrays("input", input, "positions", positions, mode == "nearest")
+    kernel, like = checks.mode(mode, prefilter)
+    framework = checks.pixels("input", input, (positions,), mode)
+    positions = checks.positions(framework, "positions", positions, "input", input)
     rank = len(checks.spatial("input", input, nhwc))
     checks.points("positions", positions, rank, "input", input)
     check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
-    (kernel, like), value = checks.mode(mode, prefilter), checks.fill(border, fill)
-    options = Sampler("sample", mode=kernel, border=border, fill=value, like=like, orders=(0,) * rank)
-    return filled(deferred(framework, SAMPLE, (input, positions, None), options, nhwc), "fill", fill)
+    options = Sampler("sample", (), kernel, border, 0.0, like, (), (), (0,) * rank)
+    options = checks.with_fills(options, checks.fills(border, fill, input.shape[-1 if nhwc else 1]))
+    return checks.with_exact_fill(Call(framework, SAMPLE, (input, positions, None), options, nhwc), fill)
 
 
 @public(other_format)
@@ -88,7 +99,8 @@ def splat(
         values: (N, C, ...), one for each position and channel.
         positions: (N, ..., rank), as for :func:`sample`. Either N may be 1.
         size: the spatial shape of the result, or one length for every axis.
-        mode, border, prefilter: as for :func:`sample`. What falls beyond a constant border is lost.
+        mode, border, prefilter: as for :func:`sample`, but for the label mode. What falls beyond a constant
+            border is lost.
         data_format: ``"NCHW"`` or ``"NHWC"``, for values and the result.
 
     Returns:
@@ -107,64 +119,116 @@ def splat(
         )
     lengths = checks.size(size, rank, 1)
     checks.points("positions", positions, len(lengths), "values", values)
-    (kernel, like), border = checks.mode(mode, prefilter), check.choice("border", border, BORDERS)
+    (kernel, like), border = (
+        checks.mode(mode, prefilter, reads=False),
+        check.choice("border", border, BORDERS),
+    )
     options = Sampler("splat", lengths, kernel, border, like=like, orders=(0,) * len(lengths))
     return deferred(framework, SPLAT, (values, positions, None), options, nhwc)
 
 
-@public(other_format)
-def warp(
-    input: ArrayT | NDArray,
-    flow: ArrayT | NDArray | None = None,
-    *,
-    matrix: ArrayT | NDArray | Sequence[Array] | None = None,
-    size: int | Sequence[int] | None = None,
-    mode: Mode = "linear",
-    border: Border = "constant",
-    fill: float = 0.0,
-    prefilter: bool = True,
-    data_format: DataFormat = check.UNSTATED,
-) -> ArrayT:
-    """:func:`sample` at ``index + flow`` or at ``matrix @ [*index, 1]``, for each index of the result.
+def _one_picture(arguments: Arguments) -> Correction | None:
+    shape = getattr(arguments["input"], "shape", ())
+    if len(shape) not in (2, 3) or arguments["data_format"] in ("CHW", "HWC"):
+        return None
+    other = "HWC" if shape[-1] <= 4 or len(shape) == 2 else "CHW"
+    return {"data_format": other}, f"For one image without a batch axis, pass data_format={other!r}"
 
-    No array of positions is built. Indices, flows and matrices are in the order of the array's axes,
-    (z, y, x): optical flow is usually stored as (x, y), and needs its components swapped.
+
+@public(other_format, _one_picture)
+def warp(
+    input: ArrayOrImageT | NDArray,
+    flow: ArrayOrImageT | NDArray | None = None,
+    *,
+    matrix: ArrayOrImageT | NDArray | Sequence[Array] | None = None,
+    size: int | Sequence[int] | None = None,
+    mode: ReadingMode = "linear",
+    border: Border = "constant",
+    fill: float | Sequence[float] | NDArray = 0.0,
+    prefilter: bool = True,
+    antialias: bool = False,
+    data_format: Format = check.UNSTATED,
+) -> ArrayOrImageT:
+    """:func:`sample` at ``matrix @ [*index, 1] + flow``, for each index of the result.
+
+    Without a matrix that is ``index + flow``. No array of positions is built. Indices, flows and matrices are
+    in the order of the array's axes, (z, y, x): optical flow is usually stored as (x, y), and needs its
+    components swapped.
 
     >>> sp.warp(np.array([[[10.0, 20.0, 40.0]]]), matrix=[[1, 0.5]], border="clamp")
     array([[[15., 30., 40.]]])
 
     Args:
-        input: (N, C, ...) with one to three spatial axes.
-        flow: ``(N, rank, *size)``, in pixels. Either N may be 1.
+        input: (N, C, ...) with one to three spatial axes. Or a PIL image, which counts as a NumPy array of
+            the format ``"HWC"``, and whose colours are weighed by their alpha.
+        flow: ``(N, rank, *size)``, in pixels. Any N may be 1.
         matrix: (rank, rank + 1), or (rank + 1, rank + 1) for a projective map, whose last row gives the
-            divisor. It may have a batch axis in front, or be nested lists.
+            divisor. It may have a batch axis in front, or be nested lists. It may be a NumPy array whatever
+            ``input`` is.
         size: the spatial shape of the result; by default the input's.
         mode, border, fill, prefilter: as for :func:`sample`.
-        data_format: as for :func:`sample`, for input, flow and the result.
+        antialias: smooth where the matrix shrinks, and in the directions in which it does. The flow has no
+            say in that. Not for the nearest and label modes.
+        data_format: as for :func:`sample`, for input, flow and the result. With ``"CHW"`` or ``"HWC"`` those
+            have no batch axis, and input may have no channel axis either.
 
     Returns:
-        ``(N, C, *size)``, with the kind, dtype and memory layout of ``input``.
+        ``(N, C, *size)``, with the kind, dtype and memory layout of ``input``; or an image with its mode.
     """
-    nhwc = check.is_nhwc(data_format)
-    if (flow is None) == (matrix is None):
-        raise ValueError(f"give either flow or matrix, got {'neither' if flow is None else 'both'}")
-    is_listed = isinstance(matrix, (list, tuple))
-    name, where = ("flow", flow) if matrix is None else ("matrix", None if is_listed else matrix)
-    framework, where = checks.arrays("input", input, name, where, mode == "nearest")
-    lengths = checks.spatial("input", input, nhwc)
-    rank = len(lengths)
-    check.refuse_unstated_channels_last("input", input.shape, rank, data_format)
-    numbers: tuple[float, ...] = ()
-    lengths = lengths if size is None else checks.size(size, rank, 0)
-    if flow is not None:
-        flow = checks.flow(framework, where, lengths, nhwc)
-    elif is_listed:
-        matrix, numbers = None, checks.listed_matrix(matrix, rank)
+    # For a tensor, torch.compile need not look further. Whoever has a PIL image has imported Pillow.
+    is_image = not adapters.is_tensor(input) and adapters.is_instance(input, "PIL.Image", "Image")
+    array: Array = first_use.module(_PICTURES).outline(input) if is_image else input
+    check.choice("data_format", data_format, _FORMATS)
+    is_single, nhwc = is_image or data_format in ("CHW", "HWC"), is_image or data_format in ("NHWC", "HWC")
+    if flow is None and matrix is None:
+        raise ValueError("give a flow, a matrix or both, got neither")
+    kernel, like = checks.mode(mode, prefilter, antialias)
+    if matrix is None and antialias:
+        raise check.no_effect("antialias", "a matrix")
+    framework = checks.pixels("input", array, () if is_image else (flow, matrix), mode)
+    if is_single:
+        channels, *lengths = checks.one_picture(array, "HWC" if nhwc else "CHW")
     else:
-        checks.matrix_shape(tuple(where.shape), rank)
-        matrix = where if where.ndim == 3 else where[None]
-    if not is_listed:
-        checks.batch(name, flow if matrix is None else matrix, "input", input)
-    (kernel, like), value = checks.mode(mode, prefilter), checks.fill(border, fill)
-    options = Sampler("warp", lengths, kernel, border, value, like, numbers=numbers, orders=(0,) * rank)
-    return filled(deferred(framework, WARP, (input, flow, matrix), options, nhwc), "fill", fill)
+        lengths, channels = [*checks.spatial("input", array, nhwc)], array.shape[-1 if nhwc else 1]
+        check.refuse_unstated_channels_last("input", array.shape, len(lengths), data_format)
+    rank = len(lengths)
+    new_size = tuple(lengths) if size is None else checks.size(size, rank, 0)
+    if flow is not None:
+        flow = checks.positions(framework, "flow", flow, "input", array)
+        flow = checks.flow(framework, flow, new_size, nhwc, is_single)
+    matrices, numbers = checks.matrix(framework, matrix, array, rank)
+    checks.batches(array, flow, matrices, is_single)
+    options = Sampler("warp", new_size, kernel, border, 0.0, like, numbers, (), (0,) * rank)
+    filled = checks.with_fills(options, checks.fills(border, fill, channels))
+    if is_image:
+
+        def run(pixels: Array, fills: Sequence[float]) -> Array:
+            own = checks.with_fills(options, fills)
+            return framework.run(Call(framework, WARP, (pixels, flow, matrices), own, True, True))
+
+        return first_use.module(_PICTURES).warped(input, filled, run)
+    if array.ndim > 2:
+        return checks.with_exact_fill(
+            Call(framework, WARP, (array, flow, matrices), filled, nhwc, is_single), fill
+        )
+    if adapters.is_concrete():
+        return checks.with_exact_fill(
+            _PlaneCall(framework, WARP, (array, flow, matrices), filled, nhwc, True), fill
+        )
+    call = Call(
+        framework, WARP, (array[..., None] if nhwc else array[None], flow, matrices), filled, nhwc, True
+    )
+    result = checks.with_exact_fill(call, fill)
+    return (framework.run(call) if isinstance(result, Call) else result).squeeze(-1 if nhwc else 0)
+
+
+class _PlaneCall(Call):
+    """A call on one image that has no channel axis. ``torch.compile`` cannot trace such a subclass."""
+
+    __slots__ = ()
+
+    def from_user(self, image: Array) -> Array:
+        return image[None, None] if image.ndim == 2 else Call.from_user(self, image)
+
+    def to_user(self, image: Array) -> Array:
+        return image.squeeze(0).squeeze(0) if image.shape[1] == 1 else Call.to_user(self, image)

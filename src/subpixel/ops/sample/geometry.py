@@ -1,12 +1,21 @@
 """Positions as arrays, for the reference and for derivatives that the kernels do not fuse."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
 from subpixel.reference.arrays import as_float, count, move_axis
+from subpixel.reference.loops import loops_for
+
+
+class Place(NamedTuple):
+    """The positions on one axis, as (items or 1, positions, 1). Each is ``p + start``."""
+
+    p: Array
+    start: Array | None  # an integer that is kept apart because float32 would round the sum
 
 
 def components(positions: Array, options: Sampler) -> Array:
@@ -29,6 +38,13 @@ def applied(matrix: Array, index: Sequence[Array]) -> Array:
     for axis, whole in enumerate(index):
         total = total + whole * entries[:, :, axis]
     return total
+
+
+def snapped(p: Array, slack: float) -> Array:
+    """Move each position that is within ``slack`` of a whole number onto that number."""
+    xp = array_namespace(p)
+    miss = xp.round(p) - p
+    return p + loops_for(p).constant(xp.where(xp.abs(miss) <= slack, miss, 0.0))
 
 
 def repeated(array: Array, items: int) -> Array:

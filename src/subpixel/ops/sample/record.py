@@ -17,10 +17,11 @@ _OPTIONS = (
 
 def _items(input: Shape, *others: Shape | None) -> int:
     """Count the result's items. In an array with fewer, each item serves several adjacent ones."""
-    first, other, *_ = input[0], *[shape[0] for shape in others if shape is not None], 1
-    if first == other or other == 1:
-        return first
-    return other if first == 1 or other == 0 or 0 < first < other else first
+    items = input[0]
+    for other in [shape[0] for shape in others if shape is not None]:
+        if not (items == other or other == 1) and (items == 1 or other == 0 or 0 < items < other):
+            items = other
+    return items
 
 
 def _shape(options: Sampler, input: Shape, positions: Shape, matrix: Shape | None) -> Shape:
@@ -31,19 +32,23 @@ def _shape(options: Sampler, input: Shape, positions: Shape, matrix: Shape | Non
 def _fits(options: Sampler, input: Shape, positions: Shape | None, matrix: Shape | None) -> bool:
     rank, items = len(options.orders), _items(input, positions, matrix)
     image = options.size if options.verb == "splat" else input[2:]
-    if positions is None:
+    has_matrix = matrix is not None or len(options.numbers) > 0
+    if options.verb == "warp":
         shape = (len(options.numbers) / (rank + 1), rank + 1) if matrix is None else matrix[1:]
-        fit = options.verb == "warp" and shape in ((rank, rank + 1), (rank + 1, rank + 1))
-    elif options.verb == "warp":
-        fit = matrix is None and positions[1:] == (rank, *options.size)
+        fit = shape in ((rank, rank + 1), (rank + 1, rank + 1)) if has_matrix else positions is not None
+        fit = fit and (positions is None or positions[1:] == (rank, *options.size))
+    elif positions is None or has_matrix:
+        return False
     else:
-        fit = matrix is None and len(positions) > 1 and positions[-1] == rank
+        fit = len(positions) > 1 and positions[-1] == rank
         fit = fit and (options.verb == "sample" or input[2:] == positions[1:-1])
     return (
         fit
         and len(image) == rank <= 3
         and len(options.size) == (0 if options.verb == "sample" else rank)
-        and len(options.origin) in (0, rank)
+        and len(options.origin) in ((input[1],) if options.has_fills else (0, rank))
+        and not (options.antialiases and (options.picks or not has_matrix))
+        and not (options.votes and (options.mode != "linear" or options.verb == "splat"))
         and min(image) > 0
         and min(options.orders) >= 0
         and options.border in (*taps.BORDERS, taps.CUT, taps.CYCLE)
@@ -62,7 +67,9 @@ def _without_numbers(options: Sampler) -> Sampler:
     """Replace the floats by examples. A fill of zero, or one that is not finite, gets a plan of its own."""
     verb, size, mode, border, fill, like, numbers, origin, orders = options
     fill = 1.0 if fill and math.isfinite(fill) else fill
-    return Sampler(verb, size, mode, border, fill, like, (0.0,) * len(numbers), (0.0,) * len(origin), orders)
+    example = math.nan if origin and options.has_fills and not all(map(math.isfinite, origin)) else 0.0
+    numbers, origin = (0.0,) * len(numbers), (example,) * len(origin)
+    return Sampler(verb, size, mode, border, fill, like, numbers, origin, orders)
 
 
 def _record(name: str, input: str, positions: str) -> Operator:

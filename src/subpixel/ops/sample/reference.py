@@ -10,7 +10,7 @@ from array_api_compat import array_namespace, device
 from subpixel.core import taps
 from subpixel.core.record import Shape
 from subpixel.core.taps import AxisRule, Fold, Sampler
-from subpixel.ops.sample import digits, geometry
+from subpixel.ops.sample import averaging, digits, geometry, labels
 from subpixel.ops.sample.record import SAMPLE
 from subpixel.reference import splines
 from subpixel.reference.arrays import Array, DType, as_float, as_index, count, move_axis, scalar, take, widen
@@ -32,15 +32,18 @@ class Constants(NamedTuple):
 
     matrix: Array  # the `digits.parts` of a listed matrix,
     origin: Array  # and of the origin
-    fill: Array  # in the image's dtype, if that has no fractions
+    fill: Array  # in the image's dtype, if that has no fractions. It has an axis if the channels' differ
+    fills: Array = None  # as floats, if they differ
 
 
 def constants(dtype: DType, shape: Shape, options: Sampler) -> Constants:
     name, fill = str(dtype).removeprefix("torch."), None
     if "float" not in name:
         limits = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
-        fill = np.array(taps.whole_number(options.fill, *limits), name)
-    return Constants(digits.parts(options.numbers), digits.parts(options.origin), fill)
+        wholes = [taps.whole_number(each, *limits) for each in options.fills]
+        fill = np.array(wholes if options.has_fills else wholes[0], name)
+    fills = np.array(options.fills, np.float64) if options.has_fills else None
+    return Constants(digits.parts(options.numbers), digits.parts(options.start), fill, fills)
 
 
 def forward(
@@ -61,22 +64,38 @@ def forward(
     where = matrix if positions is None else positions
     known = known or constants(dtype, input.shape, options)
     width = where.dtype.itemsize if where is not None and _is_float(where) else 8
-    is_precise = positions is None or options.places_in_float64(size, dtype.itemsize, is_whole, width)
-    kind = _widest(input) if is_precise else xp.float32
-    found = _taps((input, positions, matrix), options, known, size, shape[0], kind)
+    has_matrix = matrix is not None or len(options.numbers) > 0
+    is_precise = has_matrix or options.places_in_float64(size, dtype.itemsize, is_whole, width)
+    operands, kind = (input, positions, matrix), _widest(input) if is_precise else xp.float32
+    places = _places(operands, options, known, size, shape[0], kind)
+    if options.votes:
+        return xp.astype(
+            _voted(input, _each_axis(places, options, size), known.fill, shape), dtype, copy=False
+        )
     if options.copies:
-        fill = known.fill if is_whole else options.fill
+        found = _taps(places, options, size)
         values = _read(input if is_whole else widen(input)[0], found, shape[0])
+        fill = known.fill if is_whole else _fill(options, known, values)
         return xp.astype(_copied(values, found, fill, options, shape), dtype, copy=False)
     if is_whole and options.sums_in_float64(dtype.itemsize, True):
         input = xp.astype(input, _widest(input))
-    input = widen(input, where)[0]
-    found = found._replace(weight=as_float(found.weight, input))
-    if options.verb == "splat":
-        result = _splat(input, found, options, shape)
+    input = widen(input, positions, matrix)[0]
+    fill = _fill(options, known, input)
+    if options.is_filtered and options.verb != "splat":
+        input = splines.coefficients(input, options, fill if options.has_fills else None)
+
+    def visit(places: Sequence[geometry.Place]) -> Array:
+        found = _taps(places, options, size)
+        found = found._replace(weight=as_float(found.weight, input))
+        if options.verb == "splat":
+            return _splat(input, found, options, shape)
+        return _sample(_read(input, found, shape[0]), found, fill, options, shape)
+
+    if options.antialiases:
+        entries = geometry.repeated(_matrix(operands, known, len(size), kind)[0], shape[0])
+        result = averaging.mean(visit, places, entries, options, size)
     else:
-        image = splines.coefficients(input, options) if options.is_filtered else input
-        result = _sample(_read(image, found, shape[0]), found, options, shape)
+        result = visit(places)
     return rounded(result, dtype) if is_whole else xp.astype(result, dtype, copy=False)
 
 
@@ -85,16 +104,54 @@ def by_taps(
 ) -> Array:
     """Sample without a prefilter, from the floats that ``read`` gives for (N, ..., rank) pixel indices."""
     input, size, shape = operands[0], operands[0].shape[2:], SAMPLE.result_shape(operands, options)
-    found = _taps(operands, options, known, size, shape[0], _widest(input))
+    found = _taps(_places(operands, options, known, size, shape[0], _widest(input)), options, size)
     index = [found.pixel // math.prod(size[axis + 1 :]) % n for axis, n in enumerate(size)]
     values = move_axis(read(array_namespace(input).stack(index, axis=-1)), 1, -1)
     if options.copies:
         return _copied(values, found, options.fill, options, shape)
-    return _sample(values, found._replace(weight=as_float(found.weight, values)), options, shape)
+    return _sample(
+        values, found._replace(weight=as_float(found.weight, values)), options.fill, options, shape
+    )
 
 
 def _is_float(array: Array) -> bool:
     return "float" in str(array.dtype)
+
+
+def _fill(options: Sampler, known: Constants, like: Array) -> Array:
+    """Return the fill, or that of each channel. Where the options hold plain floats, those count."""
+    if not options.has_fills:
+        return options.fill
+    fills = options.fills if all(isinstance(fill, float) for fill in options.fills) else known.fills
+    xp = array_namespace(like)
+    return as_float(xp.asarray(fills, dtype=_widest(like), device=device(like)), like)
+
+
+def _whole(values: Array, fill: Array) -> tuple[Array, Array]:
+    """Return integer pixels and their fill in a dtype that the framework can compute with."""
+    xp = array_namespace(values)
+    fill = (
+        scalar(fill, values)
+        if fill.ndim == 0
+        else xp.asarray(fill, dtype=values.dtype, device=device(values))
+    )
+    if str(values.dtype).startswith("torch.uint") and values.itemsize > 1:  # PyTorch 2.4 has no `where`
+        return xp.astype(values, xp.int64), xp.astype(fill, xp.int64)
+    return values, fill
+
+
+def _voted(image: Array, axes: Sequence[_Taps], fill: Array, shape: Shape) -> Array:
+    xp, found = array_namespace(image), _joined(axes, image.shape[2:])
+    values, fill = _whole(_read(image, found, shape[0]), fill)
+    values = xp.where((found.exists & found.inside)[..., None], values, fill)
+    flips = str(image.dtype) == "torch.uint64"  # their upper half has become negative
+    values = (
+        values ^ -(2**63) if flips else xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
+    )
+    fractions = [xp.astype(axis.weight[:, :, 1:] * float(labels.ONE), xp.int32) for axis in axes]
+    winner = labels.vote([values[:, :, tap] for tap in range(2 ** len(axes))], fractions, xp.where, xp.equal)
+    winner = xp.where(found.known, winner ^ -(2**63) if flips else winner, xp.zeros_like(winner))
+    return xp.reshape(move_axis(winner, -1, 1), shape)
 
 
 def _read(image: Array, found: _Taps, items: int) -> Array:
@@ -110,24 +167,22 @@ def _copied(values: Array, found: _Taps, fill: Array, options: Sampler, shape: S
     if _is_float(values):
         unknown = as_float(found.weight, values) + math.nan  # positions stay in the graph
     else:
-        fill = scalar(fill, values)
-        if str(values.dtype).startswith("torch.uint") and values.itemsize > 1:  # PyTorch 2.4 has no `where`
-            values, fill = xp.astype(values, xp.int64), xp.astype(fill, xp.int64)
+        values, fill = _whole(values, fill)
         unknown = xp.zeros_like(fill)
     result = xp.where(found.exists & found.inside, values[:, :, 0], fill)
     result = result if options.drops_nan else xp.where(found.known, result, unknown)
     return xp.reshape(move_axis(result, -1, 1), shape)
 
 
-def _sample(values: Array, found: _Taps, options: Sampler, shape: Shape) -> Array:
+def _sample(values: Array, found: _Taps, fill: Array, options: Sampler, shape: Shape) -> Array:
     xp, number = array_namespace(values), taps.TAPS[options.mode]
-    values = xp.where(found.exists[..., None], values, options.fill)
+    values = xp.where(found.exists[..., None], values, fill)
     values = xp.where(found.inside[..., None], values, 0.0)
     # The weights add up to 1, or to 0 for a derivative. A sum of differences keeps a flat region exact.
     centre = values[:, :, sum((number - 1) // 2 * number**axis for axis in range(len(options.orders)))]
     centre = loops_for(centre).constant(xp.where(xp.isfinite(centre), centre, 0.0))
     result = xp.sum(_weighted(values - centre[:, :, None], found.weight), axis=2)
-    result = xp.where(found.inside, result if any(options.orders) else centre + result, options.outside)
+    result = xp.where(found.inside, *((result, 0.0) if any(options.orders) else (centre + result, fill)))
     if not options.drops_nan:
         result = xp.where(found.known, result, math.nan)
     return xp.reshape(move_axis(result, -1, 1), shape)
@@ -163,26 +218,36 @@ def _splat(values: Array, found: _Taps, options: Sampler, shape: Shape) -> Array
     return splines.splatted(added_up(parts[0]), added_up(parts[1]), options)
 
 
-def _taps(
+def _matrix(operands: Sequence[Array], known: Constants, rank: int, kind: DType) -> Array:
+    """Return the matrix in the float type ``kind``, with its parts on axis 0."""
+    xp, (like, _, matrix) = array_namespace(operands[0]), operands
+    if matrix is not None:
+        return xp.astype(matrix, kind)[None]
+    return xp.reshape(xp.asarray(known.matrix, dtype=kind, device=device(like)), (3, 1, -1, rank + 1))
+
+
+def _places(
     operands: Sequence[Array], options: Sampler, known: Constants, size: Shape, items: int, kind: DType
-) -> _Taps:
-    """Find every sample's taps, from positions that are computed in the float type ``kind``."""
+) -> list[geometry.Place]:
+    """Find every sample's position on each axis, in the float type ``kind``."""
     like, positions, matrix = operands
-    xp, rank = array_namespace(like), len(size)
-    if positions is None:
-        listed, origin = (xp.asarray(array, dtype=kind, device=device(like)) for array in known[:2])
-        matrix = xp.reshape(listed, (3, 1, -1, rank + 1)) if matrix is None else xp.astype(matrix, kind)[None]
-        given, starts = _by_matrix(matrix, origin, options, size)
+    xp, rank, has_matrix = array_namespace(like), len(size), matrix is not None or len(options.numbers) > 0
+    if has_matrix:
+        origin = xp.asarray(known.origin, dtype=kind, device=device(like))
+        given, starts = _by_matrix(_matrix(operands, known, rank, kind), origin, options, size)
     else:
         given, starts = geometry.components(positions, options), None
-    given, found = geometry.repeated(given, items), None
+    given, places = geometry.repeated(given, items), []
+    if has_matrix and positions is not None:
+        given = given + geometry.repeated(xp.astype(positions, kind), items)
+    if has_matrix and starts is None:
+        given = geometry.snapped(given, options.slack(size))
     for axis, own in enumerate(taps.axes(options, size)):
-        # The position is p + start, an integer that is kept apart because float32 would round the sum.
         p = given[:, rank - 1 - axis if options.is_grid else axis]
         start = None if starts is None else geometry.repeated(starts[:, axis], items)
         if not _is_float(p) and not options.is_grid and kind != xp.float64:
             p, start = xp.zeros_like(p), as_index(p)
-        if positions is not None and options.verb == "warp":
+        if not has_matrix and options.verb == "warp":
             index = xp.broadcast_to(count(options.size[axis], like, rank - 1 - axis), p.shape)
             start = index if start is None else start + index
         p, shape = xp.astype(p, kind), (p.shape[0], math.prod(p.shape[1:]), 1)
@@ -190,11 +255,26 @@ def _taps(
             p, start = p + as_float(start, p), None
         if options.is_grid:
             p = _in_pixels(p, own, taps.fuses_grid(rank, getattr(like, "is_cpu", True)))
-        start = None if start is None else xp.reshape(start, shape)
-        more = axis_taps(xp.reshape(p, shape), start, own, options)
-        found = more if found is None else _product(found, more, own.n)
-    assert found is not None
+        start = None if start is None else xp.reshape(xp.broadcast_to(start, p.shape), shape)
+        places.append(geometry.Place(xp.reshape(p, shape), start))
+    return places
+
+
+def _each_axis(places: Sequence[geometry.Place], options: Sampler, size: Shape) -> list[_Taps]:
+    return [
+        axis_taps(*place, own, options) for place, own in zip(places, taps.axes(options, size), strict=True)
+    ]
+
+
+def _joined(axes: Sequence[_Taps], lengths: Sequence[int]) -> _Taps:
+    found = axes[0]
+    for inner, n in zip(axes[1:], lengths[1:], strict=True):
+        found = _product(found, inner, n)
     return found
+
+
+def _taps(places: Sequence[geometry.Place], options: Sampler, size: Shape) -> _Taps:
+    return _joined(_each_axis(places, options, size), [n + 2 * options.margin for n in size])
 
 
 def _by_matrix(matrix: Array, origin: Array, options: Sampler, size: Shape) -> tuple[Array, Array | None]:
@@ -217,8 +297,7 @@ def _by_matrix(matrix: Array, origin: Array, options: Sampler, size: Shape) -> t
         far = xp.where(sums < 0, -math.inf, xp.where(sums >= 0, math.inf, xp.full_like(sums, math.nan)))
         p = xp.where(flat, far, sums / xp.where(flat, 1.0, p[:, rank:]))
     if exact is None:
-        miss = xp.round(p) - p
-        return p + constant(xp.where(xp.abs(miss) <= options.slack(size), miss, 0.0)), None
+        return p, None
     starts, fractions, is_near = digits.located(exact, constant(p), options.slack(size))
     return corrected(p, fractions, is_near), starts
 

@@ -33,10 +33,12 @@ class SamplerRule(Rule):
         has_gaps = options.is_filtered and options.verb != "splat" and point[INPUT] is not None
         if tangents[INPUT] is not None and has_gaps:  # the prefilter steps over the same pixels
             tangents[INPUT] = xp.where(xp.isfinite(point[INPUT]), tangents[INPUT], math.nan)
-        if tangents[INPUT] is not None and options.fill != 0:  # the fill is a constant
-            is_gap = has_gaps and (options.fill != options.fill or options.fill in (math.inf, -math.inf))
-            moved, fill = put(point, INPUT, tangents[INPUT]), math.nan if is_gap else 0.0
-            terms, tangents[INPUT] = [self._with(fill=fill).gradient(moved, put(wanted, INPUT, False))], None
+        if tangents[INPUT] is not None and (options.fill != 0 or options.has_fills):  # a fill is a constant
+            gaps = [has_gaps and (fill != fill or fill in (math.inf, -math.inf)) for fill in options.fills]
+            fills = tuple([math.nan if is_gap else 0.0 for is_gap in gaps])
+            rule = self._with(origin=fills) if options.has_fills else self._with(fill=fills[0])
+            moved = put(point, INPUT, tangents[INPUT])
+            terms, tangents[INPUT] = [rule.gradient(moved, put(wanted, INPUT, False))], None
         if tangents[POSITIONS] is not None:
             steps = _geometry().components(self.wide(tangents[POSITIONS]), self.step.options)
             terms += self._along_steps(point, steps, wanted)
@@ -60,7 +62,7 @@ class SamplerRule(Rule):
 
     def _along_matrix(self, point: Slots, step: Array, wanted: Flags) -> list[Slots]:
         geometry, options, xp = _geometry(), self.step.options, self.xp
-        rank, index = len(options.size), geometry.indices(options.size, options.origin, step)
+        rank, index = len(options.size), geometry.indices(options.size, options.start, step)
         moves = geometry.applied(step, index)
         if step.shape[1] == rank:
             return self._along_steps(point, moves, wanted)

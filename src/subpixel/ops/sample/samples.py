@@ -64,7 +64,13 @@ def _warping(
     matrix = np.eye(rank + 1) + rng.integers(-2, 3, (items, rank + 1, rank + 1)) / 4
     matrix[:, :, -1] = rng.integers(-4, 5, (items, rank + 1)) / 4 + 0.125
     matrix[:, -1] = [*[2**-9] * rank, 1]
-    return {"input": image, "matrix": matrix[:, : rank + (by == "projective")].copy()}, options
+    if options.get("antialias"):  # Whole scales and 3-4-5 triangles, since the filter jumps at odd 128ths.
+        matrix[:, :rank, :rank] = np.eye(rank) * rng.integers(1, 4, (items, 1, rank))
+        matrix[:, :2, 0] = (1, 0.75) if rank > 1 else matrix[:, :2, 0]
+    arrays = {"input": image, "matrix": matrix[:, : rank + (by == "projective")].copy()}
+    if by == "both":  # quarters again
+        arrays["flow"] = rng.integers(-6, 7, (items, rank, *size)) / 4
+    return arrays, options
 
 
 def _normalised(points: np.ndarray, size: Sequence[int], aligned: Any) -> np.ndarray:
@@ -111,17 +117,17 @@ def _draw(function: Any, dice: Dice) -> dict[str, Any]:
         mode = {"nearest": "nearest", "linear": "bilinear"}.get(mode, "bicubic")
         options = {"padding_mode": dice.pick(*PADDING_MODES), "align_corners": dice.pick(False, True)}
         return {**choices, "places": dice.integers(1, 5, rank), "mode": mode, **options}
-    choices |= {"mode": mode, "border": dice.pick(*taps.BORDERS)}
+    choices |= {"mode": mode, "border": dice.pick(*taps.BORDERS), "prefilter": dice.pick(True, True, False)}
+    is_usual = (rank, mode) == (2, "linear")  # The options that are kernels to compile keep to this pair.
     if function is splat:
         return {**choices, "to": dice.integers(1, 7, rank)}
     if choices["border"] == "constant":
-        choices["fill"] = dice.pick(0.0, 1.5)
+        own = [float(channel % 3 - 1) for channel in range(choices["channels"])]
+        choices["fill"] = dice.pick(0.0, 1.5, own if is_usual else 1.5)
     if function is warp:
-        return {
-            **choices,
-            "by": dice.pick("flow", "flow", "affine", "projective"),
-            "to": dice.integers(1, 6, rank),
-        }
+        by = dice.pick("flow", "flow", "affine", "projective", "both" if is_usual else "affine")
+        choices["antialias"] = is_usual and by in ("affine", "both") and dice.pick(False, True)
+        return {**choices, "by": by, "to": dice.integers(1, 6, rank)}
     return {**choices, "places": dice.integers(1, 5, dice.integer(1, 3))}
 
 
@@ -197,6 +203,7 @@ _SAMPLE = _sample(sample, "linear", 2, 3, 5, 6)
 _SPLAT = _sample(splat, "linear", 2, 3, 3, 4, to=(5, 6))
 _FLOW = _sample(warp, "flow", 2, 3, 4, 5)
 _AFFINE = _sample(warp, "affine", 2, 2, 5, 6, by="affine", to=(3, 4), border="clamp")
+_BOTH = _sample(warp, "flow_and_matrix", 2, 2, 5, 6, by="both", to=(3, 4))
 _GRID = _sample(grid_sample, "bilinear", 2, 3, 5, 6)
 _SPLINE = {"mode": "spline3", "border": "mirror"}
 
@@ -208,6 +215,8 @@ SAMPLES = (
             _sample(sample, "cubic_fill", 1, 2, 4, 5, mode="cubic", fill=1.5, items=2, places=(5,)),
             _sample(sample, "spline5_signal", 2, 2, 7, mode="spline5", border="reflect", items=1),
             _sample(sample, "volume", 1, 2, 3, 4, 3, border="clamp", places=(2, 3)),
+            _sample(sample, "control_grid", 1, 2, 4, 5, mode="spline3", border="clamp", prefilter=False),
+            _sample(sample, "fills", 2, 3, 4, 5, fill=(1.5, 0.0, -2.0)),
         ),
         bad_calls=(
             refused(_SAMPLE, "input_of_rank_2", input=np.zeros((5, 6))),
@@ -218,6 +227,9 @@ SAMPLES = (
             refused(_SAMPLE, "unknown_mode", mode="spline6"),
             refused(_SAMPLE, "unknown_border", border="zeros"),
             refused(_SAMPLE, "fill_without_effect", fill=math.nan, border="clamp"),
+            refused(_SAMPLE, "too_few_fills", fill=(1.0, 2.0)),
+            refused(_SAMPLE, "labels_that_are_floats", TypeError, mode="label"),
+            refused(_SAMPLE, "prefilter_by_name", TypeError, prefilter="no"),
         ),
         workloads=(_point_workload(sample),),
         build=_sampling,
@@ -237,6 +249,7 @@ SAMPLES = (
             refused(_SPLAT, "four_components", positions=np.zeros((2, 3, 4, 4))),
             refused(_SPLAT, "size_0", size=(0, 6)),
             refused(_SPLAT, "size_of_rank_3", size=(4, 5, 6)),
+            refused(_SPLAT, "labels", mode="label"),
         ),
         workloads=(_point_workload(splat),),
         build=_splatting,
@@ -251,11 +264,15 @@ SAMPLES = (
             _AFFINE,
             _sample(warp, "projective", 2, 2, 4, 4, by="projective", to=(3, 3), items=1, **_SPLINE),
             _sample(warp, "volume", 1, 1, 2, 3, 4, border="reflect"),
+            _BOTH,
+            _sample(warp, "antialias", 2, 2, 7, 8, by="affine", to=(3, 4), antialias=True),
         ),
         bad_calls=(
             refused(_FLOW, "one_component", flow=np.zeros((2, 1, 4, 5))),
             refused(_FLOW, "other_batch", flow=np.zeros((3, 2, 4, 5))),
-            refused(_FLOW, "flow_and_matrix", matrix=[[1, 0, 0], [0, 1, 0]]),
+            refused(_FLOW, "antialias_without_matrix", antialias=True),
+            refused(_AFFINE, "antialias_for_nearest", antialias=True, mode="nearest"),
+            refused(_BOTH, "three_matrices", matrix=np.zeros((3, 2, 3))),
             refused(_AFFINE, "square_matrix", matrix=np.eye(2)),
             refused(_AFFINE, "negative_size", size=(3, -1)),
         ),

@@ -63,7 +63,7 @@ def backward(
 
     def scatter(branch: Program, is_finite: bool) -> None:
         """The kernel of the transposed prefilter cannot step over pixels that are not finite."""
-        if is_finite and (math.isfinite(options.fill) or not options.margin):
+        if is_finite and (all(map(math.isfinite, options.fills)) or not options.margin):
             return where.plan(branch, "scatter", d_input, samples)
         sums = where.unfiltered_sums(branch, d_input, samples)
         branch.call(_write_transposed, d_input, sums, input, OPTIONS)
@@ -75,14 +75,17 @@ def backward(
         program.branch(views.is_finite, input, scatter)
     elif d_input is not None:
         where.plan(program, "scatter", d_input, samples)
-    if d_positions is not None:
-        with _for_each_item(program, _components(program, d_positions, options), len(grad), real) as slopes:
-            where.plan(program, "dot", image, samples, slopes)
+    sums = None
     if d_matrix is not None:
         count, (matrices, height, width) = samples.shape[2], d_matrix.shape
         tasks = ceil_div(count, task_length(len(grad), count))
         sums = program.scratch((len(grad), tasks, width * width), views.FLOAT64)
-        where.plan(program, "dot", image, samples, sums)
+    if d_positions is not None:
+        with _for_each_item(program, _components(program, d_positions, options), len(grad), real) as slopes:
+            where.plan(program, "dot", image, samples, slopes, sums)
+    elif sums is not None:
+        where.plan(program, "dot", image, samples, sums=sums)
+    if sums is not None:
         parts = sums.reshape(matrices, -1, width, width)[:, :, :height].swapaxes(0, 1)
         program.call(views.sum_into, d_matrix, parts)
 
@@ -108,13 +111,14 @@ def _write(out: np.ndarray, compute: Callable[[ModuleType], np.ndarray]) -> None
 
 
 class _Positions:
-    """Holds the positions of a call, or its matrix, and plans kernels that use them."""
+    """Holds the positions of a call, its matrix or both, and plans kernels that use them."""
 
     def __init__(
         self, program: Program, positions: Array, matrix: Array, options: Sampler, items: int
     ) -> None:
-        self.positions = matrix if positions is None else _components(program, positions, options)
-        self.options, self.is_matrix, self.items = options, positions is None, items
+        given = None if positions is None else _components(program, positions, options)
+        self.options, self.is_matrix, self.items = options, matrix is not None or bool(options.numbers), items
+        self.positions, self.flow = (matrix, given) if self.is_matrix else (given, None)
 
     def unfiltered_sums(self, program: Program, like: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Plan what ``samples`` add to the coefficients of an image, margins included."""
@@ -130,12 +134,13 @@ class _Positions:
         image: np.ndarray,
         samples: np.ndarray,
         slopes: np.ndarray | None = None,
+        sums: np.ndarray | None = None,
         unfiltered: bool = False,
     ) -> None:
         def plan_for(branch: Program, neighbours: bool | None) -> None:
             problem = Problem(kernel, self.options, self.is_matrix, self.items, neighbours, unfiltered)
             with branch.section():
-                add_launches(branch, problem, Arrays(image, samples, self.positions, slopes))
+                add_launches(branch, problem, Arrays(image, samples, self.positions, self.flow, slopes, sums))
 
         if self.is_matrix:
             return plan_for(program, True)

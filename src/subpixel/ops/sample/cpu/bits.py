@@ -1,9 +1,9 @@
-"""The nearest mode copies pixels without looking at them, so one dtype of each size carries all others.
+"""The nearest and label modes copy pixels without arithmetic, so one dtype of each size carries all others.
 
 The carriers are those whose every bit survives the way through a kernel's floats.
 """
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,8 +20,13 @@ def carried(array: np.ndarray) -> np.ndarray:
 
 
 def constants(dtype: np.dtype, options: taps.Sampler) -> np.ndarray:
-    """Return the floats that carry the fill, twice, and NaN, as an image of this dtype would hold them."""
-    numbers, dtype = [options.fill, options.fill, math.nan], dtype.newbyteorder("=")
+    """Return the float that carries the fill, as an array of one."""
+    return carriers(dtype, [options.fill])
+
+
+def carriers(dtype: np.dtype, numbers: Sequence[float]) -> np.ndarray:
+    """Return the floats that carry these numbers, as an image of this dtype would hold them."""
+    dtype = dtype.newbyteorder("=")
     with np.errstate(over="ignore"):
         if dtype == memory.BFLOAT16:
             wide = np.array(numbers, np.float32).view(np.uint32)

@@ -3,7 +3,7 @@
 One source serves every rank, mode and dtype, which are traits of the compiled variant.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from subpixel.cpu.kernels.bridge import kernel, primitive
 from subpixel.cpu.kernels.move import call_mover
@@ -26,8 +26,9 @@ from subpixel.cpu.kernels.vector import (
     size_of,
     when,
 )
-from subpixel.ops.sample.cpu import adding, nearest, positions, reading
+from subpixel.ops.sample.cpu import adding, nearest, positions, reading, voting
 from subpixel.ops.sample.cpu.non_finite import sum_again
+from subpixel.ops.sample.cpu.probing import Probes
 from subpixel.ops.sample.cpu.reading import Channels, Prefetches, SampleTile
 from subpixel.ops.sample.cpu.records import (
     PLANE,
@@ -90,30 +91,47 @@ def _locate(table: TapTable, count: Value, slab: Slab | None = None) -> None:
     (nearest.locate if build.traits.unweighted else TapTable.locate)(table, count, slab)
 
 
+def _layouts(pixels: Pixels) -> Iterable[bool]:
+    """Yield whether vectors run across positions, for each way that the planner may choose."""
+    if build.traits.votes or build.traits.antialiases:
+        return [True]
+    return cases((True, pixels.interleaved > 0), (False, None))
+
+
 def _read(table: TapTable, pixels: Pixels, samples: Samples, item: Value, first: Value, count: Value) -> None:
-    positions.place(table, item, first, count)
+    """Visit the taps of a tile whose positions have been placed."""
+    gathers = build.traits.kernel == "gather"
+    probes = Probes(table, count) if build.traits.antialiases and gathers else None
     needs_table = Cell(pixels.interleaved.equals(0) if build.traits.unweighted else count > 0)
     for channel in loop(0, pixels.channels, samples.block):
-        with when(needs_table.value):
-            _locate(table, count)
-        needs_table.value = constant(0) > 0
+        if probes is None:
+            with when(needs_table.value):
+                _locate(table, count)
+            needs_table.value = constant(0) > 0
         start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
-        block = Channels(start, minimum(samples.block, pixels.channels - channel), pixels.channel_step)
+        block = Channels(
+            start, minimum(samples.block, pixels.channels - channel), pixels.channel_step, channel
+        )
         tile = _Transfer(table, pixels, samples, item, channel, block.channels, first, count)
-        if build.traits.kernel == "dot":
+        if not gathers:
             tile.move()
-        for by_positions in cases((True, pixels.interleaved > 0), (False, None)):
-            ahead = _ahead(table, samples, item, first, tile.address)
-            if not by_positions:
-                read = nearest.across_channels if build.traits.unweighted else reading.across_channels
-                read(table, block, count, tile.values)
-            elif build.traits.unweighted:
-                nearest.across_positions(table, block, count, tile.values, ahead)
-            else:
-                reading.across_positions(table, block, pixels.interleaved, tile.values, ahead)
-        if build.traits.kernel == "gather":
-            if table.taps > 1:
+        for _ in [None] if probes is None else probes.averaging(block, tile.values):
+            if probes is not None:
+                _locate(table, count)
+            for by_positions in _layouts(pixels):
+                ahead = _ahead(table, samples, item, first, tile.address)
+                if not by_positions:
+                    read = nearest.across_channels if build.traits.unweighted else reading.across_channels
+                    read(table, block, count, tile.values)
+                elif build.traits.unweighted:
+                    nearest.across_positions(table, block, count, tile.values, ahead)
+                elif build.traits.votes:
+                    voting.across_positions(table, block, tile.values, ahead)
+                else:
+                    reading.across_positions(table, block, pixels.interleaved, tile.values, ahead)
+            if gathers and table.taps > 1 and not build.traits.votes:
                 needs_table.value = sum_again(table, block, count, tile.values, pixels.interleaved > 0)
+        if gathers:
             tile.move()
 
 
@@ -121,6 +139,7 @@ def _read(table: TapTable, pixels: Pixels, samples: Samples, item: Value, first:
 def _gather(geometry: Geometry, pixels: Pixels, samples: Samples, own: Buffers, task: Value) -> None:
     table = TapTable(geometry, own)
     for where in _tiles(samples, task):
+        positions.place(table, *where)
         _read(table, pixels, samples, *where)
 
 
@@ -130,19 +149,20 @@ def _dot(
 ) -> None:
     table = TapTable(geometry, own)
     lanes, entries = table.lanes, (table.rank + 1) ** 2
-    with when(as_value(slopes.array.address).equals(0)):
+    with when(slopes.sums.address() > 0):
         (slopes.sums + task * entries).clear(constant(8 * entries))
     for item, first, count in _tiles(samples, task):
-        own.dots.clear(constant(table.rank * PLANE * size_of(build.real)))
-        if table.taps > 1:
-            _read(table, pixels, samples, item, first, count)
-        else:  # the nearest pixel has no slope, but a position may be NaN
-            positions.place(table, item, first, count)
-            _locate(table, count)
-        for at in table.vectors(False):
-            absent, substitutes = table.absences(at)
-            for dots in (own.dots + axis * PLANE + at for axis in range(table.rank)):
-                dots.store(select(absent, substitutes, dots.load(lanes)))
+        positions.place(table, item, first, count)
+        for _ in Probes(table, count).averaging_slopes() if build.traits.antialiases else [None]:
+            own.dots.clear(constant(table.rank * PLANE * size_of(build.real)))
+            if table.taps > 1:
+                _read(table, pixels, samples, item, first, count)
+            else:  # the nearest pixel has no slope, but a position may be NaN
+                _locate(table, count)
+            for at in table.vectors(False):
+                absent, substitutes = table.absences(at)
+                for dots in (own.dots + axis * PLANE + at for axis in range(table.rank)):
+                    dots.store(select(absent, substitutes, dots.load(lanes)))
         positions.write_slopes(table, slopes, item, first, count, slopes.sums + task * entries)
 
 
@@ -175,21 +195,22 @@ def _scatter(
     for plane in loop(0, select(by_planes, high - low, 1)):
         Pointer.at(window + plane * pixels.channel_step, I8).clear((slab.stop - slab.start) * axis.step)
 
-    for item, first, count, kept, picks in _tiles_in_slab(table, pixels, samples, slabs, slab, image):
+    for item, first, count, kept, picks, probes in _tiles_in_slab(table, pixels, samples, slabs, slab, image):
         for channel in loop(low, high, samples.block):
             start = window + (channel - low) * pixels.channel_step - slab.start * axis.step
-            block = Channels(start, minimum(samples.block, high - channel), pixels.channel_step)
+            block = Channels(start, minimum(samples.block, high - channel), pixels.channel_step, channel)
             tile = _Transfer(table, pixels, samples, item, channel, block.channels, first, count)
             tile.move()
             ahead = _ahead(table, samples, item, first, tile.address + samples.tile * samples.array.pixel)
-            for is_planar in cases((True, by_planes), (False, None)):
+            values = tile.values if probes is None else probes.shares_of(block, tile.values)
+            for is_planar in _layouts(pixels):
                 if build.traits.unweighted:
                     add = nearest.to_planes if is_planar else nearest.to_pixels
-                    add(table, block, kept, tile.values, picks)
+                    add(table, block, kept, values, picks)
                 elif is_planar:
-                    adding.to_planes(table, block, kept, tile.values, picks, ahead)
+                    adding.to_planes(table, block, kept, values, picks, ahead)
                 else:
-                    adding.to_pixels(table, block, kept, tile.values, picks)
+                    adding.to_pixels(table, block, kept, values, picks)
 
     with when(~in_place):
         steps = pixels.channel_step // size, table.steps[-1] // size
@@ -201,8 +222,11 @@ def _scatter(
 
 def _tiles_in_slab(
     table: TapTable, pixels: Pixels, samples: Samples, slabs: Slabs, slab: Slab, image: Value
-) -> Iterator[tuple[Value, Value, Value, Value, Pointer]]:
-    """Locate each tile that reaches the slab. Yield it, with how many of its positions do so, and which."""
+) -> Iterator[tuple[Value, Value, Value, Value, Pointer, Probes | None]]:
+    """Locate each tile that reaches the slab. Yield it, with how many of its positions do so, and which.
+
+    With antialiasing there is one slab, and a tile comes once for each of its probes.
+    """
     for at in loop(0, PLANE):
         (slabs.picks + at).store(at)
     reaches = adding.reaching(table, slab, F64)
@@ -219,8 +243,10 @@ def _tiles_in_slab(
                     kept.value = adding.pick(table, slab, count, slabs.picks + PLANE)
             picks = slabs.picks + select(all_kept.value, constant(0), PLANE)
             with when(kept.value > 0):
-                _locate(table, kept.value, slab)
-                yield item, first, count, kept.value, picks
+                probes = Probes(table, count) if build.traits.antialiases else None
+                for _ in [None] if probes is None else probes.each():
+                    _locate(table, kept.value, slab)
+                    yield item, first, count, kept.value, picks, probes
 
 
 @primitive

@@ -73,7 +73,8 @@ def across_positions(
             ahead.fetch(at + lane, 0)
         for channel in loop(0, block.channels):
             pixels = pixels_at(block.start + channel * block.channel_step).gathered(start)
-            found = select(exists, decoded(pixels, build.traits.stored), substitutes)
+            instead = table.substituted(substitutes, block.first + channel)
+            found = select(exists, decoded(pixels, build.traits.stored), instead)
             (values.start + channel * values.step + at).store(found)
 
 
@@ -83,7 +84,8 @@ def across_channels(table: TapTable, block: Channels, count: Value, values: Samp
             start, row = table.starts[at].to(I64), values.start + at * values.step
             for channel, lanes in span:
                 pixel = (pixels_at(block.start, start) + channel).load(lanes)
-                absent, substitute = table.absent[at] > 0, table.own.substitutes[at]
+                absent = table.absent[at] > 0
+                substitute = table.substituted(table.own.substitutes[at], block.first + channel, lanes)
                 (row + channel).store(select(absent, substitute, decoded(pixel, build.traits.stored)))
 
 

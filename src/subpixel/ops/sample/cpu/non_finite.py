@@ -7,7 +7,6 @@ that they leave NaN or infinite is summed again, one tap at a time.
 from subpixel.cpu.kernels.move import decoded
 from subpixel.cpu.kernels.vector import Cell, Value, build, constant, fma, loop, select, when
 from subpixel.ops.sample.cpu.reading import Channels, SampleTile, TapPath, pixels_at, stepped
-from subpixel.ops.sample.cpu.records import Constant
 from subpixel.ops.sample.cpu.table import TapTable, is_finite
 
 
@@ -31,11 +30,12 @@ def sum_again(
                         table.locate_each_tap(vector)
                         located.value = vector
                     with when(table.absent[at].equals(0)):
-                        result.store(_sample(table, block.start + channel * block.channel_step, at))
+                        image = block.start + channel * block.channel_step
+                        result.store(_sample(table, image, at, table.fill(block.first + channel)))
     return has_gaps
 
 
-def _sample(table: TapTable, image: Value, at: Value) -> Value:
+def _sample(table: TapTable, image: Value, at: Value, fill: Value) -> Value:
     """Sum the taps whose weight is not 0. If they are all equal, it is exactly their value."""
     plain, differences, first = (Cell(constant(0, build.real)) for _ in range(3))
     counted, stop = Cell(constant(0)), Cell(constant(table.taps**table.rank))
@@ -48,7 +48,7 @@ def _sample(table: TapTable, image: Value, at: Value) -> Value:
         assert path.exists is not None
         with when(~weight.equals(0)):
             pixel = decoded(pixels_at(image, select(path.exists, path.offset, 0))[0], build.traits.stored)
-            value = select(path.exists, pixel, table.geometry.constants[Constant.FILL])
+            value = select(path.exists, pixel, fill)
             first.value, counted.value = select(counted.value > 0, first.value, value), constant(1)
             plain.value = fma(value, weight, plain.value)
             differences.value = fma(value - first.value, weight, differences.value)

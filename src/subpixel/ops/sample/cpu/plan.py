@@ -5,7 +5,7 @@ Plans depend on shapes and the thread count alone, which is why results repeat b
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
+from subpixel.ops.sample import probes
 from subpixel.ops.sample.cpu import bits, prefilter, records
 from subpixel.ops.sample.cpu.records import PLANE, TILE, Geometry, Numbers, Pixels, Samples, Source
 
@@ -30,7 +31,9 @@ class Arrays(NamedTuple):
     image: np.ndarray  # (image, channel, ...)
     samples: np.ndarray  # (item, channel, position)
     positions: Array  # (item, component, position); a matrix as (item, row, column)
-    slopes: Array = None  # like the positions; for a matrix (item, task, row·column) in float64
+    flow: Array = None  # one that goes with a matrix
+    slopes: Array = None  # like the positions or that flow
+    sums: Array = None  # of a matrix's slopes: (item, task, row·column) in float64
 
 
 class Problem(NamedTuple):
@@ -54,13 +57,13 @@ def task_length(items: int, count: int) -> int:
 class _Planner:
     def __init__(self, problem: Problem, program: Program, arrays: Arrays) -> None:
         self.problem, self.program, self.options = problem, program, problem.options
-        options, (image, samples, positions, _) = problem.options, arrays
+        options, (image, samples, positions, *_) = problem.options, arrays
         self.rank, self.taps = image.ndim - 2, taps.TAPS[options.mode]
         if positions is None:
             listed = program.derived(lambda options: np.array(options.numbers, np.float64))
             shape = 1, len(options.numbers) // (self.rank + 1), self.rank + 1
             positions = memory.borrowed(listed, shape, views.FLOAT64)
-        size = [n - 2 * options.margin * problem.unfiltered for n in image.shape[2:]]
+        self.size = size = [n - 2 * options.margin * problem.unfiltered for n in image.shape[2:]]
         self.axes, self.slack = taps.axes(options, size), options.slack(size) * problem.is_matrix
         self.filters = options.is_filtered and not problem.unfiltered
 
@@ -70,21 +73,28 @@ class _Planner:
         self.float64_positions = options.places_in_float64(size, *described, given)
         self.real: np.dtype = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
         is_same = image.dtype.newbyteorder("=") == samples.dtype.newbyteorder("=")
-        constants = functools.partial(_constants, self.real, problem.kernel == "dot")
-        if problem.kernel == "gather" and options.copies and is_same:
-            constants = functools.partial(bits.constants, image.dtype)
-            image, samples, self.real = bits.carried(image), bits.carried(samples), constants(options).dtype
-        self.constants = program.derived(constants) if options.fill else program.table(constants(options))
+        held, self.is_unsigned = functools.partial(_as_reals, self.real), image.dtype.kind in "bu"
+        if problem.kernel == "gather" and options.picks and is_same:
+            held = functools.partial(bits.carriers, image.dtype)
+            image, samples = bits.carried(image), bits.carried(samples)
+            self.real = views.FLOAT64 if image.itemsize == 8 else views.FLOAT32
+        constants, varies = (
+            functools.partial(_constants, held, problem.kernel == "dot"),
+            options.fill or options.has_fills,
+        )
+        self.constants = program.derived(constants) if varies else program.table(constants(options))
+        self.by_positions = options.votes or options.antialiases  # these have no vectors across channels
         self.arrays = arrays._replace(image=image, samples=samples, positions=positions)
         self.tap_count = problem.items * samples.shape[2] * self.taps**self.rank
         effort = 2 * self.tap_count * (1 + image.shape[1] // 4) + 12 * problem.items * samples.shape[2]
         effort += image.size // 4 * (problem.kernel == "scatter")
+        effort = max(9 * effort, 32 * image.size) if options.antialiases else effort
         self.workers, self.own = views.workers(threads.count(), effort), work.Private()
 
     def is_dense_work(self, image: np.ndarray) -> bool:
         """Whether a change of layout pays."""
         is_few = self.taps**self.rank <= 4 and self.problem.kernel != "scatter"
-        if self.problem.neighbours and is_few:
+        if self.by_positions or (self.problem.neighbours and is_few):
             return False
         fewest = 2 if self.problem.neighbours is False and self.problem.kernel != "scatter" else _MANY
         return image.shape[1] >= fewest and self.tap_count * image.shape[1] >= image.size
@@ -93,7 +103,7 @@ class _Planner:
         image, kernel = self.arrays.image, self.problem.kernel
         if self.filters:
             image = prefilter.coefficients(self.program, image, self.options, self.real)
-        together = _interleaving(image)
+        together = 1 if self.options.votes else max(_interleaving(image), self.by_positions)
         is_planar = together == 1 and image.flags.c_contiguous
         if is_planar and image.dtype == self.real and self.is_dense_work(image):
             if image.itemsize == 4 and image.shape[1] <= 3 and image.size >= _COPIED * len(image):
@@ -103,11 +113,16 @@ class _Planner:
                 flat = self.program.flat(image)
                 self.program.add(views.copying(flat, memory.address(copy), self.real, threads.count()))
             image, together = copy, _interleaving(copy)
-        elif image.itemsize == 1 and image.shape[1] == 3 and image.flags.c_contiguous:
+        elif (
+            image.itemsize == 1
+            and image.shape[1] == 3
+            and image.flags.c_contiguous
+            and not self.options.votes
+        ):
             image = self.interleaved(image) if self.tap_count >= image.size >= _COPIED * len(image) else image
             together = _interleaving(image)
         overrun = ceil_div(-self.taps * together * image.itemsize % 4, max(together, 1) * image.itemsize)
-        strided = together == 1 and image.strides[-1] != image.itemsize
+        strided = together == 1 and image.strides[-1] != image.itemsize and not self.options.votes
         geometry = self.geometry(image.strides[2:], image.shape[-1] if strided else overrun)
         pixels = Pixels(
             memory.address(image), item_step=image.strides[0], channel_step=image.strides[1],
@@ -116,9 +131,8 @@ class _Planner:
         samples = self.samples(together, image.shape[1], writes=kernel == "gather")
         arguments: list[object] = [geometry, pixels, samples, self.buffers(samples, together)]
         if kernel == "dot":
-            slopes, is_matrix = self.arrays.slopes, self.problem.is_matrix
-            array = views.view(None if is_matrix else slopes, self.real, True)
-            arguments.append(records.Slopes(array, memory.address(slopes) * is_matrix))
+            sums = 0 if self.arrays.sums is None else memory.address(self.arrays.sums)
+            arguments.append(records.Slopes(views.view(self.arrays.slopes, self.real, True), sums))
         self.program.note(f"Vectors run across {'positions' if together else 'channels'}.")
         self.launch(kernel, self.tasks(samples), arguments, image.dtype, image.strides[2:])
 
@@ -139,7 +153,7 @@ class _Planner:
             image = prefilter.taken(self.program, shape, self.real, not result.flags.c_contiguous)
         (images, channels, n, *others), size = image.shape, self.real.itemsize
         planar, plane = image.flags.c_contiguous, math.prod(others)
-        together = int(planar and not self.is_dense_work(image))
+        together = int(self.by_positions or (planar and not self.is_dense_work(image)))
         in_place = image.dtype == self.real and bool(together) == planar
         parts = 1 if in_place and not planar else ceil_div(channels, _MANY if together else 32)
         share = ceil_div(channels, parts)
@@ -148,6 +162,7 @@ class _Planner:
         jobs, workers = images * parts, self.workers
         wanted = 1 if jobs % workers == 0 or jobs >= 4 * workers else ceil_div(2 * workers, jobs)
         count = min(max(wanted, 1 if in_place else min(n * plane * share * size // _WINDOW_BYTES, 4)), n)
+        count = 1 if self.options.antialiases else count
         window = ceil_div(n, count) * plane * size  # of one channel
         pixel_step = size if together else size * share
         steps = [math.prod(image.shape[3 + axis :]) * pixel_step for axis in range(self.rank)]
@@ -193,6 +208,10 @@ class _Planner:
             wide_offsets=span >= _LARGE,
             unweighted=self.taps == 1 and self.options.border in ("constant", "clamp") and not derives,
             keeps_flat=kernel == "gather" and not (derives or is_rounded or may_round),
+            adds_flow=self.arrays.flow is not None,
+            has_fills=self.options.has_fills and kernel != "scatter",
+            votes=self.options.votes,
+            antialiases=self.options.antialiases,
         )
         name, workers, size = f"{__package__}.kernels:{name}", self.workers, self.own.size
         launch = work.prepare(name, self.real, tasks, arguments, workers=workers, private=size, traits=traits)
@@ -216,7 +235,10 @@ class _Planner:
         for index, axis in enumerate(self.axes):
             numbers.append(self.numbers(axis, axis.n - overrun * (index == self.rank - 1)))
             size, orders = options.size[index] if options.size else 1, (axis.order, axis.order + 1)
-            counts.append(records.Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size))
+            widest = probes.widest(self.size, size) if options.antialiases else 1
+            counts.append(
+                records.Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size, widest)
+            )
             terms = [np.multiply(taps.polynomials(options.mode, n), axis.scale**n) for n in orders]
             polynomials.append(terms)
         source = Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
@@ -224,8 +246,9 @@ class _Planner:
             source = Source.AFFINE if positions.shape[1] == self.rank else Source.PROJECTIVE
         below = sum(steps[:-2]) * (self.taps - 1) + steps[-2:][0] * (self.taps + 1)
         with_origin = functools.partial(_with_origin, table := np.array(numbers, np.float64))
+        flow, kind = self.arrays.flow, views.FLOAT64 if self.float64_positions else views.FLOAT32
         return Geometry(
-            numbers=self.program.derived(with_origin) if options.origin else self.program.table(table),
+            numbers=self.program.derived(with_origin) if options.start else self.program.table(table),
             counts=self.program.table(np.array(counts, np.int64)),
             polynomials=self.program.table(np.array(polynomials, self.real)),
             constants=self.constants,
@@ -233,9 +256,12 @@ class _Planner:
             fuses=taps.fuses_grid(self.rank, on_cpu=True),
             to_even=options.is_grid,
             drops_nan=options.drops_nan,
-            positions=views.view(positions, views.FLOAT64 if self.float64_positions else views.FLOAT32),
+            positions=views.view(positions, kind),
             sharing=self.problem.items // len(positions),
             below=below * (self.problem.neighbours is not False),
+            flow=views.view(flow, kind),
+            flow_sharing=1 if flow is None else self.problem.items // len(flow),
+            label_bias=-(2 ** (8 * self.real.itemsize - 1)) * self.is_unsigned,
         )
 
     def samples(self, together: int, channels: int, writes: bool) -> Samples:
@@ -257,6 +283,7 @@ class _Planner:
 
     def buffers(self, samples: Samples, together: int) -> records.Buffers:
         take, planes, size = self.own.take, self.rank * PLANE, self.real.itemsize
+        probed = PLANE * self.options.antialiases
         return records.Buffers(
             matrix=take(8 * (self.rank + 1) ** 2),
             given=take(8 * planes),
@@ -269,13 +296,25 @@ class _Planner:
             lists=take(4 * PLANE),
             values=take(samples.block * (PLANE if together else samples.tile) * size),
             dots=take(planes * size),
+            footprints=take(8 * self.rank * (self.rank + 3) * probed),
+            shares=take((self.rank + 2) * probed * size),
+            sums=take(max(2 * samples.block, self.rank) * probed * size),
         )
 
 
-def _constants(real: np.dtype, finds_slopes: bool, options: Sampler) -> np.ndarray:
-    """Return the value of a missing pixel, and the results at an outside position and at a NaN one."""
+def _constants(
+    held: Callable[[Sequence[float]], np.ndarray], finds_slopes: bool, options: Sampler
+) -> np.ndarray:
+    """Return ``Geometry.constants``. ``held`` turns numbers into the kernel's reals."""
+    table = held([options.fill, 0.0 if finds_slopes else options.outside, math.nan, *options.fills])
+    if options.has_fills and not (finds_slopes or any(options.orders)):
+        table[records.Constant.OUTSIDE] = records.OWN_FILL
+    return table
+
+
+def _as_reals(real: np.dtype, numbers: Sequence[float]) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return np.array([options.fill, 0.0 if finds_slopes else options.outside, math.nan], real)
+        return np.array(numbers, real)
 
 
 def _with_origin(numbers: np.ndarray, options: Sampler) -> np.ndarray:

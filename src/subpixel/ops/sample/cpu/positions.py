@@ -8,18 +8,19 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
+    as_value,
     build,
     cases,
     constant,
     fma,
     folded,
-    lanes_of,
     loop,
     minimum,
     select,
     when,
 )
 from subpixel.cpu.records import View
+from subpixel.ops.sample.cpu import probing
 from subpixel.ops.sample.cpu.records import PLANE, Numbers, Slopes, Source
 from subpixel.ops.sample.cpu.table import TapTable, position_kind
 
@@ -33,10 +34,6 @@ def _move_planes(
     start = select(backwards, constant((rank - 1) * PLANE), 0)
     step = select(backwards, constant(-PLANE), PLANE)
     call_mover(view, item, _ZERO, constant(rank), first, count, planes + start, step, _ONE)
-
-
-def _counting(table: TapTable) -> Value:
-    return lanes_of([constant(lane, position_kind()) for lane in range(table.lanes)])
 
 
 def _lines(table: TapTable, first: Value, count: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
@@ -56,7 +53,7 @@ def _lines(table: TapTable, first: Value, count: Value) -> Iterator[tuple[Value,
 
 def _indices(table: TapTable, start: Value, stop: Value, column: Value) -> Iterator[tuple[Value, Value]]:
     """Yield vectors of the last axis's index. The last runs over, into what the next piece writes again."""
-    columns = Cell(_counting(table) + column)
+    columns = Cell(table.counting() + column)
     for at in loop(start, stop, table.lanes):
         yield at, columns.value
         columns.value = columns.value + table.lanes
@@ -81,7 +78,10 @@ def _line_starts(table: TapTable, rows: int, index: list[Value]) -> list[tuple[V
 def place(table: TapTable, item: Value, first: Value, count: Value) -> None:
     """Compute a tile's positions in pixels, into ``table.positions``."""
     geometry, rank, lanes = table.geometry, table.rank, table.lanes
-    item, source, given = item // geometry.sharing, geometry.source, table.own.given.of(position_kind())
+    source, given = geometry.source, table.own.given.of(position_kind())
+    if build.traits.adds_flow:
+        _move_planes(table, geometry.flow, item // geometry.flow_sharing, first, count, given)
+    item = item // geometry.sharing
     with when(source <= Source.FLOW):
         address = select(source.equals(Source.FLOW), given.address(), table.positions.address())
         _move_planes(table, geometry.positions, item, first, count, Pointer.at(address, given.kind))
@@ -105,11 +105,26 @@ def place(table: TapTable, item: Value, first: Value, count: Value) -> None:
                     sums = [total + column * factor for total, factor in starts]
                     for axis in range(rank):
                         p = _divided(sums[axis], sums[rank]) if height > rank else sums[axis]
+                        if build.traits.adds_flow:
+                            p = p + (given + axis * PLANE + at).load(lanes)
                         (table.positions + axis * PLANE + at).store(p)
+                    if build.traits.antialiases:
+                        probing.note_footprints(table, at, _derivatives(table, sums))
     if build.traits.kernel == "dot":  # slopes jump at whole numbers. Values differ only at a border or a NaN
         with when(source > Source.FLOW):
             for at in loop(0, count, lanes):
                 table.snap(at)
+
+
+def _derivatives(table: TapTable, sums: list[Value]) -> list[list[Value]]:
+    """Return the derivative of a matrix's positions along each axis of the result, from its rows' sums."""
+    rank, found = table.rank, []
+    for axis in range(rank):
+        column = [table.own.matrix[row * (rank + 1) + axis] for row in range(len(sums))]
+        if len(sums) > rank:
+            column = [(column[i] - sums[i] / sums[rank] * column[rank]) / sums[rank] for i in range(rank)]
+        found.append(column)
+    return found
 
 
 def _grid_to_pixels(table: TapTable, numbers: Numbers, plane: Pointer, count: Value) -> None:
@@ -131,22 +146,23 @@ def _divided(total: Value, depth: Value) -> Value:
 def write_slopes(
     table: TapTable, slopes: Slopes, item: Value, first: Value, count: Value, sums: Pointer
 ) -> None:
-    """Write the slopes of the positions, or add what they give a matrix to ``sums``."""
+    """Write the slopes of the positions, and add what they give a matrix to ``sums``."""
     rank, lanes = table.rank, table.lanes
-    for is_matrix in cases((True, table.geometry.source > Source.FLOW), (False, None)):
-        if not is_matrix:
-            _move_planes(table, slopes.array, item, first, count, table.own.dots)
-            continue
+    with when(as_value(slopes.array.address) > 0):
+        _move_planes(table, slopes.array, item, first, count, table.own.dots)
+    with when(slopes.sums.address() > 0):
         for start, stop, index in _lines(table, first, count):
             for height in _matrix_rows(table):
-                total, factor = _line_starts(table, height, index)[-1]
+                starts = _line_starts(table, height, index)
                 cells = [[Cell(constant(0, build.real, lanes)) for _ in range(2)] for _ in range(height)]
                 for at, column in _indices(table, start, stop, index[-1]):
-                    live = _counting(table) < (stop - at).to(position_kind())
+                    live = table.counting() < (stop - at).to(position_kind())
                     planes = (table.own.dots + axis * PLANE for axis in range(rank))
                     dots = [select(live, (plane + at).load(lanes), 0) for plane in planes]
                     if height > rank:
-                        dots = _projected(table, at, dots, (total + column * factor).to(build.real))
+                        dots = _projected(
+                            table, at, dots, [total + column * factor for total, factor in starts]
+                        )
                     for dot, (plain, weighted) in zip(dots, cells, strict=True):
                         plain.value += dot
                         weighted.value = fma(dot, column.to(build.real), weighted.value)
@@ -157,11 +173,16 @@ def write_slopes(
                         (sums + entry).store(sums[entry] + term)
 
 
-def _projected(table: TapTable, at: Value, dots: list[Value], depth: Value) -> list[Value]:
+def _projected(table: TapTable, at: Value, dots: list[Value], sums: list[Value]) -> list[Value]:
     """Return the slopes of each matrix row's sum. A position without a slope may be infinite."""
-    found, last = [], constant(0, build.real, table.lanes)
+    found, last, depth = [], constant(0, build.real, table.lanes), sums[-1].to(build.real)
+    is_moved = build.traits.adds_flow or build.traits.antialiases  # from where the matrix puts it
     for axis, dot in enumerate(dots):
-        p = (table.positions + axis * PLANE + at).load(table.lanes).to(build.real)
+        p = (
+            _divided(sums[axis], sums[-1])
+            if is_moved
+            else (table.positions + axis * PLANE + at).load(table.lanes)
+        )
         found.append(select(dot.equals(0), 0, dot / depth))
-        last = last - select(dot.equals(0), 0, found[-1] * p)
+        last = last - select(dot.equals(0), 0, found[-1] * p.to(build.real))
     return [*found, last]

@@ -47,18 +47,22 @@ def coefficients(
         shape[axes[0]] = resampled[axes[0]].size
     channels_last = image.shape[1] > 1 and abs(image.strides[1]) < abs(image.strides[-1])
     padded, source = taken(program, shape, real, channels_last), image
+    bridges, is_by_channel = blends is None and options.verb != "splat", options.has_fills and margin > 0
     for axis in axes:
         part[axis] = slice(resampled[axis].size if axis in resampled else None)
         blend, target = resampled.get(axis, _NO_BLEND), padded[tuple(part)]
-        _filter(
-            program,
-            source,
-            target,
-            axis,
-            options,
-            bridges=blends is None and options.verb != "splat",
-            blend=blend,
-        )
+        for channel in range(image.shape[1] if is_by_channel else 1):
+            own = slice(None), slice(channel, channel + 1 if is_by_channel else None)
+            _filter(
+                program,
+                source[own],
+                target[own],
+                axis,
+                options,
+                bridges=bridges,
+                blend=blend,
+                channel=channel,
+            )
         source = target
     return source
 
@@ -106,6 +110,7 @@ def _filter(
     is_transposed: bool = False,
     bridges: bool = False,
     blend: AxisTaps = _NO_BLEND,
+    channel: int = 0,  # whose fill the margins get
 ) -> None:
     (lines, *line_steps), *outer = _other_axes(source, target, axis)
     n, real = (
@@ -123,9 +128,9 @@ def _filter(
 
     @np.errstate(over="ignore")
     def with_fill(options: Sampler) -> np.ndarray:
-        return np.array([options.fill, *np.ravel(reals)], real)
+        return np.array([options.fills[channel], *np.ravel(reals)], real)
 
-    has_fill = options.fill and (options.margin or blend.taps)
+    has_fill = (options.fill or options.has_fills) and (options.margin or blend.taps)
     record = Prefilter(
         source=views.view(source, real)._replace(channel=line_steps[0], pixel=source.strides[axis]),
         target=views.view(target, real, True)._replace(channel=line_steps[1], pixel=target.strides[axis]),

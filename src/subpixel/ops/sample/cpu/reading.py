@@ -33,7 +33,7 @@ from subpixel.cpu.kernels.vector import (
     spans,
     transposed,
 )
-from subpixel.ops.sample.cpu.records import PLANE, TILE, Constant
+from subpixel.ops.sample.cpu.records import PLANE, TILE
 from subpixel.ops.sample.cpu.table import TapTable, missing
 
 Span = Sequence[tuple[Value | int, int]]  # the first channel and the lanes of some vectors
@@ -54,6 +54,7 @@ class Channels(NamedTuple):
     start: Value  # an address
     channels: Value
     channel_step: Value
+    first: Value  # the number of the first
 
 
 class Prefetches(NamedTuple):
@@ -206,9 +207,10 @@ def across_positions(
             for channel in loop(0, block.channels):
                 plane = values.start + channel * values.step + at
                 image = block.start + channel * block.channel_step
-                found = _border_vector(table, image, at, plane) if reads else []
+                found = _border_vector(table, image, at, plane, block.first + channel) if reads else []
                 if build.traits.kernel == "gather":
-                    plane.store(select(absent, substitutes, found[0]) if reads else substitutes)
+                    instead = table.substituted(substitutes, block.first + channel)
+                    plane.store(select(absent, instead, found[0]) if reads else instead)
                     if reads:
                         table.add_to_checksum([select(absent, 0, found[0])])
                 else:
@@ -222,8 +224,8 @@ def _interior_vector(table: TapTable, images: Sequence[Value], at: Value, planes
 
     def row(path: TapPath) -> list[list[Value]]:
         rows = [[pixels_at(image + path.offset, start) for start in starts] for image in images]
-        runs = [_runs(each, table.taps * channels // len(images)) for each in rows]
-        found = [value for values in zip(*runs, strict=True) for value in values]
+        loaded = [runs(each, table.taps * channels // len(images)) for each in rows]
+        found = [value for values in zip(*loaded, strict=True) for value in values]
         return [_dotted(found[first : first + channels], grads) for first in range(0, len(found), channels)]
 
     widths, most = [lanes] * (1 if is_dot else channels), _UNROLLED if channels == 1 else 4
@@ -237,7 +239,7 @@ def _interior_vector(table: TapTable, images: Sequence[Value], at: Value, planes
         table.add_to_checksum(found)
 
 
-def _runs(rows: Sequence[Pointer], count: int) -> list[Value]:
+def runs(rows: Sequence[Pointer], count: int) -> list[Value]:
     """Return a vector of element i of every row, for each i below ``count``. It reads whole words."""
     kind, stored = rows[0].kind, build.traits.stored
     if count == 1:
@@ -272,8 +274,8 @@ def _pairs(starts: Sequence[Pointer]) -> list[Value]:
     return [shuffle(halves[0], halves[1], [pick + part for pick in picks]) for part in (0, 1)]
 
 
-def _border_vector(table: TapTable, image: Value, at: Value, plane: Pointer) -> list[Value]:
-    lanes, fill = table.lanes, table.geometry.constants[Constant.FILL]
+def _border_vector(table: TapTable, image: Value, at: Value, plane: Pointer, channel: Value) -> list[Value]:
+    lanes, fill = table.lanes, table.fill(channel)
     grads = [plane.load(lanes)] if build.traits.kernel == "dot" else []
 
     def row(path: TapPath) -> list[list[Value]]:
@@ -296,21 +298,25 @@ def positions_of(table: TapTable, interior: bool, count: Value) -> Iterator[Valu
 def across_channels(table: TapTable, block: Channels, count: Value, values: SampleTile) -> None:
     for span in spans(block.channels, 4):
         for at in positions_of(table, True, count):
-            _position(table, block.start + table.starts[at].to(I64), at, span, values, True)
+            _position(
+                table, block._replace(start=block.start + table.starts[at].to(I64)), at, span, values, True
+            )
         for at in positions_of(table, False, count):
             for reads in cases((True, table.absent[at].equals(0)), (False, None)):
                 if reads:
-                    _position(table, block.start, at, span, values, False)
+                    _position(table, block, at, span, values, False)
                 elif build.traits.kernel == "gather":
                     for channel, lanes in span:
                         out = values.start + at * values.step + channel
-                        out.store(table.own.substitutes[at].spread(lanes))
+                        instead = table.substituted(table.own.substitutes[at], block.first + channel, lanes)
+                        out.store(instead.spread(lanes))
 
 
 def _position(
-    table: TapTable, image: Value, at: Value, span: Span, values: SampleTile, interior: bool
+    table: TapTable, block: Channels, at: Value, span: Span, values: SampleTile, interior: bool
 ) -> None:
-    is_dot, fill = build.traits.kernel == "dot", table.geometry.constants[Constant.FILL]
+    is_dot = build.traits.kernel == "dot"
+    fills = [table.fill(block.first + channel, lanes) for channel, lanes in span]
     places = [(values.start + at * values.step + channel, lanes) for channel, lanes in span]
     grads = [place.load(lanes) for place, lanes in places] if is_dot else []
 
@@ -318,9 +324,11 @@ def _position(
         found = []
         for tap in range(table.taps):
             offset, exists = stepped(table, path, table.rank - 1, tap, at, 1, interior)
-            pixel = pixels_at(image, offset if exists is None else select(exists, offset, 0))
+            pixel = pixels_at(block.start, offset if exists is None else select(exists, offset, 0))
             read = [decoded((pixel + channel).load(lanes), build.traits.stored) for channel, lanes in span]
-            found.append(_dotted(read if exists is None else [select(exists, x, fill) for x in read], grads))
+            if exists is not None:
+                read = [select(exists, x, fill) for x, fill in zip(read, fills, strict=True)]
+            found.append(_dotted(read, grads))
         return found
 
     widths = [lanes for _, lanes in span[: 1 if is_dot else None]]

@@ -29,6 +29,10 @@ class Traits(NamedTuple):
     wide_offsets: bool  # whether offsets into an image need 64 bits
     unweighted: bool  # whether the simpler loops in ``nearest`` serve
     keeps_flat: bool  # whether the weights add up to 1, and a flat region must come out exactly flat
+    adds_flow: bool = False  # whether a flow is added to the positions that a matrix gives
+    has_fills: bool = False  # these are properties of ``Sampler``
+    votes: bool = False
+    antialiases: bool = False
 
 
 class Source(enum.IntEnum):
@@ -64,6 +68,10 @@ class Constant(enum.IntEnum):
     FILL = 0  # the value of a missing pixel
     OUTSIDE = 1  # the result at a position that is outside,
     UNKNOWN = 2  # and at one that is NaN
+    FILLS = 3  # from here on, the fill of each channel if they differ
+
+
+OWN_FILL = 1.0  # as the result at a position that is outside, this then stands for each channel's fill
 
 
 class Counts(NamedTuple):
@@ -77,6 +85,7 @@ class Counts(NamedTuple):
     turn: Word
     blank: Word
     size: Word  # of the result, for a flow or a matrix
+    widest: Word  # see ``probes.widest``
 
 
 class Geometry(NamedTuple):
@@ -91,6 +100,9 @@ class Geometry(NamedTuple):
     positions: View  # as (item, component, position); a matrix as (item, row, column)
     sharing: Word  # consecutive items that have the same positions
     below: Word  # from a first tap to pixels that the result's next rows will most likely need
+    flow: View  # one that goes with a matrix
+    flow_sharing: Word
+    label_bias: Word  # added to unsigned labels, so that they can be compared as signed ones
 
 
 class Pixels(NamedTuple):
@@ -131,10 +143,13 @@ class Buffers(NamedTuple):
     lists: OwnInts  # the first positions of the interior vectors, then of the others
     values: OwnReals
     dots: OwnReals  # [axis]
+    footprints: OwnDoubles  # these three serve `probing`
+    shares: OwnReals
+    sums: OwnReals
 
 
 class Slopes(NamedTuple):
-    """Says where ``dot`` writes."""
+    """Says where ``dot`` writes. What is not wanted has the address 0."""
 
     array: View
     sums: Doubles  # [task][row][column], for a matrix

@@ -25,20 +25,25 @@ from subpixel.cpu.kernels.vector import (
     constant,
     floor,
     fma,
+    lanes_of,
     loop,
     maximum,
     minimum,
     select,
     when,
 )
-from subpixel.ops.sample.cpu.records import PLANE, Buffers, Constant, Counts, Geometry, Numbers
+from subpixel.ops.sample import labels
+from subpixel.ops.sample.cpu.records import OWN_FILL, PLANE, Buffers, Constant, Counts, Geometry, Numbers
 
 _LISTED = PLANE // 4  # the most vectors of a tile
 
 
 def width() -> int:
     """Count the positions of a vector. With several taps each needs an address in a register, so eight."""
-    return min(max(build.lanes, 4), 16 if build.traits.unweighted else 8)
+    return min(
+        max(build.lanes, 8 if build.traits.votes and build.lanes > 2 else 4),
+        16 if build.traits.unweighted else 8,
+    )
 
 
 def position_kind() -> ir.Type:
@@ -84,6 +89,21 @@ class TapTable:
     def counts(self, axis: Value | int, kind: ir.Type = I64) -> Counts:
         return Counts._make(_row(self.geometry.counts, len(Counts._fields), axis, kind))
 
+    def counting(self) -> Value:
+        return lanes_of([constant(lane, position_kind()) for lane in range(self.lanes)])
+
+    def fill(self, channel: Value | int, lanes: int = 1) -> Value:
+        """Return the value of a missing pixel in so many channels from ``channel`` on."""
+        if not build.traits.has_fills:
+            return self.geometry.constants[Constant.FILL]
+        return (self.geometry.constants + Constant.FILLS + channel).load(lanes)
+
+    def substituted(self, substitutes: Value, channel: Value, lanes: int = 1) -> Value:
+        """Return the results that ``substitutes`` stand for, in so many channels from ``channel`` on."""
+        if not build.traits.has_fills:
+            return substitutes
+        return select(substitutes.equals(OWN_FILL), self.fill(channel, lanes), substitutes)
+
     def add_to_checksum(self, results: Sequence[Value]) -> None:
         total = sum(results[1:], results[0])
         self.checksum.value = self.checksum.value + total.widened(self.checksum.value.lanes)
@@ -91,6 +111,10 @@ class TapTable:
     def weight(self, axis: Value | int, term: int, tap: Value | int) -> Pointer:
         """Term 0 is the weight, and term 1 its slope."""
         return self.own.weights + ((axis * self.terms + term) * self.taps + tap) * PLANE
+
+    def fractions(self, axis: Value | int) -> Pointer:
+        """In the label mode, these integers take the place of the weights."""
+        return self.weight(axis, 0, 0).of(I32)
 
     def offset(self, axis: Value | int, tap: Value | int) -> Pointer:
         return self.offsets + (axis * self.taps + tap) * PLANE
@@ -176,9 +200,12 @@ class TapTable:
                 odd_tie = (up - p).equals(0.5) & (floor(up * 0.5) * 2 < up)
                 up = select(odd_tie & (self.geometry.to_even > 0), up - 1, up)
             whole = up
-        return whole, (p - whole).to(build.real)
+        return whole, p - whole if build.traits.votes else (p - whole).to(build.real)
 
     def _weigh(self, axis: Value | int, at: Value, fraction: Value, factors: Sequence[Value | None]) -> None:
+        if build.traits.votes:
+            (self.fractions(axis) + at).store((fraction * labels.ONE).to(I32))
+            return
         for term in range(self.terms):
             for tap in range(self.taps):
                 row = self.geometry.polynomials + ((axis * 2 + term) * self.taps + tap) * self.taps

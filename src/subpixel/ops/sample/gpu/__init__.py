@@ -1,7 +1,7 @@
 """The sampler on a GPU. Splatting is sampling with the image and the samples in each other's place."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from subpixel.core.taps import Sampler
 from subpixel.gpu import buffers, plans, program, tables
 from subpixel.gpu.launch import launch
 from subpixel.gpu.scatter import Sink, sum_into
+from subpixel.ops.sample import probes
 from subpixel.ops.sample.gpu import records
 from subpixel.ops.sample.gpu.kernel import visit
 from subpixel.ops.sample.gpu.records import Axes, Counts, Numbers, Steps, Work
@@ -22,6 +23,13 @@ from subpixel.reference import splines
 _PLANAR, _WIDE = plans.Tile(128, 1, all_registers=True), plans.Tile(16, 8, all_registers=True)
 _MANY = 8  # from this many channels on, threads run across those that lie together
 _PROGRAMS = 2048  # enough to fill any GPU
+
+
+class _Slopes(NamedTuple):
+    """Says where the kernel writes the gradients that are wanted."""
+
+    positions: Any = None
+    matrix: Any = None  # a sum for each tile
 
 
 def forward(out: Tensor, input: Tensor, positions: Any, matrix: Any, options: Sampler) -> None:
@@ -41,14 +49,15 @@ def backward(
     grads: Sequence[Any], grad: Tensor, input: Tensor, positions: Any, matrix: Any, options: Sampler
 ) -> None:
     call, (d_input, d_positions, d_matrix) = _Call(input, grad, positions, matrix, options), grads
-    is_splat, rank, slopes = options.verb == "splat", len(options.orders), None
+    is_splat, rank, each, sums = options.verb == "splat", len(options.orders), None, None
     image, rows = (grad, _flat(input)) if is_splat else (input, _flat(grad))
     if d_positions is not None:
-        slopes = call.for_each_item(d_positions := _components(d_positions, options))
-    elif d_matrix is not None:  # a sum for each tile, of as many as the smaller tile would make
+        each = call.for_each_item(d_positions := _components(d_positions, options))
+    if d_matrix is not None:  # a sum for each tile, of as many as the smaller tile would make
         tiles = ceil_div(rows.shape[2], _WIDE.rows)
-        slopes = program.scratch((len(grad), (rank + 1) ** 2, tiles), call.real)
-        program.call(Tensor.zero_, slopes)
+        sums = program.scratch((len(grad), (rank + 1) ** 2, tiles), call.real)
+        program.call(Tensor.zero_, sums)
+    slopes = None if each is None and sums is None else _Slopes(each, sums)
     read = call.coefficients(image) if is_splat or slopes is not None else None
 
     if d_input is not None and not is_splat and options.is_filtered:
@@ -61,17 +70,21 @@ def backward(
     if d_input is not None and is_splat:
         call.run(values := call.for_each_item(d_input := _flat(d_input)), read)
         _add_up(d_input, values)
-    if slopes is not None and d_matrix is None:
-        _add_up(d_positions, slopes)
-    elif slopes is not None:
-        program.call(_add_up_tiles, d_matrix, slopes.unflatten(1, (rank + 1, -1))[:, : d_matrix.shape[1]])
+    if each is not None:
+        _add_up(d_positions, each)
+    if sums is not None:
+        program.call(_add_up_tiles, d_matrix, sums.unflatten(1, (rank + 1, -1))[:, : d_matrix.shape[1]])
 
 
 class _Call:
     def __init__(self, input: Tensor, out: Tensor, positions: Any, matrix: Any, options: Sampler) -> None:
         self.options, self.items, rank = options, out.shape[0], len(options.orders)
         self.size = tuple((out if options.verb == "splat" else input).shape[2:])
-        if positions is not None:
+        self.flow = self.fills = None
+        if options.has_fills:
+            fills = np.array(options.fills, np.float64)
+            (self.fills,) = tables.upload((fills.tobytes(), "fills"), lambda: [fills])
+        if matrix is None and not options.numbers:
             self.positions = _components(positions, options)
             self.source = (
                 records.GRID
@@ -84,7 +97,7 @@ class _Call:
             if matrix is None:
                 listed = np.reshape(options.numbers, (1, -1, rank + 1))
                 (matrix,) = tables.upload((listed.tobytes(), rank), lambda: [listed])
-            self.positions = matrix
+            self.positions, self.flow = matrix, None if positions is None else _flat(positions)
             self.source = records.AFFINE if matrix.shape[1] == rank else records.PROJECTIVE
         described = max(input.itemsize, out.itemsize), not input.is_floating_point()
         given = self.positions.itemsize if self.positions.is_floating_point() else 8
@@ -96,7 +109,9 @@ class _Call:
         if not self.options.is_filtered:
             return image
         shape = *image.shape[:2], *[n + 2 * self.options.margin for n in self.size]
-        program.call(_write_coefficients, result := program.scratch(shape, self.real), image, self.options)
+        program.call(
+            _write_coefficients, result := program.scratch(shape, self.real), image, self.options, self.fills
+        )
         return result
 
     def for_each_item(self, target: Tensor) -> Tensor:
@@ -120,7 +135,10 @@ class _Call:
 
     def run(self, rows: Tensor, image: Any, sink: Sink | None = None, slopes: Any = None) -> None:
         """With neither a sink nor slopes, ``rows`` is written."""
-        arrays = rows, image, None if sink is None else sink.total, self.positions, slopes
+        each, sums = slopes or _Slopes()
+        own, of_flow = (sums, each) if self.source >= records.AFFINE else (each, None)
+        places = self.positions, own, self.flow, of_flow
+        arrays = rows, image, None if sink is None else sink.total, *places
         layouts = tuple([None if x is None else (x.shape, x.stride()) for x in arrays])
         facts = self.items, self.size, self.source, self.real == torch.float64, self.precise
         on_cpu = program.current().device.type == "cpu"
@@ -128,7 +146,7 @@ class _Call:
         if rows.dtype == torch.bool:
             rows, image = rows.view(torch.uint8), image.view(torch.uint8)
         fills = float(self.options.fill), float(self.options.outside)
-        launch(visit, grid, rows, image, sink, self.positions, slopes, *described, *fills, **traits)
+        launch(visit, grid, rows, image, sink, *places, self.fills, *described, *fills, **traits)
 
 
 def _plan(
@@ -142,20 +160,21 @@ def _plan(
     on_cpu: bool,
     layouts: tuple[Any, ...],
 ) -> tuple[plans.Grid, dict[str, Any], tuple[Any, ...]]:
-    rows, image, sink, _, slopes = layouts
+    rows, image, sink, _, slopes, _, flow_slopes = layouts
     (_, channels, count), axes = rows[0], taps.axes(options, size)
     pixels = [layout[1] for layout in (image or sink, sink or image)]
     wide = channels >= _MANY and pixels[0][1] == pixels[1][1] == 1
     tile = _WIDE if wide else _PLANAR
     tiles, blocks = ceil_div(count, tile.rows), ceil_div(channels, tile.channels)
-    share = blocks if slopes else max(ceil_div(blocks, ceil_div(_PROGRAMS, items * tiles)), 4)
+    share = blocks if slopes or flow_slopes else max(ceil_div(blocks, ceil_div(_PROGRAMS, items * tiles)), 4)
     work = Work(count, tiles, channels, ceil_div(blocks, share), share * tile.channels)
 
     counts, numbers = [], []
     for index, axis in enumerate(axes):
         length, steps = options.size[index] if options.size else 1, [each[2 + index] for each in pixels]
-        counts.append(Counts(axis.n, axis.first, *axis.extension, length, *steps))
-        origin = options.origin[index] if options.origin else axis.origin
+        widest = probes.widest(size, length) if options.antialiases else 1
+        counts.append(Counts(axis.n, axis.first, *axis.extension, length, *steps, widest))
+        origin = options.origin[index] if options.start else axis.origin
         limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling
         numbers.append([origin, axis.scale, axis.shift, *limits, options.slack(size)])
     exact = np.array(numbers, np.float64)
@@ -182,6 +201,8 @@ def _plan(
         "COPIES": options.copies,
         "FUSES": source == records.GRID and taps.fuses_grid(len(axes), on_cpu),
         "LEVEL": not any(orders),
+        "VOTES": options.votes,
+        "PROBES": options.antialiases,
     }
     described = [
         None if each is None else Steps._make((*each[1][:3], items // each[0][0])) for each in layouts
@@ -194,8 +215,9 @@ def _write(target: Tensor, total: Tensor) -> None:
     target.copy_(total if target.is_floating_point() else rounded(total, target.dtype))
 
 
-def _write_coefficients(target: Tensor, image: Tensor, options: Sampler) -> None:
-    target.copy_(splines.coefficients(image.to(target.dtype), options))
+def _write_coefficients(target: Tensor, image: Tensor, options: Sampler, fills: Tensor | None) -> None:
+    fills = None if fills is None else fills.to(target.dtype)
+    target.copy_(splines.coefficients(image.to(target.dtype), options, fills))
 
 
 def _write_transposed(target: Tensor, total: Tensor, image: Tensor, options: Sampler) -> None:

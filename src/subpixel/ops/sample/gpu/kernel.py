@@ -15,8 +15,20 @@ import triton.language as tl
 from subpixel.gpu.launch import device_function, kernel
 from subpixel.gpu.scatter import Sink, add
 from subpixel.gpu.tiles import rounded
+from subpixel.ops.sample.gpu.probing import footprints, probe
 from subpixel.ops.sample.gpu.records import Axes, Steps, Work
-from subpixel.ops.sample.gpu.table import AFFINE, GRID, PROJECTIVE, Taps, indices, locate, numbers_of, place
+from subpixel.ops.sample.gpu.table import (
+    AFFINE,
+    GRID,
+    PROJECTIVE,
+    Taps,
+    indices,
+    locate,
+    numbers_of,
+    place,
+    snapped,
+)
+from subpixel.ops.sample.gpu.voting import vote
 
 
 class Place(NamedTuple):
@@ -41,11 +53,16 @@ def visit(
     sink: Sink,
     given: tl.tensor,
     slopes: tl.tensor,
+    flow: tl.tensor,  # one that goes with a matrix, in which case `slopes` are the matrix's
+    flow_slopes: tl.tensor,
+    fills: tl.tensor,  # of each channel, if they differ
     row_steps: Steps,
     image_steps: Steps,
     sink_steps: Steps,
     given_steps: Steps,
     slope_steps: Steps,
+    flow_steps: Steps,
+    flow_slope_steps: Steps,
     axes: Axes,
     work: Work,
     fill: tl.float64,
@@ -63,10 +80,13 @@ def visit(
     COPIES: tl.constexpr,  # see `Sampler.copies`,
     FUSES: tl.constexpr,  # and `core.taps.fuses_grid`
     LEVEL: tl.constexpr,  # whether the weights add up to 1
+    VOTES: tl.constexpr,  # see `Sampler.votes`
+    PROBES: tl.constexpr,  # and `Sampler.antialiases`
 ) -> None:
     REAL: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     KIND: tl.constexpr = tl.float64 if PRECISE else tl.float32
-    GATHERS: tl.constexpr = sink is None and slopes is None
+    DOTS: tl.constexpr = slopes is not None or flow_slopes is not None
+    GATHERS: tl.constexpr = sink is None and not DOTS
     program = first + tl.program_id(0)
     part, tile, item = (
         program % work.parts,
@@ -75,19 +95,22 @@ def visit(
     )
     at = tile * TILE[0] + tl.arange(0, TILE[0])[:, None]
     live = at < work.length
-    p = place(given + _start(item, given_steps), given_steps, axes, at, live, RANK, SOURCE, KIND, FUSES)
-
-    inside, known, table, strides, dots = live, live, (), (), ()
+    given += _start(item, given_steps)
+    unmoved = place(given, given_steps, axes, at, live, RANK, SOURCE, KIND, FUSES, flow is None)
+    p, strides, dots = (), (), ()
     for axis in tl.static_range(RANK):
-        numbers = numbers_of(axes, axis, KIND)
-        within = (p[axis] >= numbers.lowest) & (p[axis] <= numbers.highest)
-        inside, known = inside & within, known & ((p[axis] == p[axis]) | DROPS_NAN)
-        own = axes.counts[axis]
-        safe = tl.where(within, p[axis], 0.0)
-        taps = locate(safe, numbers, own, axis, TAPS, SOURCE, ORDERS[axis], POLYNOMIALS, REAL)
-        table, strides = table + (taps,), strides + ((own.step, own.sink_step),)
+        moved, own = unmoved[axis], axes.counts[axis]
+        if flow is not None:
+            plane = flow + _start(item, flow_steps) + axis * flow_steps.channel
+            moved += tl.load(plane + at * flow_steps.position, live, 0.0).to(KIND)
+            moved = snapped(moved, numbers_of(axes, axis, KIND))
+        p, strides = p + (moved,), strides + ((own.step, own.sink_step),)
         dots = dots + (tl.full((TILE[0], TILE[1]), 0, REAL),)
+    WEIGHT: tl.constexpr = KIND if VOTES else REAL
+    table, inside, known = _located(p, live, axes, RANK, TAPS, SOURCE, ORDERS, POLYNOMIALS, WEIGHT, DROPS_NAN)
     instead = tl.where(known, tl.full((), outside if GATHERS else 0, REAL), float("nan"))
+    if PROBES:
+        prints, scale, count = footprints(given, given_steps, axes, unmoved, p, live, RANK, TAPS, SOURCE)
 
     for start in range(part * work.share, tl.minimum((part + 1) * work.share, work.channels), TILE[1]):
         channel = start + tl.arange(0, TILE[1])[None, :]
@@ -100,40 +123,91 @@ def visit(
             lanes & inside,
             values,
         )
+        missing, beyond = tl.full((), fill, REAL), instead
+        if fills is not None:
+            missing = tl.load(fills + channel, channel < work.channels, 0.0).to(REAL)
+            if GATHERS and LEVEL:
+                beyond = tl.where(known, missing, float("nan"))
         if GATHERS:
             pixel, exists = _central_pixel(image, here, table, strides, RANK, TAPS)
-            other = tl.where(inside, tl.full((), fill, REAL), instead)
-        if GATHERS and COPIES:
+            other = tl.where(inside, missing, beyond)
+        if VOTES:
+            label = _stored(other, rows.dtype.element_ty, LIMITS)
+            tl.store(row, vote(image, here.pixel, here.exists, label, table, strides, RANK), lanes)
+        elif GATHERS and COPIES:
             tl.store(row, tl.where(exists, pixel, _stored(other, rows.dtype.element_ty, LIMITS)), lanes)
         else:
             centre = tl.full((TILE[0], TILE[1]), 0, REAL)
             if GATHERS and LEVEL:  # a sum of differences keeps a flat region exact
                 centre = tl.where(exists, pixel.to(REAL), other)
                 centre = tl.where(centre - centre == 0, centre, 0.0)
-            levels = Levels(tl.full((), fill, REAL), centre)
-            sums = _over(image, sink, here, table, strides, levels, 0, RANK, TAPS)
+            levels = Levels(missing, centre)
+            if PROBES:
+                total = tl.full((TILE[0], TILE[1]), 0, REAL)
+                for number in range(count):
+                    q, share, moves = probe(number, p, prints, scale, axes, RANK, TAPS, ORDERS, REAL)
+                    its_table, is_within, _ = _located(
+                        q, share != 0, axes, RANK, TAPS, SOURCE, ORDERS, POLYNOMIALS, REAL, DROPS_NAN
+                    )
+                    there = Place(here.pixel, here.target, lanes & is_within, values * share)
+                    its_sums = _over(image, sink, there, its_table, strides, levels, 0, RANK, TAPS)
+                    if GATHERS:
+                        total += (
+                            tl.where(share != 0, tl.where(is_within, its_sums[0], beyond - centre), 0.0)
+                            * share
+                        )
+                    if DOTS:
+                        dots = _dotted_probe(dots, its_sums, there.term, there.exists, moves, RANK)
+                result = centre + total
+            else:
+                sums = _over(image, sink, here, table, strides, levels, 0, RANK, TAPS)
+                result = tl.where(inside, centre + sums[0], beyond)
+                if DOTS:
+                    dots = _dotted(dots, sums, values, lanes, RANK)
             if GATHERS:
-                result = tl.where(inside, centre + sums[0], instead)
                 tl.store(row, _stored(result, rows.dtype.element_ty, LIMITS), lanes)
-            if slopes is not None:
-                dots = _dotted(dots, sums, values, lanes, RANK)
 
-    if slopes is not None:
+    if DOTS:
+        counts = known if PROBES else inside
         dots = [
-            tl.where(inside, tl.sum(dot, 1, keep_dims=True), tl.where(live, instead, 0.0)) for dot in dots
+            tl.where(counts, tl.sum(dot, 1, keep_dims=True), tl.where(live, instead, 0.0)) for dot in dots
         ]
-        steps = slope_steps
-        slopes += _start(item, steps)
-        if SOURCE >= AFFINE:
-            _store_matrix(slopes + tile, steps, dots, p, indices(axes, at, RANK, KIND), RANK, SOURCE)
-        else:
-            for axis in tl.static_range(RANK):
-                plane = slopes + (RANK - 1 - axis if SOURCE == GRID else axis) * steps.channel
-                tl.store(
-                    plane + at * steps.position,
-                    rounded(dots[axis], slopes.dtype.element_ty),
-                    live,
+        if flow_slopes is not None:
+            _store_slopes(
+                flow_slopes + _start(item, flow_slope_steps), flow_slope_steps, dots, at, live, RANK, SOURCE
+            )
+        if slopes is not None:
+            slopes += _start(item, slope_steps)
+            if SOURCE >= AFFINE:
+                _store_matrix(
+                    slopes + tile, slope_steps, dots, unmoved, indices(axes, at, RANK, KIND), RANK, SOURCE
                 )
+            else:
+                _store_slopes(slopes, slope_steps, dots, at, live, RANK, SOURCE)
+
+
+@device_function
+def _located(
+    p: tl.tuple,
+    live: tl.tensor,
+    axes: Axes,
+    RANK: tl.constexpr,
+    TAPS: tl.constexpr,
+    SOURCE: tl.constexpr,
+    ORDERS: tl.constexpr,
+    POLYNOMIALS: tl.constexpr,
+    REAL: tl.constexpr,
+    DROPS_NAN: tl.constexpr,
+) -> tl.tuple:
+    """The taps on each axis, which of the ``live`` positions are inside, and which are not NaN."""
+    inside, known, table = live, live, ()
+    for axis in tl.static_range(RANK):
+        numbers = numbers_of(axes, axis, p[0].dtype)
+        within = (p[axis] >= numbers.lowest) & (p[axis] <= numbers.highest)
+        inside, known = inside & within, known & ((p[axis] == p[axis]) | DROPS_NAN)
+        safe, own = tl.where(within, p[axis], 0.0), axes.counts[axis]
+        table = table + (locate(safe, numbers, own, axis, TAPS, SOURCE, ORDERS[axis], POLYNOMIALS, REAL),)
+    return table, inside, known
 
 
 @device_function
@@ -241,6 +315,31 @@ def _dotted(
     for axis in tl.static_range(RANK):
         found = found + (tl.fma(tl.where(lanes, sums[axis + 1], 0.0), grads, dots[axis]),)
     return found
+
+
+@device_function
+def _dotted_probe(
+    dots: tl.tuple, sums: tl.tuple, grads: tl.tensor, lanes: tl.tensor, moves: tl.tuple, RANK: tl.constexpr
+) -> tl.tuple:
+    found = ()
+    for axis in tl.static_range(RANK):
+        found = found + (dots[axis] + tl.where(lanes & moves[axis], sums[axis + 1] * grads, 0.0),)
+    return found
+
+
+@device_function
+def _store_slopes(
+    slopes: tl.tensor,
+    steps: Steps,
+    dots: tl.tuple,
+    at: tl.tensor,
+    live: tl.tensor,
+    RANK: tl.constexpr,
+    SOURCE: tl.constexpr,
+) -> None:
+    for axis in tl.static_range(RANK):
+        plane = slopes + (RANK - 1 - axis if SOURCE == GRID else axis) * steps.channel
+        tl.store(plane + at * steps.position, rounded(dots[axis], slopes.dtype.element_ty), live)
 
 
 @device_function

@@ -33,6 +33,7 @@ class Counts(NamedTuple):
     size: int  # of the result, for a flow or a matrix
     step: int  # in the image,
     sink_step: int  # and in its gradient
+    widest: int  # see ``probes.widest``
 
 
 class Axes(NamedTuple):

@@ -65,6 +65,7 @@ def place(
     SOURCE: tl.constexpr,
     KIND: tl.constexpr,
     FUSES: tl.constexpr,
+    SNAPS: tl.constexpr,
 ) -> tl.tuple:
     """The position on each axis, and then a projective map's divisor."""
     found, depth = (), tl.full(at.shape, 1, KIND)
@@ -88,11 +89,19 @@ def place(
         elif SOURCE == PROJECTIVE:  # at a depth of 0 every position is infinite, 0/0 included
             p = tl.where((p == 0) & (depth == 0), 1.0, p)
             p = p / depth if tl.float64 == KIND else tl.div_rn(p, depth)
-        if SOURCE >= AFFINE and tl.float64 == KIND:
-            whole = tl.floor(p + 0.5)
-            p = tl.where(tl.abs(p - whole) <= numbers.slack, whole, p)
+        if SOURCE >= AFFINE and SNAPS:
+            p = snapped(p, numbers)
         found = found + (p,)
     return found + (depth,)
+
+
+@device_function
+def snapped(p: tl.tensor, numbers: Numbers) -> tl.tensor:
+    """A position that is a whole number but for the rounding errors of a matrix is that number."""
+    if p.dtype == tl.float64:
+        whole = tl.floor(p + 0.5)
+        p = tl.where(tl.abs(p - whole) <= numbers.slack, whole, p)
+    return p
 
 
 @device_function
