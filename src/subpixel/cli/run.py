@@ -1,25 +1,26 @@
-"""``subpixel run``: patch, then run a script or a module as ``python`` would."""
+"""``subpixel run``: patch, then run a script, an installed command or a module as ``python`` would."""
 
 import argparse
 import atexit
 import builtins
 import contextlib
 import importlib.util
-import multiprocessing
-import multiprocessing.spawn
 import os
 import pkgutil
+import shutil
 import sys
+import sysconfig
+import tempfile
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from subpixel.compat import patch, patch_report
+from subpixel.compat import patch_report, workers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options and its script or module."""
-    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]"
     parser.epilog = "Under torchrun: torchrun --nproc-per-node 2 -m subpixel run SCRIPT [ARGS ...]"
     parser.add_argument("--cuda", action="store_true", help="also replace CUDA kernels that work")
     parser.add_argument(
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "command",
         metavar="SCRIPT [ARGS ...]",
         nargs=argparse.REMAINDER,
-        help="a Python file, or a folder with a __main__.py, and its arguments",
+        help="a Python file, a folder with a __main__.py or an installed command, and its arguments",
     )
 
 
@@ -50,15 +51,20 @@ def main(args: argparse.Namespace) -> int:
     """Patch, and run the script as ``__main__``. Its exceptions, ``SystemExit`` among them, pass through."""
     by_name = args.module is not None
     command = [*args.module, *args.command] if by_name else args.command[args.command[:1] == ["--"] :]
-    if not command or not (by_name or os.path.exists(command[0])):
-        problem = f"{command[0]!r} is not a file" if command else "it is missing"
-        return _refuse(
-            f"{'MODULE must be a name' if by_name else 'SCRIPT must be a Python file'}, but {problem}"
-        )
+    if not command:
+        return _refuse(f"{'MODULE' if by_name else 'SCRIPT or COMMAND'} is missing")
+    if not by_name and (installed := _installed(command[0])):
+        if not _is_python(installed):
+            return _refuse(f"COMMAND must be a Python script, but {installed!r} is another kind of program")
+        command = [installed, *command[1:]]
+    if not (by_name or os.path.exists(command[0])):
+        return _refuse(f"{command[0]!r} is not a file, nor an installed command")
     options = {name: getattr(args, name) for name in ("cuda", "functional", "replace_extensions")}
-    patch_with_children(options)  # before a module's packages are imported
-    if args.report:  # the first handler runs last: after a traceback, the script's threads and its handlers
-        atexit.register(_report, os.getpid())
+    folder = tempfile.mkdtemp(prefix="subpixel-") if args.report else None
+    if folder:  # The first handler runs last: after a traceback, the script's threads and its handlers.
+        atexit.register(_remove, os.getpid(), folder)
+        atexit.register(_report, os.getpid(), folder)
+    workers.patch_with_workers(workers.Plan(options, folder, os.getpid()))  # before any package is imported
     sys.argv = ["-m", *command[1:]] if by_name else list(command)
     path = os.path.abspath(command[0])
     archive = None if by_name else pkgutil.get_importer(path)  # a folder or a zip file
@@ -85,6 +91,20 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
+def _installed(name: str) -> str | None:
+    """Find a command among this Python's, or else on the ``PATH``, unless ``name`` is itself a script."""
+    if os.path.dirname(name) or os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py")):
+        return None
+    return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+
+
+def _is_python(path: str) -> bool:
+    """Whether a command is a zip archive, as on Windows, or names Python in its first two lines."""
+    with open(path, "rb") as file:
+        start = b"".join(file.read(4096).splitlines()[:2])
+    return (start.startswith(b"#!") and b"python" in start) or pkgutil.get_importer(path) is not None
+
+
 def _find(name: str) -> ModuleSpec | None:
     """Find the module to run for ``-m name``: that module, or a package's ``__main__``."""
     try:
@@ -97,13 +117,18 @@ def _find(name: str) -> ModuleSpec | None:
     return _find(f"{name}.__main__") if is_package else spec
 
 
-def _report(process: int) -> None:
+def _remove(process: int, folder: str) -> None:
+    if os.getpid() == process:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _report(process: int, folder: str) -> None:
     """Print the report at exit, although the script may have forked, or closed or replaced its streams."""
     if os.getpid() == process and sys.__stderr__ is not None:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
         with contextlib.suppress(OSError, ValueError):  # one write, so that ranks do not mix their lines
-            sys.__stderr__.write(f"\n{patch_report()}\n")
+            sys.__stderr__.write(f"\n{patch_report().with_workers(workers.reports(folder))}\n")
 
 
 def _refuse(problem: str) -> int:
@@ -111,32 +136,3 @@ def _refuse(problem: str) -> int:
     atexit.unregister(_report)
     print(f"subpixel run: {problem}", file=sys.stderr)
     return 2
-
-
-def patch_with_children(options: dict[str, bool]) -> None:
-    """Patch this process, and those that ``multiprocessing`` starts afresh, such as DataLoader workers.
-
-    Such a child unpickles its preparation data before it imports the script again, so an entry there
-    patches it in time. A fork server must then not import the script ahead of its children.
-    """
-    patch(**options)
-    prepare = multiprocessing.spawn.get_preparation_data
-
-    def prepare_patched(name: str) -> dict[str, object]:
-        return {**prepare(name), "subpixel": _PatchWhenUnpickled(options)}
-
-    multiprocessing.spawn.get_preparation_data = prepare_patched
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        from multiprocessing import forkserver
-
-        forkserver.set_forkserver_preload([])
-
-
-class _PatchWhenUnpickled:
-    """An object that patches the process that unpickles it."""
-
-    def __init__(self, options: dict[str, bool]) -> None:
-        self.options = options
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return patch_with_children, (self.options,)

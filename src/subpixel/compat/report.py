@@ -1,8 +1,9 @@
 """What the patch did in this process, as data and as text."""
 
+import collections
 import dataclasses
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 @dataclasses.dataclass
@@ -35,6 +36,26 @@ class Report:
     seconds: float
     replaced: list[Replaced]
     left: list[Left]
+    workers: int | None = None  # how many other processes' calls are included, if those were collected
+
+    def with_workers(self, reports: Sequence["Report"]) -> "Report":
+        """Return a report that also has the calls and times of these other processes."""
+        rows: dict[str, Replaced] = {}
+        left: collections.Counter[tuple[str, str]] = collections.Counter()
+        for report in (self, *reports):
+            for row in report.replaced:
+                total = rows.setdefault(row.name, Replaced(row.name))
+                for field in ("calls", "forward", "backward", "warm_up", "gpu_calls"):
+                    vars(total)[field] += vars(row)[field]
+                total.compiled |= row.compiled
+                total.share = (total.forward + total.backward + total.warm_up) / self.seconds
+            left.update({(kept.name, kept.why): kept.calls for kept in report.left})
+        replaced = sorted(rows.values(), key=lambda row: (-row.share, row.name))
+        busy = sum(
+            any(row.calls for row in report.replaced) or any(row.calls for row in report.left)
+            for report in reports
+        )
+        return Report(self.seconds, replaced, [Left(*key, calls) for key, calls in left.most_common()], busy)
 
     def __str__(self) -> str:
         return "\n".join(self._lines()) if self.seconds else "subpixel: patch() has not been called."
@@ -60,7 +81,12 @@ class Report:
             yield "Warm-up is the passes that compiled a kernel or loaded it from the cache."
         if queued := sum(row.gpu_calls for row in called):
             yield f"On a GPU ({_calls(queued)}) only the launch is timed: the work itself runs later."
-        yield "This is one process. Calls in others, such as DataLoader workers, are not included."
+        if self.workers is None:
+            yield "This is one process. Calls in others, such as DataLoader workers, are not included."
+        elif self.workers:
+            yield f"The calls and times of {self.workers} worker{'s' * (self.workers != 1)} are included."
+        else:
+            yield "No worker made a call. Programs that were started with subprocess are not included."
 
     def _summary(self) -> str:
         run = f"{self.seconds:.2f} s"

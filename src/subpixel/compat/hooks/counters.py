@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from subpixel.compat.hooks.errors import Declined, Function, with_own_code
@@ -33,6 +33,7 @@ class _Counts:
     end: float | None = None
     replaced: dict[str, Replaced] = dataclasses.field(default_factory=dict)
     left: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    tallies: list[Left] = dataclasses.field(default_factory=list)
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)  # a signal handler may report
 
     def row(self, name: str) -> Replaced:
@@ -54,6 +55,7 @@ class _Timer(NamedTuple):
 
 
 _counts, _thread = _Counts(), _Thread()
+listeners: list[Callable[[], None]] = []  # are called after each count, one thread at a time
 
 
 def start() -> None:
@@ -74,6 +76,7 @@ def report() -> Report:
     with counts.lock:
         replaced = [copy.copy(row) for row in counts.replaced.values()]
         kept = [Left(name, *reason) for name, reasons in counts.left.items() for reason in reasons.items()]
+        kept += [copy.copy(row) for row in counts.tallies if row.calls]
     seconds = 0.0 if counts.start is None else (counts.end or time.perf_counter()) - counts.start
     for row in replaced:
         row.share = (row.forward + row.backward + row.warm_up) / seconds if seconds else 0.0
@@ -125,7 +128,15 @@ def left(name: str, why: str, calls: int = 0) -> bool:
             if why not in reasons and len(reasons) >= MOST_REASONS:
                 why = "further reasons"
             reasons[why] = reasons.get(why, 0) + calls
+            for listener in listeners:
+                listener()
     return True
+
+
+def tally(name: str, why: str) -> Left:
+    """Return a row to whose calls the caller adds, for calls that are too short to afford :func:`left`."""
+    _counts.tallies.append(row := Left(name, why))
+    return row
 
 
 @_untraced
@@ -154,6 +165,8 @@ def _record(name: str, timer: _Timer, phase: str, calls: int = 0, gpu_calls: int
             vars(row)[phase if _kernels() == timer.kernels else "warm_up"] += seconds
             row.calls += calls
             row.gpu_calls += gpu_calls
+            for listener in listeners:
+                listener()
 
 
 def _record_call(name: str, timer: _Timer, arguments: Iterable[object], result: object) -> None:
@@ -200,7 +213,9 @@ def _start_in_child() -> None:
     """Count afresh after a fork: the parent's calls are not the child's, and its lock may be held."""
     global _counts
     now, rows = time.perf_counter(), {name: Replaced(name) for name in _counts.replaced}
-    _counts = _Counts(start=_counts.start and now, end=_counts.end and now, replaced=rows)
+    for row in _counts.tallies:
+        row.calls = 0
+    _counts = _Counts(_counts.start and now, _counts.end and now, replaced=rows, tallies=_counts.tallies)
 
 
 if hasattr(os, "register_at_fork"):

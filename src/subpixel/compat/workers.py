@@ -1,0 +1,93 @@
+"""Patch the worker processes that a program starts, and collect what they count."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.spawn
+import os
+import pickle
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from subpixel.compat import patch
+from subpixel.compat.hooks import counters
+from subpixel.compat.hooks.imports import Hook
+from subpixel.compat.report import Report
+
+
+class Plan(NamedTuple):
+    """The options of ``patch()``, and the folder, if any, for the reports of all processes but ``main``."""
+
+    options: dict[str, bool]
+    folder: str | None
+    main: int
+
+
+def patch_with_workers(plan: Plan) -> None:
+    """Patch this process, and those that ``multiprocessing`` or loky starts afresh, as joblib and Dask do.
+
+    Such a child unpickles its preparation data before it imports the script again, so an entry there
+    patches it in time. A fork server must then not import the script ahead of its children.
+    """
+    patch(**plan.options)
+    _extend_preparation(multiprocessing.spawn, plan)
+    _LokyWatcher(plan).install(contextlib.ExitStack())
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        from multiprocessing import forkserver
+
+        forkserver.set_forkserver_preload([])
+    if plan.folder is not None:  # A pool kills its workers, so they cannot wait until they exit.
+        counters.listeners.append(functools.partial(_leave_report, plan))
+        atexit.register(_leave_report, plan)
+
+
+def reports(folder: str) -> list[Report]:
+    """Read the latest report of each worker."""
+    return [pickle.loads(path.read_bytes()) for path in Path(folder).glob("*.report")]
+
+
+def _leave_report(plan: Plan) -> None:
+    if os.getpid() != plan.main and plan.folder is not None:
+        draft = Path(plan.folder, f"{os.getpid()}.draft")
+        with contextlib.suppress(OSError):  # The main process may have ended.
+            draft.write_bytes(pickle.dumps(counters.report()))
+            draft.replace(draft.with_suffix(".report"))
+
+
+def _extend_preparation(spawn: ModuleType, plan: Plan) -> None:
+    prepare = spawn.get_preparation_data
+
+    def prepare_patched(*args: object, **kwargs: object) -> dict[str, object]:
+        return {**prepare(*args, **kwargs), "subpixel": _PatchWhenUnpickled(plan)}
+
+    vars(spawn)["get_preparation_data"] = prepare_patched
+
+
+class _LokyWatcher(Hook):
+    """Waits for loky's counterpart of ``multiprocessing.spawn``. joblib has its own copy of loky."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__([r"(joblib\.externals\.)?loky\.backend\.spawn"])
+        self.plan = plan
+
+    def adapt(self, name: str, spec: ModuleSpec | None) -> ModuleSpec | None:
+        def execute(loader: Loader, module: ModuleType) -> None:
+            loader.exec_module(module)
+            _extend_preparation(module, self.plan)
+
+        if spec is not None:
+            self.intercept(spec, execute)
+        return spec
+
+
+class _PatchWhenUnpickled:
+    """An object that patches the process that unpickles it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return patch_with_workers, (self.plan,)
