@@ -13,6 +13,7 @@ from support.modules import patched, with_gradients
 from support.peers import require
 from torch.nn.functional import grid_sample, interpolate
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import subpixel as sp
@@ -182,7 +183,9 @@ LEFT = {
     "empty": lambda x, grid: Model()(x[:0], grid[:0]),
     "meta": lambda x, grid: Model()(x.to("meta"), grid.to("meta")),
     "quantised": lambda x, grid: _quantised(x),
-    "subclass": lambda x, grid: Model()(x.as_subclass(Tagged), grid).as_subclass(torch.Tensor),
+    "subclass with operators": lambda x, grid: (
+        Model()(TwoTensor(x, x.clone()), TwoTensor(grid, grid.clone())).a
+    ),
     "vmap": lambda x, grid: torch.vmap(Model())(x[:, None], grid[:, None]),
     "torch.func.grad": lambda x, grid: torch.func.grad(lambda x: Model()(x, grid).sum())(x),
 }
@@ -214,7 +217,7 @@ def test_overrides_see_pytorchs_functions_and_nothing_more(inputs, kernel_calls)
     expected = seen()
     with patched(functional=True):
         assert seen() == expected
-    assert kernel_calls.total() == 3 and expected.count(interpolate) == 4
+    assert kernel_calls.total() == 6 and expected.count(interpolate) == 4
 
 
 def test_autocast_checkpoints_edits_in_place_and_other_derivatives(inputs, kernel_calls):

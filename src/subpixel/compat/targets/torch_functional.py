@@ -65,7 +65,8 @@ def _route_kernels(name: str, kernels: Kernels) -> None:
         if kernel in code.co_names and hasattr(owner, kernel):
             names[kernel] = f"_subpixel_{kernel}"
             # It stays for good, since a call may be under way when the patch is undone.
-            setattr(owner, names[kernel], router.route(_kernel(owner, kernel), ours, _PlainTensors(), name))
+            routed = router.route(_kernel(owner, kernel), _on_plain_tensors(ours), _PlainTensors(), name)
+            setattr(owner, names[kernel], routed)
     edits.undo_functional.callback(setattr, function, "__code__", code)
     function.__code__ = code.replace(co_names=tuple(names.get(each, each) for each in code.co_names))
 
@@ -89,13 +90,27 @@ class _PlainTensors(Original):
         if why := super().why_left(tensors) if tensors else "not a tensor":
             return why
         for tensor in tensors:
-            if type(tensor) not in (Tensor, torch.nn.Parameter):
-                return "a subclass of Tensor"
-            if not internals.is_plain(tensor) or torch.overrides.has_torch_function((tensor,)):
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                return "a subclass of Tensor with operators of its own"
+            if torch.overrides.has_torch_function((tensor,)) or internals.dispatch_modes():
                 return "under vmap, another transform or a dispatch mode"
             if tensor.is_nested or tensor.layout != torch.strided or not tensor.numel():
                 return "an empty, sparse or nested tensor"
+            if not internals.is_plain(_plain(tensor)):
+                return "under vmap, another transform or a dispatch mode"
         return None
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """View a subclass that only carries metadata as a plain tensor.
+
+    Its ``__torch_function__`` has had the call already, and gives the kernel's result its type and metadata.
+    """
+    return tensor if type(tensor) in internals.PLAIN_TYPES else Tensor.as_subclass(tensor, Tensor)
+
+
+def _on_plain_tensors(function: Function) -> Function:
+    return lambda *args: function(*[_plain(each) if isinstance(each, Tensor) else each for each in args])
 
 
 def _is_called_by_us() -> bool:
