@@ -1,8 +1,11 @@
 """``subpixel run``, on scripts that know nothing of subpixel."""
 
+import os
 import socket
+import sys
 
 import pytest
+from support.peers import require
 
 RUN = ("-m", "subpixel", "run")
 
@@ -99,3 +102,59 @@ def test_as_under_python(command, python, tmp_path):
 @pytest.mark.parametrize("command", [["-m"], ["-m", "absent.module"], ["-m", "json"]], ids=" ".join)
 def test_no_module_to_run(command, python):
     assert "subpixel run: " in python(*RUN, *command, status=2).stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its commands are no scripts")
+def test_an_installed_command(python, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "segment").mkdir()  # as a clone of the command's repository would be
+    seen = "import sys, subpixel; print(sys.argv, sys.path[0]); exit(subpixel.patch_report().seconds and 3)"
+    for name, text in [("segment", f"#!{sys.executable}\n{seen}"), ("in_shell", "#!/bin/sh\nexit 0")]:
+        (tmp_path / "bin" / name).write_text(text)
+        (tmp_path / "bin" / name).chmod(0o755)
+    folder = (tmp_path / "bin").resolve()
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    done = python(*RUN, "segment", "-d", "1", status=3, PATH=path)
+    assert done.stdout == f"{[str(folder / 'segment'), '-d', '1']} {folder}\n"
+    assert "another kind of program" in python(*RUN, "in_shell", status=2, PATH=path).stderr
+
+
+WORK = """
+import multiprocessing, os
+
+def work(_):
+    import numpy as np, scipy.ndimage, subpixel
+    from subpixel.cpu import threads
+
+    counts, count = set(), threads.count
+    threads.count = lambda: counts.add(count()) or count()
+    with subpixel.backend("cpu"):  # The call is too small otherwise.
+        scipy.ndimage.zoom(np.ones((9, 9)), 2)
+    return os.getpid(), counts
+
+if __name__ == "__main__":
+    {}
+    assert all(process != os.getpid() and counts == {{1}} for process, counts in results), results
+"""
+POOL = "with multiprocessing.get_context('{}').Pool(1) as pool: results = pool.map(work, range(2))"
+POOLS = {
+    "fork": POOL.format("fork"),
+    "spawn": POOL.format("spawn"),
+    "joblib": "import joblib; results = joblib.Parallel(2)(joblib.delayed(work)(n) for n in range(2))",
+    "distributed": """import distributed
+    with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None) as client:
+        results = client.gather(client.map(work, range(2)))""",
+}
+
+
+@pytest.mark.parametrize(
+    "kind", ["fork", "spawn", "joblib", pytest.param("distributed", marks=pytest.mark.slow)]
+)
+def test_workers_run_scipy_on_one_thread_and_are_in_the_report(kind, python, tmp_path, monkeypatch):
+    require("scipy" if kind in ("fork", "spawn") else kind)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (tmp_path / "job.py").write_text(WORK.format(POOLS[kind]))
+    (scratch := tmp_path / "scratch").mkdir()
+    report = python(*RUN, "--report", "job.py", TMPDIR=str(scratch), LOKY_MAX_CPU_COUNT="2").stderr
+    assert "subpixel: 2 calls ran on subpixel" in report and "are included" in report
+    assert not list(scratch.glob("subpixel-*"))

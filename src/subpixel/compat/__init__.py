@@ -1,6 +1,6 @@
-"""Run existing code on subpixel: torchvision, mmcv, transformers and research repositories.
+"""Run existing code on subpixel: SciPy, torchvision, mmcv, transformers and research repositories.
 
-``import subpixel`` loads this package, so a target's file, which needs PyTorch, loads only with its library.
+``import subpixel`` loads this package, so a target's file, which needs its library, loads only with that.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from subpixel.ops import arguments as check
 
 
 def patch(*, cuda: bool = False, functional: bool = False, replace_extensions: bool = False) -> None:
-    """Make torchvision, mmcv and transformers call subpixel, until :func:`unpatch`.
+    """Make ``scipy.ndimage``, torchvision, mmcv and transformers call subpixel, until :func:`unpatch`.
 
     It covers the libraries that are loaded and those imported later, and imports none itself. It also stands
     in for a compiled module that is absent or fails to load, theirs or a research repository's: call it

@@ -40,6 +40,7 @@ _ANY_PACKAGE = r"(?:\w+\.)*"
 
 TARGETS = (
     Target("torch_functional", edits="torch", functional=True),
+    Target("scipy_ndimage", edits=r"scipy\.ndimage\._interpolation"),
     Target("torchvision", edits=r"torchvision\.(extension|ops|ops\.(boxes|deform_conv|(ps_)?roi_align))"),
     Target("mmcv", edits=r"mmcv|mmcv\.ops\.\w+", supplies=r"mmcv\._ext", kind="library"),
     Target("transformers", edits=r"transformers\.models\.[\w.]+\.modeling_\w+"),
