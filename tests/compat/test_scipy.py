@@ -137,6 +137,8 @@ ODD = {
     "text": lambda: zoom(np.array(["a", "b"]), 2),
     "empty": lambda: zoom(IMAGE[:0], 2, mode="nearest"),
     "wrong mode": lambda: ndimage.rotate(np.ones((3, 3, 3)), 2, mode="edge"),
+    "planes": lambda: ndimage.rotate(IMAGE.reshape(5, 10, 4, 13), np.float32(20), (3, 1), order=1),
+    "planes of float16": lambda: ndimage.rotate(np.ones((3, 3, 3), "f2"), 20, order=1),
     "one axis twice": lambda: ndimage.rotate(np.ones((3, 3, 3)), 2, (1, 1)),
     "float order": lambda: zoom(IMAGE, 2, order=1.0),
     "no cval": lambda: zoom(IMAGE, 2, cval=None),
@@ -178,6 +180,7 @@ def test_a_nan_spoils_only_what_it_has_a_weight_in(either):
         assert np.isnan(ndimage.shift(image, 0.5)).sum() == 16
         assert np.isnan(ndimage.shift(image, 1, order=1)).sum() == 1
         assert np.isnan(ndimage.shift(image, 1, order=1, cval=np.nan)).sum() == 1 + 39
+        assert np.isnan(ndimage.rotate(np.stack([image] * 3, 2), 90, order=1)).sum() == 3
         assert not np.isnan(ndimage.shift(IMAGE, 0, order=1, mode="grid-constant", cval=np.nan)).any()
         assert np.isnan(ndimage.map_coordinates(image, [[9, 9.5], [9.5, 9.5]], order=1)).tolist() == [0, 1]
 

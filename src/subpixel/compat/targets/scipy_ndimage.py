@@ -202,15 +202,25 @@ class _Kernels:
         return () if self.server.offer(job._replace(axes=tuple(range(rank)))) else range(rank)
 
     def planes(self, *ranges: Iterable[object]) -> Iterable[object]:
-        """List the planes that ``rotate`` has to turn one by one: none, if subpixel turns them together."""
+        """List the planes that ``rotate`` has to turn one by one: none, if they are turned here."""
         variables = sys._getframe(1).f_locals
         image, out, order, mode, cval, prefilter, axes, matrix, offset = map(variables.__getitem__, _ROTATION)
-        is_plain = (
-            isinstance(order, (int, np.integer)) and 0 <= order <= 5 and mode in MODES and axes[0] != axes[1]
+        is_plain = isinstance(order, (int, np.integer)) and 0 <= order <= 5 and mode in MODES
+        if not (is_plain and axes[0] != axes[1] and matrix.shape == (2, 2) and out.dtype.kind != "c"):
+            return itertools.product(*ranges)
+        last, mode = [*[axis for axis in range(out.ndim) if axis not in axes], *axes], MODES.index(mode)
+        job = Job(
+            image.transpose(last), out.transpose(last), order, mode, cval, bool(prefilter and order > 1)
         )
-        if is_plain and out.dtype.kind != "c" and (out.size >= _FEW_FOR_SPLINE or choice.backend != "auto"):
-            image, out = (np.moveaxis(array, axes, (-2, -1)) for array in (image, out))
-            job = Job(image, out, order, MODES.index(mode), cval, bool(prefilter and order > 1))
-            if self.server.offer(job.by_matrix(matrix, offset), is_last_chance=False):
-                return ()
-        return itertools.product(*ranges)
+        job = job.by_matrix(matrix := matrix.astype(np.float64), offset)
+        if self.server.offer(job, is_last_chance=not job.filters):
+            return ()
+        if job.filters:
+            return itertools.product(*ranges)
+        for plane in itertools.product(*map(range, job.out.shape[:-2])):  # One search for faults serves all.
+            self.native.geometric_transform(
+                job.image[plane], None, None, matrix, offset, job.out[plane], order, mode, cval, 0, None, None
+            )
+        if scipy_faults.in_values(image, image, out, order, mode, cval):
+            self.server.mend(job)
+        return ()
