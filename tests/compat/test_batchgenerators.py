@@ -12,6 +12,7 @@ from support.modules import patched
 from support.peers import require
 
 import subpixel as sp
+from subpixel.compat.operators import warm_up
 
 NAME = "batchgenerators.augmentations.utils"
 # Halving, and ratios such as 3/2 and 5/6, at which rounding settles many ties; and axes of 1 or that stay.
@@ -34,7 +35,7 @@ def utils():
 
 @contextlib.contextmanager
 def serving(calls):
-    with patched():
+    with patched(), sp.backend("cpu"):  # Otherwise the original keeps a process's first calls.
         yield
         rows = [row for row in sp.patch_report().replaced if row.name == f"{NAME}.resize_segmentation"]
         assert [row.calls for row in rows] == [calls]
@@ -100,6 +101,13 @@ def test_what_the_original_keeps(utils):
             utils.resize_segmentation(labels, (75, 105), 1, seg_tiebreak="half")
         with pytest.raises(AssertionError, match="same dimensionality"):
             utils.resize_segmentation(labels, (75, 105, 2), 1)
+
+
+def test_a_short_program_stays_on_the_original(utils, monkeypatch):
+    monkeypatch.setattr("subpixel.compat.targets.batchgenerators._warm_up", warm_up.WarmUp())
+    with patched():
+        utils.resize_segmentation(masks((50, 70))[1], (75, 105), 1)
+        assert warm_up.NOT_REPAID in [row.reason for row in sp.patch_report().left]
 
 
 def test_it_pickles_and_is_restored(utils):

@@ -12,7 +12,7 @@ from support.modules import patched
 from support.peers import needs, require
 
 import subpixel
-from subpixel.compat.operators import scipy_jobs, scipy_results
+from subpixel.compat.operators import scipy_jobs, scipy_results, warm_up
 
 ndimage = require("scipy.ndimage")
 zoom = ndimage.zoom  # taken before any patch
@@ -205,9 +205,9 @@ def test_scipy_keeps_calls_until_they_repay_compiling_and_later_only_loading(mon
     monkeypatch.setenv("SUBPIXEL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("subpixel.cpu.cache.CARRIED", tmp_path / "absent")
     monkeypatch.setattr(scipy_jobs.Job, "seconds", lambda *_: 0.1)
-    monkeypatch.setattr(scipy_jobs, "COMPILING", 0.45)
+    monkeypatch.setattr(warm_up, "COMPILING", 0.45)
     for kept in (4, 1):
-        monkeypatch.setattr(scipy_jobs, "_warm_up", scipy_jobs._WarmUp())
+        monkeypatch.setattr(scipy_jobs, "_warm_up", warm_up.WarmUp())
         with patched():
             for _ in range(6):
                 zoom(IMAGE, 8)
@@ -301,7 +301,8 @@ def test_scipys_own_tests_pass(arguments, python):
 
 
 def test_a_middling_call_is_served_once_its_shapes_repeat(monkeypatch):
-    monkeypatch.setattr(scipy_jobs, "_warm_up", scipy_jobs._WarmUp())
+    scipy_jobs._repeats.clear()
+    monkeypatch.setattr(scipy_jobs, "_warm_up", warm_up.WarmUp())
     with patched():
         with subpixel.backend("cpu"):
             zoom(IMAGE, 2)

@@ -1,10 +1,7 @@
 """A call of one of ``scipy.ndimage``'s kernels, and the decision whether subpixel takes it."""
 
 import collections
-import contextlib
 import math
-import multiprocessing
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +10,7 @@ import numpy as np
 from subpixel import settings
 from subpixel.compat.hooks import counters, edits
 from subpixel.compat.hooks.errors import Declined
+from subpixel.compat.operators import warm_up
 from subpixel.compat.report import Left
 from subpixel.core import first_use
 from subpixel.frameworks.adapters import is_concrete
@@ -22,12 +20,9 @@ WRAP, REFLECT, MIRROR, CONSTANT, GRID_CONSTANT = 1, 2, 3, 4, 6
 SMALL = "too little to gain over SciPy at this size"
 
 # Seconds, on the machine where `Job.seconds` was fitted. Only their ratios to it matter.
-CALLING, PLANNING = (
-    6e-4,
-    2.5e-3,
-)  # what a call must save to gain: with shapes that it has had, and with new ones
+CALLING = 6e-4  # what a call must save to gain, with shapes that it has had,
+PLANNING = 2.5e-3  # and with new ones
 REPEATS = 8  # calls with the same shapes that SciPy keeps, if each saves less than the planning costs
-IMPORTING, LOADING, COMPILING = 0.15, 0.01, 2.0
 
 _DTYPES = "?bBhHiIlLqQfd"  # the characters of those that SciPy's kernels take
 _SPREAD = (
@@ -102,7 +97,7 @@ class Job(NamedTuple):
     def seconds(self, inside: float = 1.0) -> float:
         """Estimate the time to be saved, on the low side, if this share of the positions is inside."""
         if self.axes:  # On one thread, the first axis gains nothing. A single line has one thread.
-            is_serial = self.out.ndim == 1 or _is_limited() or settings.num_threads() == 1
+            is_serial = self.out.ndim == 1 or warm_up.takes_one_thread() or settings.num_threads() == 1
             return 3e-9 * (len(self.axes) - is_serial) * self.out.size
         sums = self.out.size * inside * (8 + self.rank * (int(self.order) + 1) ** self.rank * 1.5)
         if not self.order and self.matrix is not None and self.matrix.ndim == 1:
@@ -190,7 +185,7 @@ class Server:
             return "being compiled by PyTorch"
         weighs = backend == "auto" and not at_any_cost
         try:
-            if weighs and not _warm_up.repays_planning(job, job.seconds()):
+            if weighs and not _repays_planning(job, job.seconds()):
                 return SMALL
             if why := job.why_different():
                 return why
@@ -198,83 +193,30 @@ class Server:
                 CALLING, min(job.seconds() / 2, PLANNING)
             ):
                 return SMALL
-            if weighs and not _warm_up.is_repaid(job, seconds):
-                return "too little work so far to repay loading or compiling the kernels"
+            if weighs and not _warm_up.is_repaid(job.kind(), seconds):
+                return warm_up.NOT_REPAID
             self.counted(job, self.scipy)
         except Declined as reason:
             return str(reason)
         except (TypeError, ValueError, OverflowError, MemoryError) as refusal:
             return f"subpixel refused the arguments: {refusal}"
-        _warm_up.finish(job)
+        _warm_up.finish(job.kind())
         return None
 
 
-def _is_limited() -> bool:
-    """Whether to take one thread, since this is a worker process, whose siblings use the other cores."""
-    is_chosen = settings._threads is not None or "OMP_NUM_THREADS" in os.environ
-    return not is_chosen and multiprocessing.parent_process() is not None
-
-
 def _run(job: Job, scipy: SciPy) -> None:
-    """Run a job, on as many threads as it should have."""
-    run = first_use.module("subpixel.compat.operators.scipy_results").fill
-    if not _is_limited():
-        return run(job, scipy)
-    settings.set_num_threads(1)
-    try:
-        return run(job, scipy)
-    finally:
-        settings.set_num_threads(None)
+    with warm_up.fair_threads():
+        first_use.module("subpixel.compat.operators.scipy_results").fill(job, scipy)
 
 
-class _WarmUp:
-    """Leaves each kind of job to SciPy until the time spent there would have paid for our first call."""
-
-    def __init__(self) -> None:
-        self.spent: collections.defaultdict[object, float] = collections.defaultdict(float)
-        self.repeats: collections.Counter[object] = collections.Counter()
-        self.loaded: set[object] = set()
-        self.is_compiled: dict[object, bool] = {}
-
-    def repays_planning(self, job: Job, seconds: float) -> bool:
-        """Whether the job gains by itself, or its shapes come so often that it does, as slices do."""
-        if not CALLING <= seconds < PLANNING:
-            return seconds >= PLANNING
-        if len(self.repeats) > 1024:
-            self.repeats.clear()
-        self.repeats[key := (job.image.shape, job.out.shape, job.order, job.mode)] += 1
-        return self.repeats[key] > REPEATS
-
-    def is_repaid(self, job: Job, seconds: float) -> bool:
-        kind = job.kind()
-        if kind in self.loaded:
-            return True
-        self.spent[kind] += seconds
-        if self.spent[kind] < LOADING or not (self.loaded or sum([*self.spent.values()]) >= IMPORTING):
-            return False
-        if kind not in self.is_compiled:
-            self.is_compiled[kind] = first_use.run(_marker, kind, False)
-        return self.is_compiled[kind] or self.spent[kind] >= COMPILING
-
-    def finish(self, job: Job) -> None:
-        if (kind := job.kind()) not in self.loaded:
-            self.loaded.add(kind)
-            if not self.is_compiled.get(kind):
-                first_use.run(_marker, kind, True)
+def _repays_planning(job: Job, seconds: float) -> bool:
+    """Whether the job gains by itself, or its shapes come so often that it does, as slices do."""
+    if not CALLING <= seconds < PLANNING:
+        return seconds >= PLANNING
+    if len(_repeats) > 1024:
+        _repeats.clear()
+    _repeats[key := (job.image.shape, job.out.shape, job.order, job.mode)] += 1
+    return _repeats[key] > REPEATS
 
 
-def _marker(kind: object, writes: bool) -> bool:
-    """Read or write the entry of the kernel cache which says that a kind of job has been compiled.
-
-    A wheel carries the usual kernels, so there every kind counts as compiled.
-    """
-    from subpixel.cpu import cache
-
-    name = cache.entry_name(f"scipy.ndimage {kind}", ["subpixel.cpu.kernels.compiler"])
-    if writes:
-        with contextlib.suppress(OSError, RuntimeError):
-            cache.write(cache.folder() / name, b"compiled")
-    return cache.CARRIED.is_dir() or cache.find(name) is not None
-
-
-_warm_up = _WarmUp()
+_warm_up, _repeats = warm_up.WarmUp(), collections.Counter[object]()

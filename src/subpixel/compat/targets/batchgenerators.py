@@ -14,6 +14,7 @@ import numpy as np
 from subpixel import settings
 from subpixel.compat.hooks import edits, router
 from subpixel.compat.hooks.errors import Declined, Function
+from subpixel.compat.operators import warm_up
 from subpixel.core.cache import cached
 from subpixel.cpu import memory, threads
 from subpixel.cpu.program import Program
@@ -24,6 +25,8 @@ from subpixel.ops.resize.cpu.records import Rule
 SMALL = 1 << 12  # outputs. With fewer, the original is done before a new shape is planned
 _LONGEST = 1 << 14  # on an axis up to this length, the patch leaves the zoom of one line to SciPy
 _LABELS = np.dtype(np.int32)  # one compiled kernel serves labels of every dtype
+_SECONDS = 1e-7  # that the original takes at least for each output, as it does with two labels
+_warm_up = warm_up.WarmUp()
 
 
 def edit(module: ModuleType) -> None:
@@ -42,7 +45,11 @@ class _Policy(router.Policy):
     refusals = (TypeError,)  # arguments that do not fit the signature
 
     def why_left(self, arguments: Sequence[object]) -> str | None:
-        return None if settings.choice.backend == "auto" else "a backend is forced"
+        return (
+            None
+            if settings.choice.backend in ("auto", "cpu")
+            else "another backend than the CPU's kernels is forced"
+        )
 
 
 def _by_arg_max(
@@ -80,13 +87,19 @@ def _resized(segmentation: np.ndarray, new_shape: Sequence[int], order: int, rul
         raise Declined("the call is too small to gain")
     if max(*shape, *segmentation.shape) > _LONGEST:
         raise Declined("an axis is too long")
+    kind = "labels", segmentation.ndim, rule
+    if settings.choice.backend == "auto" and not _warm_up.is_repaid(kind, _SECONDS * math.prod(shape)):
+        raise Declined(warm_up.NOT_REPAID)
     with np.errstate(invalid="ignore"):
         labels = np.ascontiguousarray(segmentation, _LABELS)
     if not np.can_cast(segmentation.dtype, _LABELS) and not np.array_equal(labels, segmentation):
         raise Declined("a label is not a whole number of 32 bits")
     threads.use_own("NumPy")
     out = memory.empty(shape, _LABELS)
-    _program(labels.shape, shape, rule, threads.count()).run([memory.address(out), memory.address(labels)])
+    with warm_up.fair_threads():
+        program = _program(labels.shape, shape, rule, threads.count())
+        program.run([memory.address(out), memory.address(labels)])
+    _warm_up.finish(kind)
     return out.astype(segmentation.dtype, copy=False)
 
 
