@@ -116,7 +116,7 @@ def _yielding() -> int:
 
 @functools.cache
 def _team(library: str, size: int, process: int) -> Team | None:
-    if process != settings.IMPORTED_BY or _forked_before_import():
+    if process != settings.IMPORTED_BY or (sys.platform == "linux" and _forked_before_import()):
         return None
     try:
         runtime = _loaded_runtime() if sys.platform == "win32" else ctypes.CDLL(library)
