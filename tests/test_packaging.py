@@ -71,6 +71,11 @@ with backend("reference"):
     assert deform_conv2d(image, np.zeros((1, 8, 1, 1), np.float32), image).item() == 30
 """
 
+POOLING = """
+import numpy as np, subpixel as sp
+assert (sp.roi_align(np.ones((1, 3, 7, 10), "f4"), np.array([[0, 1, 1, 5, 5]], "f4"), 2) == 1).all()
+"""
+
 
 def run(*command, **options):
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
@@ -125,6 +130,24 @@ def test_installed_package_works_without_frameworks(source, wheel, clone, tmp_pa
     elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     run(sys.executable, "-c", WITHOUT_FRAMEWORKS, site, **elsewhere)
     assert "bench" in run(sys.executable, site / "bin" / "subpixel", "--help", **elsewhere)
+
+
+@pytest.mark.slow
+def test_the_made_wheel_carries_kernels_and_compiles_only_what_it_lacks(tmp_path):
+    site, cache, ready = tmp_path / "site", tmp_path / "cache", f"{sys.prefix}/wheel.installed"
+    places = f"VENV={sys.prefix}", f"STAGE={tmp_path / 'stage'}", f"DIST={tmp_path}"
+    run("make", "--old-file", ready, "wheel", *places, "KERNELS=roi_align --dtype float32", cwd=ROOT)
+    pip("install", *tmp_path.glob("*.whl"), "--target", site, "--no-compile")
+    carried = [*site.glob("subpixel/cpu/compiled/*")]
+    assert carried and len(carried) % 5 == 0  # three instruction sets, of which two for Windows too
+
+    variables = os.environ | {"PYTHONPATH": str(site), "SUBPIXEL_CACHE_DIR": str(cache)}
+    run(sys.executable, "-c", POOLING, cwd=tmp_path, env=variables)
+    assert not cache.exists()
+    for path in carried:
+        path.write_bytes(path.read_bytes()[:-1])
+    run(sys.executable, "-c", POOLING, cwd=tmp_path, env=variables)
+    assert any(cache.iterdir())
 
 
 def test_import_loads_no_framework_and_no_compiler():

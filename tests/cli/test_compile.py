@@ -7,11 +7,12 @@ import os
 import pkgutil
 import struct
 
+import numpy as np
 import pytest
 
 import subpixel
 from subpixel.bench import usual
-from subpixel.catalog import OPERATORS
+from subpixel.catalog import OPERATORS, RECORDS
 from subpixel.cli import main
 from subpixel.cpu import cache, isa, native
 from subpixel.cpu.kernels.bridge import Native
@@ -60,10 +61,16 @@ def test_no_kernel_of_the_source_is_left_out():
     ],
 )
 def test_fresh_calls_need_no_other_kernel(name, dtypes, draws):
-    for samples in OPERATORS.values():
-        calls = usual.in_dtypes(usual.drawn(samples, range(1000, 1000 + draws)), dtypes)
-        needed = usual.needed(calls, isa.KNOWN[name])
-        assert needed and not needed - listed(name, dtypes), samples.name
+    for family, samples in OPERATORS.items():
+        # The sampler compiles each rare combination of options, so it gets new sizes only.
+        is_sampler = RECORDS[family].package == RECORDS["sample"].package
+        seeds = [seed % usual.DRAWS if is_sampler else 1000 + seed for seed in range(draws)]
+        needed = usual.needed(usual.in_dtypes(usual.drawn(samples, seeds, sizes=1), dtypes), isa.KNOWN[name])
+        assert needed and not needed - listed(name, dtypes), family
+
+    random = np.random.default_rng(0)
+    shapes = [random.integers(1, random.choice([4, 40, 200]), 1 + seed % 3) for seed in range(draws // 4)]
+    assert not usual.needed(usual.of_ndimage(dtypes, shapes), isa.KNOWN[name]) - listed(name, dtypes)
 
 
 def test_bfloat16_is_listed():

@@ -25,17 +25,18 @@ FAMILIES = (*OPERATORS, "ndimage")
 Call = Callable[[], object]
 
 _MODES = ("nearest", "linear", "cubic", "label")  # for each function that takes them
-_DRAWS = 96
+_SHAPES = (300,), (7, 10), (96, 96), (1000, 1500), (3, 4, 5), (24, 24, 24), (3, 400, 400)  # for ndimage
+DRAWS = 96
 _MOST_VALUES = 1 << 15  # of a drawn image, as building its call takes time
 
 
 def kernels(family: str, dtypes: Sequence[str], target: isa.Isa) -> set[native.Kernel]:
     """Return the kernels of one of ``FAMILIES``. This plans calls, so no other thread may compute."""
     if family == "ndimage":
-        calls = _of_ndimage(dtypes)
+        calls = of_ndimage(dtypes, _SHAPES)
     else:
         samples = OPERATORS[family]
-        cases = _cases(samples), drawn(samples, range(_DRAWS)), _pictures() if family == "resize" else ()
+        cases = _cases(samples), drawn(samples, range(DRAWS)), _pictures() if family == "resize" else ()
         calls = in_dtypes(itertools.chain(*cases), dtypes)
     with mock.patch.object(
         views, "_GRAIN", 1
@@ -82,22 +83,29 @@ def _dtype(name: str) -> np.dtype:
 
 
 class _AnySize(Dice):
-    """Stretches the draws of lengths, which are the ranges that reach beyond 4, and of channels."""
+    """Draws lengths, which are the ranges that reach beyond 4, and channels by dice of their own."""
+
+    lengths: Dice
 
     def integers(self, low: int, high: int, count: int = 2) -> list[int]:
-        return super().integers(low, high * self.pick(1, 3, 9) if high > 4 else high, count)
+        if high <= 4:
+            return super().integers(low, high, count)
+        return self.lengths.integers(low, high * self.lengths.pick(1, 3, 9), count)
 
     def width(self) -> int:
-        return self.pick(1, 2, 3, 4, 8, 16, 32, 64)
+        return self.lengths.pick(1, 2, 3, 4, 8, 16, 32, 64)
 
 
-def drawn(samples: Samples, seeds: Iterable[int]) -> Iterator[Case]:
-    """Yield calls with the operator's own random options, at sizes from a few pixels to a model's."""
+def drawn(samples: Samples, seeds: Iterable[int], sizes: int = 0) -> Iterator[Case]:
+    """Yield calls with the operator's own random options. ``sizes`` seeds the lengths and the channels."""
     for seed in seeds:
-        dice = _AnySize(np.random.default_rng([seed, 2]))
-        choices = samples.draw(dice)
-        if choices["channels"] * np.prod(choices["size"]) <= _MOST_VALUES:
-            yield samples.make(seed, dice.integer(1, 2), **choices)
+        lengths = Dice(np.random.default_rng([seed, 3, sizes]))
+        for _ in range(8):
+            (dice := _AnySize(np.random.default_rng([seed, 2]))).lengths = lengths
+            choices = samples.draw(dice)
+            if choices["channels"] * np.prod(choices["size"]) <= _MOST_VALUES:
+                yield samples.make(seed, lengths.integer(1, 2), **choices)
+                break
 
 
 def _cases(samples: Samples) -> Iterator[Case]:
@@ -119,7 +127,7 @@ def _cases(samples: Samples) -> Iterator[Case]:
 
 
 def _pictures() -> Iterator[Case]:
-    """Resizing has kernels for each number of channels, for halving, and for some libraries' rounding."""
+    """Resizing has kernels for each number of channels, for halving, for long axes, and for flat regions."""
     samples, modes = OPERATORS["resize"], ("linear", "area", "label")
     for channels, side, mode, like in itertools.product((1, 2, 3, 4), (64, 50), modes, ("onnx", "opencv")):
         yield samples.make(
@@ -127,12 +135,13 @@ def _pictures() -> Iterator[Case]:
         )
     for mode, sizes in itertools.product(modes, ((9,), (9, 9), (9, 9, 9))):
         yield samples.make(0, 1, 1, (8, 8, 8), sizes=sizes, mode=mode, antialias=None)
-    for sizes in (3,), (1 << 17,):  # long sums, and long axes
+    for sizes in (3,), (1 << 17,):
         yield samples.make(0, 1, 1, (1 << 18,), sizes=sizes, mode="linear")
+    for like in ("onnx", "torch"):
+        yield samples.make(0, 1, 5, (100, 100), sizes=(1, 3), mode="area", like=like, antialias=None)
 
 
-def _of_ndimage(dtypes: Sequence[str]) -> Iterator[Call]:
-    shapes = (7, 10), (96, 96), (3, 4, 5), (24, 24, 24)
+def of_ndimage(dtypes: Sequence[str], shapes: Iterable[Sequence[int]]) -> Iterator[Call]:
     for dtype, shape, order in itertools.product(dtypes, shapes, (0, 1, 3)):
         image = np.zeros(shape, _dtype(dtype))
         for function, argument in (
