@@ -21,7 +21,7 @@ LAYERS = ["settings", "core", "rules reference cpu gpu", "frameworks", "ops", "c
 
 def imports(module):
     """All that it imports of subpixel, in functions and for type checkers too."""
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    for node in ast.walk(ast.parse(FILES[module].read_text("utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names if alias.name in FILES)
         elif isinstance(node, ast.ImportFrom) and node.module in FILES:
@@ -56,12 +56,12 @@ def test_packages_import_only_downwards():
 def test_the_kernel_cache_finds_the_imports_that_python_does():
     for module in (module for module in FILES if "cpu" in module.split(".") or package(module) == "core"):
         assert set(cache._scanned(module)[1]) == GRAPH[module], module
-        assert not re.search(r"(?m)^ *from \.", FILES[module].read_text()), module
+        assert not re.search(r"(?m)^ *from \.", FILES[module].read_text("utf-8")), module
 
 
 def test_the_rules_import_no_framework():
     for module in (module for module in FILES if package(module) in ("rules", "core")):
-        tree = ast.parse(FILES[module].read_text())
+        tree = ast.parse(FILES[module].read_text("utf-8"))
         names = {
             ast.unparse(node).split()[1].partition(".")[0]
             for node in tree.body
@@ -81,6 +81,6 @@ def test_at_most_three_other_files_name_an_operator(name):
         for module, path in FILES.items()
         if not f"{module}.".startswith(f"{folder}.")
         and package(module) not in ("bench", "compat", "demo", "ndimage", "nn")
-        and word.search(path.read_text())
+        and word.search(path.read_text("utf-8"))
     ]
     assert "subpixel" in naming and len(naming) <= 3, naming

@@ -103,7 +103,7 @@ def test_the_command_writes_tables_json_and_a_chart(tmp_path, monkeypatch, capsy
     words = ["--rows", "centernet", "--skip", "openvino", "--json", str(figures), "--chart", str(chart)]
 
     assert main(["bench", "deform_conv2d", *words]) == 0
-    printed, report = capsys.readouterr().out, json.loads(figures.read_text())
+    printed, report = capsys.readouterr().out, json.loads(figures.read_text("utf-8"))
     assert "Missing peer: onnxruntime" in printed
     assert f"torch: {torch.__version__.partition('+')[0]}" in printed
     forward, training = report["rows"]
@@ -126,7 +126,7 @@ def test_a_random_run_compares_every_operator_and_lists_the_worst(small_draws, t
     count, figures = len(EVERY_OPERATOR), tmp_path / "figures.json"
     words = ["--seed", "3", "--quick", "--skip", "openvino", "jax", "--json", str(figures)]
     assert main(["bench", "--random", str(count), *words]) == 0
-    rows, printed = json.loads(figures.read_text())["rows"], capsys.readouterr().out
+    rows, printed = json.loads(figures.read_text("utf-8"))["rows"], capsys.readouterr().out
     assert [row["operator"] for row in rows] == list(EVERY_OPERATOR)
     assert all("subpixel" in row["seconds"] and len(row["seconds"]) > 1 for row in rows)
     listed = [
@@ -155,7 +155,7 @@ def test_a_narrow_transposed_convolution_is_timed_with_and_without_a_bias(monkey
     monkeypatch.setattr(shapes, "_SMALL_MAPS", ())
     monkeypatch.setattr(shapes, "_TRANSPOSED", shapes._TRANSPOSED[-1:])
     assert main(["bench", "shapes", "--skip", "openvino", "jax", "--json", str(tmp_path / "rows.json")]) == 0
-    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    rows = json.loads((tmp_path / "rows.json").read_text("utf-8"))["rows"]
     assert [row["name"].endswith("no bias") for row in rows] == [False, False, True, True]
     assert all({"subpixel", "torch"} <= set(row["seconds"]) for row in rows)
 
@@ -164,7 +164,8 @@ def test_small_calls_are_compared_with_the_functions_that_they_replace(tmp_path)
     require("scipy")
     assert main(["bench", "small", "--skip", "openvino", "jax", "--json", str(tmp_path / "rows.json")]) == 0
     peers = [
-        set(row["seconds"]) ^ {"subpixel"} for row in json.loads((tmp_path / "rows.json").read_text())["rows"]
+        set(row["seconds"]) ^ {"subpixel"}
+        for row in json.loads((tmp_path / "rows.json").read_text("utf-8"))["rows"]
     ]
     assert peers == [{"torch"}] * 2 + [{"torchvision"}] * 2 + [{"scipy"}] * 4
 
@@ -208,7 +209,7 @@ def test_a_small_detector_is_compared_and_timed(monkeypatch, kernel_calls):
 def test_the_whole_detectors_agree(tmp_path):
     require("transformers")
     assert main(["bench", "--rows", "DETR", "--quick", "--json", str(tmp_path / "figures.json")]) == 0
-    rows = json.loads((tmp_path / "figures.json").read_text())["rows"]
+    rows = json.loads((tmp_path / "figures.json").read_text("utf-8"))["rows"]
     assert [set(row["seconds"]) for row in rows] == [{"subpixel", "unpatched"}] * 4
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.modules import patched
-from support.peers import require
+from support.peers import posix, require
 from torch.testing import assert_close
 
 import subpixel as sp
@@ -162,6 +162,7 @@ def test_counting_neither_breaks_a_graph_nor_recompiles_it():
         ("os.wait() if os.fork() else None", 0, ""),
     ],
 )
+@posix
 def test_the_report_comes_last_and_once_and_keeps_the_status(ending, status, last_words, python, tmp_path):
     (tmp_path / "train.py").write_text(f"import atexit, os, signal, sys\n{ending}")
     done = python(*RUN, "train.py", status=status)
@@ -176,6 +177,7 @@ def test_no_report_unless_asked_and_run(python):
     assert asked.stdout == "subpixel: patch() has not been called.\n"
 
 
+@posix
 def test_a_script_that_imports_pytorch_after_the_patch(python, tmp_path):
     (tmp_path / "train.py").write_text("""
 import os, subpixel

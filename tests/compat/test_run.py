@@ -5,7 +5,7 @@ import socket
 import sys
 
 import pytest
-from support.peers import require
+from support.peers import posix, require
 
 RUN = ("-m", "subpixel", "run")
 
@@ -31,7 +31,7 @@ def test_errors(python, tmp_path):
     assert "ZeroDivisionError" in python(*RUN, "train.py", status=1).stderr
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=posix)])
 def test_children_and_their_children_are_patched_before_the_script_loads(python, tmp_path, method):
     (tmp_path / "train.py").write_text(f"""
 import multiprocessing
@@ -76,7 +76,7 @@ if __name__ == "__main__":
         port = probe.getsockname()[1]
     launch = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
     python("-m", "torch.distributed.run", *launch, *RUN, "train.py", "--epochs", "3")
-    assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["5.0 --epochs 3\n"] * 2
+    assert [(tmp_path / f"rank{rank}").read_text("utf-8") for rank in (0, 1)] == ["5.0 --epochs 3\n"] * 2
 
 
 SEEN = """

@@ -1,12 +1,12 @@
 """Compiled kernels are kept on disk, and no state of that folder stops a call."""
 
 import os
-import pty
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from support.peers import posix
 
 import subpixel as sp
 from subpixel.cpu import cache, native
@@ -79,7 +79,7 @@ def test_an_edit_misses_only_if_the_kernel_imports_it(tmp_path, monkeypatch):
     before = cache.entry_name("key", ["elsewhere.kernel"])
     for file in (tmp_path / "elsewhere").iterdir():  # as git checks them out on Windows
         if file.is_file():
-            file.write_bytes(file.read_text().replace("\n", "\r\n").encode())
+            file.write_bytes(file.read_text("utf-8").replace("\n", "\r\n").encode())
     cache._scanned.cache_clear(), cache._source.cache_clear()
     assert cache.entry_name("key", ["elsewhere.kernel"]) == before
 
@@ -102,8 +102,9 @@ def test_no_writable_folder_is_needed(tmp_path):
     assert outcome(start(tmp_path / "file" / "cache")) == "compiled"
 
 
+@posix
 def test_a_terminal_gets_one_line_of_notice(tmp_path):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     assert outcome(start(tmp_path, stderr=theirs)) == "compiled"
     (line,) = os.read(ours, 4096).decode().splitlines()
     assert "compiling" in line

@@ -1,6 +1,7 @@
 """A first call imports, compiles and loads. Each script here makes one in a fresh process."""
 
 import pytest
+from support.peers import posix
 
 START = """
 import faulthandler, os, signal, sys, threading, time
@@ -60,14 +61,17 @@ assert numba.config.DISABLE_JIT == 1 and numba.njit(call) is call
 """
 
 
+@posix
 def test_interrupts_and_a_handler_that_calls_us(python, tmp_path):
     python("-c", START + SIGNALS.format(convert=""), SUBPIXEL_CACHE_DIR=str(tmp_path))
 
 
+@posix
 def test_interrupts_while_pytorchs_operators_are_registered(python):
     python("-c", START + "import torch" + SIGNALS.format(convert="torch.tensor"))
 
 
+@posix
 def test_forks_while_another_thread_makes_it(python, tmp_path):
     done = python("-c", START + FORKS, SUBPIXEL_CACHE_DIR=str(tmp_path))
     assert (done.stdout.strip(), done.stderr) == ("{0}", "")

@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from support.cases import make
+from support.peers import posix
 
 import subpixel as sp
 from subpixel.cpu import memory
@@ -46,11 +47,13 @@ print(threading.active_count())
 """
 
 
+@posix
 def test_an_exception_from_a_signal_handler_waits_for_the_workers(python):
     assert python("-c", SIGNALLED).stdout.split() == ["60", "True"]
 
 
 @pytest.mark.parametrize("before", ["", "import subpixel"])
+@posix
 def test_a_child_of_a_process_that_ran_only_pytorch(before, python):
     assert python("-c", FORKED.format(before=before)).stdout.strip() == "0"
 

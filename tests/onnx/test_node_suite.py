@@ -134,7 +134,7 @@ def test_node_tests_with_other_types_are_refused_at_load(cases):
 
 
 def test_the_manual_lists_the_operators_and_counts(cases):
-    manual = MANUAL.read_text()
+    manual = MANUAL.read_text("utf-8")
     assert [name for name in CONVERTERS if not re.search(rf"\b{name}\b", manual)] == []
     assert f"onnx {COUNTED}" in manual
     if onnx.__version__ == COUNTED:

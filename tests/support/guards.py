@@ -6,6 +6,7 @@ A stray access then kills the process, so use this in a `support.worker`.
 import collections
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 from unittest import mock
@@ -14,19 +15,22 @@ import numpy as np
 
 from subpixel.cpu import memory
 from subpixel.cpu.program import Program
+from support.peers import require_posix
 
 byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
 
 GUARD = 16 << 20  # wide enough that an access a few rows or images astray cannot jump it
 PROT_NONE = 0
 
-_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+@functools.cache
+def _library():
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def _protect(start, end, access):
     start -= start % mmap.PAGESIZE
-    if _mprotect(start, end - start, access):
+    if _library().mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), access):
         raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
@@ -37,6 +41,7 @@ class Fence:
     """
 
     def __init__(self, side, fill=0xFF):
+        require_posix()
         self.side, self.fill = side, fill
         self.entries = collections.Counter()
 

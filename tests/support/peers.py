@@ -13,6 +13,14 @@ TRITON = "3.5"  # the oldest that runs the GPU kernels
 # With these, Deformable DETR takes a `backbone_config` in transformers 4 too.
 OWN_BACKBONE = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
 
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
+
+def require_posix():
+    """Skip the test where there are no forks, signals or guard pages."""
+    if os.name != "posix":
+        pytest.skip("needs POSIX")
+
 
 def require(name):
     """Import a peer. A missing one skips the test, except in CI, where it fails."""
@@ -25,7 +33,7 @@ def require(name):
 
 @functools.cache
 def pins(file):
-    lines = (Path(__file__).parents[1] / file).read_text().splitlines()
+    lines = (Path(__file__).parents[1] / file).read_text("utf-8").splitlines()
     return dict(line.split("==") for line in lines if line and not line.startswith("#"))
 
 

@@ -9,6 +9,7 @@ import traceback
 import torch
 
 from subpixel.bench.kvstore import join_on_loopback
+from support.peers import require_posix
 
 SIZE = 3
 PATIENCE = 600  # seconds
@@ -19,6 +20,7 @@ class Ranks:
     """A context manager for `SIZE` processes. They are forks of one server, so PyTorch loads only once."""
 
     def __init__(self, folder):
+        require_posix()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["subpixel.distributed", "torch._dynamo", "pytest"])
         self.pipes, self.processes = [], []

@@ -6,6 +6,8 @@ import signal
 from concurrent.futures import ProcessPoolExecutor, TimeoutError
 from concurrent.futures.process import BrokenProcessPool
 
+from support.peers import require_posix
+
 
 class Died(AssertionError):
     pass
@@ -18,6 +20,7 @@ class Worker:
         self._pool = None
 
     def __call__(self, function, *arguments, timeout=600):
+        require_posix()
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
             self._pid = self._pool.submit(os.getpid).result()

@@ -10,7 +10,7 @@ from support.worker import Worker
 
 import subpixel
 
-SOURCES = {path: path.read_text() for path in Path(subpixel.__file__).parent.rglob("*.py")}
+SOURCES = {path: path.read_text("utf-8") for path in Path(subpixel.__file__).parent.rglob("*.py")}
 NAMES = sorted({name for text in SOURCES.values() for name in re.findall(r'\bfind\("(torch[\w.]+)"\)', text)})
 
 
