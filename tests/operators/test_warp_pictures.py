@@ -46,20 +46,61 @@ def test_gradients_have_the_shapes_of_one_picture():
     assert_close([*pullback(np.ones_like(result)).values()], [x.grad for x in tensors])
 
 
-def test_new_sizes_and_matrices_give_what_their_own_plans_would():
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("uint8", {}),
+        ("uint8", {"mode": "label"}),
+        ("uint8", {"mode": "nearest"}),
+        ("float32", {"border": "reflect"}),
+        ("float64", {"antialias": True}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("data_format", "channels"), [("HWC", 3), ("CHW", 3), ("HWC", 1)])
+def test_new_sizes_and_matrices_plan_nothing_and_give_the_same_bits(
+    dtype, options, data_format, channels, planned
+):
     rng = np.random.default_rng(0)
-    for number in range(24):
-        image, matrix = (
-            rng.integers(0, 256, (*rng.integers(1, 60, 2), 3), np.uint8),
-            MATRIX * rng.uniform(0.5, 2),
-        )
-        options = {"size": (20, 24), "data_format": "HWC", "mode": ("linear", "nearest", "label")[number % 3]}
-        options |= {"border": "reflect"} if number % 2 else {"fill": rng.integers(0, 256, 3).tolist()}
-        given = torch.from_numpy(image) if number % 4 > 1 else image
-        with sp.backend("reference"):
-            expected = sp.warp(image, matrix=matrix, **options)
-        found = np.asarray(sp.warp(given, matrix=matrix, **options))
-        assert abs(np.int16(found) - expected).max() <= (options["mode"] == "linear")
+    for number in range(12):
+        height, width = rng.integers(2, 70, 2)
+        whole = rng.integers(0, 256, (height, width + number % 3, channels)).astype(dtype)
+        image = whole[:, :width] if data_format == "HWC" else whole.transpose(2, 0, 1).copy()[..., :width]
+        matrix = np.vstack([MATRIX * rng.uniform(0.5, 2), [0.01, 0, 1]])[: 3 if number % 5 == 4 else 2]
+        own = {
+            "matrix": matrix.tolist() if number % 3 == 1 else matrix,
+            "size": rng.integers(2, 40, 2).tolist(),
+            **options,
+        }
+        if "border" not in options:
+            own["fill"] = rng.integers(0, 256, channels if number % 4 else ()).tolist()
+        expected = sp.warp(image[None], data_format=f"N{data_format}", **own)[0]
+        planned.clear()
+        found = sp.warp(torch.from_numpy(image) if number % 2 else image, data_format=data_format, **own)
+        assert not planned
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_other_layouts_and_tensors_with_gradients_take_the_usual_way():
+    image = np.float64(PIXELS)
+    assert sp.warp(image.astype(">f8"), matrix=MATRIX, mode="nearest", data_format="HWC").dtype == np.float64
+    for view in (
+        image[::-1],
+        image[:, ::2],
+        image[..., :3],
+        image[..., ::-1],
+        image[:1],
+        image.transpose(1, 0, 2),
+    ):
+        found = sp.warp(view, matrix=MATRIX, data_format="HWC")
+        assert_identical(found, sp.warp(view[None], matrix=MATRIX, data_format="NHWC")[0])
+    assert sp.warp(
+        torch.tensor(image), matrix=torch.tensor(MATRIX, requires_grad=True), data_format="HWC"
+    ).grad_fn
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(torch.tensor(image), torch.tensor(image))
+        assert_close(*torch.autograd.forward_ad.unpack_dual(sp.warp(dual, matrix=MATRIX, data_format="HWC")))
+    assert "launch" in sp.explain(sp.warp, image, matrix=MATRIX, data_format="HWC")
 
 
 @pytest.mark.parametrize("mode", ["nearest", "label"])

@@ -1,11 +1,12 @@
 """Sampling at any position, its transpose, and warping."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal, get_args
 
 from subpixel.core import first_use
 from subpixel.core.annotations import ArrayOrImageT, ArrayT, DataFormat, NDArray
-from subpixel.core.call import Call
+from subpixel.core.call import Call, Framework
 from subpixel.core.record import Array
 from subpixel.core.taps import BORDERS, Border, Mode, ReadingMode, Sampler
 from subpixel.frameworks import adapters
@@ -200,6 +201,8 @@ def warp(
     checks.batches(array, flow, matrices, is_single)
     options = Sampler("warp", new_size, kernel, border, 0.0, like, numbers, (), (0,) * rank)
     filled = checks.with_fills(options, checks.fills(border, fill, channels))
+    if is_single and flow is None and framework.NAME != "jax" and adapters.is_concrete():
+        framework = _for_pictures(framework)
     if is_image:
 
         def run(pixels: Array, fills: Sequence[float]) -> Array:
@@ -220,6 +223,11 @@ def warp(
     )
     result = checks.with_exact_fill(call, fill)
     return (framework.run(call) if isinstance(result, Call) else result).squeeze(-1 if nhwc else 0)
+
+
+@functools.cache
+def _for_pictures(framework: Framework) -> Framework:
+    return first_use.module("subpixel.ops.sample.cpu.elastic").ForPictures(framework)
 
 
 class _PlaneCall(Call):

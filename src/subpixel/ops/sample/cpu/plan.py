@@ -46,7 +46,7 @@ class Problem(NamedTuple):
 
 
 def add_launches(program: Program, problem: Problem, arrays: Arrays) -> None:
-    planner = _Planner(problem, program, arrays)
+    planner = Planner(problem, program, arrays)
     planner.scatter() if problem.kernel == "scatter" else planner.read()
 
 
@@ -54,7 +54,7 @@ def task_length(items: int, count: int) -> int:
     return max(min(TASK, items * count // (4 * threads.count()) // TILE * TILE), TILE)
 
 
-class _Planner:
+class Planner:
     def __init__(self, problem: Problem, program: Program, arrays: Arrays) -> None:
         self.problem, self.program, self.options = problem, program, problem.options
         options, (image, samples, positions, *_) = problem.options, arrays
@@ -78,18 +78,22 @@ class _Planner:
             held = functools.partial(bits.carriers, image.dtype)
             image, samples = bits.carried(image), bits.carried(samples)
             self.real = views.FLOAT64 if image.itemsize == 8 else views.FLOAT32
-        constants, varies = (
-            functools.partial(_constants, held, problem.kernel == "dot"),
-            options.fill or options.has_fills,
+        self.constants_of = functools.partial(_constants, held, problem.kernel == "dot")
+        varies = options.fill or options.has_fills
+        self.constants = (
+            program.derived(self.constants_of) if varies else program.table(self.constants_of(options))
         )
-        self.constants = program.derived(constants) if varies else program.table(constants(options))
         self.by_positions = options.votes or options.antialiases  # these have no vectors across channels
         self.arrays = arrays._replace(image=image, samples=samples, positions=positions)
         self.tap_count = problem.items * samples.shape[2] * self.taps**self.rank
-        effort = 2 * self.tap_count * (1 + image.shape[1] // 4) + 12 * problem.items * samples.shape[2]
-        effort += image.size // 4 * (problem.kernel == "scatter")
-        effort = max(9 * effort, 32 * image.size) if options.antialiases else effort
-        self.workers, self.own = views.workers(threads.count(), effort), work.Private()
+        self.workers = views.workers(threads.count(), self.effort(image, problem.items * samples.shape[2]))
+        self.own = work.Private()
+
+    def effort(self, image: np.ndarray, positions: int) -> int:
+        """Estimate the vector operations for so many positions."""
+        effort = positions * (2 * self.taps**self.rank * (1 + image.shape[1] // 4) + 12)
+        effort += image.size // 4 * (self.problem.kernel == "scatter")
+        return max(9 * effort, 32 * image.size) if self.options.antialiases else effort
 
     def is_dense_work(self, image: np.ndarray) -> bool:
         """Whether a change of layout pays."""
@@ -195,11 +199,19 @@ class _Planner:
     def launch(
         self, name: str, tasks: int, arguments: Sequence[object], stored: np.dtype, steps: Sequence[int]
     ) -> None:
+        name, workers, traits = f"{__package__}.kernels:{name}", self.workers, self.traits(stored, steps)
+        self.program.add(
+            work.prepare(
+                name, self.real, tasks, arguments, workers=workers, private=self.own.size, traits=traits
+            )
+        )
+
+    def traits(self, stored: np.dtype, steps: Sequence[int]) -> records.Traits:
         kernel, derives = self.problem.kernel, any(self.options.orders)
         span = sum(axis.n * max(abs(step), 1) for axis, step in zip(self.axes, steps, strict=True))
         is_rounded = stored.kind in "iu" and self.real == views.FLOAT32 and self.taps > 1  # so flat anyway
         may_round = self.options.is_grid and self.taps > 2  # as PyTorch's bicubic sum does, which is quicker
-        traits = records.Traits(
+        return records.Traits(
             kernel=kernel,
             rank=self.rank,
             taps=self.taps,
@@ -213,9 +225,6 @@ class _Planner:
             votes=self.options.votes,
             antialiases=self.options.antialiases,
         )
-        name, workers, size = f"{__package__}.kernels:{name}", self.workers, self.own.size
-        launch = work.prepare(name, self.real, tasks, arguments, workers=workers, private=size, traits=traits)
-        self.program.add(launch)
 
     def numbers(self, axis: taps.AxisRule, end: int) -> Numbers:
         """Describe an axis, on which the taps of interior positions stop short of pixel ``end``."""
@@ -231,25 +240,20 @@ class _Planner:
 
     def geometry(self, steps: Sequence[int], overrun: int) -> Geometry:
         """Build the axes' tables. A load may run ``overrun`` pixels past its taps on the last axis."""
-        options, positions, numbers, counts, polynomials = self.options, self.arrays.positions, [], [], []
+        options, positions, numbers, polynomials = self.options, self.arrays.positions, [], []
         for index, axis in enumerate(self.axes):
             numbers.append(self.numbers(axis, axis.n - overrun * (index == self.rank - 1)))
-            size, orders = options.size[index] if options.size else 1, (axis.order, axis.order + 1)
-            widest = probes.widest(self.size, size) if options.antialiases else 1
-            counts.append(
-                records.Counts(axis.n, steps[index], axis.order, axis.first, *axis.extension, size, widest)
-            )
+            orders = axis.order, axis.order + 1
             terms = [np.multiply(taps.polynomials(options.mode, n), axis.scale**n) for n in orders]
             polynomials.append(terms)
         source = Source.FLOW if options.verb == "warp" else Source.GRID if options.is_grid else Source.POINTS
         if self.problem.is_matrix:
             source = Source.AFFINE if positions.shape[1] == self.rank else Source.PROJECTIVE
-        below = sum(steps[:-2]) * (self.taps - 1) + steps[-2:][0] * (self.taps + 1)
         with_origin = functools.partial(_with_origin, table := np.array(numbers, np.float64))
         flow, kind = self.arrays.flow, views.FLOAT64 if self.float64_positions else views.FLOAT32
         return Geometry(
             numbers=self.program.derived(with_origin) if options.start else self.program.table(table),
-            counts=self.program.table(np.array(counts, np.int64)),
+            counts=self.program.table(np.array(counts(self.axes, steps, self.size, options), np.int64)),
             polynomials=self.program.table(np.array(polynomials, self.real)),
             constants=self.constants,
             source=source,
@@ -258,11 +262,14 @@ class _Planner:
             drops_nan=options.drops_nan,
             positions=views.view(positions, kind),
             sharing=self.problem.items // len(positions),
-            below=below * (self.problem.neighbours is not False),
+            below=self.below(steps) * (self.problem.neighbours is not False),
             flow=views.view(flow, kind),
             flow_sharing=1 if flow is None else self.problem.items // len(flow),
             label_bias=-(2 ** (8 * self.real.itemsize - 1)) * self.is_unsigned,
         )
+
+    def below(self, steps: Sequence[int]) -> int:
+        return sum(steps[:-2]) * (self.taps - 1) + steps[-2:][0] * (self.taps + 1)
 
     def samples(self, together: int, channels: int, writes: bool) -> Samples:
         array, problem = self.arrays.samples, self.problem
@@ -300,6 +307,17 @@ class _Planner:
             shares=take((self.rank + 2) * probed * size),
             sums=take(max(2 * samples.block, self.rank) * probed * size),
         )
+
+
+def counts(
+    axes: Sequence[taps.AxisRule], steps: Sequence[int], size: Sequence[int], options: Sampler
+) -> list[records.Counts]:
+    """Return the rows of ``Geometry.counts``, for an image of this ``size`` without its margins."""
+    rows = []
+    for axis, step, length in zip(axes, steps, options.size or [1] * len(axes), strict=True):
+        widest = probes.widest(size, length) if options.antialiases else 1
+        rows.append(records.Counts(axis.n, step, axis.order, axis.first, *axis.extension, length, widest))
+    return rows
 
 
 def _constants(
