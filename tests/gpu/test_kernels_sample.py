@@ -53,6 +53,7 @@ def shrinking(rank, is_projective):
     return matrix[:, : rank + is_projective]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "arrange"), [(2, torch.clone), (11, channels_last)])
 def test_a_flow_with_a_matrix_and_a_fill_for_each_channel(channels, arrange):
     def call(input, flow, matrix):
@@ -61,13 +62,10 @@ def test_a_flow_with_a_matrix_and_a_fill_for_each_channel(channels, arrange):
     assert_matches(call, [arrange(randn(2, channels, 9, 10)), randn(1, 2, 5, 6), shrinking(2, channels == 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "mode", "order"),
-    [
-        ((9, 10), "linear", 1),
-        pytest.param((9,), "cubic", 2, marks=pytest.mark.slow),
-        pytest.param((5, 4, 6), "linear", 0, marks=pytest.mark.slow),
-    ],
+    [((9, 10), "linear", 1), ((9,), "cubic", 2), ((5, 4, 6), "linear", 0)],
 )
 def test_antialiasing(size, mode, order):
     def call(input, matrix):
@@ -76,6 +74,7 @@ def test_antialiasing(size, mode, order):
     assert_matches(call, [randn(2, 1, *size), shrinking(len(size), len(size) == 2)], order)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "channels", "dtype"),
     [

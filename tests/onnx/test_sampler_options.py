@@ -9,7 +9,7 @@ from support.onnx_graphs import in_onnxruntime
 
 import subpixel as sp
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 LISTED = [[2.5, 0.25, -1.0], [-0.25, 1.25, 0.5]]
 warp = functools.partial(sp.warp, size=(4, 5))
@@ -20,6 +20,7 @@ CALLS = {
     "flow and a listed matrix": lambda x, flow, m: warp(x, flow, matrix=LISTED),
     "control grid": lambda x, flow, m: warp(x, flow, mode="spline2", prefilter=False, fill=1),
     "labels": lambda x, flow, m: warp((2 * x).char(), (2 * flow).round() / 2, mode="label", fill=1),
+    "long labels": lambda x, flow, m: warp(x.long().to(torch.uint64), (2 * flow).round() / 2, mode="label"),
     "masks at points": lambda x, flow, m: sp.sample(
         x > 0, 2 + flow.movedim(1, -1), mode="label", border="wrap"
     ),

@@ -87,6 +87,7 @@ def test_a_projective_map_smooths_only_where_it_shrinks():
     assert abs(smooth[scale > 2]).max() < 0.08 and abs(plain[scale > 2]).max() > 0.5
 
 
+@slow
 def test_a_volume_is_smoothed_along_the_axis_that_shrinks():
     size, new_size, linear = (40, 30, 30), (6, 8, 8), np.eye(3)
     linear[:2, :2] = turned(0.4) @ np.diag([4, 1])
@@ -110,10 +111,10 @@ def test_nothing_is_blurred_where_nothing_shrinks_and_a_flat_image_stays_flat(ba
 CHOICES = [
     *[{"by": "affine", "border": border} for border in BORDERS[:3]],
     {"by": "projective", "fill": 1.5, "items": 1},
-    {"by": "both", "channels": 9, "fill": [*range(9)]},
     *[
         pytest.param(choices, marks=slow)
         for choices in (
+            {"by": "both", "channels": 9, "fill": [*range(9)]},
             {"by": "affine", "size": (20,), "to": (9,), "mode": "spline3", "fill": 1.5},
             {"by": "projective", "size": (5, 6, 7), "to": (2, 3, 3), "border": "wrap", "batch": 1},
             {"by": "both", "mode": "cubic", "batch": 1, "channels": 1},
@@ -139,6 +140,7 @@ def test_tiles_layouts_and_bytes(channels, layout):
     assert found.dtype == np.uint8 and abs(found - exact).max() < 0.501
 
 
+@slow
 def test_second_derivatives_match_finite_differences():
     case = make("warp", batch=1, channels=1, size=(5, 6), to=(2, 3), by="both", antialias=True).to("torch")
     arrays = [x.requires_grad_() for x in case.arrays.values()]

@@ -62,10 +62,7 @@ def test_every_border_and_tie(size, backend):
 
 
 def test_a_tie_that_the_nearest_pixel_is_not_in_goes_to_the_smallest(backend):
-    image = np.array([[[7, 5], [5, 7]], [[5, 7], [7, 1]]], np.uint8)
-    image[0, 1, 1] = 5
-    image[0, 0, 1] = 7
-    image[1, 0, 0] = 3
+    image = np.array([[[7, 7], [5, 5]], [[3, 7], [7, 1]]], np.uint8)
     assert (
         run(backend, sp.sample, image[None, None], np.full((1, 1, 3), 0.5)).item() == 7
     )  # four of the eight

@@ -56,9 +56,9 @@ def test_other_names_of_the_modes(operator):
 
 FILLS = [
     {"channels": 3},
-    {"channels": 3, "mode": "nearest"},
     {"channels": 19},
-    {"channels": 2, "mode": "spline3"},
+    pytest.param({"channels": 3, "mode": "nearest"}, marks=pytest.mark.slow),
+    pytest.param({"channels": 2, "mode": "spline3"}, marks=pytest.mark.slow),
     pytest.param({"channels": 19, "mode": "nearest"}, marks=pytest.mark.slow),
     pytest.param({"channels": 70, "size": (9,), "mode": "cubic"}, marks=pytest.mark.slow),
 ]
@@ -76,7 +76,9 @@ def test_each_channel_gets_its_own_fill(choices, backend):
         assert_close(backend.evaluate(case.changed(fill=fills.tolist()).to(layout=layout)), expected, 1e-10)
 
 
-@pytest.mark.parametrize("mode", ["linear", "nearest", "spline3"])
+@pytest.mark.parametrize(
+    "mode", ["linear", *[pytest.param(x, marks=pytest.mark.slow) for x in ("nearest", "spline3")]]
+)
 def test_a_fill_that_is_not_finite_stays_in_its_channel(mode, backend):
     case, fills = make("sample", batch=1, channels=3, places=(21,), mode=mode), [np.nan, 1.0, -np.inf]
     case.arrays["positions"][0, :2] = [np.nan, 0], [-99, 0]

@@ -11,6 +11,8 @@ from support.peers import require
 
 import subpixel as sp
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 IMAGES, FLOWS = RNG.standard_normal((2, 9, 10, 3)), RNG.uniform(-1, 1, (2, 4, 5, 2))
 MATRICES = np.array([[[2.3, 0.2, 0.1], [-0.3, 1.4, 0.4]], [[0.9, 0.1, 2.3], [0.2, 3.1, -1.7]]])
@@ -38,7 +40,7 @@ def test_vmap_of_grad_in_pytorch():
     assert_close(found, with_gradients(IMAGES, FLOWS, MATRICES))
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_one_compiled_graph(compiler):
     compiled = torch.compile(augmented, fullgraph=True, backend=compiler)
     image, flow = (torch.tensor(x[0], requires_grad=True) for x in (IMAGES, FLOWS))
@@ -48,7 +50,6 @@ def test_one_compiled_graph(compiler):
         assert_close(*[torch.autograd.grad(x.square().sum(), (image, flow)) for x in (found, expected)])
 
 
-@pytest.mark.slow
 def test_an_exported_program(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, image, flow, matrix):
@@ -60,7 +61,7 @@ def test_an_exported_program(tmp_path):
     torch.testing.assert_close(found, Model()(*second), equal_nan=True)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_jit_vmap_and_grad_in_jax(backend):
     """In float32, so that the reference has no float64 for its positions."""
     jax = require("jax")

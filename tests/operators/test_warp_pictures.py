@@ -52,8 +52,8 @@ def test_gradients_have_the_shapes_of_one_picture():
         ("uint8", {}),
         ("uint8", {"mode": "label"}),
         ("uint8", {"mode": "nearest"}),
-        ("float32", {"border": "reflect"}),
-        ("float64", {"antialias": True}),
+        pytest.param("float32", {"border": "reflect"}, marks=pytest.mark.slow),
+        pytest.param("float64", {"antialias": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -137,6 +137,7 @@ def test_an_image_of_any_mode_moves_as_in_pillow(mode):
     assert (found.tobytes(), found.getpalette()) == (expected.tobytes(), expected.getpalette())
 
 
+@pytest.mark.slow
 def test_an_image_is_blended_as_its_array_is():
     image = require("PIL.Image").fromarray(PIXELS[..., :3])
     options = {"flow": np.moveaxis(FLOW, 0, -1), "matrix": MATRIX, "size": (7, 8), "fill": (124, 116, 104)}

@@ -1,12 +1,11 @@
 """Sampling at any position, its transpose, and warping."""
 
-import functools
 from collections.abc import Sequence
 from typing import Literal, get_args
 
 from subpixel.core import first_use
 from subpixel.core.annotations import ArrayOrImageT, ArrayT, DataFormat, NDArray
-from subpixel.core.call import Call, Framework
+from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.core.taps import BORDERS, Border, Mode, ReadingMode, Sampler
 from subpixel.frameworks import adapters
@@ -17,6 +16,7 @@ from subpixel.ops.sample.record import SAMPLE, SPLAT, WARP
 
 Format = Literal[DataFormat, "CHW", "HWC"]
 _FORMATS = get_args(Format)
+_ELASTIC = "subpixel.ops.sample.cpu.elastic"
 _PICTURES = "subpixel.ops.sample.pictures"
 
 
@@ -129,7 +129,7 @@ def splat(
 
 
 def _one_picture(arguments: Arguments) -> Correction | None:
-    shape = getattr(arguments["input"], "shape", ())
+    shape: Sequence[int] = getattr(arguments["input"], "shape", ())
     if len(shape) not in (2, 3) or arguments["data_format"] in ("CHW", "HWC"):
         return None
     other = "HWC" if shape[-1] <= 4 or len(shape) == 2 else "CHW"
@@ -180,7 +180,8 @@ def warp(
     is_image = not adapters.is_tensor(input) and adapters.is_instance(input, "PIL.Image", "Image")
     array: Array = first_use.module(_PICTURES).outline(input) if is_image else input
     check.choice("data_format", data_format, _FORMATS)
-    is_single, nhwc = is_image or data_format in ("CHW", "HWC"), is_image or data_format in ("NHWC", "HWC")
+    is_single: bool = is_image or data_format in ("CHW", "HWC")
+    nhwc: bool = is_image or data_format in ("NHWC", "HWC")
     if flow is None and matrix is None:
         raise ValueError("give a flow, a matrix or both, got neither")
     kernel, like = checks.mode(mode, prefilter, antialias)
@@ -202,7 +203,7 @@ def warp(
     options = Sampler("warp", new_size, kernel, border, 0.0, like, numbers, (), (0,) * rank)
     filled = checks.with_fills(options, checks.fills(border, fill, channels))
     if is_single and flow is None and framework.NAME != "jax" and adapters.is_concrete():
-        framework = _for_pictures(framework)
+        framework = first_use.module(_ELASTIC).for_pictures(framework)
     if is_image:
 
         def run(pixels: Array, fills: Sequence[float]) -> Array:
@@ -223,11 +224,6 @@ def warp(
     )
     result = checks.with_exact_fill(call, fill)
     return (framework.run(call) if isinstance(result, Call) else result).squeeze(-1 if nhwc else 0)
-
-
-@functools.cache
-def _for_pictures(framework: Framework) -> Framework:
-    return first_use.module("subpixel.ops.sample.cpu.elastic").ForPictures(framework)
 
 
 class _PlaneCall(Call):

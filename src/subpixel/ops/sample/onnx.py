@@ -1,5 +1,6 @@
 """Export a grid as GridSample, and positions in pixels as Gather nodes, which lose none of their digits."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -108,7 +109,7 @@ def _probed(
         if options.border == "constant":
             offset = probes.at_the_edge(offset, inner, -p, g.vector([n - 1]).to("float64") - p, use)[0]
         positions.append(p + offset)
-    weight = math.prod(weights[1:], start=weights[0])
+    weight = functools.reduce(g.Mul, weights)
     return positions, weight / g.ReduceSum(weight, axes=added)
 
 

@@ -36,7 +36,7 @@ class Footprint(NamedTuple):
     step: Sequence[Array]  # from one probe to the next, on each axis of the input
 
 
-def widest(size: Sequence[int], length: int, larger: Callable[..., Array] = max) -> int:
+def widest(size: Sequence[Array], length: Array, larger: Callable[..., Array] = max) -> int:
     """Return the most by which the filter of a result's axis is stretched. Beyond that its probes spread.
 
     It suffices for fitting the whole image, of this ``size``, into ``length``, and bounds a call's time.

@@ -118,7 +118,8 @@ class _Positions:
     ) -> None:
         given = None if positions is None else _components(program, positions, options)
         self.options, self.is_matrix, self.items = options, matrix is not None or bool(options.numbers), items
-        self.positions, self.flow = (matrix, given) if self.is_matrix else (given, None)
+        self.positions: Array = matrix if self.is_matrix else given
+        self.flow = given if self.is_matrix else None
 
     def unfiltered_sums(self, program: Program, like: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Plan what ``samples`` add to the coefficients of an image, margins included."""

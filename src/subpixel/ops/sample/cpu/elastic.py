@@ -42,6 +42,9 @@ class ForPictures:
         return self._adapter.run(call._replace(framework=self._adapter)) if result is None else result
 
 
+for_pictures = functools.cache(ForPictures)
+
+
 def _warped(adapter: Any, call: Call) -> Array | None:
     """Return the result of a call on plain arrays that needs no gradient, or else None."""
     (input, _, matrix), options = call.arrays, call.options

@@ -108,7 +108,7 @@ class Probes:
         table, sides = self.table, [2 * reach + 1 for reach in self.reaches]
         total = math.prod(sides[1:], start=sides[0])
         for number in loop(0, total):
-            rest, indices = number + total // 2, []
+            rest, indices = number + total // 2, list[Value]()
             for side, reach in zip(sides[::-1], self.reaches[::-1], strict=True):
                 rest, indices = rest // side, [rest % side - reach, *indices]
             for is_clear in cases((True, self.is_clear), (False, None)):
@@ -123,13 +123,10 @@ class Probes:
         for axis, index in enumerate(indices):
             share = share * self._weight(axis, at, index)
         for axis, (first, last) in enumerate(self.edges):
-            p, offset, inner = self._load(axis, _CENTRE, at), None, None
+            p, offset, inner = self._load(axis, _CENTRE, at), constant(-0.0, F64), constant(-0.0, F64)
             for own, index in enumerate(indices):
-                step = self._load(own, _STEP + axis, at)
-                offset, inner = (
-                    fma(step, index.to(F64), offset),
-                    fma(step, self._load(own, _INSET, at) * index.to(F64), inner),
-                )
+                step, inset = self._load(own, _STEP + axis, at), self._load(own, _INSET, at)
+                offset, inner = fma(step, index.to(F64), offset), fma(step, inset * index.to(F64), inner)
             if not is_clear:  # a probe that rests on an edge has no derivative across it
                 offset, rests = probes.at_the_edge(offset, inner, first - p, last - p, _USE)
                 share = select(rests & (table.counts(axis).order > 0), 0, share)

@@ -173,7 +173,7 @@ def _plan(
     for index, axis in enumerate(axes):
         length, steps = options.size[index] if options.size else 1, [each[2 + index] for each in pixels]
         widest = probes.widest(size, length) if options.antialiases else 1
-        counts.append(Counts(axis.n, axis.first, *axis.extension, length, *steps, widest))
+        counts.append(Counts._make((axis.n, axis.first, *axis.extension, length, *steps, widest)))
         origin = options.origin[index] if options.start else axis.origin
         limits = axis.lowest, axis.highest, *axis.fold, axis.floor, axis.ceiling
         numbers.append([origin, axis.scale, axis.shift, *limits, options.slack(size)])
