@@ -20,7 +20,9 @@ CALLS = {
     "flow and a listed matrix": lambda x, flow, m: warp(x, flow, matrix=LISTED),
     "control grid": lambda x, flow, m: warp(x, flow, mode="spline2", prefilter=False, fill=1),
     "labels": lambda x, flow, m: warp((2 * x).char(), (2 * flow).round() / 2, mode="label", fill=1),
-    "long labels": lambda x, flow, m: warp(x.long().to(torch.uint64), (2 * flow).round() / 2, mode="label"),
+    "long labels": lambda x, flow, m: warp(
+        x.long().to(torch.uint64), (2 * flow).round() / 2, mode="label"
+    ).long(),
     "masks at points": lambda x, flow, m: sp.sample(
         x > 0, 2 + flow.movedim(1, -1), mode="label", border="wrap"
     ),
@@ -42,8 +44,11 @@ def arguments(items, size, scale):
 @MOSTLY_TORCHSCRIPT
 def test_the_graphs_give_the_operators_values(dynamo):
     draws = arguments(2, (9, 7), 2.0), arguments(3, (20, 6), 4.5), arguments(2, (6, 8), 0.5)
+    calls = {
+        name: call for name, call in CALLS.items() if dynamo or name != "long labels"
+    }  # uint64 needs dynamo
     with sp.backend("reference"):
-        runtime = in_onnxruntime(export(CALLS, draws[0], [(0, 2, 3), (0,), (0,)], dynamo=dynamo, opset=18))
+        runtime = in_onnxruntime(export(calls, draws[0], [(0, 2, 3), (0,), (0,)], dynamo=dynamo, opset=18))
         for inputs in draws:
-            for (name, call), found in zip(CALLS.items(), runtime(*inputs), strict=True):
+            for (name, call), found in zip(calls.items(), runtime(*inputs), strict=True):
                 torch.testing.assert_close(found, call(*inputs), msg=f"{name}: {{}}".format)
