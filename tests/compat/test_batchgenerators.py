@@ -107,7 +107,7 @@ def test_a_short_program_stays_on_the_original(utils, monkeypatch):
     monkeypatch.setattr("subpixel.compat.targets.batchgenerators._warm_up", warm_up.WarmUp())
     with patched():
         utils.resize_segmentation(masks((50, 70))[1], (75, 105), 1)
-        assert warm_up.NOT_REPAID in [row.reason for row in sp.patch_report().left]
+        assert warm_up.NOT_REPAID in [row.why for row in sp.patch_report().left]
 
 
 def test_it_pickles_and_is_restored(utils):
