@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options and its script or module."""
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]"
     parser.epilog = "Under torchrun: torchrun --nproc-per-node 2 -m subpixel run SCRIPT [ARGS ...]"
+    parser.add_argument("--device", choices=["cpu"], help="run a script that was written for CUDA on the CPU")
     parser.add_argument("--cuda", action="store_true", help="also replace CUDA kernels that work")
     parser.add_argument(
         "--functional", action="store_true", help="also replace F.grid_sample and F.interpolate"
@@ -60,11 +61,13 @@ def main(args: argparse.Namespace) -> int:
     if not (by_name or os.path.exists(command[0])):
         return _refuse(f"{command[0]!r} is not a file, nor an installed command")
     options = {name: getattr(args, name) for name in ("cuda", "functional", "replace_extensions")}
+    on_cpu = args.device == "cpu"
+    options["replace_extensions"] |= on_cpu  # a module that was built for CUDA cannot take CPU tensors
     folder = tempfile.mkdtemp(prefix="subpixel-") if args.report else None
     if folder:  # The first handler runs last: after a traceback, the script's threads and its handlers.
         atexit.register(_remove, os.getpid(), folder)
-        atexit.register(_report, os.getpid(), folder)
-    workers.patch_with_workers(workers.Plan(options, folder, os.getpid()))  # before any package is imported
+        atexit.register(_report, os.getpid(), folder, on_cpu)
+    workers.patch_with_workers(workers.Plan(options, folder, os.getpid(), on_cpu))  # before any import
     sys.argv = ["-m", *command[1:]] if by_name else list(command)
     path = os.path.abspath(command[0])
     archive = None if by_name else pkgutil.get_importer(path)  # a folder or a zip file
@@ -122,13 +125,14 @@ def _remove(process: int, folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _report(process: int, folder: str) -> None:
+def _report(process: int, folder: str, on_cpu: bool) -> None:
     """Print the report at exit, although the script may have forked, or closed or replaced its streams."""
     if os.getpid() == process and sys.__stderr__ is not None:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
+        note = "--device cpu was on: what the program asked of CUDA ran on the CPU.\n" * on_cpu
         with contextlib.suppress(OSError, ValueError):  # one write, so that ranks do not mix their lines
-            sys.__stderr__.write(f"\n{patch_report().with_workers(workers.reports(folder))}\n")
+            sys.__stderr__.write(f"\n{patch_report().with_workers(workers.reports(folder))}\n{note}")
 
 
 def _refuse(problem: str) -> int:

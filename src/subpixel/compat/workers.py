@@ -14,16 +14,21 @@ from typing import NamedTuple
 
 from subpixel.compat import patch
 from subpixel.compat.hooks import counters
-from subpixel.compat.hooks.imports import Hook
+from subpixel.compat.hooks.imports import Hook, Watcher
+from subpixel.compat.hooks.table import Target
 from subpixel.compat.report import Report
 
 
 class Plan(NamedTuple):
-    """The options of ``patch()``, and the folder, if any, for the reports of all processes but ``main``."""
+    """The options of ``patch()``, and the folder, if any, for the reports of all processes but ``main``.
+
+    With ``cuda_on_cpu``, what the program asks of CUDA happens on the CPU.
+    """
 
     options: dict[str, bool]
     folder: str | None
     main: int
+    cuda_on_cpu: bool = False
 
 
 def patch_with_workers(plan: Plan) -> None:
@@ -33,6 +38,8 @@ def patch_with_workers(plan: Plan) -> None:
     patches it in time. A fork server must then not import the script ahead of its children.
     """
     patch(**plan.options)
+    if plan.cuda_on_cpu:
+        Watcher([Target("cpu_device", edits="torch")]).install(contextlib.ExitStack())
     _extend_preparation(multiprocessing.spawn, plan)
     _LokyWatcher(plan).install(contextlib.ExitStack())
     if "forkserver" in multiprocessing.get_all_start_methods():
