@@ -20,11 +20,13 @@ SIGNATURES = {
     "backend": "(name)",
     "conv_transpose2d": "(input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, "
     "dilation=1, *, output_size=None, data_format='NCHW')",
+    "correlate": "(a, b, centres=None, *, radius, dilation=1, groups=1, data_format='NCHW')",
     "deform_aggregate": "(input, offset, mask, kernel_size, stride=1, padding=0, dilation=1, *, "
     "offset_scale=1.0, remove_center=False, data_format='NHWC')",
     "deform_attention": "(value, spatial_shapes, sampling_locations, attention_weights)",
     "deform_conv2d": "(input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None, *, "
     "convention='torchvision', data_format='NCHW')",
+    "forward_warp": "(input, flow, weight=None, *, reduce='sum', data_format='NCHW')",
     "grid_sample": "(input, grid, mode='bilinear', padding_mode='zeros', align_corners=None)",
     "interpolate": "(input, size=None, scale_factor=None, mode='nearest', align_corners=None, "
     "recompute_scale_factor=None, antialias=False, *, data_format='NCHW')",

@@ -74,12 +74,13 @@ def test_the_rules_import_no_framework():
 def test_at_most_three_other_files_name_an_operator(name):
     folder = RECORDS[name].package
     word = re.compile(rf"\b{name}\b")
-    if name in ("sample", "warp", "grid_sample"):  # prose has these words, so look for their modules
+    if name in ("sample", "warp", "grid_sample", "correlate"):  # prose has these words: look for modules
         word = re.compile(re.escape(folder))
+    own = (f"{folder}.", *["subpixel.ops.forward_warp."] * folder.endswith(".sample"))  # it uses that engine
     naming = [
         module
         for module, path in FILES.items()
-        if not f"{module}.".startswith(f"{folder}.")
+        if not f"{module}.".startswith(own)
         and package(module) not in ("bench", "compat", "demo", "ndimage", "nn")
         and word.search(path.read_text("utf-8"))
     ]

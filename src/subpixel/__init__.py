@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING
 from subpixel.compat import patch, patch_report, unpatch
 from subpixel.core import first_use
 from subpixel.ops.conv_transpose import conv_transpose2d
+from subpixel.ops.correlate import correlate
 from subpixel.ops.deform_aggregate import deform_aggregate
 from subpixel.ops.deform_attention import deform_attention
 from subpixel.ops.deform_conv import deform_conv1d, deform_conv2d, deform_conv3d
 from subpixel.ops.explain import explain
+from subpixel.ops.forward_warp import forward_warp
 from subpixel.ops.resize import resize
 from subpixel.ops.resize.interpolate import interpolate
 from subpixel.ops.roi_align import roi_align, roi_align3d
@@ -38,12 +40,14 @@ __version__ = "0.2.0"
 __all__ = [
     "backend",
     "conv_transpose2d",
+    "correlate",
     "deform_aggregate",
     "deform_attention",
     "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",
     "explain",
+    "forward_warp",
     "grid_sample",
     "interpolate",
     "patch",

@@ -40,6 +40,8 @@ PEERS = {
     "conv_transpose2d": ["torch", *RUNTIMES],
     "deform_attention": ["grid_sample"],
     "deform_aggregate": ["grid_sample"],
+    "correlate": ["torch"],
+    "forward_warp": ["torch"],
 }
 
 
@@ -80,6 +82,8 @@ def _one_round(monkeypatch):
         *(("conv_transpose2d", index) for index in (1, 2, 5)),
         ("deform_attention", 0),
         ("deform_aggregate", 1),
+        *(("correlate", index) for index in (2, 3)),
+        ("forward_warp", 1),
     ],
 )
 def test_every_peer_computes_the_same_thing(operator, index):

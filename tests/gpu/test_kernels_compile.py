@@ -12,6 +12,7 @@ pytestmark = pytest.mark.timeout(3600)
 TARGETS = {"sm_75", "sm_80", "sm_90", "gfx942", "gfx1100"}
 PACKED = {"gather_kernels.forward", "gather_kernels.backward", "roi_align.forward"}
 KERNELS = PACKED | {"copying.transpose", "roi_align.backward", "resize.pass", "resize.vote", "sample.visit"}
+KERNELS |= {"correlate.dot", "correlate.weigh", "correlate.blend"}
 
 
 @pytest.fixture(scope="module", params=["some", pytest.param("all", marks=pytest.mark.slow)])

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.cases import BASIC, VARIANTS, each, make
+from support.cases import BASIC, VARIANTS, each, make, parameters
 from support.evaluation import assert_close, assert_kernels_ran, evaluate, kernel_name, reference
 from support.peers import require
 
@@ -142,7 +142,7 @@ def test_other_platforms_and_export_get_the_reference(case, kernel_calls):
 @each(BASIC)
 def test_export_with_a_symbolic_batch(case):
     case, (batch,) = case.to("jax"), jax.export.symbolic_shape("batch")
-    names = [name for name in case.arrays if name not in ("weight", "bias", "boxes")]
+    names = [name for name in case.arrays if name not in (*parameters(case), "boxes")]
     shapes = [jax.ShapeDtypeStruct((batch, *case.arrays[name].shape[1:]), jnp.float64) for name in names]
     function = jax.jit(lambda *arrays: case.run(**dict(zip(names, arrays, strict=True))))
     arrays = [jnp.concatenate([case.arrays[name], -case.arrays[name][:1]]) for name in names]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.cases import BASIC, VARIANTS, each, make, sampled
+from support.cases import BASIC, VARIANTS, each, make, parameters, sampled
 from support.evaluation import assert_close, derivatives, evaluate, incoming, tensors
 from support.peers import require
 
@@ -124,7 +124,7 @@ def test_resizes_other_dtypes(dtype, mode):
 @pytest.mark.parametrize("operator", BASIC)
 def test_an_empty_batch(operator):
     case = BASIC[operator]
-    batched = {name: array[:0] for name, array in case.arrays.items() if name not in ("weight", "bias")}
+    batched = {name: array[:0] for name, array in case.arrays.items() if name not in parameters(case)}
     results = result_and_gradients(case.changed(**batched), "float32")
     assert results["output"].shape[0] == results[sampled(case)].shape[0] == 0
     assert not any(np.asarray(array).any() for array in results.values())

@@ -46,6 +46,12 @@ CASES = {
         "conv_transpose2d",
         {"weight": (4, 3, 3, 3), "bias": (6,)},
     ),
+    "CorrelationPyramid": Case(
+        lambda: nn.CorrelationPyramid(2, 1),
+        lambda: (image(2, 4, 3, 5), [image(2, 4, 5, 4), image(2, 4, 2, 2)], image(2, 2, 3, 5)),
+        "correlate",
+        {},
+    ),
     "DCNv3": Case(
         lambda: nn.DCNv3(8, group=2, center_feature_scale=True),
         lambda: (image(2, 4, 5, 8),),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.cases import OPERATORS, make
+from support.cases import OPERATORS, make, parameters
 from support.evaluation import assert_close, assert_identical, evaluate, incoming, reference
 
 import subpixel as sp
@@ -22,7 +22,7 @@ def test_a_batch_equals_its_samples(operator, batch, backend):
     whole = backend.evaluate(case)
     assert_close(whole, reference(case))
     for n in (0, 32, batch - 1):
-        own = {name: a[n : n + 1].copy() for name, a in case.arrays.items() if name not in ("weight", "bias")}
+        own = {name: a[n : n + 1].copy() for name, a in case.arrays.items() if name not in parameters(case)}
         if "boxes" in own:
             own["boxes"][:, 0] = 0
         single = reference(case.changed(**own), grad=incoming(whole["output"].shape)[n : n + 1])

@@ -42,6 +42,9 @@ def mid_size(operator, random):
         choices |= {"groups": groups, "outputs": outputs, "kernel": pick(1, 2, 3, 4, (2, 5))}
     elif operator == "deform_aggregate":
         choices |= {"groups": groups}
+    elif operator == "correlate":
+        choices = {"groups": groups, "radius": pick(1, 2, (0, (11, 0))), "dilation": pick(1, 1, (2, 3))}
+        choices["spread"] = pick(None, 0.2, 9)
     elif operator == "deform_attention":
         channels //= groups
         choices = {

@@ -32,6 +32,11 @@ def sampled(case):
     return next(iter(case.arrays))
 
 
+def parameters(case):
+    """The names of the arrays that all images share. The weight of ``forward_warp`` is an image."""
+    return {"weight", "bias"} - set(case.images)
+
+
 def functional(case):
     """``case`` as a plain function of all its arrays, which PyTorch can trace."""
     function, names, options = case.function, tuple(case.arrays), case.options

@@ -112,6 +112,12 @@ def voting(scales):
     return lambda input: sp.resize(input, scales=scales, mode="label"), [randn(4, 5, 6)]
 
 
+def correlation(channels=32, centres=True):
+    """With centres and many channels, threads run across those."""
+    arrays = [randn(1, channels, 3, 4), randn(1, channels, 3, 4), randn(1, 2, 3, 4)]
+    return lambda *arrays: sp.correlate(*arrays, radius=1), arrays[: 2 + centres]
+
+
 FAMILIES = {
     "convolution": lambda: convolution(channels=32),
     "attention": lambda: attention(channels=32),
@@ -124,6 +130,8 @@ FAMILIES = {
     "volume": volume_pooling,
     "signal": lambda: convolutions.convolution((3,), (2,)),
     "volume convolution": lambda: convolutions.convolution((3,) * 3, (2,) * 3, 32),
+    "correlation": correlation,
+    "shifts": lambda: correlation(centres=False),
 }
 
 
@@ -135,7 +143,7 @@ def main(extent):
 
     # With "some", the targets and the other dtypes take turns.
     for number, (family, make) in enumerate(FAMILIES.items()):
-        turns = [("sm_90", torch.float32, False)] * (number < 5)
+        turns = [("sm_90", torch.float32, False)] * (number < 5 or family == "correlation")
         turns += [([*TARGETS][number % len(TARGETS)], FLOATS[(number + 2) % 4], number % 3 == 1)]
         everything = [(t, dtype, False) for t in TARGETS for dtype in FLOATS]
         everything += [(t, FLOATS[index % 4], True) for index, t in enumerate(TARGETS)]

@@ -105,6 +105,19 @@ def one_image(operator, channels_last):
         small, options = _small(operator, (8, 8), kernel=1, stride=1), {"padding": (shift, 0, shift, 0)}
     elif operator in SAMPLERS:
         return _one_sampled(operator, side, channels_last)
+    elif operator == "correlate":
+        small, options = _small(operator, (8, 8)), {}
+        small = small.changed(centres=np.abs(small.arrays["centres"]) + 1)
+        b = _ending_in(small.arrays["b"], (1, CHANNELS, side, side), channels_last)
+        arrays = {"a": np.float16(small.arrays["a"]), "b": b, "centres": small.arrays["centres"] + shift}
+        return b.size, _compare(small, arrays, options, channels_last)[1]
+    elif operator == "forward_warp":
+        small = _small(operator, (8, 8), without=["weight"])
+        small = small.changed(flow=np.abs(small.arrays["flow"]))
+        input = _ending_in(small.arrays["input"], (1, CHANNELS, side, side), channels_last)
+        flow = np.full((1, 2, side, side), -9999, np.float16)
+        flow[..., -8:, -8:] = small.arrays["flow"]
+        return _compare(small, {"input": input, "flow": flow}, {}, channels_last)
     elif operator == "interpolate":
         small, options = _small(operator, (8, 8), scale_factor=0.125), {}
     else:

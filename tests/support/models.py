@@ -36,6 +36,8 @@ class EveryOperator(torch.nn.Module):
             sp.splat(image, points, (image.shape[2] + 1, 4)),
             sp.warp(last[0], last[1][..., :2], border="clamp", data_format="NHWC"),
             sp.warp(image, matrix=weight[0, 0, :2], size=(3, image.shape[3]), fill=1.0),
+            sp.correlate(image, image.flip(1), 2 + offset[:, :2], radius=(1, (1, 0)), groups=2),
+            sp.forward_warp(image, offset[:, :2], 1 + mask[:, :1].abs(), reduce="mean"),
             sp.grid_sample(image, points / 4, align_corners=True),
         )
 

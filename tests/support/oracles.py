@@ -1,7 +1,9 @@
 """The operators as other libraries compute them, under subpixel's argument names. Images are NCHW."""
 
+import itertools
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -123,3 +125,28 @@ def roi_align_by_definition(
         pooled.append(candidates.mean(3) if mode == "avg" else candidates.max(3).values)
     result = torch.stack(pooled)
     return torch.einsum("kcpqpq->kcpq", result.unflatten(1, (-1, ph, pw))) if position_sensitive else result
+
+
+def correlate(a, b, centres=None, *, radius, dilation=1, groups=1):
+    """One call of ``grid_sample`` for each tap."""
+    rank, size = a.ndim - 2, torch.tensor(b.shape[2:])
+    if centres is None:
+        centres = torch.from_numpy(np.indices(a.shape[2:])).to(a.dtype).expand(len(a), rank, *a.shape[2:])
+    sides = [pair(axis) for axis in (radius if isinstance(radius, (list, tuple)) else [radius] * rank)]
+    products = []
+    for tap in itertools.product(*[range(-before, after + 1) for before, after in sides]):
+        positions = centres.movedim(1, -1) + torch.tensor(tap) * torch.tensor(pair(dilation, rank))
+        samples = grid_sample(b, ((2 * positions + 1) / size - 1).flip(-1), align_corners=False)
+        products.append((a * samples).unflatten(1, (groups, -1)).sum(2))
+    return torch.stack(products, 2).flatten(1, 2)
+
+
+def forward_warp(input, flow, weight=None, reduce="sum"):
+    """A matrix holds the share that each pixel gives to every other."""
+    (batch, _, *size), pixels = input.shape, input[0, 0].numel()
+    positions = (flow + torch.from_numpy(np.indices(size))).flatten(2)[..., None]
+    targets = torch.from_numpy(np.indices(size)).flatten(1)[:, None]
+    shares = (1 - (positions - targets).abs()).clamp(min=0).prod(1)
+    shares = shares if weight is None else shares * weight.reshape(batch, pixels, 1)
+    total, landed = input.flatten(2) @ shares, shares.sum(1, keepdim=True)
+    return (total if reduce == "sum" else total / landed.where(landed != 0, 1)).reshape(input.shape)

@@ -53,13 +53,15 @@ def too_large(operator, kind):
             "sample": lambda n: (image, vast(1, n, n, 2)),
             "grid_sample": lambda n: (image, vast(1, n, n, 2)),
             "warp": lambda n: (vast(1, n, 5), vast(n, 1, 5)),
+            "correlate": lambda n: (vast(n, 1, 2**20), vast(n, 1, 3)),
+            "forward_warp": lambda n: (vast(1, n, n), vast(1, 1, n)),
             "splat": lambda n: (image, vast(1, 3, 3, 2), n),
         }
         if n > 2**29 and operator in ("deform_conv2d", "deform_aggregate", "sample", "grid_sample"):
             continue  # NumPy cannot describe the offsets
         before = psutil.Process().memory_info().rss
         with pytest.raises(MemoryError if kind == "numpy" else RuntimeError, match=r"alloc|memory|overflow"):
-            getattr(sp, operator)(*calls[operator](n))
+            getattr(sp, operator)(*calls[operator](n), **({"radius": 9} if operator == "correlate" else {}))
         assert psutil.Process().memory_info().rss < before + (100 << 20)
     assert_close(evaluate(BASIC[operator], kind, "float32"), reference(BASIC[operator]), 1e-4)
 

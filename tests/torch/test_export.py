@@ -68,6 +68,14 @@ SAMPLER = (
 )
 for name in ("deform_conv1d", "deform_conv3d", "deform_conv1d_backward", "deform_conv3d_backward"):
     SCHEMAS[name] = SCHEMAS[name.replace("1d", "2d").replace("3d", "2d")]
+for name, listed in {
+    "correlate": "Tensor a, Tensor b, Tensor? centres, int[] radius, int[] dilation, SymInt groups",
+    "forward_warp": "Tensor input, Tensor flow, Tensor? weight, str reduce",
+}.items():
+    SCHEMAS[name] = f"({listed}, int[] orders, str backend) -> Tensor"
+    SCHEMAS[f"{name}_backward"] = (
+        f"(Tensor grad, {listed}, int[] orders, str backend, bool[] wanted) -> (Tensor, Tensor, Tensor)"
+    )
 for sampler in SAMPLERS:
     SCHEMAS[sampler] = f"({SAMPLER}) -> Tensor"
     SCHEMAS[f"{sampler}_backward"] = f"(Tensor grad, {SAMPLER}, bool[] wanted) -> (Tensor, Tensor, Tensor)"

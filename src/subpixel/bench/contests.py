@@ -79,5 +79,7 @@ CONTESTS = {
         bytes=True,
         tolerance=2e-2,  # bytes round either way, and OpenCV 4 rounds positions to 1/32 of a pixel
     ),
+    "correlate": Contest("Correlation", "torch", "motion:correlate"),
+    "forward_warp": Contest("Forward warp", "torch", "motion:forward_warp"),
     NDIMAGE: Contest("ndimage"),
 }

@@ -202,3 +202,16 @@ def splat(dice: Dice) -> Choices:
 
 def warp(dice: Dice) -> Choices:
     return _image(dice, dice.pick(3, dice.pick(*_CHANNELS))) | {"by": dice.pick("flow", "affine")}
+
+
+def correlate(dice: Dice) -> Choices:
+    radius, spread = dice.pick(1, 3, 4, 4), dice.pick(None, None, 0.3)
+    channels = dice.pick(16, 32, 64, 96, 128, 256)
+    # With centres, the peer holds a table of all pairs of pixels.
+    most = 16 * _SAMPLES / (2 * radius + 1) ** 2 if spread is None else 4096 * channels
+    return _image(dice, channels, 2, most) | {"radius": radius, "spread": spread}
+
+
+def forward_warp(dice: Dice) -> Choices:
+    image = _image(dice, dice.pick(3, dice.pick(*_CHANNELS)))
+    return image | {"without": dice.some("weight")}

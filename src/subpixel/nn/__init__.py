@@ -7,6 +7,7 @@ shapes of parameters are a stored format.
 import subpixel.frameworks.torch.operators  # noqa: F401
 from subpixel.nn.alignment import SecondOrderDeformableAlignment
 from subpixel.nn.conv_transpose import ConvTranspose2d
+from subpixel.nn.correlation import CorrelationPyramid
 from subpixel.nn.deform_aggregate import DCNv3, DCNv4
 from subpixel.nn.deform_attention import MultiScaleDeformableAttention
 from subpixel.nn.deform_conv import (
@@ -25,6 +26,7 @@ from subpixel.nn.upsample import Upsample
 
 __all__ = [
     "ConvTranspose2d",
+    "CorrelationPyramid",
     "DCNv3",
     "DCNv4",
     "DeformConv1d",
