@@ -25,9 +25,7 @@ def scipy():
 def launches(monkeypatch):
     """Sends calls of any size to the separable kernels, and lists the kernels that are planned."""
     names, prepare = [], separable_plan.work.prepare
-    monkeypatch.setattr(
-        separable_plan, "_pays", lambda out, image, _: bool(separable_plan._roles(out, image))
-    )
+    monkeypatch.setattr(separable_plan, "pays", lambda out, image, _: bool(separable_plan._roles(out, image)))
     monkeypatch.setattr(separable_plan, "_RING_BYTES", 1)
     monkeypatch.setattr(
         separable_plan.work,

@@ -35,12 +35,11 @@ def decibels(image, other):
 @pytest.mark.parametrize("border", ["constant", "clamp"])
 @pytest.mark.parametrize("mode", ["bilinear", pytest.param("bicubic", marks=slow)])
 def test_a_pure_scale_is_within_35_db_of_pillow_even_on_noise(mode, border):
-    """White noise for the linear mode. The cubic one gets 34 dB on that, and is tried on a pinker one."""
     pil, image = require("PIL.Image"), np.random.default_rng(0).random((120, 150))
-    image = image if mode == "bilinear" else (image + np.kron(image[::6, ::6], np.ones((6, 6)))) / 2
     for size in (
         (117, 146),
         (104, 130),
+        (94, 117),
         (86, 107),
         (80, 100),
         (60, 75),

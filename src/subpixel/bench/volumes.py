@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ def _label_functions(shape: Sequence[int]) -> dict[str, Callable[..., Array]]:
     linear = np.array([[0.95, 0.1, 0.05], [-0.1, 0.97, 0.08], [0.03, -0.1, 1.02]])
     matrix = np.column_stack([linear, (np.eye(3) - linear) @ shape / 2])
     return {
-        "resize by 1.5": partial(resize, size=[n * 3 // 2 for n in shape]),
+        "resize by 1.5": partial(resize, sizes=[n * 3 // 2 for n in shape]),
         "warp": partial(warp, matrix=matrix),
     }
 
@@ -64,7 +65,7 @@ def _label_functions(shape: Sequence[int]) -> dict[str, Callable[..., Array]]:
 def _zooms(scan: np.ndarray, zoom: Sequence[float], order: int, absent: Collection[str]) -> dict[str, Call]:
     """Return each library's call. They keep the outer edges in place, as scikit-image and nnU-Net do."""
     size = tuple(round(n * factor) for n, factor in zip(scan.shape, zoom, strict=True))
-    options = {"order": order, "mode": "nearest", "grid_mode": True}
+    options: dict[str, Any] = {"order": order, "mode": "nearest", "grid_mode": True}
     calls: dict[str, Call] = {}
     if "scipy" not in absent:
         calls["scipy"] = partial(runtimes.load("scipy.ndimage").zoom, scan, zoom, **options)

@@ -29,7 +29,7 @@ def spline_filter(
             spline_filter(input[None], order, output[None], mode)  # type: ignore[index]
             return output  # type: ignore[return-value]
         return spline_filter(input[None], order, output, mode).reshape(())
-    job = Resampling(input, output, order, mode, 0.0, True, ())
+    job: Resampling = Resampling(input, output, order, mode, 0.0, True, ())
     if job.mode not in taps.POLES:
         raise ValueError(f"order must be from 2 to 5, got {order}")
     return _filtered(job, [*range(len(job.shape))])

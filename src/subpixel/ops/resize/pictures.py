@@ -9,10 +9,10 @@ from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import changing_axes, inside
 
 _COPYING = ("nearest", "label")
-_UNBLENDED = ("1", "P", "PA")
-_PREMULTIPLIED = {"LA": "La", "RGBA": "RGBa"}
-_KEYED = ("L", "RGB", "I", "I;16", "I;16B")  # in which a file can name one colour as transparent
-_SIGNS = np.array([0, 128, 128], np.uint8)  # the last two bytes of LAB are signed
+UNBLENDED = ("1", "P", "PA")
+PREMULTIPLIED = {"LA": "La", "RGBA": "RGBa"}
+KEYED = ("L", "RGB", "I", "I;16", "I;16B")  # in which a file can name one colour as transparent
+SIGNS = np.array([0, 128, 128], np.uint8)  # the last two bytes of LAB are signed
 
 Run = Callable[[np.ndarray, Resize], np.ndarray]
 
@@ -30,7 +30,7 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
             f"input is an image of mode {image.mode!r}, but mode 'label' needs one whole number a pixel, "
             "as in '1', 'L', 'P', 'I' or 'I;16'"
         )
-    if options.mode not in _COPYING and image.mode in _UNBLENDED:
+    if options.mode not in _COPYING and image.mode in UNBLENDED:
         if options.like != "pillow":
             raise ValueError(
                 f"input is an image of mode {image.mode!r}, whose values cannot be blended: convert it, "
@@ -38,15 +38,19 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
             )
         options = options._replace(mode="nearest", antialias=False, exclude_outside=False)
     blends = options.mode not in _COPYING and bool(changing_axes((image.height, image.width), options))
-    if blends and image.mode in _PREMULTIPLIED:
+    if blends and image.mode in PREMULTIPLIED:
         return _by_alpha(image, options, run)
 
     pixels = np.asarray(image)
-    key = image.info.get("transparency") if blends and image.mode in _KEYED else None
-    if key is not None and np.size(key) == len(image.getbands()) and not (shown := _shown(pixels, key)).all():
-        values = _around_key(pixels, shown, key, lambda x: run(x, options))
+    key = image.info.get("transparency") if blends and image.mode in KEYED else None
+    if (
+        key is not None
+        and np.size(key) == len(image.getbands())
+        and not (shown := shown_pixels(pixels, key)).all()
+    ):
+        values = around_key(pixels, shown, key, lambda x: run(x, options))
     elif image.mode == "LAB":
-        values = run(pixels ^ _SIGNS, options) ^ _SIGNS
+        values = run(pixels ^ SIGNS, options) ^ SIGNS
     elif image.mode == "I" and options.mode not in _COPYING:
         values = run(pixels.astype(np.float64), options)
         values = np.trunc(np.nan_to_num(values + np.copysign(0.5, values))).clip(-(2**31), 2**31 - 1)
@@ -62,7 +66,7 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
 
 def _by_alpha(image: Image.Image, options: Resize, run: Run) -> Image.Image:
     """Colours are multiplied by their alpha while they are blended. What lies beyond a crop is not."""
-    result = resized(image.convert(_PREMULTIPLIED[image.mode]), options, run).convert(image.mode)
+    result = resized(image.convert(PREMULTIPLIED[image.mode]), options, run).convert(image.mode)
     if not (options.roi and options.extrapolation_value):
         return result
     within = [range(result.height), range(result.width)]
@@ -74,12 +78,12 @@ def _by_alpha(image: Image.Image, options: Resize, run: Run) -> Image.Image:
     return framed
 
 
-def _shown(pixels: np.ndarray, key: int | tuple[int, ...]) -> np.ndarray:
+def shown_pixels(pixels: np.ndarray, key: int | tuple[int, ...]) -> np.ndarray:
     """Return, as (H, W, 1), whether each pixel has another colour than the transparent one."""
     return (np.atleast_3d(pixels) != key).any(axis=2, keepdims=True)
 
 
-def _around_key(
+def around_key(
     pixels: np.ndarray, shown: np.ndarray, key: int | tuple[int, ...], run: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """Blend only the pixels that are ``shown``. An output that they cover less than half is transparent."""

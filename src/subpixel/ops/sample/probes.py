@@ -59,6 +59,8 @@ def footprint(column: Sequence[Array], most: Array, is_linear: bool, use: Functi
     if is_linear:  # Below 2, three probes that move together are closer to Pillow than any on whole pixels.
         is_slight = shrinks & (scale < 2)
         spacing, width = use.where(is_slight, use.sqrt(scale - 1), spacing), use.where(is_slight, 2.0, width)
+    else:  # The samples' own cubic adds to the blur, which matters only here.
+        spacing = use.where((scale > 1.125) & (scale < 1.75), 15 / 16, spacing)
     # The area leaves (scale - 1) / 2 on each side. A little less is safe from the rounding.
     room = (scale - (1 + 1 / GRAIN)) * INSET
     inset = use.where(shrinks, room / (reach(width, is_linear, use) * spacing), 0.0)

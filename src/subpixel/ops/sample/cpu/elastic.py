@@ -69,7 +69,7 @@ def _warped(adapter: Any, call: Call) -> Array | None:
         return None
     result = memory.empty(shape, input.dtype) if adapter.NAME == "numpy" else input.new_empty(shape)  # type: ignore[union-attr]
     out = _as_planes(adapter.plain_values(result), call.nhwc)
-    if not (entries[0, 0, 1] or entries[0, 1, 0]) and separable_plan._pays(out, image, options):
+    if not (entries[0, 0, 1] or entries[0, 1, 0]) and separable_plan.pays(out, image, options):
         return None
     samples, entries = out.reshape(*out.shape[:2], -1), np.array(entries, np.float64, order="C")
     is_precise = options.places_in_float64(image.shape[2:], image.itemsize, image.dtype.kind in "biu", 8)

@@ -45,7 +45,7 @@ def plan(
     is_one = matrix is None or (len(matrix) == 1 and matrix.dtype != memory.BFLOAT16)
     is_plain = options.like in ("", "raw", "scipy", "scipy_raw") and not any(options.orders)
     if not (
-        rows == rank and is_one and is_plain and math.isfinite(options.fill) and _pays(out, image, options)
+        rows == rank and is_one and is_plain and math.isfinite(options.fill) and pays(out, image, options)
     ):
         return general(program)
     if matrix is None:
@@ -99,7 +99,7 @@ def _has_columns_last(out: np.ndarray, image: np.ndarray, roles: _Roles) -> bool
     return is_fewer and columns > 1 and abs(image.strides[columns]) < abs(image.strides[rows])
 
 
-def _pays(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
+def pays(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
     """Compare rough times in nanoseconds. The separable kernels read whole rows or planes."""
     if (roles := _roles(out, image)) is None or len(image) != len(out):
         return False
@@ -111,7 +111,7 @@ def _pays(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
     general = out.size * (1.5 / out.shape[1] + 0.3 * count ** len(options.size))
     if options.is_filtered:  # The prefilter reads all, but has less to do after an axis has shrunk.
         return general + max(image.size - out.size, 0) > _SAVING
-    read = image.size * min(out.shape[planes] * count / image.shape[planes], 1)
+    read: float = image.size * min(out.shape[planes] * count / image.shape[planes], 1)
     if _has_columns_last(out, image, roles):
         read *= min(out.shape[roles.rows] * count / image.shape[roles.rows], 1) / 2
     return general - 0.3 * (read + out.size) > _SAVING
@@ -165,8 +165,8 @@ def _launch(
         return resampled.get(axis) or AxisTaps(same, same, int(axis != roles.columns), n, n)
 
     def view(array: np.ndarray, writes: bool) -> views.View:
-        steps = [array.strides[axis] for axis in roles[:3]]
-        return views.View(*views.view(array, real, writes)[:2], *steps[:2], steps[2] // roles.depth)
+        plane, row, column = (array.strides[axis] for axis in roles[:3])
+        return views.view(array, real, writes)._replace(image=plane, channel=row, pixel=column // roles.depth)
 
     planes, rows, columns = map(axis_taps, roles[:3])
     others = [axis for axis in (0, 1) if axis not in roles[:3] and (axis == 0 or roles.depth == 1)]

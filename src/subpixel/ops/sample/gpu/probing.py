@@ -115,6 +115,8 @@ def _footprint(column: tl.tuple, most: tl.tensor, RANK: tl.constexpr, TAPS: tl.c
     if TAPS == 2:
         is_slight = shrinks & (scale < 2)
         spacing, width = tl.where(is_slight, tl.sqrt(scale - 1), spacing), tl.where(is_slight, 2.0, width)
+    else:
+        spacing = tl.where((scale > 1.125) & (scale < 1.75), 0.9375, spacing)
     step = ()
     for row in tl.static_range(RANK):
         step = step + (tl.where(shrinks, _rounded(column[row] / length * spacing), 0.0),)
