@@ -261,9 +261,9 @@ class _Translator:
     def round(self, body: Sequence[ast.stmt]) -> list[_Path]:
         """Write a loop's body, go on from where its next round would start, and return its breaks."""
         outer = self.jumps
-        self.jumps = jumps = outer | {ast.Break: [], ast.Continue: []}
+        self.jumps = {ast.Return: outer[ast.Return], ast.Break: [], ast.Continue: []}
         self.run(body)
-        self.jumps = outer
+        jumps, self.jumps = self.jumps, outer
         self.join(jumps[ast.Continue] + self.leave())
         return jumps[ast.Break]
 
@@ -459,6 +459,5 @@ def _range(*bounds: Any) -> tuple[int, ...] | slice:
     if all(isinstance(bound, int) for bound in bounds) and len(range(*bounds)) <= _UNROLLED:
         return tuple(range(*bounds))
     start, stop, step = (*bounds, 1)[:3] if len(bounds) > 1 else (0, *bounds, 1)
-    return slice(
-        *map(scalars.widened, (start, stop)), step if isinstance(step, int) else scalars.widened(step)
-    )
+    step = step if isinstance(step, int) else scalars.widened(step)
+    return slice(scalars.widened(start), scalars.widened(stop), step)
