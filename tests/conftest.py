@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import exporters, interpreter, programs
+from support import exporters, interpreter, programs, xla
 from support.peers import older, require
 
 from subpixel.core import cache
@@ -69,11 +69,12 @@ def planned(monkeypatch):
 
 
 @pytest.fixture
-def quick_compiler():
+def quick_compiler(monkeypatch):
     """XLA without most of its optimisations, which take longer than these small calls."""
     config, name = require("jax").config, "jax_disable_most_optimizations"
     before = config.read(name)
     config.update(name, True)
+    xla.speed_up(monkeypatch.setattr)
     yield
     config.update(name, before)
 

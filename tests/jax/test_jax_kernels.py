@@ -218,7 +218,9 @@ for _ in range(20):
 
 
 def test_each_device_runs_the_kernels_on_its_own_images(python):
-    report = json.loads(python("-c", SHARDED, JAX_NUM_CPU_DEVICES="4").stdout)
+    report = json.loads(
+        python("-c", SHARDED, JAX_NUM_CPU_DEVICES="4", JAX_DISABLE_MOST_OPTIMIZATIONS="1").stdout
+    )
     assert len(report) == 14
     for name, batches in report.items():  # a box may name any image, so those are gathered
         assert batches == ([3, 4] if name.startswith("roi_align") else [2]), name
