@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from subpixel.bench.results import FORWARD, NCHW, OURS, Row
 from subpixel.catalog import OPERATORS
 
 _CPU = torch.device("cpu")
-_TENSORS = {
+_TENSORS: dict[str, dict[str, Any]] = {
     "grid_sample": {"places": (16, 16), "mode": "bilinear", "align_corners": False},
     "roi_align": {"boxes": 4, "output_size": (7, 7), "sampling_ratio": 2, "aligned": True},
 }
