@@ -59,6 +59,13 @@ def calls(every):
     for image in (normal(1, 5, 19, 23), *[normal(1, 19, 23, n).transpose(0, 3, 1, 2) for n in (3, 37)]):
         for mode in ("linear", "spline3")[: 1 + every]:
             yield sp.warp, {"input": image, "flow": offsets(1, 2, 19, 23)}, {"mode": mode}
+    if every:
+        pair = {"a": normal(1, 158, 7, 21), "b": normal(1, 158, 6, 19)}
+        centres = np.indices((7, 21), np.float32) + offsets(1, 2, 7, 21) / 4
+        yield sp.correlate, pair, {"radius": 2, "groups": 2}
+        yield sp.correlate, pair | {"centres": centres}, {"radius": 2, "groups": 2}
+        arrays = {"input": normal(1, 31, 7, 21), "flow": offsets(1, 2, 7, 21)}
+        yield sp.forward_warp, arrays | {"weight": np.exp(normal(1, 1, 7, 21) / 4)}, {"reduce": "mean"}
 
 
 def incoming(shape, dtype):
