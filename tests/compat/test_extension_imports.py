@@ -11,7 +11,6 @@ import pkgutil
 import runpy
 import shutil
 import sys
-import textwrap
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ from support.peers import require
 from torch.testing import assert_close
 
 import subpixel
-from subpixel.compat.hooks.stand_ins import Finder, StandIn
+from subpixel.compat.hooks.stand_ins import StandIn
 
 BINARY = importlib.machinery.EXTENSION_SUFFIXES[0]
 MSDA = "MultiScaleDeformableAttention"
@@ -44,28 +43,6 @@ GUARDED = """
     deform_conv, modulated_deform_conv = Plain.apply, Modulated.apply
 """
 load = importlib.import_module
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    """Writes a module, in packages as its name says. Afterwards they are forgotten and the patch undone."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def write_module(name, text="", suffix=".py"):
-        *packages, last = name.split(".")
-        for depth in range(1, len(packages) + 1):
-            tmp_path.joinpath(*packages[:depth]).mkdir(exist_ok=True)
-            tmp_path.joinpath(*packages[:depth], "__init__.py").touch()
-        tmp_path.joinpath(*packages, last + suffix).write_text(textwrap.dedent(text))
-        importlib.invalidate_caches()
-        return name
-
-    yield write_module
-    subpixel.unpatch()
-    written = {path.name.partition(".")[0] for path in tmp_path.iterdir()}
-    for name in [name for name in sys.modules if name.partition(".")[0] in written]:
-        del sys.modules[name]
-    assert not [each for each in (*sys.modules.values(), *sys.meta_path) if type(each) in (StandIn, Finder)]
 
 
 def one_sample():
@@ -409,16 +386,16 @@ def test_basicsr_builds_at_import(write, monkeypatch):
     def build(name, sources):
         raise OSError("CUDA_HOME is not set")
 
-    monkeypatch.setenv("BASICSR_JIT", "True")
     monkeypatch.setattr("torch.utils.cpp_extension.load", build)
-    text = "from torch.utils.cpp_extension import load\n{}_ext = load('{}', sources=[])"
+    text = "from torch.utils.cpp_extension import load\n{}_ext = load('{}', sources=['src/{}.cpp'])"
     subpixel.patch()
     with pytest.warns(UserWarning, match="failed to build"):
-        dcn = load(write("basicsr.ops.dcn.deform_conv", text.format("deform_conv", "deform_conv")))
-        other = load(write("basicsr.ops.fused_act.fused_act", text.format("fused_act", "fused")))
+        dcn = load(write("basicsr.ops.dcn.deform_conv", text.format(*["deform_conv"] * 2, "deform_conv_ext")))
+        other = load(
+            write("basicsr.ops.fused_act.fused_act", text.format("fused_act", "fused", "fused_bias_act"))
+        )
     assert callable(dcn.deform_conv_ext.deform_conv_backward_parameters)
-    with pytest.raises(AttributeError, match="does not supply fused_bias_act"):
-        other.fused_act_ext.fused_bias_act()
+    assert callable(other.fused_act_ext.fused_bias_act)
 
 
 def test_detectron2_evaluates_with_pycocotools_and_pools_once(write, kernel_calls):

@@ -24,6 +24,7 @@ def test_a_targets_file_has_what_its_row_promises(target):
     ("module", "names"),
     [
         ("extensions.dcnv2_layers", "DCN DCNv2 dcn_v2_conv dcn_v2_pooling _pool"),
+        ("extensions.correlation_sampler", "SpatialCorrelationSampler"),
         ("extensions.old_torchvision", "new_empty_tensor output_size"),
         ("report", "Report Replaced Left"),
     ],

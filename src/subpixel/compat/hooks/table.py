@@ -37,6 +37,7 @@ class Target(NamedTuple):
 
 
 _ANY_PACKAGE = r"(?:\w+\.)*"
+_COMFY_OPS = _ANY_PACKAGE + r"vfi_models\.ops\.cupy_ops"
 
 TARGETS = (
     Target("torch_functional", edits="torch", functional=True),
@@ -72,7 +73,6 @@ TARGETS = (
     Target(
         "basicsr",
         edits=r"basicsr\.ops\.dcn\.deform_conv",
-        surrounds=r"basicsr\.ops\.(dcn\.deform_conv|fused_act\.fused_act|upfirdn2d\.upfirdn2d)",
         supplies=r"basicsr\.ops\.dcn\.deform_conv_ext",
         marker="deform_conv_forward",
     ),
@@ -82,5 +82,43 @@ TARGETS = (
         surrounds=r"detectron2\.evaluation\.fast_eval_api",
         supplies=r"detectron2\._C",
         marker="deform_conv_forward",
+    ),
+    Target(
+        "old_deform_conv",
+        edits=_ANY_PACKAGE + r"dcn\.(functions\.)?deform_conv",
+        supplies=_ANY_PACKAGE + "deform_conv_cuda",
+        marker="modulated_deform_conv_cuda_forward",
+    ),
+    Target("cpp_extension", edits=r"torch\.utils\.cpp_extension"),
+    Target(
+        "upfirdn2d",
+        edits=r"basicsr\.ops\.upfirdn2d\.upfirdn2d",
+        supplies=_ANY_PACKAGE + "upfirdn2d_ext",
+        marker="upfirdn2d",
+    ),
+    Target("fused_act", supplies=_ANY_PACKAGE + "fused_act_ext", marker="fused_bias_act"),
+    Target("torchvision_raft", edits=r"torchvision\.models\.optical_flow\.raft"),
+    Target("raft", supplies="alt_cuda_corr", marker="forward"),
+    Target("raft_stereo", supplies="corr_sampler", marker="forward"),
+    Target("roma", supplies="local_corr", marker="local_corr"),
+    Target("foundation_stereo", edits=_ANY_PACKAGE + r"core\.submodule"),
+    Target("correlation_sampler", supplies="spatial_correlation_sampler", kind="python"),
+    Target("correlation_backend", supplies="spatial_correlation_sampler_backend", marker="forward"),
+    Target(
+        "flownet2_correlation",
+        edits=_ANY_PACKAGE + r"correlation_package\.correlation",
+        supplies="correlation_cuda",
+        marker="forward",
+    ),
+    Target("flownet2_resample", supplies="resample2d_cuda", marker="forward"),
+    Target("flownet2_norm", supplies="channelnorm_cuda", marker="forward"),
+    Target("forward_warp_cuda", supplies="forward_warp_cuda", marker="forward"),
+    Target(
+        "cupy_files",
+        edits=_ANY_PACKAGE + r"\w*(correlation|softsplat)\w*|" + _COMFY_OPS,
+        surrounds=_COMFY_OPS,
+        supplies="cupy",
+        kind="python",
+        importer_words=("_FunctionCorrelation|_FunctionSoftsplat|softsplat_func",),
     ),
 )

@@ -1,6 +1,7 @@
 """Small checks and conversions of tensors that several operators need."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,15 @@ from subpixel.ops import arguments as check
 def wide(tensor: Tensor) -> Tensor:
     """Convert a 16-bit tensor to float32, and return any other float tensor as it is."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def crop(images: Tensor, start: Sequence[int], size: Sequence[int]) -> Tensor:
+    """Cut a rectangle out of the last two axes. It may reach beyond them, where it holds zeros."""
+    top, left = (max(-first, 0) for first in start)
+    bottom, right = (max(start[i] + size[i] - images.shape[i - 2], 0) for i in range(2))
+    if top or left or bottom or right:
+        images = torch.nn.functional.pad(images, (left, right, top, bottom))
+    return images.narrow(-2, start[0] + top, size[0]).narrow(-1, start[1] + left, size[1])
 
 
 def is_known_finite(image: Tensor) -> bool:

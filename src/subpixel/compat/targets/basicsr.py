@@ -3,18 +3,14 @@
 detectron2 and mmcv have the same functions. Those without a mask give the window with the width first.
 """
 
-import contextlib
 import functools
-import importlib
-import os
-import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from subpixel.compat.hooks import edits, stand_ins
+from subpixel.compat.hooks import stand_ins
 from subpixel.compat.operators import convolution, passes
 from subpixel.ops import arguments as check
 
@@ -32,27 +28,6 @@ def bypass_device_checks(module: ModuleType, compiled: ModuleType) -> None:
     """Go round the module's two ``autograd.Function`` classes, which refuse tensors that are not on a GPU."""
     stand_ins.bypass_function(module, "deform_conv", convolution.deform_conv, compiled)
     stand_ins.bypass_function(module, "modulated_deform_conv", convolution.modulated_deform_conv, compiled)
-
-
-def surround() -> contextlib.AbstractContextManager[None]:
-    """Supply a stand-in if a build fails. With ``BASICSR_JIT``, BasicSR builds three modules at import."""
-    if os.environ.get("BASICSR_JIT") != "True":
-        return contextlib.nullcontext()
-    builder = importlib.import_module("torch.utils.cpp_extension")
-    build = builder.load
-
-    def load(name: str, *args: object, **kwargs: object) -> ModuleType:
-        if name == "deform_conv" and edits.state.replace_extensions:
-            return importlib.import_module(_COMPILED)
-        try:
-            return build(name, *args, **kwargs)
-        except Exception as error:
-            warnings.warn(
-                f"BasicSR's {name} failed to build ({error}); subpixel stands in for it", stacklevel=2
-            )
-            return importlib.import_module(_COMPILED) if name == "deform_conv" else stand_ins.StandIn(name)
-
-    return edits.swapped(builder, "load", load)
 
 
 def deform_conv_forward(

@@ -15,6 +15,7 @@ from subpixel.compat.hooks.stand_ins import by_name
 from subpixel.compat.operators import (
     attention,
     masked_conv,
+    motion,
     passes,
     roi_align,
     roi_pool,
@@ -275,6 +276,19 @@ def nms_rotated(
     return rotated.nms_rotated(dets[:, :5] if multi_label else dets, scores, iou_threshold)
 
 
+def _correlation_forward(input1: Tensor, input2: Tensor, output: Tensor, *numbers: int) -> None:
+    passes.write({"output": output}, [motion.sample_by_numbers(input1, input2, *numbers)])
+
+
+def _correlation_backward(
+    grad_output: Tensor, input1: Tensor, input2: Tensor, grad_input1: Tensor, grad_input2: Tensor,
+    *numbers: int,
+) -> None:  # fmt: skip
+    grads = passes.recomputed(motion.sample_by_numbers, grad_output, input1, input2, *numbers, wanted=(0, 1))
+    passes.write({"grad_input1": grad_input1, "grad_input2": grad_input2}, grads)
+
+
+_PATCH = "kH kW patchH patchW padH padW dilationH dilationW dilation_patchH dilation_patchW dH dW"
 _WINDOW = "kW kH dW dH padW padH dilationW dilationH group deformable_group"
 _MODULATED = (
     "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w group deformable_group with_bias"
@@ -318,6 +332,10 @@ SUPPLIED: dict[str, Function] = by_name(
         _roi_align_rotated_backward,
         "rois grad_input grad_output pooled_height pooled_width "
         "spatial_scale sampling_ratio aligned clockwise",
+    ),
+    "correlation_forward": _named(_correlation_forward, f"input1 input2 output {_PATCH}"),
+    "correlation_backward": _named(
+        _correlation_backward, f"grad_output input1 input2 grad_input1 grad_input2 {_PATCH}"
     ),
     "softnms": suppression.soft_nms,
     "masked_im2col_forward": masked_conv.masked_im2col,

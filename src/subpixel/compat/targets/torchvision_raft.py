@@ -1,0 +1,68 @@
+"""The ``CorrBlock`` of torchvision's RAFT, on maps that are too large for its table of all pairs to pay.
+
+In place of that table's levels, ``corr_pyramid`` then holds one tensor more: the first map, and the second's
+levels. So the block gains no attribute, and its pickles do not name subpixel.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from subpixel.compat.hooks import router
+from subpixel.compat.hooks.errors import as_compiled
+from subpixel.compat.hooks.pytorch import Original
+from subpixel.frameworks.torch.composite import is_autocast, without_autocast
+from subpixel.nn.correlation import CorrelationPyramid
+
+FEWEST_PIXELS = 8000  # of a map. Below that, one matrix product takes less time than the look-ups
+
+
+def edit(module: ModuleType) -> None:
+    """Route the block's two methods."""
+    router.replace(module, "CorrBlock.build_pyramid", _build, _WhereItPays(module.CorrBlock))
+    router.replace(module, "CorrBlock.index_pyramid", as_compiled(_index), _AsBuilt(module.CorrBlock))
+
+
+class _WhereItPays(Original):
+    def __init__(self, block_class: type) -> None:
+        super().__init__()
+        self.block_class = block_class
+
+    def why_left(self, arguments: Sequence[Any]) -> str | None:
+        if (why := super().why_left(arguments)) is not None:
+            return why
+        block, fmap1, fmap2 = arguments
+        if type(block) is not self.block_class or any(map(callable, vars(block).values())):
+            return "a subclass or a changed block, which may read the table itself"
+        if fmap1.ndim != 4 or fmap1.shape != fmap2.shape or min(fmap1.shape[2:]) < 2**block.num_levels:
+            return router.UNREPORTED  # it raises
+        if fmap1.shape[2] * fmap1.shape[3] < FEWEST_PIXELS:
+            return "on a small map, all pairs are faster"
+        if is_autocast(fmap1) or not fmap1.dtype == fmap2.dtype == torch.float32:
+            return "autocast, or a dtype other than float32"
+        return None
+
+
+@dataclasses.dataclass(eq=False)
+class _AsBuilt(router.Policy):
+    block_class: type
+
+    def why_left(self, arguments: Sequence[Any]) -> str | None:
+        block = arguments[0]
+        is_ours = type(block) is self.block_class and len(block.corr_pyramid) == block.num_levels + 1
+        return None if is_ours else router.UNREPORTED
+
+
+def _build(self: Any, fmap1: Tensor, fmap2: Tensor) -> None:
+    levels = CorrelationPyramid(self.num_levels, self.radius).build(fmap2)
+    self.corr_pyramid = [fmap1.contiguous(memory_format=torch.channels_last), *levels]
+
+
+def _index(self: Any, centroids_coords: Tensor) -> Tensor:
+    fmap1, *levels = self.corr_pyramid
+    with without_autocast(fmap1):
+        return CorrelationPyramid(self.num_levels, self.radius)(fmap1, levels, centroids_coords).contiguous()
