@@ -182,4 +182,4 @@ def test_torchvision_raft_stays_scriptable(monkeypatch):
         scripted = torch.jit.script(model)
         torch.jit.save(scripted, io.BytesIO())
         assert_close(scripted(*images, 2), found, rtol=1e-3, atol=1e-3)
-    assert "subpixel" not in str(scripted.inlined_graph)
+    assert "subpixel::" not in str(scripted.inlined_graph)

@@ -18,7 +18,9 @@ from subpixel.compat.hooks.pytorch import Original
 from subpixel.frameworks.torch.composite import is_autocast, without_autocast
 from subpixel.nn.correlation import CorrelationPyramid
 
-FEWEST_PIXELS = 8000  # of a map. Below that, one matrix product takes less time than the look-ups
+# The pixels of a map from which we serve it. On a CPU the two ways take about as long at half of these.
+FEWEST_PIXELS = 2800
+FEWEST_PIXELS_ON_A_GPU = 14000  # not timed: from here on, the table takes a gigabyte an image
 
 
 def edit(module: ModuleType) -> None:
@@ -40,8 +42,8 @@ class _WhereItPays(Original):
             return "a subclass or a changed block, which may read the table itself"
         if fmap1.ndim != 4 or fmap1.shape != fmap2.shape or min(fmap1.shape[2:]) < 2**block.num_levels:
             return router.UNREPORTED  # it raises
-        if fmap1.shape[2] * fmap1.shape[3] < FEWEST_PIXELS:
-            return "on a small map, all pairs are faster"
+        if fmap1.shape[2] * fmap1.shape[3] < (FEWEST_PIXELS if fmap1.is_cpu else FEWEST_PIXELS_ON_A_GPU):
+            return "on a small map, all pairs are about as fast"
         if is_autocast(fmap1) or not fmap1.dtype == fmap2.dtype == torch.float32:
             return "autocast, or a dtype other than float32"
         return None
