@@ -30,7 +30,7 @@ def edit(module: ModuleType) -> None:
 
 
 class _WhereItPays(Original):
-    def __init__(self, block_class: type) -> None:
+    def __init__(self, block_class: object) -> None:
         super().__init__()
         self.block_class = block_class
 
@@ -51,7 +51,7 @@ class _WhereItPays(Original):
 
 @dataclasses.dataclass(eq=False)
 class _AsBuilt(router.Policy):
-    block_class: type
+    block_class: object
 
     def why_left(self, arguments: Sequence[Any]) -> str | None:
         block = arguments[0]
