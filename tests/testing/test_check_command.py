@@ -20,7 +20,7 @@ def test_every_operator_passes_on_its_kernels(capsys, kernel_calls):
     rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line}
     for name, operator in OPERATORS.items():
         good, bad = len(operator.samples), len(operator.bad_calls)
-        assert rows[name][:3] == [f"{good}/{good}", f"{good}/{good}", f"{bad}/{bad}"]
+        assert rows[name][:3] == [f"{n}/{n}" for n in (good, good + len(operator.exact), bad)]
         assert rows[name][-1] == "ok"
         assert kernel_calls[f"cpu.{name.replace('interpolate', 'resize')}.backward"]
     assert f"subpixel {sp.__version__}" in printed and f"torch {torch.__version__}" in printed

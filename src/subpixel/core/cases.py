@@ -130,6 +130,7 @@ class Samples(NamedTuple):
     variants: dict[str, dict[str, Any]]  # choices that take other code paths, by name
     model: dict[str, Any]  # choices for a call as in a model, on 2×64×64×64
     wide: dict[str, Any]  # choices with which input and result of a call on 1×64×64×64 are both that large
+    exact: tuple[Case, ...] = ()  # calls on integers, which have no derivatives and must agree bit for bit
 
     @property
     def function(self) -> Callable[..., Array]:

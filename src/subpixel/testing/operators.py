@@ -7,7 +7,9 @@ from functools import partial
 
 import torch
 
+from subpixel import settings
 from subpixel.catalog import BadCall, Case, Samples
+from subpixel.core.cases import LAYOUTS
 from subpixel.testing.consistency import DTYPES, check_consistency
 from subpixel.testing.gradients import check_derivatives
 from subpixel.testing.precision import has_float64
@@ -55,9 +57,20 @@ def check_operator(operator: Samples, device: torch.device) -> Verdict:
         case = sample.to("torch", dtype, device=device, requires_grad=True)
         verdict.attempt("gradients", case, partial(gradients, case))
         verdict.attempt("consistency", case, partial(consistency, case))
+    for sample in operator.exact:
+        verdict.attempt("consistency", sample, partial(_check_exact, sample, device))
     for bad in operator.bad_calls:
         verdict.attempt("bad calls", bad, partial(_check_refused, bad))
     return verdict
+
+
+def _check_exact(case: Case, device: torch.device) -> None:
+    with settings.backend("reference"):
+        truth = case.to("torch", "float32").run()
+    for layout in LAYOUTS[:2]:
+        found = case.to("torch", "float32", device=device, layout=layout).run().cpu()
+        if wrong := int((found != truth).sum()):
+            raise AssertionError(f"{wrong} of {truth.numel()} values differ from the reference's in {layout}")
 
 
 def _check_refused(bad: BadCall) -> None:

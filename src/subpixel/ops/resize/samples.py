@@ -17,6 +17,11 @@ def _case(function: Callable[..., Any], name: str, shape: tuple[int, ...], **opt
     return Case(function, name, {"input": normal(generator(name), *shape)}, options, images=images)
 
 
+def _labels(name: str, shape: tuple[int, ...], dtype: str, **options: Any) -> Case:
+    labels, options = generator(name).integers(0, 4, shape, dtype), {"mode": "label", **options}
+    return Case(resize, name, {"input": labels}, options, images=("input", "output"))
+
+
 def _build_resize(rng: np.random.Generator, image: np.ndarray, **options: Any) -> Built:
     return {"input": image}, {"sizes": (3, 8), "mode": "cubic", "antialias": True, **options}
 
@@ -120,6 +125,10 @@ _RESIZE = Samples(
     },
     model={"sizes": None, "scales": 0.4},
     wide={"sizes": (66, 63), "mode": "nearest", "antialias": False},
+    exact=(
+        _labels("labels", (2, 3, 8, 40), "uint8", sizes=(4, 60)),
+        _labels("label_volume", (1, 2, 6, 11, 11), "int64", scales=(0.7, 0.7, 0.7)),
+    ),
 )
 
 _INTERPOLATE = Samples(
