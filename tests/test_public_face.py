@@ -129,7 +129,7 @@ def test_every_option_that_is_a_string_lists_its_choices(public):
 
 
 def test_the_tables_have_a_row_for_each_choice():
-    assert tuple(taps.TAPS) == taps.MODES
+    assert tuple(mode for mode in taps.TAPS if "coefficient" not in mode) == taps.MODES
     assert tuple(interpolate.MODES) == interpolate.MODE_NAMES
     assert tuple(deform_conv.record.BORDERS) == deform_conv.CONVENTIONS
     assert ("nearest", "label", "area", "bilinear", "trilinear", "bicubic", *options.FILTERS) == MODES

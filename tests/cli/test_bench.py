@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.peers import OWN_BACKBONE, needs, require
 
+import subpixel
 from subpixel.bench import (
     detectors,
     draws,
@@ -19,9 +20,11 @@ from subpixel.bench import (
     model,
     operators,
     race,
+    raft,
     runtimes,
     shapes,
     suite,
+    volumes,
 )
 from subpixel.bench.plan import DETECTORS, EVERY_OPERATOR
 from subpixel.bench.race import Pace
@@ -162,6 +165,20 @@ def test_a_narrow_transposed_convolution_is_timed_with_and_without_a_bias(monkey
     rows = json.loads((tmp_path / "rows.json").read_text("utf-8"))["rows"]
     assert [row["name"].endswith("no bias") for row in rows] == [False, False, True, True]
     assert all({"subpixel", "torch"} <= set(row["seconds"]) for row in rows)
+
+
+def test_zooms_agree_with_three_peers_and_labels_have_a_floor():
+    require("SimpleITK"), require("volresample")
+    with subpixel.backend("reference"):  # Other tests check the kernels.
+        rows = [*volumes.measure(ONCE, (), (16, 16, 16))]
+    assert not any(row.left_out for row in rows)
+    assert [len(row.seconds) for row in rows] == [4] * 24 + [2] * 4
+
+
+def test_raft_is_compared_with_itself_unpatched():
+    require("torchvision")
+    (row,) = raft.measure(ONCE, [(50, 57)], [])
+    assert not row.left_out and row.memory["subpixel"]["NCHW"] < row.memory["unpatched"]["NCHW"]
 
 
 def test_small_calls_are_compared_with_the_functions_that_they_replace(tmp_path):

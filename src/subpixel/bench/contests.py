@@ -4,6 +4,7 @@ import pkgutil
 from typing import Any, NamedTuple
 
 MODEL, KVSTORE, NDIMAGE, LOADER, SHAPES, SMALL = "model", "kvstore", "ndimage", "loader", "shapes", "small"
+VOLUMES, PROGRAMS, RAFT = "volumes", "programs", "raft"
 
 # The operators that `subpixel check` starts with, and the rows that it races.
 MOST_USED = "deform_conv2d", "roi_align", "deform_attention", "grid_sample"

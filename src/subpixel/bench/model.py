@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from subpixel import patch, unpatch
+from subpixel.bench import runtimes
 from subpixel.bench.plan import MODEL, RESNET
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import CHANNELS_LAST, NCHW, OURS, TRAINING, Row
@@ -68,18 +68,9 @@ def summarised(results: Sequence[Tensor]) -> list[Tensor]:
     return [results[0], torch.stack([gradient.norm() for gradient in results[1:]])]
 
 
-@contextlib.contextmanager
-def _patched() -> Iterator[None]:
-    patch(cuda=True)
-    try:
-        yield
-    finally:
-        unpatch()
-
-
 CONTEXTS: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
     "unpatched": contextlib.nullcontext,
-    OURS: _patched,
+    OURS: runtimes.patched,
 }
 
 

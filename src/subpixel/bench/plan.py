@@ -3,21 +3,42 @@
 import dataclasses
 from typing import NamedTuple
 
-from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES, SMALL
+from subpixel.bench.contests import (
+    CONTESTS,
+    KVSTORE,
+    LOADER,
+    MODEL,
+    NDIMAGE,
+    PROGRAMS,
+    RAFT,
+    SHAPES,
+    SMALL,
+    VOLUMES,
+)
 from subpixel.bench.draws import Draw, draws
 from subpixel.bench.results import PHASES, TRAINING
 from subpixel.catalog import OPERATORS, Workload
 
 LATENCY = "latency"
-OTHERS = (SHAPES, SMALL, LOADER, NDIMAGE, LATENCY, MODEL, KVSTORE)
+OTHERS = (SHAPES, SMALL, LOADER, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, MODEL, RAFT, KVSTORE)
 DEFAULT_OPERATORS = tuple(
     name for name, contest in CONTESTS.items() if name in OPERATORS and contest.by_default
 )
-CPU_ONLY = (SMALL, LOADER, NDIMAGE, LATENCY, KVSTORE)
+CPU_ONLY = (SMALL, LOADER, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, RAFT, KVSTORE)
 EVERY_OPERATOR = tuple(name for name in CONTESTS if name in OPERATORS)
 NAMES = (*EVERY_OPERATOR, *OTHERS)
 MOST_DRAWS = 100_000
-SKIPPABLE = (*PHASES, "torchvision", "onnxruntime", "openvino", "opencv", "jax", "transformers")
+SKIPPABLE = (
+    *PHASES,
+    "torchvision",
+    "onnxruntime",
+    "openvino",
+    "opencv",
+    "jax",
+    "transformers",
+    "SimpleITK",
+    "volresample",
+)
 
 
 class Model(NamedTuple):
@@ -101,7 +122,7 @@ class Plan:
         """List the other subjects that are named and, in a full run of all rows, those that are implied."""
         wanted = set(self.names)
         if not self.quick and not self.rows:
-            wanted = wanted or set(OTHERS)
+            wanted = wanted or set(OTHERS) - {RAFT}  # whose peer needs 9 GB
             if any(CONTESTS[name].thorough for name in wanted & set(CONTESTS)):
                 wanted.add(LATENCY)
         wanted = wanted | {MODEL} if self.models() else wanted - {MODEL}

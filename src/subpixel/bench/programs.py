@@ -1,6 +1,5 @@
 """Other packages' resampling, unedited, patched against unpatched."""
 
-import contextlib
 import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,11 +9,14 @@ import numpy as np
 import torch
 
 import subpixel
+from subpixel.bench import runtimes
+from subpixel.bench.contests import PROGRAMS
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import FORWARD, NCHW, OURS, Row
+from subpixel.bench.volumes import regions
 
-PROGRAMS = "programs"
 SHAPE, LABELS = (60, 200, 200), 16
+_PATCHED = partial(runtimes.patched, functional=True)
 
 Shape = tuple[int, ...]
 Calls = Iterator[tuple[str, Callable[[], object]]]
@@ -37,21 +39,12 @@ def measure(pace: Pace, shape: Shape = SHAPE) -> Iterator[Row]:
             yield _race(Row(PROGRAMS, f"{title}: {label}", FORWARD), call, pace)
 
 
-@contextlib.contextmanager
-def _patched() -> Iterator[None]:
-    subpixel.patch(functional=True)
-    try:
-        yield
-    finally:
-        subpixel.unpatch()
-
-
 def _race(row: Row, call: Callable[[], object], pace: Pace) -> Row:
-    with _patched(), subpixel.backend("cpu"):  # SciPy would keep the calls until they repay the warm-up.
+    with _PATCHED(), subpixel.backend("cpu"):  # SciPy would keep the calls until they repay the warm-up.
         call()
     contestants = [
         Contestant("unpatched", NCHW, lambda: [call()]),
-        Contestant(OURS, NCHW, lambda: [call()], context=_patched),
+        Contestant(OURS, NCHW, lambda: [call()], context=_PATCHED),
     ]
     race(row, contestants, pace, torch.device("cpu"))
     return row
@@ -59,13 +52,6 @@ def _race(row: Row, call: Callable[[], object], pace: Pace) -> Row:
 
 def _scan(shape: Shape) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((1, *shape), np.float32)
-
-
-def _organs(shape: Shape) -> np.ndarray:
-    """Label each voxel with the nearest of some random centres."""
-    centres, index = np.random.default_rng(0).random((LABELS, 3)) * shape, np.indices(shape, sparse=True)
-    distances = [sum((axis - at) ** 2 for axis, at in zip(index, centre, strict=True)) for centre in centres]
-    return np.argmin(distances, axis=0).astype(np.int8)[None]
 
 
 def _text(shape: Shape) -> str:
@@ -84,7 +70,7 @@ def _nnunet(module: ModuleType, shape: Shape) -> Calls:
         yield f"an image, {_text(shape)}{slices}", partial(resample, _scan(shape), order=3)
         yield (
             f"{LABELS} labels, {_text(shape)}{slices}",
-            partial(resample, _organs(shape), is_seg=True, order=1),
+            partial(resample, regions(shape, LABELS).view(np.int8)[None], is_seg=True, order=1),
         )
 
 

@@ -1,6 +1,5 @@
 """torchvision's RAFT, patched against unpatched: its correlation block, and the whole model."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import subpixel
+from subpixel.bench import runtimes
+from subpixel.bench.contests import RAFT
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import FORWARD, NCHW, OURS, Row
 
-RAFT = "raft"
 MAPS = (55, 128), (90, 160), (135, 240)  # an eighth of Sintel, 720p and 1080p
 CHANNELS, LOOK_UPS = 256, 12
 
@@ -65,18 +64,12 @@ def _estimate(model: torch.nn.Module, images: Tensor) -> list[Tensor]:
     return [flow]
 
 
-@contextlib.contextmanager
-def _patched() -> Iterator[None]:
-    subpixel.patch()
-    try:
-        yield
-    finally:
-        subpixel.unpatch()
-
-
 def _race(name: str, call: Call, pace: Pace) -> Row:
     row = Row(RAFT, name, FORWARD)
-    contestants = [Contestant("unpatched", NCHW, call), Contestant(OURS, NCHW, call, context=_patched)]
+    contestants = [
+        Contestant("unpatched", NCHW, call),
+        Contestant(OURS, NCHW, call, context=runtimes.patched),
+    ]
     race(row, contestants, pace, torch.device("cpu"))
     for entry in contestants:
         with entry.context():

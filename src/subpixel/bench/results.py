@@ -18,6 +18,8 @@ PEERS = (
     "openvino",
     "opencv",
     "scipy",
+    "SimpleITK",
+    "volresample",
     WIDENED,
     "unpatched",
     "dense all-reduce",

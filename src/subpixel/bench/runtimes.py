@@ -7,12 +7,13 @@ import importlib.metadata
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
-from subpixel import __version__
+from subpixel import __version__, patch, unpatch
 
 # What each optional contestant needs.
 PACKAGES = {
@@ -22,6 +23,8 @@ PACKAGES = {
     "opencv": ("cv2",),
     "jax": ("jax",),
     "scipy": ("scipy.ndimage",),
+    "SimpleITK": ("SimpleITK",),
+    "volresample": ("volresample",),
     "transformers": ("transformers", "scipy.optimize"),  # its detectors' losses need SciPy
 }
 
@@ -46,6 +49,15 @@ def why_missing(peer: str) -> str | None:
     except (ImportError, OSError, RuntimeError) as error:  # the last two: built for another PyTorch
         return str(error)
     return None
+
+
+@contextlib.contextmanager
+def patched(functional: bool = False) -> Iterator[None]:
+    patch(functional=functional)
+    try:
+        yield
+    finally:
+        unpatch()
 
 
 def keep_freed_memory() -> None:

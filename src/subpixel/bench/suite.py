@@ -6,8 +6,32 @@ from collections.abc import Callable, Collection, Iterator
 
 import torch
 
-from subpixel.bench import detectors, latency, loader, model, ndimage, operators, runtimes, shapes, small
-from subpixel.bench.contests import CONTESTS, KVSTORE, LOADER, MODEL, NDIMAGE, SHAPES, SMALL
+from subpixel.bench import (
+    detectors,
+    latency,
+    loader,
+    model,
+    ndimage,
+    operators,
+    programs,
+    raft,
+    runtimes,
+    shapes,
+    small,
+    volumes,
+)
+from subpixel.bench.contests import (
+    CONTESTS,
+    KVSTORE,
+    LOADER,
+    MODEL,
+    NDIMAGE,
+    PROGRAMS,
+    RAFT,
+    SHAPES,
+    SMALL,
+    VOLUMES,
+)
 from subpixel.bench.draws import Draw
 from subpixel.bench.plan import LATENCY, RESNET, Plan
 from subpixel.bench.race import FULL, QUICK, Pace
@@ -23,8 +47,9 @@ def run(plan: Plan, progress: Callable[[Row], None]) -> Report:
     runtimes.keep_freed_memory()
     report = Report(device.type, runtimes.describe(device))
     needed = {"torchvision", *(subject.package for subject, _ in plan.models() if not plan.random)}
+    needed |= {*volumes.PEERS} if VOLUMES in plan.others() and not plan.random else set()
     for peer in runtimes.PACKAGES:
-        if peer not in needed and (peer == "transformers" or not plan.on_cpu):
+        if peer not in needed and (peer in ("transformers", *volumes.PEERS) or not plan.on_cpu):
             continue
         if reason := "skipped" if peer in plan.skip else runtimes.why_missing(peer):
             report.missing[peer] = reason
@@ -62,6 +87,12 @@ def _rows(plan: Plan, device: torch.device, report: Report) -> Iterator[Row]:
             yield from loader.measure(pace, missing)
         elif name == NDIMAGE and "scipy" not in missing:
             yield from ndimage.measure(pace)
+        elif name == VOLUMES:
+            yield from volumes.measure(pace, missing)
+        elif name == PROGRAMS:
+            yield from programs.measure(pace)
+        elif name == RAFT:
+            yield from raft.measure(pace)
         elif name == MODEL:
             yield from _models(plan, pace, device, missing)
         elif name == KVSTORE:

@@ -154,3 +154,7 @@ def of_ndimage(dtypes: Sequence[str], shapes: Iterable[Sequence[int]]) -> Iterat
         ):
             for mode in ("constant", "nearest", "reflect"):
                 yield functools.partial(function, image, argument, order=order, mode=mode)
+            # Under the patch, SciPy's sums are in float64.
+            yield functools.partial(function, image, argument, output=np.float64, order=order)
+        yield functools.partial(ndimage.spline_filter, image, order)
+        yield functools.partial(ndimage.spline_filter1d, image, order)

@@ -15,6 +15,7 @@ from subpixel.bench.results import FLOOR, FORWARD, NCHW, OURS, Row
 from subpixel.core.record import Array
 
 ZOOM, LABELS = "zoom of a scan", "labels, over the nearest mode"
+PEERS = "SimpleITK", "volresample"  # that only these rows have
 ZOOMS = (2.5, 1, 1), (1.5, 1.5, 1.5), (2, 0.8, 0.8), (0.5, 0.5, 0.5)
 _CPU = torch.device("cpu")
 

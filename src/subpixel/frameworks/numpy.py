@@ -19,7 +19,7 @@ from subpixel.rules.hessian import RuleOps, Slots
 
 NAME: Literal["numpy"] = "numpy"
 KIND = "a NumPy array"
-_NAMES = {np.dtype(name): name for name in ("float32", "float64", "float16")}  # dtype.name is slow
+_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIqQefd"}  # dtype.name is slow
 
 ones_like = np.ones_like
 
