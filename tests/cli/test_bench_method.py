@@ -134,9 +134,13 @@ def test_the_clock_waits_for_an_accelerator_on_both_sides(monkeypatch):
 @pytest.mark.parametrize(
     ("plan", "workloads", "others"),
     [
-        (Plan(), 51, ["shapes", "loader", "ndimage", "latency", "model", "kvstore"]),
-        (Plan(quick=True), 51, []),
-        (Plan(device="cuda:1"), 51, ["shapes", "model"]),
+        (
+            Plan(),
+            57,
+            ["shapes", "small", "loader", "ndimage", "volumes", "programs", "latency", "model", "kvstore"],
+        ),
+        (Plan(quick=True), 57, []),
+        (Plan(device="cuda:1"), 57, ["shapes", "model"]),
         (Plan(names=("deform_conv2d",)), 9, ["latency"]),
         (Plan(rows=("resnet", "EDVR")), 4, []),
         (Plan(names=("model", "roi_align", "roi_align"), quick=True), 3, ["model"]),

@@ -70,7 +70,7 @@ def summarised(results: Sequence[Tensor]) -> list[Tensor]:
 
 CONTEXTS: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
     "unpatched": contextlib.nullcontext,
-    OURS: runtimes.patched,
+    OURS: lambda: runtimes.patched(cuda=True),
 }
 
 

@@ -52,8 +52,8 @@ def why_missing(peer: str) -> str | None:
 
 
 @contextlib.contextmanager
-def patched(functional: bool = False) -> Iterator[None]:
-    patch(functional=functional)
+def patched(**options: bool) -> Iterator[None]:
+    patch(**options)
     try:
         yield
     finally:
