@@ -212,6 +212,8 @@ def _with_wild_values(dice, case):
             array = np.round(array * grain * dice.pick(1, 1, 4, -1)) / grain
             if poison != "none":
                 array = dice.sprinkle(array, {"far": FAR, "wide": WIDE}.get(poison, (*FAR, np.nan, np.nan)))
+            if case.options.get("reduce") == "mean":  # it jumps at the least share, which an index absorbs
+                array = np.where(array == 1e-40, 0, array)
             if name == "boxes":
                 array[:, 0] = dice.sprinkle(case.arrays[name][:, 0], (-1, -1e30, -np.inf, 0.9))
         elif poison == "data":
@@ -298,6 +300,8 @@ def draw(operator, seed):
         usual, mixed = dice.pick("float32", "float64"), False
     if is_sampler and thorough and max(choices["to" if operator == "splat" else "size"]) == 1:
         usual, mixed = "float64", False  # one pixel has no slopes: in float32 both sides would be noise
+    if choices.get("reduce") == "mean" and thorough:
+        usual, mixed = "float64", False  # likewise, a mean is flat where one value lands, or equal ones
     dtypes = {name: dice.pick(*DTYPES) if mixed else usual for name in case.arrays}
     expanded = {name: dice.integer(0, x.ndim - 1) for name, x in case.arrays.items() if dice.chance(0.1)}
     expanded.pop("boxes", None)

@@ -42,10 +42,10 @@ def forward_warp(
     """
     framework = check.float_arrays({"input": input, "flow": flow}, {"weight": weight})
     nhwc = check.is_nhwc(data_format)
-    batch, size = input.shape[:1], spatial("input", input, nhwc)
+    size: tuple[int, ...] = spatial("input", input, nhwc)
 
     def per_pixel(count: int) -> tuple[int, ...]:
-        return (*batch, *size, count) if nhwc else (*batch, count, *size)
+        return (input.shape[0], *size, count) if nhwc else (input.shape[0], count, *size)
 
     check.shape("flow", flow, per_pixel(len(size)), "a component for each axis, at each pixel of input")
     if weight is not None:

@@ -57,7 +57,7 @@ def _weigh_corners(job: Windows, sloped: Value) -> None:
         for p in loop(0, job.tile, lanes):
             weight = Cell(constant(1, build.real, lanes))
             for component in loop(0, job.rank):
-                order = row_of(Axis, job.axes, component + 3 - job.rank).order
+                order = as_value(row_of(Axis, job.axes, component + 3 - job.rank).order)
                 order = select(component.equals(sloped), order + 1, order)
                 is_above = (corner >> (job.rank - 1 - component) & 1) > 0
                 fraction = (job.fractions + component * job.tile + p).load(lanes)
