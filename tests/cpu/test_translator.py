@@ -106,7 +106,9 @@ def halved(number):
 
 
 def computed(function, monkeypatch):
-    ints, doubles = (np.array([*itertools.product(x, x)]).ravel() for x in (WHOLE, REAL))
+    ints, doubles = (
+        np.array([*itertools.product(x, x)], kind).ravel() for x, kind in ((WHOLE, "i8"), (REAL, "f8"))
+    )
     tasks = len(doubles if function is floats else ints) // 2
     arrays = Job(ints, doubles, doubles.astype("f4"), np.zeros(tasks * WIDTH))
     monkeypatch.setattr(compiler.pkgutil, "resolve_name", lambda _: kernel(function))
