@@ -38,11 +38,13 @@ SIGNATURES = {
     "mode='avg', position_sensitive=False, boxes_num=None, box_grad=False, data_format='NCHW')",
     "roi_align3d": "(input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, *, "
     "mode='avg', position_sensitive=False, boxes_num=None, box_grad=False, data_format='NCHW')",
-    "sample": "(input, positions, *, mode='linear', border='constant', fill=0.0, data_format='NCHW')",
-    "set_num_threads": "(n)",
-    "splat": "(values, positions, size, *, mode='linear', border='constant', data_format='NCHW')",
-    "warp": "(input, flow=None, *, matrix=None, size=None, mode='linear', border='constant', fill=0.0, "
+    "sample": "(input, positions, *, mode='linear', border='constant', fill=0.0, prefilter=True, "
     "data_format='NCHW')",
+    "set_num_threads": "(n)",
+    "splat": "(values, positions, size, *, mode='linear', border='constant', prefilter=True, "
+    "data_format='NCHW')",
+    "warp": "(input, flow=None, *, matrix=None, size=None, mode='linear', border='constant', fill=0.0, "
+    "prefilter=True, antialias=False, data_format='NCHW')",
 }
 SIGNATURES["deform_conv1d"] = SIGNATURES["deform_conv3d"] = SIGNATURES["deform_conv2d"]
 

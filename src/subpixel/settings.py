@@ -30,7 +30,7 @@ _threads: int | None = None
 def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
     """Force a backend for the calls that this thread makes inside a ``with`` block.
 
-    ``"cpu"`` is the Numba kernels, ``"triton"`` the GPU kernels and ``"reference"`` the plain
+    ``"cpu"`` is the CPU kernels, ``"triton"`` the GPU kernels and ``"reference"`` the plain
     array code. A forced backend that cannot take the arrays raises ``RuntimeError``; it never
     falls back. A backward pass uses the backend of its forward pass, wherever it runs.
 

@@ -30,7 +30,7 @@ from subpixel.cli import COMMANDS, main
 for words in [[], *([name] for name in COMMANDS)]:
     with contextlib.suppress(SystemExit):
         main([*words, "--help"])
-print({"torch", "numba", "matplotlib"} & set(sys.modules))
+print({"torch", "llvmlite", "matplotlib"} & set(sys.modules))
 """
     printed = python(["-c", code]).stdout
     assert all(f"usage: subpixel {name}" in printed for name in COMMANDS)

@@ -26,7 +26,7 @@ def test_patch_imports_nothing_and_covers_later_imports(python):
     code = """
 import sys, subpixel
 subpixel.patch()
-assert not {"torch", "torchvision", "mmcv", "transformers", "numba"} & set(sys.modules)
+assert not {"torch", "torchvision", "mmcv", "transformers", "llvmlite"} & set(sys.modules)
 
 import torch
 from torchvision.ops import roi_align

@@ -241,7 +241,7 @@ def test_a_scipy_whose_kernel_takes_other_arguments_is_left_alone(monkeypatch):
 LIGHT = """
 import sys, subpixel
 subpixel.patch()
-assert not {"numpy", "scipy", "torch", "numba"} & set(sys.modules)
+assert not {"numpy", "scipy", "torch", "llvmlite"} & set(sys.modules)
 import numpy as np
 from scipy.ndimage import zoom
 zoom(np.ones((200, 200)), 2)

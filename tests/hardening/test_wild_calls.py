@@ -1,4 +1,4 @@
-"""Numba checks no bounds, so the kernels meet wild calls with every buffer between guard pages."""
+"""The kernels check no bounds, so they meet wild calls with every buffer between guard pages."""
 
 import collections
 

@@ -77,7 +77,7 @@ def describe(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         facts["GPU"] = torch.cuda.get_device_name(device)
     facts |= {"system": platform.system(), "Python": platform.python_version(), "subpixel": __version__}
-    compiler = "triton" if device.type == "cuda" else "numba"
+    compiler = "triton" if device.type == "cuda" else "llvmlite"
     for package in (compiler, "torch", *PACKAGES, "opencv-python", "opencv-python-headless"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)

@@ -160,7 +160,7 @@ def _environment(device: "torch.device") -> str:
     backend = own_backend(device)
     packages = (
         "numpy",
-        "numba",
+        "llvmlite",
         *(["triton"] if importlib.util.find_spec("triton") and device.type == "cuda" else []),
     )
     versions = ", ".join(

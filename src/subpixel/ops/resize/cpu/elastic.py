@@ -10,7 +10,7 @@ from subpixel.core import cache
 from subpixel.core.cache import cached
 from subpixel.core.layout import is_channels_last
 from subpixel.core.program import ceil_div
-from subpixel.cpu import memory, views, work
+from subpixel.cpu import isa, memory, views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.resize.axes import resized_axes
 from subpixel.ops.resize.cpu import picture_plan
@@ -137,6 +137,7 @@ def _picking(elastic: Elastic) -> Program:
         source, source_plane=picture, source_row=row, target=target, shuffles=Shuffles(), rows=rows,
         columns=columns, target_rows=height, target_columns=width, pixel_bytes=item,
         inner_columns=inner_columns, doubles=False, total_rows=total, task_rows=32,
+        is_zen=isa.current().is_zen,
     )  # fmt: skip
     workers, tasks = views.workers(elastic.threads, total * width * max(item // 8, 2)), ceil_div(total, 32)
     made.add(work.prepare(f"{__package__}.pick:pick", views.FLOAT32, tasks, (job,), workers=workers))

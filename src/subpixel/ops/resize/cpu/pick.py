@@ -31,8 +31,7 @@ def _pick_rows(job: Picking, target: Pointer, source: Pointer, rows: Value) -> N
 
     def store(at: Value, value: Value, copies: int) -> None:
         for row in range(copies):
-            # Zen does not wait for a line that one store fills.
-            if build.isa.vector_bytes < _LINE or not build.isa.is_zen:
+            with when((as_value(job.is_zen) < 1) | (build.isa.vector_bytes < _LINE)):
                 (target + row * line + at + _AHEAD).prefetch()
             (target + row * line + at).store(value)
 

@@ -116,6 +116,7 @@ def picking(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Picking:
         target_rows=rows, target_columns=columns, pixel_bytes=item, total_rows=outer * rows,
         inner_columns=int(np.argmax(np.append(column_picks[: columns - 1] == source_columns - 1, True))),
         task_rows=4 * max(min((32 << 10) // (columns * item), outer * rows // 32), 1),
+        is_zen=isa.current().is_zen,
     )  # fmt: skip
 
 

@@ -93,6 +93,7 @@ class Picking(NamedTuple):
     doubles: int  # whether each pixel is a number that is repeated once, in rows of a cache line or more
     total_rows: int  # of all planes
     task_rows: int
+    is_zen: int  # AMD's processors need no prefetch of a line that one store fills
 
 
 RUN_BYTES = 32  # of each row, that are searched at once for the end of a run of one label

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
 from subpixel.cpu.kernels.bridge import kernel, row_of
 from subpixel.cpu.records import Doubles
@@ -12,7 +11,6 @@ from subpixel.ops.resize.areas import NOISE, SLIVER, TRACE
 from subpixel.ops.resize.cpu.records import AxisFilter, Filter, FilterNumbers
 from subpixel.ops.resize.tables import ROUNDING
 
-register_jitable(filters.spline)
 _linear, _cubic, _lanczos = kernel(filters.linear), kernel(filters.cubic), kernel(filters.lanczos)
 _hamming, _mks2013, _mks2021 = kernel(filters.hamming), kernel(filters.mks2013), kernel(filters.mks2021)
 
