@@ -28,6 +28,7 @@ from subpixel.bench import (
 )
 from subpixel.bench.plan import DETECTORS, EVERY_OPERATOR
 from subpixel.bench.race import Pace
+from subpixel.bench.tables import WORST
 from subpixel.catalog import OPERATORS
 from subpixel.cli import main
 
@@ -140,7 +141,7 @@ def test_a_random_run_compares_every_operator_and_lists_the_worst(small_draws, t
         line.split("|") for line in printed.partition("lowest speed-ups")[2].splitlines() if "#" in line
     ]
     ratios = [float(cells[-2].strip(" ×")) for cells in listed]
-    assert len(ratios) == count and ratios == sorted(ratios)
+    assert len(ratios) == min(count, WORST) and ratios == sorted(ratios)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])

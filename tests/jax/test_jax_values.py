@@ -34,7 +34,7 @@ def result_and_gradients(case, dtype="float64"):
 
 
 @each(VARIANTS)
-def test_the_reference_under_jit(case, jax_in_float64):
+def test_the_reference_under_jit(case, jax_in_float64, quick_compiler):
     with sp.backend("reference"):
         assert_close(result_and_gradients(case), evaluate(case))
 

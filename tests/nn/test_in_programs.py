@@ -56,6 +56,8 @@ def test_the_torchscript_exporter_with_a_dynamic_batch(opset):
         # The first is exported with the programs, and the node for the second has no antialiasing.
         if name in ("MultiScaleRoIAlign", "Upsample"):
             continue
+        if name == "CorrelationPyramid" and opset < 12:
+            continue
         parent, saved = Parent(layer, rest).eval(), io.BytesIO()
         dynamic = {"x": [0]} if not rest else None
         torch.onnx.export(

@@ -12,7 +12,7 @@ from support.evaluation import assert_close, assert_identical, convert, evaluate
 from support.peers import require
 
 import subpixel as sp
-from subpixel.core.taps import BORDERS, TAPS
+from subpixel.core.taps import BORDERS, MODES, TAPS
 from subpixel.cpu import native
 from subpixel.ops.sample import cpu
 from subpixel.ops.sample.cpu import plan
@@ -22,7 +22,7 @@ SCIPY = dict(zip(BORDERS, ("grid-constant", "nearest", "mirror", "reflect", "gri
 # Each pair is a kernel to compile. Every mode is quick to try on a signal.
 RANKS_AND_MODES = [
     pytest.param(rank, mode, marks=() if rank == 1 or (rank, mode) in KERNELS else pytest.mark.slow)
-    for rank, mode in itertools.product((1, 2, 3), TAPS)
+    for rank, mode in itertools.product((1, 2, 3), MODES)
     if mode != "cubic"
 ]
 on_kernels = pytest.mark.parametrize("backend", ["cpu-numpy", "reference", "triton"], indirect=True)
@@ -237,8 +237,8 @@ def test_planes_of_bytes_are_interleaved_first_and_give_the_same_bytes(threads):
 @pytest.mark.parametrize("channels", [2, 3])
 def test_few_planes_are_interleaved_for_scattered_positions(channels, threads, monkeypatch):
     threads(3)
-    rng, copies, interleaved = np.random.default_rng(0), [], plan._Planner.interleaved
-    monkeypatch.setattr(plan._Planner, "interleaved", lambda *given: copies.append(1) or interleaved(*given))
+    rng, copies, interleaved = np.random.default_rng(0), [], plan.Planner.interleaved
+    monkeypatch.setattr(plan.Planner, "interleaved", lambda *given: copies.append(1) or interleaved(*given))
     image = rng.standard_normal((2, channels, 263, 251), "f4")
     flow = np.float32(rng.integers(-400, 400, (2, 2, 263, 251)) / 4)
     found = sp.warp(image, flow)

@@ -68,6 +68,10 @@ def layers():
             fairmot.DCNv2(4, 2, 3, 1, 1),
             (image, torch.randn(2, 18, 5, 6), torch.rand(2, 9, 5, 6)),
         ),
+        "CorrelationPyramid": (
+            sp.nn.CorrelationPyramid(1, 1),
+            (image, [torch.randn(2, 4, 6, 5)], 3 * flows[0]),
+        ),
         "imported-subgraphs": (
             sp.onnx.load(onnx.parser.parse_model(SUBGRAPHS)),
             (torch.tensor(True), torch.tensor(3), torch.randn(4, 2), [torch.randn(2), torch.randn(2)]),

@@ -182,7 +182,7 @@ def _sampler(dice, operator, thorough):
     """Each rank, mode and dtype is a kernel to compile: unless ``thorough``, few pairs are drawn."""
     rank, mode = dice.pick(*KERNELS, *[(2, "linear")] * 4)
     if thorough:
-        rank, mode = dice.integer(1, 3), dice.pick(*taps.TAPS)
+        rank, mode = dice.integer(1, 3), dice.pick(*taps.MODES)
     size, other = (
         {1: [dice.integer(1, 300)], 2: dice.size(), 3: dice.integers(1, 7, 3)}[rank] for _ in range(2)
     )

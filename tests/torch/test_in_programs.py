@@ -200,7 +200,7 @@ def test_export_with_a_scale_taken_from_a_dynamic_size(exporter):
     arguments = Module(enlarged).eval(), (torch.randn(1, 2, 6, 9),)
     shapes = (({2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC},),)
     if exporter == "onnx":
-        program = torch.onnx.export(*arguments, dynamic_shapes=shapes, verbose=False)
+        program = torch.onnx.export(*arguments, dynamic_shapes=shapes, verbose=False, optimize=False)
     else:
         program = torch.export.export(*arguments, dynamic_shapes=shapes, strict=exporter == "strict").module()
     for size in ((6, 9), (8, 5), (7, 11), (15, 4), (40, 33)):

@@ -45,16 +45,19 @@ class CorrelationPyramid(nn.Module):
 
         Returns (N, out_channels, H, W), ordered by level, then by the shift in x, then by that in y.
         """
-        if not isinstance(pyramid, (list, tuple)) or len(pyramid) != self.num_levels:
-            raise ValueError(
-                f"pyramid must be the list of {self.num_levels} levels that build(fmap2) returns"
-            )
-        batch, _, height, width = check.image("fmap1", fmap1, False)
-        check.shape("coords", coords, (batch, 2, height, width), "x and y, at each pixel of fmap1")
-        windows = [
-            correlate(fmap1, level, coords / 2**i, radius=self.radius) for i, level in enumerate(pyramid)
-        ]
-        return torch.cat(windows, 1)
+        return _look_up(fmap1, pyramid, coords, self.num_levels, self.radius)
 
     def extra_repr(self) -> str:
         return f"num_levels={self.num_levels}, radius={self.radius}"
+
+
+@torch.fx.wrap
+def _look_up(fmap1: Tensor, pyramid: list[Tensor], coords: Tensor, num_levels: int, radius: int) -> Tensor:
+    """Run the layer as one node of ``torch.fx``."""
+    if not isinstance(pyramid, (list, tuple)) or len(pyramid) != num_levels:
+        raise ValueError(f"pyramid must be the list of {num_levels} levels that build(fmap2) returns")
+    batch, _, height, width = check.image("fmap1", fmap1, False)
+    check.shape("coords", coords, (batch, 2, height, width), "x and y, at each pixel of fmap1")
+    return torch.cat(
+        [correlate(fmap1, level, coords / 2**i, radius=radius) for i, level in enumerate(pyramid)], 1
+    )

@@ -64,7 +64,7 @@ def forward(
     where = matrix if positions is None else positions
     known = known or constants(dtype, input.shape, options)
     width = where.dtype.itemsize if where is not None and _is_float(where) else 8
-    has_matrix = matrix is not None or len(options.numbers) > 0
+    has_matrix = positions is None or matrix is not None or len(options.numbers) > 0
     is_precise = has_matrix or options.places_in_float64(size, dtype.itemsize, is_whole, width)
     operands, kind = (input, positions, matrix), _widest(input) if is_precise else xp.float32
     places = _places(operands, options, known, size, shape[0], kind)
@@ -231,7 +231,8 @@ def _places(
 ) -> list[geometry.Place]:
     """Find every sample's position on each axis, in the float type ``kind``."""
     like, positions, matrix = operands
-    xp, rank, has_matrix = array_namespace(like), len(size), matrix is not None or len(options.numbers) > 0
+    xp, rank = array_namespace(like), len(size)
+    has_matrix = positions is None or matrix is not None or len(options.numbers) > 0
     if has_matrix:
         origin = xp.asarray(known.origin, dtype=kind, device=device(like))
         given, starts = _by_matrix(_matrix(operands, known, rank, kind), origin, options, size)
