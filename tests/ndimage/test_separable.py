@@ -88,6 +88,14 @@ def test_channels_are_left_alone(scipy, launches, shape, zoom):
     assert launches in (["columns_first"], ["columns_last"])
 
 
+@pytest.mark.parametrize(("order", "zooms"), [(1, (2.5, 1, 1)), (3, (0.6, 1, 1)), (1, (1.5, 0.7, 1))])
+def test_many_channels_are_cut_into_runs(scipy, launches, order, zooms):
+    image = np.random.default_rng(0).random((7, 20, 1100))
+    found = ndimage.zoom(image, zooms, order=order, mode="nearest")
+    np.testing.assert_allclose(found, scipy.zoom(image, zooms, order=order, mode="nearest"), 0, 1e-6)
+    assert "gather" not in launches
+
+
 @pytest.mark.parametrize("zoom", [0.7, 1.5])
 @pytest.mark.parametrize("order", [1, 3])
 def test_a_missing_pixel_spoils_only_what_its_taps_reach(launches, order, zoom):

@@ -19,6 +19,7 @@ from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, Separable
 _SAVING = 150_000  # nanoseconds that this way must save, since the tables for new numbers cost about as much
 _RING_BYTES = 128 << 10
 _LONGEST_ROW = 1 << 14  # values
+_RUN = 1024  # channels, that make a row of a good length
 _WIDE = 16  # channels that lie together, and fill vectors by themselves
 
 
@@ -41,6 +42,7 @@ def plan(
 ) -> None:
     """Plan a warp by a matrix. ``general`` plans the kernel that serves a matrix which is not diagonal."""
     rank, out = image.ndim - 2, out.reshape(*out.shape[:2], *options.size)
+    out, image = _with_short_runs(out, image)
     rows = len(options.numbers) // (rank + 1) if matrix is None else matrix.shape[1]
     is_one = matrix is None or (len(matrix) == 1 and matrix.dtype != memory.BFLOAT16)
     is_plain = options.like in ("", "raw", "scipy", "scipy_raw") and not any(options.orders)
@@ -62,6 +64,16 @@ def plan(
             )
 
     program.branch(_is_diagonal, matrix, plan_for)
+
+
+def _with_short_runs(out: np.ndarray, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """View the many channels of one item as several items, if they lie together, so that rows fit the cache."""
+    channels = out.shape[1]
+    if channels > _RUN and len(out) == len(image) == 1 and out.strides[1] == out.itemsize:
+        for run in range(_RUN, 4 * _WIDE, -1):
+            if channels % run == 0:
+                return out.reshape(-1, run, *out.shape[2:]), image.reshape(-1, run, *image.shape[2:])
+    return out, image
 
 
 def _is_diagonal(matrix: np.ndarray) -> bool:
