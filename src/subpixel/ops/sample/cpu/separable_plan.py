@@ -67,7 +67,7 @@ def plan(
 
 
 def _with_short_runs(out: np.ndarray, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """View the many channels of one item as several items, if they lie together, so that rows fit the cache."""
+    """View one item whose many channels lie together as several items, so that rows fit the cache."""
     channels = out.shape[1]
     if channels > _RUN and len(out) == len(image) == 1 and out.strides[1] == out.itemsize:
         for run in range(_RUN, 4 * _WIDE, -1):
