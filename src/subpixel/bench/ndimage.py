@@ -38,7 +38,8 @@ def _workloads(side: int) -> dict[str, tuple[str, object]]:
     """Return each function's second argument. Most positions stay inside, where SciPy has work to do too."""
     index = np.indices((side,) * 3, np.float32)
     linear = np.array([[0.95, 0.1, 0.05], [-0.1, 0.97, 0.08], [0.03, -0.1, 1.02]])
-    offset = (np.eye(3) - linear).sum(1) * (side - 1) / 2
+    # The last term keeps positions off the outermost pixels, where SciPy may round to outside and we do not.
+    offset = (np.eye(3) - linear).sum(1) * (side - 1) / 2 + 1e-3
     return {
         "map_coordinates": ("a smooth field", index + 4 * np.sin(index[[1, 2, 0]] / 13)),
         "affine_transform": ("oblique", np.column_stack([linear, offset])),

@@ -36,7 +36,7 @@ def markdown(report: Report) -> str:
         blocks += _operator_blocks(operator, report.select(operator))
     if report.latency:
         lines = [(label, number(1e3 * seconds)) for label, seconds in report.latency.items()]
-        blocks += ["### Fixed costs of deform_conv2d", _table(("Call", OURS), lines)]
+        blocks += ["### Fixed costs, of deform_conv2d unless said otherwise", _table(("Call", OURS), lines)]
     if lines := [*_summary(report)]:
         blocks += [
             "### Summary",
