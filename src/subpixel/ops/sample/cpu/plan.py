@@ -50,6 +50,13 @@ def add_launches(program: Program, problem: Problem, arrays: Arrays) -> None:
     planner.scatter() if problem.kernel == "scatter" else planner.read()
 
 
+def listed_matrix(program: Program, options: Sampler) -> np.ndarray:
+    """Return a stand-in for the matrix that each call lists in its options, as (1, row, column)."""
+    columns = len(options.orders) + 1
+    listed = program.derived(lambda options: np.array(options.numbers, np.float64))
+    return memory.borrowed(listed, (1, len(options.numbers) // columns, columns), views.FLOAT64)
+
+
 def task_length(items: int, count: int) -> int:
     return max(min(TASK, items * count // (4 * threads.count()) // TILE * TILE), TILE)
 
@@ -60,9 +67,7 @@ class Planner:
         options, (image, samples, positions, *_) = problem.options, arrays
         self.rank, self.taps = image.ndim - 2, taps.TAPS[options.mode]
         if positions is None:
-            listed = program.derived(lambda options: np.array(options.numbers, np.float64))
-            shape = 1, len(options.numbers) // (self.rank + 1), self.rank + 1
-            positions = memory.borrowed(listed, shape, views.FLOAT64)
+            positions = listed_matrix(program, options)
         self.size = size = [n - 2 * options.margin * problem.unfiltered for n in image.shape[2:]]
         self.axes, self.slack = taps.axes(options, size), options.slack(size) * problem.is_matrix
         self.filters = options.is_filtered and not problem.unfiltered

@@ -11,14 +11,13 @@ Every blend is its central tap plus the weighted differences from it, which keep
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from subpixel.cpu.kernels.bridge import kernel, primitive, row_of
+from subpixel.cpu.kernels.bridge import kernel, primitive
 from subpixel.cpu.kernels.move import call_mover
 from subpixel.cpu.kernels.vector import (
     Cell,
     Operand,
     Pointer,
     Value,
-    as_value,
     build,
     cases,
     constant,
@@ -32,8 +31,10 @@ from subpixel.cpu.kernels.vector import (
     when,
 )
 from subpixel.cpu.records import View
-from subpixel.ops.sample.cpu.records import AxisTaps, OuterAxis
+from subpixel.ops.sample.cpu.records import AxisTaps
 from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, Separable
+from subpixel.ops.sample.cpu.sweeps import views_at
+from subpixel.ops.sample.cpu.table import is_finite
 
 _ZERO, _ONE, _BLOCK = constant(0), constant(1), constant(BLOCK)
 
@@ -50,17 +51,8 @@ class _Task(NamedTuple):
 
 def _begin(job: Separable, number: Value) -> _Task:
     """Find a task's share, and write the fill behind the last column and into a row of its own."""
-    rest = Cell(number // job.bands // job.runs)
-    addresses = Cell(as_value(job.source.address)), Cell(as_value(job.target.address))
-    for index in loop(0, job.outer_axes):
-        axis = row_of(OuterAxis, job.outer, index)
-        addresses[0].value += rest.value % axis.length * axis.source_step
-        addresses[1].value += rest.value % axis.length * axis.target_step
-        rest.value //= axis.length
-    source, target = (
-        view._replace(address=address.value)  # type: ignore[arg-type]
-        for view, address in zip((job.source, job.target), addresses, strict=True)
-    )
+    volume = number // job.bands // job.runs
+    source, target = views_at(job.source, job.target, job.outer, job.outer_axes, volume)
     with when(job.columns.taps > 0):
         _write_fill(job, job.given + job.columns.n * job.depth * BLOCK, job.depth * BLOCK)
     _write_fill(job, job.fill_row, job.step)
@@ -71,7 +63,7 @@ def _begin(job: Separable, number: Value) -> _Task:
 
 
 def _end(job: Separable, task: _Task) -> None:
-    with when((job.checks > 0) & ~(task.checksum.value - task.checksum.value).equals(0).all()):
+    with when((job.checks > 0) & ~is_finite(task.checksum.value).all()):
         job.spoiled.store(_ONE)
 
 

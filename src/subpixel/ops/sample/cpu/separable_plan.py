@@ -13,6 +13,7 @@ from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import OPTIONS, Program
 from subpixel.ops.sample.cpu import bits, prefilter
+from subpixel.ops.sample.cpu.plan import listed_matrix
 from subpixel.ops.sample.cpu.records import AxisTaps, OuterAxis
 from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, Separable
 
@@ -51,8 +52,7 @@ def plan(
     ):
         return general(program)
     if matrix is None:
-        listed = program.derived(lambda options: np.array(options.numbers, np.float64))
-        matrix = memory.borrowed(listed, (1, rank, rank + 1), views.FLOAT64)
+        matrix = listed_matrix(program, options)
 
     def plan_for(branch: Program, is_diagonal: bool) -> None:
         if not is_diagonal:

@@ -31,6 +31,21 @@ from subpixel.ops.sample.cpu.records import OuterAxis, Prefilter
 from subpixel.ops.sample.cpu.table import is_finite
 
 
+def views_at(source: View, target: View, outer: Pointer, axes: Value, number: Value) -> tuple[View, View]:
+    """Move both views to the place of this ``number`` on the ``outer`` axes. The first runs fastest."""
+    rest, addresses = Cell(number), (Cell(as_value(source.address)), Cell(as_value(target.address)))
+    for index in loop(0, axes):
+        axis = row_of(OuterAxis, outer, index)
+        addresses[0].value += rest.value % axis.length * axis.source_step
+        addresses[1].value += rest.value % axis.length * axis.target_step
+        rest.value //= axis.length
+    source, target = (
+        view._replace(address=address.value)  # type: ignore[arg-type]
+        for view, address in zip((source, target), addresses, strict=True)
+    )
+    return source, target
+
+
 class _Vectors:
     """Reads and writes one pixel of a few vectors of a tile's lines."""
 
@@ -131,23 +146,17 @@ def _blend(job: Prefilter, lines: Value) -> None:
 @primitive
 def _prefilter(job: Prefilter, task: Value) -> None:
     blocks, zero, one = (job.lines + job.width - 1) // job.width, constant(0), constant(1)
-    rest, line = Cell(task // blocks), task % blocks * job.width
-    addresses = Cell(as_value(job.source.address)), Cell(as_value(job.target.address))
-    for axis in loop(0, job.outer_axes):
-        length = row_of(OuterAxis, job.outer, axis).length
-        addresses[0].value += rest.value % length * row_of(OuterAxis, job.outer, axis).source_step
-        addresses[1].value += rest.value % length * row_of(OuterAxis, job.outer, axis).target_step
-        rest.value //= length
+    line = task % blocks * job.width
+    source, target = views_at(job.source, job.target, job.outer, job.outer_axes, task // blocks)
     lines, is_transposed = minimum(job.width, job.lines - line), job.transposed > 0
     added, dropped = select(is_transposed, 0, job.margin), select(is_transposed, job.margin, 0)
 
-    def move(view: View, address: Cell, tile: Pointer, pixels: Value) -> None:
-        view = view._replace(address=address.value)  # type: ignore[arg-type]
+    def move(view: View, tile: Pointer, pixels: Value) -> None:
         call_mover(view, zero, line, lines, zero, pixels, tile, one, job.width)
 
     attempts = Cell(one)  # a second one bridges the gaps that the first has shown
     for attempt in loop(0, attempts):
-        move(job.source, addresses[0], job.tile + added * job.width, job.n - 2 * added)
+        move(source, job.tile + added * job.width, job.n - 2 * added)
         for tile in _vectors(job, lines):
             for pixel, edge in _margin_pixels(job, added):
                 tile[pixel] = [select(job.clamps > 0, value, job.reals[0]) for value in tile[edge]]
@@ -168,9 +177,9 @@ def _prefilter(job: Prefilter, task: Value) -> None:
     for blends in cases((True, job.blend.taps > 0), (False, None)):
         if blends:
             _blend(job, lines)
-            move(job.target, addresses[1], job.blended, job.blend.size)
+            move(target, job.blended, job.blend.size)
         else:
-            move(job.target, addresses[1], job.tile + dropped * job.width, job.n - 2 * dropped)
+            move(target, job.tile + dropped * job.width, job.n - 2 * dropped)
 
 
 @kernel
