@@ -49,6 +49,7 @@ def test_no_kernel_of_the_source_is_left_out():
     assert {kernel.name for kernel in listed("avx2", ("float32", "uint8"))} == {
         "move",
         "help",
+        "sequence",
         *entry_points(),
     }
 

@@ -7,6 +7,7 @@ from support.peers import require
 
 import subpixel as sp
 from subpixel.catalog import OPERATORS
+from subpixel.core import cache
 from subpixel.ops.conv_transpose import host
 
 
@@ -17,8 +18,13 @@ def test_it_names_every_kernel_that_a_repeated_call_launches(name, kind, monkeyp
     for _ in range(3):
         case.run()
     text = sp.explain(case.function, **case.arrays, **case.options)
+    # Launches that need one thread would otherwise run in one native call.
+    monkeypatch.setattr("subpixel.cpu.program._is_alone", lambda step: False)
     monkeypatch.setattr("subpixel.cpu.work.start", lambda launch, *_: launched.append(launch.name))
-    case.run()
+    cache.clear()
+    for _ in range(3):
+        launched.clear()
+        case.run()
     assert "goes to the CPU kernels" in text
     assert launched and [line.split()[1] for line in text.splitlines() if " launch " in line] == launched
 

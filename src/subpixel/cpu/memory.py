@@ -6,11 +6,12 @@ pages, and each calling thread keeps one block of scratch memory from call to ca
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,45 +65,47 @@ def unaliased(count: int) -> int:
     return (count + -count % 16) | 16
 
 
+class Blocks(NamedTuple):
+    """Some blocks of scratch memory, laid end to end on cache lines."""
+
+    sizes: Sequence[int]
+    offsets: Sequence[int]
+    total: int
+
+    @classmethod
+    def of(cls, sizes: Sequence[int]) -> "Blocks":
+        *offsets, total = itertools.accumulate([size + -size % _LINE for size in sizes], initial=0)
+        return cls(sizes, offsets, total)
+
+
 class Scratch:
-    """One thread's scratch memory. What is taken inside a ``with`` block lives until its end."""
+    """One thread's scratch memory, which is a stack: to give blocks back, restore ``used``."""
 
     def __init__(self) -> None:
-        self._block: np.ndarray | None = None
-        self._start = self._size = self._used = self._wanted = 0
-        self._marks: list[tuple[int, int]] = []
-        self._extra: list[np.ndarray] = []  # what did not fit in the block
+        self.used = self._wanted = 0
+        self._kept: tuple[object, int, int] = None, 0, 0  # an array, its first cache line and its size
 
-    def __enter__(self) -> "Scratch":
-        self._marks.append((self._used, len(self._extra)))
-        return self
+    def take(self, blocks: Blocks) -> tuple[object, list[int]]:
+        """Return the owner of some uninitialised memory, which the caller must hold, and the addresses."""
+        at = self.used
+        self.used = end = at + blocks.total
+        owner, start, size = self._kept
+        if end > size and end <= KEEP_BYTES:
+            self._wanted = max(self._wanted, end)
+        if self._wanted > size and not at:
+            self._kept, owner = (None, 0, 0), None
+            owner, start, size = self._kept = *_allocated(self._wanted), self._wanted
+        if end <= size:
+            return owner, [*map((start + at).__add__, blocks.offsets)]
+        each = [*map(_allocated, blocks.sizes)]
+        return each, [start for _, start in each]
 
-    def take(self, size: int) -> int:
-        """The address of ``size`` uninitialised bytes."""
-        at = self._used
-        self._used = end = at + size + -size % _LINE
-        if end <= self._size or size == 0:
-            return self._start + at
-        self._wanted = max(self._wanted, end)
-        padding = _LINE if KEEP_BYTES else 0  # without a pool, end exactly where a guard page starts
-        self._extra.append(empty((size + padding,), np.uint8))
-        start = address(self._extra[-1])
-        return start + (-start % _LINE if padding else 0)
 
-    def __exit__(self, *_: object) -> None:
-        self._used, kept = self._marks.pop()
-        if self._wanted:
-            del self._extra[kept:]
-            if not self._marks:
-                self._grow()
-
-    def _grow(self) -> None:
-        size, self._wanted = self._wanted, 0
-        if size <= KEEP_BYTES:
-            self._block, self._size = None, 0
-            block = empty((size + _LINE,), np.uint8)
-            # All at once, since a signal handler that calls us may have grown it meanwhile.
-            self._block, self._start, self._size = block, -(-address(block) // _LINE) * _LINE, size
+def _allocated(size: int) -> tuple[object, int]:
+    """Return an array and the address of ``size`` bytes in it."""
+    padding = _LINE if KEEP_BYTES else 0  # Without a pool, it ends exactly where a test's guard page starts.
+    start = address(block := empty((size + padding,), np.uint8))
+    return block, start + (-start % _LINE if padding else 0)
 
 
 class _Local(threading.local):

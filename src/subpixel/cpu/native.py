@@ -21,7 +21,7 @@ _announced = False
 class Kernel(NamedTuple):
     """All that decides a kernel's machine code, but for the target."""
 
-    name: str  # "<package>.<module>:<function>", "move" or "help"
+    name: str  # "<package>.<module>:<function>", "move", "help" or "sequence"
     real: str  # NumPy's letter for the float type
     traits: Any
     records: tuple[type, ...]
@@ -65,6 +65,16 @@ def mover(stored: str, real: np.dtype, writes: bool) -> int:
 def helper() -> Any:
     """The function in which one of our threads serves a ``Post``."""
     return first_use.run(_load, ("help", "f", None), ())[1]
+
+
+def sequence() -> Any:
+    """The function that runs several launches on the calling thread."""
+    key = ("sequence", "f", None)
+    return (_loaded.get(key) or first_use.run(_load, key, ()))[1]
+
+
+def address_of(entry: Any) -> int:
+    return ctypes.c_size_t.from_buffer(entry).value
 
 
 def assembled(source: str) -> Any:

@@ -8,7 +8,9 @@ declares as addresses.
 import array
 import contextlib
 import functools
+import itertools
 import math
+import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -17,11 +19,12 @@ import numpy as np
 from subpixel.core import cache, journal, program
 from subpixel.core.layout import is_view, merged
 from subpixel.core.record import Step
-from subpixel.cpu import memory, threads, work
+from subpixel.cpu import memory, native, threads, work
 from subpixel.cpu.records import Header, fields
 
 Slots = Sequence[np.ndarray | None]
-Addresses = list[int]
+Addresses = list[int]  # of the slots; while a program runs, the last is that of the workers' private memory
+Action = Callable[[Addresses, Any], object]  # a step, which also gets the call's options
 
 OPTIONS = object()  # As an argument of `Program.call`, this stands for each call's own options.
 
@@ -38,7 +41,8 @@ class Program(program.Program):
         self._inherited = inherited
         self._sizes: list[int] = []  # of the slots of scratch memory, which follow all others
         self._free: list[int] = []
-        self._steps: list[Callable[[Addresses, int, Any], object]] = []
+        self._steps: list[Action | _Patched] = []
+        self._finished: tuple[memory.Blocks, list[Action]] | None = None
         self._derived: list[tuple[int, Callable[[Any], np.ndarray]]] = []
         self._latest: tuple[object, list[np.ndarray]] = None, []  # options, and the tables made of them
         self._private = 0  # bytes for the workers, which each launch takes over from the one before
@@ -98,14 +102,12 @@ class Program(program.Program):
     def add(self, launch: work.Launch) -> None:
         words, self._private = launch.words, max(self._private, launch.private)
         patches = [(at, *_place(words[at])) for at in _addresses(launch.kinds) if words[at] >= memory.MADE_UP]
-        self._steps.append(functools.partial(_launch, launch, patches))
+        self._steps.append(_Patched(launch, patches))
         self.note(f"launch {launch.name} (tasks: {launch.tasks}, threads: {launch.workers})")
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         given = [*map(_Argument.of, arguments)]
-        self._steps.append(
-            lambda addresses, _, options: function(*[x.real(addresses, options) for x in given])
-        )
+        self._steps.append(lambda addresses, options: function(*[x.real(addresses, options) for x in given]))
         self.note(f"call {function.__name__}")
 
     def branch(
@@ -114,7 +116,7 @@ class Program(program.Program):
         """Add a step that computes ``outcome = look(values)``, and runs what ``planner`` plans for that."""
         argument, token = _Argument.of(values), object()
 
-        def step(addresses: Addresses, _: int, options: object) -> None:
+        def step(addresses: Addresses, options: object) -> None:
             outcome: Hashable = look(argument.real(addresses, options))
             if (branch := cache.get((token, outcome))) is None:
                 planner(branch := Program(len(addresses)), outcome)
@@ -148,17 +150,33 @@ class Program(program.Program):
         planner(self, *arguments, **options)
 
     def run(self, addresses: Addresses, options: object = None) -> None:
-        with memory.scratch() as scratch:
-            addresses = [*addresses, *map(scratch.take, self._sizes)]
-            private = scratch.take(self._private)
+        blocks, steps = self._finished or self._finish()
+        used = (scratch := memory.scratch()).used
+        try:
+            _owner, taken = scratch.take(blocks)
+            addresses = addresses + taken
             if self._derived:
                 latest = self._latest  # This keeps the tables alive, whatever other threads do.
                 if latest[0] is not options:
                     latest = self._latest = options, [build(options) for _, build in self._derived]
                 for (slot, _), table in zip(self._derived, latest[1]):  # noqa: B905
                     addresses[slot] = memory.address(table)
-            for step in self._steps:
-                step(addresses, private, options)
+            for step in steps:
+                step(addresses, options)
+        finally:
+            scratch.used = used
+
+    def _finish(self) -> tuple[memory.Blocks, list[Action]]:
+        """Lay out the scratch memory, and make one step of each run of launches that need no other thread."""
+        steps, words, slots = list[Any](), 0, self._inherited + len(self._sizes) + 2
+        for is_alone, run in itertools.groupby(self._steps, _is_alone):
+            if is_alone:
+                steps.append(_in_sequence(launches := list[Any](run), slots))
+                words = max(words, *[8 * len(each.launch.words) for each in launches])
+            else:
+                steps += run
+        self._finished = memory.Blocks.of([*self._sizes, words, self._private]), steps
+        return self._finished
 
 
 def program_for(step: Step, results: Slots, point: Slots) -> tuple[Program, Addresses]:
@@ -200,13 +218,32 @@ class _Argument(NamedTuple):
         return memory.borrowed(addresses[slot] + offset, *value)
 
 
-def _launch(
-    launch: work.Launch, patches: list[tuple[int, int, int]], addresses: Addresses, private: int, _: object
-) -> None:
-    words: array.array[int] = launch.words[:]
-    for at, slot, offset in patches:
-        words[at] = addresses[slot] + offset
-    work.start(launch, words, private)
+class _Patched(NamedTuple):
+    """A launch, and for each of its words that is an address: the word's index, a slot and an offset."""
+
+    launch: work.Launch
+    patches: list[tuple[int, int, int]]
+
+    def __call__(self, addresses: Addresses, _: object) -> None:
+        words: array.array[int] = self.launch.words[:]
+        for at, slot, offset in self.patches:
+            words[at] = addresses[slot] + offset
+        work.start(self.launch, words, addresses[-1])
+
+
+def _is_alone(step: object) -> bool:
+    return isinstance(step, _Patched) and step.launch.workers == 1
+
+
+def _in_sequence(launches: Sequence[_Patched], slots: int) -> Action:
+    """Return a step that runs the launches by one native call. ``kernels.sequence`` describes its table."""
+    table = array.array("q", [len(launches), slots - 2])
+    for launch, patches in launches:
+        table.extend((native.address_of(launch.entry), len(launch.words), len(patches) + 1))
+        table.extend(launch.words)
+        table.extend(itertools.chain((work.PRIVATE, slots - 1, 0), *patches))
+    run, pack = native.sequence(), struct.Struct(f"{slots + 1}q").pack
+    return lambda addresses, _: run(pack(table.buffer_info()[0], *addresses))
 
 
 def _made_up(slot: int) -> int:

@@ -1,7 +1,7 @@
 """Find out which kernels some calls need, without compiling or running one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import numpy as np
@@ -25,9 +25,13 @@ def rehearsing(target: isa.Isa) -> Iterator[set[native.Kernel]]:
         kernel("move", real, (stored, writes), ())
         return 1
 
+    def sequence() -> Callable[[bytes], int]:
+        kernels.add(native.Kernel("sequence", "f", None, ()))
+        return len
+
     with (
         mock.patch.object(isa, "current", lambda: target),
-        mock.patch.multiple(native, kernel=kernel, mover=mover),
+        mock.patch.multiple(native, kernel=kernel, mover=mover, sequence=sequence, address_of=id),
         mock.patch.object(memory, "empty", np.zeros),
         mock.patch.object(work, "start", lambda *_: None),
     ):

@@ -10,7 +10,7 @@ import numpy as np
 from subpixel.cpu import memory, native, threads
 from subpixel.cpu.records import COUNTER_WORDS, Header
 
-_THREAD_NUMBER, _PRIVATE = Header._fields.index("thread_number"), Header._fields.index("private")
+_THREAD_NUMBER, PRIVATE = map(Header._fields.index, ("thread_number", "private"))
 
 
 class Private:
@@ -86,7 +86,7 @@ def _nested(kind: Any) -> list[int]:
 
 def start(launch: Launch, words: "array.array[int]", private: int) -> None:
     """Run a launch on ``words``, which are its own with real addresses, and on ``private`` memory."""
-    words[_PRIVATE] = private
+    words[PRIVATE] = private
     if launch.workers == 1:
         launch.entry(words.buffer_info()[0])
         return
@@ -97,5 +97,9 @@ def start(launch: Launch, words: "array.array[int]", private: int) -> None:
 
 def run(launch: Launch) -> None:
     """Run a launch whose addresses are real, at once."""
-    with memory.scratch() as scratch:
-        start(launch, launch.words, scratch.take(launch.private))
+    used = (scratch := memory.scratch()).used
+    try:
+        _owner, (private,) = scratch.take(memory.Blocks.of([launch.private]))
+        start(launch, launch.words, private)
+    finally:
+        scratch.used = used

@@ -77,13 +77,13 @@ def _step(call: Call) -> Step:
 # From here to `address` is what ``shortcut`` needs of an adapter.
 
 
-def describe(arrays: Sequence[np.ndarray]) -> list[object] | None:
+def describe(arrays: Sequence[np.ndarray]) -> tuple[object, ...] | None:
     """Return the state and the layouts for a call's key, or None if the call may not take the shortcut."""
     threads.use_own("NumPy")
     state: list[object] = [settings.choice.backend, threads.count()]
     for array in arrays:
         state.append((array.shape, array.strides, array.dtype, array.flags.aligned))
-    return state
+    return tuple(state)
 
 
 def without_shape(state: Any) -> tuple[object, ...]:

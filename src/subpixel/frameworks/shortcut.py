@@ -45,7 +45,7 @@ def identify(function: object, args: Sequence[Any], kwargs: dict[str, Any]) -> t
         elif kind not in SEQUENCES or not _add_sequence(parts, value, nested=True):
             return None, arrays
     state = adapter and adapter.describe(arrays)
-    return state and (tuple(parts), tuple(state)), arrays
+    return state and (tuple(parts), state), arrays
 
 
 def _add_sequence(parts: list[object], values: Sequence[Any], nested: bool) -> bool:
@@ -57,7 +57,7 @@ def _add_sequence(parts: list[object], values: Sequence[Any], nested: bool) -> b
     return nested and SEQUENCES.issuperset(kinds) and all(_add_sequence(parts, row, False) for row in values)
 
 
-def attempt(key: Key, arrays: Sequence[Array]) -> Array | None:
+def attempt(key: Key, arrays: list[Array]) -> Array | None:
     """Return the result if an earlier call has left a function for this key, and otherwise None."""
     if known := cache.get(key):
         return known(arrays)
@@ -97,16 +97,14 @@ def _picks(call: Call, arrays: Sequence[Array]) -> list[int] | None:
     return picks if {*range(len(arrays))} <= {*picks} else None
 
 
-def _repeater(call: Call, picks: list[int], count: int) -> Callable[[Sequence[Array]], Array]:
+def _repeater(call: Call, picks: list[int], count: int) -> Callable[[list[Array]], Array]:
     framework: Any = call.framework
     compute, check, point_of = framework.prepare(call), call.check_values, picker([-1, *picks])
-    shared = [
-        *[array if pick >= count else None for pick, array in zip(picks, call.arrays, strict=True)],
-        None,
-    ]
+    shared = [array if pick >= count else None for pick, array in zip(picks, call.arrays, strict=True)]
+    shared.append(None)
 
-    def repeat(arrays: Sequence[Array]) -> Array:
-        point = point_of([*arrays, *shared])
+    def repeat(arrays: list[Array]) -> Array:
+        point = point_of(arrays + shared)
         if check:
             check(framework.plain_values, *point[1:])
         return compute(point)

@@ -27,14 +27,14 @@ class Arrays:
     """Converts arguments for the framework of ``input``, which is JAX if a JAX array is among ``others``."""
 
     def __init__(self, input: Array, others: object) -> None:
-        if not _is_foreign(input):
+        if type(input) is not np.ndarray and not _is_foreign(input):
             if is_dask(input):
                 raise TypeError(
                     "input is a Dask array, which this function would load whole: pass input.compute() if it "
                     "fits in memory. zoom, shift, rotate and affine_transform keep it lazy"
                 )
             input = _numpy("input", input)
-        self.framework = adapters.of("input", input, _leaves(others))
+        self.framework = adapters.of("input", input, _leaves(others) if "jax" in sys.modules else ())
         self.library = self.framework.NAME
         self.xp = sys.modules["jax.numpy" if self.library == "jax" else self.library]
         # JAX may read a NumPy array's memory long after the call has returned, so that is copied.
@@ -49,6 +49,15 @@ class Arrays:
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array if self.framework.dtype_name(array) == dtype else self.framework.cast(array, dtype)
+
+    def empty(self, shape: Sequence[int], dtype: str | np.dtype) -> Array:
+        """Return a tensor beside an input that is one, and otherwise a NumPy array."""
+        if self.library == "torch":
+            return self.input.new_empty(shape, dtype=getattr(self.xp, str(dtype)))
+        try:
+            return memory.empty(shape, dtype)
+        except ValueError as error:  # NumPy's answer to a size past 2**63 bytes
+            raise MemoryError(f"a result of shape {shape} does not fit in memory") from error
 
     def complex(self, real: Array, imaginary: Array) -> Array:
         if self.library == "numpy":
@@ -133,6 +142,8 @@ class Arrays:
         return array
 
     def number(self, name: str, value: object) -> Number:
+        if type(value) is float:
+            return plain(value)
         if check.is_sequence(value):
             raise TypeError(f"{name} must be a number, got {value!r}")
         if _is_foreign(value):
@@ -164,7 +175,9 @@ class Arrays:
 
 
 def is_dask(value: object) -> bool:
-    return not adapters.is_tensor(value) and adapters.is_instance(value, "dask.array", "Array")
+    if type(value) is np.ndarray or adapters.is_tensor(value):
+        return False
+    return adapters.is_instance(value, "dask.array", "Array")
 
 
 def plain(value: Number) -> float:

@@ -37,9 +37,7 @@ def warp(
 ) -> None:
     """Fill ``out`` by resampling ``axes`` of ``image``. The other axes count as channels."""
     others = [axis for axis in range(out.ndim) if axis not in axes]
-    order, groups = [*others, *axes], [0, len(others), len(axes)]
-    target = _joined(out.transpose(order), groups) if _is_written(out, image, options) else None
-    source = _joined(image.transpose(order), [0, len(others), *[1] * len(axes)])
+    order, (target, source) = [*others, *axes], _as_operands(out, image, axes, options)
     size = max(out.size, image.size)
     needs_copy = target is None or source is None
     if size > (PIECE if needs_copy else 4 * PIECE) and (needs_copy or options.is_filtered):
@@ -68,6 +66,27 @@ def warp(
     _fill(Step.forward(WARP, options, "cpu"), result, source, None, matrix)
     if target is None:
         _deliver(out.transpose(order), result.reshape([out.shape[axis] for axis in order]))
+
+
+def warp_program(
+    out: np.ndarray, image: np.ndarray, axes: Sequence[int], options: Sampler
+) -> program.Program | None:
+    """Return the program that does as `warp` on the two arrays' addresses, or None if it needs a copy."""
+    target, source = _as_operands(out, image, axes, options)
+    if target is None or source is None:
+        return None
+    step = Step.forward(WARP, options, "cpu")
+    return program.program_for(step, [target, None, None, None], [None, source, None, None])[0]
+
+
+def _as_operands(
+    out: np.ndarray, image: np.ndarray, axes: Sequence[int], options: Sampler
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """View both arrays as the kernels take them. Each is None if that needs a copy."""
+    others = [axis for axis in range(out.ndim) if axis not in axes]
+    order, groups = [*others, *axes], [0, len(others), len(axes)]
+    target = _joined(out.transpose(order), groups) if _is_written(out, image, options) else None
+    return target, _joined(image.transpose(order), [0, len(others), *[1] * len(axes)])
 
 
 def _pieces(length: int, size: int, unit: int = 1) -> list[slice]:

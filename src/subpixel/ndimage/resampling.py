@@ -14,9 +14,8 @@ from subpixel.core import taps
 from subpixel.core.call import Call
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
-from subpixel.cpu import memory
 from subpixel.frameworks import adapters
-from subpixel.ndimage import conversion, in_place
+from subpixel.ndimage import conversion, in_place, repeats
 from subpixel.ndimage.arrays import PARTS, REALS, Arrays, Number, plain
 from subpixel.ops import arguments as check
 from subpixel.ops import fills
@@ -206,11 +205,14 @@ class Resampling:
 
     def _stays(self, axis: int, rows: Rows, size: Sequence[int], origin: Sequence[float]) -> bool:
         """Whether the axis is mapped to itself, and so can count among the channels."""
-        line = [*rows[axis][:-1], *[row[axis] for row in rows], rows[axis][-1]]
-        if self.blurs or size[axis] != self.shape[axis] or not all(isinstance(x, float) for x in line):
+        offset, unmoved = rows[axis][-1], -origin[axis] if origin else 0.0
+        if not isinstance(offset, float) or offset != unmoved:
+            return False
+        line = [*rows[axis][:-1], *[row[axis] for row in rows]]
+        if self.blurs or size[axis] != self.shape[axis] or not _are_floats(line):
             return False
         unit = [float(i == axis) for i in range(len(rows))]
-        return line == [*unit, *unit, -origin[axis] if origin else 0.0]
+        return line == [*unit, *unit]
 
     def _positions(self, rows: Rows, shape: Sequence[int]) -> Array:
         """List the positions for a result with more axes than the input, which no warp can give."""
@@ -225,13 +227,17 @@ class Resampling:
     ) -> Array:
         """Resample ``axes`` to ``size``. The result lacks the first ``fewer`` axes, which have length 1."""
         arrays, framework, rank = self.arrays, self.arrays.framework, len(self.shape)
+        entries = [entry for row in rows for entry in row]
+        is_listed = _are_floats(entries)
+        if is_listed and self.buffer is None and self.long_fill is None and not (fewer or self.is_swapped):
+            options = self._options("warp", size, self.fills[0], len(axes), entries, origin)
+            if (result := repeats.warped(arrays, self.dtype, axes, options)) is not None:
+                return result
         shape = [size[axes.index(i)] if i in axes else self.shape[i] for i in range(rank)]
         before = [i for i in range(axes[-1]) if i not in axes]
         order = [*before, *axes, *range(axes[-1] + 1, rank)]
         outer, inner = math.prod([shape[i] for i in before]), math.prod(shape[axes[-1] + 1 :])
         lengths, nhwc = [self.shape[i] for i in axes], inner > 1
-        entries = [entry for row in rows for entry in row]
-        is_listed = all(isinstance(entry, float) for entry in entries)
         matrix = None if is_listed else arrays.floats("matrix", entries).reshape(1, len(axes), len(axes) + 1)
 
         def compute(image: Array, fill: float, dtype: str) -> Array:
@@ -293,7 +299,9 @@ class Resampling:
             return None
         image, where, target = views
         if out is None or any(x is not None and np.may_share_memory(target, x) for x in (image, where)):
-            out = self._empty(shape)
+            out = arrays.empty(
+                shape, self._numpy_dtype() if self.is_swapped and arrays.library == "numpy" else self.dtype
+            )
             target = (arrays.in_memory(out) or [])[0]
         elif arrays.library == "torch":
             out[:0] = 0  # PyTorch checks that it may be written, and counts it as changed
@@ -310,14 +318,6 @@ class Resampling:
                 out, arrays.input.sharding if arrays.input.committed else None
             )
         return out if self.buffer is None or out is self.buffer else self._delivered(out)
-
-    def _empty(self, shape: tuple[int, ...]) -> Array:
-        if self.arrays.library == "torch":
-            return self.arrays.input.new_empty(shape, dtype=getattr(self.arrays.xp, self.dtype))
-        try:
-            return memory.empty(shape, self._numpy_dtype())
-        except ValueError as error:  # NumPy's answer to a size past 2**63 bytes
-            raise MemoryError(f"a result of shape {shape} does not fit in memory") from error
 
     def _numpy_dtype(self) -> np.dtype:
         is_swapped = self.is_swapped and self.arrays.library == "numpy"
@@ -354,6 +354,10 @@ class Resampling:
             return np.ascontiguousarray(result, self._numpy_dtype())
         result = self.arrays.cast(result, self.dtype)
         return result.contiguous() if self.arrays.library == "torch" else result
+
+
+def _are_floats(entries: Row) -> bool:
+    return all(isinstance(entry, float) for entry in entries)
 
 
 def _fills(cval: Array, is_complex: bool) -> list[float]:

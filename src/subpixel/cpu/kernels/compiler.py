@@ -11,13 +11,13 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from subpixel.cpu.isa import Isa, machine
-from subpixel.cpu.kernels import bridge, crew, move, translator, vector
+from subpixel.cpu.kernels import bridge, crew, move, sequence, translator, vector
 from subpixel.cpu.kernels.vector import F32, F64, I8, I32, I64, Pointer, Value, when
 from subpixel.cpu.records import COUNTER_WORDS, Address, Header, fields
 
 
 def build(name: str, real: str, traits: Any, records: tuple[type, ...], isa: Isa) -> llvm.ModuleRef:
-    """Build "move", "help" or the kernel of this full name. ``real`` is NumPy's letter for the float type."""
+    """Build the kernel of this name, as ``native.Kernel`` describes it."""
     vector.build.isa, vector.build.real, vector.build.traits = isa, F64 if real == "d" else F32, traits
     with _without_collections():
         text = str(_written(name, traits, records))
@@ -45,6 +45,8 @@ def _written(name: str, traits: Any, records: tuple[type, ...]) -> ir.Module:
         move.write_mover(entry, *traits)
     elif name == "help":
         crew.write_helper(entry)
+    elif name == "sequence":
+        sequence.write(entry)
     else:
         _write_entry(entry, pkgutil.resolve_name(name), records)
     return entry.module

@@ -143,16 +143,15 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
 # From here on is what ``shortcut`` needs, as in ``frameworks.numpy``.
 
 
-def describe(arrays: Sequence[Tensor]) -> list[object] | None:
-    kind = "cuda" if arrays[0].is_cuda else "cpu"
-    if state := launch.describe_plain(arrays, kind == "cuda"):
-        state += settings.choice.backend, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    return state
+def describe(arrays: Sequence[Tensor]) -> tuple[object, ...] | None:
+    kind, backend = "cuda" if arrays[0].is_cuda else "cpu", settings.choice.backend
+    state = launch.describe(arrays, on_gpu=kind == "cuda" or backend == "triton")
+    return state and (state, backend, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
 
 
 def without_shape(state: Any) -> tuple[object, ...]:
-    shape, _, *rest, _, _ = state[2]
-    return *state[:2], len(shape), *rest, *state[3:]
+    (count, _, (shape, _, *rest, _)), *others = state
+    return count, len(shape), *rest, *others
 
 
 def prepare(call: Call) -> Callable[[Slots], Tensor]:

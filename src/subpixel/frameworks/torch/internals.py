@@ -21,6 +21,7 @@ _mode_at = find("torch._C._get_dispatch_stack_at")
 _has_function_mode = find("torch._C._is_torch_function_mode_enabled")
 _is_profiling = find("torch._C._autograd._profiler_enabled")
 dispatch_keys = find("torch._C._dispatch_keys")
+_is_tracing = find("torch._C._is_tracing")
 _dual_level = find("torch.autograd.forward_ad._current_level")
 _will_execute = find("torch._C._will_engine_execute_node")
 _unsafe_view = find("torch.ops.aten._unsafe_view.default")
@@ -31,6 +32,7 @@ HAS_SHORTCUT = None not in (
     _has_function_mode,
     _is_profiling,
     dispatch_keys,
+    _is_tracing,
     _dual_level,
 )
 if HAS_SHORTCUT:
@@ -64,7 +66,7 @@ def is_watched() -> bool:
         or torch.compiler.is_compiling()
         or _transform() is not None
         or _mode_count()
-        or torch.jit.is_tracing()
+        or _is_tracing()
         or _has_function_mode()
         or _is_profiling()
         or forward_ad._current_level >= 0

@@ -1,6 +1,6 @@
 """Plan a pass for PyTorch's tensors, allocate its results, and run its program."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,19 +29,23 @@ _DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()} | {
 }
 
 
-def describe(point: Slots, plain_keys: Container[object] | None = None) -> list[object] | None:
+def describe(point: Slots, on_gpu: bool, only_plain: bool = True) -> tuple[object, ...] | None:
     """Return all that a pass depends on besides its step, for a cache's key.
 
-    With ``plain_keys``, return None if a tensor is of a subclass or has other dispatch keys than those.
+    With ``only_plain``, return None unless the call may skip the dispatcher, as for ``internals.is_eager``.
     """
-    count, records = torch.get_num_threads(), torch.is_grad_enabled()
-    threads.borrow(count, _LIBRARY)
-    state: list[object] = [settings.num_threads(count), torch.are_deterministic_algorithms_enabled()]
-    addresses: list[int] = []
+    if only_plain and internals.is_watched():
+        return None
+    threads.borrow(count := torch.get_num_threads(), _LIBRARY)
+    records, addresses = torch.is_grad_enabled(), []
+    state: list[object] = [
+        settings.num_threads(count),
+        on_gpu and torch.are_deterministic_algorithms_enabled(),
+    ]
     for item in point:
-        if item is not None and isinstance(item, Tensor):
-            if plain_keys and (
-                type(item) not in PLAIN_TYPES or key_bits(dispatch_keys(item)) not in plain_keys
+        if (is_plain := type(item) in PLAIN_TYPES) or (item is not None and isinstance(item, Tensor)):
+            if only_plain and not (
+                is_plain and key_bits(dispatch_keys(item)) in internals.PLAIN_KEYS[on_gpu]
             ):
                 return None
             addresses.append(address := item.data_ptr())
@@ -49,19 +53,13 @@ def describe(point: Slots, plain_keys: Container[object] | None = None) -> list[
                 item.shape,
                 item.stride(),
                 item.dtype,
-                item.get_device(),
                 item.untyped_storage().nbytes() > 0,
                 records and item.requires_grad,
-                address % 16,
                 addresses.index(address),
+                on_gpu and (item.get_device(), address % 16),
             )
         state.append(item)
-    return state
-
-
-def describe_plain(point: Slots, on_gpu: bool) -> list[object] | None:
-    """Return `describe`'s answer if the call may skip the dispatcher, as for ``internals.is_eager``."""
-    return None if internals.is_watched() else describe(point, internals.PLAIN_KEYS[on_gpu])
+    return tuple(state)
 
 
 def allocate(step: Step, point: Slots) -> list[Any]:
@@ -77,7 +75,7 @@ def allocate(step: Step, point: Slots) -> list[Any]:
 
 def run(backend: str, step: Step, point: Slots) -> list[Any]:
     """Return the results of the "cpu" or the "gpu" kernels."""
-    key = backend, step, *(describe(point) or ())
+    key = backend, step, describe(point, on_gpu=True, only_plain=False)
     found = (cache.get(key) or cache.put(key, prepare(backend, step, point)))(point)
     return [found, *[None] * len(step.operator.operands)] if step.is_forward else found
 

@@ -46,11 +46,10 @@ def eager(step: Step, point: Slots) -> Callable[[Slots], Any] | None:
 
     Return None if the call must go through the dispatcher.
     """
-    if step.backend == "reference" or not (
-        state := launch.describe_plain(point, point[step.wanted[0]].is_cuda)
-    ):
+    on_gpu = step.backend == "triton" or point[step.wanted[0]].is_cuda
+    if step.backend == "reference" or not (state := launch.describe(point, on_gpu)):
         return None
-    key = step, *state
+    key = step, state
     return cache.get(key) or cache.put(key, _prepare(step, point))
 
 
