@@ -60,3 +60,18 @@ def test_pictures(dtype, channels, launch):
     launched = [launch(kernel_choices.picture, dtype, channels, seed) for seed in range(64)]
     assert sum("pictures:resize" in names for names in launched) > 30
     assert any("pictures:halve" in names for names in launched) == (dtype == "uint8")
+
+
+@SEEDS
+def test_small_maps(seeds, launch):
+    for seed in range(3 * seeds.start, 3 * seeds.stop):
+        assert launch(kernel_choices.small_maps, seed) == {"maps:gather", "maps:backward"}
+
+
+@SEEDS
+def test_warped_pictures(seeds, launch):
+    launched = [
+        launch(kernel_choices.warped_picture, seed) for seed in range(3 * seeds.start, 3 * seeds.stop)
+    ]
+    for name in ("pictures:blend", "pictures:pick"):
+        assert sum(name in names for names in launched) > 0.8 * len(seeds)

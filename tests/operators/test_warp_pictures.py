@@ -7,6 +7,7 @@ from support.evaluation import assert_close, assert_identical
 from support.peers import require
 
 import subpixel as sp
+from subpixel.ops.sample import checks
 
 MATRIX = np.array([[0.9, 0.25, -1.125], [-0.25, 1.25, 0.5]])
 PIXELS = np.random.default_rng(0).integers(0, 256, (9, 12, 4), np.uint8)
@@ -171,3 +172,29 @@ def test_transparent_colours_do_not_bleed():
 def test_mistakes_are_named(make, options, message):
     with pytest.raises(ValueError, match=message):
         sp.warp(make(require("PIL.Image")), **{"matrix": MATRIX, **options})
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("size", [None, (5, 21)])
+@pytest.mark.parametrize(("data_format", "channels"), [("HWC", (3,)), ("CHW", (3,)), ("HWC", ())])
+def test_later_pictures_of_any_size_skip_the_checks(convert, size, data_format, channels, monkeypatch):
+    rng, checked, pixels = np.random.default_rng(0), [], checks.pixels
+    options = {"size": size, "fill": (1, 2, 3) if channels else 7}
+    monkeypatch.setattr(checks, "pixels", lambda *given: checked.append(1) or pixels(*given))
+    for number, lengths in enumerate([(9, 12), *[rng.integers(2, 40, 2) for _ in range(5)], *[(9, 12)] * 5]):
+        shape = (*lengths, *channels) if data_format == "HWC" else (*channels, *lengths)
+        image, matrix = rng.integers(0, 256, shape, np.uint8), MATRIX * rng.uniform(0.5, 2)
+        checked.clear()
+        found = sp.warp(convert(image), matrix=convert(matrix), data_format=data_format, **options)
+        assert not checked or number in (0, 7)  # the third call of one size gets a key of its own
+        with sp.backend("reference"):
+            expected = sp.warp(image, matrix=matrix.tolist(), data_format=data_format, **options)
+        np.testing.assert_allclose(found, expected, 0, 1)
+    if channels:
+        with pytest.raises(ValueError, match="each of the 4 channels"):
+            sp.warp(
+                convert(np.zeros((4, 4, 4), np.uint8)),
+                matrix=convert(MATRIX),
+                data_format=data_format,
+                **options,
+            )

@@ -11,6 +11,7 @@ from support.peers import needs, require
 
 import subpixel as sp
 from subpixel.ops.resize import LIBRARIES
+from subpixel.ops.resize.cpu import pillow
 
 BYTES = ["L", "RGB", "RGBX", "RGBa", "La", "CMYK", "YCbCr", "HSV", "LAB"]
 WORDS = {"I;16": "<u2", "I;16L": "<u2", "I;16B": ">u2", "I;16N": "=u2"}
@@ -181,3 +182,40 @@ def test_arrays_do_not_load_pillow():
             subpixel.resize(numpy.ones((3, 3)), 2, mode="area", like="pillow")
         sys.exit("PIL" in sys.modules)"""
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.fixture
+def small_blocks(Image):
+    """Pillow then keeps even a small image in several blocks, with gaps between its rows."""
+    before = Image.core.get_block_size(), Image.core.get_alignment()
+    Image.core.set_block_size(4096), Image.core.set_alignment(32)
+    yield
+    Image.core.set_block_size(before[0]), Image.core.set_alignment(before[1])
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("mode", ["L", "LA", "La", "RGB", "RGBA", "RGBX", "CMYK", "YCbCr"])
+def test_bytes_are_read_where_they_lie(mode, in_blocks, picture, Image, random, request, monkeypatch):
+    if in_blocks:
+        request.getfixturevalue("small_blocks")
+    for filter in ("bilinear", "bicubic", "lanczos"):
+        image, size = picture(mode, (int(random.choice([96, 131])), 77)), random.integers(17, 60, 2).tolist()
+        if mode in ("L", "RGBA") and not in_blocks:  # This one borrows the memory of an array.
+            image = Image.fromarray(np.array(image))
+        with monkeypatch.context() as patch:
+            patch.setattr(pillow, "resized", lambda *_: None)
+            copied = sp.resize(image, size, mode=filter, like="pillow")
+        with monkeypatch.context() as patch:
+            patch.delattr(Image.Image, "tobytes")
+            found = [sp.resize(image, size, mode=filter, like="pillow") for _ in range(3)]
+        assert found == [copied] * 3
+        expected = image.resize(size[::-1], Image.Resampling[FILTERS[filter]])
+        assert (bands(copied) != bands(expected)).mean() < 0.007
+
+
+def test_the_weights_of_bytes_keep_every_level_of_a_flat_image():
+    levels = np.arange(256, dtype=np.uint8)[:, None, None].repeat(997, 1).repeat(3, 2)
+    for mode in ("linear", "cubic", "lanczos"):
+        for width in (17, 300, 1500):
+            found = sp.resize(levels, (256, width), mode=mode, like="pillow", data_format="HWC")
+            assert (found == levels[:, :1]).all()

@@ -17,6 +17,7 @@ from subpixel.core import cache
 from subpixel.core.draw import Dice
 from subpixel.cpu import deformable, work
 from subpixel.ops.conv_transpose import cpu as transposed
+from subpixel.ops.sample.cpu.squares import picture_plan
 from support import guards
 
 ERRORS = {"float32": 3e-6, "float64": 1e-14, "float16": 1e-3, "bfloat16": 8e-3}
@@ -200,4 +201,76 @@ def picture(dtype, channels, seed, checks=True):
         )
     else:
         assert_near(result, torch.from_numpy(wanted), dtype, (seed, options))
+    return names
+
+
+def small_maps(seed, checks=True):
+    """Positions are eighths of a pixel, and the lengths powers of two for a grid, so ties are exact."""
+    dice = Dice(np.random.default_rng(seed))
+    is_grid, aligned, mode = seed % 3 > 0, dice.pick(False, True), dice.pick("bilinear", "nearest")
+    size = [dice.pick(2, 4, 16) + aligned if is_grid else dice.integer(2, 19) for _ in range(2)]
+    batch, channels = dice.pick(5, 6, 41), dice.pick(1, 1, 2, 8)
+    places = dice.pick([1, 1], [3, 3], [9, 9], [16, 16], [23, 29])
+    image = dice.rng.standard_normal((batch, channels, *size), np.float32)
+    positions = np.float32(dice.rng.integers(-8 * 40, 8 * 40, (batch, *places, 2)) / dice.pick(8, 64))
+    if is_grid:
+        options = {"padding_mode": dice.pick("zeros", "border", "reflection"), "align_corners": aligned}
+        function, positions = sp.grid_sample, positions / 16
+    else:
+        function, options = sp.sample, dice.pick({}, {"fill": 2.5}, {"border": "clamp"})
+        options = options | {"data_format": "NCHW"}
+    grad = laid_out(dice, dice.rng.standard_normal((batch, channels, *places)), "float32")
+    if seed % 4 == 0:
+        positions[0, 0, 0, 0], positions[1, -1, -1, 1], positions[2, 0, 0] = np.nan, np.inf, -1e30
+    if seed % 5 == 0:
+        positions = np.moveaxis(np.moveaxis(positions, -1, 1).copy(), 1, -1)
+    spoiled = image.copy()
+    spoiled[0, 0, 0, 0], spoiled[3, 0, -1, 1], spoiled[4, 0, 1, :2] = np.nan, np.inf, (3e38, -3e38)
+    with launches() as names, fenced(dice):
+        result, pullback = sp.vjp(function, image, positions, mode=mode, **options)
+        grads, with_gaps = pullback(grad), function(spoiled, positions, mode=mode, **options)
+    if not checks:
+        return names
+    leaves = in_float64({"input": image, "positions": positions, "spoiled": spoiled})
+    with sp.backend("reference"):
+        wanted, gaps = (
+            function(leaves[x], leaves["positions"], mode=mode, **options) for x in ("input", "spoiled")
+        )
+    wanted.backward(torch.from_numpy(grad.astype(np.float64)))
+    assert_near(result, wanted, "float32", seed)
+    for found, name in zip(grads.values(), ("input", "positions"), strict=True):
+        assert_near(found, leaves[name].grad, "float32", (seed, name))
+    assert_near(with_gaps[:4], gaps[:4], "float32", seed)
+    assert_near(with_gaps[4:], gaps[4:], "float32", seed)
+    return names
+
+
+def warped_picture(seed, checks=True):
+    """The bits must be those of the sampler's general kernel, and near the reference's."""
+    dice = Dice(np.random.default_rng(seed))
+    mode, channels, batch = dice.pick("linear", "nearest"), dice.integer(1, 4), dice.pick(1, 1, 3)
+    dtype = "uint8" if mode == "linear" else dice.pick("uint8", "uint8", "int16", "float32")
+    image = laid_out(dice, dice.rng.integers(0, 256, (batch, channels, *dice.integers(2, 50))), dtype)
+    matrix = np.eye(3) + dice.rng.standard_normal((dice.pick(1, batch), 3, 3)) * [[0.3, 0.3, 5]] * [
+        [1],
+        [1],
+        [0.02],
+    ]
+    if seed % 7 == 0:
+        matrix[0, seed % 2, seed % 3] = dice.pick(np.nan, np.inf, 1e30)
+    options = dice.pick({}, {"border": "clamp"}, {"fill": 300.5}, {"fill": [9, 127.5, -3, 77][:channels]}) | {
+        "matrix": matrix[:, : dice.pick(2, 2, 3)],
+        "size": dice.pick(dice.integers(1, 40), [3, 300]),
+        "mode": mode,
+        "data_format": "NCHW",
+    }
+    with launches() as names, fenced(dice):
+        result = sp.warp(image, **options)
+    if not checks:
+        return names
+    with launches() as others, mock.patch.object(picture_plan, "form_of", lambda *_: None):
+        np.testing.assert_array_equal(result, sp.warp(image, **options), str(seed))
+    assert "kernels:gather" in others
+    with sp.backend("reference"):
+        np.testing.assert_allclose(result, sp.warp(image, **options), 0, mode == "linear", err_msg=str(seed))
     return names

@@ -37,6 +37,7 @@ def planning(name, threads):
         mock.patch.object(native, "mover", lambda *_: 1),
         mock.patch.object(memory, "empty", np.zeros),
         mock.patch.object(work, "start", start),
+        mock.patch("subpixel.cpu.program._is_alone", lambda _: False),
     ):
         forget()
         sp.set_num_threads(threads)

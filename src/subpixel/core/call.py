@@ -67,7 +67,8 @@ class Call(NamedTuple):
     options: Any  # an instance of the operator's record of options
     nhwc: bool = False  # whether images have their channels last,
     unbatched: bool = False  # and whether they lack the batch axis
-    elastic: bool = False  # whether the options would be the same for other lengths of the resized axes
+    # If the options would serve an input of other lengths: whether the result's would then stay, or follow.
+    elastic: Literal["", "fixed size", "same size"] = ""
     # The checks that read values, which a repeated call cannot skip. It takes a reader, then the arrays.
     check_values: Callable[..., None] | None = None
 

@@ -24,7 +24,7 @@ CUT, CYCLE = "cut", "cycle"
 PADDING_MODES = {"constant": "zeros", "clamp": "border", "mirror": "reflection", "reflect": "reflection"}
 FAR = 2.0**40  # any position beyond counts as this one
 _EXACT = 1 << 22  # float32 holds positions up to here to half a pixel,
-_FINE = 1 << 12  # and up to here so finely that the 256 levels of a photograph cannot tell
+FINE = 1 << 12  # and up to here so finely that the 256 levels of a photograph cannot tell
 SPLINE_MARGIN = 12  # pixels by which SciPy extends a constant or clamped image before its prefilter
 
 # The four weights of Keys' cubic filter with a = −0.75, in the form of `polynomials`.
@@ -136,7 +136,7 @@ class Sampler(NamedTuple):
         if self.antialiases or (blends and self.sums_in_float64(itemsize, is_whole)):
             return True
         if self.verb == "warp":  # in float32, an index would cost a position part of its fraction
-            is_photograph = itemsize == 1 and blends and longest <= _FINE
+            is_photograph = itemsize == 1 and blends and longest <= FINE
             return not (is_photograph and self.border in ("constant", "clamp"))
         return given == 8 or self.is_scipy or longest > _EXACT
 

@@ -87,8 +87,8 @@ def describe(arrays: Sequence[np.ndarray]) -> tuple[object, ...] | None:
 
 
 def without_shape(state: Any) -> tuple[object, ...]:
-    """Drop the shape and the strides from what `describe` says of one array."""
-    return *state[:2], len(state[2][0]), *state[2][2:]
+    """Drop the shape and the strides from what `describe` says of the first array."""
+    return *state[:2], len(state[2][0]), *state[2][2:], *state[3:]
 
 
 def prepare(call: Call) -> Callable[[Slots], np.ndarray]:
@@ -131,6 +131,10 @@ def allocator(result: np.ndarray) -> Callable[[object], np.ndarray]:
         return out if back is None else out.transpose(back)
 
     return allocate
+
+
+def empty_like(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return memory.empty(shape, array.dtype)
 
 
 plain_values, byte_strides, address = values, attrgetter("strides"), memory.address

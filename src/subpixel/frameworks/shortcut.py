@@ -2,7 +2,7 @@
 
 A call's key holds its other arguments with their types, and what the framework says of its arrays and its own
 state. The cache maps that key to a function of the arrays. A call that is ``elastic`` also serves the next
-ones that differ from it in their shapes, under a key without those.
+ones that differ from it in the shape of the first array, under a key without that.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,6 @@ from subpixel.core import cache
 from subpixel.core.call import Call, picker
 from subpixel.core.floats import keyed
 from subpixel.core.record import Array, Role
-from subpixel.cpu import threads
 
 ADAPTERS: dict[type, Any] = {}
 """By the exact class of an array. ``frameworks.numpy`` says what each must have."""
@@ -65,18 +64,20 @@ def attempt(key: Key, arrays: list[Array]) -> Array | None:
         _seen.clear()
     digest = hash(key)
     _seen[digest] = times = _seen.get(digest, 0) + 1
-    if times < 3 and len(arrays) == 1 and (known := cache.get(_without_shape(key, arrays[0]))):
-        return known(arrays[0])
+    if times < 3 and (known := cache.get(_without_shape(key, arrays[0]))):
+        return known(arrays)
     return None
 
 
 def learn(key: Key, call: Call, arrays: Sequence[Array], result: Array) -> None:
     """Leave a function for later calls like this one, which `attempt` did not serve."""
-    if _seen.get(hash(key), 0) > 1:
-        if picks := _picks(call, arrays):
-            cache.put(key, _repeater(call, picks, len(arrays)))
-    elif call.elastic and len(arrays) == 1 and (run := _stretcher(call, arrays[0], result)):
-        cache.put(_without_shape(key, arrays[0]), run)
+    is_repeated, framework = _seen.get(hash(key), 0) > 1, ADAPTERS[type(arrays[0])]
+    if is_repeated and (picks := _picks(call, arrays)):
+        cache.put(key, _repeater(call, picks, len(arrays)))
+    elif call.elastic and call.arrays[0] is arrays[0] and framework.runs_as_it_is(call):
+        run = call.operator.module("cpu").for_any_size(call._replace(framework=framework), arrays, result)
+        if run:
+            cache.put(key if is_repeated else _without_shape(key, arrays[0]), run)
 
 
 def _picks(call: Call, arrays: Sequence[Array]) -> list[int] | None:
@@ -114,27 +115,3 @@ def _repeater(call: Call, picks: list[int], count: int) -> Callable[[list[Array]
 
 def _without_shape(key: Key, array: Array) -> tuple[object, ...]:
     return key[0], *ADAPTERS[type(array)].without_shape(key[1])
-
-
-def _stretcher(call: Call, input: Array, result: Array) -> Callable[[Array], Array | None] | None:
-    framework: Any = call.framework
-    order = (0, 3, 1, 2) if call.nhwc else range(result.ndim)
-
-    def layout(array: Array) -> tuple[list[int], list[int]]:
-        shape, strides = array.shape, framework.byte_strides(array)
-        return [shape[axis] for axis in order], [strides[axis] for axis in order]
-
-    if call.arrays[0] is not input or not framework.runs_as_it_is(call):
-        return None
-    elastic = call.operator.module("cpu").Elastic.of(
-        call.options, threads.count(), layout(result), layout(input), framework.dtype_name(result)
-    )
-    allocate, address = framework.allocator(result), framework.address
-
-    def run(array: Array) -> Array | None:
-        if not (found := elastic.program(*layout(array), address(array))):
-            return None
-        found[0].run([address(out := allocate(array)), *found[1]])
-        return out
-
-    return elastic and run

@@ -35,12 +35,12 @@ def inlined_kernel(function: _Function) -> _Function:
     return cast(_Function, Native(function, is_primitive=False, inline=True))
 
 
-def primitive(writer: Callable[..., Value | None], inline: bool = False) -> Any:
+def primitive(writer: Callable[..., Value | Pointer | None], inline: bool = False) -> Any:
     """Let kernels call the code that ``writer`` writes. It gets each number as a ``Value``."""
     return Native(writer, is_primitive=True, inline=inline)
 
 
-def inlined(writer: Callable[..., Value | None]) -> Any:
+def inlined(writer: Callable[..., Value | Pointer | None]) -> Any:
     """Make a primitive that is too small to be worth a call. A constant result prunes branches."""
     return primitive(writer, inline=True)
 

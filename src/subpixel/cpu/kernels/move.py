@@ -203,10 +203,9 @@ def encoded(value: Value, dtype: str) -> Value:
 
 
 def _bytes_reversed(value: Value) -> Value:
-    size, builder = size_of(value.kind), build.builder
-    each = Value(builder.bitcast(value.raw, ir.VectorType(I8, size * value.lanes)))
-    picks = [byte ^ (size - 1) for byte in range(each.lanes)]
-    return Value(builder.bitcast(shuffle(each, each, picks).raw, value.raw.type))
+    each = value.as_vector_of(I8)
+    picks = [byte ^ (size_of(value.kind) - 1) for byte in range(each.lanes)]
+    return shuffle(each, each, picks).as_vector_of(value.kind)
 
 
 def _whole(value: Value, kind: ir.Type, signed: bool) -> Value:

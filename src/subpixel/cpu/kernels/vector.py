@@ -24,6 +24,11 @@ _GATHERS = {
     ("avx512", 8): "llvm.x86.avx512.mask.gather3siv8.sf",
     ("avx512", 16): "llvm.x86.avx512.mask.gather.dps.512",
 }
+_PAIRED_PRODUCTS = {
+    "sse2": "llvm.x86.sse2.pmadd.wd",
+    "avx2": "llvm.x86.avx2.pmadd.wd",
+    "avx512": "llvm.x86.avx512.pmaddw.d.512",
+}
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 
@@ -119,6 +124,11 @@ class Value:
 
     def bits_as(self, kind: ir.Type) -> "Value":
         return Value(build.builder.bitcast(self.raw, _typed(kind, self.lanes)))
+
+    def as_vector_of(self, kind: ir.Type) -> "Value":
+        """Return the same bits, in as many lanes as they fill."""
+        lanes = self.lanes * size_of(self.kind) // size_of(kind)
+        return Value(build.builder.bitcast(self.raw, _typed(kind, lanes)))
 
     def spread(self, lanes: int) -> "Value":
         if self.lanes == lanes:
@@ -252,6 +262,15 @@ def intrinsic(name: str, a: Value, *others: Value) -> Value:
     return Value(_call(name, a.raw.type, [value.raw for value in (a, *others)]))
 
 
+def paired_products(a: Value, b: Value) -> Value:
+    """Multiply 16-bit integers, and add each two neighbouring products into 32 bits."""
+    if not build.isa.borrowed and (name := _PAIRED_PRODUCTS.get(build.isa.name)):
+        return Value(_call(name, _typed(I32, a.lanes // 2), [a.raw, b.raw]))
+    products = a.to(I32) * b.to(I32)
+    even, odd = (shuffle(products, products, range(first, a.lanes, 2)) for first in range(2))
+    return even + odd
+
+
 def absolute(value: Value) -> Value:
     return intrinsic("fabs", value)
 
@@ -343,6 +362,14 @@ def loop(start: Operand, stop: "Operand | Cell", step: Operand = 1) -> Iterator[
     index.value = Value(builder.add(current.raw, as_value(step).raw, flags=["nsw"]))
     builder.branch(test)
     builder.position_at_end(done)
+
+
+def set_lanes(holds: Value) -> Iterator[Value]:
+    """Loop over the numbers of the lanes in which a comparison holds."""
+    bits = Cell(Value(build.builder.bitcast(holds.raw, ir.IntType(holds.lanes))).to(I64, signed=False))
+    for _ in loop(0, Value(_call("llvm.ctpop.i64", I64, [bits.value.raw]))):
+        yield Value(_call("llvm.cttz.i64", I64, [bits.value.raw, I1(1)]))
+        bits.value = bits.value & (bits.value - 1)
 
 
 def when(condition: Value) -> contextlib.AbstractContextManager[object]:

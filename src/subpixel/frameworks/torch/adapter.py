@@ -150,8 +150,8 @@ def describe(arrays: Sequence[Tensor]) -> tuple[object, ...] | None:
 
 
 def without_shape(state: Any) -> tuple[object, ...]:
-    (count, _, (shape, _, *rest, _)), *others = state
-    return count, len(shape), *rest, *others
+    (count, _, (shape, _, *rest), *tensors), *others = state
+    return count, len(shape), *rest, *tensors, *others
 
 
 def prepare(call: Call) -> Callable[[Slots], Tensor]:
@@ -195,10 +195,10 @@ def plain_values(array: Tensor) -> np.ndarray | None:
     return launch.array(array) if array.is_cpu else None
 
 
-def byte_strides(array: Tensor) -> list[int]:
-    return [stride * array.itemsize for stride in array.stride()]
+def byte_strides(array: Tensor) -> tuple[int, ...]:
+    return (*map(array.itemsize.__mul__, array.stride()),)
 
 
-address = Tensor.data_ptr
+address, empty_like = Tensor.data_ptr, Tensor.new_empty
 shortcut.ADAPTERS.update(dict.fromkeys((Tensor, torch.nn.Parameter), sys.modules[__name__]))
 shortcut.SEQUENCES.add(torch.Size)

@@ -246,7 +246,7 @@ def resize_call(
     if as_nchw or like != options.like:
         fields: Any = [axes, *[*options][1:-1], like]  # PyTorch 2.6 cannot trace a named tuple's slice
         options = Resize(*fields)
-    return Call(framework, OPERATOR, (input,), options, as_nchw, False, elastic)
+    return Call(framework, OPERATOR, (input,), options, as_nchw, False, "fixed size" if elastic else "")
 
 
 def _without_symbolic_axes(shape: Sequence[object], options: Resize) -> Resize:

@@ -1,10 +1,12 @@
 """PIL images as arrays, and back. This module is loaded only for a caller who has such an image."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from subpixel.ops.resize.cpu import pillow
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import changing_axes, inside
 
@@ -20,7 +22,7 @@ Run = Callable[[np.ndarray, Resize], np.ndarray]
 def outline(image: Image.Image) -> np.ndarray:
     """Return an array with the axes that can be resized, for the checks of arguments."""
     image.load()  # some formats learn their size only then
-    return np.broadcast_to(np.uint8(0), (image.height, image.width))
+    return np.ndarray(image.size[::-1], np.uint8, b"\0", strides=(0, 0))
 
 
 def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
@@ -37,17 +39,17 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
                 "or pass mode='nearest', mode='label' or like='pillow'"
             )
         options = options._replace(mode="nearest", antialias=False, exclude_outside=False)
+    key: Any = image.info.get("transparency") if image.mode in KEYED else None
+    if options.mode not in _COPYING and key is None and (result := pillow.resized(image, options)):
+        result.info = image.info.copy()
+        return result
     blends = options.mode not in _COPYING and bool(changing_axes((image.height, image.width), options))
     if blends and image.mode in PREMULTIPLIED:
         return _by_alpha(image, options, run)
 
     pixels = np.asarray(image)
-    key = image.info.get("transparency") if blends and image.mode in KEYED else None
-    if (
-        key is not None
-        and np.size(key) == len(image.getbands())
-        and not (shown := shown_pixels(pixels, key)).all()
-    ):
+    is_keyed = blends and key is not None and np.size(key) == len(image.getbands())
+    if is_keyed and not (shown := shown_pixels(pixels, key)).all():
         values = around_key(pixels, shown, key, lambda x: run(x, options))
     elif image.mode == "LAB":
         values = run(pixels ^ SIGNS, options) ^ SIGNS
@@ -57,7 +59,7 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
     else:
         values = run(pixels, options)
     data = np.packbits(values, axis=1) if image.mode == "1" else values.astype(pixels.dtype, copy=False)
-    result = Image.frombytes(image.mode, values.shape[1::-1], data.tobytes())
+    result = Image.frombytes(image.mode, values.shape[1::-1], np.ascontiguousarray(data).data)
     if image.mode in ("P", "PA") and image.palette:
         result.putpalette(image.getpalette(image.palette.mode) or [], image.palette.mode)
     result.info = image.info.copy()

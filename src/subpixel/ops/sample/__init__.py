@@ -202,8 +202,10 @@ def warp(
     checks.batches(array, flow, matrices, is_single)
     options = Sampler("warp", new_size, kernel, border, 0.0, like, numbers, (), (0,) * rank)
     filled = checks.with_fills(options, checks.fills(border, fill, channels))
+    elastic: Literal["", "fixed size", "same size"] = ""
     if is_single and flow is None and framework.NAME != "jax" and adapters.is_concrete():
         framework = first_use.module(_ELASTIC).for_pictures(framework)
+        elastic = "" if matrices is None else "same size" if size is None else "fixed size"
     if is_image:
 
         def run(pixels: Array, fills: Sequence[float]) -> Array:
@@ -213,11 +215,11 @@ def warp(
         return first_use.module(_PICTURES).warped(input, filled, run)
     if array.ndim > 2:
         return checks.with_exact_fill(
-            Call(framework, WARP, (array, flow, matrices), filled, nhwc, is_single), fill
+            Call(framework, WARP, (array, flow, matrices), filled, nhwc, is_single, elastic), fill
         )
     if adapters.is_concrete():
         return checks.with_exact_fill(
-            _PlaneCall(framework, WARP, (array, flow, matrices), filled, nhwc, True), fill
+            _PlaneCall(framework, WARP, (array, flow, matrices), filled, nhwc, True, elastic), fill
         )
     call = Call(
         framework, WARP, (array[..., None] if nhwc else array[None], flow, matrices), filled, nhwc, True

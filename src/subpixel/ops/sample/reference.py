@@ -18,13 +18,14 @@ from subpixel.reference.loops import loops_for
 
 
 class _Taps(NamedTuple):
-    """Each array is (items or 1, positions, taps). The last two are of whole samples, and have one tap."""
+    """Each array is (items or 1, positions, taps). The last three are of whole samples, and have one tap."""
 
     pixel: Array
     weight: Array
     exists: Array
     inside: Array
     known: Array
+    total: Array  # of the position's components
 
 
 class Constants(NamedTuple):
@@ -165,7 +166,7 @@ def _copied(values: Array, found: _Taps, fill: Array, options: Sampler, shape: S
     """Return the nearest pixels, which go through no arithmetic."""
     xp = array_namespace(values)
     if _is_float(values):
-        unknown = as_float(found.weight, values) + math.nan  # positions stay in the graph
+        unknown = _unknown(found, values)
     else:
         values, fill = _whole(values, fill)
         unknown = xp.zeros_like(fill)
@@ -184,8 +185,14 @@ def _sample(values: Array, found: _Taps, fill: Array, options: Sampler, shape: S
     result = xp.sum(_weighted(values - centre[:, :, None], found.weight), axis=2)
     result = xp.where(found.inside, *((result, 0.0) if any(options.orders) else (centre + result, fill)))
     if not options.drops_nan:
-        result = xp.where(found.known, result, math.nan)
+        result = xp.where(found.known, result, _unknown(found, result))
     return xp.reshape(move_axis(result, -1, 1), shape)
+
+
+def _unknown(found: _Taps, like: Array) -> Array:
+    """Return NaN where a position is NaN, with a slope of NaN along each of its components."""
+    xp = array_namespace(like)
+    return as_float(xp.sqrt(xp.where(found.known, 1.0, found.total)), like)
 
 
 def _weighted(values: Array, weight: Array) -> Array:
@@ -322,7 +329,14 @@ def _product(outer: _Taps, inner: _Taps, n: int) -> _Taps:
     weight = outer.weight[..., None] * inner.weight[:, :, None]
     exists = outer.exists[..., None] & inner.exists[:, :, None]
     pixel, weight, exists = (xp.reshape(array, shape) for array in (pixel, weight, exists))
-    return _Taps(pixel, weight, exists, outer.inside & inner.inside, outer.known & inner.known)
+    return _Taps(
+        pixel,
+        weight,
+        exists,
+        outer.inside & inner.inside,
+        outer.known & inner.known,
+        outer.total + inner.total,
+    )
 
 
 def axis_taps(p: Array, start: Array | None, axis: AxisRule, options: Sampler) -> _Taps:
@@ -332,7 +346,7 @@ def axis_taps(p: Array, start: Array | None, axis: AxisRule, options: Sampler) -
     if start is not None:
         end = axis.n - 1 - 2 * options.margin
         first, last = p + as_float(start, p), p + as_float(xp.where(start < -1, -1, start) - end, p)
-    inside, known = (first >= axis.lowest) & (last <= axis.highest - end), ~xp.isnan(p)
+    given, inside, known = p, (first >= axis.lowest) & (last <= axis.highest - end), ~xp.isnan(p)
     p = xp.where(inside, p, 0.0)
     if start is not None and not axis.extension.period:  # these limits only keep the index from overflowing
         axis = axis._replace(floor=-(2.0**30), ceiling=2.0**30)
@@ -365,7 +379,7 @@ def axis_taps(p: Array, start: Array | None, axis: AxisRule, options: Sampler) -
     index = as_index(whole % period if period else whole) + axis.first + count(number, p)
     index = index if start is None else index + start
     exists = ((index >= 0) & (index < axis.n)) | (not axis.extension.blank)
-    return _Taps(splines.extended(index, axis.n, axis.extension), weight, exists, inside, known)
+    return _Taps(splines.extended(index, axis.n, axis.extension), weight, exists, inside, known, given)
 
 
 def _folded(p: Array, start: Array, beyond: Array, below: Array, fold: Fold) -> tuple[Array, Array, Array]:

@@ -14,7 +14,7 @@ from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.resize.ballots import axis_ballots
 from subpixel.ops.resize.cpu import long_axes, picture_plan, vote_plan
-from subpixel.ops.resize.cpu.elastic import Elastic
+from subpixel.ops.resize.cpu.elastic import for_any_size
 from subpixel.ops.resize.cpu.plan import Pass, passes, picking, slabs, tiling
 from subpixel.ops.resize.cpu.records import Blending, BlendTraits
 from subpixel.ops.resize.options import Resize
@@ -29,7 +29,7 @@ from subpixel.ops.resize.tables import (
     whole_fill,
 )
 
-__all__ = ["Elastic", "backward", "forward"]
+__all__ = ["backward", "for_any_size", "forward"]
 
 _REALS = views.FLOAT32, views.FLOAT64
 _WHOLE = 1 << 24  # values. A larger volume of a narrow type is never held in float32 all at once

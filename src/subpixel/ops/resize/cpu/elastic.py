@@ -1,16 +1,19 @@
 """Programs for pictures of any size, since a data loader has a new one in every call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from subpixel.core import cache
 from subpixel.core.cache import cached
+from subpixel.core.call import Call
 from subpixel.core.layout import is_channels_last
 from subpixel.core.program import ceil_div
-from subpixel.cpu import isa, memory, views, work
+from subpixel.core.record import Array
+from subpixel.cpu import isa, memory, threads, views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.resize.axes import resized_axes
 from subpixel.ops.resize.cpu import picture_plan
@@ -25,6 +28,31 @@ Layout = tuple[list[int], list[int]]  # a shape, and strides in bytes
 _SIZES = {"uint8": 1, "uint16": 2, "int16": 2, "float16": 2, "bfloat16": 2, "float32": 4}
 _PICKED = _SIZES | {"bool": 1, "int32": 4, "int64": 8, "float64": 8}
 _SHORTEST, _LONGEST = 16, 1 << 14
+
+
+def for_any_size(
+    call: Call, arrays: Sequence[Array], result: Array
+) -> Callable[[Sequence[Array]], Array | None] | None:
+    """Return a function that repeats a call for an input of other lengths, or gives None if it cannot."""
+    adapter: Any = call.framework
+    order = (0, 3, 1, 2) if call.nhwc else range(result.ndim)
+
+    def layout(array: Array) -> Layout:
+        shape, strides = array.shape, adapter.byte_strides(array)
+        return [shape[axis] for axis in order], [strides[axis] for axis in order]
+
+    dtype, allocate, address = adapter.dtype_name(result), adapter.allocator(result), adapter.address
+    elastic = Elastic.of(call.options, threads.count(), layout(result), layout(arrays[0]), dtype)
+    if elastic is None or len(arrays) > 1:
+        return None
+
+    def resize(arrays: Sequence[Array]) -> Array | None:
+        if not (found := elastic.program(*layout(array := arrays[0]), address(array))):
+            return None
+        found[0].run([address(out := allocate(array)), *found[1]])
+        return out
+
+    return resize
 
 
 @dataclass(eq=False)
@@ -42,10 +70,11 @@ class Elastic:
     is_last: bool  # whether the source is channels-last
     dtype: str
     size: int  # of an item
+    pillow_mode: str = ""  # as in ``PicturePlanner``
 
     @classmethod
     def of(
-        cls, options: Resize, threads: int, target: Layout, source: Layout, dtype: str
+        cls, options: Resize, threads: int, target: Layout, source: Layout, dtype: str, pillow_mode: str = ""
     ) -> "Elastic | None":
         size = (_PICKED if options.mode == "nearest" else _SIZES).get(dtype)
         if not size or options.keep_aspect_ratio_policy != "stretch" or options.roi or len(options.axes) != 2:
@@ -58,11 +87,14 @@ class Elastic:
         out = axes and axes.view(0, *target, size)
         if not (axes and out) or max(options.sizes) > _LONGEST or (is_nearest and out.channel):
             return None
-        return cls(options, threads, axes, out, target[0], is_channels_last(source[1]), dtype, size)
+        return cls(
+            options, threads, axes, out, target[0], is_channels_last(source[1]), dtype, size, pillow_mode
+        )
 
     def __post_init__(self) -> None:
         (self.pictures, self.channels), self.radius = self.axes.counts(self.shape), self.options.radius
         self.rounds = rounds_each_pass(self.options, self.dtype)
+        self._latest = 0, 0  # the size of a source
 
     def program(
         self, shape: list[int], strides: list[int], address: int
@@ -92,22 +124,42 @@ class Elastic:
         if self.rounds and (axes.down > axes.across or starts_with_rows(*lines, self.options)):
             return None
         count = picture_plan.windows(across, width / new_width, self.channels)
-        kind = self, down, across, count, height.bit_length(), width.bit_length()
-        program = cache.get(kind) or cache.put(kind, self._blending(shape))
-        end = address + picture_plan.reach(source, self.pictures, height) + row_bytes
+        # PIL images have no other way to a program whose tables are ready.
+        is_repeated, self._latest = (
+            bool(self.pillow_mode) and self._latest == (height, width),
+            (height, width),
+        )
+        kind = (
+            self,
+            *(
+                (height, width)
+                if is_repeated
+                else (down, across, count, height.bit_length(), width.bit_length())
+            ),
+        )
+        program = cache.get(kind) or cache.put(kind, self._blending(shape, is_elastic=not is_repeated))
+        end = (
+            height
+            if self.pillow_mode
+            else address + picture_plan.reach(source, self.pictures, height) + row_bytes
+        )
         return program, (*source[:3], height, width, row_bytes, end)
 
     def _width(self, n: int, m: int) -> int:
         return 2 * math.ceil(self.radius * (n / m if n > m and self.options.antialias else 1))
 
-    def _blending(self, shape: Sequence[int]) -> Program:
+    def _blending(self, shape: Sequence[int], is_elastic: bool) -> Program:
         made, axes = Program(), {axis.axis: axis for axis in resized_axes(shape, self.options)}
         out = self.out._replace(address=made.number())
         source = PictureView(made.number(), picture=made.number(), row=made.number(), channel=0)
         lengths = Lengths(*[made.number() for _ in Lengths._fields])
+        if not is_elastic:
+            lengths = lengths._replace(height=shape[self.axes.down], width=shape[self.axes.across])
         traits = PictureTraits(self.dtype, self.channels, keeps_flat(self.options, self.size))
-        planner = PicturePlanner(made, shape, self.options, self.threads, self.pictures, traits, self.size)
-        planner.add(out, source, (axes[self.axes.down], axes[self.axes.across]), lengths)
+        planner = PicturePlanner(
+            made, shape, self.options, self.threads, self.pictures, traits, self.size, self.pillow_mode
+        )
+        planner.add(out, source, (axes[self.axes.down], axes[self.axes.across]), lengths, is_elastic)
         return made
 
 

@@ -148,20 +148,31 @@ class PicturePlanner:
     pictures: int
     traits: PictureTraits
     itemsize: int
+    pillow_mode: str = ""  # of the images whose rows are listed, if they are not arrays
 
-    def add(self, out: PictureView, source: PictureView, axes: Axes, lengths: Lengths | None = None) -> None:
-        """Add a launch. With ``lengths`` it is elastic, for like sources up to twice as long."""
+    def add(
+        self,
+        out: PictureView,
+        source: PictureView,
+        axes: Axes,
+        lengths: Lengths | None = None,
+        is_elastic: bool = False,
+    ) -> None:
+        """Add a launch. An elastic one gets its ``lengths`` in each call, and they may be twice these."""
         (rows, columns), channels = axes, self.traits.channels
         pictures = records.Pictures(
             source=source.address, source_picture=source.picture, source_row=source.row,
             target=out.address, target_picture=out.picture, target_row=out.row,
             target_channel=out.channel, height=rows.m, width=columns.m,
             rounds=tables.rounds_each_pass(self.options, self.traits.stored), bands=1, row=0,
+            is_listed=bool(self.pillow_mode),
         )  # fmt: skip
         if lengths:
-            return self._blend(pictures, axes, lengths, is_elastic=True)
+            return self._blend(pictures, axes, lengths, is_elastic)
         if self.itemsize == 1 and columns.m >= 2 * isa.current().lanes(4) and all(map(self._halves, axes)):
-            return self._launch("halve", pictures, rows.m * columns.m * channels // 8, work.Private())
+            return self._launch(
+                "halve", pictures, rows.m * columns.m * channels // 8, work.Private(), self.traits
+            )
         row_bytes = columns.n * channels * self.itemsize
         end = source.address + reach(source, self.pictures, rows.n) + row_bytes
         self._blend(pictures, axes, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
@@ -174,13 +185,18 @@ class PicturePlanner:
         (down, by_row), (across, by_column) = self._weights(rows, take), self._weights(columns, take)
         count = windows(across.width, float(columns.step), channels) if across.width else 0
         taps, blocks = 1 if count else 4 // channels, ceil_div(columns.m, lanes)
-        steps = ceil_div(by_column.taps, taps)
-        steps_per_load = ceil_div(steps, ceil_div(steps, 4)) if size == 1 and not count else 1
+        # The libraries that round between the axes have integer weights themselves.
+        is_fixed_point = size == 1 and pictures.rounds and not (count or self.traits.keeps_flat)
+        steps = ceil_div(by_column.taps, taps * (1 + is_fixed_point))
+        steps_per_load = (
+            ceil_div(steps, ceil_div(steps, 4)) if size == 1 and not (count or is_fixed_point) else 1
+        )
         steps += -steps % steps_per_load
         ranks, needed = (take(8 * (growth * rows.n + 1)) for _ in range(2))
         starts, weights = take(8 * blocks * lanes), take(4 * blocks * lanes * steps * taps)
+        bits = take(8) if is_fixed_point else 0
         built = records.PictureTables(
-            ranks, needed, starts, across=weights, channels=channels, pixels=blocks * lanes,
+            ranks, needed, starts, across=weights, bits=bits, channels=channels, pixels=blocks * lanes,
             slots=lanes if count else lanes // 4, taps=taps, steps=steps, is_elastic=is_elastic, weights=0,
         )  # fmt: skip
         given = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, built
@@ -188,24 +204,34 @@ class PicturePlanner:
         launch = work.prepare(name, views.FLOAT32, 1, given, workers=1, private=private)
         self.program.add(launch) if is_elastic else work.run(launch)
 
-        slack = (count * lanes if count else 4 * steps) * size + 16
+        slack = (count * lanes if count else 4 * steps * (1 + is_fixed_point)) * size + 32
         line, ring = blocks * lanes * channels | 16, 1 << (by_row.taps + 3).bit_length()
         effort = min(rows.n, rows.m * by_row.taps) * (steps + 2) * (2 if count else 4) * blocks
         job = records.PictureBlending(
             source_bytes=lengths.row_bytes, slack=slack, source_end=lengths.end,
             taps=by_row.taps, firsts=by_row.firsts, down=by_row.weights, ranks=ranks, needed=needed,
-            starts=starts, across=weights, blocks=blocks, steps=steps, steps_per_load=steps_per_load,
-            windows=count, spare=own.take(4 * (growth * columns.n * channels * size + slack)),
+            starts=starts, across=weights, bits=bits, blocks=blocks, steps=steps,
+            steps_per_load=steps_per_load, has_alpha=self.pillow_mode in ("RGBA", "LA"), windows=count,
+            spare=own.take(4 * (growth * columns.n * channels * size + slack)),
             rows=own.take(8 * ring), row_weights=own.take(4 * ring),
             ring=own.take(4 * ring * line), ring_step=line, ring_mask=ring - 1,
         )  # fmt: skip
-        self._launch("resize", pictures, effort + rows.m * line * (by_row.taps + 2) // lanes, own, job)
+        effort += rows.m * line * (by_row.taps + 2) // lanes
+        self._launch(
+            "resize", pictures, effort, own, self.traits._replace(is_fixed_point=bool(is_fixed_point)), job
+        )
 
     def _launch(
-        self, name: str, pictures: records.Pictures, effort: int, own: work.Private, *job: object
+        self,
+        name: str,
+        pictures: records.Pictures,
+        effort: int,
+        own: work.Private,
+        traits: PictureTraits,
+        *job: object,
     ) -> None:
         """Cut the pictures into bands, and add the launch. ``effort`` is that of one picture."""
-        workers, traits = views.workers(self.threads, self.pictures * effort), self.traits
+        workers = views.workers(self.threads, self.pictures * effort)
         bands = 1 if workers == 1 else max(min(ceil_div(4 * workers, self.pictures), pictures.height // 8), 1)
         row = own.take(pictures.width * traits.channels * self.itemsize)
         name, given = f"{__package__}.pictures:{name}", (pictures._replace(bands=bands, row=row), *job)

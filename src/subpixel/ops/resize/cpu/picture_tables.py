@@ -1,7 +1,10 @@
 """The tables of ``pictures``, built in native code: a data loader has a new size in every call."""
 
-from subpixel.cpu.kernels.bridge import kernel, row_of
-from subpixel.cpu.kernels.copy import clear
+import math
+
+from subpixel.cpu.kernels.bridge import inlined, kernel, row_of
+from subpixel.cpu.kernels.copy import address_of, clear
+from subpixel.cpu.kernels.vector import I16, Pointer
 from subpixel.ops.resize.cpu.records import AxisFilter, DenseAxis, FilterNumbers, PictureTables
 from subpixel.ops.resize.cpu.weights import advanced, weigh
 
@@ -29,6 +32,22 @@ def _fill(axis: AxisFilter, dense: DenseAxis, tables: PictureTables) -> None:
         floor, part = advanced(axis, floor, part)
 
 
+@inlined
+def _as_integers(reals: Pointer) -> Pointer:
+    return reals.of(I16)
+
+
+@kernel
+def _binary_places(dense: DenseAxis, outputs: int) -> int:
+    """Return the most with which the weights fit 16 bits, and their sums of bytes 32."""
+    largest, places = 0.0, 21
+    for at in range(outputs * dense.taps):
+        largest = max(largest, abs(dense.weights[at]))
+    while largest * (1 << places) > 2**15 - 2 and places > 1:
+        places -= 1
+    return places
+
+
 @kernel
 def tabulate(
     down: AxisFilter, rows: DenseAxis, across: AxisFilter, columns: DenseAxis, tables: PictureTables, _: int
@@ -48,13 +67,22 @@ def tabulate(
 
     taps, slots, pixel = tables.taps, tables.slots, 0  # `taps` vectors take a run of pixels in turn
     clear(tables.across, tables.pixels * tables.steps * taps)
+    each, scale = taps, 1.0  # of a slot in a step
+    if address_of(tables.bits):
+        tables.bits[0] = _binary_places(columns, across.m)
+        each, scale = 2 * taps, float(1 << tables.bits[0])
     for run in range(tables.pixels // slots // taps):
         for slot in range(slots):
             for vector in range(run * taps, (run + 1) * taps):
                 first = columns.firsts[min(pixel, across.m - 1)]
                 tables.starts[vector * slots + slot] = first * tables.channels
-                place, left = tables.across + (vector * tables.steps * slots + slot) * taps, taps
+                place, left, total = (vector * tables.steps * slots + slot) * each, each, 0.5
                 for tap in range(columns.taps * (pixel < across.m)):
-                    place[taps - left] = columns.weights[pixel * columns.taps + tap]
-                    place, left = (place, left - 1) if left > 1 else (place + slots * taps, taps)
+                    weight = columns.weights[pixel * columns.taps + tap]
+                    if each == taps:
+                        tables.across[place + each - left] = weight
+                    else:  # Rounding the running total keeps the weights' sum exact.
+                        before, total = math.floor(total), total + weight * scale
+                        _as_integers(tables.across)[place + each - left] = math.floor(total) - before
+                    place, left = (place, left - 1) if left > 1 else (place + slots * each, each)
                 pixel += 1

@@ -15,6 +15,7 @@ from subpixel.cpu.kernels.vector import (
     I8,
     I16,
     I32,
+    I64,
     Cell,
     Pointer,
     Value,
@@ -30,25 +31,29 @@ from subpixel.cpu.kernels.vector import (
     permuted,
     select,
     shuffle,
-    transposed,
     up_to,
     when,
 )
+from subpixel.ops.resize.cpu import fixed_point
 from subpixel.ops.resize.cpu.records import PictureBlending, Pictures
-from subpixel.ops.resize.cpu.sums import Sum, result_of
+from subpixel.ops.resize.cpu.sums import Sum, combined, result_of
 
 # For each of the parts of a sum.
 _COMBINED_BY: list[Callable[[Value, Value], Value]] = [operator.add, operator.or_, operator.and_]
 
 
+def _rows() -> int:
+    return 4 if build.traits.is_fixed_point else build.isa.block_vectors
+
+
 @inlined
 def rows_at_once() -> Value:
-    return constant(build.isa.block_vectors)
+    return constant(_rows())
 
 
 def _steps(lines: Sequence[Value], starts: Sequence[Value], count: int) -> list[list[Value]]:
     """Return the values of ``count`` steps as [step][row], from one load for each slot."""
-    stored, channels, _ = build.traits
+    stored, channels, *_ = build.traits
     kind, advance = HELD_AS[stored], 4 // channels * channels
     size = 16 if kind == I8 else 4
     windows = [joined([(Pointer.at(line, kind) + start).load(size) for start in starts]) for line in lines]
@@ -58,40 +63,24 @@ def _steps(lines: Sequence[Value], starts: Sequence[Value], count: int) -> list[
     for step in range(count):
         places = [16 * (lane // 4) + step * advance + lane % 4 for lane in range(build.lanes)]
         picks = [pick for place in places for pick in (place, *[zeros.lanes] * 3)]
-        found.append([_as_ints(shuffle(window, zeros, picks)).to(F32) for window in windows])
+        found.append([shuffle(window, zeros, picks).as_vector_of(I32).to(F32) for window in windows])
     return found
-
-
-def _as_ints(value: Value) -> Value:
-    return Value(build.builder.bitcast(value.raw, constant(0, I32, value.lanes // 4).raw.type))
 
 
 def _pixels(sums: list[list[Value]]) -> list[Value]:
     """Combine the parts of the sums in four vectors of slots into the vectors of ``lanes`` pixels."""
     kinds = zip(zip(*sums, strict=True), _COMBINED_BY, strict=False)
-    return [result_of(*parts) for parts in zip(*(_combined(*kind) for kind in kinds), strict=True)]
-
-
-def _combined(sums: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Sequence[Value]:
-    channels, lanes = build.traits.channels, build.lanes
-    if channels == 1:
-        a, b, c, d = transposed(sums)
-        return [combine(combine(a, b), combine(c, d))]
-    if channels == 2:
-        low, high = ([i // 4 * 4 + i % 4 // 2 * lanes + i % 2 + tap for i in range(lanes)] for tap in (0, 2))
-        return [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in (sums[:2], sums[2:])]
-    if channels == 4:
-        return sums
-    picks = [[i // 3 * 4 + i % 3 - v * lanes for i in range(v * lanes, (v + 1) * lanes)] for v in range(3)]
-    return [shuffle(sums[v], sums[v + 1], picks[v]) for v in range(3)]
+    return [result_of(*parts) for parts in zip(*(combined(*kind) for kind in kinds), strict=True)]
 
 
 @primitive
 def _across(job: PictureBlending, ring: Pointer, rounding: Value) -> None:
     """Resample the columns of the rows at ``job.rows`` into the ring."""
-    (stored, channels, _), lanes = build.traits, build.lanes
-    slots, taps, rows = lanes // 4, 4 // channels, build.isa.block_vectors
+    (stored, channels, *_), lanes = build.traits, build.lanes
+    slots, taps, rows = lanes // 4, 4 // channels, _rows()
     lines, units = [job.rows[row] for row in range(rows)], (2, 3, 4) if stored == "uint8" else ()
+    if build.traits.is_fixed_point:
+        return fixed_point.across(job, ring, lines)
     spreading = [i // 4 * taps + i % 4 * taps // 4 for i in range(lanes)]
     for unit in cases(*[(n, as_value(job.steps_per_load).equals(n)) for n in units], (1, None)):
         for block in loop(0, job.blocks):
@@ -115,8 +104,8 @@ def _across(job: PictureBlending, ring: Pointer, rounding: Value) -> None:
 @primitive
 def _across_windows(job: PictureBlending, ring: Pointer, rounding: Value) -> None:
     """Do as ``_across`` does for one channel, by permutations, when a vector's taps lie close together."""
-    (stored, channels, _), lanes = build.traits, build.lanes
-    if channels > 1 or lanes < 8:
+    (stored, channels, *_), lanes = build.traits, build.lanes
+    if channels > 1 or lanes < 8 or build.traits.is_fixed_point:
         return
     lines = [Pointer.at(job.rows[row], HELD_AS[stored]) for row in range(build.isa.block_vectors)]
     for count in up_to(as_value(job.windows), 3):
@@ -184,25 +173,46 @@ def _down(job: PictureBlending, target: Value, width: Value, taps: Value) -> Non
 
 
 @inlined
-def _readable(job: PictureBlending, line: Value, row: Value) -> Value:
-    """Loads run past a row's end, so the array's last bytes are read from a copy."""
-    address = Cell(line)
-    with when(line + job.source_bytes + job.slack > job.source_end):
-        copy = job.spare + row * (job.source_bytes + job.slack)
-        copy.copy_from(Pointer.at(line, I8), job.source_bytes)
-        address.value = copy.address()
-    return address.value
+def _readable(pictures: Pictures, job: PictureBlending, source: Value, row: Value, copy: Pointer) -> Value:
+    """Return the address of a row. Loads run past its end, so the last bytes of the memory are copied."""
+    line, end = Cell(source + row * pictures.source_row), Cell(as_value(job.source_end))
+    with when(as_value(pictures.is_listed) > 0):  # Pillow keeps a large image in several blocks.
+        table = Pointer.at(source, I64)
+        line.value, following = table[row], table[minimum(row + 1, job.source_end - 1)]
+        end.value = line.value + select(
+            following.equals(line.value + job.source_bytes), 2 * job.source_bytes, 0
+        )
+    with when((line.value + job.source_bytes + job.slack > end.value) | (job.has_alpha > 0)):
+        copy.copy_from(Pointer.at(line.value, I8), as_value(job.source_bytes))
+        line.value = copy.address()
+    if build.traits[:2] == ("uint8", 4):
+        for at in loop(0, job.source_bytes * job.has_alpha, 2 * build.lanes):
+            (copy + at).store(_premultiplied((copy + at).load(2 * build.lanes)))
+    return line.value
+
+
+def _premultiplied(pixels: Value) -> Value:
+    """Return ``round(colour * alpha / 255)``, beside the alpha itself."""
+    picks = [at | 3 if at % 4 < 3 else pixels.lanes for at in range(pixels.lanes)]
+    alphas = shuffle(pixels, constant(-1, I8, pixels.lanes), picks)
+    products = pixels.to(I16, signed=False) * alphas.to(I16, signed=False) + 128
+    return ((products + (products >> 8)) >> 8).to(I8)
 
 
 @primitive
 def _split_into_planes(pictures: Pictures, target: Value) -> None:
-    stored, channels, _ = build.traits
+    stored, channels, *_ = build.traits
     for start in loop(0, pictures.width if channels > 1 else 0, 16):
         at = minimum(start, pictures.width - 16)
         pixels = (pictures.row.of(HELD_AS[stored]) + at * channels).load(16 * channels)
         for channel in range(channels):
             plane = Pointer.at(target + channel * pictures.target_channel, HELD_AS[stored])
             (plane + at).store(shuffle(pixels, pixels, range(channel, 16 * channels, channels)))
+
+
+@inlined
+def _listed(table: Value, row: Value) -> Value:
+    return Pointer.at(table, I64)[row]
 
 
 @kernel
@@ -230,8 +240,8 @@ def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
         first, taps = job.firsts[y], 0
         while ready < job.ranks[first + job.taps]:
             for row in range(rows_at_once()):
-                address = source + job.needed[min(ready + row, last)] * pictures.source_row
-                job.rows[row] = _readable(job, address, row)
+                copy = job.spare + row * (job.source_bytes + job.slack)
+                job.rows[row] = _readable(pictures, job, source, job.needed[min(ready + row, last)], copy)
             ring = job.ring + ((ready - origin) & job.ring_mask) * job.ring_step
             _across_windows(job, ring, rounds) if job.windows else _across(job, ring, rounds)
             ready += rows_at_once()
@@ -241,7 +251,7 @@ def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
             job.row_weights[taps] = job.down[y * job.taps + tap]
             taps += job.row_weights[taps] != 0
         out = address_of(pictures.row) if pictures.target_channel else target + y * pictures.target_row
-        _down(job, out, pictures.width, taps)
+        _down(job, _listed(target, y) if pictures.is_listed else out, pictures.width, taps)
         if pictures.target_channel:
             _split_into_planes(pictures, target + y * pictures.target_row)
 

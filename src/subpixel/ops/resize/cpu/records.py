@@ -222,6 +222,7 @@ class PictureTraits(NamedTuple):
     stored: str
     channels: int
     keeps_flat: bool
+    is_fixed_point: bool = False  # whether the columns' weights are 16-bit integers
 
 
 class DenseAxis(NamedTuple):
@@ -239,7 +240,8 @@ class PictureTables(NamedTuple):
     ranks: Ints  # [row + 1]: how many rows before it have a weight
     needed: Ints  # [rank]: the row
     starts: Ints  # [vector][slot]: its first value in a row
-    across: Reals  # [vector][step][slot][tap]
+    across: Reals  # [vector][step][slot][tap]. In fixed point, a real has room for two taps
+    bits: Ints  # if not 0, the weights are in fixed point, and this gets the number of their binary places
     channels: int
     pixels: int  # in whole blocks
     slots: int  # of a vector
@@ -262,6 +264,7 @@ class Pictures(NamedTuple):
     height: int  # of the target
     width: int
     rounds: int  # whether to round between the axes
+    is_listed: int  # whether ``source`` and ``target`` point to tables of the rows' addresses, as in Pillow
     bands: int
     row: OwnBytes  # one of the target, before it is split into planes
 
@@ -269,17 +272,19 @@ class Pictures(NamedTuple):
 class PictureBlending(NamedTuple):
     source_bytes: Address  # of a row of the source,
     slack: int  # and beyond it that may be loaded
-    source_end: Address
+    source_end: Address  # or if its rows are listed, their number
     taps: int  # these three are the DenseAxis of the rows
     firsts: Ints
     down: Reals
-    ranks: Ints  # these four are as in PictureTables
+    ranks: Ints  # these five are as in PictureTables
     needed: Ints
     starts: Ints
     across: Reals
+    bits: Ints
     blocks: int
     steps: int
     steps_per_load: int
+    has_alpha: int  # whether the colours of the source must be multiplied by its fourth channel
     windows: int  # if not 0, a slot is a lane, and a block's taps are permuted out of this many vectors
     ring_step: int  # from row to row
     ring_mask: int  # the ring's rows, less one

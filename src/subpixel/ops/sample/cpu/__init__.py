@@ -16,6 +16,10 @@ from subpixel.cpu import memory, views
 from subpixel.cpu.program import OPTIONS, Program
 from subpixel.ops.sample.cpu import prefilter, separable_plan
 from subpixel.ops.sample.cpu.plan import Arrays, Problem, add_launches, task_length
+from subpixel.ops.sample.cpu.squares import map_plan, picture_plan
+from subpixel.ops.sample.cpu.squares.elastic import for_any_size
+
+__all__ = ["backward", "for_any_size", "forward"]
 
 _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
 _PAIRS = 13  # and how many to look at
@@ -30,7 +34,11 @@ def forward(
         where.plan(branch, "gather", _readable(branch, input, out, options), branch.flat(out))
 
     if positions is None:
-        return separable_plan.plan(program, out, input, matrix, options, gather)
+        if not picture_plan.plan_pictures(program, out, input, matrix, options):
+            separable_plan.plan(program, out, input, matrix, options, gather)
+        return None
+    if map_plan.serves(input, positions, len(out), options):
+        return map_plan.add_launch(program, "gather", options, input, where.positions, program.flat(out))
     if options.verb != "splat":
         return gather(program)
     values = program.flat(input)
@@ -57,6 +65,12 @@ def backward(
     d_input, d_positions, d_matrix = grads
     where = _Positions(program, positions, matrix, options, len(grad))
     image, samples = (grad, program.flat(input)) if options.verb == "splat" else (input, program.flat(grad))
+    used = [x for x in (d_input, None if d_positions is None else input) if x is not None]
+    if all(map_plan.serves(x, positions, len(grad), options, x is d_input) for x in used) and used:
+        slopes = None if d_positions is None else _components(program, d_positions, options)
+        return map_plan.add_launch(
+            program, "backward", options, used[-1], where.positions, samples, d_input, slopes
+        )
     real = views.real_type((image, samples))
     if options.verb == "splat" or d_positions is not None or d_matrix is not None:
         image = _readable(program, image, samples, options)

@@ -12,6 +12,7 @@ from subpixel.cpu.kernels.vector import (
     Cell,
     Pointer,
     Value,
+    as_value,
     build,
     cases,
     constant,
@@ -22,6 +23,7 @@ from subpixel.cpu.kernels.vector import (
     maximum,
     minimum,
     select,
+    set_lanes,
     spans,
     when,
 )
@@ -79,16 +81,17 @@ def pick(table: TapTable, slab: Slab, count: Value, picks: Pointer) -> Value:
 
 
 def _rows(
-    table: TapTable, at: Value, interior: bool, path: TapPath, weight: Value | None = None, axis: int = 0
-) -> Iterator[tuple[TapPath, Value | None]]:
+    table: TapTable, at: Value, interior: bool, path: TapPath, lanes: int = 1, weight: Value | None = None,
+    axis: int = 0,
+) -> Iterator[tuple[TapPath, Value | None]]:  # fmt: skip
     """Yield each row of a position's taps, with the product of its weights on all axes but the last."""
     if axis == table.rank - 1:
         yield path, weight
         return
     for tap in taps_of(table, axis, 8 if interior else 0):
-        own = table.weight(axis, 0, tap)[at]
-        inner = stepped(table, path, axis, tap, at, 1, interior)
-        yield from _rows(table, at, interior, inner, own if weight is None else weight * own, axis + 1)
+        own = (table.weight(axis, 0, tap) + at).load(lanes)
+        inner = stepped(table, path, axis, tap, at, lanes, interior)
+        yield from _rows(table, at, interior, inner, lanes, own if weight is None else weight * own, axis + 1)
 
 
 def _add(
@@ -146,11 +149,30 @@ def to_planes(
                     for at in (each + lane for each in firsts):
                         start = table.starts[at].to(I64)
                         _interior_position(table, images, at, start, [plane[picks[at]] for plane in planes])
-    for channel in loop(0, block.channels):
-        image, plane = block.start + channel * block.channel_step, values.start + channel * values.step
-        for at in positions_of(table, False, count):
-            with when(table.absent[at].equals(0)):
-                _position(table, image, at, False, [plane[picks[at]]], [(0, 1)])
+    for first in table.vectors(False):
+        with when(~table.absences(first)[0].all()):
+            _border_vector(table, block, count, first, values, picks)
+
+
+def _border_vector(
+    table: TapTable, block: Channels, count: Value, at: Value, values: SampleTile, picks: Pointer
+) -> None:
+    """Add a vector of positions to each tap in turn. Only the lanes that count are visited, by their bits."""
+    lanes = table.lanes
+    is_there = ~table.absences(at)[0] & (table.counting() < (count - at).to(position_kind()))
+    offsets, weights = table.starts + at, table.own.dots
+    for path, weight in _rows(table, at, False, TapPath(0, is_there), lanes):
+        for tap in loop(0, table.taps):
+            offset, exists = stepped(table, path, table.rank - 1, tap, at, lanes, False)
+            own = (table.weight(table.rank - 1, 0, tap) + at).load(lanes)
+            assert exists is not None
+            weights.store(own := own if weight is None else weight * own)
+            offsets.store(as_value(offset))
+            for lane in set_lanes(exists & ~own.equals(0)):  # A tap of weight 0 gets nothing, even of a NaN.
+                pixel, row = block.start + offsets[lane].to(I64), values.start + picks[at + lane]
+                for channel in loop(0, block.channels):
+                    place = Pointer.at(pixel + channel * block.channel_step, build.real)
+                    place.store(fma(row[channel * values.step], weights[lane], place[0]))
 
 
 def _fetch_ahead(

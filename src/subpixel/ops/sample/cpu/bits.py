@@ -26,14 +26,17 @@ def constants(dtype: np.dtype, options: taps.Sampler) -> np.ndarray:
 
 def carriers(dtype: np.dtype, numbers: Sequence[float]) -> np.ndarray:
     """Return the floats that carry these numbers, as an image of this dtype would hold them."""
-    dtype = dtype.newbyteorder("=")
+    found = carried(held(dtype.newbyteorder("="), numbers))
+    return found if dtype.itemsize > 2 else found.astype(np.float32)
+
+
+def held(dtype: np.dtype, numbers: Sequence[float]) -> np.ndarray:
+    """Return these numbers with the bits that they have in an image of this dtype."""
     with np.errstate(over="ignore"):
         if dtype == memory.BFLOAT16:
             wide = np.array(numbers, np.float32).view(np.uint32)
-            held = np.where(np.isnan(numbers), 0x7FC0, (wide + 0x7FFF + (wide >> 16 & 1)) >> 16).astype("u2")
-        elif dtype.kind == "f":
-            held = np.array(numbers, dtype)
-        else:
-            limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            held = np.array([taps.whole_number(number, *limits) for number in numbers], dtype)
-    return carried(held) if dtype.itemsize > 2 else carried(held).astype(np.float32)
+            return np.where(np.isnan(numbers), 0x7FC0, (wide + 0x7FFF + (wide >> 16 & 1)) >> 16).astype("u2")
+        if dtype.kind == "f":
+            return np.array(numbers, dtype)
+    limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array([taps.whole_number(number, *limits) for number in numbers], dtype)

@@ -21,6 +21,7 @@ from subpixel.cpu.records import View
 from subpixel.frameworks import shortcut
 from subpixel.ops.sample.cpu import plan, separable_plan
 from subpixel.ops.sample.cpu.records import Geometry
+from subpixel.ops.sample.cpu.squares.elastic import launcher
 from subpixel.ops.sample.record import WARP
 
 _CHANNELS = 4  # the most of a picture
@@ -58,20 +59,26 @@ def _warped(adapter: Any, call: Call) -> Array | None:
     pixels = adapter.plain_values(input)
     if pixels is None or options.is_filtered or min(options.size) < 2:
         return None
-    image = _as_planes(pixels, call.nhwc)
     entries = np.reshape(options.numbers, (1, -1, 3)) if matrix is None else adapter.plain_values(matrix)
-    if not (_is_picture(image, call.nhwc) and entries.dtype.kind in "fiu" and memory.address(entries)):
+    if not (entries.dtype.kind in "fiu" and memory.address(entries) and memory.address(pixels)):
         return None
+    entries = np.array(entries, np.float64, order="C")
+    layout = entries.shape[1:], entries.strides[1:], entries.dtype
+    if found := launcher(call, pixels.dtype, layout, pixels.shape, pixels.strides):
+        program, lengths, shape = found
+        result = adapter.empty_like(input, shape)
+        program.run([*map(adapter.address, (result, input)), *lengths, memory.address(entries)], options)
+        return result
 
-    channels = pixels.shape[2:] if call.nhwc else pixels.shape[:-2]
+    image, channels = _as_planes(pixels, call.nhwc), pixels.shape[2:] if call.nhwc else pixels.shape[:-2]
     shape = (*options.size, *channels) if call.nhwc else (*channels, *options.size)
-    if math.prod(shape) * pixels.itemsize > _BYTES:
+    if not _is_picture(image, call.nhwc) or math.prod(shape) * pixels.itemsize > _BYTES:
         return None
-    result = memory.empty(shape, input.dtype) if adapter.NAME == "numpy" else input.new_empty(shape)  # type: ignore[union-attr]
+    result = adapter.empty_like(input, shape)
     out = _as_planes(adapter.plain_values(result), call.nhwc)
     if not (entries[0, 0, 1] or entries[0, 1, 0]) and separable_plan.pays(out, image, options):
         return None
-    samples, entries = out.reshape(*out.shape[:2], -1), np.array(entries, np.float64, order="C")
+    samples = out.reshape(*out.shape[:2], -1)
     is_precise = options.places_in_float64(image.shape[2:], image.itemsize, image.dtype.kind in "biu", 8)
     key = (
         _Picture,
@@ -107,7 +114,6 @@ def _is_picture(image: np.ndarray, nhwc: bool) -> bool:
         and width * pixel <= row <= _BYTES // height
         and image.dtype.kind in "biuf"
         and image.dtype.isnative
-        and memory.address(image) > 0
     )
 
 

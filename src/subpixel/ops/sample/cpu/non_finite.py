@@ -4,6 +4,8 @@ The vector loops multiply every tap by its weight, and so cost finite images not
 that they leave NaN or infinite is summed again, one tap at a time.
 """
 
+import functools
+
 from subpixel.cpu.kernels.move import decoded
 from subpixel.cpu.kernels.vector import Cell, Value, build, constant, fma, loop, select, when
 from subpixel.ops.sample.cpu.reading import Channels, SampleTile, TapPath, pixels_at, stepped
@@ -27,7 +29,7 @@ def sum_again(
                 result, vector = values.start + at * position_step + channel * channel_step, at & -table.lanes
                 with when(~is_finite(result[0])):
                     with when(~located.value.equals(vector)):
-                        table.locate_each_tap(vector)
+                        table.locate_each_tap(functools.partial(iter, [vector]))
                         located.value = vector
                     with when(table.absent[at].equals(0)):
                         image = block.start + channel * block.channel_step

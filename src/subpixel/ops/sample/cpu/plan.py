@@ -78,16 +78,13 @@ class Planner:
         self.float64_positions = options.places_in_float64(size, *described, given)
         self.real: np.dtype = views.FLOAT64 if options.sums_in_float64(*described) else views.FLOAT32
         is_same = image.dtype.newbyteorder("=") == samples.dtype.newbyteorder("=")
-        held, self.is_unsigned = functools.partial(_as_reals, self.real), image.dtype.kind in "bu"
+        held, self.is_unsigned = functools.partial(as_reals, self.real), image.dtype.kind in "bu"
         if problem.kernel == "gather" and options.picks and is_same:
             held = functools.partial(bits.carriers, image.dtype)
             image, samples = bits.carried(image), bits.carried(samples)
             self.real = views.FLOAT64 if image.itemsize == 8 else views.FLOAT32
-        self.constants_of = functools.partial(_constants, held, problem.kernel == "dot")
-        varies = options.fill or options.has_fills
-        self.constants = (
-            program.derived(self.constants_of) if varies else program.table(self.constants_of(options))
-        )
+        self.constants_of = functools.partial(constants_of, held, problem.kernel == "dot")
+        self.constants = constants(program, options, self.constants_of)
         self.by_positions = options.votes or options.antialiases  # these have no vectors across channels
         self.arrays = arrays._replace(image=image, samples=samples, positions=positions)
         self.tap_count = problem.items * samples.shape[2] * self.taps**self.rank
@@ -325,7 +322,12 @@ def counts(
     return rows
 
 
-def _constants(
+def constants(program: Program, options: Sampler, build: Callable[[Sampler], np.ndarray]) -> int:
+    """Return the address of a table that depends only on the fills."""
+    return program.derived(build) if options.fill or options.has_fills else program.table(build(options))
+
+
+def constants_of(
     held: Callable[[Sequence[float]], np.ndarray], finds_slopes: bool, options: Sampler
 ) -> np.ndarray:
     """Return ``Geometry.constants``. ``held`` turns numbers into the kernel's reals."""
@@ -335,7 +337,7 @@ def _constants(
     return table
 
 
-def _as_reals(real: np.dtype, numbers: Sequence[float]) -> np.ndarray:
+def as_reals(real: np.dtype, numbers: Sequence[float]) -> np.ndarray:
     with np.errstate(over="ignore"):
         return np.array(numbers, real)
 

@@ -104,7 +104,7 @@ def place(table: TapTable, item: Value, first: Value, count: Value) -> None:
                 for at, column in _indices(table, start, stop, index[-1]):
                     sums = [total + column * factor for total, factor in starts]
                     for axis in range(rank):
-                        p = _divided(sums[axis], sums[rank]) if height > rank else sums[axis]
+                        p = divided(sums[axis], sums[rank]) if height > rank else sums[axis]
                         if build.traits.adds_flow:
                             p = p + (given + axis * PLANE + at).load(lanes)
                         (table.positions + axis * PLANE + at).store(p)
@@ -138,7 +138,7 @@ def _grid_to_pixels(table: TapTable, numbers: Numbers, plane: Pointer, count: Va
             (plane + at).store(p)
 
 
-def _divided(total: Value, depth: Value) -> Value:
+def divided(total: Value, depth: Value) -> Value:
     """At a depth of 0 every position is infinite, 0/0 included."""
     return select(total.equals(0) & depth.equals(0), 1, total) / depth
 
@@ -179,7 +179,7 @@ def _projected(table: TapTable, at: Value, dots: list[Value], sums: list[Value])
     is_moved = build.traits.adds_flow or build.traits.antialiases  # from where the matrix puts it
     for axis, dot in enumerate(dots):
         p = (
-            _divided(sums[axis], sums[-1])
+            divided(sums[axis], sums[-1])
             if is_moved
             else (table.positions + axis * PLANE + at).load(table.lanes)
         )

@@ -254,7 +254,7 @@ def runs(rows: Sequence[Pointer], count: int) -> list[Value]:
             loaded = [joined([(start + -back).load(4) for start in starts[i::4]]) for i in range(4)]
             words += transposed(loaded)[back:]
         elif left >= 2:
-            words += _pairs(starts)
+            words += pairs(starts)
         else:
             words.append(lanes_of([start[0] for start in starts]))
     if each == 1:
@@ -263,7 +263,7 @@ def runs(rows: Sequence[Pointer], count: int) -> list[Value]:
     return [decoded(part.to(I8 if size == 1 else I16), stored) for part in parts[:count]]
 
 
-def _pairs(starts: Sequence[Pointer]) -> list[Value]:
+def pairs(starts: Sequence[Pointer]) -> list[Value]:
     """Load two words of each row. The order of the loads leaves only shuffles within 128-bit groups."""
     lanes = len(starts)
     halves = [

@@ -5,7 +5,7 @@ are pixels and no rule of the border applies: one offset then locates them all. 
 each axis has an offset of its own, from an index that is clamped last of all.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -84,7 +84,7 @@ class TapTable:
         self._listed = {interior: Cell(constant(0)) for interior in (True, False)}
 
     def numbers(self, axis: Value | int, kind: ir.Type = None) -> Numbers:
-        return Numbers._make(_row(self.geometry.numbers, len(Numbers._fields), axis, kind or position_kind()))
+        return numbers_of(self.geometry.numbers, axis, kind or position_kind())
 
     def counts(self, axis: Value | int, kind: ir.Type = I64) -> Counts:
         return Counts._make(_row(self.geometry.counts, len(Counts._fields), axis, kind))
@@ -155,33 +155,36 @@ class TapTable:
             p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
             tests = [(value > low) & (value < high) for value, (low, high) in zip(p, bounds, strict=True)]
             is_interior = every(tests).all() if slab is None else every(tests).all() & (at + lanes <= count)
-            for interior in cases((True, is_interior), (False, None)):
+            for interior, holds in (True, is_interior), (False, ~is_interior):  # A branch would be a guess.
                 listed = self._listed[interior]
                 (self.own.lists + listed.value + (0 if interior else _LISTED)).store(at)
-                listed.value = listed.value + 1
-                if interior:
-                    start = constant(0, offset_kind(), lanes)
-                    for axis, each in enumerate(counts):
-                        whole, fraction = self.split(p[axis])
-                        start = start + (whole.to(I32).to(offset_kind()) + each.first) * each.step
-                        self._weigh(axis, at, fraction, (None, None))
-                    (self.starts + at).store(start)
-        for at in self.vectors(False):
-            self.locate_each_tap(at, slab)
+                listed.value = listed.value + holds.to(I64, signed=False)
+        for at in self.vectors(True):
+            start = constant(0, offset_kind(), lanes)
+            for axis, each in enumerate(counts):
+                whole, fraction = self.split((self.positions + axis * PLANE + at).load(lanes))
+                start = start + (whole.to(I32).to(offset_kind()) + each.first) * each.step
+                self._weigh(axis, at, fraction, (None, None))
+            (self.starts + at).store(start)
+        self.locate_each_tap(lambda: self.vectors(False), slab)
 
-    def locate_each_tap(self, at: Value, slab: Slab | None = None) -> None:
-        """Give each tap of the vector of positions at ``at`` an offset of its own, as near the border."""
+    def locate_each_tap(self, vectors: Callable[[], Iterable[Value]], slab: Slab | None = None) -> None:
+        """Give each tap of some vectors of positions an offset of its own, as near the border."""
         geometry, lanes = self.geometry, self.lanes
-        self.snap(at)
-        p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
-        numbers = [self.numbers(axis) for axis in range(self.rank)]
-        inside = every([(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, numbers, strict=True)])
-        known = every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
+        limits = [self.numbers(axis) for axis in range(self.rank)]
         outside, unknown = geometry.constants[Constant.OUTSIDE], geometry.constants[Constant.UNKNOWN]
-        (self.own.substitutes + at).store(select(known, outside, unknown))
-        (self.absent + at).store(select(inside, constant(0, I32), 1))
-        with when(~(~inside).all()):
-            self._locate_near_border(at, slab)
+        for at in vectors():
+            self.snap(at)
+            p = [(self.positions + axis * PLANE + at).load(lanes) for axis in range(self.rank)]
+            inside = every([(x >= own.lowest) & (x <= own.highest) for x, own in zip(p, limits, strict=True)])
+            known = every([x.equals(x) for x in p]) | (geometry.drops_nan > 0)
+            (self.own.substitutes + at).store(select(known, outside, unknown))
+            (self.absent + at).store(select(inside, constant(0, I32), 1))
+        for axis in loop(0, self.rank):
+            numbers, counts = self.numbers(axis), self.counts(axis, offset_kind())
+            for at in vectors():
+                with when(~self.absences(at)[0].all()):
+                    self._locate_near_border(axis, numbers, counts, at, slab)
 
     def snap(self, at: Value) -> None:
         """Move each position of a vector that is a whole number but for rounding errors onto that number."""
@@ -216,32 +219,35 @@ class TapTable:
                 factor = factors[term]
                 (self.weight(axis, term, tap) + at).store(weight if factor is None else weight * factor)
 
-    def _locate_near_border(self, at: Value, slab: Slab | None) -> None:
-        lanes, kind = self.lanes, offset_kind()
-        for axis in loop(0, self.rank):
-            numbers, counts = self.numbers(axis), self.counts(axis, kind)
-            p = (self.positions + axis * PLANE + at).load(lanes)
-            inside = (p >= numbers.lowest) & (p <= numbers.highest)
-            p, sign = _folded(select(inside, p, 0), numbers, counts.n)
-            sign = select((p > numbers.floor) & (p < numbers.ceiling), sign, 0).to(build.real)
-            whole, fraction = self.split(minimum(maximum(p, numbers.floor), numbers.ceiling))
-            factor = select(counts.order.equals(0), 1, select((counts.order & 1) > 0, sign, sign * sign))
-            self._weigh(axis, at, fraction, (factor, factor * sign))
+    def _locate_near_border(
+        self, axis: Value, numbers: Numbers, counts: Counts, at: Value, slab: Slab | None
+    ) -> None:
+        kind, p = offset_kind(), (self.positions + axis * PLANE + at).load(self.lanes)
+        p, sign = fold(select((p >= numbers.lowest) & (p <= numbers.highest), p, 0), numbers, counts.n)
+        sign = select((p > numbers.floor) & (p < numbers.ceiling), sign, 0).to(build.real)
+        whole, fraction = self.split(minimum(maximum(p, numbers.floor), numbers.ceiling))
+        factor = select(counts.order.equals(0), 1, select((counts.order & 1) > 0, sign, sign * sign))
+        self._weigh(axis, at, fraction, (factor, factor * sign))
 
-            index = Cell(whole.to(kind) + counts.first)  # without a period, it has been clamped
-            with when(counts.period > 0):
-                index.value = _remainder(whole.to(F64) + counts.first.to(F64), counts.period.to(F64)).to(kind)
-            low, high = constant(0, kind), counts.n
-            if slab is not None:
-                low = select(axis.equals(0), slab.start.to(kind), low)
-                high = select(axis.equals(0), slab.stop.to(kind), high)
-            j = index.value
+        low, high = constant(0, kind), counts.n
+        if slab is not None:
+            low = select(axis.equals(0), slab.start.to(kind), low)
+            high = select(axis.equals(0), slab.stop.to(kind), high)
+        for repeats in cases((True, counts.period > 0), (False, None)):
+            j = whole.to(kind) + counts.first  # without a period, it has been clamped
+            if repeats:
+                j = _remainder(whole.to(F64) + counts.first.to(F64), counts.period.to(F64)).to(kind)
             for tap in range(self.taps):
-                turned = select((j >= counts.n) & (counts.period > 0), counts.turn - j, j)
+                turned = select(j >= counts.n, counts.turn - j, j) if repeats else j
                 pixel = minimum(maximum(turned, 0), counts.n - 1)
-                exists = (pixel.equals(j) | counts.blank.equals(0)) & (pixel >= low) & (pixel < high)
+                exists = pixel.equals(j) | counts.blank.equals(0)
+                exists = exists if slab is None else exists & (pixel >= low) & (pixel < high)
                 (self.offset(axis, tap) + at).store(select(exists, pixel * counts.step, missing()))
-                j = select((j + 1).equals(counts.period), 0, j + 1)
+                j = select((j + 1).equals(counts.period), 0, j + 1) if repeats else j + 1
+
+
+def numbers_of(table: Pointer, axis: Value | int, kind: ir.Type) -> Numbers:
+    return Numbers._make(_row(table, len(Numbers._fields), axis, kind))
 
 
 def _row(table: Pointer, columns: int, index: Value | int, kind: ir.Type) -> list[Value]:
@@ -259,12 +265,15 @@ def _remainder(value: Value, period: Value) -> Value:
     return select(rest < 0, rest + period, rest)
 
 
-def _folded(p: Value, numbers: Numbers, n: Value) -> tuple[Value, Value]:
+def fold(p: Value, numbers: Numbers, n: Value) -> tuple[Value, Value]:
     """Return the position after its fold, and the slope of that."""
     moved, sign = Cell(p), Cell(constant(1, p.kind, p.lanes))
     with when(numbers.period > 0):
         distance = minimum(absolute(p - numbers.base), FAR)
-        rest = _remainder(distance.to(F64), numbers.period.to(F64)).to(p.kind)
+        remainder = Cell(distance)
+        with when(~(distance < numbers.period).all()):
+            remainder.value = _remainder(distance.to(F64), numbers.period.to(F64)).to(p.kind)
+        rest = remainder.value
         below, beyond = p < numbers.base, (p < 0) | (p > (n - 1).to(p.kind))
         back = rest >= select(below, numbers.turn_down, numbers.turn_up)
         moved.value = select(beyond, select(back, numbers.period - rest, rest) + numbers.base, p)
