@@ -11,6 +11,7 @@ import torch
 from support.peers import OWN_BACKBONE, needs, require
 
 import subpixel
+from subpixel import settings
 from subpixel.bench import (
     detectors,
     draws,
@@ -18,6 +19,7 @@ from subpixel.bench import (
     loader,
     memory,
     model,
+    one_thread,
     operators,
     race,
     raft,
@@ -157,6 +159,27 @@ def test_the_loaders_peers_agree(monkeypatch):
     rows = list(loader.measure(ONCE, ()))
     assert all(not row.left_out and {"subpixel", "torch"} <= set(row.seconds) for row in rows)
     assert sum("opencv" in row.seconds for row in rows) == 5
+
+
+def test_the_rows_for_one_thread_have_one_and_their_peers_agree(monkeypatch):
+    require("cv2"), require("cykooz_resizer"), require("pic_scale")
+    monkeypatch.setattr(one_thread, "SHRINKS", [((75, 100), (48, 56))])
+    monkeypatch.setattr(one_thread, "TINY_MAPS", [(50, 1, 7, 11)])
+    counts, before = set(), torch.get_num_threads()
+    monkeypatch.setattr(
+        race, "_let_threads_sleep", lambda: counts.add((torch.get_num_threads(), settings.num_threads()))
+    )
+    rows = list(one_thread.measure(ONCE, ["forward", "training"], ()))
+    assert counts == {(1, 1)} and torch.get_num_threads() == before
+    # At some scales pic-scale's bilinear filter is not Pillow's.
+    assert {who for row in rows for who in row.left_out} <= {"pic-scale, NCHW"}
+    assert {name for row in rows for name in row.seconds} == {
+        "subpixel",
+        "torch",
+        "opencv",
+        "Pillow",
+        *one_thread.PEERS,
+    }
 
 
 def test_a_narrow_transposed_convolution_is_timed_with_and_without_a_bias(monkeypatch, tmp_path):

@@ -17,6 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import subpixel as sp
+from subpixel.compat.targets import torch_functional
 from subpixel.ops.resize import host
 
 
@@ -27,6 +28,12 @@ class Model(torch.nn.Module):
 
     def forward(self, x, grid):
         return grid_sample(self.up(x), grid, align_corners=False) + interpolate(x, [3, 3])
+
+
+@pytest.fixture(autouse=True)
+def every_size(monkeypatch):
+    """PyTorch would keep calls as small as most of these."""
+    monkeypatch.setattr(torch_functional, "_gains", lambda *_: True)
 
 
 @pytest.fixture
@@ -56,6 +63,32 @@ def assert_as_before(call, **tolerances):
     assert found_facts == facts
     assert_close(found, expected, equal_nan=True, **tolerances)
     return expected
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, type("Subclass", (torch.Tensor,), {})])
+def test_pytorch_keeps_the_calls_in_which_it_is_as_quick(kind, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    small, large = (torch.randn(1, 8, n, n).as_subclass(kind) for n in (16, 128))
+    grid, last = torch.rand(1, 128, 128, 2), large.contiguous(memory_format=torch.channels_last)
+    for call, is_taken in (
+        (lambda: interpolate(small, scale_factor=2, mode="bilinear"), False),
+        (lambda: interpolate(large, scale_factor=2, mode="bilinear"), True),
+        (lambda: interpolate(large, (256, 256)), True),
+        (lambda: interpolate(last, (256, 256)), False),
+        (lambda: interpolate(large, 5, mode="area"), True),
+        (lambda: grid_sample(large, grid[:, :9], align_corners=True), False),
+        (lambda: grid_sample(large, grid, align_corners=True), True),
+        (lambda: grid_sample(large, grid, "nearest", align_corners=True), False),
+    ):
+        assert_as_before(call, rtol=1e-4, atol=1e-4)
+        report = sp.patch_report()
+        assert sum(row.calls for row in report.replaced) == is_taken
+        assert sum(row.calls for row in report.left if "as quickly" in row.why) == (not is_taken)
+    assert_as_before(lambda: interpolate(small, "large"))
+    with sp.backend("cpu"):
+        assert_as_before(lambda: interpolate(small, 32))
+    assert sum(row.calls for row in sp.patch_report().replaced) == 1
 
 
 def test_it_is_off_by_default_and_follows_the_latest_patch(inputs, kernel_calls):

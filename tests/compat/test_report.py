@@ -183,7 +183,8 @@ def test_a_script_that_imports_pytorch_after_the_patch(python, tmp_path):
 import os, subpixel
 from torch import nn, ones
 for _ in range(2):
-    nn.Upsample(scale_factor=2)(ones(1, 1, 2, 2))
+    with subpixel.backend("cpu"):
+        nn.Upsample(scale_factor=2)(ones(1, 1, 2, 2))
 if not os.fork():
     os._exit(subpixel.patch_report().replaced[0].calls)
 print(os.wait()[1], subpixel.patch_report().replaced[0].warm_up > 0)

@@ -58,6 +58,7 @@ def derivatives_without(names):
         if names == ["torch._check"]:
             _export_a_symbolic_scale()
         subpixel.patch(functional=True)
-        assert torch.nn.functional.interpolate(torch.ones(1, 1, 2, 2), 4).sum() == 16
+        with subpixel.backend("cpu"):
+            assert torch.nn.functional.interpolate(torch.ones(1, 1, 2, 2), 4).sum() == 16
         subpixel.unpatch()
     return passes, [str(warning.message) for warning in caught if "subpixel" in str(warning.message)]

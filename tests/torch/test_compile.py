@@ -146,7 +146,8 @@ def test_compiled_autograd_after_a_patched_call(kernel_calls):
     expected = torch.autograd.grad(loss(), (image, grid))
     sp.patch(functional=True)
     try:
-        patched = loss()
+        with sp.backend("cpu"):  # PyTorch would keep so small a call.
+            patched = loss()
         with compiled_autograd(fullgraph=True):
             patched.backward()
     finally:

@@ -4,7 +4,7 @@ import pkgutil
 from typing import Any, NamedTuple
 
 MODEL, KVSTORE, NDIMAGE, LOADER, SHAPES, SMALL = "model", "kvstore", "ndimage", "loader", "shapes", "small"
-VOLUMES, PROGRAMS, RAFT = "volumes", "programs", "raft"
+VOLUMES, PROGRAMS, RAFT, ONE_THREAD = "volumes", "programs", "raft", "one_thread"
 
 # The operators that `subpixel check` starts with, and the rows that it races.
 MOST_USED = "deform_conv2d", "roi_align", "deform_attention", "grid_sample"

@@ -44,7 +44,7 @@ def measure(pace: Pace, absent: Collection[str]) -> Iterator[Row]:
         yield row
 
 
-def _noise(*size: int) -> np.ndarray:
+def noise(*size: int) -> np.ndarray:
     """Make a random RGB picture far from 0 and 255, at which some libraries clamp between the axes."""
     return np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
 
@@ -52,7 +52,7 @@ def _noise(*size: int) -> np.ndarray:
 def _picture(
     size: tuple[int, int], to: tuple[int, int], mode: str, absent: Collection[str]
 ) -> tuple[Row, list[Contestant]]:
-    image, antialias = _noise(*size), mode == "antialiased"
+    image, antialias = noise(*size), mode == "antialiased"
     calls: dict[str, Callable[[], Array]] = {}
     if mode != "area":  # PyTorch has none for bytes
         batch = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
@@ -73,7 +73,7 @@ def _picture(
 
 def _crops(dtype: str, mode: str, antialias: bool) -> tuple[Row, list[Contestant]]:
     """Set up the race on crops of changing sizes. Bytes are channels-last, as decoders give them."""
-    image = torch.from_numpy(_noise(512, 512)[None]).permute(0, 3, 1, 2)
+    image = torch.from_numpy(noise(512, 512)[None]).permute(0, 3, 1, 2)
     image = image if dtype == "uint8" else image.float().contiguous()
     sizes = np.random.default_rng(0).permutation([*itertools.product(range(300, 500), repeat=2)]).tolist()
 

@@ -9,6 +9,7 @@ from subpixel.bench.contests import (
     LOADER,
     MODEL,
     NDIMAGE,
+    ONE_THREAD,
     PROGRAMS,
     RAFT,
     SHAPES,
@@ -20,11 +21,11 @@ from subpixel.bench.results import PHASES, TRAINING
 from subpixel.catalog import OPERATORS, Workload
 
 LATENCY = "latency"
-OTHERS = (SHAPES, SMALL, LOADER, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, MODEL, RAFT, KVSTORE)
+OTHERS = (SHAPES, SMALL, LOADER, ONE_THREAD, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, MODEL, RAFT, KVSTORE)
 DEFAULT_OPERATORS = tuple(
     name for name, contest in CONTESTS.items() if name in OPERATORS and contest.by_default
 )
-CPU_ONLY = (SMALL, LOADER, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, RAFT, KVSTORE)
+CPU_ONLY = (SMALL, LOADER, ONE_THREAD, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, RAFT, KVSTORE)
 EVERY_OPERATOR = tuple(name for name in CONTESTS if name in OPERATORS)
 NAMES = (*EVERY_OPERATOR, *OTHERS)
 MOST_DRAWS = 100_000
@@ -38,6 +39,8 @@ SKIPPABLE = (
     "transformers",
     "SimpleITK",
     "volresample",
+    "fast_image_resize",
+    "pic-scale",
 )
 
 

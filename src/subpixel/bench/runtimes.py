@@ -25,6 +25,8 @@ PACKAGES = {
     "scipy": ("scipy.ndimage",),
     "SimpleITK": ("SimpleITK",),
     "volresample": ("volresample",),
+    "fast_image_resize": ("cykooz_resizer",),
+    "pic-scale": ("pic_scale",),
     "transformers": ("transformers", "scipy.optimize"),  # its detectors' losses need SciPy
 }
 
@@ -78,7 +80,15 @@ def describe(device: torch.device) -> dict[str, str]:
         facts["GPU"] = torch.cuda.get_device_name(device)
     facts |= {"system": platform.system(), "Python": platform.python_version(), "subpixel": __version__}
     compiler = "triton" if device.type == "cuda" else "llvmlite"
-    for package in (compiler, "torch", *PACKAGES, "opencv-python", "opencv-python-headless"):
+    for package in (
+        compiler,
+        "torch",
+        *PACKAGES,
+        "pillow",
+        "cykooz-resizer",
+        "opencv-python",
+        "opencv-python-headless",
+    ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts

@@ -12,6 +12,7 @@ from subpixel.bench import (
     loader,
     model,
     ndimage,
+    one_thread,
     operators,
     programs,
     raft,
@@ -26,6 +27,7 @@ from subpixel.bench.contests import (
     LOADER,
     MODEL,
     NDIMAGE,
+    ONE_THREAD,
     PROGRAMS,
     RAFT,
     SHAPES,
@@ -47,9 +49,12 @@ def run(plan: Plan, progress: Callable[[Row], None]) -> Report:
     runtimes.keep_freed_memory()
     report = Report(device.type, runtimes.describe(device))
     needed = {"torchvision", *(subject.package for subject, _ in plan.models() if not plan.random)}
-    needed |= {*volumes.PEERS} if VOLUMES in plan.others() and not plan.random else set()
+    own_peers = {VOLUMES: volumes.PEERS, ONE_THREAD: one_thread.PEERS}
+    needed |= {peer for name in plan.others() for peer in own_peers.get(name, ()) if not plan.random}
     for peer in runtimes.PACKAGES:
-        if peer not in needed and (peer in ("transformers", *volumes.PEERS) or not plan.on_cpu):
+        if peer not in needed and (
+            peer in ("transformers", *volumes.PEERS, *one_thread.PEERS) or not plan.on_cpu
+        ):
             continue
         if reason := "skipped" if peer in plan.skip else runtimes.why_missing(peer):
             report.missing[peer] = reason
@@ -85,6 +90,8 @@ def _rows(plan: Plan, device: torch.device, report: Report) -> Iterator[Row]:
             yield from small.measure(pace, plan.phases, missing)
         elif name == LOADER:
             yield from loader.measure(pace, missing)
+        elif name == ONE_THREAD:
+            yield from one_thread.measure(pace, plan.phases, missing)
         elif name == NDIMAGE and "scipy" not in missing:
             yield from ndimage.measure(pace)
         elif name == VOLUMES:

@@ -16,41 +16,56 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from subpixel.compat.hooks import counters, edits, router
 from subpixel.compat.hooks.errors import Declined, Function, with_own_code
 from subpixel.compat.hooks.pytorch import Original
+from subpixel.compat.report import Left
+from subpixel.compat.targets import torch_functional_gains as gains
 from subpixel.frameworks.torch import internals
 from subpixel.frameworks.torch.composite import is_autocast
 from subpixel.frameworks.torch.layout import with_contiguous_gradient
 from subpixel.frameworks.torch.private import find
 from subpixel.ops.resize.interpolate import Mode, interpolate
 from subpixel.ops.sample.grid import MODES, PADDING_MODES, grid_sample
+from subpixel.settings import choice
 
-Kernels = dict[str, tuple[ModuleType, Function]]  # by name: its module, and our form of it
+Kernels = dict[
+    str, tuple[ModuleType, Function, Function]
+]  # by name: its module, our form, and whether that gains
 Gradients = tuple[Tensor | None, ...]
 Scales = Sequence[float] | None
 
 _FLOATS, _HALVES = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
+_QUICKER = "a call that PyTorch runs as quickly, such as a small one"
 _LONGEST = 2**16  # of the axes that are searched for ties
 
 
 def edit(module: ModuleType) -> None:
     """Route the kernels of both functions, once ``torch`` is imported."""
     native, part = find("torch._C._nn"), functools.partial
+    nearest, linear, cubic, averaged, area = (
+        part(gains.of_resizing, kind) for kind in ("nearest", "linear", "cubic", "averaged", "area")
+    )
     resizers: Kernels = {
-        "upsample_linear1d": (native, part(_resize, "linear", False)),
-        "upsample_trilinear3d": (native, part(_resize, "trilinear", False)),
-        "_upsample_lanczos2d_aa": (native, part(_resize, "lanczos", True)),
+        "upsample_linear1d": (native, part(_resize, "linear", False), linear),
+        "upsample_trilinear3d": (native, part(_resize, "trilinear", False), linear),
+        "_upsample_lanczos2d_aa": (native, part(_resize, "lanczos", True), averaged),
     }
     for mode in ("bilinear", "bicubic"):
-        resizers[f"upsample_{mode}2d"] = native, part(_resize, mode, False)
-        resizers[f"_upsample_{mode}2d_aa"] = native, part(_resize, mode, True)
+        resizers[f"upsample_{mode}2d"] = (
+            native,
+            part(_resize, mode, False),
+            linear if mode == "bilinear" else cubic,
+        )
+        resizers[f"_upsample_{mode}2d_aa"] = native, part(_resize, mode, True), averaged
     for rank in (1, 2, 3):
-        resizers[f"upsample_nearest{rank}d"] = native, part(_nearest, "nearest")
-        resizers[f"_upsample_nearest_exact{rank}d"] = native, part(_nearest, "nearest-exact")
-        resizers[f"adaptive_avg_pool{rank}d"] = F, _area
-    _route_kernels("grid_sample", {"grid_sampler": (torch, _sample)})
+        resizers[f"upsample_nearest{rank}d"] = native, part(_nearest, "nearest"), nearest
+        resizers[f"_upsample_nearest_exact{rank}d"] = native, part(_nearest, "nearest-exact"), nearest
+        resizers[f"adaptive_avg_pool{rank}d"] = F, _area, area
+    _route_kernels("grid_sample", {"grid_sampler": (torch, _sample, gains.of_sampling)})
     _route_kernels("interpolate", resizers)
 
 
@@ -61,12 +76,14 @@ def _route_kernels(name: str, kernels: Kernels) -> None:
     if code is None or getattr(function, "__globals__", None) is not vars(F):
         counters.left(name, "something else has replaced it")
         return
-    for kernel, (owner, ours) in kernels.items():
+    quicker = counters.tally(name, _QUICKER)
+    for kernel, (owner, ours, gain) in kernels.items():
         if kernel in code.co_names and hasattr(owner, kernel):
             names[kernel] = f"_subpixel_{kernel}"
             # It stays for good, since a call may be under way when the patch is undone.
-            routed = router.route(_kernel(owner, kernel), _on_plain_tensors(ours), _PlainTensors(), name)
-            setattr(owner, names[kernel], routed)
+            theirs = _kernel(owner, kernel)
+            routed = router.route(theirs, _on_plain_tensors(ours, gain), _PlainTensors(), name)
+            setattr(owner, names[kernel], _unless_slower(routed, owner, kernel, gain, quicker))
     edits.undo_functional.callback(setattr, function, "__code__", code)
     function.__code__ = code.replace(co_names=tuple(names.get(each, each) for each in code.co_names))
 
@@ -76,13 +93,34 @@ def _kernel(owner: ModuleType, name: str) -> Function:
     return with_own_code(lambda *args: getattr(owner, name)(*args), name)
 
 
+def _unless_slower(routed: Function, owner: ModuleType, name: str, gain: Function, kept: Left) -> Function:
+    """Hand a plain tensor back at once if it would not gain: the router takes longer than a tiny kernel."""
+
+    def call(*args: object) -> object:
+        is_plain = type(args[0]) in internals.PLAIN_TYPES and not (is_compiling() or is_tracing())
+        if not is_plain or _gains(gain, args):
+            return routed(*args)
+        kept.calls += edits.state.active
+        return getattr(owner, name)(*args)
+
+    return with_own_code(call, name)
+
+
+def _gains(gain: Function, args: Sequence[object]) -> bool:
+    """Whether subpixel is forced or quicker. Odd arguments count as that, and meet their checks later."""
+    try:
+        return choice.backend != "auto" or bool(gain(*args))
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError):
+        return True
+
+
 class _PlainTensors(Original):
     """The policy for these kernels: subpixel takes only ordinary tensors, outside compiled code."""
 
     refusals = (TypeError, ValueError)
 
     def why_left(self, arguments: Sequence[object]) -> str | None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return "being compiled or exported"
         if _is_called_by_us():
             return router.UNREPORTED
@@ -109,8 +147,14 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) in internals.PLAIN_TYPES else Tensor.as_subclass(tensor, Tensor)
 
 
-def _on_plain_tensors(function: Function) -> Function:
-    return lambda *args: function(*[_plain(each) if isinstance(each, Tensor) else each for each in args])
+def _on_plain_tensors(function: Function, gain: Function) -> Function:
+    def call(*args: object) -> object:
+        plain = [_plain(each) if isinstance(each, Tensor) else each for each in args]
+        if not _gains(gain, plain):
+            raise Declined(_QUICKER)
+        return function(*plain)
+
+    return call
 
 
 def _is_called_by_us() -> bool:
