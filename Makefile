@@ -66,9 +66,10 @@ test-oldest:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The tests import only a small part of the peers, so Python compiles that when it is needed.
 $(VENV)/test.installed: pyproject.toml $(PINS) tests/requirements-no-deps.txt | $(BIN)/python
-	$(PIP) --editable '.[test]' --constraint $(PINS)
-	$(PIP) --no-deps --requirement tests/requirements-no-deps.txt
+	$(PIP) --no-compile --editable '.[test]' --constraint $(PINS)
+	$(PIP) --no-compile --no-deps --requirement tests/requirements-no-deps.txt
 	touch $@
 
 $(VENV)/wheel.installed: pyproject.toml | $(BIN)/python

@@ -28,7 +28,9 @@ def expected(every):
         options = {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
         with sp.backend("reference"):
             output = operator(**leaves, **options)
-        output.backward(torch.from_numpy(every_kernel.incoming(output.shape, arrays["input"].dtype)))
+        output.backward(
+            torch.from_numpy(every_kernel.incoming(output.shape, next(iter(arrays.values())).dtype))
+        )
         found.append({"output": output.detach().numpy()} | {k: v.grad.numpy() for k, v in leaves.items()})
     return found
 

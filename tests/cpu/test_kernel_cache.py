@@ -35,13 +35,13 @@ def outcome(process):
 
 def test_processes_may_compile_at_once_and_later_ones_load(tmp_path):
     assert "compiled" in [outcome(process) for process in [start(tmp_path), start(tmp_path)]]
-    assert [path.suffix for path in tmp_path.iterdir()] == [".kernel"]
+    assert [path.suffix for path in tmp_path.iterdir()] == [".kernel"] * 2  # one launches the other
     assert outcome(start(tmp_path)) == "loaded"
 
 
 def test_a_damaged_entry_is_replaced(tmp_path):
     outcome(start(tmp_path))
-    (entry,) = tmp_path.iterdir()
+    entry = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
     damaged = bytearray(entry.read_bytes())
     damaged[len(damaged) // 4] ^= 0xFF
     entry.write_bytes(damaged)

@@ -90,24 +90,19 @@ def test_a_transposed_sequence_is_resized_by_one_program(mode, dtype, planned):
     assert len(planned) == 3
 
 
-def test_only_declared_addresses_are_patched():
+@pytest.mark.parametrize("in_sequence", [True, False])
+def test_only_declared_addresses_are_patched(in_sequence, monkeypatch):
     """A size that happens to equal a stand-in must stay a size."""
+    monkeypatch.setattr("subpixel.cpu.program._is_alone", lambda _: in_sequence)
     program, seen = Program(), []
     address = program.take(8)
     words = array.array(
         "q", [0] * len(Header._fields) + [address + 4, 0, 0, 0, 0, address, address, 0, 0, 0, 0, 0]
     )
-    program.add(
-        work.Launch(
-            "",
-            lambda at: seen.extend((ctypes.c_int64 * len(words)).from_address(at)),
-            1,
-            1,
-            0,
-            words,
-            (Copy,),
-        )
+    entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
+        lambda at: seen.extend((ctypes.c_int64 * len(words)).from_address(at))
     )
+    program.add(work.Launch("", entry, 1, 1, 0, words, (Copy,)))
     program.run([])
     view, *_, dense, width = seen[len(Header._fields) :][:7]
     assert (view, width) == (dense + 4, address) and dense != address

@@ -11,7 +11,7 @@ from subpixel.cpu import isa
 
 THREADS = 16
 MAIN = {"forward", "backward", "merge", "pool", "resample", "pick", "gather", "dot", "scatter"}
-MAIN |= {"convolve", "correlate", "spread", "multiply", "resize"}
+MAIN |= {"convolve", "correlate", "spread", "multiply", "resize", "blend"}
 ROWS = [
     pytest.param(row, id=f"{name}-{row.name}")
     for name, op in OPERATORS.items()

@@ -36,11 +36,10 @@ def kernels(family: str, dtypes: Sequence[str], target: isa.Isa) -> set[native.K
         calls = of_ndimage(dtypes, _SHAPES)
     else:
         samples = OPERATORS[family]
-        cases = _cases(samples), drawn(samples, range(DRAWS)), _pictures() if family == "resize" else ()
+        cases = _cases(samples), drawn(samples, range(DRAWS)), _OWN_CASES.get(family, lambda _: ())(samples)
         calls = in_dtypes(itertools.chain(*cases), dtypes)
-    with mock.patch.object(
-        views, "_GRAIN", 1
-    ):  # Small calls are then shared among threads as large ones are.
+    # Small calls are then shared among threads as large ones are.
+    with mock.patch.object(views, "_GRAIN", 1):
         return needed(calls, target) | {native.Kernel("help", "f", None, ())}
 
 
@@ -126,10 +125,10 @@ def _cases(samples: Samples) -> Iterator[Case]:
                 yield samples.make(size=size, mode=mode)
 
 
-def _pictures() -> Iterator[Case]:
+def _pictures(samples: Samples) -> Iterator[Case]:
     """Resizing has kernels for each number of channels, for halving, for long axes, and for flat regions."""
-    samples, modes = OPERATORS["resize"], ("linear", "area", "label")
-    for channels, side, mode, like in itertools.product((1, 2, 3, 4), (64, 50), modes, ("onnx", "opencv")):
+    modes, likes = ("linear", "area", "label"), ("onnx", "opencv", "pillow")
+    for channels, side, mode, like in itertools.product((1, 2, 3, 4), (64, 50), modes, likes):
         yield samples.make(
             0, 1, channels, (128, 128), sizes=(side, side), mode=mode, like=like, antialias=None
         )
@@ -139,6 +138,26 @@ def _pictures() -> Iterator[Case]:
         yield samples.make(0, 1, 1, (1 << 18,), sizes=sizes, mode="linear")
     for like in ("onnx", "torch"):
         yield samples.make(0, 1, 5, (100, 100), sizes=(1, 3), mode="area", like=like, antialias=None)
+
+
+def _maps(samples: Samples) -> Iterator[Case]:
+    """The sampler has kernels of its own for few channels, and a warp one for each number of them."""
+    own = {"by": "affine"} if samples.function is subpixel.warp else {}
+    for channels, mode in itertools.product((1, 2, 3, 4, 16), ("nearest", "linear")):
+        yield samples.make(0, 8, channels, (9, 9), mode=mode, **own)
+        yield samples.make(0, 1, channels, (9, 9), mode=mode, **own)
+
+
+def _wide_layers(samples: Samples) -> Iterator[Case]:
+    """Only such transposed convolutions go to the deformable engine with every instruction set and dtype."""
+    yield samples.make(0, 1, 128, (48, 48), outputs=128, kernel=3, stride=1)
+
+
+_OWN_CASES: dict[str, Callable[[Samples], Iterable[Case]]] = {
+    "resize": _pictures,
+    "conv_transpose2d": _wide_layers,
+    **dict.fromkeys(("sample", "grid_sample", "warp"), _maps),
+}
 
 
 def of_ndimage(dtypes: Sequence[str], shapes: Iterable[Sequence[int]]) -> Iterator[Call]:
