@@ -40,6 +40,17 @@ def test_each_strategy_of_a_transposed_convolution(strategy, kernels, seeds, lau
 
 
 @SEEDS
+def test_depthwise_upsampling(seeds, launch):
+    launched = set().union(*[launch(kernel_choices.depthwise_upsampling, seed) for seed in seeds])
+    assert {"planes:convolve", "depthwise:convolve"} <= launched
+
+
+@SEEDS
+def test_the_gradient_of_nearest_shrinking_is_placed_among_zeros(seeds, launch):
+    assert all("pick:place" in launch(kernel_choices.nearest_shrinking, seed) for seed in seeds)
+
+
+@SEEDS
 def test_a_deformable_convolution_that_leaves_its_weights_in_place(seeds, launch):
     launched = [launch(kernel_choices.small_map, seed) for seed in seeds]
     assert sum("unpacked:multiply" in names for names in launched) > 0.6 * len(seeds)

@@ -132,6 +132,48 @@ def transposed_convolution(strategy, seed, checks=True):
     return names
 
 
+def depthwise_upsampling(seed, checks=True):
+    """Planes are then written in place, and pixels of channels by four taps. Some weights are infinite."""
+    dice = Dice(np.random.default_rng(seed))
+    channels, normal, down = dice.pick(1, 3, 16, 19, 48), dice.rng.standard_normal, dice.pick(1, 2, 2, 3)
+    size, kernel = [dice.integer(2, 40), dice.pick(16, 17, 35, 70)], [2 * down, dice.pick(2, 4, 4, 6)]
+    arrays = {
+        "input": laid_out(dice, normal((dice.integer(1, 2), channels, *size)), "float32"),
+        "weight": normal((channels, 1, *kernel), np.float32),
+        "bias": normal(channels, np.float32),
+    }
+    if seed % 4 == 0:
+        arrays["weight"][-1, 0, 0, 0] = math.inf
+    options = {
+        "stride": (down, 2),
+        "padding": (dice.integer(0, down - 1), kernel[1] // 2 - 1),
+        "groups": channels,
+    }
+    with launches() as names, fenced(dice):
+        result = sp.conv_transpose2d(**arrays, **options)
+    if checks:
+        with sp.backend("reference"):
+            assert_near(result, sp.conv_transpose2d(**in_float64(arrays), **options), "float32", seed)
+    return names
+
+
+def nearest_shrinking(seed, checks=True):
+    dice = Dice(np.random.default_rng(seed))
+    size, dtype = dice.integers(2, 50), dice.pick("float32", "float32", "float16", "float64")
+    sizes = [dice.integer(1, size[0] - 1), dice.pick(size[1], dice.integer(1, size[1]))]
+    outer = dice.pick(1, 2, 40), dice.pick(1, 2, 3, 8, 13, 70)
+    image, grad = (laid_out(dice, dice.rng.standard_normal((*outer, *n)), dtype) for n in (size, sizes))
+    with launches() as names, fenced(dice):
+        found = sp.vjp(sp.resize, image, sizes, mode="nearest", data_format="NCHW")[1](grad)["input"]
+    if checks:
+        leaf = in_float64({"input": image})["input"]
+        with sp.backend("reference"):
+            result = sp.resize(leaf, sizes, mode="nearest", data_format="NCHW")
+        result.backward(torch.from_numpy(grad.astype(np.float64)))
+        np.testing.assert_array_equal(found, leaf.grad.numpy(), err_msg=str(seed))
+    return names
+
+
 def small_map(seed, checks=True):
     dice = Dice(np.random.default_rng(seed))
     groups, kernel, size, batch = (

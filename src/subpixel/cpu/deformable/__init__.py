@@ -54,10 +54,10 @@ def forward(
     unpacked = unpacked and arrays.weight.size >= _MANY_WEIGHTS
     if unpacked and (matrix := unpacked_plan.as_matrix(arrays.weight)) is not None:
         program.note("The pixels are too few to repay packing the weights, so those are read in place.")
-        columns, tiling = unpacked_plan.columns(program, arrays.weight, pixels, real), planned.record.tiling
-        record = steps.operands(arrays, 0, columns, views.ABSENT)
-        steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record)
-        return unpacked_plan.multiply(program, out, matrix, columns, every_pixel, real)
+        panels, rest = unpacked_plan.columns(program, arrays.weight, pixels, real)
+        record, tiling = steps.operands(arrays, 0, rest, views.ABSENT), planned.record.tiling
+        steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record, panels)
+        return unpacked_plan.multiply(program, out, matrix, panels, rest, every_pixel, real)
     record = steps.operands(arrays, steps.packed(arrays.weight, False), view(out, real, True), every_pixel)
     steps.launch("forward", problem.images * planned.record.tiling.tiles, record)
 

@@ -16,6 +16,7 @@ from subpixel.cpu.deformable.records import (
     Deformation,
     Gradients,
     Operands,
+    Panels,
     Part,
     Product,
     Range,
@@ -90,11 +91,11 @@ def forward(plan: Sampling, operands: Operands, task: int) -> None:
 
 
 @kernel
-def columns(plan: Sampling, operands: Operands, task: int) -> None:
+def columns(plan: Sampling, operands: Operands, panels: Panels, task: int) -> None:
     """Write one block of one tile's samples for ``unpacked.multiply``. The block is a single product:
 
     for pixel, tap, channel:
-        result[pixel, channel, tap] = sample(pixel, tap, channel)
+        (panels if pixel < panels.pixels else result)[pixel, channel, tap] = sample(pixel, tap, channel)
     """
     geometry, tiling, own = plan
     number, rest = task % tiling.block_count, task // tiling.block_count
@@ -113,8 +114,19 @@ def columns(plan: Sampling, operands: Operands, task: int) -> None:
         taps.locate(plan, run.group, pixels, source, fetched, fetched)
         samples.gather(plan, run, pixels, operands.weights)
     channel, channels = product.first_channel, product.channels
-    for index in range(pixels):
-        pixel, row = image * geometry.pixels + first + index, own.columns + index * tiling.column_step
+    first += image * geometry.pixels
+    done, in_panels, view = 0, min(pixels, panels.pixels - first), panels.first
+    while done < in_panels:
+        panel, place = (first + done) // panel_width(), (first + done) % panel_width()
+        count = min(in_panels - done, panel_width() - place)
+        start = view.address + panel * panels.size * real_size()
+        target = View(start, view.mover, view.image, view.channel, view.pixel)
+        for tap in range(geometry.taps):
+            row = own.columns + (done * tiling.column_step + tap * channels)
+            move(target, tap, channel, channels, place, count, row, 1, tiling.column_step)
+        done += count
+    for index in range(done, pixels):
+        pixel, row = first + index - panels.pixels, own.columns + index * tiling.column_step
         move(result, pixel, channel, channels, 0, geometry.taps, row, 1, channels)
         if number == tiling.block_count - 1:  # the product reads whole vectors, and must find zeros
             written = pointer_at(result.address + pixel * result.image, row)

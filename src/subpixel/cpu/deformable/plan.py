@@ -18,6 +18,7 @@ from subpixel.cpu.work import Private
 
 # By rank. A sample in a volume has so many corners that wider runs and 32-bit tables always pay.
 _COLUMNS = {1: 576, 2: 576, 3: 864}  # of a block: the depth of a tile product
+_NARROW_COLUMNS = 144
 _SLICES = {1: 4, 2: 4, 3: 1}  # the fewest that are worth a copy
 _LONGEST = 2**31 - 8
 _SLICE = 32
@@ -157,13 +158,24 @@ def _round_up(value: _Sizes, unit: int) -> _Sizes:
     return value + -value % unit
 
 
+def _columns(problem: Problem) -> int:
+    """Return how many columns a block may have.
+
+    With narrow runs and few outputs, sampling takes as long as the products. A small block then leaves
+    more of the image in the small caches of processors with AVX2.
+    """
+    is_narrow = problem.channels <= 16 * max(problem.filters, problem.groups) and problem.outputs <= 64
+    is_narrow = is_narrow and problem.channels >= 64 and problem.traits.corners == 4
+    return _NARROW_COLUMNS if is_narrow and isa.current().name == "avx2" else _COLUMNS[problem.traits.rank]
+
+
 def _blocks(problem: Problem) -> np.ndarray:
     """Find the first channel of each block. It is part of one filter or group, or several whole filters."""
     channels, taps = problem.channels, problem.taps.number
     if problem.traits.mixing != "matrix":
         unit, most = channels // problem.groups, 128
     else:
-        unit, most = channels // problem.filters, max(_COLUMNS[problem.traits.rank] // taps // 16 * 16, 16)
+        unit, most = channels // problem.filters, max(_columns(problem) // taps // 16 * 16, 16)
         unit *= max(most // unit, 1)
     size = _round_up(ceil_div(unit, ceil_div(unit, most)), 16)  # about equal pieces of whole cache lines
     return np.add.outer(np.arange(0, channels, unit), np.arange(0, unit, size)).ravel()
@@ -292,7 +304,8 @@ def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -
     column_step = memory.unaliased(cut.columns + 16) if matrix else 0  # products overrun by under a vector
 
     useful = lanes if matrix else min(lanes, 8)  # wider vectors hardly help the loads that bound gathering
-    work = problem.images * pixels * taps * problem.channels * (corners + matrix * padded) // useful
+    channels = max(problem.channels, lanes * problem.groups)  # a narrow run takes as long as a vector
+    work = problem.images * pixels * taps * channels * (corners + matrix * padded) // useful
     work += backward * problem.images * problem.image_pixels * problem.channels // 4
     workers = views.workers(threads, work)
     tile = _tile(problem, (planes + column_step + output_step) * size + taps * corners * (8 + size), workers)

@@ -202,10 +202,19 @@ class Packing(NamedTuple):
     staging: OwnReals  # room for two panels
 
 
+class Panels(NamedTuple):
+    """The columns of the pixels that fill whole vectors, as [panel][column][pixel]. All images count."""
+
+    first: View  # the first panel, as (tap, channel, pixel)
+    size: int  # of a panel, in reals
+    pixels: int
+
+
 class UnpackedProduct(NamedTuple):
     weight: View  # as (output, column)
     in_place: int  # whether the weights are reals, and so need no conversion
-    columns: Reals  # [pixel][column]
+    panels: Panels
+    columns: Reals  # [pixel][column], of the pixels that follow those of the panels
     result: View
     bias: View
     outputs: int
@@ -215,7 +224,7 @@ class UnpackedProduct(NamedTuple):
     task_outputs: int
     tile: int  # the pixels of a task
     chunk: int  # the columns that are multiplied at once
-    pixel_starts: Ints  # [pixel]: where its columns start
+    pixel_starts: Ints  # [pixel]: where it starts in ``columns``
     vector_starts: Ints  # [vector]: where it starts in a chunk
     sums: OwnReals  # [output][pixel]
     staging: OwnReals  # a chunk of a few outputs' weights, if they are not read in place

@@ -1,19 +1,20 @@
 """Plan a product that reads its weights where they lie.
 
-That needs *columns* in the weights' own order: for each pixel a row of (channel, tap), which ends in zeros.
+That needs *columns* in the weights' own order of (channel, tap). The pixels that fill whole vectors are held
+in panels. Each of the others has a row, which ends in zeros.
 """
 
 import numpy as np
 
 from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, threads, views, work
-from subpixel.cpu.deformable.records import UnpackedProduct
+from subpixel.cpu.deformable.records import Panels, UnpackedProduct
 from subpixel.cpu.memory import unaliased
 from subpixel.cpu.program import Program
 from subpixel.cpu.records import View
 
-_CHUNK = 4096  # bytes of a row
-_TILE = 96
+_CHUNK = 2048  # bytes of a row
+_TILE = 128
 
 
 def as_matrix(weight: np.ndarray) -> np.ndarray | None:
@@ -26,33 +27,44 @@ def as_matrix(weight: np.ndarray) -> np.ndarray | None:
     )
 
 
-def columns(program: Program, weight: np.ndarray, pixels: int, real: np.dtype) -> View:
-    """Take room for the columns, which are to be written as (pixel, channel, tap)."""
-    step = unaliased(weight[0].size + 16) * real.itemsize
-    strides = (weight.shape[2], 1) if weight[0].flags.c_contiguous else (1, weight.shape[1])
-    return View(
-        program.take(pixels * step), views.real_mover(real, True), step, *[n * real.itemsize for n in strides]
+def columns(
+    program: Program, weight: np.ndarray, pixels: int, real: np.dtype, with_panels: bool = True
+) -> tuple[Panels, View]:
+    """Take room for the panels, and for the other pixels, which are written as (pixel, channel, tap)."""
+    size, mover, depth = real.itemsize, views.real_mover(real, True), weight[0].size
+    lanes, width, step = isa.current().lanes(size), _panel_width(real), unaliased(depth + 16) * size
+    channel, tap = (weight.shape[2], 1) if weight[0].flags.c_contiguous else (1, weight.shape[1])
+    whole = pixels - pixels % lanes if with_panels else 0
+    start = program.take(ceil_div(whole, width) * depth * width * size)
+    panels = Panels(
+        View(start, mover, tap * width * size, channel * width * size, size), depth * width, whole
     )
+    return panels, View(program.take((pixels - whole) * step), mover, step, channel * size, tap * size)
+
+
+def _panel_width(real: np.dtype) -> int:
+    return isa.current().block_vectors * isa.current().lanes(real.itemsize)
 
 
 def multiply(
-    program: Program, result: np.ndarray, matrix: np.ndarray, filled: View, bias: View, real: np.dtype
-) -> None:
-    """Plan ``result = matrix @ filled.T + bias``."""
+    program: Program, result: np.ndarray, matrix: np.ndarray, panels: Panels, rest: View, bias: View,
+    real: np.dtype,
+) -> None:  # fmt: skip
+    """Plan ``result = matrix @ columns.T + bias``."""
     (images, rows, pixels), depth, size = result.shape, matrix.shape[2], real.itemsize
     total, lanes, own = images * pixels, isa.current().lanes(size), work.Private()
     workers = views.workers(threads.count(), (total + 4) * matrix.size // lanes)
-    tile, chunk = ceil_div(total, 4 * ceil_div(total, _TILE)) * 4, _CHUNK // size
+    width, chunk = _panel_width(real), _CHUNK // size
+    tile = ceil_div(total, width * ceil_div(total, _TILE)) * width
     chunk = ceil_div(depth, 16 * ceil_div(depth, chunk)) * 16
     task_outputs = min(max(rows // (8 * workers) // 6, 1), 16) * 6
-    table = np.concatenate(
-        [np.arange(total) * (filled.image // size), np.arange(0, chunk + 2 * lanes, lanes)], dtype=np.int64
-    )
+    pixel_starts = np.arange(total - panels.pixels + 1, dtype=np.int64) * (rest.image // size)
+    vector_starts = np.arange(0, chunk + 2 * lanes, lanes, dtype=np.int64)
     record = UnpackedProduct(
-        weight=views.view(matrix, real), in_place=matrix.dtype == real, columns=filled.address,
-        result=views.view(result, real, True), bias=bias, outputs=rows, depth=depth, image_pixels=pixels,
-        pixels=total, task_outputs=task_outputs, tile=tile, chunk=chunk,
-        pixel_starts=program.table(table), vector_starts=memory.address(table[total:]),
+        weight=views.view(matrix, real), in_place=matrix.dtype == real, panels=panels,
+        columns=rest.address, result=views.view(result, real, True), bias=bias, outputs=rows, depth=depth,
+        image_pixels=pixels, pixels=total, task_outputs=task_outputs, tile=tile, chunk=chunk,
+        pixel_starts=program.table(pixel_starts), vector_starts=program.table(vector_starts),
         sums=own.take(task_outputs * tile * size), staging=own.take(6 * chunk * size),
     )  # fmt: skip
     tasks = ceil_div(rows, task_outputs) * ceil_div(total, tile)

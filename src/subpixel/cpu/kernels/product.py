@@ -9,6 +9,8 @@ from subpixel.cpu.kernels.bridge import inlined, primitive
 from subpixel.cpu.kernels.vector import I8, Cell, Operand, Pointer, Value, build, constant, fma, loop, up_to
 from subpixel.cpu.records import Ints, Reals
 
+_AHEAD = 512  # reals
+
 
 @inlined
 def panel_width() -> Value:
@@ -85,12 +87,25 @@ def multiply_panel(
                 _block(out, left, b, (height, vectors), depth, add, fetched, ahead.row)
 
 
+@primitive
+def multiply_rows(c: Matrix, a: Pointer, a_row: Value, b: Matrix, columns: Value, depth: Value) -> None:
+    """Compute ``c += a·b`` for one block of rows, while a later part of those rows of ``a`` is fetched."""
+    rows, widest, lanes = build.isa.block_rows, build.isa.block_vectors, build.lanes
+    left, fetched = _Left(a, row=a_row, column=1), [a + row * a_row + _AHEAD for row in range(rows)]
+    for panel in loop(0, (columns + (widest * lanes - 1)) // (widest * lanes)):
+        out = c._replace(start=c.start + panel * c.panel)
+        right = b._replace(start=b.start + panel * b.panel, row=widest * lanes)
+        for vectors in up_to(columns // lanes - panel * widest, widest):
+            _block(out, left, right, (rows, vectors), depth, constant(1), fetched, 1)
+
+
 def _block(
     c: Matrix, a: _Left, b: Matrix, size: tuple[int, int], depth: Value, add: Value,
     fetched: Sequence[Pointer] = (), fetched_row: Operand = 0,
 ) -> None:  # fmt: skip
-    """Compute one block of (rows, vectors). Each step also asks for a cache line of each of ``fetched``."""
-    (rows, vectors), lanes, unroll = size, build.lanes, 1 if fetched else build.isa.unroll
+    """Compute one block of (rows, vectors), and fetch what lies ``fetched_row`` a step along ``fetched``."""
+    (rows, vectors), lanes = size, build.lanes
+    unroll = build.isa.unroll if isinstance(fetched_row, int) else 1  # a step may need a line of its own
     sums = _zeros(rows, vectors)
     for row in range(rows):
         for line in range(0, vectors * build.isa.vector_bytes, 64):
@@ -118,15 +133,6 @@ def _zeros(rows: int, columns: int) -> list[list[Cell]]:
     return [[Cell(constant(0, build.real, build.lanes)) for _ in range(columns)] for _ in range(rows)]
 
 
-@inlined
-def dot_rows() -> Value:
-    return constant(_dot_rows())
-
-
-def _dot_rows() -> int:
-    return build.isa.block_rows * build.isa.block_vectors // 4
-
-
 class Lines(NamedTuple):
     """The rows of a matrix that lie at any offsets from a base."""
 
@@ -143,7 +149,7 @@ def add_dots(
 
     Neither operand needs packing. Meanwhile the rows that follow are fetched from memory.
     """
-    lanes, most = build.lanes, _dot_rows()
+    lanes, most = build.lanes, build.isa.block_rows * build.isa.block_vectors // 4
     for row, height in vector.pieces(rows, most):
         for column, width in vector.pieces(vector.as_value(b.number), 4):
             sums, lines = _zeros(height, width), [b.base + b.offsets[column + j] for j in range(width)]

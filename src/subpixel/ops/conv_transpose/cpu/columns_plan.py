@@ -103,13 +103,14 @@ class BackwardColumnsStrategy(Strategy):
         problem, real, program, own = self.problem, self.problem.real, self.problem.program, work.Private()
         (images, channels, pixels), terms, size = problem.input.shape, self.terms, real.itemsize
         grad = program.take(problem.result.size * size)
-        columns = unpacked_plan.columns(program, problem.weight, self.pixels, real)
+        panels, columns = unpacked_plan.columns(program, problem.weight, self.pixels, real, with_panels=False)
         program.add(views.copying(problem.result, grad, real, problem.threads))
         gather = Gathering(grad=grad, outputs=problem.weight.shape[1], columns=columns, window=0)
         tasks, workers = images * problem.axes[0].input, views.workers(problem.threads, self.pixels * terms)
         problem.launch("columns:gather", tasks, gather, *problem.axes, private=terms * size, workers=workers)
         if problem.step is Pass.INPUT:
-            return unpacked_plan.multiply(program, problem.input, self.matrix, columns, views.ABSENT, real)
+            unpacked_plan.multiply(program, problem.input, self.matrix, panels, columns, views.ABSENT, real)
+            return
         record = WeightProduct(
             input=problem.view(problem.input), images=images, pixels=pixels, columns=columns.address,
             column_step=columns.image // size, d_weight=views.view(self.matrix, real, True),

@@ -1,13 +1,27 @@
 """Depthwise kernels, with vectors across the channels. There are at least as many of those as lanes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from subpixel.cpu.kernels.bridge import kernel, pointer_at, primitive, row_of
 from subpixel.cpu.kernels.copy import clear
 from subpixel.cpu.kernels.move import move
-from subpixel.cpu.kernels.vector import Cell, Pointer, Value, build, cases, constant, fma, loop, minimum
+from subpixel.cpu.kernels.vector import (
+    Cell,
+    Operand,
+    Pointer,
+    Value,
+    as_value,
+    build,
+    cases,
+    constant,
+    fma,
+    loop,
+    minimum,
+)
 from subpixel.cpu.records import Reals
 from subpixel.ops.conv_transpose.cpu.records import Band, Depthwise, Pixels, Run, Tap
+
+_PIXELS = 16  # that go through all channels before the next do
 
 
 def _spans(plan: Depthwise) -> Iterator[tuple[Value, Value, int]]:
@@ -26,39 +40,77 @@ def _spans(plan: Depthwise) -> Iterator[tuple[Value, Value, int]]:
         yield start, minimum(start, channels - lanes), 1
 
 
+def _tap(plan: Depthwise, i: Value, j: Value | int, source: Pointer) -> tuple[int, Pointer]:
+    """Return a tap's offset among the weights, and the pixel that it reads for its run's first column."""
+    down, across = row_of(Tap, plan.row_taps, i), row_of(Tap, plan.column_taps, j)
+    line = source + down.source * plan.source.width * plan.source.step
+    return down.weight + across.weight, line + across.source * plan.source.step
+
+
 def _taps(plan: Depthwise, row: Value, run: Run, source: Pointer) -> Iterator[tuple[int, Pointer]]:
-    """Yield each tap's offset among the weights, and the pixel that it reads for the run's first column."""
     for i in loop(plan.row_starts[row], plan.row_starts[row + 1]):
-        line = source + row_of(Tap, plan.row_taps, i).source * plan.source.width * plan.source.step
         for j in loop(run.first_tap, run.end_tap):
-            pixel = line + row_of(Tap, plan.column_taps, j).source * plan.source.step
-            yield row_of(Tap, plan.row_taps, i).weight + row_of(Tap, plan.column_taps, j).weight, pixel
+            yield _tap(plan, i, j, source)
+
+
+def _store(place: Pointer, values: Sequence[Value], ahead: Operand) -> None:
+    """Store vectors, and fetch those so far ``ahead``, since waiting for memory is the limit."""
+    for v, value in enumerate(values):
+        if v * build.isa.vector_bytes % 64 == 0:
+            (place + v * build.lanes + ahead).prefetch()
+        (place + v * build.lanes).store(value)
 
 
 @primitive
 def _fill_row(plan: Depthwise, row: Value, target: Pointer, source: Pointer) -> None:
-    lanes, source_step = build.lanes, plan.source_stride * plan.source.step
-    target_step = plan.target_stride * plan.target.step
+    has_two_rows = (plan.row_starts[row + 1] - plan.row_starts[row]).equals(2)
     for number in loop(0, plan.run_count):
         run = row_of(Run, plan.runs, number)
-        for pixels in cases((4, run.columns >= 4), (1, None)):
-            for start in loop(0, run.columns, pixels):
-                index = minimum(start, run.columns - pixels)
-                for _, at, vectors in _spans(plan):
-                    bias = [(plan.weights + at + v * lanes).load(lanes) for v in range(vectors)]
-                    sums = [[Cell(value) for _ in range(pixels)] for value in bias]
-                    for weight, pixel in _taps(plan, row, run, source + index * source_step + at):
-                        for v, cells in enumerate(sums):
-                            factor = (plan.weights + plan.weight_step + weight + at + v * lanes).load(lanes)
-                            for i, cell in enumerate(cells):
-                                value = (pixel + i * source_step + v * lanes).load(lanes)
-                                cell.value = fma(value, factor, cell.value)
-                    for i in range(pixels):
-                        out = target + run.column * plan.target.step + (index + i) * target_step + at
-                        for v, cells in enumerate(sums):
-                            if v * build.isa.vector_bytes % 64 == 0:  # waiting for memory is the limit
-                                (out + v * lanes + 4 * pixels * target_step).prefetch()
-                            (out + v * lanes).store(cells[i].value)
+        is_square = has_two_rows & as_value(run.end_tap - run.first_tap).equals(2)
+        for fill in cases((_fill_by_four_taps, is_square), (_fill_run, None)):
+            fill(plan, row, run, target + run.column * plan.target.step, source)
+
+
+def _fill_run(plan: Depthwise, row: Value, run: Run, target: Pointer, source: Pointer) -> None:
+    lanes, source_step = build.lanes, plan.source_stride * plan.source.step
+    target_step = plan.target_stride * plan.target.step
+    for pixels in cases((4, as_value(run.columns) >= 4), (1, None)):
+        for start in loop(0, run.columns, pixels):
+            index = minimum(start, run.columns - pixels)
+            for _, at, vectors in _spans(plan):
+                bias = [(plan.weights + at + v * lanes).load(lanes) for v in range(vectors)]
+                sums = [[Cell(value) for value in bias] for _ in range(pixels)]
+                for weight, pixel in _taps(plan, row, run, source + index * source_step + at):
+                    for v in range(vectors):
+                        factor = (plan.weights + plan.weight_step + weight + at + v * lanes).load(lanes)
+                        for i, cells in enumerate(sums):
+                            value = (pixel + i * source_step + v * lanes).load(lanes)
+                            cells[v].value = fma(value, factor, cells[v].value)
+                for i, cells in enumerate(sums):
+                    place = target + (index + i) * target_step + at
+                    _store(place, [cell.value for cell in cells], 4 * pixels * target_step)
+
+
+def _fill_by_four_taps(plan: Depthwise, row: Value, run: Run, target: Pointer, source: Pointer) -> None:
+    """Keep the weights in registers, for the two taps an axis of a kernel that is twice the stride."""
+    lanes, source_step = build.lanes, plan.source_stride * plan.source.step
+    target_step = plan.target_stride * plan.target.step
+    taps = [_tap(plan, plan.row_starts[row] + i, run.first_tap + j, source) for i in (0, 1) for j in (0, 1)]
+    for start in loop(0, run.columns, _PIXELS):
+        for _, at, vectors in _spans(plan):
+            places = [at + v * lanes for v in range(vectors)]
+            bias, weights = (
+                [(plan.weights + place).load(lanes) for place in places],
+                plan.weights + plan.weight_step,
+            )
+            factors = [[(weights + weight + place).load(lanes) for place in places] for weight, _ in taps]
+            for index in loop(start, minimum(start + _PIXELS, run.columns)):
+                sums = list(bias)
+                for (_, pixel), of_tap in zip(taps, factors, strict=True):
+                    for v, factor in enumerate(of_tap):
+                        value = (pixel + (index * source_step + at) + v * lanes).load(lanes)
+                        sums[v] = fma(value, factor, sums[v])
+                _store(target + index * target_step + at, sums, _PIXELS * target_step)
 
 
 @primitive

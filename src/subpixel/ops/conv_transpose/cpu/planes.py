@@ -6,11 +6,25 @@ A *job* is the number of a tile, among those of all images.
 
 import math
 
-from subpixel.cpu.kernels.bridge import inlined, kernel, primitive
+from subpixel.cpu.kernels.bridge import inlined, kernel, pointer_at, primitive
 from subpixel.cpu.kernels.copy import address_of, clear, fetch, real_size
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.product import Lines, add_dots
-from subpixel.cpu.kernels.vector import Cell, Pointer, Value, build, constant, fma, loop, pieces, up_to
+from subpixel.cpu.kernels.vector import (
+    Cell,
+    Pointer,
+    Value,
+    as_value,
+    build,
+    cases,
+    constant,
+    fma,
+    loop,
+    minimum,
+    pieces,
+    shuffle,
+    up_to,
+)
 from subpixel.cpu.records import Reals, View
 from subpixel.ops.conv_transpose.cpu.records import Packing, Parts, Phased, Planes, Sums
 
@@ -43,6 +57,52 @@ def _sum_terms(
                 for row, cells in enumerate(sums):
                     for cell, start in zip(cells, starts, strict=True):
                         (out + row * phases * plane + start).store(cell.value)
+
+
+@primitive
+def _sum_row(
+    plan: Planes, parts: Parts, target: Pointer, source: Pointer, weights: Pointer, phase: Value
+) -> None:
+    """Fill a row of the array itself, whose pixels are of this phase and the next in turn."""
+    lanes, columns = build.lanes, as_value(plan.target.columns)
+    for width in cases((4, columns >= 4 * lanes), (1, None)):
+        for start in loop(0, columns, width * lanes):
+            column = minimum(start, columns - width * lanes)
+            sums = [[Cell(weights[0].spread(lanes)) for _ in range(width)] for _ in range(2)]
+            for turn, cells in enumerate(sums):
+                for term in loop(parts.first_terms[phase + turn], parts.first_terms[phase + turn + 1]):
+                    pixels = source + column + parts.offsets[term]
+                    for v, cell in enumerate(cells):
+                        cell.value = fma(weights[term + 1], (pixels + v * lanes).load(lanes), cell.value)
+            picks = [lane + side for lane in range(lanes) for side in (0, lanes)]
+            for v, (even, odd) in enumerate(zip(*sums, strict=True)):
+                place = target + 2 * column + 2 * v * lanes
+                (place + 4 * plan.target.width).prefetch()
+                place.store(shuffle(even.value, odd.value, picks))
+
+
+@kernel
+def _sum_in_place(plan: Planes, parts: Parts, job: int, first_group: int, groups: int) -> None:
+    """Compute a tile of groups with one channel each, and skip the target's tile, which would only cost."""
+    source, target, array = plan.source, plan.target, plan.target.array
+    image, top = job // plan.tiles_down, job % plan.tiles_down * target.rows * target.stride_y
+    for group in range(groups):
+        channel, tile = first_group + group, source.tile + group * source.channels * source.plane
+        out = pointer_at(array.address + image * array.image + channel * array.channel, tile)
+        weights = parts.packed + channel * (parts.terms + 1)
+        for row in range(target.rows):
+            y = top + row * target.stride_y
+            for phase in range(min(target.stride_y, target.height - y)):
+                line = out + (y + phase) * target.width
+                _sum_row(plan, parts, line, tile + row * plan.pitch, weights, 2 * phase)
+
+
+@kernel
+def _are_finite(weights: Reals, count: int) -> bool:
+    is_finite = True
+    for index in range(count):
+        is_finite &= abs(weights[index]) < math.inf
+    return is_finite
 
 
 @kernel
@@ -175,6 +235,10 @@ def convolve(plan: Planes, parts: Parts, task: int) -> None:
     jobs, source, target = plan.images * plan.tiles_down * plan.tiles_across, plan.source, plan.target
     job, (first_group, groups, first, count) = task % jobs, _part(parts, task // jobs, target.channels)
     _move_tile(plan, source, job, first_group * source.channels, groups * source.channels, 1)
+    packed = parts.packed + first_group * (parts.terms + 1)
+    if plan.zips and _are_finite(packed, groups * (parts.terms + 1)):  # else the margin's zeros give NaN
+        _sum_in_place(plan, parts, job, first_group, groups)
+        return
     size, vectors, phases = _block_size(count), _vector_count(plan, job), target.stride_y * target.stride_x
     for group in range(groups):
         tile = source.tile + group * source.channels * source.stride_y * source.stride_x * source.plane

@@ -65,6 +65,14 @@ class PlanesStrategy(Strategy):
         self.bytes = self.part_groups * pixel_bytes * ((self.rows + down.halo) * self.pitch + 48)
         # Whether some lanes hold no pixel of the target.
         self.has_margin = bool(self.columns % problem.lanes or across.length % self.columns)
+        result, (_, columns) = problem.result, problem.axes
+        self.zips = (
+            problem.is_forward
+            and (self.targets, columns.stride, self.tiles_across) == (1, 2, 1)
+            and columns.result % 2 == 0
+            and columns.result >= 2 * problem.lanes
+            and (result.dtype, result.strides[2]) == (problem.real, problem.real.itemsize)
+        )
 
     def declines(self) -> str | None:
         fits = 2 * self.bytes <= MOST_BYTES and self.terms <= MOST_BYTES // 16
@@ -91,7 +99,7 @@ class PlanesStrategy(Strategy):
             source=source, target=target, pitch=self.pitch, tiles_down=self.tiles_down,
             tiles_across=self.tiles_across, images=len(problem.input), vector_starts=problem.table(starts),
             vector_counts=problem.table(counts), interleaved=own.take(chunk * real.itemsize),
-            reader=views.real_mover(real), writer=views.real_mover(real, True),
+            reader=views.real_mover(real), writer=views.real_mover(real, True), zips=self.zips,
         )  # fmt: skip
         parts, order = self._parts(source)
         private = {"private": own.size, "zeroed": target.tile if problem.is_forward else own.size}

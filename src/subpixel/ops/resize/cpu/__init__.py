@@ -6,6 +6,7 @@ The backward pass is the same kernel with transposed matrices, so it too only ga
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from subpixel.cpu.program import Program
 from subpixel.ops.resize.ballots import axis_ballots
 from subpixel.ops.resize.cpu import long_axes, picture_plan, vote_plan
 from subpixel.ops.resize.cpu.elastic import for_any_size
-from subpixel.ops.resize.cpu.plan import Pass, passes, picking, slabs, tiling
-from subpixel.ops.resize.cpu.records import Blending, BlendTraits
+from subpixel.ops.resize.cpu.plan import Pass, passes, picking, placing, slabs, tiling
+from subpixel.ops.resize.cpu.records import Blending, BlendTraits, Picking, Placing
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
     AxisTaps,
@@ -35,6 +36,7 @@ _REALS = views.FLOAT32, views.FLOAT64
 _WHOLE = 1 << 24  # values. A larger volume of a narrow type is never held in float32 all at once
 _SCRATCH = 8 << 20  # bytes of tiles that any pass may have; a larger pass may have half its arrays' size
 
+Copy = TypeVar("Copy", Picking, Placing)
 PassPlanner = Callable[[Program, np.ndarray, np.ndarray, Pass], None]  # It takes the target, then the source.
 
 
@@ -81,11 +83,14 @@ def backward(program: Program, grads: Sequence[np.ndarray], grad: np.ndarray, op
         grad = program.dense(grad)[..., None].view(target.dtype)
     if not streams:
         tables = [table.transposed for table in axis_taps(result.shape, options)]
-        try:
-            with program.section():
-                _blend(program, target, grad, tables, _blending)
-        except _TileTooLarge:
-            streams = True
+        if options.mode == "nearest" and grad.dtype == target.dtype and all(t.width <= 1 for t in tables):
+            _apply(program, target, grad, tables, _placing, target.dtype)
+        else:
+            try:
+                with program.section():
+                    _blend(program, target, grad, tables, _blending)
+            except _TileTooLarge:
+                streams = True
     if streams:
         program.call(long_axes.backward, target, grad, options, shape)
     if target is not result:
@@ -150,13 +155,24 @@ def _apply(
         source = target
 
 
-def _picking(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
-    job = picking(step, source.itemsize, program.keep([]))._replace(
+def _with_arrays(job: Copy, target: np.ndarray, source: np.ndarray, step: Pass) -> Copy:
+    return job._replace(
         source=memory.address(source),
         source_plane=source.strides[isinstance(step.rows, int)],
         source_row=source.strides[1],
         target=memory.address(target),
     )
+
+
+def _placing(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
+    job = _with_arrays(placing(step, source.itemsize, program.keep([])), target, source, step)
+    workers = views.workers(threads.count(), target.nbytes // 8 + 2 * source.size // step.inner)
+    tasks = ceil_div(job.total_rows, job.task_rows)
+    program.add(work.prepare(f"{__package__}.pick:place", views.FLOAT32, tasks, (job,), workers=workers))
+
+
+def _picking(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
+    job = _with_arrays(picking(step, source.itemsize, program.keep([])), target, source, step)
     effort = max(target.nbytes // 4, 2 * target.size // step.inner // (1 + 7 * bool(job.shuffles.chunks)))
     workers, tasks = views.workers(threads.count(), effort), ceil_div(job.total_rows, job.task_rows)
     program.add(work.prepare(f"{__package__}.pick:pick", views.FLOAT32, tasks, (job,), workers=workers))

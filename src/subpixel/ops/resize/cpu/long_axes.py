@@ -1,17 +1,18 @@
 """Axes so long, as in sound, that their tables would cost more than resizing: they get none."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
 
+from subpixel.core.cache import cached
 from subpixel.core.program import ceil_div
 from subpixel.cpu import memory, threads, views, work
 from subpixel.ops.resize import areas, tables
 from subpixel.ops.resize.axes import ResizedAxis
 from subpixel.ops.resize.cpu.records import AxisFilter, Filter, FilterNumbers, Stream, StreamBand
-from subpixel.ops.resize.nearest import pick_blocks
+from subpixel.ops.resize.nearest import nearest_pixels, pick_blocks
 from subpixel.ops.resize.options import Resize
 
 LONG, TOO_LONG = 1 << 17, 1 << 20  # taps; up to the second, a table that serves a whole group of lines pays
@@ -20,6 +21,8 @@ _BAND = 4104  # pixels, on the longer side. Lines a power of two apart would evi
 _PICKS = 1 << 16  # held at once
 _COPIED = 1 << 18  # values that nearest copies at once
 _FINEST = 1 << 61  # the largest denominator
+
+_kept_picks = cached(nearest_pixels)
 
 
 def is_needed(shape: tuple[int, ...], options: Resize) -> bool:
@@ -119,10 +122,19 @@ def _pick(
 ) -> None:
     """Copy the nearest pixels into ``outputs``, whose first axis is the resized one."""
     source, count = np.ascontiguousarray(input), max(_COPIED * axis.n // input.size, 1)
-    for block, picks in pick_blocks(axis, shape, options):
+    for block, picks in _pick_blocks(axis, shape, options):
         for at in range(0, len(picks), count):
             picked = source.take(picks[at : at + count], axis.axis, mode="clip")
             outputs[block][at : at + count] = picked.swapaxes(0, axis.axis)
+
+
+def _pick_blocks(
+    axis: ResizedAxis, shape: Sequence[int], options: Resize
+) -> Iterable[tuple[slice, np.ndarray]]:
+    """Do as ``pick_blocks``, but keep the picks for the next call, unless they are too many."""
+    if axis.m > TOO_LONG:
+        return pick_blocks(axis, shape, options)
+    return [(slice(None), _kept_picks(axis, tuple(shape), options))]
 
 
 def _rounds(
@@ -169,7 +181,8 @@ def _stream(
     record = Stream(
         inputs=views.view(inputs, real, backward), outputs=views.view(outputs, real, not backward),
         lines=lines, group=group, piece=_BAND, span=span, bands=memory.address(table), band_count=len(bands),
-        divisors=memory.address(divisors), weights=own.take(8 * _BAND), common=own.take(8 * group),
+        divisors=memory.address(divisors), weights=own.take(8 * _BAND), places=own.take(8 * _BAND),
+        common=own.take(8 * group),
         input_tile=own.take(8 * span * group), output_tile=own.take(8 * _BAND * group),
     )  # fmt: skip
     workers = max(min(threads.count(), (inputs.nbytes + outputs.nbytes) // own.size), 1)

@@ -18,7 +18,7 @@ from subpixel.cpu.kernels.vector import (
     size_of,
     when,
 )
-from subpixel.ops.resize.cpu.records import Picking
+from subpixel.ops.resize.cpu.records import Picking, Placing
 
 _LINE, _AHEAD = 64, 2048
 
@@ -97,4 +97,29 @@ def pick(job: Picking, task: int) -> None:
         _pick_rows(job, job.target + index * line, source, rows)
         index, row = index + rows, row + rows
         if row == height:
+            outer, row = outer + 1, 0
+
+
+@inlined
+def _place_row(job: Placing, target: Pointer, source: Pointer, is_read: Value) -> None:
+    target.clear(as_value(job.row_bytes))
+    item, count = as_value(job.pixel_bytes), is_read * job.placed
+    ways = [((size, True), item.equals(size)) for size in (4, 8, 32)]
+    for size, is_whole in cases(*ways, *[((size, False), item >= size) for size in (32, 8, 2)]):
+        for column in loop(0, count):
+            pixel, place = source + job.columns[2 * column], target + job.columns[2 * column + 1]
+            for at in [0] if is_whole else (minimum(start, item - size) for start in loop(0, item, size)):
+                (place + at).store((pixel + at).load(size))
+
+
+@kernel
+def place(job: Placing, task: int) -> None:
+    """Fill some rows with zeros, and copy the pixels of the source to where they were picked."""
+    index, last = task * job.task_rows, min((task + 1) * job.task_rows, job.total_rows)
+    outer, row = index // job.target_rows, index % job.target_rows
+    while index < last:
+        source = job.source + (outer * job.source_plane + job.rows[row] * job.source_row)
+        _place_row(job, job.target + index * job.row_bytes, source, 1 if job.rows[row] >= 0 else 0)
+        index, row = index + 1, row + 1
+        if row == job.target_rows:
             outer, row = outer + 1, 0

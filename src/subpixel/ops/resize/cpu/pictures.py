@@ -82,13 +82,17 @@ def _across(job: PictureBlending, ring: Pointer, rounding: Value) -> None:
     if build.traits.is_fixed_point:
         return fixed_point.across(job, ring, lines)
     spreading = [i // 4 * taps + i % 4 * taps // 4 for i in range(lanes)]
-    for unit in cases(*[(n, as_value(job.steps_per_load).equals(n)) for n in units], (1, None)):
+    ways = [((n, 0), as_value(job.steps_per_load).equals(n)) for n in units]
+    ways += [((1, 2), as_value(job.steps).equals(2))] * (
+        stored == "float32" and taps == 1
+    )  # linear, unrolled
+    for unit, known in cases(*ways, ((1, 0), None)):
         for block in loop(0, job.blocks):
             found = []
             for vector in (4 * block + index for index in range(4)):
                 starts = [job.starts[vector * slots + slot] for slot in range(slots)]
                 sums = [Sum(lanes) for _ in lines]
-                for first in loop(0, job.steps, unit):
+                for first in range(known) if known else loop(0, job.steps, unit):
                     loaded = _steps(lines, [start + first * (taps * channels) for start in starts], unit)
                     for step, values in enumerate(loaded):
                         weights = job.across + (vector * job.steps + first + step) * (slots * taps)
@@ -127,8 +131,10 @@ def _across_windows(job: PictureBlending, ring: Pointer, rounding: Value) -> Non
 
 def _add(total: Sum, value: Value, weight: Value) -> None:
     """Add a tap, but skip one of weight 0 if its value may be infinite or would count against flatness."""
-    skips = "float" in build.traits.stored or build.traits.keeps_flat
-    total.add(value, weight, weight.equals(0) if skips else None)
+    if build.traits.keeps_flat:
+        total.add(value, weight, weight.equals(0))
+    else:
+        total.add(select(weight.equals(0), 0, value) if "float" in build.traits.stored else value, weight)
 
 
 def _store_in_ring(job: PictureBlending, ring: Pointer, rows: list[list[Value]], rounding: Value) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from subpixel.core.cache import cached
 from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory
-from subpixel.ops.resize.cpu.records import Band, Order, Picking, Shuffles, SparseAxis
+from subpixel.ops.resize.cpu.records import Band, Order, Picking, Placing, Shuffles, SparseAxis
 from subpixel.ops.resize.tables import LONG_SUM, AxisTaps
 
 _TILE = 1 << 13  # values in the buffer between the two axes
@@ -117,6 +117,26 @@ def picking(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Picking:
         inner_columns=int(np.argmax(np.append(column_picks[: columns - 1] == source_columns - 1, True))),
         task_rows=4 * max(min((32 << 10) // (columns * item), outer * rows // 32), 1),
         is_zen=isa.current().is_zen,
+    )  # fmt: skip
+
+
+def placing(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Placing:
+    """Plan a pass in which no output has more than one input, as :func:`picking` does."""
+    (_, _, height, width), item, outer = step.sizes, step.inner * itemsize, step.outer
+    if isinstance(step.rows, int):
+        outer, height, rows = height, 1, np.zeros(1, np.int64)
+    else:
+        rows = np.where(np.diff(step.rows.starts) > 0, _picked(step.rows), -1)
+    if isinstance(step.columns, int):
+        item, width, columns = item * width, 1, np.zeros((1, 2), np.int64)
+    else:
+        pairs = step.columns.index, np.flatnonzero(np.diff(step.columns.starts))
+        columns = np.stack(pairs, 1, dtype=np.int64) * item
+    kept += rows, columns
+    return Placing(
+        source=0, source_plane=0, source_row=0, target=0, rows=memory.address(rows),
+        columns=memory.address(columns), placed=len(columns), target_rows=height, row_bytes=width * item,
+        pixel_bytes=item, total_rows=outer * height, task_rows=max((64 << 10) // (width * item), 1),
     )  # fmt: skip
 
 

@@ -96,6 +96,23 @@ class Picking(NamedTuple):
     is_zen: int  # AMD's processors need no prefetch of a line that one store fills
 
 
+class Placing(NamedTuple):
+    """The adjoint of picks that take no pixel twice. Its source is the gradient of their result."""
+
+    source: Bytes
+    source_plane: Address  # strides, in bytes
+    source_row: Address
+    target: Bytes
+    rows: Ints  # the source's row for each of the target's, or −1
+    columns: Ints  # for each pixel that is placed, its offsets in a row of the source and of the target
+    placed: int  # pixels in a row
+    target_rows: int
+    row_bytes: int  # of the target
+    pixel_bytes: int
+    total_rows: int  # of all planes
+    task_rows: int
+
+
 RUN_BYTES = 32  # of each row, that are searched at once for the end of a run of one label
 
 # Who wins a tie: the nearest pixel's label or else the lowest; the lowest; or the highest. With "half", the
@@ -204,6 +221,7 @@ class Stream(NamedTuple):
     band_count: int
     divisors: Doubles  # [output], for the gradient of a filter that is wider than a piece
     weights: OwnDoubles
+    places: OwnInts  # [output]: of the first of two pixels, in the input tile
     common: OwnDoubles  # [line]: the value of all pixels so far, or NaN
     input_tile: OwnDoubles  # [line][input]
     output_tile: OwnDoubles  # [line][output]

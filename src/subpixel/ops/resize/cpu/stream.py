@@ -7,7 +7,8 @@ from subpixel.cpu.kernels.copy import clear
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.records import Doubles
 from subpixel.ops.resize.cpu.records import AxisFilter, Stream, StreamBand
-from subpixel.ops.resize.cpu.weights import advanced, is_between_two, weigh
+from subpixel.ops.resize.cpu.weights import advanced, is_plain_linear, weigh
+from subpixel.ops.resize.tables import ROUNDING
 
 
 @kernel
@@ -39,6 +40,35 @@ def _task(job: Stream, task: int) -> tuple[StreamBand, int, int, int]:
 
 
 @kernel
+def _list_pairs(
+    axis: AxisFilter, job: Stream, most: int, floor: int, part: int, low: int, high: int
+) -> tuple[int, int, int]:
+    """List the place and the fraction of each next linear output that lies in the tile.
+
+    Returns their number, and the floor and the part of the output after them.
+    """
+    count = 0
+    while count < most and floor < high - 1:
+        fraction = part / axis.denominator
+        is_next = fraction > 1 - ROUNDING
+        job.places[count] = floor - low + is_next
+        job.weights[count] = 0.0 if is_next or fraction < ROUNDING else fraction
+        floor, part = advanced(axis, floor, part)
+        count += 1
+    return count, floor, part
+
+
+@kernel
+def _blend_pairs(job: Stream, outputs: Doubles, lines: int, count: int) -> None:
+    for line in range(lines):
+        pixels, out = job.input_tile + line * job.span, outputs + line * job.piece
+        for index in range(count):
+            place, fraction = job.places[index], job.weights[index]
+            left, right = pixels[place], pixels[place + (fraction > 0)]
+            out[index] = left if left == right else (1 - fraction) * left + fraction * right
+
+
+@kernel
 def gather(axis: AxisFilter, job: Stream, task: int) -> None:
     """Compute ``outputs[line, o] = sum(weight * inputs[line, i] for each tap) / sum(weights)`` in a band.
 
@@ -46,15 +76,13 @@ def gather(axis: AxisFilter, job: Stream, task: int) -> None:
     """
     band, outer, start, lines = _task(job, task)
     low, high, floor, part = 0, 0, band.floor, band.part  # the input tile holds the pixels low to high
-    for output in range(band.first_output, band.end_output):
+    output = band.first_output
+    while output < band.end_output:
         out, begin, divisor, is_first = job.output_tile + (output - band.first_output), 0, 0.0, True
-        fraction = part / axis.denominator
-        if low <= floor < high - 1 and is_between_two(axis, floor, fraction):
-            for line in range(lines):
-                pixels = job.input_tile + (line * job.span + floor - low)
-                left, right = pixels[0], pixels[1]
-                out[line * job.piece] = left if left == right else (1 - fraction) * left + fraction * right
-            floor, part = advanced(axis, floor, part)
+        if low <= floor < high - 1 and is_plain_linear(axis):
+            count, floor, part = _list_pairs(axis, job, band.end_output - output, floor, part, low, high)
+            _blend_pairs(job, out, lines, count)
+            output += count
             continue
         while begin < axis.width:
             count = min(job.piece, axis.width - begin)
@@ -82,6 +110,7 @@ def gather(axis: AxisFilter, job: Stream, task: int) -> None:
             at = line * job.piece
             out[at] = out[at] * factor if math.isnan(job.common[line]) else job.common[line]
         floor, part = advanced(axis, floor, part)
+        output += 1
     outputs = band.end_output - band.first_output
     move(job.outputs, outer, start, lines, band.first_output, outputs, job.output_tile, job.piece, 1)
 

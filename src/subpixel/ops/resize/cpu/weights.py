@@ -71,10 +71,9 @@ def _box(axis: AxisFilter, output: int, floor: int, part: int) -> tuple[int, int
 
 
 @kernel
-def is_between_two(axis: AxisFilter, floor: int, fraction: float) -> bool:
-    """Say whether just the pixels at ``floor`` and after it weigh ``1 − fraction`` and ``fraction``."""
-    is_plain = axis.filter == Filter.LINEAR and row_of(FilterNumbers, axis.numbers, 0).shrink == 1
-    return is_plain and 0 <= floor < axis.n - 1 and ROUNDING <= fraction <= 1 - ROUNDING
+def is_plain_linear(axis: AxisFilter) -> bool:
+    """Say whether an output inside the input blends just two pixels, by ``1 − fraction`` and ``fraction``."""
+    return axis.filter == Filter.LINEAR and row_of(FilterNumbers, axis.numbers, 0).shrink == 1
 
 
 @kernel
@@ -96,7 +95,8 @@ def weigh(
         return first, divisor if begin == 0 else 0.0
     fraction, before = part / axis.denominator, axis.width // 2 - 1
     numbers = row_of(FilterNumbers, axis.numbers, 0)
-    if count == 2 and is_between_two(axis, floor, fraction):
+    is_between = 0 <= floor < axis.n - 1 and ROUNDING <= fraction <= 1 - ROUNDING
+    if count == 2 and is_between and is_plain_linear(axis):
         weights[0], weights[1] = 1 - fraction, fraction
         return floor, 1.0
     # A whole pixel beyond the border, a filter that interpolates would have no weight left inside.

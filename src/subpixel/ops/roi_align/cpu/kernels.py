@@ -22,6 +22,7 @@ from subpixel.ops.roi_align.cpu.records import GIVES_ZEROS, Buffers, Job, Mode, 
 
 _MOST_SAMPLES = 2.0**40  # of a bin on one axis; beyond that a box counts as infinite
 _NEAR = 2.0**-10  # a sample that is this near a jump of its value may be meant to lie on it
+_FEW, _CACHED = 8, 1 << 18  # channels, and the reals of a map that stays in the cache
 _LONG = 1024  # a bin with more taps is summed in float64
 
 
@@ -181,6 +182,16 @@ def average(grid: Grid, tile: Pointer, channels: Value, slab: Pointer, width: Va
                     cell.value = fma((pixel + at).load(lanes).to(kind), weight.to(kind), cell.value)
             for cell, (at, _) in zip(sums, span, strict=True):
                 (out + at).store(cell.value.to(build.real))
+
+
+@primitive
+def _fetch(grid: Grid, slab: Pointer, width: Value, step: Value) -> None:
+    """Ask for all of a box's pixels at once. The sums over few channels would wait for each in turn."""
+    y, x = grid.y, grid.x
+    for i in loop(y.starts[grid.rows.first], y.starts[grid.rows.end]):
+        line = slab + y.pixels[i] * width * step
+        for j in loop(x.starts[grid.columns.first], x.starts[grid.columns.end], 2):
+            (line + x.pixels[j] * step).prefetch()
 
 
 @primitive
@@ -415,6 +426,8 @@ def _pool_box(
     count, bins_x = (rows.end - rows.first) * (columns.end - columns.first), plan.boxes.bins_x
     alone = plan.position_sensitive != 0
     runs = _list_runs(plan.own, box.x, columns, step == channels) if by_lines else 0
+    if step <= _FEW and plan.height * plan.width * step > _CACHED and not by_lines and plan.mode == Mode.AVG:
+        _fetch(Grid(box.y, box.x, rows, columns), slab, plan.width, step)
     for layer in range(layers.first, layers.end):
         if by_lines and not plan.own.in_band[layer]:
             continue
