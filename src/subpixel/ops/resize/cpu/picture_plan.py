@@ -87,7 +87,7 @@ def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: i
         return False
     if max(down, across) > tables.LONG_SUM * {1: 64, 2: 2, 4: 1}[size]:  # narrow types need less accuracy
         return False
-    if size == 4 and channels == 1 and pictures > 4 and (new_width > width or across > 2):
+    if size == 4 and channels == 1 and pictures > 16 and (new_width > width or across > 2):
         return False  # `blend` is quicker at many planes of floats, unless most of their pixels are skipped
     # Over many floats, `blend` is quicker at long filters.
     return size < 4 or across <= 8 or pictures * channels * height * width < 1 << 20
