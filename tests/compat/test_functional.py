@@ -69,13 +69,13 @@ def assert_as_before(call, **tolerances):
 def test_pytorch_keeps_the_calls_in_which_it_is_as_quick(kind, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    small, large = (torch.randn(1, 8, n, n).as_subclass(kind) for n in (16, 128))
-    grid, last = torch.rand(1, 128, 128, 2), large.contiguous(memory_format=torch.channels_last)
+    small, large = (torch.randn(1, 8, n, n).as_subclass(kind) for n in (16, 192))
+    grid, last = torch.rand(1, 192, 192, 2), large.contiguous(memory_format=torch.channels_last)
     for call, is_taken in (
         (lambda: interpolate(small, scale_factor=2, mode="bilinear"), False),
         (lambda: interpolate(large, scale_factor=2, mode="bilinear"), True),
-        (lambda: interpolate(large, (256, 256)), True),
-        (lambda: interpolate(last, (256, 256)), False),
+        (lambda: interpolate(large, (384, 384)), True),
+        (lambda: interpolate(last, (384, 384)), False),
         (lambda: interpolate(large, 5, mode="area"), True),
         (lambda: grid_sample(large, grid[:, :9], align_corners=True), False),
         (lambda: grid_sample(large, grid, align_corners=True), True),

@@ -1,9 +1,11 @@
 """The CPU kernels that the planners choose only for some shapes, each made to take random ones."""
 
 import pytest
+import torch
 from support import kernel_choices
 from support.planning import planning
 
+import subpixel as sp
 from subpixel.cpu import isa
 
 
@@ -86,3 +88,13 @@ def test_warped_pictures(seeds, launch):
     ]
     for name in ("pictures:blend", "pictures:pick"):
         assert sum(name in names for names in launched) > 0.8 * len(seeds)
+
+
+@pytest.mark.parametrize(("reach", "kernel"), [(0.98, "kernels:gather"), (1.2, "maps:gather")])
+def test_scattered_samples_of_a_large_map_take_squares_if_many_lie_outside(reach, kernel):
+    image, grid = torch.randn(2, 3, 70, 90), reach * (2 * torch.rand(2, 220, 210, 2) - 1)
+    with kernel_choices.launches() as names:
+        result = sp.grid_sample(image, grid, align_corners=True)
+    assert kernel in names
+    expected = torch.nn.functional.grid_sample(image, grid, align_corners=True)
+    torch.testing.assert_close(result, expected)

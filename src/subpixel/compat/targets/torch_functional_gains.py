@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_FEWEST = {"nearest": 1 << 18, "linear": 1 << 16, "cubic": 1 << 13, "averaged": 1 << 16}
+_FEWEST = {"nearest": 1 << 20, "linear": 1 << 18, "cubic": 1 << 14, "averaged": 1 << 16}
 _VECTOR = 4  # channels. From so many on, PyTorch's kernels for channels-last run at the speed of memory
 _FEW_PIXELS = 1 << 9  # of a map on which most cubic samples are near the border
 
@@ -36,7 +36,8 @@ def of_sampling(input: Tensor, grid: Tensor, mode: int, *_: object) -> bool:
         return _reaches(made, 1 << 14) and (shape[1] >= _VECTOR or shape[2] * shape[3] > _FEW_PIXELS)
     # A gradient must be contiguous, as PyTorch's is, and that copy can cost more than the samples.
     copies = input.requires_grad and made < input.numel() and not input.is_contiguous()
-    return mode == 0 and _reaches(made, 1 << 16) and not copies
+    gains_least = shape[1] < 2 * _VECTOR and not (input.requires_grad or grid.requires_grad)
+    return mode == 0 and _reaches(made, 1 << 20 if gains_least else 1 << 18) and not copies
 
 
 def _reaches(values: float, fewest: int) -> bool:

@@ -23,6 +23,7 @@ __all__ = ["backward", "for_any_size", "forward"]
 
 _LOOKED_AT = 2**18  # samples, from which it pays to see how the positions lie,
 _PAIRS = 13  # and how many to look at
+_SPREAD = 128  # positions, which tell how many lie outside
 
 
 def forward(
@@ -157,6 +158,19 @@ class _Positions:
             with branch.section():
                 add_launches(branch, problem, Arrays(image, samples, self.positions, self.flow, slopes, sums))
 
+        def plan_scattered(branch: Program, are_outside: bool) -> None:
+            if not are_outside:
+                return plan_for(branch, False)
+            map_plan.add_launch(branch, kernel, self.options, image, self.positions, samples)
+
+        def plan_by_neighbours(branch: Program, neighbours: bool) -> None:
+            """The other kernels slow down for each vector of samples in which one is near the border."""
+            is_map = map_plan.serves(image, self.positions, self.items, self.options, most=math.inf)
+            if neighbours or kernel != "gather" or not is_map:
+                return plan_for(branch, neighbours)
+            often_outside = functools.partial(map_plan.often_outside, image.shape[2:], self.options)
+            branch.branch(often_outside, self.positions[0, :, :: ceil_div(count, _SPREAD)], plan_scattered)
+
         if self.is_matrix:
             return plan_for(program, True)
         if samples.size < _LOOKED_AT or samples.shape[2] < 64 or self.positions.dtype.kind != "f":
@@ -166,7 +180,7 @@ class _Positions:
         start, dtype = memory.address(self.positions) + apart, self.positions.dtype
         pairs = memory.borrowed(start, (_PAIRS, rank, 2), dtype, (apart, component, step))
         near = 8 / image.shape[-1] if self.options.is_grid else 4
-        program.branch(functools.partial(_are_neighbours, near), pairs, plan_for)
+        program.branch(functools.partial(_are_neighbours, near), pairs, plan_by_neighbours)
 
 
 def _are_neighbours(near: float, pairs: np.ndarray) -> bool:

@@ -1,6 +1,7 @@
 """Plan the sampling of small maps."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,7 +20,14 @@ _VALUES = 3072  # of a map that is blended. On a larger one, few samples are nea
 _BYTES = 1 << 26  # of a pack, so that float32 holds the offsets of its pixels
 
 
-def serves(image: np.ndarray, positions: Array, items: int, options: Sampler, writes: bool = False) -> bool:
+def serves(
+    image: np.ndarray,
+    positions: Array,
+    items: int,
+    options: Sampler,
+    writes: bool = False,
+    most: float = _VALUES,
+) -> bool:
     """Say whether these kernels are the quickest for an image, or if it ``writes`` for its gradient."""
     is_plain = options.like in ("", "torch", "torch_aligned") and not any(options.orders)
     if not (is_plain and options.verb == "sample" and image.ndim == 4 and image.dtype == views.FLOAT32):
@@ -27,7 +35,7 @@ def serves(image: np.ndarray, positions: Array, items: int, options: Sampler, wr
     size, is_nearest = image.shape[2:], options.mode == "nearest"
     is_dense = image.flags.c_contiguous or (is_nearest and np.moveaxis(image, 1, -1).flags.c_contiguous)
     return (
-        (is_nearest or (options.mode == "linear" and min(size) > 1 and image[0].size <= _VALUES))
+        (is_nearest or (options.mode == "linear" and min(size) > 1 and image[0].size <= most))
         and is_dense
         and image.shape[1] <= _CHANNELS
         and image[0].nbytes <= _BYTES
@@ -37,6 +45,12 @@ def serves(image: np.ndarray, positions: Array, items: int, options: Sampler, wr
         and not any(axis.extension.period for axis in taps.axes(options, size))
         and not (writes and items < _workers(image, positions, options))
     )
+
+
+def often_outside(size: Sequence[int], options: Sampler, positions: np.ndarray) -> bool:
+    """Say whether so many of these (axis, sample) positions lie outside that a large map gains too."""
+    low, high = (-1, 1) if options.is_grid else (0, np.subtract(size, 1)[:, None])
+    return bool(20 * np.count_nonzero((positions < low) | (positions > high)) > positions.shape[1])
 
 
 def _workers(image: np.ndarray, positions: np.ndarray, options: Sampler) -> int:
