@@ -26,6 +26,7 @@ Call = Callable[[], object]
 
 _MODES = ("nearest", "linear", "cubic", "label")  # for each function that takes them
 _SHAPES = (300,), (7, 10), (96, 96), (1000, 1500), (3, 4, 5), (24, 24, 24), (3, 400, 400)  # for ndimage
+_MIXED = ("warp", "sample", "roi_align")
 DRAWS = 96
 _MOST_VALUES = 1 << 15  # of a drawn image, as building its call takes time
 
@@ -36,8 +37,11 @@ def kernels(family: str, dtypes: Sequence[str], target: isa.Isa) -> set[native.K
         calls = of_ndimage(dtypes, _SHAPES)
     else:
         samples = OPERATORS[family]
-        cases = _cases(samples), drawn(samples, range(DRAWS)), _OWN_CASES.get(family, lambda _: ())(samples)
-        calls = in_dtypes(itertools.chain(*cases), dtypes)
+        special = [*samples.samples, *_OWN_CASES.get(family, lambda _: ())(samples)]
+        cases = itertools.chain(special, _cases(samples), drawn(samples, range(DRAWS)))
+        # A matrix, boxes or points that NumPy has computed are float64, whatever the image is.
+        mixed = in_dtypes(special if family in _MIXED else (), dtypes, coordinates="float64")
+        calls = itertools.chain(in_dtypes(cases, dtypes), mixed)
     # Small calls are then shared among threads as large ones are.
     with mock.patch.object(views, "_GRAIN", 1):
         return needed(calls, target) | {native.Kernel("help", "f", None, ())}
@@ -57,16 +61,16 @@ def needed(calls: Iterable[Call], target: isa.Isa) -> set[native.Kernel]:
     return found
 
 
-def in_dtypes(cases: Iterable[Case], dtypes: Sequence[str]) -> Iterator[Call]:
+def in_dtypes(cases: Iterable[Case], dtypes: Sequence[str], coordinates: str = "float32") -> Iterator[Call]:
     """Yield the calls of each case in each dtype and layout, with and without gradients."""
     for case, layout, dtype in itertools.product(cases, ("NCHW", "channels_last"), dtypes):
-        yield functools.partial(_train, case, layout, dtype)
+        yield functools.partial(_train, case, layout, dtype, coordinates)
 
 
-def _train(case: Case, layout: str, dtype: str) -> None:
+def _train(case: Case, layout: str, dtype: str, coordinates: str) -> None:
     arrays = {}
     for name, array in case.arrays.items():
-        own = _dtype(dtype if name not in case.coordinates or dtype == "float64" else "float32")
+        own = _dtype(dtype if name not in case.coordinates or dtype == "float64" else coordinates)
         axis = 1 if name in case.images and case.data_format == "NCHW" and layout != "NCHW" else -1
         arrays[name] = np.moveaxis(np.zeros(np.moveaxis(array, axis, -1).shape, own), -1, axis)
     if "float" in dtype:
@@ -108,7 +112,6 @@ def drawn(samples: Samples, seeds: Iterable[int], sizes: int = 0) -> Iterator[Ca
 
 
 def _cases(samples: Samples) -> Iterator[Case]:
-    yield from samples.samples
     for channels, side in (1, 64), (3, 160), (4, 7), (16, 48), (64, 8), (64, 48), (256, 4):
         kinds = [samples.model, samples.wide, *samples.variants.values()]
         if "outputs" in samples.model:  # convolutions: depthwise, in narrow groups, and with a vast kernel
