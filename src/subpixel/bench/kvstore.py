@@ -46,7 +46,7 @@ def _run_rank(rank: int, folder: Path, rows: int, repeats: int, optimizer: bool)
     if rank == 0:
         (folder / "medians.json").write_text(json.dumps(medians))
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # In PyTorch 2.4, destroying a Gloo group can wait forever.
 
 
 def race(rank: int, rows: int, repeats: int, optimizer: bool) -> dict[str, float]:

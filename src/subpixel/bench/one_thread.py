@@ -113,9 +113,10 @@ def _against_opencv(absent: Collection[str]) -> Iterator[tuple[Row, Calls]]:
     for side in _SIDES if "opencv" not in absent else ():
         cv2 = runtimes.load("cv2")
         cv2.setNumThreads(1)
-        # Neighbours are alike, as in a photograph: OpenCV 4 rounds positions to 1/32 of a pixel.
-        waves = np.sin(np.arange(side) / 9)
-        image = np.uint8(128 + 60 * waves[:, None, None] + 20 * waves[:, None] * [1, 2, 3])
+        # Neighbours are alike, even at the border: OpenCV 4 rounds positions to 1/32 of a pixel.
+        waves, fading = np.sin(np.arange(side) / 9), np.minimum(np.bartlett(side) * side / 12, 1)
+        colours = 128 + 60 * waves[:, None, None] + 20 * waves[:, None] * [1, 2, 3]
+        image = np.uint8(colours * np.outer(fading, fading)[..., None])
         turn, flags = cv2.getRotationMatrix2D((side / 2, side / 2), 17, 1.1), cv2.WARP_INVERSE_MAP
         theirs = partial(cv2.warpAffine, image, turn, (side, side), flags=flags | cv2.INTER_LINEAR)
         ours = partial(subpixel.warp, image, matrix=turn[::-1, [1, 0, 2]].copy(), data_format="HWC")
