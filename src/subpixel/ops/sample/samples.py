@@ -179,7 +179,7 @@ def _warp_workload(by: str, dtype: str) -> Workload:
         rng = generator(name)
         # Neighbours are alike, as in a photograph: OpenCV rounds positions to 1/32 of a pixel.
         image = 127 + 25 * _smooth_flow(rng, 2, (1080, 1920)).reshape(1, 4, 1080, 1920)[:, :3]
-        # It fades out. At a hard edge, PyTorch's float32 positions would spoil the matrix's gradient by a third.
+        # It fades out, since at a hard edge PyTorch's float32 positions spoil the matrix's gradient.
         image = (image * np.outer(np.hanning(1080), np.hanning(1920))).astype(dtype)
         cos, sin = math.cos(0.2), math.sin(0.2)
         matrix = np.array([[[cos, -sin, 200.3], [sin, cos, -90.6]]], np.float32)
