@@ -72,7 +72,17 @@ QUICK = [("uint8", 1), ("uint8", 3), ("uint8", 4), ("float32", 1), ("float32", 2
 def test_pictures(dtype, channels, launch):
     launched = [launch(kernel_choices.picture, dtype, channels, seed) for seed in range(64)]
     assert sum("pictures:resize" in names for names in launched) > 30
-    assert any("pictures:halve" in names for names in launched) == (dtype == "uint8")
+    assert any("pictures:halve" in names for names in launched) == (dtype in ("uint8", "float32"))
+
+
+@SEEDS
+def test_wide_pictures_of_bytes(seeds, launch):
+    assert all("pictures:resize" in launch(kernel_choices.wide_picture, seed) for seed in seeds)
+
+
+@SEEDS
+def test_nearest_doubling_of_each_size_of_pixel(seeds, launch):
+    assert all("pick:pick" in launch(kernel_choices.doubled_picture, seed) for seed in seeds)
 
 
 @SEEDS

@@ -246,6 +246,33 @@ def picture(dtype, channels, seed, checks=True):
     return names
 
 
+def wide_picture(seed, checks=True):
+    """Rows of bytes that take several chunks, with filters that overlap widely or skip most pixels."""
+    dice, antialias = Dice(np.random.default_rng(seed)), seed % 3 > 0
+    size, sizes = (dice.integer(16, 40), dice.integer(700, 2600)), [dice.integer(8, 50), 0]
+    sizes[1] = dice.pick(dice.integer(16, 60), dice.integer(60, 700), 3 * size[1] // dice.pick(1, 2, 7))
+    options = {"mode": dice.pick("linear", "cubic", *["lanczos"] * antialias), "antialias": antialias}
+    options |= {"like": "pillow" if antialias else "torch", "data_format": "HWC"}
+    image = dice.rng.integers(0, 256, (*size, seed % 4 + 1), np.uint8)
+    with launches() as names, fenced(dice):
+        result = sp.resize(image, sizes, **options)
+    if checks:
+        with sp.backend("reference"):
+            errors = np.abs(result.astype(int) - sp.resize(image, sizes, **options))
+        assert errors.max() <= 2 and errors.mean() < 0.05, (seed, options, errors.max(), errors.mean())
+    return names
+
+
+def doubled_picture(seed, checks=True):
+    dice = Dice(np.random.default_rng(seed))
+    shape = dice.integer(1, 9), dice.integer(2, 90), seed % 4 + 1
+    image = dice.rng.integers(0, 256, shape).astype(("uint8", "int16", "float32")[seed % 3])
+    with launches() as names, fenced(dice):
+        result = sp.resize(image, scales=(2, 2), data_format="HWC")
+    assert not checks or np.array_equal(result, image.repeat(2, 0).repeat(2, 1)), seed
+    return names
+
+
 def small_maps(seed, checks=True):
     """Positions are eighths of a pixel, and the lengths powers of two for a grid, so ties are exact."""
     dice = Dice(np.random.default_rng(seed))

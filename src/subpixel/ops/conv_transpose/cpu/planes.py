@@ -98,10 +98,10 @@ def _sum_in_place(plan: Planes, parts: Parts, job: int, first_group: int, groups
 
 
 @kernel
-def _are_finite(weights: Reals, count: int) -> bool:
+def _are_finite(weights: Reals, count: int, step: int) -> bool:
     is_finite = True
     for index in range(count):
-        is_finite &= abs(weights[index]) < math.inf
+        is_finite &= abs(weights[index * step]) < math.inf
     return is_finite
 
 
@@ -205,9 +205,8 @@ def _fix_nans(
     plan: Planes, parts: Parts, job: int, phase: int, out: Reals, source: Reals, weights: Reals, step: int
 ) -> None:
     """Sum one plane's NaNs again without the margin, if a weight that is not finite has met its zeros."""
-    first, end, side, is_finite = parts.first_terms[phase], parts.first_terms[phase + 1], plan.source, True
-    for term in range(first, end):
-        is_finite &= abs(weights[(term + 1) * step]) < math.inf
+    first, end, side = parts.first_terms[phase], parts.first_terms[phase + 1], plan.source
+    is_finite = _are_finite(weights + (first + 1) * step, end - first, step)
     top = job // plan.tiles_across % plan.tiles_down * plan.target.rows + side.top
     left = job % plan.tiles_across * plan.target.columns + side.left
     for pixel in range(0 if is_finite else plan.target.rows * plan.pitch):
@@ -236,7 +235,7 @@ def convolve(plan: Planes, parts: Parts, task: int) -> None:
     job, (first_group, groups, first, count) = task % jobs, _part(parts, task // jobs, target.channels)
     _move_tile(plan, source, job, first_group * source.channels, groups * source.channels, 1)
     packed = parts.packed + first_group * (parts.terms + 1)
-    if plan.zips and _are_finite(packed, groups * (parts.terms + 1)):  # else the margin's zeros give NaN
+    if plan.zips and _are_finite(packed, groups * (parts.terms + 1), 1):  # else the margin gives NaN
         _sum_in_place(plan, parts, job, first_group, groups)
         return
     size, vectors, phases = _block_size(count), _vector_count(plan, job), target.stride_y * target.stride_x

@@ -1,11 +1,13 @@
 """Resample the columns of pictures of bytes with 16-bit weights, which take half the work of floats.
 
-The slots are those of ``pictures``. A lane takes two taps in a step, and one load serves two steps.
+The rows are transposed first, so that each lane is a row and every lane is used, whatever the number of
+channels. A lane holds a *pair*: one channel of two neighbouring pixels. So one instruction multiplies and
+adds two taps in all rows, and a pixel is unpacked once, however many outputs read it.
 """
 
-import operator
 from collections.abc import Sequence
 
+from subpixel.cpu.kernels.bridge import row_of
 from subpixel.cpu.kernels.vector import (
     F32,
     I8,
@@ -16,61 +18,87 @@ from subpixel.cpu.kernels.vector import (
     Value,
     as_value,
     build,
+    cases,
     constant,
     joined,
     loop,
     maximum,
     minimum,
     paired_products,
+    select,
     shuffle,
-    when,
+    transposed,
 )
-from subpixel.ops.resize.cpu.records import PictureBlending
-from subpixel.ops.resize.cpu.sums import combined
+from subpixel.ops.resize.cpu.records import LOAD_BYTES, Chunk, FixedPointSummary, PictureBlending
 
 
 def across(job: PictureBlending, ring: Pointer, lines: Sequence[Value]) -> None:
     """Resample these rows into the ring, and round them to whole numbers."""
-    channels, lanes, bits = build.traits.channels, build.lanes, job.bits[0].to(I32)
-    half, highest = constant(1, I32) << bits - 1, constant(255, I32) << bits
-    together = 1 if channels == 4 else 4  # vectors of slots that are combined into whole vectors of pixels
-    for first in loop(0, 4 * job.blocks, together):
-        sums = zip(*[_sums(job, lines, first + index) for index in range(together)], strict=True)
-        for row, vectors in enumerate(sums):
-            for index, total in enumerate(combined(vectors, operator.add)):
-                value = (minimum(maximum(total + half, 0), highest) >> bits).to(F32)
-                (ring + row * job.ring_step + first * (channels * lanes // 4) + index * lanes).store(value)
+    channels, tables = build.traits.channels, job.fixed_point
+    summary = row_of(FixedPointSummary, tables.summary, 0)
+    for colours in cases(*[(3, job.is_padded > 0)] * (channels == 4), (channels, None)):
+        together = 2 if colours == 4 else 4  # pixels whose sums fit the registers
+        padding = [constant(255, F32, build.lanes)] * (channels - colours)
+        for index in loop(0, summary.chunks):
+            chunk, following = (row_of(Chunk, tables.chunks, index + i) for i in range(2))
+            for load in loop(0, following.first_load - chunk.first_load):
+                vectors = _pairs(lines, tables.loads[chunk.first_load + load], colours)
+                for number, pairs in enumerate(vectors):
+                    (job.pairs.of(I32) + (load * len(vectors) + number) * build.lanes).store(pairs)
+            for first in loop(chunk.first_pixel, following.first_pixel, together):
+                _prefetch_next_rows(job, lines, first, together)
+                pixels = _pixels(job, summary, [first + i for i in range(together)], colours)
+                _store(job, ring + first * channels, [value for pixel in pixels for value in pixel + padding])
 
 
-def _sums(job: PictureBlending, lines: Sequence[Value], vector: Value) -> list[Value]:
-    """Return each line's sums for a vector of slots."""
-    channels, lanes = build.traits.channels, build.lanes
-    slots, pairs = lanes // 4, 4 // channels  # of taps, in a slot
-    starts = [job.starts[vector * slots + slot] for slot in range(slots)]
-    sums, zeros = [Cell(constant(0, I32, lanes)) for _ in lines], constant(0, I8, 4 * lanes)
-    places = [(lane // 4, *divmod(lane % 4, 4 // pairs)) for lane in range(lanes)]  # slot, pair and channel
+def _prefetch_next_rows(job: PictureBlending, lines: Sequence[Value], first: Value, count: int) -> None:
+    """If the rows lie end to end, ask for the share of the next ones that falls to ``count`` outputs."""
+    is_dense = (lines[-1] - lines[0]).equals((len(lines) - 1) * job.source_bytes)
+    share = select(is_dense, job.source_bytes // job.blocks + 1, 0)
+    for at in loop(0, count * share, 64):
+        Pointer.at(lines[-1] + job.source_bytes + first * share + at, I8).prefetch(far=True)
 
-    def add(first: Value, steps: int) -> None:
-        for line, total in zip(lines, sums, strict=True):
-            row = Pointer.at(line, I8) + first * (2 * pairs * channels)
-            window = joined([(row + start).load(16) for start in starts])
-            for step in range(steps):
-                weights = (job.across + (vector * job.steps + first + step) * (slots * pairs)).load(
-                    slots * pairs
-                )
-                weights = shuffle(weights, weights, [slot * pairs + pair for slot, pair, _ in places])
-                firsts = [
-                    16 * slot + 2 * (step * pairs + pair) * channels + channel
-                    for slot, pair, channel in places
-                ]
-                picks = [pick for at in firsts for pick in (at, zeros.lanes, at + channels, zeros.lanes)]
-                values = shuffle(window, zeros, picks).as_vector_of(I16)
-                total.value += paired_products(values, weights.as_vector_of(I16))
 
-    for line in lines:  # The processor does not foresee the jump to the next rows.
-        Pointer.at(line + len(lines) * (lines[1] - lines[0]) + starts[0], I8).prefetch()
-    for first in loop(0, job.steps - 1, 2):
-        add(first, 2)
-    with when(as_value(job.steps & 1) > 0):
-        add(as_value(job.steps - 1), 1)
-    return [total.value for total in sums]
+def _pairs(lines: Sequence[Value], offset: Value, colours: int) -> list[Value]:
+    """Load a few pixels of each row, and return their vectors as [pair][colour]."""
+    channels, rows = build.traits.channels, [Pointer.at(line, I8) + offset for line in lines]
+    quads = LOAD_BYTES // channels // 4  # groups of four pixels
+    # Each word gets one channel of four pixels, so that its even bytes are a pair, and so are its odd ones.
+    words = [(min(word // channels, quads - 1), word % channels) for word in range(4)]
+    picks = [(4 * quad + pixel) * channels + channel for quad, channel in words for pixel in (0, 2, 1, 3)]
+    picks = [at + pick for at in range(0, 4 * build.lanes, LOAD_BYTES) for pick in picks]
+    loaded = [joined([row.load(LOAD_BYTES) for row in rows[first::4]]) for first in range(4)]
+    columns = transposed([shuffle(each, each, picks).as_vector_of(F32) for each in loaded])
+    halves = [(column.as_vector_of(I16) & 255, column.as_vector_of(I16) >> 8) for column in columns]
+    return [
+        halves[quad * channels + colour][pair]
+        for quad in range(quads)
+        for pair in range(2)
+        for colour in range(colours)
+    ]
+
+
+def _pixels(
+    job: PictureBlending, summary: FixedPointSummary, outputs: Sequence[Value], colours: int
+) -> list[list[Value]]:
+    """Return the rounded values of these outputs as [output][colour]."""
+    lanes, bits = build.lanes, as_value(summary.bits).to(I32)
+    starts = [job.pairs.of(I32) + job.starts[output] * (colours * lanes) for output in outputs]
+    sums = [[Cell(constant(1, I32, lanes) << bits - 1) for _ in range(colours)] for _ in outputs]
+    for step in loop(0, summary.steps):
+        for output, start, totals in zip(outputs, starts, sums, strict=True):
+            weights = job.across.of(I32)[output * job.steps + step].spread(lanes).as_vector_of(I16)
+            for colour, total in enumerate(totals):
+                pairs = (start + (step * colours + colour) * lanes).load(lanes)
+                total.value += paired_products(pairs.as_vector_of(I16), weights)
+    highest = constant(255, I32) << bits
+    return [[(minimum(maximum(x.value, 0), highest) >> bits).to(F32) for x in totals] for totals in sums]
+
+
+def _store(job: PictureBlending, place: Pointer, values: Sequence[Value]) -> None:
+    """Transpose successive values of all rows back into the ring."""
+    for at in range(0, len(values), 4):
+        for first, vector in enumerate(transposed(values[at : at + 4])):
+            for lane in range(0, build.lanes, 4):
+                row = place + (lane + first) * job.ring_step
+                (row + at).store(shuffle(vector, vector, range(lane, lane + 4)))

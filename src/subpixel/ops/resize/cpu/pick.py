@@ -18,7 +18,7 @@ from subpixel.cpu.kernels.vector import (
     size_of,
     when,
 )
-from subpixel.ops.resize.cpu.records import Picking, Placing
+from subpixel.ops.resize.cpu.records import DOUBLED_SIZES, Picking, Placing
 
 _LINE, _AHEAD = 64, 2048
 
@@ -44,18 +44,19 @@ def _pick_rows(job: Picking, target: Pointer, source: Pointer, rows: Value) -> N
             continue
         for copies in cases((2, rows > 1), (1, None)):
             if way == "twice":
-                for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16, I64)]):
-                    length = _LINE // 2 // size_of(kind)
-                    for start in loop(0, line, _LINE):
-                        at = minimum(start, line - _LINE)
-                        half = (source + (at >> 1)).of(kind).load(length)
-                        store(at, shuffle(half, half, [lane // 2 for lane in range(2 * length)]), copies)
+                for size in cases(*[(size, item.equals(size)) for size in DOUBLED_SIZES]):
+                    step = _LINE if _LINE % size == 0 else 3 * _LINE // 2
+                    picks = [at // (2 * size) * size + at % size for at in range(step)]
+                    for start in loop(0, line, step):
+                        at = minimum(start, line - step)
+                        half = (source + (at >> 1)).load(step // 2)
+                        store(at, shuffle(half, half, picks), copies)
             elif way == "shuffle":
                 for kind in cases(*[(kind, item.equals(size_of(kind))) for kind in (I32, I8, I16)]):
                     for chunk in loop(0, shuffles.chunks):
                         window = (source.of(kind) + shuffles.places[2 * chunk + 1]).load(lanes).to(I32, False)
-                        picks = (shuffles.lanes.of(I32) + chunk * lanes).load(lanes)
-                        picked = permuted(window.bits_as(build.real), picks).bits_as(I32).to(kind)
+                        places = (shuffles.lanes.of(I32) + chunk * lanes).load(lanes)
+                        picked = permuted(window.bits_as(build.real), places).bits_as(I32).to(kind)
                         store(shuffles.places[2 * chunk] * size_of(kind), picked, copies)
             else:
                 for column in loop(0, count):

@@ -15,10 +15,11 @@ from subpixel.cpu.program import Program
 from subpixel.ops.resize import tables
 from subpixel.ops.resize.axes import HALF, ResizedAxis
 from subpixel.ops.resize.cpu import long_axes, records
-from subpixel.ops.resize.cpu.records import AxisFilter, DenseAxis, Filter, PictureTraits
+from subpixel.ops.resize.cpu.records import AxisFilter, DenseAxis, Filter, FixedPoint, PictureTraits
 from subpixel.ops.resize.options import Resize
 
 _MOST_VALUES = 1 << 20  # of the ring
+_CHUNK_BYTES = 16 << 10  # of transposed pixels, which must stay in the first cache
 _ONE = Fraction(1)
 
 Axes = tuple[ResizedAxis, ResizedAxis]  # the rows and the columns
@@ -171,10 +172,10 @@ class PicturePlanner:
         )  # fmt: skip
         if lengths:
             return self._blend(pictures, axes, lengths, is_elastic)
-        if self.itemsize == 1 and columns.m >= 2 * isa.current().lanes(4) and all(map(self._halves, axes)):
-            return self._launch(
-                "halve", pictures, rows.m * columns.m * channels // 8, work.Private(), self.traits
-            )
+        can_halve = self.traits.stored in ("uint8", "float32") and columns.m >= 2 * isa.current().lanes(4)
+        if can_halve and all(map(self._halves, axes)):
+            effort = rows.m * columns.m * channels // 3
+            return self._launch("halve", pictures, effort, work.Private(), self.traits)
         row_bytes = columns.n * channels * self.itemsize
         end = source.address + reach(source, self.pictures, rows.n) + row_bytes
         self._blend(pictures, axes, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
@@ -186,41 +187,46 @@ class PicturePlanner:
         take, growth, own = self.program.take if is_elastic else self._keep, 1 + is_elastic, work.Private()
         (down, by_row), (across, by_column) = self._weights(rows, take), self._weights(columns, take)
         count = windows(across.width, float(columns.step), channels) if across.width else 0
-        taps, blocks = 1 if count else 4 // channels, ceil_div(columns.m, lanes)
         # The libraries that round between the axes have integer weights themselves.
-        is_fixed_point = size == 1 and pictures.rounds and not (count or self.traits.keeps_flat)
-        steps = ceil_div(by_column.taps, taps * (1 + is_fixed_point))
-        steps_per_load = (
-            ceil_div(steps, ceil_div(steps, 4)) if size == 1 and not (count or is_fixed_point) else 1
-        )
-        steps += -steps % steps_per_load
+        is_fixed_point = bool(size == 1 and pictures.rounds and not (count or self.traits.keeps_flat))
+        taps, blocks = 1 if count or is_fixed_point else 4 // channels, ceil_div(columns.m, lanes)
+        steps, steps_per_load, fixed, rows_at_once = ceil_div(by_column.taps, taps), 1, FixedPoint(), 4
+        if is_fixed_point:
+            steps, rows_at_once = by_column.taps // 2 + 1, lanes
+            fixed = _fixed_point(columns.m, steps, channels, take)
+        elif size == 1 and not count:
+            steps_per_load = ceil_div(steps, ceil_div(steps, 4))
+            steps += -steps % steps_per_load
         ranks, needed = (take(8 * (growth * rows.n + 1)) for _ in range(2))
         starts, weights = take(8 * blocks * lanes), take(4 * blocks * lanes * steps * taps)
-        bits = take(8) if is_fixed_point else 0
         built = records.PictureTables(
-            ranks, needed, starts, across=weights, bits=bits, channels=channels, pixels=blocks * lanes,
-            slots=lanes if count else lanes // 4, taps=taps, steps=steps, is_elastic=is_elastic, weights=0,
+            ranks, needed, starts, across=weights, fixed_point=fixed, channels=channels,
+            pixels=blocks * lanes, slots=lanes if count else lanes // 4, taps=taps, steps=steps,
+            is_elastic=is_elastic, weights=0,
         )  # fmt: skip
         given = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, built
         name, private = f"{__package__}.picture_tables:tabulate", 8 * (2 + max(down.width, across.width))
         launch = work.prepare(name, views.FLOAT32, 1, given, workers=1, private=private)
         self.program.add(launch) if is_elastic else work.run(launch)
 
-        slack = (count * lanes if count else 4 * steps * (1 + is_fixed_point)) * size + 32
-        line, ring = blocks * lanes * channels | 16, 1 << (by_row.taps + 3).bit_length()
+        slack = (count * lanes if count else 4 * steps) * size + 32
+        line, ring = blocks * lanes * channels | 16, 1 << (by_row.taps + rows_at_once - 1).bit_length()
         effort = min(rows.n, rows.m * by_row.taps) * (steps + 2) * (2 if count else 4) * blocks
         job = records.PictureBlending(
             source_bytes=lengths.row_bytes, slack=slack, source_end=lengths.end,
             taps=by_row.taps, firsts=by_row.firsts, down=by_row.weights, ranks=ranks, needed=needed,
-            starts=starts, across=weights, bits=bits, blocks=blocks, steps=steps,
+            starts=starts, across=weights, fixed_point=fixed, blocks=blocks, steps=steps,
             steps_per_load=steps_per_load, has_alpha=self.pillow_mode in ("RGBA", "LA"), windows=count,
-            spare=own.take(4 * (growth * columns.n * channels * size + slack)),
+            is_padded=self.pillow_mode in ("RGB", "YCbCr", "HSV"),
+            spare=own.take(rows_at_once * (growth * columns.n * channels * size + slack)),
             rows=own.take(8 * ring), row_weights=own.take(4 * ring),
             ring=own.take(4 * ring * line), ring_step=line, ring_mask=ring - 1,
+            # Each of four outputs may add its taps and a load to a full chunk, and the last reads on.
+            pairs=own.take((fixed.chunk_pairs + 5 * (steps + 8)) * channels * 4 * lanes * is_fixed_point),
         )  # fmt: skip
         effort += rows.m * line * (by_row.taps + 2) // lanes
         self._launch(
-            "resize", pictures, effort, own, self.traits._replace(is_fixed_point=bool(is_fixed_point)), job
+            "resize", pictures, effort, own, self.traits._replace(is_fixed_point=is_fixed_point), job
         )
 
     def _launch(
@@ -268,6 +274,16 @@ class PicturePlanner:
         outputs = np.repeat(np.arange(axis.m), np.diff(known.starts))
         weights[outputs, known.index - firsts[outputs]] = known.weight
         return line, DenseAxis(0, 0, False, taps, self.program.table(firsts), self.program.table(weights))
+
+
+def _fixed_point(outputs: int, steps: int, channels: int, take: Callable[[int], int]) -> FixedPoint:
+    """Make room for the tables. Chunks overlap by a filter's width, so each holds several such widths."""
+    return FixedPoint(
+        summary=take(8 * len(records.FixedPointSummary._fields)),
+        loads=take(8 * outputs * (steps // 2 + 1)),
+        chunks=take(8 * len(records.Chunk._fields) * (outputs // 4 + 2)),
+        chunk_pairs=max(_CHUNK_BYTES // (channels * isa.current().vector_bytes), 3 * steps),
+    )
 
 
 def reach(source: PictureView, pictures: int, height: int) -> int:

@@ -3,9 +3,9 @@
 import math
 
 from subpixel.cpu.kernels.bridge import inlined, kernel, row_of
-from subpixel.cpu.kernels.copy import address_of, clear
+from subpixel.cpu.kernels.copy import clear
 from subpixel.cpu.kernels.vector import I16, Pointer
-from subpixel.ops.resize.cpu.records import AxisFilter, DenseAxis, FilterNumbers, PictureTables
+from subpixel.ops.resize.cpu.records import LOAD_BYTES, AxisFilter, DenseAxis, FilterNumbers, PictureTables
 from subpixel.ops.resize.cpu.weights import advanced, weigh
 
 
@@ -49,10 +49,58 @@ def _binary_places(dense: DenseAxis, outputs: int) -> int:
 
 
 @kernel
+def _lay_out_in_slots(columns: DenseAxis, outputs: int, tables: PictureTables) -> None:
+    taps, slots, pixel = tables.taps, tables.slots, 0  # `taps` vectors take a run of pixels in turn
+    for run in range(tables.pixels // slots // taps):
+        for slot in range(slots):
+            for vector in range(run * taps, (run + 1) * taps):
+                first = columns.firsts[min(pixel, outputs - 1)]
+                tables.starts[vector * slots + slot] = first * tables.channels
+                place, left = (vector * tables.steps * slots + slot) * taps, taps
+                for tap in range(columns.taps * (pixel < outputs)):
+                    tables.across[place + taps - left] = columns.weights[pixel * columns.taps + tap]
+                    place, left = (place, left - 1) if left > 1 else (place + slots * taps, taps)
+                pixel += 1
+
+
+@kernel
+def _lay_out_in_pairs(columns: DenseAxis, outputs: int, tables: PictureTables) -> None:
+    """List the loads of ``fixed_point``, which skip pixels that have no weight, and round the weights."""
+    fixed, loaded = tables.fixed_point, LOAD_BYTES // tables.channels // 4 * 4  # the pixels of a load
+    bits, steps, chunks, loads = _binary_places(columns, outputs), 1, 0, 0
+    # The chunk holds `held` pixels. The last of them are those of the source from `start` to `end`.
+    held, start, end = 2 * fixed.chunk_pairs, 0, 0
+    clear(tables.starts, tables.pixels)
+    for pixel in range(outputs):
+        if pixel % 4 == 0 and held >= 2 * fixed.chunk_pairs:
+            fixed.chunks[2 * chunks], fixed.chunks[2 * chunks + 1] = loads, pixel
+            chunks, held, start, end = chunks + 1, 0, 0, 0
+        weights = columns.weights + (pixel * columns.taps - columns.firsts[pixel])
+        first, last = columns.firsts[pixel], columns.firsts[pixel] + columns.taps - 1
+        while first < last and weights[first] == 0:
+            first += 1
+        while first < last and weights[last] == 0:
+            last -= 1
+        if first < start or first >= end:
+            start, end = first, first
+        while end <= last:
+            fixed.loads[loads] = end * tables.channels
+            loads, end, held = loads + 1, end + loaded, held + loaded
+        place = held - (end - first)
+        tables.starts[pixel], steps = place >> 1, max(steps, ((place & 1) + last - first + 2) >> 1)
+        integers, total = _as_integers(tables.across) + (2 * pixel * tables.steps + (place & 1) - first), 0.5
+        for tap in range(first, last + 1):  # Rounding the running total keeps the weights' sum exact.
+            before, total = math.floor(total), total + weights[tap] * float(1 << bits)
+            integers[tap] = math.floor(total) - before
+    fixed.chunks[2 * chunks], fixed.chunks[2 * chunks + 1] = loads, tables.pixels
+    fixed.summary[0], fixed.summary[1], fixed.summary[2] = bits, steps, chunks
+
+
+@kernel
 def tabulate(
     down: AxisFilter, rows: DenseAxis, across: AxisFilter, columns: DenseAxis, tables: PictureTables, _: int
 ) -> None:
-    """Compute both axes' weights, list the rows that have any, and lay out the columns' in slots."""
+    """Compute both axes' weights, list the rows that have any, and lay out the columns'."""
     _fill(down, rows, tables)
     _fill(across, columns, tables)
 
@@ -65,24 +113,8 @@ def tabulate(
         tables.needed[count] = row
         tables.ranks[row], count = count, count + tables.ranks[row]
 
-    taps, slots, pixel = tables.taps, tables.slots, 0  # `taps` vectors take a run of pixels in turn
-    clear(tables.across, tables.pixels * tables.steps * taps)
-    each, scale = taps, 1.0  # of a slot in a step
-    if address_of(tables.bits):
-        tables.bits[0] = _binary_places(columns, across.m)
-        each, scale = 2 * taps, float(1 << tables.bits[0])
-    for run in range(tables.pixels // slots // taps):
-        for slot in range(slots):
-            for vector in range(run * taps, (run + 1) * taps):
-                first = columns.firsts[min(pixel, across.m - 1)]
-                tables.starts[vector * slots + slot] = first * tables.channels
-                place, left, total = (vector * tables.steps * slots + slot) * each, each, 0.5
-                for tap in range(columns.taps * (pixel < across.m)):
-                    weight = columns.weights[pixel * columns.taps + tap]
-                    if each == taps:
-                        tables.across[place + each - left] = weight
-                    else:  # Rounding the running total keeps the weights' sum exact.
-                        before, total = math.floor(total), total + weight * scale
-                        _as_integers(tables.across)[place + each - left] = math.floor(total) - before
-                    place, left = (place, left - 1) if left > 1 else (place + slots * each, each)
-                pixel += 1
+    clear(tables.across, tables.pixels * tables.steps * tables.taps)
+    if tables.fixed_point.chunk_pairs:
+        _lay_out_in_pairs(columns, across.m, tables)
+    else:
+        _lay_out_in_slots(columns, across.m, tables)

@@ -43,7 +43,7 @@ _COMBINED_BY: list[Callable[[Value, Value], Value]] = [operator.add, operator.or
 
 
 def _rows() -> int:
-    return 4 if build.traits.is_fixed_point else build.isa.block_vectors
+    return build.lanes if build.traits.is_fixed_point else build.isa.block_vectors
 
 
 @inlined
@@ -264,6 +264,40 @@ def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
 
 @primitive
 def _halve_row(pictures: Pictures, target: Value, source: Value) -> None:
+    (_halve_bytes if build.traits.stored == "uint8" else _halve_floats)(pictures, target, source)
+
+
+def _halve_floats(pictures: Pictures, target: Value, source: Value) -> None:
+    """Round as ``resize`` does, which serves the same call among pictures of many sizes."""
+    channels, lanes = build.traits.channels, build.lanes
+    pixels = 1 if channels > 2 else lanes // channels
+    size = 4 if channels > 2 else lanes  # The next pixel overwrites what three channels leave over.
+    sides = [[i + (i // channels + side) * channels for i in range(size)] for side in (0, 1)]
+
+    def mean(values: Sequence[Value]) -> Value:
+        total = Sum()
+        for value in values:
+            total.add(value, constant(0.5, F32))
+        return total.result()
+
+    def write(at: Value, count: int) -> None:
+        means = []
+        for line in (source, source + pictures.source_row):
+            start = Pointer.at(line, F32) + 2 * at * channels
+            if channels > 2:
+                means.append(mean([(start + side * channels).load(count) for side in (0, 1)]))
+            else:
+                both = start.load(2 * count)
+                means.append(mean([shuffle(both, both, picks) for picks in sides]))
+        (Pointer.at(target, F32) + at * channels).store(mean(means))
+
+    last = as_value(pictures.width - pixels)
+    for at in loop(0, last, pixels):
+        write(at, size)
+    write(last, pixels * channels)
+
+
+def _halve_bytes(pictures: Pictures, target: Value, source: Value) -> None:
     channels, pixels = build.traits.channels, 2 * build.lanes // (1 + (build.traits.channels > 2))
     size = pixels * channels
     sides = [[i + (i // channels + side) * channels for i in range(size)] for side in (0, 1)]
@@ -280,7 +314,7 @@ def _halve_row(pictures: Pictures, target: Value, source: Value) -> None:
 
 @kernel
 def halve(pictures: Pictures, task: int) -> None:
-    """Compute ``target[y, x] = mean(source[2y : 2y + 2, 2x : 2x + 2])`` for bytes, in exact integers."""
+    """Compute ``target[y, x] = mean(source[2y : 2y + 2, 2x : 2x + 2])`` for bytes or float32."""
     source, target, top, bottom = _band(pictures, task)
     for y in range(top, bottom):
         row = address_of(pictures.row) if pictures.target_channel else target + y * pictures.target_row

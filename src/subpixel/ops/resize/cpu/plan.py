@@ -8,7 +8,7 @@ import numpy as np
 from subpixel.core.cache import cached
 from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory
-from subpixel.ops.resize.cpu.records import Band, Order, Picking, Placing, Shuffles, SparseAxis
+from subpixel.ops.resize.cpu.records import DOUBLED_SIZES, Band, Order, Picking, Placing, Shuffles, SparseAxis
 from subpixel.ops.resize.tables import LONG_SUM, AxisTaps
 
 _TILE = 1 << 13  # values in the buffer between the two axes
@@ -103,7 +103,7 @@ def picking(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Picking:
     kept += row_picks, column_picks
     if isinstance(step.rows, int):
         outer, rows = rows, 1
-    doubles = item in (1, 2, 4, 8) and columns * item >= 64 and columns == 2 * source_columns
+    doubles = item in DOUBLED_SIZES and columns * item >= 96 and columns == 2 * source_columns
     doubles = doubles and np.array_equal(column_picks, np.arange(columns) // 2)
     if isinstance(step.columns, int):
         item, source_columns, columns = item * columns, 1, 1

@@ -78,6 +78,9 @@ class Blending(NamedTuple):
     transposed_target: OwnReals
 
 
+DOUBLED_SIZES = 4, 1, 2, 8, 3, 12  # the bytes of the pixels that ``pick`` doubles by a fixed shuffle
+
+
 class Picking(NamedTuple):
     source: Bytes
     source_plane: Address  # strides, in bytes
@@ -90,7 +93,7 @@ class Picking(NamedTuple):
     target_columns: int
     pixel_bytes: int
     inner_columns: Address  # how many columns are followed by a pixel in both rows, and may be overrun
-    doubles: int  # whether each pixel is a number that is repeated once, in rows of a cache line or more
+    doubles: int  # whether each pixel has such a size and is repeated once, in rows of 96 bytes or more
     total_rows: int  # of all planes
     task_rows: int
     is_zen: int  # AMD's processors need no prefetch of a line that one store fills
@@ -254,12 +257,37 @@ class DenseAxis(NamedTuple):
     weights: Reals  # [output][tap]
 
 
+LOAD_BYTES = 16  # of each row, that ``fixed_point`` transposes at once
+
+
+class FixedPointSummary(NamedTuple):
+    bits: int  # the binary places of the weights
+    steps: int  # the most pairs that an output reads
+    chunks: int
+
+
+class Chunk(NamedTuple):
+    """Some outputs whose transposed pixels fit the first cache. It ends where the next one starts."""
+
+    first_load: int
+    first_pixel: int
+
+
+class FixedPoint(NamedTuple):
+    """Holds the tables that only ``fixed_point`` has."""
+
+    summary: Ints = 0  # one row of FixedPointSummary
+    loads: Ints = 0  # the offset of each in a row
+    chunks: Ints = 0  # rows of Chunk
+    chunk_pairs: int = 0  # A chunk ends once it has so many.
+
+
 class PictureTables(NamedTuple):
     ranks: Ints  # [row + 1]: how many rows before it have a weight
     needed: Ints  # [rank]: the row
-    starts: Ints  # [vector][slot]: its first value in a row
-    across: Reals  # [vector][step][slot][tap]. In fixed point, a real has room for two taps
-    bits: Ints  # if not 0, the weights are in fixed point, and this gets the number of their binary places
+    starts: Ints  # [vector][slot]: its first value in a row. In fixed point, [pixel]: its chunk's pair
+    across: Reals  # [vector][step][slot][tap]. In fixed point, [pixel][step]: two 16-bit integers
+    fixed_point: FixedPoint
     channels: int
     pixels: int  # in whole blocks
     slots: int  # of a vector
@@ -298,11 +326,12 @@ class PictureBlending(NamedTuple):
     needed: Ints
     starts: Ints
     across: Reals
-    bits: Ints
+    fixed_point: FixedPoint
     blocks: int
     steps: int
     steps_per_load: int
     has_alpha: int  # whether the colours of the source must be multiplied by its fourth channel
+    is_padded: int  # whether the fourth channel is unused, as in most of Pillow's modes
     windows: int  # if not 0, a slot is a lane, and a block's taps are permuted out of this many vectors
     ring_step: int  # from row to row
     ring_mask: int  # the ring's rows, less one
@@ -310,3 +339,4 @@ class PictureBlending(NamedTuple):
     rows: OwnInts  # the addresses of the rows that are being read,
     row_weights: OwnReals  # and their weights
     ring: OwnReals
+    pairs: OwnBytes  # a chunk's transposed pixels

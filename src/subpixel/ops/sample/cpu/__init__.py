@@ -165,9 +165,10 @@ class _Positions:
 
         def plan_by_neighbours(branch: Program, neighbours: bool) -> None:
             """The other kernels slow down for each vector of samples in which one is near the border."""
-            is_map = map_plan.serves(image, self.positions, self.items, self.options, most=math.inf)
-            if neighbours or kernel != "gather" or not is_map:
+            if neighbours or kernel != "gather":
                 return plan_for(branch, neighbours)
+            if not map_plan.serves(image, self.positions, self.items, self.options, most=math.inf):
+                return plan_for(branch, False)
             often_outside = functools.partial(map_plan.often_outside, image.shape[2:], self.options)
             branch.branch(often_outside, self.positions[0, :, :: ceil_div(count, _SPREAD)], plan_scattered)
 
