@@ -13,8 +13,9 @@ DIST ?= dist
 # More arguments of `subpixel compile` make a smaller wheel: make wheel KERNELS='roi_align --dtype float32'
 carry = PYTHONPATH=$(STAGE)/src $(BIN)/python -m subpixel compile $(KERNELS) --output $(STAGE)/src/subpixel/cpu/compiled
 # Idle OpenMP threads that spin would take the cores from the other test processes.
-# Each process that the tests start should find the source's bytecode.
-suite = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Each process that the tests start should find the source's bytecode. Huge pages speed up PyTorch's tracing.
+suite = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
+	$(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: wheel gpu-report demo test types pytest test-slow test-oldest bench docs
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import exporters, interpreter, programs, xla
+from support import exporters, interpreter, patching, programs, xla
 from support.peers import older, require
 
 from subpixel.core import cache
@@ -35,6 +35,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     interpreter.speed_up()
+    patching.speed_up()
     # Each full collection would walk the millions of objects that the peers' imports leave.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -62,10 +62,14 @@ def finish_rebinds() -> None:
         undo.callback(_rebind, [(new, old) for old, new in pairs])
 
 
+def _loaded_modules() -> list[object]:
+    return list(sys.modules.values())
+
+
 def _rebind(pairs: list[tuple[object, object]]) -> None:
     """In the globals of every loaded module, exchange the first object of each pair for the second."""
     new = {id(old): new for old, new in pairs}
-    for module in list(sys.modules.values()):
+    for module in _loaded_modules():
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
             if not new.keys().isdisjoint(map(id, names.values())):  # far quicker than the loop

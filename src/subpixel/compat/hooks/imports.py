@@ -16,11 +16,17 @@ from subpixel.compat.hooks.errors import Function
 from subpixel.compat.hooks.table import Target
 
 
+@functools.cache
+def _matcher(pattern: str) -> Callable[[str], object]:
+    """Return a test of a module's name. It remembers, since each ``patch()`` asks about thousands."""
+    return functools.cache(re.compile(pattern).fullmatch)
+
+
 class Hook:
     """An entry of ``sys.meta_path`` that builds on what the later entries find for certain module names."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self.names = re.compile("|".join(filter(None, patterns)))
+        self.covers = _matcher("|".join(filter(None, patterns)))
 
     def install(self, undo: contextlib.ExitStack) -> None:
         """Go first in ``sys.meta_path``, until ``undo`` is closed."""
@@ -34,7 +40,7 @@ class Hook:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         """Ask the later entries about one of this hook's names, and adapt their answer."""
-        if not self.names.fullmatch(name) or self not in sys.meta_path:
+        if not self.covers(name) or self not in sys.meta_path:
             return None
         later = [
             each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")
@@ -103,7 +109,7 @@ class Watcher(Hook):
 
     def edit_loaded_modules(self) -> None:
         """Hand over the modules that have been imported already."""
-        names = sorted(filter(self.names.fullmatch, list(sys.modules)))
+        names = sorted(filter(self.covers, list(sys.modules)))
         self._edit([module for module in map(sys.modules.get, names) if module is not None])
 
     def adapt(self, name: str, spec: ModuleSpec | None) -> ModuleSpec | None:

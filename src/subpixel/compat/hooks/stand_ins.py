@@ -217,7 +217,7 @@ class WhileServed(Policy):
 
 def adopt_loaded_modules() -> None:
     """Apply ``replace_extensions`` to the repositories' compiled modules that have been imported already."""
-    for name in list(filter(Finder().names.fullmatch, list(sys.modules))):
+    for name in list(filter(Finder().covers, list(sys.modules))):
         _adopt(name, sys.modules.get(name))
 
 
