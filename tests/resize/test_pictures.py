@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.peers import needs, require
 
 import subpixel as sp
+from subpixel.core import cache
 from subpixel.ops.resize import LIBRARIES
 from subpixel.ops.resize.cpu import pillow
 
@@ -219,3 +220,19 @@ def test_the_weights_of_bytes_keep_every_level_of_a_flat_image():
         for width in (17, 300, 1500):
             found = sp.resize(levels, (256, width), mode=mode, like="pillow", data_format="HWC")
             assert (found == levels[:, :1]).all()
+
+
+def test_a_repeated_call_skips_its_checks_and_still_looks_at_each_image(picture, Image, monkeypatch):
+    def shrunk(image):
+        return sp.resize(image, (20, 24), mode="bilinear", like="pillow")
+
+    images = [picture(mode, size) for mode in ("RGB", "L", "P", "F") for size in ((50, 70), (9, 31))]
+    images.append(images[0].copy())
+    images[-1].info["transparency"] = images[0].getpixel((3, 3))
+    expected = [cache.clear() or shrunk(image) for image in images]
+    shrunk(images[0])
+    with monkeypatch.context() as patch:
+        patch.delattr("subpixel.ops.resize.pictures.outline")
+        assert [shrunk(image) for image in images] == expected
+    with pytest.raises(ValueError, match="empty axis"):
+        shrunk(Image.new("RGB", (0, 5)))

@@ -15,4 +15,6 @@ _BYSTANDERS = re.compile(
 
 def speed_up():
     is_bystander = functools.cache(_BYSTANDERS.fullmatch)
-    edits._loaded_modules = lambda: [each for name, each in sys.modules.copy().items() if not is_bystander(name)]
+    edits._loaded_modules = lambda: [
+        each for name, each in sys.modules.copy().items() if not is_bystander(name)
+    ]

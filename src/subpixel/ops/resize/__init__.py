@@ -10,7 +10,7 @@ from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ops import arguments as check
 from subpixel.ops.fills import filled
-from subpixel.ops.public import public
+from subpixel.ops.public import deferred, public
 from subpixel.ops.resize.filters import FILTERS
 from subpixel.ops.resize.libraries import CONVENTIONS
 from subpixel.ops.resize.options import INTEGERS, Resize
@@ -144,8 +144,7 @@ def resize(
         like=like,
     )
     if is_picture:
-        resized = first_use.module(_PICTURES).resized
-        return resized(input, options, lambda x, o: framework.run(resize_call(framework, x, o, False)))
+        return deferred(first_use.module(_PICTURES), OPERATOR, (input,), options)
     call = resize_call(framework, array, options, nhwc, scales is None)
     return filled(call, "extrapolation_value", extrapolation_value)
 

@@ -1,11 +1,19 @@
-"""PIL images as arrays, and back. This module is loaded only for a caller who has such an image."""
+"""PIL images as arrays, and back. This module is loaded only for a caller who has such an image.
 
-from collections.abc import Callable
+It is also their adapter, as far as ``frameworks.shortcut`` needs one.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from subpixel.core.call import Call
+from subpixel.frameworks import numpy as arrays
+from subpixel.frameworks import shortcut
+from subpixel.ops.resize import resize_call
 from subpixel.ops.resize.cpu import pillow
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import changing_axes, inside
@@ -16,17 +24,40 @@ PREMULTIPLIED = {"LA": "La", "RGBA": "RGBa"}
 KEYED = ("L", "RGB", "I", "I;16", "I;16B")  # in which a file can name one colour as transparent
 SIGNS = np.array([0, 128, 128], np.uint8)  # the last two bytes of LAB are signed
 
-Run = Callable[[np.ndarray, Resize], np.ndarray]
-
 
 def outline(image: Image.Image) -> np.ndarray:
     """Return an array with the axes that can be resized, for the checks of arguments."""
     image.load()  # some formats learn their size only then
+    shortcut.ADAPTERS[type(image)] = sys.modules[__name__]
     return np.ndarray(image.size[::-1], np.uint8, b"\0", strides=(0, 0))
 
 
-def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
-    """Resize ``image``, and keep its mode, palette and ``info``. ``run`` resizes an array."""
+def describe(images: Sequence[Image.Image]) -> tuple[bool] | None:
+    """Return a call's key. Of an image, the checks of arguments ask only whether it is empty."""
+    images[0].load()
+    return (True,) if all(images[0].size) else None
+
+
+def without_shape(state: tuple[bool]) -> tuple[bool]:
+    return state
+
+
+def prepare(call: Call) -> Callable[[Sequence[Any]], Image.Image]:
+    options = call.options
+    return lambda point: resized(point[1], options)
+
+
+def run(call: Call) -> Image.Image:
+    return prepare(call)((None, *call.arrays))
+
+
+def _resized_array(pixels: np.ndarray, options: Resize) -> np.ndarray:
+    adapter: Any = arrays
+    return arrays.run(resize_call(adapter, pixels, options, False))
+
+
+def resized(image: Image.Image, options: Resize) -> Image.Image:
+    """Resize ``image``, and keep its mode, palette and ``info``."""
     if options.mode == "label" and (image.mode == "F" or len(image.getbands()) > 1):
         raise ValueError(
             f"input is an image of mode {image.mode!r}, but mode 'label' needs one whole number a pixel, "
@@ -45,19 +76,19 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
         return result
     blends = options.mode not in _COPYING and bool(changing_axes((image.height, image.width), options))
     if blends and image.mode in PREMULTIPLIED:
-        return _by_alpha(image, options, run)
+        return _by_alpha(image, options)
 
     pixels = np.asarray(image)
     is_keyed = blends and key is not None and np.size(key) == len(image.getbands())
     if is_keyed and not (shown := shown_pixels(pixels, key)).all():
-        values = around_key(pixels, shown, key, lambda x: run(x, options))
+        values = around_key(pixels, shown, key, lambda x: _resized_array(x, options))
     elif image.mode == "LAB":
-        values = run(pixels ^ SIGNS, options) ^ SIGNS
+        values = _resized_array(pixels ^ SIGNS, options) ^ SIGNS
     elif image.mode == "I" and options.mode not in _COPYING:
-        values = run(pixels.astype(np.float64), options)
+        values = _resized_array(pixels.astype(np.float64), options)
         values = np.trunc(np.nan_to_num(values + np.copysign(0.5, values))).clip(-(2**31), 2**31 - 1)
     else:
-        values = run(pixels, options)
+        values = _resized_array(pixels, options)
     data = np.packbits(values, axis=1) if image.mode == "1" else values.astype(pixels.dtype, copy=False)
     result = Image.frombytes(image.mode, values.shape[1::-1], np.ascontiguousarray(data).data)
     if image.mode in ("P", "PA") and image.palette:
@@ -66,16 +97,16 @@ def resized(image: Image.Image, options: Resize, run: Run) -> Image.Image:
     return result
 
 
-def _by_alpha(image: Image.Image, options: Resize, run: Run) -> Image.Image:
+def _by_alpha(image: Image.Image, options: Resize) -> Image.Image:
     """Colours are multiplied by their alpha while they are blended. What lies beyond a crop is not."""
-    result = resized(image.convert(PREMULTIPLIED[image.mode]), options, run).convert(image.mode)
+    result = resized(image.convert(PREMULTIPLIED[image.mode]), options).convert(image.mode)
     if not (options.roi and options.extrapolation_value):
         return result
     within = [range(result.height), range(result.width)]
     for axis in changing_axes((image.height, image.width), options):
         within[axis.axis] = inside(axis, options)
     box = within[1].start, within[0].start, within[1].stop, within[0].stop
-    framed = resized(image, options._replace(mode="nearest", antialias=False), run)
+    framed = resized(image, options._replace(mode="nearest", antialias=False))
     framed.paste(result.crop(box), box)
     return framed
 

@@ -38,7 +38,6 @@ def across(job: PictureBlending, ring: Pointer, lines: Sequence[Value]) -> None:
     summary = row_of(FixedPointSummary, tables.summary, 0)
     for colours in cases(*[(3, job.is_padded > 0)] * (channels == 4), (channels, None)):
         together = 2 if colours == 4 else 4  # pixels whose sums fit the registers
-        padding = [constant(255, F32, build.lanes)] * (channels - colours)
         for index in loop(0, summary.chunks):
             chunk, following = (row_of(Chunk, tables.chunks, index + i) for i in range(2))
             for load in loop(0, following.first_load - chunk.first_load):
@@ -48,7 +47,7 @@ def across(job: PictureBlending, ring: Pointer, lines: Sequence[Value]) -> None:
             for first in loop(chunk.first_pixel, following.first_pixel, together):
                 _prefetch_next_rows(job, lines, first, together)
                 pixels = _pixels(job, summary, [first + i for i in range(together)], colours)
-                _store(job, ring + first * channels, [value for pixel in pixels for value in pixel + padding])
+                _store(job, ring + first * colours, [value for pixel in pixels for value in pixel])
 
 
 def _prefetch_next_rows(job: PictureBlending, lines: Sequence[Value], first: Value, count: int) -> None:

@@ -19,7 +19,7 @@ from subpixel.ops.resize.cpu.records import AxisFilter, DenseAxis, Filter, Fixed
 from subpixel.ops.resize.options import Resize
 
 _MOST_VALUES = 1 << 20  # of the ring
-_CHUNK_BYTES = 16 << 10  # of transposed pixels, which must stay in the first cache
+_CHUNK_BYTES = 8 << 10  # of transposed pixels, which must stay in the first cache
 _ONE = Fraction(1)
 
 Axes = tuple[ResizedAxis, ResizedAxis]  # the rows and the columns
@@ -217,7 +217,7 @@ class PicturePlanner:
             taps=by_row.taps, firsts=by_row.firsts, down=by_row.weights, ranks=ranks, needed=needed,
             starts=starts, across=weights, fixed_point=fixed, blocks=blocks, steps=steps,
             steps_per_load=steps_per_load, has_alpha=self.pillow_mode in ("RGBA", "LA"), windows=count,
-            is_padded=self.pillow_mode in ("RGB", "YCbCr", "HSV"),
+            is_padded=self.pillow_mode in ("RGB", "YCbCr", "HSV") and columns.m >= 2 * lanes,
             spare=own.take(rows_at_once * (growth * columns.n * channels * size + slack)),
             rows=own.take(8 * ring), row_weights=own.take(4 * ring),
             ring=own.take(4 * ring * line), ring_step=line, ring_mask=ring - 1,

@@ -154,6 +154,13 @@ def _stored(sums: list[Value]) -> Value:
     return minimum(maximum(whole, 0), 255).to(I8)
 
 
+def _padded(sums: list[Value]) -> Value:
+    """Return six vectors of three channels as pixels of four bytes, the last of which is 255."""
+    first, second, size = _stored(sums[:4]), _stored(2 * sums[4:]), 8 * build.lanes
+    pixels = shuffle(first, second, [at // 4 * 3 + min(at % 4, 2) for at in range(size)])
+    return (pixels.as_vector_of(I32) | (-1 << 24)).as_vector_of(I8)
+
+
 @primitive
 def _down(job: PictureBlending, target: Value, width: Value, taps: Value) -> None:
     """Write the sum of the rows at ``job.rows``, with the weights at ``job.row_weights``."""
@@ -163,19 +170,21 @@ def _down(job: PictureBlending, target: Value, width: Value, taps: Value) -> Non
     def term(tap: Value | int) -> tuple[Pointer, Value]:
         return Pointer.at(job.rows[tap], F32), job.row_weights[tap]
 
-    is_long = length >= 4 * lanes
-    ways = [((known, 4), is_long & taps.equals(known)) for known in (2, 4)]
-    for known, vectors in cases(*ways, ((0, 4), is_long), ((0, 1), None)):
+    is_long, may_be_padded = length >= 4 * lanes, build.traits.is_fixed_point and build.traits.channels == 4
+    # Each way has its number of taps if that is known, its vectors of sums, and its vectors of the result.
+    ways = [((0, 6, 8), as_value(job.is_padded) > 0)] * may_be_padded
+    ways += [((known, 4, 4), is_long & taps.equals(known)) for known in (2, 4)]
+    for known, vectors, written in cases(*ways, ((0, 4, 4), is_long), ((0, 1, 1), None)):
         terms = [term(tap) for tap in range(known)]
-        for start in loop(0, length, vectors * lanes):
-            at = minimum(start, length - vectors * lanes)
-            sums = [Sum(lanes) for _ in range(vectors)]
+        for start in loop(0, length, written * lanes):
+            at = minimum(start, length - written * lanes)
+            place, sums = at if vectors == written else (at >> 2) * 3, [Sum(lanes) for _ in range(vectors)]
             for line, weight in terms or map(term, loop(0, taps)):
                 for index, total in enumerate(sums):
-                    total.add((line + at + index * lanes).load(lanes), weight)
+                    total.add((line + place + index * lanes).load(lanes), weight)
             if build.isa.vector_bytes < 64:  # a store of a whole cache line does not wait for it
                 ((out + at).of(I8) + 1024).prefetch()
-            (out + at).store(_stored([total.result() for total in sums]))
+            (out + at).store((_stored if vectors == written else _padded)([each.result() for each in sums]))
 
 
 @inlined

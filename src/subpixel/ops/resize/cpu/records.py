@@ -331,7 +331,7 @@ class PictureBlending(NamedTuple):
     steps: int
     steps_per_load: int
     has_alpha: int  # whether the colours of the source must be multiplied by its fourth channel
-    is_padded: int  # whether the fourth channel is unused, as in most of Pillow's modes
+    is_padded: int  # in fixed point, whether to skip the fourth channel, which Pillow's RGB leaves unused
     windows: int  # if not 0, a slot is a lane, and a block's taps are permuted out of this many vectors
     ring_step: int  # from row to row
     ring_mask: int  # the ring's rows, less one
