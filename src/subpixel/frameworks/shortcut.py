@@ -21,29 +21,47 @@ _EXACT = frozenset({int, bool, str, type(None)})
 _SCALARS = _EXACT | {float}
 _MOST_SEEN = 1 << 12
 
-_seen: dict[int, int] = {}  # how often, by the hash of a key
-
 Key = tuple[tuple[object, ...], tuple[object, ...]]  # the other arguments, and then the framework's part
 
 
-def identify(function: object, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Key | None, list[Array]]:
+class _Signature:
+    """Says where a call's arguments of each sort are. It stands for their types and keywords in a key."""
+
+    def __init__(self, kinds: Sequence[type]) -> None:
+        arrays, exact, self.floats, self.sequences = (
+            [at for at, kind in enumerate(kinds) if kind in sort]
+            for sort in (ADAPTERS, _EXACT, {float}, SEQUENCES)
+        )
+        self.arrays, self.exact = picker(arrays), picker(exact)
+        adapters = {ADAPTERS[kinds[at]] for at in arrays}
+        is_usual = len(adapters) == 1 and len(kinds) == len(arrays + exact + self.floats + self.sequences)
+        self.describe = adapters.pop().describe if is_usual else None
+
+
+_seen: dict[int, int] = {}  # how often, by the hash of a key
+_signatures: dict[tuple[object, ...], _Signature] = {}
+
+
+def identify(
+    function: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Key | None, Sequence[Array]]:
     """Return the key of a call, or None if it is too unusual to have one; and its arrays."""
-    parts, arrays, adapter = [function, *kwargs], [], None
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        kind = type(value)
-        parts.append(kind)
-        if kind in ADAPTERS:
-            if adapter and adapter is not ADAPTERS[kind]:
-                return None, arrays
-            adapter = ADAPTERS[kind]
-            arrays.append(value)
-        elif kind in _EXACT:
-            parts.append(value)
-        elif kind is float:
-            parts.append(keyed(value))
-        elif kind not in SEQUENCES or not _add_sequence(parts, value, nested=True):
-            return None, arrays
-    state = adapter and adapter.describe(arrays)
+    values = (*args, *kwargs.values())
+    # An adapter that is loaded later gives more calls a key.
+    form = (function, len(ADAPTERS), *map(type, values), *kwargs)
+    if not (signature := _signatures.get(form)):
+        if len(_signatures) > _MOST_SEEN:
+            _signatures.clear()
+        signature = _signatures[form] = _Signature([*map(type, values)])
+    if not signature.describe:
+        return None, ()
+    parts, arrays = [signature, *signature.exact(values)], signature.arrays(values)
+    for at in signature.floats:
+        parts.append(keyed(values[at]))
+    for at in signature.sequences:
+        if not _add_sequence(parts, values[at], nested=True):
+            return None, ()
+    state = signature.describe(arrays)
     return state and (tuple(parts), state), arrays
 
 
@@ -56,7 +74,7 @@ def _add_sequence(parts: list[object], values: Sequence[Any], nested: bool) -> b
     return nested and SEQUENCES.issuperset(kinds) and all(_add_sequence(parts, row, False) for row in values)
 
 
-def attempt(key: Key, arrays: list[Array]) -> Array | None:
+def attempt(key: Key, arrays: Sequence[Array]) -> Array | None:
     """Return the result if an earlier call has left a function for this key, and otherwise None."""
     if known := cache.get(key):
         return known(arrays)
@@ -98,14 +116,14 @@ def _picks(call: Call, arrays: Sequence[Array]) -> list[int] | None:
     return picks if {*range(len(arrays))} <= {*picks} else None
 
 
-def _repeater(call: Call, picks: list[int], count: int) -> Callable[[list[Array]], Array]:
+def _repeater(call: Call, picks: list[int], count: int) -> Callable[[Sequence[Array]], Array]:
     framework: Any = call.framework
     compute, check, point_of = framework.prepare(call), call.check_values, picker([-1, *picks])
     shared = [array if pick >= count else None for pick, array in zip(picks, call.arrays, strict=True)]
     shared.append(None)
 
-    def repeat(arrays: list[Array]) -> Array:
-        point = point_of(arrays + shared)
+    def repeat(arrays: Sequence[Array]) -> Array:
+        point = point_of((*arrays, *shared))
         if check:
             check(framework.plain_values, *point[1:])
         return compute(point)

@@ -152,7 +152,7 @@ class Resampling:
         rank, fewer = len(self.shape), len(self.shape) - len(shape)
         if fewer < 0:
             return self.at_points(self._positions(rows, shape))
-        rows, size = [[*[0.0] * fewer, *row] for row in rows], [*[1] * fewer, *shape]
+        rows, size = [[*[0.0] * fewer, *row] for row in rows] if fewer else rows, [*[1] * fewer, *shape]
         axes = [i for i in range(rank) if not self._stays(i, rows, size, origin)] or [rank - 1]
         if len(axes) > 3:
             others = [rows[i][j] for i in range(rank) for j in range(rank) if i != j]
@@ -199,7 +199,8 @@ class Resampling:
         self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float], fewer: int = 0
     ) -> Array:
         """Resample ``axes``, given a row, a length and an origin for every axis."""
-        rank = len(rows)
+        if (rank := len(rows)) == len(axes):
+            return self.in_axes(axes, rows, size, origin, fewer)
         rows = [[rows[i][j] for j in (*axes, rank)] for i in axes]
         return self.in_axes(axes, rows, [size[i] for i in axes], [origin[i] for i in axes if origin], fewer)
 
@@ -362,6 +363,8 @@ def _are_floats(entries: Row) -> bool:
 
 def _fills(cval: Array, is_complex: bool) -> list[float]:
     """Return the fill of the real part, and for complex input that of the imaginary part."""
+    if type(cval) is float and not is_complex:
+        return [plain(cval)]
     value = cval
     if not isinstance(cval, (float, int)) and getattr(cval, "ndim", None) == 0:
         if getattr(cval, "requires_grad", False):

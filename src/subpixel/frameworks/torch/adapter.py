@@ -145,8 +145,9 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
 
 def describe(arrays: Sequence[Tensor]) -> tuple[object, ...] | None:
     kind, backend = "cuda" if arrays[0].is_cuda else "cpu", settings.choice.backend
-    state = launch.describe(arrays, on_gpu=kind == "cuda" or backend == "triton")
-    return state and (state, backend, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
+    state = launch.describe(arrays, kind == "cuda" or backend == "triton")
+    is_autocast = internals.may_autocast() and torch.is_autocast_enabled(kind)
+    return state and (state, backend, is_autocast and torch.get_autocast_dtype(kind))
 
 
 def without_shape(state: Any) -> tuple[object, ...]:
@@ -200,5 +201,5 @@ def byte_strides(array: Tensor) -> tuple[int, ...]:
 
 
 address, empty_like = Tensor.data_ptr, Tensor.new_empty
-shortcut.ADAPTERS.update(dict.fromkeys((Tensor, torch.nn.Parameter), sys.modules[__name__]))
 shortcut.SEQUENCES.add(torch.Size)
+shortcut.ADAPTERS.update(dict.fromkeys((Tensor, torch.nn.Parameter), sys.modules[__name__]))

@@ -25,6 +25,11 @@ _is_tracing = find("torch._C._is_tracing")
 _dual_level = find("torch.autograd.forward_ad._current_level")
 _will_execute = find("torch._C._will_engine_execute_node")
 _unsafe_view = find("torch.ops.aten._unsafe_view.default")
+# These two save a small call a microsecond each.
+may_autocast = find("torch._C._is_any_autocast_enabled") or (lambda: True)
+empty_on_cpu = find("torch._C._dynamo.guards._empty_strided_cpu") or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+)
 
 HAS_SHORTCUT = None not in (
     _transform,

@@ -100,18 +100,27 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
     )
     layouts = [(slot, tuple(x.shape), x.stride(), x.dtype) for slot, x in enumerate(results) if x is not None]
     given, address, is_cpu, options = picker([*tensors]), Tensor.data_ptr, backend == "cpu", step.options
-    _, result_shape, result_strides, _ = layouts[0] if layouts else [None] * 4
+    _, result_shape, result_strides, result_dtype = layouts[0] if layouts else [None] * 4
+    empty_on_cpu = internals.empty_on_cpu
 
     def forward(point: Slots) -> Tensor:
-        out = point[1].new_empty_strided(result_shape, result_strides)
-        made.run([address(out), *map(address, given(point))] if is_cpu else (out, *given(point)), options)
+        if is_cpu:
+            out = empty_on_cpu(result_shape, result_strides, result_dtype)
+            made.run([address(out), *map(address, given(point))], options)
+        else:
+            out = point[1].new_empty_strided(result_shape, result_strides)
+            made.run((out, *given(point)), options)
         return out
 
     def backward(point: Slots) -> list[Any]:
         gradients: list[Any] = [None] * len(point)
         tensors = []
         for slot, shape, strides, dtype in layouts:
-            gradients[slot] = gradient = point[0].new_empty_strided(shape, strides, dtype=dtype)
+            gradients[slot] = gradient = (
+                empty_on_cpu(shape, strides, dtype)
+                if is_cpu
+                else point[0].new_empty_strided(shape, strides, dtype=dtype)
+            )
             tensors.append(gradient)
         tensors += given(point)
         made.run([*map(address, tensors)] if is_cpu else tensors, options)
