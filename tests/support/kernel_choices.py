@@ -252,7 +252,7 @@ def wide_picture(seed, checks=True):
     size, sizes = (dice.integer(16, 40), dice.integer(700, 2600)), [dice.integer(8, 50), 0]
     sizes[1] = dice.pick(dice.integer(16, 60), dice.integer(60, 700), 3 * size[1] // dice.pick(1, 2, 7))
     options = {"mode": dice.pick("linear", "cubic", *["lanczos"] * antialias), "antialias": antialias}
-    options |= {"like": "pillow" if antialias else "torch", "data_format": "HWC"}
+    options |= {"like": "pillow" if antialias else dice.pick("torch", "opencv"), "data_format": "HWC"}
     image = dice.rng.integers(0, 256, (*size, seed % 4 + 1), np.uint8)
     with launches() as names, fenced(dice):
         result = sp.resize(image, sizes, **options)

@@ -32,10 +32,13 @@ from subpixel.cpu.kernels.vector import (
 from subpixel.ops.resize.cpu.records import LOAD_BYTES, Chunk, FixedPointSummary, PictureBlending
 
 
-def across(job: PictureBlending, ring: Pointer, lines: Sequence[Value]) -> None:
-    """Resample these rows into the ring, and round them to whole numbers."""
+def across(job: PictureBlending, ring: Pointer, lines: Sequence[Value], rounding: Value) -> None:
+    """Resample these rows into the ring. With ``rounding``, they become whole numbers from 0 to 255."""
     channels, tables = build.traits.channels, job.fixed_point
     summary = row_of(FixedPointSummary, tables.summary, 0)
+    bits = as_value(summary.bits).to(I32)
+    unit = constant(1, I32) << bits
+    half, scale = rounding.to(I32) << bits - 1, constant(1, F32) / unit.to(F32)
     for colours in cases(*[(3, job.is_padded > 0)] * (channels == 4), (channels, None)):
         together = 2 if colours == 4 else 4  # pixels whose sums fit the registers
         for index in loop(0, summary.chunks):
@@ -46,8 +49,13 @@ def across(job: PictureBlending, ring: Pointer, lines: Sequence[Value]) -> None:
                     (job.pairs.of(I32) + (load * len(vectors) + number) * build.lanes).store(pairs)
             for first in loop(chunk.first_pixel, following.first_pixel, together):
                 _prefetch_next_rows(job, lines, first, together)
-                pixels = _pixels(job, summary, [first + i for i in range(together)], colours)
-                _store(job, ring + first * colours, [value for pixel in pixels for value in pixel])
+                sums = _sums(job, summary, [first + i for i in range(together)], colours, half)
+                for rounds in cases((True, rounding > 0), (False, None)):
+                    if rounds:
+                        values = [(minimum(maximum(total, 0), unit * 255) >> bits).to(F32) for total in sums]
+                    else:
+                        values = [total.to(F32) * scale for total in sums]
+                    _store(job, ring + first * colours, values)
 
 
 def _prefetch_next_rows(job: PictureBlending, lines: Sequence[Value], first: Value, count: int) -> None:
@@ -77,21 +85,20 @@ def _pairs(lines: Sequence[Value], offset: Value, colours: int) -> list[Value]:
     ]
 
 
-def _pixels(
-    job: PictureBlending, summary: FixedPointSummary, outputs: Sequence[Value], colours: int
-) -> list[list[Value]]:
-    """Return the rounded values of these outputs as [output][colour]."""
-    lanes, bits = build.lanes, as_value(summary.bits).to(I32)
+def _sums(
+    job: PictureBlending, summary: FixedPointSummary, outputs: Sequence[Value], colours: int, initial: Value
+) -> list[Value]:
+    """Return the weighted sums of these outputs as [output][colour]."""
+    lanes = build.lanes
     starts = [job.pairs.of(I32) + job.starts[output] * (colours * lanes) for output in outputs]
-    sums = [[Cell(constant(1, I32, lanes) << bits - 1) for _ in range(colours)] for _ in outputs]
+    sums = [[Cell(initial.spread(lanes)) for _ in range(colours)] for _ in outputs]
     for step in loop(0, summary.steps):
         for output, start, totals in zip(outputs, starts, sums, strict=True):
             weights = job.across.of(I32)[output * job.steps + step].spread(lanes).as_vector_of(I16)
             for colour, total in enumerate(totals):
                 pairs = (start + (step * colours + colour) * lanes).load(lanes)
                 total.value += paired_products(pairs.as_vector_of(I16), weights)
-    highest = constant(255, I32) << bits
-    return [[(minimum(maximum(x.value, 0), highest) >> bits).to(F32) for x in totals] for totals in sums]
+    return [total.value for totals in sums for total in totals]
 
 
 def _store(job: PictureBlending, place: Pointer, values: Sequence[Value]) -> None:

@@ -187,8 +187,11 @@ class PicturePlanner:
         take, growth, own = self.program.take if is_elastic else self._keep, 1 + is_elastic, work.Private()
         (down, by_row), (across, by_column) = self._weights(rows, take), self._weights(columns, take)
         count = windows(across.width, float(columns.step), channels) if across.width else 0
-        # The libraries that round between the axes have integer weights themselves.
-        is_fixed_point = bool(size == 1 and pictures.rounds and not (count or self.traits.keeps_flat))
+        # Two taps within a window gain little from integers, which settle ties less exactly.
+        is_fixed_point = self._has_integer_weights(bool(pictures.rounds)) and not (
+            count and across.width == 2
+        )
+        count *= not is_fixed_point
         taps, blocks = 1 if count or is_fixed_point else 4 // channels, ceil_div(columns.m, lanes)
         steps, steps_per_load, fixed, rows_at_once = ceil_div(by_column.taps, taps), 1, FixedPoint(), 4
         if is_fixed_point:
@@ -246,6 +249,13 @@ class PicturePlanner:
         real, tasks = views.FLOAT32, self.pictures * bands
         launch = work.prepare(name, real, tasks, given, workers=workers, private=own.size, traits=traits)
         self.program.add(launch)
+
+    def _has_integer_weights(self, rounds: bool) -> bool:
+        """Only a library that has them gets them. OpenCV's four channels are no quicker that way."""
+        is_opencvs = (
+            self.options.like == "opencv" and self.options.mode != "area" and self.traits.channels < 4
+        )
+        return self.itemsize == 1 and (rounds or is_opencvs) and not self.traits.keeps_flat
 
     def _keep(self, size: int) -> int:
         return self.program.table(memory.empty((ceil_div(size, 8),), np.int64))

@@ -80,7 +80,7 @@ def _across(job: PictureBlending, ring: Pointer, rounding: Value) -> None:
     slots, taps, rows = lanes // 4, 4 // channels, _rows()
     lines, units = [job.rows[row] for row in range(rows)], (2, 3, 4) if stored == "uint8" else ()
     if build.traits.is_fixed_point:
-        return fixed_point.across(job, ring, lines)
+        return fixed_point.across(job, ring, lines, rounding)
     spreading = [i // 4 * taps + i % 4 * taps // 4 for i in range(lanes)]
     ways = [((n, 0), as_value(job.steps_per_load).equals(n)) for n in units]
     ways += [((1, 2), as_value(job.steps).equals(2))] * (
