@@ -26,6 +26,7 @@ from subpixel.cpu.kernels.vector import (
     loop,
     maximum,
     minimum,
+    pieces,
     select,
     shuffle,
     transposed,
@@ -38,6 +39,7 @@ from subpixel.ops.sample.cpu.squares.sides import Side, first_pixel, width
 from subpixel.ops.sample.cpu.table import every, fold, is_finite, numbers_of
 
 _STREAMS = 4  # positions that are far apart, and add to the gradient by turns
+_TOGETHER = 4  # channels of the nearest mode that share the work on a position
 
 
 class _Tile(NamedTuple):
@@ -87,6 +89,11 @@ class _Tile(NamedTuple):
                 self.own.values + channel * PLANE,
             )
             call_mover(plane, zero, zero, self.members, self.first, self.length, values, self.length, one)
+
+    def prefetch_samples(self, channel: Value, at: Value) -> None:
+        view = self.maps.samples
+        start = Pointer.at(view.address + self.item * view.image + channel * view.channel, F32)
+        (start + self.first + at).prefetch()
 
     def locate(self) -> None:
         """Apply the border's rule to the positions, and find their squares or their nearest pixels."""
@@ -195,13 +202,13 @@ def _blend(tile: _Tile) -> None:
 
 def _pick(tile: _Tile) -> None:
     maps = tile.maps
-    for channel in loop(0, maps.channels):
-        upcoming = maps.samples.address + tile.item * maps.samples.image + channel * maps.samples.channel
+    for first, count in pieces(as_value(maps.channels), _TOGETHER):
         for at, absent, substitutes in tile.vectors():
-            (Pointer.at(upcoming, F32) + tile.first + at).prefetch()
-            pixels = tile.pixels(maps.image, channel, [at + lane for lane in range(width())])
-            found = select(absent, substitutes, lanes_of([pixel[0] for pixel in pixels]))
-            (tile.own.values + channel * PLANE + at).store(found)
+            pixels = tile.pixels(maps.image, first, [at + lane for lane in range(width())])
+            for index in range(count):
+                tile.prefetch_samples(first + index, at)
+                found = lanes_of([(pixel.of(I8) + index * maps.channel_step).of(F32)[0] for pixel in pixels])
+                (tile.own.values + (first + index) * PLANE + at).store(select(absent, substitutes, found))
 
 
 @primitive
@@ -233,34 +240,44 @@ def _find_slopes(tile: _Tile) -> None:
     tile.move_slopes()
 
 
+def _in_turns(tile: _Tile) -> Iterator[Value]:
+    """Yield each position. A load that meets a pending store in part stalls, so neighbours come far apart."""
+    apart = (tile.positions + _STREAMS - 1) // _STREAMS
+    for first in loop(0, apart):
+        yield from (first + stream * apart for stream in range(_STREAMS))
+
+
+def _add_picks_to_gradient(tile: _Tile) -> None:
+    maps = tile.maps
+    for first, count in pieces(as_value(maps.channels), _TOGETHER):
+        for at, absent, _ in tile.vectors():
+            for index in range(count):
+                tile.prefetch_samples(first + index, TILE + at)
+                grad = (tile.own.values + (first + index) * PLANE + at).load(width())
+                (tile.own.parts + index * PLANE + at).store(select(absent, 0, grad))
+        for at in _in_turns(tile):
+            (pixel,) = tile.pixels(maps.gradient, first, [at])
+            for index in range(count):
+                total = (pixel.of(I8) + index * maps.channel_step).of(F32)
+                total.store(total[0] + tile.own.parts[index * PLANE + at])
+
+
 def _add_to_gradient(tile: _Tile, channel: Value) -> None:
-    maps, own, lanes, taps = tile.maps, tile.own, width(), build.traits.taps
-    view = maps.samples
-    upcoming = (
-        Pointer.at(view.address + tile.item * view.image + channel * view.channel, F32) + tile.first + TILE
-    )
+    maps, own, lanes = tile.maps, tile.own, width()
     for at, absent, _ in tile.vectors():
-        (upcoming + at).prefetch()
+        tile.prefetch_samples(channel, TILE + at)
         grad = select(absent, 0, (own.values + channel * PLANE + at).load(lanes))
-        if taps == 1:
-            (own.parts + at).store(grad)
-            continue
         down, across = (side.weights() for side in tile.sides(at))
         weights = [row * column for row in down for column in across]
         # A pixel of weight 0 gets nothing, even of a NaN.
         for row, parts in enumerate(transposed([select(w.equals(0), 0, w * grad) for w in weights])):
             for lane in range(0, lanes, 4):
                 (own.parts + 4 * (at + row + lane)).store(shuffle(parts, parts, range(lane, lane + 4)))
-    # A load that meets a pending store in part stalls, so neighbours take their turns far apart.
-    apart = (tile.positions + _STREAMS - 1) // _STREAMS
-    for first in loop(0, apart):
-        for at in (first + stream * apart for stream in range(_STREAMS)):
-            pixels = [tile.pixels(maps.gradient, channel, [at], row)[0] for row in range(taps)]
-            sums = [
-                x.load(taps) + (own.parts + (at * taps + i) * taps).load(taps) for i, x in enumerate(pixels)
-            ]
-            for pixel, total in zip(pixels, sums, strict=True):
-                pixel.store(total)
+    for at in _in_turns(tile):
+        pixels = [tile.pixels(maps.gradient, channel, [at], row)[0] for row in range(2)]
+        sums = [pixel.load(2) + (own.parts + 4 * at + 2 * row).load(2) for row, pixel in enumerate(pixels)]
+        for pixel, total in zip(pixels, sums, strict=True):
+            pixel.store(total)
 
 
 @primitive
@@ -273,8 +290,11 @@ def _backward(maps: Maps, own: MapBuffers, task: Value) -> None:
                 Pointer.at(maps.gradient + tile.item * maps.item_step, I8).clear(
                     tile.members * maps.item_step
                 )
-            for channel in loop(0, maps.channels):
-                _add_to_gradient(tile, channel)
+            if build.traits.taps == 1:
+                _add_picks_to_gradient(tile)
+            else:
+                for channel in loop(0, maps.channels):
+                    _add_to_gradient(tile, channel)
         with when(as_value(maps.slopes.address) > 0):
             _find_slopes(tile)
 
