@@ -251,11 +251,10 @@ class PicturePlanner:
         self.program.add(launch)
 
     def _has_integer_weights(self, rounds: bool) -> bool:
-        """Only a library that has them gets them. OpenCV's four channels are no quicker that way."""
-        is_opencvs = (
-            self.options.like == "opencv" and self.options.mode != "area" and self.traits.channels < 4
-        )
-        return self.itemsize == 1 and (rounds or is_opencvs) and not self.traits.keeps_flat
+        """Only a library that has them gets them, and not for an area, whose weights must stay equal."""
+        is_opencvs = self.options.like == "opencv" and self.traits.channels < 4  # Four are no quicker.
+        is_filter = self.options.mode != "area" and not self.traits.keeps_flat
+        return self.itemsize == 1 and is_filter and (rounds or is_opencvs)
 
     def _keep(self, size: int) -> int:
         return self.program.table(memory.empty((ceil_div(size, 8),), np.int64))
