@@ -44,6 +44,17 @@ def test_a_bin_worked_by_hand(image, corners, options, expected, backend):
     assert_close(backend.forward(one_bin(image, corners, **options)).item(), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_whole_boxes_get_the_slope_from_the_right_at_whole_pixels(dtype, backend):
+    """Bins of a seventh have no exact size, yet some of their samples lie exactly on pixels."""
+    image = np.random.default_rng(0).standard_normal((1, 1, 20, 20))
+    boxes = np.array([[0, 1, 2, 3 + n, 18 - n] for n in range(0, 16, 2)], float)
+    options = {"output_size": 7, "sampling_ratio": 2, "aligned": True, "box_grad": True}
+    case = Case(sp.roi_align, "", {"input": image, "boxes": boxes}, options)
+    expected = reference(case.changed(boxes=boxes + np.array([0, 1, 1, 1, 1]) * 1e-9))
+    assert_close(backend.evaluate(case, dtype)["boxes"], expected["boxes"], 1e-4)
+
+
 def test_the_first_of_tied_samples_takes_the_gradient(backend):
     expected = np.zeros((1, 1, 4, 4))
     expected[..., :2, :2] = 0.25

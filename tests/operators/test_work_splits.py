@@ -62,11 +62,17 @@ def mid_size(operator, random):
         choices["mode"] = "bilinear" if operator == "grid_sample" else pick("linear", "linear", "spline3")
         choices["to" if operator in ("warp", "splat") else "places"] = pick(9, 40), pick(1, 33, 70)
         choices["items"] = pick(None, None, 1)
+        if isinstance(choices.get("fill"), list):
+            choices["fill"] = np.resize(choices["fill"], channels).tolist()
+        if choices.get("antialias"):
+            choices |= {"by": "affine", "mode": "linear"}
     elif operator in ("resize", "interpolate"):
         choices.pop("size", None)
         target = tuple(max(int(n * pick(0.13, 0.5, 1, 1.3, 2, 3)), 1) for n in size)
         choices["to" if operator == "interpolate" else "sizes"] = target
     case = make(operator, seed, batch, channels, size, **choices)
+    if operator == "roi_align3d":  # Its last axis may be as short as one of channels.
+        case = case.changed(data_format="NCHW")
     if "offset" in case.arrays:  # some taps travel far, out of any band of rows that a thread owns
         offset = case.arrays["offset"]
         jumps = random.integers(-height, height, offset.shape) * (

@@ -93,7 +93,9 @@ def test_dtypes(run_anywhere, random, dtype):
 @pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 60))])
 def test_random_calls(run, seed, make):
     random = np.random.default_rng(seed)
-    rank, dtype = (2 + seed % 2, np.uint8) if seed < 6 else (1 + seed % 4, random.choice([*"bHiQ"]))
+    rank, dtype = (
+        (2 + seed % 2, np.uint8) if seed < 6 else (1 + seed % 4, random.choice(["i1", "u2", "i4", "u8"]))
+    )
     shape = [*random.integers(1, 6, rank - 1), random.choice([3, 9, 36, 70])]
     sizes = [
         int(random.choice([n, 2 * n, -(-n // 2), -(-3 * n // 2), random.integers(1, n + 3)])) for n in shape

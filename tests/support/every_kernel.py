@@ -65,7 +65,10 @@ def calls(every):
         yield sp.correlate, pair, {"radius": 2, "groups": 2}
         yield sp.correlate, pair | {"centres": centres}, {"radius": 2, "groups": 2}
         arrays = {"input": normal(1, 31, 7, 21), "flow": offsets(1, 2, 7, 21)}
-        yield sp.forward_warp, arrays | {"weight": np.exp(normal(1, 1, 7, 21) / 4)}, {"reduce": "mean"}
+        arrays["weight"] = np.exp(normal(1, 1, 7, 21) / 4)
+        yield sp.forward_warp, arrays, {"reduce": "sum"}
+        # A pixel on which almost nothing lands would magnify the rounding errors of its mean's gradient.
+        yield sp.forward_warp, arrays | {"flow": arrays["flow"] / 8}, {"reduce": "mean"}
 
 
 def incoming(shape, dtype):

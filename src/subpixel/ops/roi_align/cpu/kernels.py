@@ -111,7 +111,8 @@ def _list_taps(plan: Pooling, taps: Taps, box: int, axis: int, size: int, bins: 
     count = int(grid) if finite and 0 < grid <= _MOST_SAMPLES else 0
     exact_start = corner[0] * boxes.scale[0] - shift
     exact_length = corner[rank] * boxes.scale[0] - shift - exact_start
-    exact_extent = (exact_length if boxes.aligned else max(exact_length, 1.0)) / bins
+    exact_length = exact_length if boxes.aligned else max(exact_length, 1.0)
+    exact_extent = exact_length / bins
     jet = boxes.jets + 3 * (rank * box + rank - 1 - axis)
     value, by_low, by_high = (jet[0], jet[1], jet[2]) if boxes.has_jets else (1.0, 0.0, 0.0)
     share = 1.0 / count if plan.mode == Mode.AVG else 1.0
@@ -128,7 +129,9 @@ def _list_taps(plan: Pooling, taps: Taps, box: int, axis: int, size: int, bins: 
             if used + 2 > plan.own.capacity:
                 break
             at = tested = origin + (sample + 0.5) * exact_extent / grid
-            if min(abs(at + 1), abs(at - size)) < _NEAR and count <= 65536:
+            if boxes.has_jets:  # One division puts a sample on a whole pixel exactly, where its slope jumps.
+                at = exact_start + (bin * grid + sample + 0.5) * exact_length / (bins * grid)
+            if min(abs(tested + 1), abs(tested - size)) < _NEAR and count <= 65536:
                 tested = _rounded(_rounded((sample + 0.5) * extent, single) / grid, single)
                 tested = _rounded(_rounded(start + _rounded(bin * extent, single), single) + tested, single)
             if not -1 <= tested <= size:

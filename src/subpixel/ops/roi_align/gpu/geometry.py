@@ -59,6 +59,10 @@ class BinSamples(NamedTuple):
     value: Any  # the jet's c0
     gain: Any  # the jet's factor of the slope by position, at the start of the bin
     gain_step: Any  # and what each sample adds to it
+    box_start: Any
+    box_length: Any
+    before: Any  # samples in the earlier bins,
+    total: Any  # and in all
 
 
 class Region(NamedTuple):
@@ -144,6 +148,11 @@ def neighbours(axis: BinSamples, step: tl.tensor, JET: tl.constexpr) -> Neighbou
     middle = tl.minimum(sample, axis.end - 1).to(axis.start.dtype) + 0.5
     along, anchor = _divide(middle * axis.length, axis.count), axis.anchor.to(middle.dtype)
     position, rounded = axis.start + along, axis.rounded + along - anchor
+    if JET:  # One division puts a sample on a whole pixel exactly, where its slope jumps.
+        direct = axis.box_start + _divide((axis.before + middle) * axis.box_length, axis.total)
+        position = tl.where(
+            (direct == tl.floor(direct)) & (tl.abs(direct - position) < NEAR), direct, position
+        )
     tested = tl.where(tl.abs(rounded - position) < NEAR, rounded, position)
     inside = exists & (tested >= -1 - anchor) & (tested <= (axis.size - axis.anchor).to(middle.dtype))
     whole = tl.floor(tl.where(inside, position, 0.0))
@@ -207,7 +216,8 @@ def _axis(
     start = low * scale - anchor.to(dtype) - shift
     extent = (high * scale - anchor.to(dtype) - shift) - start
     free = pooling.aligned | (extent >= 1)
-    length = _divide(tl.where(free, extent, 1.0), bins.to(dtype))
+    box_start, box_length = start, tl.where(free, extent, 1.0)
+    length = _divide(box_length, bins.to(dtype))
     count = tl.where(pooling.ratio > 0, pooling.ratio.to(dtype), tl.ceil(length))
     usable = (tl.abs(extent) < float("inf")) & (count > 0) & (count <= MAX_SAMPLES)
     total = tl.where(usable, count, 0.0).to(tl.int64)
@@ -227,8 +237,9 @@ def _axis(
     gain = by_low + per_bin * bin.to(dtype)
     step = _divide(per_bin, count)
     return BinSamples(
-        anchor, start, rounded, length, count, first, end, stride, steps, size, value, gain, step
-    )
+        anchor, start, rounded, length, count, first, end, stride, steps, size, value, gain, step,
+        box_start, box_length, bin.to(dtype) * count, bins.to(dtype) * count,
+    )  # fmt: skip
 
 
 @device_function

@@ -24,10 +24,19 @@ class Grid(NamedTuple):
     size: Array  # of a bin
     samples: Array  # in a bin; at least 1
     usable: Array  # False for a box without samples, or without finite extent
+    start: Array  # of the box
+    length: Array  # of the box; 0 for a vast one
+    before: Array  # samples in the earlier bins,
+    total: Array  # and in all
 
     def place(self, number: Array, n: int) -> Place:
         xp, step = array_namespace(self.origin), (number + 0.5) * self.size / self.samples
         position, rounded = self.origin + step, self.rounded + step
+        # One division puts a sample on a whole pixel exactly, where its slope jumps.
+        direct = self.start + (self.before + number + 0.5) * self.length / self.total
+        position = xp.where(
+            (direct == xp.floor(direct)) & (xp.abs(direct - position) < NEAR), direct, position
+        )
         inside, low, beyond = locate(Position(self.anchor, position), n, MARGIN)
         is_near = xp.abs(rounded - as_float(self.anchor, rounded) - position) < NEAR
         return Place(xp.where(is_near, (rounded >= -1) & (rounded <= n), inside), low, beyond)
@@ -60,9 +69,11 @@ def grid(low: Array, high: Array, bins: int, options: RoIAlign) -> Grid:
 
     size = length / divisor(bins)
     samples = divisor(options.sampling_ratio) if options.sampling_ratio else xp.ceil(size)
-    steps = as_float(count(bins, low, 1), low) * size
-    origins = as_index(anchor), start + steps, start + anchor + steps
-    return Grid(*origins, size, xp.where(samples > 0, samples, 1.0), usable & (samples > 0))
+    usable, samples = usable & (samples > 0), xp.where(samples > 0, samples, 1.0)
+    index = as_float(count(bins, low, 1), low)
+    origins = as_index(anchor), start + index * size, start + anchor + index * size
+    whole_box = start, xp.where(xp.abs(length) < 2.0**24, length, 0.0), index * samples, bins * samples
+    return Grid(*origins, size, samples, usable, *whole_box)
 
 
 def pixel_weights(grid: Grid, n: int, options: RoIAlign) -> Array:
