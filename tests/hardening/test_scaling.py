@@ -67,6 +67,18 @@ def test_a_transposed_convolution_keeps_to_the_memory_bound(input, weight, optio
             assert peak_bytes(step) <= allowed_bytes(arrays, step(), threads), (name, threads)
 
 
+@pytest.mark.parametrize("width", [14_000, 32_000])
+def test_a_wide_picture_of_bytes_keeps_to_the_memory_bound(width):
+    image = np.zeros((2, 16_000, 4), np.uint8)
+
+    def step():
+        return [sp.resize(image, (3, width), mode="linear", like="torch", data_format="HWC")]
+
+    for name in isa.KNOWN:
+        with planning(name, 1):
+            assert peak_bytes(step) <= allowed_bytes([image], step(), 1), name
+
+
 def deformable(channels, kernel, filters=1, groups=1):
     offset, weight = (1, 2 * groups * kernel**2, 1, 1), (channels, channels // filters, kernel, kernel)
     shapes = {"input": (1, channels, kernel, kernel), "offset": offset, "weight": weight}

@@ -86,6 +86,8 @@ def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: i
         return False
     if channels > 4 or (down + 4) * max(width, new_width) * channels > _MOST_VALUES:
         return False
+    if size == 1 and (down + isa.current().lanes(4)) * new_width * channels > _MOST_VALUES:
+        return False  # `fixed_point` fills the ring with a row for each lane
     if max(down, across) > tables.LONG_SUM * {1: 64, 2: 2, 4: 1}[size]:  # narrow types need less accuracy
         return False
     if size == 4 and channels == 1 and pictures > 16 and (new_width > width or across > 2):
@@ -187,11 +189,9 @@ class PicturePlanner:
         take, growth, own = self.program.take if is_elastic else self._keep, 1 + is_elastic, work.Private()
         (down, by_row), (across, by_column) = self._weights(rows, take), self._weights(columns, take)
         count = windows(across.width, float(columns.step), channels) if across.width else 0
-        # Two taps within a window gain little from integers, which settle ties less exactly.
-        is_fixed_point = self._has_integer_weights(bool(pictures.rounds)) and not (
-            count and across.width == 2
-        )
-        count *= not is_fixed_point
+        is_quick = count > 0 and across.width == 2  # Then integers gain little, and settle ties less exactly.
+        is_fixed_point = self._has_integer_weights(bool(pictures.rounds)) and not is_quick
+        count = 0 if is_fixed_point else count
         taps, blocks = 1 if count or is_fixed_point else 4 // channels, ceil_div(columns.m, lanes)
         steps, steps_per_load, fixed, rows_at_once = ceil_div(by_column.taps, taps), 1, FixedPoint(), 4
         if is_fixed_point:
