@@ -35,7 +35,7 @@ class _Signature:
         self.arrays, self.exact = picker(arrays), picker(exact)
         adapters = {ADAPTERS[kinds[at]] for at in arrays}
         is_usual = len(adapters) == 1 and len(kinds) == len(arrays + exact + self.floats + self.sequences)
-        self.describe = adapters.pop().describe if is_usual else None
+        self.adapter = adapters.pop() if is_usual else None
 
 
 _seen: dict[int, int] = {}  # how often, by the hash of a key
@@ -53,7 +53,7 @@ def identify(
         if len(_signatures) > _MOST_SEEN:
             _signatures.clear()
         signature = _signatures[form] = _Signature([*map(type, values)])
-    if not signature.describe:
+    if not signature.adapter:
         return None, ()
     parts, arrays = [signature, *signature.exact(values)], signature.arrays(values)
     for at in signature.floats:
@@ -61,7 +61,7 @@ def identify(
     for at in signature.sequences:
         if not _add_sequence(parts, values[at], nested=True):
             return None, ()
-    state = signature.describe(arrays)
+    state = signature.adapter.describe(arrays)
     return state and (tuple(parts), state), arrays
 
 
