@@ -12,6 +12,7 @@ from subpixel.core import cache
 from subpixel.core.call import Call, picker
 from subpixel.core.floats import keyed
 from subpixel.core.record import Array, Role
+from subpixel.frameworks import adapters
 
 ADAPTERS: dict[type, Any] = {}
 """By the exact class of an array. ``frameworks.numpy`` says what each must have."""
@@ -33,26 +34,24 @@ class _Signature:
             for sort in (ADAPTERS, _EXACT, {float}, SEQUENCES)
         )
         self.arrays, self.exact = picker(arrays), picker(exact)
-        adapters = {ADAPTERS[kinds[at]] for at in arrays}
-        is_usual = len(adapters) == 1 and len(kinds) == len(arrays + exact + self.floats + self.sequences)
-        self.adapter = adapters.pop() if is_usual else None
+        owners = {ADAPTERS[kinds[at]] for at in arrays}
+        is_usual = len(owners) == 1 and len(kinds) == len(arrays + exact + self.floats + self.sequences)
+        self.adapter = owners.pop() if is_usual else None
 
 
 _seen: dict[int, int] = {}  # how often, by the hash of a key
-_signatures: dict[tuple[object, ...], _Signature] = {}
 
 
 def identify(
     function: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Key | None, Sequence[Array]]:
     """Return the key of a call, or None if it is too unusual to have one; and its arrays."""
+    if not adapters.is_concrete():  # torch.compile would trace this frame, and the whole cache with it.
+        return None, ()
     values = (*args, *kwargs.values())
     # An adapter that is loaded later gives more calls a key.
-    form = (function, len(ADAPTERS), *map(type, values), *kwargs)
-    if not (signature := _signatures.get(form)):
-        if len(_signatures) > _MOST_SEEN:
-            _signatures.clear()
-        signature = _signatures[form] = _Signature([*map(type, values)])
+    form = (_Signature, function, len(ADAPTERS), *map(type, values), *kwargs)
+    signature = cache.get(form) or cache.put(form, _Signature([*map(type, values)]))
     if not signature.adapter:
         return None, ()
     parts, arrays = [signature, *signature.exact(values)], signature.arrays(values)

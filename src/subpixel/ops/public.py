@@ -36,11 +36,9 @@ def public(*mistakes: Mistake, scripted: str = "") -> Callable[[Function], Funct
     def decorate(bind: Function) -> Function:
         @functools.wraps(bind)
         def operator(*args: object, **kwargs: object) -> Array:
-            key = None
-            if adapters.is_concrete():
-                key, arrays = shortcut.identify(bind, args, kwargs)
-                if key and (result := shortcut.attempt(key, arrays)) is not None:
-                    return result
+            key, arrays = shortcut.identify(bind, args, kwargs)
+            if key and (result := shortcut.attempt(key, arrays)) is not None:
+                return result
             try:
                 if adapters.is_tracing():
                     return _traced(bind, args, kwargs)
