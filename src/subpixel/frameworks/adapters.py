@@ -6,6 +6,7 @@ from typing import Any
 
 from subpixel.core import first_use
 from subpixel.core.call import Framework
+from subpixel.frameworks.compiling import is_concrete
 
 
 def of(name: str, array: object, others: Iterable[object] = ()) -> Framework:
@@ -54,12 +55,6 @@ def is_masked(array: object) -> bool:
         and "numpy.ma" in sys.modules
         and sys.modules["numpy.ma"].is_masked(array)
     )
-
-
-def is_concrete() -> bool:
-    """Whether sizes may be compared freely. While PyTorch compiles, a comparison constrains a size."""
-    torch = sys.modules.get("torch")
-    return torch is None or not torch.compiler.is_compiling()
 
 
 def is_tracing() -> bool:

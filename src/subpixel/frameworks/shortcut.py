@@ -12,7 +12,7 @@ from subpixel.core import cache
 from subpixel.core.call import Call, picker
 from subpixel.core.floats import keyed
 from subpixel.core.record import Array, Role
-from subpixel.frameworks import adapters
+from subpixel.frameworks.compiling import is_concrete
 
 ADAPTERS: dict[type, Any] = {}
 """By the exact class of an array. ``frameworks.numpy`` says what each must have."""
@@ -46,7 +46,7 @@ def identify(
     function: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Key | None, Sequence[Array]]:
     """Return the key of a call, or None if it is too unusual to have one; and its arrays."""
-    if not adapters.is_concrete():  # torch.compile would trace this frame, and the whole cache with it.
+    if not is_concrete():  # torch.compile would trace this frame, and the whole cache with it.
         return None, ()
     values = (*args, *kwargs.values())
     # An adapter that is loaded later gives more calls a key.
