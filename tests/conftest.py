@@ -38,7 +38,7 @@ def pytest_collection_finish():
     patching.speed_up()
     # Each full collection would walk the millions of objects that the peers' imports leave.
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000, 30)
 
 
 @pytest.fixture(autouse=True)
