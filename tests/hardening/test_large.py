@@ -13,7 +13,7 @@ CALLS = [
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(psutil.virtual_memory().total < 20e9, reason="needs a machine with 20 GB"),
+    pytest.mark.skipif(psutil.virtual_memory().total < 24e9, reason="needs a machine with 24 GB"),
 ]
 
 

@@ -15,14 +15,14 @@ PAST = 2**31 + 2**24
 CHANNELS = 64
 
 
-def _small(operator, size, **choices):
-    case = without(make(operator, batch=1, channels=CHANNELS, size=size, **choices), "bias")
+def _small(operator, size, channels=CHANNELS, **choices):
+    case = without(make(operator, batch=1, channels=channels, size=size, **choices), "bias")
     # 64ths are exact in float16, and in float32 when thousands of pixels are added.
     return case.changed(**{name: widen(np.float16(np.round(x * 64) / 64)) for name, x in case.arrays.items()})
 
 
 def _zeros(shape, channels_last):
-    if channels_last and (len(shape) >= 4 or shape[1] == CHANNELS):
+    if channels_last and (len(shape) >= 4 or shape[1] >= CHANNELS):
         return np.moveaxis(np.zeros((shape[0], *shape[2:], shape[1]), np.float16), -1, 1)
     return np.zeros(shape, np.float16)
 
@@ -53,7 +53,7 @@ def _compare(small, arrays, options, channels_last, units=None):
     shape = output.shape
     del output
     grad = _ending_in(incoming(expected["output"].shape), shape, channels_last)
-    for name in small.differentiable:  # one at a time, to stay within 14 GB
+    for name in small.differentiable:  # one at a time, to save memory
         others = {other: "null" for other in small.differentiable if other != name}
         _check(name, pullback(grad, req=others)[name], widen(expected[name]) / (units or {}).get(name, 1))
     return arrays[sampled(small)].size, int(np.prod(shape))
@@ -87,8 +87,10 @@ def one_image(operator, channels_last):
             for name, x in small.arrays.items()
             if name in ("offset", "mask")
         }
-    elif operator in ("deform_conv1d", "deform_conv3d"):
-        return _one_convolved(operator, (side**2,) if "1d" in operator else (324,) * 3, channels_last)
+    elif operator == "deform_conv1d":  # A longer signal would be copied to float64, in 17 GB.
+        return _one_convolved(operator, (side**2 // 17,), 17 * CHANNELS, channels_last)
+    elif operator == "deform_conv3d":
+        return _one_convolved(operator, (324,) * 3, CHANNELS, channels_last)
     elif operator == "deform_attention":
         return _one_pyramid(side)
     elif operator == "roi_align":
@@ -109,7 +111,11 @@ def one_image(operator, channels_last):
         small, options = _small(operator, (8, 8)), {}
         small = small.changed(centres=np.abs(small.arrays["centres"]) + 1)
         b = _ending_in(small.arrays["b"], (1, CHANNELS, side, side), channels_last)
-        arrays = {"a": np.float16(small.arrays["a"]), "b": b, "centres": small.arrays["centres"] + shift}
+        arrays = {
+            "a": np.float16(small.arrays["a"]),
+            "b": b,
+            "centres": np.float32(small.arrays["centres"] + shift),
+        }
         return b.size, _compare(small, arrays, options, channels_last)[1]
     elif operator == "forward_warp":
         small = _small(operator, (8, 8), without=["weight"])
@@ -128,8 +134,8 @@ def one_image(operator, channels_last):
     return _compare(small, arrays, options, channels_last)
 
 
-def _one_convolved(operator, size, channels_last):
-    small = _small(operator, (8,) * len(size), stride=8, padding=0, kernel=3)
+def _one_convolved(operator, size, channels, channels_last):
+    small = _small(operator, (8,) * len(size), channels, stride=8, padding=0, kernel=3)
     small = small.changed(offset=small.arrays["offset"].clip(-2, 2) + 3)
     sizes = {"input": size, "offset": (2,) * len(size), "mask": (2,) * len(size)}
     arrays = {
