@@ -76,6 +76,7 @@ def test_pytorch_keeps_the_calls_in_which_it_is_as_quick(kind, monkeypatch):
         (lambda: interpolate(large, scale_factor=2, mode="bilinear"), True),
         (lambda: interpolate(large, (384, 384)), True),
         (lambda: interpolate(last, (384, 384)), False),
+        (lambda: interpolate(large.repeat(1, 16, 1, 1), (96, 96)), False),
         (lambda: interpolate(large, 5, mode="area"), True),
         (lambda: grid_sample(large, grid[:, :9], align_corners=True), False),
         (lambda: grid_sample(large, grid, align_corners=True), True),

@@ -23,6 +23,8 @@ def of_resizing(kind: str, input: Tensor, size: Sequence[int] | None, *others: S
         return kind == "linear" and made >= given and _reaches(made, 1 << 20)
     if kind in ("area", "averaged"):
         return _reaches(max(given, made), _FEWEST["averaged"])
+    if kind == "nearest" and len(shape) == 4 and made < given:  # Both kernels only wait for the memory.
+        return False
     return _reaches(made, _FEWEST[kind])
 
 
@@ -36,8 +38,10 @@ def of_sampling(input: Tensor, grid: Tensor, mode: int, *_: object) -> bool:
         return _reaches(made, 1 << 14) and (shape[1] >= _VECTOR or shape[2] * shape[3] > _FEW_PIXELS)
     # A gradient must be contiguous, as PyTorch's is, and that copy can cost more than the samples.
     copies = input.requires_grad and made < input.numel() and not input.is_contiguous()
-    gains_least = shape[1] < 2 * _VECTOR and not (input.requires_grad or grid.requires_grad)
-    return mode == 0 and _reaches(made, 1 << 20 if gains_least else 1 << 18) and not copies
+    fewest = 1 << 18
+    if shape[1] < 2 * _VECTOR:
+        fewest = 1 << 19 if input.requires_grad or grid.requires_grad else 1 << 20
+    return mode == 0 and _reaches(made, fewest) and not copies
 
 
 def _reaches(values: float, fewest: int) -> bool:
