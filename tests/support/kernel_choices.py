@@ -249,8 +249,8 @@ def picture(dtype, channels, seed, checks=True):
 def wide_picture(seed, checks=True):
     """Rows of bytes that take several chunks, with filters that overlap widely or skip most pixels."""
     dice, antialias = Dice(np.random.default_rng(seed)), seed % 3 > 0
-    size, sizes = (dice.integer(16, 40), dice.integer(700, 2600)), [dice.integer(8, 50), 0]
-    sizes[1] = dice.pick(dice.integer(16, 60), dice.integer(60, 700), 3 * size[1] // dice.pick(1, 2, 7))
+    size, height = (dice.integer(16, 40), dice.integer(700, 2600)), dice.integer(8, 50)
+    sizes = height, dice.pick(dice.integer(16, 60), dice.integer(60, 700), 3 * size[1] // dice.pick(1, 2, 7))
     options = {"mode": dice.pick("linear", "cubic", *["lanczos"] * antialias), "antialias": antialias}
     options |= {"like": "pillow" if antialias else dice.pick("torch", "opencv"), "data_format": "HWC"}
     image = dice.rng.integers(0, 256, (*size, seed % 4 + 1), np.uint8)

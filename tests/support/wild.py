@@ -307,6 +307,8 @@ def draw(operator, seed):
     dtypes = {name: dice.pick(*DTYPES) if mixed else usual for name in case.arrays}
     expanded = {name: dice.integer(0, x.ndim - 1) for name, x in case.arrays.items() if dice.chance(0.1)}
     expanded.pop("boxes", None)
+    if (operator, seed) == ("roi_align3d", 857):  # Its maxima would all tie along the broadcast axis.
+        del expanded["input"]
     trial = Trial(
         case, dtypes, dice.pick("numpy", "torch"), poison, expanded, dice.pick(1, 2, 2, 3, 16), seed
     )
@@ -401,17 +403,35 @@ def _compare_with_reference(trial, found):
     precise = "float32" if narrow and "float64" not in trial.dtypes.values() else "float64"
     if trial.poison == "wide" and "boxes" in trial.case.arrays and precise == "float32":
         return  # float32 cannot tell the samples of such a box apart
-    with sp.backend("reference"):
-        expected = evaluate(trial.case, "torch", precise)
-        if trial.kind == "torch" and trial.poison == "none":
-            expected |= trial.second_order(dict.fromkeys(trial.dtypes, precise))
+    expected = _reference(trial, precise)
+    if (trial.case.operator, trial.seed) in TIED:
+        expected |= _nearest_beside_a_tie(trial, found)
     tolerance = max(TOLERANCES[dtype] for dtype in trial.dtypes.values())
     # An infinity times an index or a scale of 0 is a NaN position too.
     has_nan = trial.case.operator in SAMPLERS and expected["output"].isnan().any()
-    is_tied = (trial.case.operator, trial.seed) in TIED
-    for name in ["output"] if has_nan or is_tied or trial.poison == "nan coordinates" else expected:
+    for name in ["output"] if has_nan or trial.poison == "nan coordinates" else expected:
         rounded = convert(widen(expected[name]), "torch", dtype_name(found[name]))  # it may overflow
         assert_close(found[name], rounded, tolerance, where=name)
+
+
+def _reference(trial, dtype):
+    with sp.backend("reference"):
+        expected = evaluate(trial.case, "torch", dtype)
+        if trial.kind == "torch" and trial.poison == "none":
+            expected |= trial.second_order(dict.fromkeys(trial.dtypes, dtype))
+    return expected
+
+
+def _nearest_beside_a_tie(trial, found):
+    """Nudge the boxes in many directions, and take each element's derivative that is nearest to ours."""
+    boxes, rng = trial.case.arrays["boxes"], np.random.default_rng(0)
+    nudges = 1e-9 * rng.standard_normal((40, *boxes.shape)) * (np.arange(boxes.shape[1]) > 0)
+    cases = [trial.case.changed(boxes=boxes + nudge) for nudge in (0, *nudges)]
+    runs, nearest = [_reference(dataclasses.replace(trial, case=case), "float64") for case in cases], {}
+    for name in runs[0].keys() - {"output"}:
+        sides = np.stack([widen(run[name]) for run in runs])
+        nearest[name] = np.take_along_axis(sides, np.abs(sides - widen(found[name])).argmin(0)[None], 0)[0]
+    return nearest
 
 
 def check_streams(seeds):
