@@ -48,7 +48,8 @@ def prepare(call: Call) -> Callable[[Sequence[Any]], Image.Image]:
 
 
 def run(call: Call) -> Image.Image:
-    return prepare(call)((None, *call.arrays))
+    image: Any = call.arrays[0]
+    return resized(image, call.options)
 
 
 def _resized_array(pixels: np.ndarray, options: Resize) -> np.ndarray:

@@ -31,12 +31,13 @@ from subpixel.cpu.kernels.vector import (
     permuted,
     select,
     shuffle,
+    transposed,
     up_to,
     when,
 )
 from subpixel.ops.resize.cpu import fixed_point
 from subpixel.ops.resize.cpu.records import PictureBlending, Pictures
-from subpixel.ops.resize.cpu.sums import Sum, combined, result_of
+from subpixel.ops.resize.cpu.sums import Sum, result_of
 
 # For each of the parts of a sum.
 _COMBINED_BY: list[Callable[[Value, Value], Value]] = [operator.add, operator.or_, operator.and_]
@@ -67,10 +68,25 @@ def _steps(lines: Sequence[Value], starts: Sequence[Value], count: int) -> list[
     return found
 
 
+def _combined(sums: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Sequence[Value]:
+    """Combine the lanes that have taps of one pixel, in four vectors of slots."""
+    channels, lanes = build.traits.channels, build.lanes
+    if channels == 1:
+        a, b, c, d = transposed(sums)
+        return [combine(combine(a, b), combine(c, d))]
+    if channels == 2:
+        low, high = ([i // 4 * 4 + i % 4 // 2 * lanes + i % 2 + tap for i in range(lanes)] for tap in (0, 2))
+        return [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in (sums[:2], sums[2:])]
+    if channels == 4:
+        return sums
+    picks = [[i // 3 * 4 + i % 3 - v * lanes for i in range(v * lanes, (v + 1) * lanes)] for v in range(3)]
+    return [shuffle(sums[v], sums[v + 1], picks[v]) for v in range(3)]
+
+
 def _pixels(sums: list[list[Value]]) -> list[Value]:
     """Combine the parts of the sums in four vectors of slots into the vectors of ``lanes`` pixels."""
     kinds = zip(zip(*sums, strict=True), _COMBINED_BY, strict=False)
-    return [result_of(*parts) for parts in zip(*(combined(*kind) for kind in kinds), strict=True)]
+    return [result_of(*parts) for parts in zip(*(_combined(*kind) for kind in kinds), strict=True)]
 
 
 @primitive

@@ -1,7 +1,5 @@
 """A vector of weighted sums, which may have to keep a flat region flat, or be very long."""
 
-from collections.abc import Callable, Sequence
-
 from subpixel.cpu.kernels.vector import (
     F32,
     I32,
@@ -12,8 +10,6 @@ from subpixel.cpu.kernels.vector import (
     constant,
     fma,
     select,
-    shuffle,
-    transposed,
 )
 
 
@@ -65,18 +61,3 @@ class Sum:
 def result_of(total: Value, *bits: Value) -> Value:
     """Return the value of a sum with these :attr:`Sum.parts`."""
     return select(bits[0].equals(bits[1]), bits[0].bits_as(total.kind), total) if bits else total
-
-
-def combined(sums: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Sequence[Value]:
-    """Combine the lanes that have taps of one pixel, in four vectors of a picture's slots."""
-    channels, lanes = build.traits.channels, build.lanes
-    if channels == 1:
-        a, b, c, d = transposed(sums)
-        return [combine(combine(a, b), combine(c, d))]
-    if channels == 2:
-        low, high = ([i // 4 * 4 + i % 4 // 2 * lanes + i % 2 + tap for i in range(lanes)] for tap in (0, 2))
-        return [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in (sums[:2], sums[2:])]
-    if channels == 4:
-        return sums
-    picks = [[i // 3 * 4 + i % 3 - v * lanes for i in range(v * lanes, (v + 1) * lanes)] for v in range(3)]
-    return [shuffle(sums[v], sums[v + 1], picks[v]) for v in range(3)]
