@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 from support import evaluation
+from support.gpu import send_forced_calls_to_gpu
 from support.peers import require
 
 import subpixel as sp
-from subpixel import settings
-from subpixel.frameworks.torch import adapter
 
 PACKAGES = {"cpu": "cpu", "triton": "gpu"}
 # For tensors, a backend may hand these to PyTorch's own kernels.
@@ -88,26 +87,11 @@ def _backend(request, calls):
     if name == "triton":
         require("triton")
         if not INTERPRETED:
-            _on_gpu(request.getfixturevalue("monkeypatch"))
+            send_forced_calls_to_gpu(request.getfixturevalue("monkeypatch"))
     if kind == "jax":
         request.getfixturevalue("jax_in_float64")
         request.getfixturevalue("quick_compiler")
     return Backend(name, kind or "torch", calls)
-
-
-def _on_gpu(monkeypatch):
-    """The tests hold CPU tensors. Calls that force Triton take them to the GPU and back, differentiably."""
-    run, describe = adapter.run, adapter.describe
-
-    def moved(call):
-        if settings.choice.backend != "triton":
-            return run(call)
-        return run(call._replace(arrays=tuple(None if x is None else x.cuda() for x in call.arrays))).cpu()
-
-    monkeypatch.setattr(adapter, "run", moved)
-    monkeypatch.setattr(
-        adapter, "describe", lambda x: None if settings.choice.backend == "triton" else describe(x)
-    )
 
 
 @pytest.fixture(params=["cpu", "cpu-numpy", "cpu-jax", "reference", "triton"])

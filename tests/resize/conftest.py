@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.gpu import send_forced_calls_to_gpu
 from support.peers import require
 
 import subpixel as sp
@@ -34,23 +35,24 @@ class Runner:
         return result.detach().numpy(), tensor.grad.numpy()
 
 
-def _runner(backend, calls):
+def _runner(request, calls):
+    backend = request.param
     if backend == "triton":
         require("triton")
         if torch.cuda.is_available():
-            pytest.skip("the interpreter is off on a machine with a GPU")
+            send_forced_calls_to_gpu(request.getfixturevalue("monkeypatch"))
     yield Runner(backend)
     assert {key.split(".")[0] for key in calls} == ({PACKAGES[backend]} if backend in PACKAGES else set())
 
 
 @pytest.fixture(params=["cpu", "reference"])
 def run(request, kernel_calls):
-    yield from _runner(request.param, kernel_calls)
+    yield from _runner(request, kernel_calls)
 
 
 @pytest.fixture(params=["cpu", "reference", "triton"])
 def run_anywhere(request, kernel_calls):
-    yield from _runner(request.param, kernel_calls)
+    yield from _runner(request, kernel_calls)
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import subpixel as sp
+from subpixel import settings
+from subpixel.frameworks.torch import adapter
 from subpixel.gpu.program import Program
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -81,6 +83,21 @@ def run(planner, *arguments):
     program.write(planner, *map(stand_in, arguments))
     program.finish()
     program.run(tensors)
+
+
+def send_forced_calls_to_gpu(monkeypatch):
+    """The tests hold CPU tensors. Calls that force Triton take them to the GPU and back, differentiably."""
+    run, describe = adapter.run, adapter.describe
+
+    def moved(call):
+        if settings.choice.backend != "triton":
+            return run(call)
+        return run(call._replace(arrays=tuple(None if x is None else x.cuda() for x in call.arrays))).cpu()
+
+    monkeypatch.setattr(adapter, "run", moved)
+    monkeypatch.setattr(
+        adapter, "describe", lambda x: None if settings.choice.backend == "triton" else describe(x)
+    )
 
 
 @contextlib.contextmanager
