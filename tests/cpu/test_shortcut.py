@@ -72,6 +72,41 @@ def test_an_array_that_was_given_twice_does_not_stand_for_both(kind, again):
     torch.testing.assert_close(torch.asarray(found), F.conv_transpose2d(x, other))
 
 
+DISGUISES = {
+    "negated": lambda x: torch._neg_view(-x),
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "float64": torch.Tensor.double,
+    "parameter": torch.nn.Parameter,
+    "sliced": lambda x: torch.cat([x, x], -1)[..., 4:],
+}
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_a_tensor_of_a_familiar_shape_is_read_as_it_is(disguise):
+    image, grid, grad = torch.randn(1, 2, 4, 4), torch.rand(1, 4, 4, 2), torch.randn(1, 2, 4, 4)
+
+    def step(function, change):
+        leaf = change(image.clone()).requires_grad_()
+        result = function(leaf, grid.to(leaf.dtype), align_corners=False)
+        return result, *torch.autograd.grad(result, leaf, change(grad))
+
+    repeated(lambda: step(sp.grid_sample, torch.clone))
+    torch.testing.assert_close(*[step(each, DISGUISES[disguise]) for each in (sp.grid_sample, F.grid_sample)])
+
+
+def test_a_saved_tensor_that_has_lost_its_memory_is_refused_after_repeated_steps():
+    def step(frees):
+        image, grid = torch.randn(1, 2, 4, 4), torch.rand(1, 4, 4, 2, requires_grad=True)
+        loss = sp.grid_sample(image, grid, align_corners=False).sum()
+        if frees:
+            image.untyped_storage().resize_(0)
+        loss.backward()
+
+    repeated(lambda: step(frees=False))
+    with pytest.raises(RuntimeError, match="input has no memory"):
+        step(frees=True)
+
+
 def test_the_modes_of_pytorch_are_noticed():
     x, weight = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 2, 2, requires_grad=True)
     with torch.no_grad():

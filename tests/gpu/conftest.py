@@ -5,6 +5,8 @@ import pytest
 import torch
 from support.peers import TRITON, older
 
+from subpixel.frameworks.torch import internals
+
 if older("triton", TRITON) or not (importlib.util.find_spec("triton") or os.environ.get("CI")):
     collect_ignore_glob = ["test_kernels_*.py"]
 
@@ -20,9 +22,7 @@ def poisoned(monkeypatch):
 
         return poisoned
 
-    for owner, name in (
-        (torch.Tensor, "new_empty"),
-        (torch.Tensor, "new_empty_strided"),
-        (torch, "empty_permuted"),
-    ):
+    allocator = internals.allocator
+    monkeypatch.setattr(internals, "allocator", lambda device: poison(allocator(device)))
+    for owner, name in (torch.Tensor, "new_empty"), (torch, "empty_permuted"):
         monkeypatch.setattr(owner, name, poison(getattr(owner, name)))

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import subpixel as sp
 from subpixel import settings
-from subpixel.frameworks.torch import adapter
+from subpixel.frameworks.torch import adapter, internals
 from subpixel.gpu.program import Program
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,7 +73,8 @@ def assert_close(actual, expected, label=""):
 
 def run(planner, *arguments):
     """Plan a program for these arguments, and run it on them."""
-    program, tensors = Program(tree_leaves(arguments)[0].device), []
+    device = tree_leaves(arguments)[0].device
+    program, tensors = Program(device, internals.allocator(device)), []
 
     def stand_in(value):
         if isinstance(value, list):

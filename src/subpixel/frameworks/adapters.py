@@ -19,9 +19,8 @@ def of(name: str, array: object, others: Iterable[object] = ()) -> Framework:
 
         return torch_adapter
     is_numpy = is_instance(array, "numpy", "ndarray")
-    if "jax" in sys.modules and any(
-        is_instance(each, "jax", "Array") for each in (others if is_numpy else [array]) if each is not None
-    ):
+    candidates = others if is_numpy else [array]
+    if candidates and "jax" in sys.modules and any(is_instance(each, "jax", "Array") for each in candidates):
         if is_concrete():
             return first_use.module("subpixel.frameworks.jax.adapter")
         import subpixel.frameworks.jax.adapter as jax_adapter

@@ -18,6 +18,8 @@ from torch import Tensor
 from subpixel.core import program
 from subpixel.gpu.plans import VECTOR_BYTES
 
+Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]  # of a shape, strides and a dtype
+
 _PLAIN = frozenset({int, float, bool, type(None)})
 _writing = threading.local()
 
@@ -42,19 +44,18 @@ class Program(program.Program):
 
     backend = "gpu"
 
-    def __init__(self, where: torch.device) -> None:
+    def __init__(self, where: torch.device, allocator: Allocator) -> None:
         super().__init__()
         self.device = where
         self._parameters: list[str] = []
         self._tensors: list[Tensor] = []  # tensor i is the variable ``t<i>``
         self._owners: dict[object, int] = {}  # by storage
-        self._constants: dict[str, Any] = {}
+        self._constants: dict[str, Any] = {"empty": allocator}
         self._lines: list[str] = []
         self._addressed: set[int] = set()
         self._unused: dict[int, int] = {}  # the lines that allocate what no function has taken yet
 
     def parameter(self, tensor: Tensor) -> Tensor:
-
         start = tensor.data_ptr() % VECTOR_BYTES // tensor.itemsize
         where = "meta" if tensor.device == self.device else tensor.device  # a few sizes may lie anywhere
         storage = torch.empty(start + _span(tensor), dtype=tensor.dtype, device=where)
@@ -101,7 +102,7 @@ class Program(program.Program):
         self._lines.append(f"{self._name(run)}({self._name(blocks)}, 1, 1, {stream}, {listed})")
 
     def finish(self) -> None:
-        """Compile the steps. The first parameter must be on the program's device."""
+        """Compile the steps."""
         header = f"def run({', '.join(self._parameters)}):"
         exec(_compiled("\n ".join([header, *self._lines, "pass"])), self._constants)
         self._function = self._constants.pop("run")
@@ -122,7 +123,7 @@ class Program(program.Program):
 
     def _allocation(self, index: int) -> str:
         tensor = self._tensors[index]
-        return f"t{index} = t0.new_empty_strided({self._layout(tensor)}, dtype={self._name(tensor.dtype)})"
+        return f"t{index} = empty({self._layout(tensor)}, {self._name(tensor.dtype)})"
 
     def _layout(self, tensor: Tensor) -> str:
         return f"{self._name(tuple(tensor.shape))}, {self._name(tensor.stride())}"

@@ -69,7 +69,9 @@ class Arrays:
         if value is None or isinstance(value, (float, int, str, np.generic)):
             return value
         if isinstance(value, (list, tuple)):
-            return [self.convert(name, part) for part in value] if len(value) <= _SHORT else value
+            if len(value) > _SHORT:
+                return value
+            return [part if type(part) in (float, int) else self.convert(name, part) for part in value]
         if adapters.is_tensor(value) and self.library != "torch":
             if value.requires_grad:
                 raise TypeError(f"{name} is a tensor that needs a gradient, so input must be a tensor too")
@@ -153,7 +155,10 @@ class Arrays:
         return plain(value)
 
     def numbers(self, name: str, value: object, count: int) -> list[Number]:
-        return [self.number(name, item) for item in _each(name, value, count)]
+        items = _each(name, value, count)
+        if adapters.is_concrete() and {*map(type, items)} == {float}:
+            return items
+        return [self.number(name, item) for item in items]
 
     def known(self, row: Sequence[Number]) -> list[float] | None:
         """Return the values, or None if reading them would stop a trace or wait for a device."""
@@ -194,7 +199,7 @@ def _each(name: str, value: object, count: int) -> list[Number]:
         return [value] * count
     if len(value) != count:
         raise ValueError(f"{name} must be a number or {count} of them, got {len(value)}")
-    return [value[index] for index in range(count)]
+    return list(value) if type(value) is list else [value[index] for index in range(count)]
 
 
 def _is_on_one_cpu(array: Array) -> bool:
@@ -212,10 +217,10 @@ def _is_foreign(value: object) -> bool:
 
 
 def _leaves(value: object) -> list[object]:
-    """Return the items of nested lists, among which may be arrays."""
+    """Return the items of nested lists that may be arrays."""
     if not isinstance(value, (list, tuple)):
-        return [value]
-    return [leaf for part in value[:_SHORT] for leaf in _leaves(part)]
+        return [] if type(value) is float else [value]
+    return [leaf for part in value[:_SHORT] if type(part) is not float for leaf in _leaves(part)]
 
 
 def _numpy(name: str, value: object) -> np.ndarray:

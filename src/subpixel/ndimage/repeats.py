@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from subpixel.core import cache
-from subpixel.core.floats import keyed_options
+from subpixel.core.floats import keyed
 from subpixel.core.record import Array
 from subpixel.core.taps import Sampler
 from subpixel.cpu import memory
@@ -21,7 +21,8 @@ def warped(arrays: Arrays, dtype: str, axes: Sequence[int], options: Sampler) ->
     adapter = shortcut.ADAPTERS.get(type(arrays.input)) if adapters.is_concrete() else None
     if not (state := adapter and adapter.describe([arrays.input])):
         return None
-    key = warped, state, dtype, keyed_options(WARP.without_numbers(options)), *axes
+    examples = WARP.without_numbers(options)
+    key = warped, state, dtype, examples, keyed(examples.fill), *axes
     return (cache.get(key) or cache.put(key, _prepared(arrays, dtype, axes, options)))(arrays.input, options)
 
 

@@ -57,7 +57,9 @@ class Resampling:
         others: object,
     ) -> None:
         self.arrays = arrays = Arrays(input, others)
-        self.shape = tuple([operator.index(n) for n in arrays.input.shape])
+        self.shape = arrays.input.shape
+        if arrays.library != "numpy":
+            self.shape = tuple([operator.index(n) for n in self.shape])
         if not self.shape:
             raise ValueError("input must have at least one axis")
         order = check.integer("order", int(order) if isinstance(order, (bool, np.bool_)) else order)
@@ -66,7 +68,7 @@ class Resampling:
         self.mode, self.border = _ORDERS[order], _BORDERS[check.choice("mode", mode, _MODES)]
         self.blurs = order > 1 and not prefilter
         self.fills = _fills(cval, arrays.dtype in PARTS)
-        if arrays.library == "numpy" and adapters.is_tensor(output):
+        if output is not None and arrays.library == "numpy" and adapters.is_tensor(output):
             output = output.numpy()  # as in SciPy, its memory is filled
         self.buffer = (
             output if hasattr(output, "shape") and not isinstance(output, (type, np.dtype)) else None
@@ -74,7 +76,7 @@ class Resampling:
         self.is_swapped = False  # whether the result is to have its bytes in the other order
         self.dtype = self._dtype(output)
         copies = order == 0 and self.dtype == arrays.dtype
-        self.long_fill = fills.long_integer(cval, self.dtype, copies) if mode.endswith("constant") else None
+        self.long_fill = fills.long_integer(cval, self.dtype, copies) if "constant" in mode else None
         if self.mode == "nearest":
             self._prepare_to_copy()
 
@@ -144,8 +146,12 @@ class Resampling:
 
     def by_axis(self, scales: Row, offsets: Row, shape: Sequence[int], origin: Sequence[float] = ()) -> Array:
         """Read at (index + origin) · scale + offset on each axis."""
-        axes = range(len(shape))
-        rows = [[*[scales[i] if j == i else 0.0 for j in axes], offsets[i]] for i in axes]
+        rank = len(shape)
+        rows: list[list[Number]] = [[0.0] * rank + [offset] for offset in offsets]
+        for axis, row in enumerate(rows):
+            row[axis] = scales[axis]
+        if rank <= 3 and not origin and _are_floats(offsets) and all(offsets):  # Every axis moves.
+            return self.in_axes([*range(rank)], rows, shape)
         return self.by_matrix(rows, shape, origin)
 
     def by_matrix(self, rows: Rows, shape: Sequence[int], origin: Sequence[float] = ()) -> Array:
@@ -227,13 +233,13 @@ class Resampling:
         self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float] = (), fewer: int = 0
     ) -> Array:
         """Resample ``axes`` to ``size``. The result lacks the first ``fewer`` axes, which have length 1."""
-        arrays, framework, rank = self.arrays, self.arrays.framework, len(self.shape)
-        entries = [entry for row in rows for entry in row]
+        arrays, entries = self.arrays, [entry for row in rows for entry in row]
         is_listed = _are_floats(entries)
         if is_listed and self.buffer is None and self.long_fill is None and not (fewer or self.is_swapped):
             options = self._options("warp", size, self.fills[0], len(axes), entries, origin)
             if (result := repeats.warped(arrays, self.dtype, axes, options)) is not None:
                 return result
+        framework, rank = arrays.framework, len(self.shape)
         shape = [size[axes.index(i)] if i in axes else self.shape[i] for i in range(rank)]
         before = [i for i in range(axes[-1]) if i not in axes]
         order = [*before, *axes, *range(axes[-1] + 1, rank)]
@@ -358,7 +364,7 @@ class Resampling:
 
 
 def _are_floats(entries: Row) -> bool:
-    return all(isinstance(entry, float) for entry in entries)
+    return [type(entry) for entry in entries].count(float) == len(entries)
 
 
 def _fills(cval: Array, is_complex: bool) -> list[float]:

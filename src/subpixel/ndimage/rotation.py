@@ -11,9 +11,20 @@ from subpixel.ndimage.arrays import Number
 from subpixel.ops import arguments as check
 
 
+def _terms() -> list[tuple[float, float]]:
+    """List the Taylor coefficients of the cosine and the sine, from the highest power down to the second."""
+    factorials = [(-1) ** half * math.factorial(2 * half) for half in range(10)]
+    return [(1 / factorials[half], 1 / (factorials[half] * (2 * half + 1))) for half in range(9, 0, -1)]
+
+
+_TERMS = _terms()
+
+
 def plane(axes: object, rank: int) -> list[int]:
     if rank < 2:
         raise ValueError(f"input must have at least 2 axes, got {rank}")
+    if type(axes) is list and [type(axis) for axis in axes] == [int, int] and axes == [1, 0]:  # the default
+        return [0, 1]
     given = [check.real("axes", axis) for axis in axes] if check.is_sequence(axes) else []
     found = sorted([int(axis) % rank for axis in given if axis == int(axis) and -rank <= axis < rank])
     if len(given) != 2 or len(found) != 2 or found[0] == found[1]:
@@ -44,11 +55,10 @@ def _cos_sin(angle: Number, fixed: Number) -> tuple[Number, Number]:
     sign = 1.0 - 2.0 * (fixed < 0)
     quarters = (fixed * sign // 45 + 1) // 2
     rest = (angle * sign - 90 * quarters) * math.radians(1)
-    square, cos, sin, factorial = rest * rest, 0.0, 0.0, -math.factorial(18)
-    for power in range(18, 0, -2):  # `torch.compile` would take a table of these terms, or π, for variables
-        even, odd = 1 / factorial, 1 / (factorial * (power + 1))
-        factorial //= -power * (power - 1)
+    square, cos, sin = rest * rest, 0.0, 0.0
+    # `torch.compile` would take the numbers of a table, or π, for variables.
+    for even, odd in _TERMS if adapters.is_concrete() else _terms():
         cos, sin = even + square * cos, odd + square * sin
     cos, sin = 1 + square * cos, rest + rest * (square * sin)
-    right, up, left, down = (1.0 * (quarters % 4 == k) for k in range(4))
+    right, up, left, down = [1.0 * (quarters % 4 == k) for k in range(4)]
     return cos * (right - left) - sin * (up - down), (sin * (right - left) + cos * (up - down)) * sign

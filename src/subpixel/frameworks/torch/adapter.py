@@ -15,7 +15,7 @@ from subpixel.core.call import Call
 from subpixel.core.record import Operator, Step
 from subpixel.cpu import memory
 from subpixel.frameworks import shortcut
-from subpixel.frameworks.torch import composite, flops, internals, launch, operators, releases, tracing
+from subpixel.frameworks.torch import composite, flops, internals, keys, launch, operators, releases, tracing
 from subpixel.rules.hessian import Slots
 
 NAME: Literal["torch"] = "torch"
@@ -144,15 +144,17 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
 
 
 def describe(arrays: Sequence[Tensor]) -> tuple[object, ...] | None:
+    if internals.is_watched():
+        return None
     kind, backend = "cuda" if arrays[0].is_cuda else "cpu", settings.choice.backend
-    state = launch.describe(arrays, kind == "cuda" or backend == "triton")
+    state = keys.describe(arrays, kind == "cuda" or backend == "triton")
     is_autocast = internals.may_autocast() and torch.is_autocast_enabled(kind)
     return state and (state, backend, is_autocast and torch.get_autocast_dtype(kind))
 
 
 def without_shape(state: Any) -> tuple[object, ...]:
-    (count, _, (shape, _, *rest), *tensors), *others = state
-    return count, len(shape), *rest, *tensors, *others
+    (((shape, _, *rest), *layouts), *facts), *others = state
+    return len(shape), *rest, *layouts, *facts, *others
 
 
 def prepare(call: Call) -> Callable[[Slots], Tensor]:

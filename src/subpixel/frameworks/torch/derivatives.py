@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from subpixel.core.call import picker
 from subpixel.core.record import Like, Operator, Role, Step
 from subpixel.frameworks.torch import internals, releases, schema
 from subpixel.frameworks.torch.private import find
@@ -41,7 +42,7 @@ class _Node(NamedTuple):
     ops: RuleOps
     dual: bool  # whether forward mode may ask for a tangent
     given: list[bool]  # for each slot of the point, whether it holds a tensor,
-    saved: list[bool]  # and whether that is saved
+    saved: Callable[[Slots], Slots]  # takes what is saved of each slot, from the point followed by None
     like: Like | None  # stands for a source that is not saved
     is_small: bool  # whether a gradient takes less time than asking if it is wanted
     passes: dict[tuple[bool, ...], tuple[Step, int]]  # from `_single_pass`
@@ -112,7 +113,7 @@ class Recorder:
             self._ops,
             dual,
             given,
-            saved,
+            picker([slot if is_saved else -1 for slot, is_saved in enumerate(saved)]),
             source if isinstance(source, Like) else None,
             is_small,
             _single_pass(step, point),
@@ -121,7 +122,7 @@ class Recorder:
     def _forward(self, ctx: Any, call: tuple[_Node, Callable[[Slots], Any]], *point: Any) -> Any:
         ctx.node, compute = call
         returned = compute(point)
-        tensors = [item if is_saved else None for item, is_saved in zip(point, call[0].saved)]  # noqa: B905
+        tensors = call[0].saved((*point, None))
         ctx.save_for_backward(*tensors)
         if call[0].dual:
             parts = returned if isinstance(returned, tuple) else (returned,)

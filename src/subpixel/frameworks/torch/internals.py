@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch.autograd import forward_ad
 
 from subpixel.frameworks.torch.private import find
 from subpixel.frameworks.torch.releases import is_wrapped, key_bits
+from subpixel.gpu.program import Allocator
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+LIBRARY = find("torch._C.__file__") or ""  # links to the OpenMP runtime that PyTorch uses
 
 _key = functools.partial(getattr, torch.DispatchKey)
 _transform = find("torch._C._functorch.peek_interpreter_stack")
@@ -25,11 +27,11 @@ _is_tracing = find("torch._C._is_tracing")
 _dual_level = find("torch.autograd.forward_ad._current_level")
 _will_execute = find("torch._C._will_engine_execute_node")
 _unsafe_view = find("torch.ops.aten._unsafe_view.default")
-# These two save a small call a microsecond each.
+_TensorGuards = find("torch._C._dynamo.guards.TensorGuards")
+# These save a small call a microsecond or more each.
 may_autocast = find("torch._C._is_any_autocast_enabled") or (lambda: True)
-empty_on_cpu = find("torch._C._dynamo.guards._empty_strided_cpu") or (
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-)
+_empty_on_cpu = find("torch._C._dynamo.guards._empty_strided_cpu")
+_empty_on_gpu = find("torch._C._dynamo.guards._empty_strided_cuda")
 
 HAS_SHORTCUT = None not in (
     _transform,
@@ -46,7 +48,7 @@ if HAS_SHORTCUT:
         for kind in ("CPU", "CUDA")
         for keys in [torch.DispatchKeySet(_key(kind)).add(_key(f"Autocast{kind}"))]
     )
-    PLAIN_KEYS = _CPU_KEYS, _CPU_KEYS | _CUDA_KEYS  # for a call on the CPU, and for one on a GPU
+    _PLAIN_KEYS = _CPU_KEYS, _CPU_KEYS | _CUDA_KEYS  # for a call on the CPU, and for one on a GPU
 
 
 def is_eager(tensors: Sequence[Any], on_gpu: bool = False) -> bool:
@@ -54,14 +56,32 @@ def is_eager(tensors: Sequence[Any], on_gpu: bool = False) -> bool:
 
     Then the dispatcher, which costs more than a small kernel, would do nothing but call ours.
     """
-    if is_watched():
-        return False
-    plain = PLAIN_KEYS[on_gpu]
-    return all(
-        type(tensor) in PLAIN_TYPES and key_bits(dispatch_keys(tensor)) in plain
-        for tensor in tensors
-        if isinstance(tensor, Tensor)
-    )
+    return not is_watched() and are_ordinary([x for x in tensors if isinstance(x, Tensor)], on_gpu)
+
+
+def are_ordinary(tensors: Sequence[Tensor], on_gpu: bool) -> bool:
+    """The part of `is_eager` that depends on the tensors."""
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES or key_bits(dispatch_keys(tensor)) not in _PLAIN_KEYS[on_gpu]:
+            return False
+    return True
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """Return a function that tells whether other tensors are like these in all but their memory.
+
+    It compares classes, dispatch keys, dtypes, devices, sizes, strides and ``requires_grad``.
+    """
+    return _TensorGuards and _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator(device: torch.device) -> Allocator:
+    """Return a function that makes an uninitialised tensor of a shape, strides and a dtype on the device."""
+    if device.type == "cpu" and _empty_on_cpu:
+        return _empty_on_cpu
+    if device.type == "cuda" and _empty_on_gpu and torch.cuda.device_count() == 1:  # It takes no device.
+        return _empty_on_gpu
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def is_watched() -> bool:

@@ -1,65 +1,29 @@
 """Plan a pass for PyTorch's tensors, allocate its results, and run its program."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from subpixel import settings
 from subpixel.core import cache
 from subpixel.core.call import picker
 from subpixel.core.record import Like, Step
 from subpixel.cpu import memory, program, threads
-from subpixel.frameworks.torch import internals
-from subpixel.frameworks.torch.internals import PLAIN_TYPES, dispatch_keys
+from subpixel.frameworks.torch import internals, keys
 from subpixel.frameworks.torch.layout import empty, layouts
-from subpixel.frameworks.torch.private import find
-from subpixel.frameworks.torch.releases import key_bits
 from subpixel.gpu import program as gpu_program
 from subpixel.rules.hessian import Slots
 
-_LIBRARY = find("torch._C.__file__") or ""  # links to the OpenMP runtime that PyTorch uses
 _SHARED = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 )
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()} | {
     torch.bfloat16: memory.BFLOAT16
 }
-
-
-def describe(point: Slots, on_gpu: bool, only_plain: bool = True) -> tuple[object, ...] | None:
-    """Return all that a pass depends on besides its step, for a cache's key.
-
-    With ``only_plain``, return None unless the call may skip the dispatcher, as for ``internals.is_eager``.
-    """
-    if only_plain and internals.is_watched():
-        return None
-    threads.borrow(count := torch.get_num_threads(), _LIBRARY)
-    records, addresses = torch.is_grad_enabled(), []
-    state: list[object] = [
-        settings.num_threads(count),
-        on_gpu and torch.are_deterministic_algorithms_enabled(),
-    ]
-    for item in point:
-        if (is_plain := type(item) in PLAIN_TYPES) or (item is not None and isinstance(item, Tensor)):
-            if only_plain and not (
-                is_plain and key_bits(dispatch_keys(item)) in internals.PLAIN_KEYS[on_gpu]
-            ):
-                return None
-            addresses.append(address := item.data_ptr())
-            item = (
-                item.shape,
-                item.stride(),
-                item.dtype,
-                item.untyped_storage().nbytes() > 0,
-                records and item.requires_grad,
-                addresses.index(address),
-                on_gpu and (item.get_device(), address % 16),
-            )
-        state.append(item)
-    return tuple(state)
 
 
 def allocate(step: Step, point: Slots) -> list[Any]:
@@ -73,9 +37,21 @@ def allocate(step: Step, point: Slots) -> list[Any]:
     return results
 
 
+def key_of(step: Step, point: Slots, on_gpu: bool, only_plain: bool = True) -> tuple[object, ...] | None:
+    """Return the key of a step at a point. It is None where ``keys.describe`` gives that."""
+    kinds = (*map(type, point),)
+    state = keys.describe(_tensor_picker(kinds)(point), on_gpu, only_plain)
+    return state and (step, state, kinds, kinds[1] is Like and point[1])
+
+
+@functools.cache
+def _tensor_picker(kinds: tuple[type, ...]) -> Callable[[Slots], Sequence[Tensor]]:
+    return picker([slot for slot, kind in enumerate(kinds) if issubclass(kind, Tensor)])
+
+
 def run(backend: str, step: Step, point: Slots) -> list[Any]:
     """Return the results of the "cpu" or the "gpu" kernels."""
-    key = backend, step, describe(point, on_gpu=True, only_plain=False)
+    key = backend, key_of(step, point, on_gpu=True, only_plain=False)
     found = (cache.get(key) or cache.put(key, prepare(backend, step, point)))(point)
     return [found, *[None] * len(step.operator.operands)] if step.is_forward else found
 
@@ -98,33 +74,25 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
     made: Any = (
         _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
     )
-    layouts = [(slot, tuple(x.shape), x.stride(), x.dtype) for slot, x in enumerate(results) if x is not None]
+    found = [x for x in results if x is not None]
+    shapes, strides, dtypes = (
+        [(*x.shape,) for x in found],
+        [*map(Tensor.stride, found)],
+        [x.dtype for x in found],
+    )
     given, address, is_cpu, options = picker([*tensors]), Tensor.data_ptr, backend == "cpu", step.options
-    _, result_shape, result_strides, result_dtype = layouts[0] if layouts else [None] * 4
-    empty_on_cpu = internals.empty_on_cpu
+    new, counter = internals.allocator(device), itertools.count()
+    in_slots = picker([-1 if x is None else next(counter) for x in results])
 
     def forward(point: Slots) -> Tensor:
-        if is_cpu:
-            out = empty_on_cpu(result_shape, result_strides, result_dtype)
-            made.run([address(out), *map(address, given(point))], options)
-        else:
-            out = point[1].new_empty_strided(result_shape, result_strides)
-            made.run((out, *given(point)), options)
-        return out
+        tensors = new(shapes[0], strides[0], dtypes[0]), *given(point)
+        made.run([*map(address, tensors)] if is_cpu else tensors, options)
+        return tensors[0]
 
     def backward(point: Slots) -> list[Any]:
-        gradients: list[Any] = [None] * len(point)
-        tensors = []
-        for slot, shape, strides, dtype in layouts:
-            gradients[slot] = gradient = (
-                empty_on_cpu(shape, strides, dtype)
-                if is_cpu
-                else point[0].new_empty_strided(shape, strides, dtype=dtype)
-            )
-            tensors.append(gradient)
-        tensors += given(point)
+        tensors = *map(new, shapes, strides, dtypes), *given(point)
         made.run([*map(address, tensors)] if is_cpu else tensors, options)
-        return gradients
+        return [*in_slots((*tensors, None))]
 
     return cache.holding(forward if step.is_forward else backward, made)
 
@@ -146,7 +114,7 @@ def _for_cpu(step: Step, results: Slots, point: Slots) -> program.Program:
 
 
 def _for_gpu(step: Step, results: Slots, point: Slots, device: torch.device) -> gpu_program.Program:
-    made = gpu_program.Program(device)
+    made = gpu_program.Program(device, internals.allocator(device))
     made.plan(step, results, point)
     made.finish()
     return made
@@ -160,7 +128,7 @@ def may_leave_to_pytorch(point: Slots) -> bool:
 
 
 def borrow_threads() -> None:
-    threads.borrow(torch.get_num_threads(), _LIBRARY)
+    threads.borrow(torch.get_num_threads(), internals.LIBRARY)
 
 
 def array(tensor: Tensor | None) -> Any:

@@ -46,11 +46,10 @@ def eager(step: Step, point: Slots) -> Callable[[Slots], Any] | None:
 
     Return None if the call must go through the dispatcher.
     """
-    on_gpu = step.backend == "triton" or point[step.wanted[0]].is_cuda
-    if step.backend == "reference" or not (state := launch.describe(point, on_gpu)):
+    if step.backend == "reference" or internals.is_watched():
         return None
-    key = step, state
-    return cache.get(key) or cache.put(key, _prepare(step, point))
+    key = launch.key_of(step, point, step.backend == "triton" or point[step.wanted[0]].is_cuda)
+    return None if key is None else cache.get(key) or cache.put(key, _prepare(step, point))
 
 
 def _prepare(step: Step, point: Slots) -> Callable[[Slots], Any]:

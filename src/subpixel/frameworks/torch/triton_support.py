@@ -9,6 +9,7 @@ import warnings
 import torch
 
 from subpixel.core import first_use
+from subpixel.frameworks.torch import internals
 from subpixel.gpu.program import Program
 
 OLDEST_TRITON = (3, 5)  # the first with comprehensions in kernels
@@ -59,7 +60,8 @@ def _fault(device: torch.device) -> str | None:
 
 def _transposes(device: torch.device) -> bool:
     """Run one small kernel, on a stream of its own so as not to wait for the user's work."""
-    expected, program = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3), Program(device)
+    expected = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    program = Program(device, internals.allocator(device))
     with torch.cuda.stream(stream := torch.cuda.Stream(device)):
         tensors = [
             torch.empty(3, 2, dtype=torch.float32, device=device).T,
