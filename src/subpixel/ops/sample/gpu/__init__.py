@@ -115,7 +115,7 @@ class _Call:
         return result
 
     def for_each_item(self, target: Tensor) -> Tensor:
-        """Where several items share a gradient, each gets one of its own first."""
+        """Return the target; or if several items share it, scratch memory with a part for each."""
         is_own = target.shape[0] == self.items
         return target if is_own else program.scratch((self.items, *target.shape[1:]), self.real)
 
@@ -126,7 +126,7 @@ class _Call:
             program.call(_write, target, self.scattered(target, rows, image, slopes))
 
     def scattered(self, like: Tensor, rows: Tensor, image: Any = None, slopes: Any = None) -> Tensor:
-        """The sums in scratch memory, with a spline's margins and before its prefilter."""
+        """Return the sums in scratch memory, with a spline's margins and before its prefilter."""
         margin = self.options.margin
         shape = (*like.shape[:2], *[n + 2 * margin for n in self.size])
         total = program.scratch(shape, self.real, None if margin else like.stride())
@@ -134,7 +134,7 @@ class _Call:
         return total
 
     def run(self, rows: Tensor, image: Any, sink: Sink | None = None, slopes: Any = None) -> None:
-        """With neither a sink nor slopes, ``rows`` is written."""
+        """Add a launch of the kernel. With neither a sink nor slopes, it writes ``rows``."""
         each, sums = slopes or _Slopes()
         own, of_flow = (sums, each) if self.source >= records.AFFINE else (each, None)
         places = self.positions, own, self.flow, of_flow
@@ -235,7 +235,7 @@ def _write_splatted(target: Tensor, finite: Tensor, others: Tensor, options: Sam
 
 
 def _flat(array: Tensor) -> Tensor:
-    """A dense array, as every destination is, is never copied."""
+    """Merge the spatial axes. A dense array, as every destination is, is never copied."""
     return array[..., None] if array.ndim == 2 else buffers.flat(array, 2)
 
 

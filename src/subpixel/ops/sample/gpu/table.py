@@ -30,6 +30,16 @@ class Taps(NamedTuple):
 
 
 @device_function
+def start_of(item: tl.tensor, steps: Steps) -> tl.tensor:
+    """Return the offset of an item, if the array exists. The branch spares most calls a slow division."""
+    if steps is not None:
+        if steps.sharing > 1:
+            item //= steps.sharing
+        item *= steps.item
+    return item
+
+
+@device_function
 def numbers_of(axes: Axes, axis: tl.constexpr, KIND: tl.constexpr) -> Numbers:
     found = ()
     for field in tl.static_range(12):
@@ -42,7 +52,7 @@ def numbers_of(axes: Axes, axis: tl.constexpr, KIND: tl.constexpr) -> Numbers:
 
 @device_function
 def indices(axes: Axes, at: tl.tensor, RANK: tl.constexpr, KIND: tl.constexpr) -> tl.tuple:
-    """The index on each axis of the result, from its origin on."""
+    """Return the index on each axis of the result, from its origin on."""
     found = ()
     for axis in tl.static_range(RANK - 1, -1, -1):
         whole = at
@@ -67,7 +77,7 @@ def place(
     FUSES: tl.constexpr,
     SNAPS: tl.constexpr,
 ) -> tl.tuple:
-    """The position on each axis, and then a projective map's divisor."""
+    """Return the position on each axis, and then a projective map's divisor."""
     found, depth = (), tl.full(at.shape, 1, KIND)
     if SOURCE >= FLOW:
         index = indices(axes, at, RANK, KIND)
@@ -97,7 +107,7 @@ def place(
 
 @device_function
 def snapped(p: tl.tensor, numbers: Numbers) -> tl.tensor:
-    """A position that is a whole number but for the rounding errors of a matrix is that number."""
+    """Round a position that is a whole number but for the rounding errors of a matrix."""
     if p.dtype == tl.float64:
         whole = tl.floor(p + 0.5)
         p = tl.where(tl.abs(p - whole) <= numbers.slack, whole, p)
@@ -117,7 +127,7 @@ def _fused(value: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
 def _row_sum(
     row: tl.tensor, steps: Steps, index: tl.tuple, RANK: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    """Added up in SciPy's order."""
+    """Apply a row of the matrix, adding in SciPy's order."""
     total = tl.load(row + RANK * steps.position).to(KIND)
     for axis in tl.static_range(RANK):
         total = total + index[axis] * tl.load(row + axis * steps.position).to(KIND)
@@ -125,7 +135,31 @@ def _row_sum(
 
 
 @device_function
-def locate(
+def located(
+    p: tl.tuple,
+    live: tl.tensor,
+    axes: Axes,
+    RANK: tl.constexpr,
+    TAPS: tl.constexpr,
+    SOURCE: tl.constexpr,
+    ORDERS: tl.constexpr,
+    POLYNOMIALS: tl.constexpr,
+    REAL: tl.constexpr,
+    DROPS_NAN: tl.constexpr,
+) -> tl.tuple:
+    """Return the taps on each axis, which of the ``live`` positions are inside, and which are not NaN."""
+    inside, known, table = live, live, ()
+    for axis in tl.static_range(RANK):
+        numbers = numbers_of(axes, axis, p[0].dtype)
+        within = (p[axis] >= numbers.lowest) & (p[axis] <= numbers.highest)
+        inside, known = inside & within, known & ((p[axis] == p[axis]) | DROPS_NAN)
+        safe, own = tl.where(within, p[axis], 0.0), axes.counts[axis]
+        table = table + (_locate(safe, numbers, own, axis, TAPS, SOURCE, ORDERS[axis], POLYNOMIALS, REAL),)
+    return table, inside, known
+
+
+@device_function
+def _locate(
     p: tl.tensor,
     numbers: Numbers,
     counts: Counts,
@@ -136,7 +170,7 @@ def locate(
     POLYNOMIALS: tl.constexpr,
     REAL: tl.constexpr,
 ) -> Taps:
-    """Follows the steps of ``core.taps.AxisRule`` from the third on. ``p`` is not NaN."""
+    """Follow the steps of ``core.taps.AxisRule`` from the third on. ``p`` is not NaN."""
     sign = tl.full(p.shape, 1, REAL)
     if numbers.period > 0:
         distance = tl.minimum(tl.abs(p - numbers.base), FAR)
@@ -184,7 +218,7 @@ def _horner(t: tl.tensor, TABLE: tl.constexpr, ROW: tl.constexpr, COUNT: tl.cons
 
 @device_function
 def _remainder(value: tl.tensor, period: tl.tensor) -> tl.tensor:
-    """Exact in float64, for positions up to ``FAR``."""
+    """Take the remainder, which is exact in float64 for positions up to ``FAR``."""
     value, period = value.to(tl.float64), period.to(tl.float64)
     rest = value - tl.floor(value / period) * period
     return tl.where(rest < 0, rest + period, rest)

@@ -24,7 +24,7 @@ def vote(
     strides: tl.tuple,
     RANK: tl.constexpr,
 ) -> tl.tensor:
-    """The winning label under each position's taps. ``start`` is the offset of its channel."""
+    """Return the winning label under each position's taps. ``start`` is the offset of its channel."""
     found, weights, nearest = (), (), fill
     for corner in tl.static_range(1 << RANK):
         offset, exists, is_nearest, weight = start, live, live, tl.full((), ONE, tl.int32)
