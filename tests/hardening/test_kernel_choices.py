@@ -72,7 +72,7 @@ QUICK = [("uint8", 1), ("uint8", 3), ("uint8", 4), ("float32", 1), ("float32", 2
 def test_pictures(dtype, channels, launch):
     launched = [launch(kernel_choices.picture, dtype, channels, seed) for seed in range(64)]
     assert sum("pictures:resize" in names for names in launched) > 30
-    assert any("pictures:halve" in names for names in launched) == (dtype in ("uint8", "float32"))
+    assert any("halving:halve" in names for names in launched) == (dtype in ("uint8", "float32"))
 
 
 @SEEDS

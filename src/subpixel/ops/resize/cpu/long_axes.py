@@ -26,7 +26,7 @@ _kept_picks = cached(nearest_pixels)
 
 
 def is_needed(shape: tuple[int, ...], options: Resize) -> bool:
-    """Whether an axis that changes is long."""
+    """Say whether an axis that changes is long."""
     return any(
         max(axis.n, axis.m * tables.filter_width(axis, options))
         > (LONG if math.prod(shape) < _GROUP * axis.n else TOO_LONG)

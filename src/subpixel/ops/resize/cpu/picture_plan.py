@@ -84,10 +84,10 @@ def pays(rows: Sequence[int], columns: Sequence[int], pictures: int, channels: i
     is_long = max(height, new_height * down, new_width * across) > long_axes.LONG
     if is_long or min(width, new_width) * channels < 16:
         return False
-    if channels > 4 or (down + 4) * max(width, new_width) * channels > _MOST_VALUES:
+    rows_at_once = isa.current().lanes(4) if size == 1 else 4  # `fixed_point` takes a row for each lane.
+    ring = max((down + 4) * width, (down + rows_at_once) * new_width) * channels
+    if channels > 4 or ring > _MOST_VALUES:
         return False
-    if size == 1 and (down + isa.current().lanes(4)) * new_width * channels > _MOST_VALUES:
-        return False  # `fixed_point` fills the ring with a row for each lane
     if max(down, across) > tables.LONG_SUM * {1: 64, 2: 2, 4: 1}[size]:  # narrow types need less accuracy
         return False
     if size == 4 and channels == 1 and pictures > 16 and (new_width > width or across > 2):
@@ -144,6 +144,17 @@ class Lengths(NamedTuple):
     end: int
 
 
+class _Across(NamedTuple):
+    """Says how the columns are resampled: in fixed point, from windows, or else in slots."""
+
+    steps: int  # of an output's sum
+    taps: int = 1  # in a step
+    steps_per_load: int = 1
+    rows: int = 4  # that are resampled together, at most
+    windows: int = 0
+    is_fixed_point: bool = False
+
+
 @dataclass
 class PicturePlanner:
     program: Program
@@ -177,7 +188,7 @@ class PicturePlanner:
         can_halve = self.traits.stored in ("uint8", "float32") and columns.m >= 2 * isa.current().lanes(4)
         if can_halve and all(map(self._halves, axes)):
             effort = rows.m * columns.m * channels // 3
-            return self._launch("halve", pictures, effort, work.Private(), self.traits)
+            return self._launch("halving:halve", pictures, effort, work.Private(), self.traits)
         row_bytes = columns.n * channels * self.itemsize
         end = source.address + reach(source, self.pictures, rows.n) + row_bytes
         self._blend(pictures, axes, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
@@ -188,23 +199,14 @@ class PicturePlanner:
         lanes, channels, size = isa.current().lanes(4), self.traits.channels, self.itemsize
         take, growth, own = self.program.take if is_elastic else self._keep, 1 + is_elastic, work.Private()
         (down, by_row), (across, by_column) = self._weights(rows, take), self._weights(columns, take)
-        count = windows(across.width, float(columns.step), channels) if across.width else 0
-        is_quick = count > 0 and across.width == 2  # Then integers gain little, and settle ties less exactly.
-        is_fixed_point = self._has_integer_weights(bool(pictures.rounds)) and not is_quick
-        count = 0 if is_fixed_point else count
-        taps, blocks = 1 if count or is_fixed_point else 4 // channels, ceil_div(columns.m, lanes)
-        steps, steps_per_load, fixed, rows_at_once = ceil_div(by_column.taps, taps), 1, FixedPoint(), 4
-        if is_fixed_point:
-            steps, rows_at_once = by_column.taps // 2 + 1, lanes
-            fixed = _fixed_point(columns.m, steps, channels, take)
-        elif size == 1 and not count:
-            steps_per_load = ceil_div(steps, ceil_div(steps, 4))
-            steps += -steps % steps_per_load
+        way = self._way_across(columns, across.width, by_column.taps, bool(pictures.rounds))
+        count, steps, blocks = way.windows, way.steps, ceil_div(columns.m, lanes)
+        fixed = _fixed_point(columns.m, steps, channels, take) if way.is_fixed_point else FixedPoint()
         ranks, needed = (take(8 * (growth * rows.n + 1)) for _ in range(2))
-        starts, weights = take(8 * blocks * lanes), take(4 * blocks * lanes * steps * taps)
+        starts, weights = take(8 * blocks * lanes), take(4 * blocks * lanes * steps * way.taps)
         built = records.PictureTables(
             ranks, needed, starts, across=weights, fixed_point=fixed, channels=channels,
-            pixels=blocks * lanes, slots=lanes if count else lanes // 4, taps=taps, steps=steps,
+            pixels=blocks * lanes, slots=lanes if count else lanes // 4, taps=way.taps, steps=steps,
             is_elastic=is_elastic, weights=0,
         )  # fmt: skip
         given = down._replace(n=lengths.height), by_row, across._replace(n=lengths.width), by_column, built
@@ -213,24 +215,36 @@ class PicturePlanner:
         self.program.add(launch) if is_elastic else work.run(launch)
 
         slack = (count * lanes if count else 4 * steps) * size + 32
-        line, ring = blocks * lanes * channels | 16, 1 << (by_row.taps + rows_at_once - 1).bit_length()
+        line, ring = blocks * lanes * channels | 16, 1 << (by_row.taps + way.rows - 1).bit_length()
         effort = min(rows.n, rows.m * by_row.taps) * (steps + 2) * (2 if count else 4) * blocks
         job = records.PictureBlending(
             source_bytes=lengths.row_bytes, slack=slack, source_end=lengths.end,
             taps=by_row.taps, firsts=by_row.firsts, down=by_row.weights, ranks=ranks, needed=needed,
             starts=starts, across=weights, fixed_point=fixed, blocks=blocks, steps=steps,
-            steps_per_load=steps_per_load, has_alpha=self.pillow_mode in ("RGBA", "LA"), windows=count,
+            steps_per_load=way.steps_per_load, has_alpha=self.pillow_mode in ("RGBA", "LA"), windows=count,
             is_padded=self.pillow_mode in ("RGB", "YCbCr", "HSV") and columns.m >= 2 * lanes,
-            spare=own.take(rows_at_once * (growth * columns.n * channels * size + slack)),
+            spare=own.take(way.rows * (growth * columns.n * channels * size + slack)),
             rows=own.take(8 * ring), row_weights=own.take(4 * ring),
             ring=own.take(4 * ring * line), ring_step=line, ring_mask=ring - 1,
             # Each of four outputs may add its taps and a load to a full chunk, and the last reads on.
-            pairs=own.take((fixed.chunk_pairs + 5 * (steps + 8)) * channels * 4 * lanes * is_fixed_point),
+            pairs=own.take((fixed.chunk_pairs + 5 * (steps + 8)) * channels * 4 * lanes * way.is_fixed_point),
         )  # fmt: skip
         effort += rows.m * line * (by_row.taps + 2) // lanes
-        self._launch(
-            "resize", pictures, effort, own, self.traits._replace(is_fixed_point=is_fixed_point), job
-        )
+        traits = self.traits._replace(is_fixed_point=way.is_fixed_point)
+        self._launch("pictures:resize", pictures, effort, own, traits, job)
+
+    def _way_across(self, columns: ResizedAxis, width: int, taps: int, rounds: bool) -> _Across:
+        """Choose the kernel for the columns, whose filter has this ``width`` and at most so many ``taps``."""
+        channels = self.traits.channels
+        count = windows(width, float(columns.step), channels) if width else 0
+        is_quick = count > 0 and width == 2  # Then integers gain little, and settle ties less exactly.
+        if self._has_integer_weights(rounds) and not is_quick:
+            return _Across(steps=taps // 2 + 1, rows=isa.current().lanes(4), is_fixed_point=True)
+        if count:
+            return _Across(steps=taps, windows=count)
+        steps = ceil_div(taps, 4 // channels)
+        per_load = ceil_div(steps, ceil_div(steps, 4)) if self.itemsize == 1 else 1
+        return _Across(steps=steps + -steps % per_load, taps=4 // channels, steps_per_load=per_load)
 
     def _launch(
         self,
@@ -245,7 +259,7 @@ class PicturePlanner:
         workers = views.workers(self.threads, self.pictures * effort)
         bands = 1 if workers == 1 else max(min(ceil_div(4 * workers, self.pictures), pictures.height // 8), 1)
         row = own.take(pictures.width * traits.channels * self.itemsize)
-        name, given = f"{__package__}.pictures:{name}", (pictures._replace(bands=bands, row=row), *job)
+        name, given = f"{__package__}.{name}", (pictures._replace(bands=bands, row=row), *job)
         real, tasks = views.FLOAT32, self.pictures * bands
         launch = work.prepare(name, real, tasks, given, workers=workers, private=own.size, traits=traits)
         self.program.add(launch)

@@ -231,7 +231,7 @@ def _premultiplied(pixels: Value) -> Value:
 
 
 @primitive
-def _split_into_planes(pictures: Pictures, target: Value) -> None:
+def split_into_planes(pictures: Pictures, target: Value) -> None:
     stored, channels, *_ = build.traits
     for start in loop(0, pictures.width if channels > 1 else 0, 16):
         at = minimum(start, pictures.width - 16)
@@ -247,7 +247,7 @@ def _listed(table: Value, row: Value) -> Value:
 
 
 @kernel
-def _band(pictures: Pictures, task: int) -> tuple[int, int, int, int]:
+def band_of(pictures: Pictures, task: int) -> tuple[int, int, int, int]:
     """Return the addresses of a task's source and target, its first row and the end of its rows."""
     picture, band = task // pictures.bands, task % pictures.bands
     source = pictures.source + picture * pictures.source_picture
@@ -264,7 +264,7 @@ def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
         ring[row, x] = sum(weight * source[row, column] for each tap of x)
     target[y, x] = sum(weight * ring[row, x] for each tap of y)
     """
-    source, target, top, bottom = _band(pictures, task)
+    source, target, top, bottom = band_of(pictures, task)
     origin, last = job.ranks[job.firsts[top]], job.ranks[job.firsts[bottom - 1] + job.taps] - 1
     ready, rounds = origin, pictures.rounds
     for y in range(top, bottom):
@@ -284,65 +284,4 @@ def resize(pictures: Pictures, job: PictureBlending, task: int) -> None:
         out = address_of(pictures.row) if pictures.target_channel else target + y * pictures.target_row
         _down(job, _listed(target, y) if pictures.is_listed else out, pictures.width, taps)
         if pictures.target_channel:
-            _split_into_planes(pictures, target + y * pictures.target_row)
-
-
-@primitive
-def _halve_row(pictures: Pictures, target: Value, source: Value) -> None:
-    (_halve_bytes if build.traits.stored == "uint8" else _halve_floats)(pictures, target, source)
-
-
-def _halve_floats(pictures: Pictures, target: Value, source: Value) -> None:
-    """Round as ``resize`` does, which serves the same call among pictures of many sizes."""
-    channels, lanes = build.traits.channels, build.lanes
-    pixels = 1 if channels > 2 else lanes // channels
-    size = 4 if channels > 2 else lanes  # The next pixel overwrites what three channels leave over.
-    sides = [[i + (i // channels + side) * channels for i in range(size)] for side in (0, 1)]
-
-    def mean(values: Sequence[Value]) -> Value:
-        total = Sum()
-        for value in values:
-            total.add(value, constant(0.5, F32))
-        return total.result()
-
-    def write(at: Value, count: int) -> None:
-        means = []
-        for line in (source, source + pictures.source_row):
-            start = Pointer.at(line, F32) + 2 * at * channels
-            if channels > 2:
-                means.append(mean([(start + side * channels).load(count) for side in (0, 1)]))
-            else:
-                both = start.load(2 * count)
-                means.append(mean([shuffle(both, both, picks) for picks in sides]))
-        (Pointer.at(target, F32) + at * channels).store(mean(means))
-
-    last = as_value(pictures.width - pixels)
-    for at in loop(0, last, pixels):
-        write(at, size)
-    write(last, pixels * channels)
-
-
-def _halve_bytes(pictures: Pictures, target: Value, source: Value) -> None:
-    channels, pixels = build.traits.channels, 2 * build.lanes // (1 + (build.traits.channels > 2))
-    size = pixels * channels
-    sides = [[i + (i // channels + side) * channels for i in range(size)] for side in (0, 1)]
-    for rounds in cases((True, as_value(pictures.rounds) > 0), (False, None)):
-        for start in loop(0, pictures.width, pixels):
-            at, sums = minimum(start, pictures.width - pixels) * channels, []
-            for line in (source, source + pictures.source_row):
-                both = (Pointer.at(line, I8) + 2 * at).load(2 * size)
-                left, right = (shuffle(both, both, picks).to(I16, False) for picks in sides)
-                sums.append((left + right + 1) >> 1 if rounds else left + right)
-            total = (sums[0] + sums[1] + 1) >> 1 if rounds else (sums[0] + sums[1] + 2) >> 2
-            (Pointer.at(target, I8) + at).store(total.to(I8))
-
-
-@kernel
-def halve(pictures: Pictures, task: int) -> None:
-    """Compute ``target[y, x] = mean(source[2y : 2y + 2, 2x : 2x + 2])`` for bytes or float32."""
-    source, target, top, bottom = _band(pictures, task)
-    for y in range(top, bottom):
-        row = address_of(pictures.row) if pictures.target_channel else target + y * pictures.target_row
-        _halve_row(pictures, row, source + 2 * y * pictures.source_row)
-        if pictures.target_channel:
-            _split_into_planes(pictures, target + y * pictures.target_row)
+            split_into_planes(pictures, target + y * pictures.target_row)

@@ -79,7 +79,7 @@ def slabs(table: AxisTaps, count: int) -> list[tuple[slice, slice, AxisTaps]]:
 
 
 def _is_small(pair: list[AxisTaps]) -> bool:
-    """Whether a plane's rows are too short for vectors, so that they should run across planes."""
+    """Say whether a plane's rows are too short for vectors, so that they should run across planes."""
     rows, columns = pair
     entries = len(rows.index) * len(columns.index) + rows.n * columns.n
     return min(columns.n, columns.m) < 16 and entries <= 1 << 14

@@ -20,24 +20,11 @@ def plan(
     program: Program, out: np.ndarray, input: np.ndarray, ballots: Sequence[Ballot], rule: Rule = "nearest"
 ) -> None:
     """Plan the vote. Weights in float64 are multiplied and added as they are, in the order of the taps."""
-    order = list(range(out.ndim)) if out.flags.c_contiguous else [0, *range(2, out.ndim), 1]
-    out, input = out.transpose(order), input.transpose(order)
-    given = {order.index(ballot.axis): ballot for ballot in ballots}
-    last = max(given, default=-1) + 1  # the axes from here on stay as they are
-    inner = math.prod(out.shape[last:])
-    if given and inner < _LONG_PIXEL:
-        last -= 1
-        columns = _for_each_value(given[last], inner)
-    else:
-        columns = Ballot.of_picks(last, np.arange(inner, dtype=np.int64))
-    source = program.reshape(input, (*input.shape[:last], math.prod(input.shape[last:])))
-    if source.strides[-1] != source.itemsize:
-        source = program.dense(source)
-    outer = [given.get(i) or Ballot.of_picks(i, np.arange(out.shape[i], dtype=np.int64)) for i in range(last)]
-
+    out, source, axes, inner = _as_rows(program, out, input, ballots)
+    *outer, columns = axes
     size, lanes = source.itemsize, isa.current().lanes(4)
     length, count = source.shape[-1], len(columns.low)
-    axes, strides = [*outer, columns], [*source.strides[:-1], size]
+    last, strides = len(outer), [*source.strides[:-1], size]
     steps = [*source.strides[:-1], inner * size * columns.votes]
     steps = [step * (n > 1) for step, n in zip(steps, (*source.shape[:-1], length // inner), strict=True)]
     ends = np.cumsum([len(axis.low) for axis in axes]).tolist()
@@ -55,9 +42,7 @@ def plan(
         np.where(same[:, None], np.eye(2)[axis.nearest], axis.weights / (1 if is_exact else axis.total))
         for axis, same in zip(axes, repeats, strict=True)
     ]
-    lowest = np.minimum.accumulate(columns.low[::-1])[::-1]
-    highest = np.maximum.accumulate(columns.low)
-    span = int((highest[np.minimum(np.arange(count) + lanes - 1, count - 1)] - lowest).max()) + 1
+    lowest, highest, span = _extents(columns.low, lanes)
     reach, windows = steps[-1] // size, ceil_div(span, lanes)
     has_runs = length * size >= RUN_BYTES and span * size <= 2 * lanes * RUN_BYTES
     reached = np.searchsorted(highest + reach, np.arange(length + 1)) if has_runs else lowest[:1]
@@ -89,6 +74,37 @@ def plan(
     program.add(
         work.prepare(name, views.FLOAT32, tasks, (job,), workers=workers, private=own.size, traits=traits)
     )
+
+
+def _as_rows(
+    program: Program, out: np.ndarray, input: np.ndarray, ballots: Sequence[Ballot]
+) -> tuple[np.ndarray, np.ndarray, list[Ballot], int]:
+    """Put both arrays in the result's order in memory, with the source's inner axes joined into dense rows.
+
+    Also return a ballot for each axis of that source, and the number of values in a pixel.
+    """
+    order = list(range(out.ndim)) if out.flags.c_contiguous else [0, *range(2, out.ndim), 1]
+    out, input = out.transpose(order), input.transpose(order)
+    given = {order.index(ballot.axis): ballot for ballot in ballots}
+    last = max(given, default=-1) + 1  # the axes from here on stay as they are
+    inner = math.prod(out.shape[last:])
+    if given and inner < _LONG_PIXEL:
+        last -= 1
+        columns = _for_each_value(given[last], inner)
+    else:
+        columns = Ballot.of_picks(last, np.arange(inner, dtype=np.int64))
+    source = program.reshape(input, (*input.shape[:last], math.prod(input.shape[last:])))
+    if source.strides[-1] != source.itemsize:
+        source = program.dense(source)
+    outer = [given.get(i) or Ballot.of_picks(i, np.arange(out.shape[i], dtype=np.int64)) for i in range(last)]
+    return out, source, [*outer, columns], inner
+
+
+def _extents(low: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Return the lowest first tap from each column on, the highest up to it, and a vector's widest span."""
+    lowest, highest = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(low)
+    vector_ends = np.minimum(np.arange(len(low)) + lanes - 1, len(low) - 1)
+    return lowest, highest, int((highest[vector_ends] - lowest).max()) + 1
 
 
 def _for_each_value(ballot: Ballot, inner: int) -> Ballot:
