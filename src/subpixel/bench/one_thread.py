@@ -128,7 +128,7 @@ def _against_opencv(absent: Collection[str]) -> Iterator[tuple[Row, Calls]]:
 
 
 def _tiny_maps(phases: Sequence[str]) -> Iterator[tuple[Row, Calls]]:
-    """Each map is read in a window of 9×9 around a random point, as in RAFT."""
+    """Read each map in a window of 9×9 around a random point, as in RAFT."""
     for phase, shape, mode in itertools.product(phases, TINY_MAPS, ("bilinear", "nearest")):
         random, last = torch.Generator().manual_seed(0), torch.tensor(shape[:1:-1]) - 1
         window = torch.cartesian_prod(torch.arange(-4, 5), torch.arange(-4, 5)).view(9, 9, 2)

@@ -89,7 +89,7 @@ class _Graph:
 
 
 def has(function: str, case: Case) -> bool:
-    """Whether OpenVINO can run this case: it has no volumes and no area mode."""
+    """Say whether OpenVINO can run this case: it has no volumes and no area mode."""
     return hasattr(_Graph, function) and case.arrays["input"].ndim == 4 and case.options.get("mode") != "area"
 
 

@@ -102,7 +102,7 @@ def _installed(name: str) -> str | None:
 
 
 def _is_python(path: str) -> bool:
-    """Whether a command is a zip archive, as on Windows, or names Python in its first two lines."""
+    """Say whether a command is a zip archive, as on Windows, or names Python in its first two lines."""
     with open(path, "rb") as file:
         start = b"".join(file.read(4096).splitlines()[:2])
     return (start.startswith(b"#!") and b"python" in start) or pkgutil.get_importer(path) is not None

@@ -49,7 +49,7 @@ def run(job: Callable[..., T], *arguments: Any) -> T:
 
 @functools.cache
 def module(name: str) -> Any:
-    """The module of this name, imported if need be."""
+    """Return the module of this name, imported if need be."""
     return run(importlib.import_module, name)
 
 

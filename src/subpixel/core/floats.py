@@ -27,14 +27,14 @@ NEGATIVE_ZERO = _NegativeZero(-0.0)
 
 
 def keyed(value: float) -> float:
-    """``value`` in a form that matches exactly the floats that give the same results."""
+    """Return ``value`` in a form that matches exactly the floats that give the same results."""
     if value:
         return value if value == value else math.nan  # Containers compare by identity first.
     return NEGATIVE_ZERO if math.copysign(1, value) < 0 else value
 
 
 def keyed_options(options: Any) -> Any:
-    """An operator's options with :func:`keyed` floats. Those in tuples are positions, so they stay."""
+    """Return an operator's options with :func:`keyed` floats. Those in tuples are positions, so they stay."""
     for value in options:
         if type(value) is float and (value != value or (not value and math.copysign(1, value) < 0)):
             return type(options)(*[keyed(field) if type(field) is float else field for field in options])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 def is_channels_last(strides: Sequence[int]) -> bool:
-    """Whether axis 1 is the innermost of a (batch, channels, ...) array with these strides."""
+    """Say whether axis 1 is the innermost of a (batch, channels, ...) array with these strides."""
     if len(strides) < 3 or strides[1] == 0:
         return False
     channel, row, column = abs(strides[1]), abs(strides[2]), abs(strides[-1])
@@ -21,7 +21,7 @@ def is_channels_last(strides: Sequence[int]) -> bool:
 
 
 def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:
-    """The axes from outermost to innermost."""
+    """List the axes from outermost to innermost."""
     return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
 
 
@@ -32,7 +32,7 @@ def merged(shape: Sequence[int], first: int, last: int = -1) -> tuple[int, ...]:
 
 
 def is_view(shape: Sequence[int], strides: Sequence[int], new: Sequence[int]) -> bool:
-    """Whether an array can take a new shape without a copy: every gap must lie between two new axes."""
+    """Say whether an array can take a new shape without a copy: every gap must lie between two new axes."""
     cuts, before = {*itertools.accumulate(new, operator.mul)}, 1
     for (length, outer), (inner_length, inner) in itertools.pairwise(
         axis for axis in zip(shape, strides, strict=True) if axis[0] != 1

@@ -82,7 +82,7 @@ class Operator:
         object.__setattr__(self, "read", self.having(Role.LINEAR, Role.POSITION, Role.CONSTANT))
 
     def module(self, name: str) -> Any:
-        """A module of the operator's folder, which is imported on first use."""
+        """Return a module of the operator's folder, which is imported on first use."""
         if name not in self.backends and name != "samples":
             raise RuntimeError(f"{self.name} needs the backend {name!r} here, but has only {self.backends}")
         return _module(self.package, name)
@@ -93,7 +93,7 @@ class Operator:
         return tuple([index for index, operand in enumerate(self.operands) if operand.role in roles])
 
     def jet(self, operands: Sequence[Any]) -> int | None:
-        """The operand that is a jet, if one is."""
+        """Return the index of the operand that is a jet, if one is."""
         for index, operand in enumerate(self.operands):
             if (
                 operand.jet_rank

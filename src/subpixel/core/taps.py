@@ -123,11 +123,11 @@ class Sampler(NamedTuple):
         return self.is_scipy and self.border not in ("constant", "clamp")
 
     def sums_in_float64(self, itemsize: int, is_whole: bool) -> bool:
-        """Whether samples are summed in float64, for pixels of this many bytes that are integers or not."""
+        """Say whether sums are in float64, for pixels of this many bytes that are integers or not."""
         return itemsize == 8 or (is_whole and (itemsize > 2 or self.is_scipy))
 
     def places_in_float64(self, size: Sequence[int], itemsize: int, is_whole: bool, given: int) -> bool:
-        """Whether positions are computed in float64, for an image as :meth:`sums_in_float64` describes it.
+        """Say whether positions are in float64, for an image as :meth:`sums_in_float64` describes it.
 
         ``given`` is the positions' own item size, which counts as 8 for integers. The image has no say in
         the nearest and label modes, so that a mask and its picture get the same pixels.
@@ -241,7 +241,7 @@ def _axis(options: Sampler, n: int, order: int) -> AxisRule:
 
 
 def fuses_grid(rank: int, on_cpu: bool) -> bool:
-    """Whether PyTorch rounds a grid's product and sum as one. Its x86 code for volumes rounds each.
+    """Say whether PyTorch rounds a grid's product and sum as one. Its x86 code for volumes rounds each.
 
     The identity grid lies within rounding of whole pixels, where slopes jump, so this decides gradients.
     For the same reason a fused position is then moved to its fold's ``base`` and back, as PyTorch does.

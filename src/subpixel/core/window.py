@@ -22,7 +22,7 @@ def same_padding(n: int, span: int, stride: int) -> tuple[int, int]:
 
 
 def offsets_fit(options: Any, input: Any, offset: Any, mask: Any, kernel: Any, taps: int) -> bool:
-    """Whether these shapes have an offset and a mask, or a jet, for each tap of each output pixel."""
+    """Say whether these shapes have an offset and a mask, or a jet, for each tap of each output pixel."""
     (batch, channels), rank = input[:2], len(kernel)
     groups, size = offset[1] // (rank * taps), conv_size(input[2:], kernel, options)
     plain = (batch, groups * taps, *size)

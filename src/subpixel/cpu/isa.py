@@ -51,7 +51,7 @@ def named(name: str, system: str) -> Isa:
 
 @functools.cache
 def current() -> Isa:
-    """The host's instruction set, or the one that ``SUBPIXEL_ISA`` names.
+    """Return the host's instruction set, or the one that ``SUBPIXEL_ISA`` names.
 
     A narrower set than the host's is used as such. One that the host lacks only lends its vector
     width and register block, which LLVM then maps to the host's instructions.
@@ -90,7 +90,7 @@ def _features() -> set[str]:
 
 @functools.cache
 def multiplies_bfloat16() -> bool:
-    """Whether the processor has instructions for that, which our kernels do not use."""
+    """Say whether the processor has instructions for that, which our kernels do not use."""
     return current().name == "avx512" and "avx512bf16" in _features()
 
 

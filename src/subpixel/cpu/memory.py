@@ -42,19 +42,19 @@ class StandIn(np.ndarray):
 
 
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """Every allocation goes through here, so that tests can fence it with guard pages."""
+    """Allocate an array. All allocations come here, so that tests can fence it with guard pages."""
     return np.empty(shape, dtype)
 
 
 def address(array: np.ndarray) -> int:
-    """Reads the pointer that follows the object's header, as NumPy's C API does: ``.ctypes`` is slow."""
+    """Read the pointer that follows the object's header, as NumPy's C API does: ``.ctypes`` is slow."""
     return _word_at(id(array) + _HEADER).value
 
 
 def borrowed(
     start: int, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int] | None = None
 ) -> np.ndarray:
-    """An array over memory that the caller keeps alive."""
+    """Return an array over memory that the caller keeps alive."""
     if 0 in shape:  # there may be no address
         return np.empty(shape, dtype)
     return (np.ndarray if start < MADE_UP else StandIn)(shape, dtype, _EVERYTHING, start - _LINE, strides)
@@ -123,7 +123,7 @@ def scratch() -> Scratch:
 
 @contextlib.contextmanager
 def lent_scratch() -> Iterator[None]:
-    """For a thread that Python did not start, which loses its own scratch memory after every call."""
+    """Lend scratch memory to a thread that Python did not start, which loses its own after every call."""
     own = _local.scratch
     with contextlib.suppress(IndexError):
         _local.scratch = _idle.pop()

@@ -51,24 +51,24 @@ def _plain(trait: object) -> object:
 
 
 def kernel(name: str, real: np.dtype, traits: Any, records: Sequence[Any]) -> Any:
-    """The entry of the kernel "<package>.<module>:<function>", which takes records of these types."""
+    """Return the entry of the kernel "<package>.<module>:<function>", which takes records of these types."""
     key = (name, real.char, traits)
     return (_loaded.get(key) or first_use.run(_load, key, tuple(type(record) for record in records)))[1]
 
 
 def mover(stored: str, real: np.dtype, writes: bool) -> int:
-    """The address of the function that copies between an array of dtype ``stored`` and a tile."""
+    """Return the address of the function that copies between an array of dtype ``stored`` and a tile."""
     key = ("move", real.char, (stored, writes))
     return (_loaded.get(key) or first_use.run(_load, key, ()))[0]
 
 
 def helper() -> Any:
-    """The function in which one of our threads serves a ``Post``."""
+    """Return the function in which one of our threads serves a ``Post``."""
     return first_use.run(_load, ("help", "f", None), ())[1]
 
 
 def sequence() -> Any:
-    """The function that runs several launches on the calling thread."""
+    """Return the function that runs several launches on the calling thread."""
     key = ("sequence", "f", None)
     return (_loaded.get(key) or first_use.run(_load, key, ()))[1]
 
@@ -78,7 +78,7 @@ def address_of(entry: Any) -> int:
 
 
 def assembled(source: str) -> Any:
-    """An engine with the machine code of a few lines of LLVM's assembly. Call it in ``first_use.run``."""
+    """Compile a few lines of LLVM's assembly, and return the engine. Call it in ``first_use.run``."""
     import llvmlite.binding as llvm
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), isa.machine(isa.current()))

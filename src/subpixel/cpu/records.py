@@ -23,7 +23,7 @@ COUNTER_WORDS = 16  # the workers' task counters follow the records, on cache li
 
 @functools.cache
 def fields(record: Any) -> tuple[Any, ...]:
-    """The annotation of each word of a record."""
+    """List the annotation of each word of a record."""
     kinds = record.__annotations__.values()
     return tuple(word for kind in kinds for word in (fields(kind) if hasattr(kind, "_fields") else [kind]))
 

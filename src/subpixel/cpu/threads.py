@@ -104,7 +104,7 @@ def _help(calls: "queue.SimpleQueue[Any]", serve: Any) -> None:
 
 
 def _yielding() -> int:
-    """The address of the function with which a waiting thread gives up its core."""
+    """Return the address of the function with which a waiting thread gives up its core."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     elif sys.platform == "darwin":  # There, sched_yield also drops the thread to the lowest priority.
@@ -153,7 +153,7 @@ def _forked_before_import() -> bool:
 
 @functools.cache
 def _pool(framework: str, process: int) -> tuple["queue.SimpleQueue[Any]", list[Any], list[Any], Any]:
-    """The posts that want a helper, the threads, the posts not in use, and what the threads run.
+    """Return the posts that want a helper, the threads, the posts not in use, and what the threads run.
 
     Not a ``ThreadPoolExecutor``, whose locks an exception from a signal handler can leave held.
     """

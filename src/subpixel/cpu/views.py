@@ -17,7 +17,7 @@ _GRAIN = 1 << 15
 
 
 def real_type(arrays: Iterable[np.ndarray | None], extent: float = 0) -> np.dtype:
-    """The type to compute in: float64 if an array is, or if coordinates reach too far for float32."""
+    """Choose the type to compute in: float64 if an array is, or if coordinates reach too far for float32."""
     for array in arrays:
         if array is not None and array.itemsize == 8:
             return FLOAT64
@@ -25,7 +25,7 @@ def real_type(arrays: Iterable[np.ndarray | None], extent: float = 0) -> np.dtyp
 
 
 def view(array: np.ndarray | None, real: np.dtype, writes: bool = False) -> View:
-    """A view of the last three axes. The caller keeps the array alive."""
+    """Describe the last three axes for a kernel. The caller keeps the array alive."""
     if array is None:
         return ABSENT
     return View(memory.address(array), _mover(array.dtype, real, writes), *array.strides[-3:])
@@ -46,12 +46,12 @@ def stored_name(dtype: np.dtype) -> str:
 
 
 def real_mover(real: np.dtype, writes: bool = False) -> int:
-    """The mover with which a kernel rearranges its own tiles."""
+    """Return the mover with which a kernel rearranges its own tiles."""
     return _mover(real, real, writes)
 
 
 def is_usable(array: np.ndarray, real: np.dtype) -> bool:
-    """Whether an (image, channel, pixel) array holds reals with the channels next to each other."""
+    """Say whether an (image, channel, pixel) array holds reals with the channels next to each other."""
     return array.dtype == real and (array.strides[1] == real.itemsize or array.shape[1] == 1)
 
 
@@ -65,7 +65,7 @@ def is_finite(array: np.ndarray) -> bool:
 
 
 def workers(threads: int, effort: int) -> int:
-    """How many threads are worth waking for about ``effort`` vector operations."""
+    """Count the threads that are worth waking for about ``effort`` vector operations."""
     return max(min(threads, effort // _GRAIN), 1)
 
 

@@ -20,7 +20,7 @@ class Private:
         self.size = 0
 
     def take(self, size: int) -> int:
-        """The offset of ``size`` more bytes."""
+        """Take ``size`` more bytes, and return their offset."""
         offset = self.size
         self.size += size + -size % 64
         return offset
@@ -47,7 +47,7 @@ def prepare(
     zeroed: int = 0,
     traits: Any = None,
 ) -> Launch:
-    """A call of the kernel ``name(*records, task)`` for each task, in any order.
+    """Prepare a call of the kernel ``name(*records, task)`` for each task, in any order.
 
     Each worker has ``private`` bytes of scratch memory, of which the first ``zeroed`` start as zeros.
     """
@@ -80,7 +80,7 @@ def _append(words: list[int], record: Any) -> None:
 
 @functools.cache
 def _nested(kind: Any) -> list[int]:
-    """Where a record holds other records, last first."""
+    """List the places where a record holds other records, last first."""
     return [at for at, field in enumerate(kind.__annotations__.values()) if hasattr(field, "_fields")][::-1]
 
 

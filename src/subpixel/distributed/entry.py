@@ -90,7 +90,7 @@ class Entry:
             self.data.grad = None
 
     def _steps_by_rows(self) -> bool:
-        """Whether the optimizer takes a sparse gradient, and then leaves all other rows alone.
+        """Say whether the optimizer takes a sparse gradient, and then leaves all other rows alone.
 
         Trying it is no way to find out: some refuse only after changing their state, and SGD with momentum
         accepts one, only to refuse the next dense one.

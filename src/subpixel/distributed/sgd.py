@@ -54,7 +54,7 @@ class _AddRows(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _suits(self, table: Tensor, other: object, rate: float) -> bool:
-        """Whether `add_rows` does all that PyTorch would, and no profiler or mode waits for the operator."""
+        """Say whether `add_rows` does all that PyTorch would, and no profiler or mode is watching."""
         return (
             not torch.compiler.is_compiling()
             and not torch.is_grad_enabled()

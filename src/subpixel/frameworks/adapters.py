@@ -47,7 +47,7 @@ def is_tensor(value: object) -> bool:
 
 
 def is_masked(array: object) -> bool:
-    """Whether it is a masked array of NumPy that hides values."""
+    """Say whether it is a masked array of NumPy that hides values."""
     return (
         is_instance(array, "numpy", "ndarray")
         and hasattr(array, "mask")
@@ -57,7 +57,7 @@ def is_masked(array: object) -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether ``torch.jit.trace`` is recording. Shapes then hold tensors, which the trace follows."""
+    """Say whether ``torch.jit.trace`` is recording. Shapes then hold tensors, which the trace follows."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.jit.is_tracing()
 

@@ -4,6 +4,6 @@ import sys
 
 
 def is_concrete() -> bool:
-    """Whether sizes may be compared freely. While PyTorch compiles, a comparison constrains a size."""
+    """Say whether sizes may be compared freely. While PyTorch compiles, a comparison constrains a size."""
     torch = sys.modules.get("torch")
     return torch is None or not torch.compiler.is_compiling()

@@ -111,7 +111,7 @@ def prepare(call: Call) -> Callable[[Slots], np.ndarray]:
 
 
 def runs_as_it_is(call: Call) -> bool:
-    """Whether the CPU kernels take the call, on the memory of its arrays."""
+    """Say whether the CPU kernels take the call, on the memory of its arrays."""
     operands = zip(call.arrays, _as_they_lie(call.operator), strict=True)
     is_readable = all(x is None or lies or (x.flags.aligned and x.dtype.isnative) for x, lies in operands)
     # A program that is planned for two views of the same memory would not serve two different arrays.

@@ -203,14 +203,14 @@ def _each(name: str, value: object, count: int) -> list[Number]:
 
 
 def _is_on_one_cpu(array: Array) -> bool:
-    """Whether a NumPy or JAX array has its values in this process's memory, in one piece."""
+    """Say whether a NumPy or JAX array has its values in this process's memory, in one piece."""
     if isinstance(array, (np.ndarray, sys.modules["jax"].core.Tracer)):
         return isinstance(array, np.ndarray)
     return [device.platform for device in array.devices()] == ["cpu"]
 
 
 def _is_foreign(value: object) -> bool:
-    """Whether it is a tensor or a JAX array."""
+    """Say whether it is a tensor or a JAX array."""
     if "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
         return True
     return "jax" in sys.modules and isinstance(value, getattr(sys.modules["jax"], "Array", ()))

@@ -47,7 +47,7 @@ class Transform:
         return offset + sum(map(min, ends)) - _PLAY, offset + sum(map(max, ends)) + _PLAY
 
     def is_outside(self, box: Box) -> bool:
-        """Whether the fill is all that the outputs of ``box`` read."""
+        """Say whether the fill is all that the outputs of ``box`` read."""
         if self.border not in (CUT, "constant"):
             return False
         beyond = 0 if self.border == CUT else self.reach + taps.SPLINE_MARGIN

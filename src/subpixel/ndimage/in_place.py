@@ -109,7 +109,7 @@ def _joined(array: np.ndarray, groups: Sequence[int]) -> np.ndarray | None:
 
 
 def _is_written(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
-    """Whether the kernels write this dtype. They write booleans only as copies of booleans."""
+    """Say whether the kernels write this dtype. They write booleans only as copies of booleans."""
     return out.dtype != bool or (image.dtype == bool and options.copies)
 
 

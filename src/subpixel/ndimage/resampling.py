@@ -211,7 +211,7 @@ class Resampling:
         return self.in_axes(axes, rows, [size[i] for i in axes], [origin[i] for i in axes if origin], fewer)
 
     def _stays(self, axis: int, rows: Rows, size: Sequence[int], origin: Sequence[float]) -> bool:
-        """Whether the axis is mapped to itself, and so can count among the channels."""
+        """Say whether the axis is mapped to itself, and so can count among the channels."""
         offset, unmoved = rows[axis][-1], -origin[axis] if origin else 0.0
         if not isinstance(offset, float) or offset != unmoved:
             return False

@@ -309,7 +309,7 @@ class ModulatedDeformConv3dPack(_ModulatedPack):
 
 
 def rename_old_keys(parent: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """The ``load_state_dict`` hook that the parent of a Pack holds in pickles of format 1."""
+    """Rename mmcv's old keys. In pickles of format 1, the parent of a Pack holds this as a hook."""
     for name, child in parent.named_children():
         if isinstance(child, _Pack) and not hasattr(parent, f"{name}_offset"):
             for part in ("weight", "bias"):

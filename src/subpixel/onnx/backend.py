@@ -65,7 +65,7 @@ def _arrays(value: Value) -> Any:
 
 
 def supports_device(device: str) -> bool:
-    """Whether ``device``, such as ``"CPU"`` or ``"CUDA:1"``, is present."""
+    """Say whether ``device``, such as ``"CPU"`` or ``"CUDA:1"``, is present."""
     kind, _, index = device.upper().partition(":")
     count = {"CPU": 1, "CUDA": torch.cuda.device_count()}.get(kind, 0)
     return (index or "0").isdecimal() and int(index or "0") < count
@@ -79,7 +79,7 @@ def prepare(model: Source, device: str = "CPU", **kwargs: object) -> PreparedMod
 
 
 def is_compatible(model: Source, device: str = "CPU", **kwargs: object) -> bool:
-    """Whether the device is present, and everything in the model is supported."""
+    """Say whether the device is present, and everything in the model is supported."""
     try:
         load(model)
     except NotImplementedError:

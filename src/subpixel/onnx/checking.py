@@ -118,7 +118,7 @@ class _Reader:
 
 
 def _is_steady(body: GraphProto) -> bool:
-    """Whether a loop's condition depends on nothing that changes from trip to trip."""
+    """Say whether a loop's condition depends on nothing that changes from trip to trip."""
     condition, (number, _, *carried) = body.output[0].name, order.inputs_of(body)
     protos = order.needed(order.in_order(body.node, order.given_to(body)), [condition])
     read = {condition, *(name for proto in protos for name in order.reads(proto))}

@@ -38,7 +38,7 @@ def _located(location: str, model: Path) -> Path:
 
 
 def _is_shared_blob(data: Path, model: Path) -> bool:
-    """Whether both link to one Hugging Face repository's blobs, and the data's on to the cache's store."""
+    """Say whether both link to one Hugging Face repository's blobs, and the data's on to the cache."""
     if not (data.is_symlink() and model.is_symlink()):
         return False
     blobs, own = ((link.parent / link.readlink()).parent.resolve() for link in (data, model))

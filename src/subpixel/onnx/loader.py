@@ -177,7 +177,7 @@ def _fold(
 
 
 def _is_whole_number(tensor: Tensor) -> bool:
-    """Whether it is one whole number, like a hard swish's 3 and 6, which some exporters give an axis."""
+    """Say whether it is one whole number, like a hard swish's 3 and 6, which some exporters give an axis."""
     return tensor.numel() == 1 and tensor.item() % 1 == 0
 
 

@@ -47,7 +47,7 @@ def as_tensor(value: Held, device: torch.device) -> Any:
 
 
 def is_known(condition: bool | torch.SymBool) -> bool:
-    """Whether ``condition`` holds at every size. Asking does not fix a dynamic size."""
+    """Say whether ``condition`` holds at every size. Asking does not fix a dynamic size."""
     return statically_known_true(condition)
 
 

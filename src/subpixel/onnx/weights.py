@@ -36,7 +36,7 @@ def differentiable(nodes: list[Node], outputs: list[str], *roles: Role) -> set[s
 
 
 def is_weight_like(tensor: Tensor) -> bool:
-    """Whether an unmarked tensor may be a weight: scalars belong to formulas, and infinities to masks."""
+    """Say whether an unmarked tensor may be a weight: scalars belong to formulas, and infinities to masks."""
     return _has_gradient(tensor) and tensor.ndim > 0 and bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
@@ -163,7 +163,7 @@ class _Flow:
                     yield name, _Form.VECTOR
 
     def _scales(self, node: Node) -> bool:
-        """Whether ``node`` is the gain of a normalisation that is spelled out."""
+        """Say whether ``node`` is the gain of a normalisation that is spelled out."""
         if node.operator != "Mul" or self.varying.issuperset(node.inputs):
             return False
         return any(self._is_normalised(name) for name in node.inputs)

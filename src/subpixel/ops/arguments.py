@@ -127,7 +127,7 @@ def refuse_unstated_channels_last(name: str, shape: Sequence[int], spatial: int,
 
 
 def _is_fixed(length: int) -> bool:
-    """Whether a length can be compared without constraining a dynamic size."""
+    """Say whether a length can be compared without constraining a dynamic size."""
     if adapters.is_concrete():
         return isinstance(length, int) or adapters.is_tracing()
     shapes = sys.modules["torch"].fx.experimental.symbolic_shapes
@@ -194,7 +194,7 @@ def unwrapped(name: str, value: Any) -> Any:
 
 
 def _is_traced(value: object) -> TypeGuard[int]:
-    """Whether it is a tensor that stands for a number under ``torch.jit.trace``."""
+    """Say whether it is a tensor that stands for a number under ``torch.jit.trace``."""
     return not isinstance(value, (int, float)) and adapters.is_tracing() and hasattr(value, "requires_grad")
 
 

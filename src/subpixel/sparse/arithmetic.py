@@ -73,7 +73,7 @@ def _combine(operation: Operation, a: Tensor, b: Tensor, out: Tensor | None) -> 
 
 
 def _same_elements(out: Tensor, dense: Tensor) -> bool:
-    """Whether copying ``dense`` to ``out`` would change nothing, for autograd either."""
+    """Say whether copying ``dense`` to ``out`` would change nothing, for autograd either."""
     if out is dense:
         return True
     tracked = torch.is_grad_enabled() and (out.requires_grad or dense.requires_grad)

@@ -77,7 +77,7 @@ def numbers(name: str, value: object) -> Tensor:
 
 
 def _hides_values(value: object) -> bool:
-    """Whether ``value`` is, or nests, a masked array with a masked element. ``np.array`` would unmask it."""
+    """Say whether ``value`` is, or nests, an array with a masked element. ``np.array`` would unmask it."""
     if isinstance(value, Sequence) and not isinstance(value, str):
         return not set(map(type, value)) <= {int, float} and any(map(_hides_values, value))
     return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)

@@ -130,7 +130,7 @@ class _Take(torch.autograd.Function):
 
 
 def _needs_dense_gradient(sparse: Tensor) -> bool:
-    """Whether this use of ``sparse`` must hand back its gradient as a dense tensor.
+    """Say whether this use of ``sparse`` must hand back its gradient as a dense tensor.
 
     Autograd sums the gradients of all uses, and on the CPU, PyTorch cannot add two sparse float16 tensors.
     But some of its own operators, such as ``half()``, take only a sparse gradient: their first use gives one.

@@ -114,7 +114,7 @@ def _untraced(function: Function) -> Function:
 
 
 def _is_counting() -> bool:
-    """Whether the report is open, and the compiler has not ignored ``_untraced``."""
+    """Say whether the report is open, and the compiler has not ignored ``_untraced``."""
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
     return not (compiler is not None and compiler.is_dynamo_compiling()) and _counts.end is None
 

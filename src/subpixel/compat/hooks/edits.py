@@ -119,14 +119,14 @@ def redirect(function: FunctionType, route: Callable[[FunctionType], Function]) 
 
 
 def is_redirected(function: object) -> bool:
-    """Whether :func:`redirect` has had this function, perhaps through another module that imports it."""
+    """Say whether :func:`redirect` has had this function, perhaps through another module that imports it."""
     if getattr(getattr(function, "__code__", None), "co_filename", None) == _REDIRECTED:
         return True
     return hasattr(function, "__wrapped__") and is_redirected(function.__wrapped__)
 
 
 def same_parameters(function: Function, replacement: Function, name: str) -> bool:
-    """Whether ``replacement`` was written for this version of ``function``. If not, warn and report it."""
+    """Say whether ``replacement`` suits this version of ``function``. If not, warn and report it."""
     theirs, ours = (
         [("" if each.kind == each.POSITIONAL_OR_KEYWORD else "*") + each.name for each in parameters.values()]
         for parameters in (inspect.signature(function).parameters, inspect.signature(replacement).parameters)

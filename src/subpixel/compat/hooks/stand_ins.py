@@ -76,7 +76,7 @@ def _key(name: str) -> str:
 
 
 def _importer_has(patterns: tuple[str, ...], package: str) -> bool:
-    """Whether the importing code has a word for each pattern, and is in ``package`` if there is one."""
+    """Say whether the importing code has a word for each pattern, and is in ``package`` if there is one."""
     frame, entered = inspect.currentframe(), False
     while frame is not None:
         inside = str(frame.f_globals.get("__name__")).partition(".")[0] in _IMPORT_MACHINERY
@@ -154,7 +154,7 @@ def _execute(found: ModuleSpec, loader: Loader, module: ModuleType) -> None:
 
 
 def _is_broken_build(name: str, loader: Loader, error: Exception) -> bool:
-    """Whether an error comes from a binary, or from a Python file that loads one as an egg's does."""
+    """Say whether an error comes from a binary, or from a Python file that loads one as an egg's does."""
     if isinstance(error, SyntaxError):
         return False
     code = getattr(loader, "get_code", lambda name: None)(name)
@@ -201,7 +201,7 @@ def _fill(name: str, module: ModuleType) -> None:
 
 
 def is_served(module: object) -> bool:
-    """Whether subpixel does the work of this compiled module: it is a stand-in, or is to be replaced."""
+    """Say whether subpixel does the work of this compiled module: it is a stand-in, or is to be replaced."""
     return edits.state.active and (isinstance(module, StandIn) or edits.state.replace_extensions)
 
 

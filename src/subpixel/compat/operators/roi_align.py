@@ -106,5 +106,5 @@ def check_safe(input: object, boxes: object, scale: object) -> None:
 
 
 def has_columns(tensor: object, count: int) -> TypeGuard[Tensor]:
-    """Whether this is a tensor whose second axis has that length."""
+    """Say whether this is a tensor whose second axis has that length."""
     return isinstance(tensor, Tensor) and tensor.shape[1:2] == (count,)

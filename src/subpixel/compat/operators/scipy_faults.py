@@ -15,7 +15,7 @@ _SLACK = 2.0**-50  # for each pixel of the lengths: as in the sampler, a bound o
 def in_values(
     image: np.ndarray, source: np.ndarray, out: np.ndarray, order: int, mode: int, cval: float
 ) -> bool:
-    """Whether a NaN may have spread, or an integer been rounded. ``source`` is what the kernel has read."""
+    """Say whether a NaN may have spread, or an integer been rounded. The kernel has read ``source``."""
     if not out.size:
         return False
     if source is not image:  # The prefilter carries a NaN or an infinity to every coefficient.
@@ -36,7 +36,7 @@ def in_values(
 def at_axis_ends(
     image: np.ndarray, out: np.ndarray, zoom: np.ndarray | None, shift: np.ndarray | None
 ) -> bool:
-    """Whether a position on the outermost pixel has rounded to outside, in a call of ``zoom_shift``.
+    """Say whether a position on the outermost pixel has rounded to outside, in a call of ``zoom_shift``.
 
     Without a shift, that has ``grid_mode``.
     """
@@ -63,7 +63,7 @@ def at_row_ends(image: np.ndarray, out: np.ndarray, matrix: np.ndarray, offset: 
 
 
 def _misses(last: int, out: np.ndarray, origin: float, scale: float, offset: float) -> bool:
-    """Whether (index + origin) · scale + offset is just below 0 or just above ``last``, for some index."""
+    """Say whether any (index + origin) · scale + offset is just below 0 or just above ``last``."""
     below = (-offset / scale - origin + _WHOLE - _WHOLE + origin) * scale + offset
     above = ((last - offset) / scale - origin + _WHOLE - _WHOLE + origin) * scale + offset - last
     miss = above if 0.0 < above < 1e-6 else -below

@@ -210,7 +210,7 @@ def _run(job: Job, scipy: SciPy) -> None:
 
 
 def _repays_planning(job: Job, seconds: float) -> bool:
-    """Whether the job gains by itself, or its shapes come so often that it does, as slices do."""
+    """Say whether the job gains by itself, or its shapes come so often that it does, as slices do."""
     if not CALLING <= seconds < PLANNING:
         return seconds >= PLANNING
     if len(_repeats) > 1024:

@@ -134,7 +134,7 @@ def _settle_halves(
 
 
 def _is_exact(job: Job) -> bool:
-    """Whether all weights have so few bits that neither we nor SciPy round a sum."""
+    """Say whether all weights have so few bits that neither we nor SciPy round a sum."""
     if job.order > 1 or job.rank > 3 or job.points is not None or job.image.itemsize > 2:
         return False
     return not any((numbers * 64 % 1).any() for numbers in [*job.geometry, np.asarray(job.cval)])

@@ -25,7 +25,7 @@ def crop(images: Tensor, start: Sequence[int], size: Sequence[int]) -> Tensor:
 
 
 def is_known_finite(image: Tensor) -> bool:
-    """Whether no value is NaN or infinite. It is False where looking would stall a GPU or disturb a trace."""
+    """Say whether all values are finite. Say no where looking would stall a GPU or disturb a trace."""
     if not (image.is_cpu and internals.is_plain(image)):
         return False
     return math.isfinite(image.detach().sum(dtype=torch.promote_types(image.dtype, torch.float32)))

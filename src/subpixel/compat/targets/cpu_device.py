@@ -120,7 +120,7 @@ class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
 
 
 def _is_asked_by_program() -> bool:
-    """Whether the caller's caller is neither an installed package nor subpixel."""
+    """Say whether the caller's caller is neither an installed package nor subpixel."""
     names = sys._getframe(2).f_globals
     is_installed = {"site-packages", "dist-packages"} & set(PurePath(names.get("__file__") or "").parts)
     return not is_installed and str(names.get("__name__")).partition(".")[0] not in ("torch", "subpixel")

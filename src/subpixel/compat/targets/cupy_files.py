@@ -56,7 +56,7 @@ def edit(module: ModuleType) -> None:
 
 
 def _only_adds(module: ModuleType) -> bool:
-    """Whether the file's kernels sum what lands on a pixel. Some copies take the maximum."""
+    """Say whether the file's kernels sum what lands on a pixel. Some copies take the maximum."""
     try:
         source = inspect.getsource(module)
     except OSError:

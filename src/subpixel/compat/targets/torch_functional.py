@@ -107,7 +107,7 @@ def _unless_slower(routed: Function, owner: ModuleType, name: str, gain: Functio
 
 
 def _gains(gain: Function, args: Sequence[object]) -> bool:
-    """Whether subpixel is forced or quicker. Odd arguments count as that, and meet their checks later."""
+    """Say whether subpixel is forced or quicker. Odd arguments count as that, and meet their checks later."""
     try:
         return choice.backend != "auto" or bool(gain(*args))
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError):
@@ -158,7 +158,7 @@ def _on_plain_tensors(function: Function, gain: Function) -> Function:
 
 
 def _is_called_by_us() -> bool:
-    """Whether subpixel called the function, as its own kernel or as a peer, and so means the original."""
+    """Say whether subpixel called the function, as its own kernel or as a peer, and so means the original."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") in (__name__, router.__name__, F.__name__):
         frame = frame.f_back
@@ -239,7 +239,7 @@ def _lengths(input: Tensor, size: Any, scales: Scales) -> Sequence[int]:
 
 @functools.lru_cache(1024)
 def _has_ties(n: int, m: int, scale: float, centred: bool) -> bool:
-    """Whether PyTorch's kernels, which round in several ways, may pick different pixels from n to m."""
+    """Say whether PyTorch's kernels, which round in several ways, may pick different pixels from n to m."""
     outputs, step = np.arange(m) + 0.5 * centred, 1 / scale
     single = np.float32(step)
     ways = [outputs * float(single), outputs.astype(np.float32) * single]
@@ -249,7 +249,7 @@ def _has_ties(n: int, m: int, scale: float, centred: bool) -> bool:
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    """Whether PyTorch takes the strides for channels-last."""
+    """Say whether PyTorch takes the strides for channels-last."""
     shape, strides = tensor.shape, tensor.stride()
     if len(shape) not in (4, 5) or not (least := strides[1]):
         return False

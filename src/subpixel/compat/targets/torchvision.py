@@ -49,7 +49,7 @@ def _restore_old_names(ops: ModuleType) -> None:
 
 
 def _works() -> bool:
-    """Whether torchvision's compiled extension has loaded."""
+    """Say whether torchvision's compiled extension has loaded."""
     has_ops = find("_has_ops", sys.modules["torchvision.extension"])
     return has_ops() if has_ops else hasattr(torch.ops.torchvision, "roi_pool")
 

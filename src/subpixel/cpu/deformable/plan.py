@@ -86,7 +86,7 @@ class Pyramid(NamedTuple):
         return 0.5
 
     def fill(self, reals: np.ndarray, ints: np.ndarray) -> None:
-        """As :meth:`Window.fill`."""
+        """Do as :meth:`Window.fill` does."""
         sizes = np.array(self.levels, np.int64)
         firsts = np.cumsum(areas := sizes.prod(1)) - areas
         ints[:] = np.column_stack([sizes, firsts]).repeat(self.points, 0)

@@ -120,7 +120,7 @@ def _copy_rows(target: _Side, source: _Side, rows: Value, columns: Value, size: 
 
 
 def _are_packed(step: Value, side: _Side, short: Value, long: Value, few: int) -> Value:
-    """Whether ``side`` has many runs of ``few`` elements, with no gap between them."""
+    """Say whether ``side`` has many runs of ``few`` elements, with no gap between them."""
     return short.equals(few) & step.equals(few * side.size) & (long >= _SQUARE)
 
 

@@ -441,7 +441,7 @@ class _Translator:
 
 
 def _is_unknown(node: ast.AST) -> bool:
-    """Whether a node of a known kind has a part that kernels lack."""
+    """Say whether a node of a known kind has a part that kernels lack."""
     operators = [getattr(node, "op", None), *getattr(node, "ops", ())]
     if any(each and type(each) not in (*_OPERATORS, ast.And, ast.Or) for each in operators):
         return True

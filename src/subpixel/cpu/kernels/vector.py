@@ -104,7 +104,7 @@ class Value:
         return Value(build.builder.extract_element(self.raw, I32(lane)))
 
     def all(self) -> "Value":
-        """Whether every lane of a comparison holds."""
+        """Say whether every lane of a comparison holds."""
         return Value(build.builder.bitcast(self.raw, ir.IntType(self.lanes))).equals(-1)
 
     def is_nan(self) -> "Value":
@@ -350,7 +350,7 @@ class Cell:
 
 
 def loop(start: Operand, stop: "Operand | Cell", step: Operand = 1) -> Iterator[Value]:
-    """A run-time ``range`` with a positive step. A :class:`Cell` as ``stop`` is read before every round."""
+    """Loop at run time, with a positive step. A :class:`Cell` as ``stop`` is read before every round."""
     builder, index = build.builder, Cell(as_value(start))
     test, body, done = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)

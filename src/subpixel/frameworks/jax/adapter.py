@@ -93,7 +93,7 @@ def run(call: Call) -> Array:
 
 
 def _is_on_cpu(call: Call) -> bool:
-    """Whether an eager call is known to run on the CPU. A tracer does not tell its device."""
+    """Say whether an eager call is known to run on the CPU. A tracer does not tell its device."""
     return len(platforms.backends()) == 1 or all(
         not isinstance(array, jax.core.Tracer) and next(iter(array.devices())).platform == "cpu"
         for array in call.arrays

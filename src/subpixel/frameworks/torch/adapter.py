@@ -36,7 +36,7 @@ def dtype_name(array: Tensor) -> str:
 
 
 def is_special(array: Tensor) -> bool:
-    """Whether it is a quantised, distributed or other tensor that only PyTorch's own operators know."""
+    """Say whether it is a quantised, distributed or other tensor that only PyTorch's own operators know."""
     kind = type(array)
     return array.is_quantized or array.is_mkldnn or (kind is not Tensor and hasattr(kind, "device_mesh"))
 

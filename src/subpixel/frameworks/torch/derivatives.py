@@ -30,7 +30,7 @@ COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, below_autogr
 
 
 def serves(point: Slots) -> bool:
-    """Whether the rules can give every derivative that is being taken."""
+    """Say whether the rules can give every derivative that is being taken."""
     tensors = [item for item in point if isinstance(item, Tensor)]
     return COMPLETE or not any(releases.is_wrapped(t) or unpack_dual(t).tangent is not None for t in tensors)
 
@@ -191,7 +191,7 @@ def like(step: Step, source: Tensor) -> Like:
 
 
 def _varies(tensor: Tensor, dual: bool) -> bool:
-    """Whether a derivative is being taken for the tensor, in either mode."""
+    """Say whether a derivative is being taken for the tensor, in either mode."""
     if tensor.requires_grad or not dual:
         return tensor.requires_grad
     with _forward_mode(True):

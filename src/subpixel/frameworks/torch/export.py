@@ -11,7 +11,7 @@ from subpixel.frameworks.torch import internals, schema
 
 
 def translation_table() -> dict[Callable[..., object], Callable[..., object]]:
-    """The ONNX translation of each operator, as ``custom_translation_table`` of ``torch.onnx.export``.
+    """Return each operator's translation, for ``custom_translation_table`` of ``torch.onnx.export``.
 
     The exporter normally finds them by itself. Pass this should it report that one is missing.
 

@@ -52,7 +52,7 @@ if HAS_SHORTCUT:
 
 
 def is_eager(tensors: Sequence[Any], on_gpu: bool = False) -> bool:
-    """Whether these are ordinary CPU tensors, or CUDA ones too, and nothing watches or transforms the call.
+    """Say whether these are ordinary CPU tensors, or CUDA ones too, and nothing watches the call.
 
     Then the dispatcher, which costs more than a small kernel, would do nothing but call ours.
     """
@@ -60,7 +60,7 @@ def is_eager(tensors: Sequence[Any], on_gpu: bool = False) -> bool:
 
 
 def are_ordinary(tensors: Sequence[Tensor], on_gpu: bool) -> bool:
-    """The part of `is_eager` that depends on the tensors."""
+    """Answer the part of `is_eager` that depends on the tensors."""
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES or key_bits(dispatch_keys(tensor)) not in _PLAIN_KEYS[on_gpu]:
             return False
@@ -85,7 +85,7 @@ def allocator(device: torch.device) -> Allocator:
 
 
 def is_watched() -> bool:
-    """Whether a compiler, a transform, a mode, a trace or a profiler may want to see a call."""
+    """Say whether a compiler, a transform, a mode, a trace or a profiler may want to see a call."""
     return bool(
         not HAS_SHORTCUT
         or torch.compiler.is_compiling()
@@ -99,7 +99,7 @@ def is_watched() -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values can be read without disturbing a transform or a trace."""
+    """Say whether the tensor's values can be read without disturbing a transform or a trace."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) not in PLAIN_TYPES:
         return False
     return not (is_wrapped(tensor) or (_transform and _transform()) or dispatch_modes())
@@ -110,7 +110,7 @@ def dispatch_modes() -> list[Any]:
 
 
 def will_run(node: Any) -> bool:
-    """Whether the running backward pass uses the gradient that goes to ``node``."""
+    """Say whether the running backward pass uses the gradient that goes to ``node``."""
     if node is None or _will_execute is None:
         return node is not None
     try:

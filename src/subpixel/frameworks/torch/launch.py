@@ -121,7 +121,7 @@ def _for_gpu(step: Step, results: Slots, point: Slots, device: torch.device) -> 
 
 
 def may_leave_to_pytorch(point: Slots) -> bool:
-    """Whether PyTorch's own kernel may take the call: it would use its own threads, and read freed memory."""
+    """Say whether PyTorch's kernel may take the call. It has its own threads, and reads freed memory."""
     borrow_threads()
     is_whole = all(tensor is None or tensor.untyped_storage().nbytes() for tensor in point)
     return is_whole and threads.count() == torch.get_num_threads()

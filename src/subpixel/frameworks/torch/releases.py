@@ -25,7 +25,7 @@ def require(release: str, feature: str) -> None:
 
 
 def _is_exporting() -> bool:
-    """Whether ``torch.export`` is tracing, up the call stack."""
+    """Say whether ``torch.export`` is tracing, up the call stack."""
     frame = inspect.currentframe() if "torch.export._trace" in sys.modules else None
     while frame is not None and not (
         frame.f_globals.get("__name__") == "torch.export._trace"
@@ -40,7 +40,7 @@ vars(_is_exporting)["_dynamo_marked_constant"] = True
 
 
 def _is_wrapped(tensor: Tensor) -> bool:
-    """Whether a transform of ``torch.func`` is following the tensor."""
+    """Say whether a transform of ``torch.func`` is following the tensor."""
     return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
 
 

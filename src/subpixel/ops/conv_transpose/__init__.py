@@ -112,7 +112,7 @@ def conv_transpose2d(
 
 
 def _needs_pytorch(framework: Framework, input: Array, *parameters: Array | None) -> bool:
-    """Whether these are tensors of a kind that PyTorch's function takes and our kernels do not."""
+    """Say whether these are tensors of a kind that PyTorch's function takes and our kernels do not."""
     if framework.NAME != "torch":
         return False
     dtype = framework.dtype_name(input)

@@ -146,7 +146,7 @@ class _Call:
         return buffers.flat(result, 2).mT.unflatten(2, (self.groups, -1))
 
     def has_rows(self, view: Tensor) -> bool:
-        """Whether a product can take each chunk of that view where it lies."""
+        """Say whether a product can take each chunk of that view where it lies."""
         joined = self.chunks[0].images == 1 or view.stride(0) == view.shape[1] * view.stride(1)
         return view.dtype == self.dtype and joined
 
@@ -182,7 +182,7 @@ def _product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = Non
 
 
 def _has_wide_products(halves: Tensor) -> bool:
-    """Whether PyTorch gives float32 results for such operands."""
+    """Say whether PyTorch gives float32 results for such operands."""
     if not halves.is_cuda or torch.version.hip is not None:
         return False
     if halves.dtype == torch.float16:

@@ -38,7 +38,7 @@ def _fits(rank: int, options: DeformConv, input: Any, offset: Any, mask: Any, we
 
 
 def _multiplications(options: DeformConv, input: Any, offset: Any, mask: Any, weight: Any, bias: Any) -> int:
-    """Those of the plain convolution."""
+    """Count the multiplications of the plain convolution."""
     return math.prod((input[0], *offset[2:], *weight))
 
 

@@ -208,7 +208,7 @@ def _filter(
 
 
 def _is_nhwc(data_format: str, shape: Sequence[int]) -> bool:
-    """Whether the last axis holds channels."""
+    """Say whether the last axis holds channels."""
     if check.choice("data_format", data_format, FORMATS) in ("NCHW", "NHWC"):
         return data_format == "NHWC"
     if len(shape) not in (2, 3):

@@ -84,7 +84,7 @@ def backward(gradients: Sequence[Tensor], grad: Tensor, options: Resize) -> None
 
 
 def _cheapest(tables: Sequence[AxisTaps], out: Tensor) -> list[AxisTaps]:
-    """The order that keeps what lies between the passes small, and smallest for the innermost axis.
+    """Order the passes so that what lies between them is small, and smallest for the innermost axis.
 
     There, neighbouring threads do not read neighbouring pixels.
     """
@@ -93,7 +93,7 @@ def _cheapest(tables: Sequence[AxisTaps], out: Tensor) -> list[AxisTaps]:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """Any dtype as integers, to copy."""
+    """View any dtype as integers, to copy it."""
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view(SAME_BITS[tensor.itemsize])
 

@@ -25,7 +25,7 @@ def serves(input: Tensor, options: Resize) -> bool:
 
 
 def agrees(input: Tensor, options: Resize) -> bool:
-    """Whether PyTorch's kernel gives our values and gradients."""
+    """Say whether PyTorch's kernel gives our values and gradients."""
     if not all(isinstance(length, int) for length in (*input.shape, *options.sizes)):  # symbolic
         return False
     if options.mode == "nearest":  # its backward pass gathers in float32, and so is repeatable
@@ -61,7 +61,7 @@ def _call(shape: tuple[int, ...], options: Resize) -> tuple[tuple[int, ...], str
 
 
 def _repeats_pixels(shape: tuple[int, ...], options: Resize) -> bool:
-    """Whether every pixel is repeated a power of two times on each axis.
+    """Say whether every pixel is repeated a power of two times on each axis.
 
     At other ratios PyTorch rounds its forward and backward indices apart, and the gradient can go
     to pixels that were never read.

@@ -56,7 +56,7 @@ def scaled(input: Tensor, axes: Sequence[int], scales: Numbers, mode: str) -> Te
 
 
 def is_traced_alike(input: Tensor, scales: Numbers) -> bool:
-    """Whether a trace of PyTorch's function picks as for a float32 image, and keeps doing so in ONNX."""
+    """Say whether a trace of PyTorch's function picks as for a float32 image, and keeps doing so in ONNX."""
     if input.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.uint8):
         return False
     is_whole = bool(scales) and all(not isinstance(s, Tensor) and s in (1, 2, 4, 8, 16, 32) for s in scales)

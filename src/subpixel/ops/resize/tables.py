@@ -80,13 +80,13 @@ def changing_axes(input_shape: Sequence[int], options: Resize) -> list[ResizedAx
 
 
 def rounds_each_pass(options: Resize, dtype: object) -> bool:
-    """Whether ``dtype`` is rounded and clamped after each axis, in :func:`pass_order`, or only once."""
+    """Say whether ``dtype`` is rounded and clamped after each axis, in :func:`pass_order`, or only once."""
     blends = options.radius > 0 if options.is_torch else options.mode != "nearest"
     return blends and str(dtype).endswith(options.library.rounded_each_pass)
 
 
 def keeps_flat(options: Resize, itemsize: int, axes: Sequence[ResizedAxis | AxisTaps] = ()) -> bool:
-    """Whether an output whose pixels are all equal is given their value, which its sum may miss.
+    """Say whether an output whose pixels are all equal is given their value, which its sum may miss.
 
     That is so in an area, and wherever the library is exact. Halving needs no help, and narrower types get
     there by their own rounding, unless OpenCV drops slivers from the changing ``axes``.
@@ -124,7 +124,7 @@ def copies_equal_lengths(options: Resize) -> bool:
 
 
 def _copies(axis: ResizedAxis, same_shape: bool, options: Resize) -> bool:
-    """Whether an axis is known to be left as it is, in some libraries whatever its scale."""
+    """Say whether an axis is known to be left as it is, in some libraries whatever its scale."""
     if axis.m != axis.n:
         return False
     copies = copies_equal_lengths(options) or (options.library.copies == "array" and same_shape)

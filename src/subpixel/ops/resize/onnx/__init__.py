@@ -96,7 +96,7 @@ def _foreign_option(options: Resize) -> str | None:
 
 
 def _node_is_exact(shape: tuple[int, ...], options: Resize) -> bool:
-    """Whether the node gives our values at this shape, also in a runtime that computes in float32."""
+    """Say whether the node gives our values at this shape, also in a runtime that computes in float32."""
     axes = resized_axes(shape, options)
     if any(axis.m == axis.n and axis.scale != 1 for axis in axes):  # some copy, and some resample
         return False
@@ -117,7 +117,7 @@ def _node_is_exact(shape: tuple[int, ...], options: Resize) -> bool:
 
 
 def _whole_scales_are_exact(rank: int, options: Resize) -> bool:
-    """Whether the node gives a library's nearest picks at any size. With scales, size does not matter.
+    """Say whether the node gives a library's nearest picks at any size. With scales, size does not matter.
 
     That ends where float32 loses half pixels, which a signal may reach but an image does not.
     """

@@ -185,7 +185,7 @@ class _Positions:
 
 
 def _are_neighbours(near: float, pairs: np.ndarray) -> bool:
-    """Whether most of these (pair, axis, 2) positions lie close to their successors."""
+    """Say whether most of these (pair, axis, 2) positions lie close to their successors."""
     far = 0
     for pair in pairs.tolist():
         for first, second in pair:
@@ -222,7 +222,7 @@ def _transpose_by_planes(dense: np.ndarray, volume: np.ndarray) -> None:
 
 @contextlib.contextmanager
 def _for_each_item(program: Program, target: np.ndarray, items: int, real: np.dtype) -> Iterator[np.ndarray]:
-    """Where several items share a gradient, each gets one of its own first."""
+    """Return the target; or if several items share it, scratch memory with a part for each."""
     if len(target) == items:
         yield target
     else:

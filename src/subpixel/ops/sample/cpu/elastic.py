@@ -101,7 +101,7 @@ def _as_planes(pixels: np.ndarray, nhwc: bool) -> np.ndarray:
 
 
 def _is_picture(image: np.ndarray, nhwc: bool) -> bool:
-    """Whether it has few channels, and the layout of a contiguous picture or of a crop of one."""
+    """Say whether it has few channels, and the layout of a contiguous picture or of a crop of one."""
     (_, channels, height, width), (_, channel, row, pixel), size = image.shape, image.strides, image.itemsize
     if nhwc:
         is_laid_out = pixel == channels * size and (channels == 1 or channel == size)

@@ -98,7 +98,7 @@ class Planner:
         return max(9 * effort, 32 * image.size) if self.options.antialiases else effort
 
     def is_dense_work(self, image: np.ndarray) -> bool:
-        """Whether a change of layout pays."""
+        """Say whether a change of layout pays."""
         is_few = self.taps**self.rank <= 4 and self.problem.kernel != "scatter"
         if self.by_positions or (self.problem.neighbours and is_few):
             return False

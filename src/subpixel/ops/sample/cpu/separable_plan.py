@@ -105,7 +105,7 @@ def _roles(out: np.ndarray, image: np.ndarray) -> _Roles | None:
 
 
 def _has_columns_last(out: np.ndarray, image: np.ndarray, roles: _Roles) -> bool:
-    """Whether the result has fewer rows to transpose, and the input's rows can be read one at a time."""
+    """Say whether the result has fewer rows to transpose, and the input's rows can be read one at a time."""
     planes, rows, columns, _ = roles
     is_fewer = out.shape[planes] * out.shape[rows] < 0.8 * image.shape[planes] * image.shape[rows]
     return is_fewer and columns > 1 and abs(image.strides[columns]) < abs(image.strides[rows])

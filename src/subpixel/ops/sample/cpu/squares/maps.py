@@ -73,7 +73,7 @@ class _Tile(NamedTuple):
             yield at, [shuffle(both, both, range(component, 2 * lanes, 2)) for component in range(2)]
 
     def move_slopes(self) -> None:
-        """A grid has x first."""
+        """Write the slopes to their array. A grid has x first."""
         start = select(self.maps.is_grid > 0, constant(PLANE), 0)
         sizes = constant(0), constant(2), self.first, self.positions
         call_mover(
