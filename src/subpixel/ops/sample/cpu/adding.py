@@ -99,11 +99,10 @@ def _add(
 ) -> None:
     """Add to each (address, further bytes, further reals). All loads come first, as planes often alias."""
     pixels = [(Pointer.at(address, I8) + offset).of(build.real) + more for address, offset, more in places]
-    lanes = [max(value.lanes, weight.lanes) for value in values]
-    sums = []
-    for pixel, value, n in zip(pixels, values, lanes, strict=True):
-        old = pixel.load(n)  # a tap of weight 0 gets nothing, even of a NaN
-        sums.append(select(weight.spread(n).equals(0), old, fma(value, weight, old)))
+    sums = [
+        fma(value, weight, pixel.load(max(value.lanes, weight.lanes)))
+        for pixel, value in zip(pixels, values, strict=True)
+    ]
     for pixel, total in zip(pixels, sums, strict=True):
         pixel.store(total)
 
@@ -116,9 +115,10 @@ def _position(
         for tap in range(table.taps):
             offset, exists = stepped(table, path, table.rank - 1, tap, at, 1, interior)
             own = table.weight(table.rank - 1, 0, tap)[at]
-            with when(constant(1) > 0 if exists is None else exists):
-                places = [(image, offset, channel) for channel, _ in span]
-                _add(places, own if weight is None else weight * own, values)
+            own = own if weight is None else weight * own
+            counts = ~own.equals(0)  # A tap of weight 0 gets nothing, even of a NaN.
+            with when(counts if exists is None else counts & exists):
+                _add([(image, offset, channel) for channel, _ in span], own, values)
 
 
 def to_pixels(table: TapTable, block: Channels, count: Value, values: SampleTile, picks: Pointer) -> None:
@@ -198,5 +198,6 @@ def _interior_position(
 
     for path, weight in _rows(table, at, True, TapPath(start)):
         for tap, own in pieces:
-            places = [(image, path.offset, tap) for image in images]
-            _add(places, own if weight is None else own * weight, values)
+            shares = own if weight is None else own * weight
+            counted = [select(shares.equals(0), 0, value) for value in values]
+            _add([(image, path.offset, tap) for image in images], shares, counted)
