@@ -15,7 +15,7 @@ import torch
 from support import every_kernel
 
 import subpixel as sp
-from subpixel.cpu import isa
+from subpixel.cpu import isa, native
 from subpixel.cpu.deformable import records
 from subpixel.cpu.kernels import compiler
 
@@ -88,6 +88,19 @@ def test_the_tile_product_stays_in_full_width_registers(name, fma):
         loops[len(re.findall(fma, block))] = block
     assert max(loops) == target.unroll * target.block_rows * target.block_vectors
     assert not re.search(r"mm\d+.*%rsp|%rsp.*mm\d+|q\d+, \[sp", loops[max(loops)]), "a vector is spilled"
+
+
+def test_avx2_kernels_keep_old_lanes_without_masked_stores(monkeypatch):
+    """Those take AMD's processors many times as long as plain ones."""
+    built, load = [], native.kernel
+    monkeypatch.setattr(native, "kernel", lambda *kernel: built.append(kernel) or load(*kernel))
+    image, grid = torch.rand(1, 1, 6, 6), torch.rand(1, 3, 3, 2, requires_grad=True)
+    sp.sample(image.double(), grid.double()).sum().backward()
+    name, real, traits, arguments = next(kernel for kernel in built if kernel[0].endswith(":dot"))
+    target = isa.named("avx2", "linux")
+    module = compiler.build(name, real.char, traits, tuple(map(type, arguments)), target)
+    code = isa.machine(target).emit_assembly(module)
+    assert "vblendvpd" in code and "vmaskmov" not in code
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):

@@ -183,20 +183,22 @@ def _store_addresses(table: Pointer, image: Pixels, tap: _Tap, axes: list[_Coord
     if build.traits.corners == 1:
         table.store(select(inside, first, spare))
         return
-    for clamps in cases((True, as_value(tap.plan.geometry.clamps) > 0), (False, None)):
-        corners = [(inside, first)]
-        for number, axis in enumerate(axes):
-            step = math.prod(lengths[number + 1 :], start=stride)
-            has_low, has_high = axis.low >= 0, axis.low < (tap.lengths[number] - 1).to(I32)
-            if clamps:
-                step, has_low, has_high = select(has_high, step, 0), inside, inside
-            corners = [
-                side
-                for present, address in corners
-                for side in ((present & has_low, address), (present & has_high, address + step))
-            ]
-        for corner, (present, address) in enumerate(corners):
-            (table + corner * build.lanes).store(select(present, address, spare))
+    # The border's rule only moves limits. Across a branch, LLVM would pack and unpack every comparison.
+    clamps, corners = as_value(tap.plan.geometry.clamps) > 0, [(inside, first)]
+    never = constant(2**31 - 1, I32)
+    for number, axis in enumerate(axes):
+        last = (tap.lengths[number] - 1).to(I32)
+        has_low, has_high = axis.low >= select(clamps, 0 - never, 0), axis.low < select(clamps, never, last)
+        step = select(
+            axis.low < select(clamps, last, never), math.prod(lengths[number + 1 :], start=stride), 0
+        )
+        corners = [
+            side
+            for present, address in corners
+            for side in ((present & has_low, address), (present & has_high, address + step))
+        ]
+    for corner, (present, address) in enumerate(corners):
+        (table + corner * build.lanes).store(select(present, address, spare))
 
 
 def _store_coefficients(tap: _Tap, at: Value, pixel: Value, axes: list[_Coordinate]) -> None:

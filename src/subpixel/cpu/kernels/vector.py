@@ -319,6 +319,9 @@ class Pointer:
         return floats.bits_as(self.kind)
 
     def store(self, value: Value) -> None:
+        if build.isa.name == "avx2" and value.is_float and isinstance(value.raw, ir.SelectInstr):
+            # LLVM would turn a choice between new and old lanes into a masked store, which is slow on AMD.
+            value = intrinsic("arithmetic.fence", value)
         build.builder.store(value.raw, self.of(value.raw.type).raw, align=1)
 
     def prefetch(self, far: bool = False) -> None:
