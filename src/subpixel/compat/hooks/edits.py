@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 
 from subpixel.compat.hooks import counters
@@ -30,24 +30,13 @@ _REDIRECTED = "<subpixel.patch>"
 _pending_rebinds: list[tuple[object, object]] = []
 
 
-def set_attribute(owner: object, name: str, value: object) -> None:
-    """Set an attribute until ``unpatch()``."""
+def set_attribute(owner: object, name: str, value: object, until: contextlib.ExitStack = undo) -> None:
+    """Set an attribute until a stack is closed, which by default is the one that ``unpatch()`` closes."""
     if name in vars(owner):
-        undo.callback(setattr, owner, name, vars(owner)[name])
+        until.callback(setattr, owner, name, vars(owner)[name])
     else:
-        undo.callback(lambda: delattr(owner, name) if name in vars(owner) else None)
+        until.callback(lambda: delattr(owner, name) if name in vars(owner) else None)
     setattr(owner, name, value)
-
-
-@contextlib.contextmanager
-def swapped(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute for the length of a ``with`` block."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 def rebind(original: object, replacement: object) -> None:

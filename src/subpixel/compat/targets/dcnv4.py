@@ -15,13 +15,14 @@ from subpixel.core.call import Call
 from subpixel.ops import arguments as check
 
 
-def surround() -> contextlib.AbstractContextManager[None]:
+def surround() -> contextlib.ExitStack:
     """Feign a GPU during an import that looks up GPU 0 in a table, for a number that it never uses."""
+    undo = contextlib.ExitStack()
     with contextlib.suppress(ImportError):  # then the module will say so itself
         if stand_ins.is_served(importlib.import_module("DCNv4.ext")):
             gpu = SimpleNamespace(major=8, minor=0)
-            return edits.swapped(torch.cuda, "get_device_properties", lambda *_: gpu)
-    return contextlib.nullcontext()
+            edits.set_attribute(torch.cuda, "get_device_properties", lambda *_: gpu, until=undo)
+    return undo
 
 
 def _bind_dcn(
