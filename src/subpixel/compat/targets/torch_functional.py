@@ -32,9 +32,8 @@ from subpixel.ops.resize.interpolate import Mode, interpolate
 from subpixel.ops.sample.grid import MODES, PADDING_MODES, grid_sample
 from subpixel.settings import choice
 
-Kernels = dict[
-    str, tuple[ModuleType, Function, Function]
-]  # by name: its module, our form, and whether that gains
+# For each kernel's name: its module, our replacement, and the test of whether a call gains by that.
+Kernels = dict[str, tuple[ModuleType, Function, Function]]
 Gradients = tuple[Tensor | None, ...]
 Scales = Sequence[float] | None
 
@@ -51,16 +50,13 @@ def edit(module: ModuleType) -> None:
     )
     resizers: Kernels = {
         "upsample_linear1d": (native, part(_resize, "linear", False), linear),
+        "upsample_bilinear2d": (native, part(_resize, "bilinear", False), linear),
         "upsample_trilinear3d": (native, part(_resize, "trilinear", False), linear),
+        "upsample_bicubic2d": (native, part(_resize, "bicubic", False), cubic),
+        "_upsample_bilinear2d_aa": (native, part(_resize, "bilinear", True), averaged),
+        "_upsample_bicubic2d_aa": (native, part(_resize, "bicubic", True), averaged),
         "_upsample_lanczos2d_aa": (native, part(_resize, "lanczos", True), averaged),
     }
-    for mode in ("bilinear", "bicubic"):
-        resizers[f"upsample_{mode}2d"] = (
-            native,
-            part(_resize, mode, False),
-            linear if mode == "bilinear" else cubic,
-        )
-        resizers[f"_upsample_{mode}2d_aa"] = native, part(_resize, mode, True), averaged
     for rank in (1, 2, 3):
         resizers[f"upsample_nearest{rank}d"] = native, part(_nearest, "nearest"), nearest
         resizers[f"_upsample_nearest_exact{rank}d"] = native, part(_nearest, "nearest-exact"), nearest
