@@ -25,10 +25,12 @@ PLANNING = 2.5e-3  # and with new ones
 REPEATS = 8  # calls with the same shapes that SciPy keeps, if each saves less than the planning costs
 
 _DTYPES = "?bBhHiIlLqQfd"  # the characters of those that SciPy's kernels take
-_SPREAD = (
-    np.outer(np.sqrt(np.arange(64) + 0.3), np.arange(1, 33)) % 1
-)  # for each axis, fractions of its length
+# For each axis, 32 fractions of its length.
+_SPREAD = np.outer(np.sqrt(np.arange(64) + 0.3), np.arange(1, 33)) % 1
 _SHORT = 48  # Along a shorter axis, SciPy's reflecting prefilter is not exact.
+
+_warm_up = warm_up.WarmUp()
+_repeats = collections.Counter[object]()  # the calls so far with each pair of shapes, order and mode
 
 
 class SciPy(NamedTuple):
@@ -153,7 +155,7 @@ class Server:
 
     def offer(self, job: Job, is_last_chance: bool = True) -> bool:
         """Run the job and return True, or leave it to SciPy. Only on its last chance is that reported."""
-        why = self._attempt(job, False)
+        why = self._attempt(job, at_any_cost=False)
         if why and is_last_chance:
             if why == SMALL:
                 self.small.calls += 1
@@ -163,7 +165,7 @@ class Server:
 
     def mend(self, job: Job) -> None:
         """Run a job again that SciPy has got wrong, whatever that costs."""
-        self._attempt(job, True)
+        self._attempt(job, at_any_cost=True)
 
     def mend_values(self, job: Job) -> None:
         """Do the same, unless each NaN is a linear sum in which no weight is 0."""
@@ -180,7 +182,7 @@ class Server:
         """Run the job, or say why not."""
         backend = settings.choice.backend
         if not edits.state.active or backend not in ("auto", "cpu"):
-            return "another backend than the CPU's kernels is forced"
+            return warm_up.OTHER_BACKEND
         if not is_concrete():
             return "being compiled by PyTorch"
         weighs = backend == "auto" and not at_any_cost
@@ -189,12 +191,12 @@ class Server:
                 return SMALL
             if why := job.why_different():
                 return why
-            if weighs and (seconds := job.seconds(job.inside())) < max(
-                CALLING, min(job.seconds() / 2, PLANNING)
-            ):
-                return SMALL
-            if weighs and not _warm_up.is_repaid(job.kind(), seconds):
-                return warm_up.NOT_REPAID
+            if weighs:
+                seconds = job.seconds(job.inside())
+                if seconds < max(CALLING, min(job.seconds() / 2, PLANNING)):
+                    return SMALL
+                if not _warm_up.is_repaid(job.kind(), seconds):
+                    return warm_up.NOT_REPAID
             self.counted(job, self.scipy)
         except Declined as reason:
             return str(reason)
@@ -217,6 +219,3 @@ def _repays_planning(job: Job, seconds: float) -> bool:
         _repeats.clear()
     _repeats[key := (job.image.shape, job.out.shape, job.order, job.mode)] += 1
     return _repeats[key] > REPEATS
-
-
-_warm_up, _repeats = warm_up.WarmUp(), collections.Counter[object]()

@@ -11,6 +11,7 @@ from subpixel.core import first_use
 
 IMPORTING, LOADING, COMPILING = 0.15, 0.01, 2.0  # rough seconds that our first call of a kind may take
 NOT_REPAID = "too little work so far to repay loading or compiling the kernels"
+OTHER_BACKEND = "another backend than the CPU's kernels is forced"
 
 
 class WarmUp:

@@ -45,11 +45,7 @@ class _Policy(router.Policy):
     refusals = (TypeError,)  # arguments that do not fit the signature
 
     def why_left(self, arguments: Sequence[object]) -> str | None:
-        return (
-            None
-            if settings.choice.backend in ("auto", "cpu")
-            else "another backend than the CPU's kernels is forced"
-        )
+        return None if settings.choice.backend in ("auto", "cpu") else warm_up.OTHER_BACKEND
 
 
 def _by_arg_max(

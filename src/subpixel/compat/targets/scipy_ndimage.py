@@ -165,9 +165,8 @@ class _Kernels:
         if is_cut and scipy_faults.at_axis_ends(image, out, zoom, shift):
             self.server.mend(Job(image, out, order, mode, cval, filters).by_axis(zoom, shift, grid_mode))
         elif scipy_faults.in_values(image, source, out, order, mode, cval):
-            self.server.mend_values(
-                Job(image, out, order, mode, cval, filters).by_axis(zoom, shift, grid_mode)
-            )
+            job = Job(image, out, order, mode, cval, filters)
+            self.server.mend_values(job.by_axis(zoom, shift, grid_mode))
 
     def geometric_transform(
         self, image: np.ndarray, mapping: None, points: np.ndarray | None, matrix: Any,
@@ -208,11 +207,10 @@ class _Kernels:
         is_plain = isinstance(order, (int, np.integer)) and 0 <= order <= 5 and mode in MODES
         if not (is_plain and axes[0] != axes[1] and matrix.shape == (2, 2) and out.dtype.kind != "c"):
             return itertools.product(*ranges)
-        last, mode = [*[axis for axis in range(out.ndim) if axis not in axes], *axes], MODES.index(mode)
-        job = Job(
-            image.transpose(last), out.transpose(last), order, mode, cval, bool(prefilter and order > 1)
-        )
-        job = job.by_matrix(matrix := matrix.astype(np.float64), offset)
+        last = [*[axis for axis in range(out.ndim) if axis not in axes], *axes]
+        mode, matrix, filters = MODES.index(mode), matrix.astype(np.float64), bool(prefilter and order > 1)
+        job = Job(image.transpose(last), out.transpose(last), order, mode, cval, filters)
+        job = job.by_matrix(matrix, offset)
         if self.server.offer(job, is_last_chance=not job.filters):
             return ()
         if job.filters:
