@@ -51,10 +51,7 @@ class Report:
                 total.share = (total.forward + total.backward + total.warm_up) / self.seconds
             left.update({(kept.name, kept.why): kept.calls for kept in report.left})
         replaced = sorted(rows.values(), key=lambda row: (-row.share, row.name))
-        busy = sum(
-            any(row.calls for row in report.replaced) or any(row.calls for row in report.left)
-            for report in reports
-        )
+        busy = sum(any(row.calls for row in report.replaced + report.left) for report in reports)
         return Report(self.seconds, replaced, [Left(*key, calls) for key, calls in left.most_common()], busy)
 
     def __str__(self) -> str:

@@ -42,10 +42,9 @@ class Hook:
         """Ask the later entries about one of this hook's names, and adapt their answer."""
         if not self.covers(name) or self not in sys.meta_path:
             return None
-        later = [
-            each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")
-        ]
-        return self.adapt(name, next(filter(None, (f.find_spec(name, path, target) for f in later)), None))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        return self.adapt(name, next(filter(None, specs), None))
 
     def adapt(self, name: str, spec: ModuleSpec | None) -> ModuleSpec | None:
         """Return the spec that ``import`` gets, given the one that it would get without this hook."""

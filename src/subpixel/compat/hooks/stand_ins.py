@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.abc import InspectLoader, Loader
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import CodeType, ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from subpixel.compat.hooks import counters, edits
 from subpixel.compat.hooks.errors import Function, as_compiled
@@ -186,9 +186,8 @@ def _fill(name: str, module: ModuleType) -> None:
     module.__class__ = StandIn
     vars(module).update(getattr(file, "EXTRAS", {}))
     for each, ours in getattr(file, "FUNCTIONS", {}).items():
-        setattr(
-            module, each, edits.known_as(counters.counted(f"{name}.{each}", as_compiled(ours)), name, each)
-        )
+        counted = counters.counted(f"{name}.{each}", as_compiled(ours))
+        setattr(module, each, edits.known_as(counted, name, each))
     if hasattr(file, "prepare"):
         file.prepare(works=False)
 
@@ -250,9 +249,8 @@ def bind_import(module: ModuleType, name: str, compiled: str) -> ModuleType:
 
 def bypass_function(module: ModuleType, name: str, ours: Function, compiled: ModuleType) -> None:
     """Call ``ours`` in place of the module's ``name = Function.apply``, while ``compiled`` is served."""
-    function_class = getattr(vars(module).get(name), "__self__", None)
+    theirs: Any = vars(module).get(name)
+    function_class = getattr(theirs, "__self__", None)
     if is_served(compiled) and isinstance(function_class, type):
-        routed = route(
-            vars(module)[name], as_compiled(ours), WhileServed(compiled), f"{module.__name__}.{name}"
-        )
+        routed = route(theirs, as_compiled(ours), WhileServed(compiled), f"{module.__name__}.{name}")
         edits.replace_apply(module, function_class, routed)

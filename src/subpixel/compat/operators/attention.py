@@ -32,12 +32,12 @@ def bind(
     check.shape("spatial_shapes", shapes, (*shapes.shape[:1], 2), "levels, 2")
     check.shape("level_start_index", starts, (len(shapes),), "one for each level")
 
-    (value, shapes), locations, weights = packed(value, shapes, starts), sampling_loc, attn_weight
-    if isinstance(locations, Tensor) and isinstance(weights, Tensor) and locations.ndim == 6:
-        samples = locations.shape[:5]
-        if weights.shape == (*samples[:3], samples[3:].numel()):  # the kernels see only the memory
-            weights = weights.reshape(samples)
-    return BINDERS[deform_attention](value, shapes, flat_outside(locations, shapes), weights)
+    value, shapes = packed(value, shapes, starts)
+    if isinstance(sampling_loc, Tensor) and isinstance(attn_weight, Tensor) and sampling_loc.ndim == 6:
+        samples = sampling_loc.shape[:5]
+        if attn_weight.shape == (*samples[:3], samples[3:].numel()):  # the kernels see only the memory
+            attn_weight = attn_weight.reshape(samples)
+    return BINDERS[deform_attention](value, shapes, flat_outside(sampling_loc, shapes), attn_weight)
 
 
 ms_deform_attn_forward, ms_deform_attn_backward = passes.pair(

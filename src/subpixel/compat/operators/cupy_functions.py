@@ -17,9 +17,8 @@ def replace(module: ModuleType, name: str, ours: Function) -> None:
     """Route a class. A working CuPy keeps CUDA tensors, for which alone it has kernels."""
     cupy = vars(module).get("cupy", sys.modules.get("cupy"))
     works = cupy is not None and not stand_ins.is_served(cupy)
-    router.replace(
-        module, name, as_compiled(ours), Original(works=works, lacks=("cpu", "meta", "mps", "xpu"))
-    )
+    policy = Original(works=works, lacks=("cpu", "meta", "mps", "xpu"))
+    router.replace(module, name, as_compiled(ours), policy)
 
 
 def correlation(one: Tensor, two: Tensor) -> Tensor:

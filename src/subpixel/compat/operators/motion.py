@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -75,9 +74,3 @@ def sample_by_numbers(input1: Tensor, input2: Tensor, *numbers: int) -> Tensor:
     return spatial_correlation_sample(
         input1, input2, kernel, patch, stride, padding, dilation, dilation_patch
     )
-
-
-def positions(flow: Tensor) -> Tensor:
-    """Add each pixel's own x and y to a flow of (N, 2, H, W), in at least float32."""
-    axes = [torch.arange(length, device=flow.device, dtype=torch.float32) for length in flow.shape[:1:-1]]
-    return flow + torch.stack(torch.meshgrid(*axes, indexing="xy"))

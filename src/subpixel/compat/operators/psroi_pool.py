@@ -122,16 +122,15 @@ class Pooling:
         weights = torch.where(locations.detach().isnan().any(5), math.nan, weights)
         locations = self._by_image(torch.where(counted[..., None], locations.nan_to_num(0.5), -1.0))
 
-        cells, bins, (_, channels, *_) = self.settings.group_size, self.settings.pooled_size, self.shape
+        cells, bins, channels = self.settings.group_size, self.settings.pooled_size, self.settings.output_dim
         if self.copies == 2:
             input = input.repeat_interleave(2, 2).repeat_interleave(2, 3)
         planes = input[:, : channels * cells**2].flatten(2).unflatten(1, (channels, cells**2))
         if cells > 1:  # each bin is a head, with its cell's channels
             cell = torch.arange(bins, device=input.device) * cells // bins
             planes = planes[:, :, (cell[:, None] * cells + cell).flatten()]
-        value = (
-            planes.permute(0, 3, 2, 1).unflatten(3, (self.classes, channels // self.classes)).flatten(2, 3)
-        )
+        by_class = self.classes, channels // self.classes
+        value = planes.permute(0, 3, 2, 1).unflatten(3, by_class).flatten(2, 3)
         samples = len(input), self.row * bins**2 // planes.shape[2], value.shape[2], 1, weights.shape[4]
         return BINDERS[deform_attention](
             value, [input.shape[2:]], locations.view(*samples, 2), self._by_image(weights).view(samples)

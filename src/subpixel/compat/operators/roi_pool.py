@@ -29,9 +29,8 @@ def pick(input: Tensor, rois: Tensor, argmax: Tensor) -> Tensor:
 def roi_pool_argmax(input: Tensor, rois: Tensor, output_size: IntOrPair, spatial_scale: float) -> Tensor:
     """Find the pixel that each bin of :func:`roi_pool` takes, numbered row by row, or −1."""
     check.float_arrays({"input": input})
-    check.rank("input", input, 4, "N, C, H, W")
+    batch, channels, height, width = check.image("input", input, False)
     bins = check.pair("output_size", output_size)
-    batch, channels, height, width = input.shape
     rois = wide(rois.detach().cpu())
     check_rois(rois, batch)
     top, bottom = _bin_edges(rois[:, 2], rois[:, 4], spatial_scale, bins[0], height)

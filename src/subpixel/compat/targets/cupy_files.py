@@ -8,6 +8,7 @@ here, so PyTorch is not imported until one fits.
 import contextlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
@@ -61,6 +62,4 @@ def _only_adds(module: ModuleType) -> bool:
         source = inspect.getsource(module)
     except OSError:
         return False
-    return "atomicAdd" in source and not any(
-        word in source for word in ("atomicMax", "atomicMin", "atomicCAS")
-    )
+    return "atomicAdd" in source and not re.search("atomic(Max|Min|CAS)", source)

@@ -15,10 +15,8 @@ _SETTINGS = operator.attrgetter("pad_size", "kernel_size", "max_displacement", "
 
 def edit(module: ModuleType) -> None:
     """Make a copy's ``Function`` with an ``__init__`` callable again, which PyTorch no longer allows."""
-    old = vars(module).get("CorrelationFunction")
-    if "__init__" in getattr(old, "__dict__", ()) and stand_ins.is_served(
-        vars(module).get("correlation_cuda")
-    ):
+    old, compiled = vars(module).get("CorrelationFunction"), vars(module).get("correlation_cuda")
+    if "__init__" in getattr(old, "__dict__", ()) and stand_ins.is_served(compiled):
         ours = counters.counted("correlation_cuda.forward", _correlate)
         edits.set_attribute(old, "__call__", lambda self, *inputs: ours(*inputs, *_SETTINGS(self)))
 

@@ -13,13 +13,14 @@ _BILINEAR, _NEAREST = 0, 1
 
 
 def _landings(im0: Tensor, flow: Tensor, mode: int) -> tuple[Tensor, ...]:
-    """Check the arguments. Return the x and the y at which each pixel lands."""
+    """Check the arguments. Return the x and the y at which each pixel lands, in at least float32."""
     check.float_arrays({"im0": im0, "flow": flow})
     batch, _, *size = check.image("im0", im0, False)
     check.shape("flow", flow, (batch, *size, 2), "x and y, at each pixel of im0")
     if mode not in (_BILINEAR, _NEAREST):
         raise ValueError(f"interpolation_mode must be 0 for bilinear or 1 for nearest, got {mode!r}")
-    return motion.positions(flow.detach().permute(0, 3, 1, 2)).unbind(1)
+    axes = [torch.arange(length, device=flow.device, dtype=torch.float32) for length in reversed(size)]
+    return (flow.detach().permute(0, 3, 1, 2) + torch.stack(torch.meshgrid(*axes, indexing="xy"))).unbind(1)
 
 
 def _nearest(x: Tensor, y: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from subpixel.compat.operators import (
 from subpixel.compat.operators.carafe import carafe
 from subpixel.compat.operators.focal_loss import sigmoid_focal_loss
 from subpixel.compat.operators.tensors import check_rois, wide
-from subpixel.compat.targets import basicsr
+from subpixel.compat.targets import basicsr, correlation_backend
 from subpixel.ops import arguments as check
 
 
@@ -284,7 +284,7 @@ def _correlation_backward(
     grad_output: Tensor, input1: Tensor, input2: Tensor, grad_input1: Tensor, grad_input2: Tensor,
     *numbers: int,
 ) -> None:  # fmt: skip
-    grads = passes.recomputed(motion.sample_by_numbers, grad_output, input1, input2, *numbers, wanted=(0, 1))
+    grads = correlation_backend.backward(input1, input2, grad_output, *numbers)
     passes.write({"grad_input1": grad_input1, "grad_input2": grad_input2}, grads)
 
 

@@ -22,9 +22,8 @@ def local_corr(
     if normalized_coords:
         x, y = width * (x + 1) / 2, height * (y + 1) / 2
     points = torch.stack([y, x], 1)
-    points = (
-        points - 0.5 if check.choice("mode", mode, ("nearest", "bilinear")) == "bilinear" else points.trunc()
-    )
+    check.choice("mode", mode, ("nearest", "bilinear"))
+    points = points - 0.5 if mode == "bilinear" else points.trunc()
     a, b = im_A.transpose(1, 2)[..., None], im_B.permute(0, 3, 1, 2)
     if side := _side_of_windows(points, max(height, width)):
         taps = motion.cost_volume(a, b, points[..., :1], radius=[(0, side - 1)] * 2)
@@ -36,11 +35,8 @@ def local_corr(
 def _side_of_windows(points: Tensor, length: int) -> int:
     """Return K if each query's points are K×K, a pixel apart to within rounding, as RoMa's are. Else 0."""
     side = math.isqrt(points.shape[-1])
-    if (
-        side**2 != points.shape[-1]
-        or points.requires_grad
-        or not (points.numel() and is_known_finite(points))
-    ):
+    is_square = side**2 == points.shape[-1]
+    if not is_square or points.requires_grad or not points.numel() or not is_known_finite(points):
         return 0
     steps = torch.arange(side, device=points.device)
     errors = points - points[..., :1] - torch.cartesian_prod(steps, steps).T[:, None]

@@ -25,14 +25,15 @@ FEWEST_PIXELS_ON_A_GPU = 14000  # not timed: from here on, the table takes a gig
 
 def edit(module: ModuleType) -> None:
     """Route the block's two methods."""
-    router.replace(module, "CorrBlock.build_pyramid", _build, _WhereItPays(module.CorrBlock))
+    router.replace(module, "CorrBlock.build_pyramid", _build, _WhereItPays(block_class=module.CorrBlock))
     router.replace(module, "CorrBlock.index_pyramid", as_compiled(_index), _AsBuilt(module.CorrBlock))
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
 class _WhereItPays(Original):
-    def __init__(self, block_class: object) -> None:
-        super().__init__()
-        self.block_class = block_class
+    """The policy for ``build_pyramid``: subpixel takes a plain block with large float32 maps."""
+
+    block_class: object
 
     def why_left(self, arguments: Sequence[Any]) -> str | None:
         if (why := super().why_left(arguments)) is not None:
@@ -51,6 +52,8 @@ class _WhereItPays(Original):
 
 @dataclasses.dataclass(eq=False)
 class _AsBuilt(router.Policy):
+    """The policy for ``index_pyramid``: whoever built the pyramid also reads it."""
+
     block_class: object
 
     def why_left(self, arguments: Sequence[Any]) -> str | None:
