@@ -72,10 +72,8 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         if kernel_size is None:
             kernel_size = _inferred_kernel(source, target, stride, form, dilation)
         kernel = check.pair("kernel_size", kernel_size)
-        placement: dict[str, Any] = {"device": device, "dtype": dtype}
-        super().__init__(
-            in_channels, out_channels, kernel, stride, 0, extra, groups, bias, dilation, **placement
-        )
+        window = kernel, stride, 0, extra
+        super().__init__(in_channels, out_channels, *window, groups, bias, dilation, "zeros", device, dtype)
         self.padding = parts.shortest_padding(form)
         self.activation = _activation(activation)
         self.output_size = target
@@ -117,7 +115,8 @@ def _convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, window: Any, sizes: Any, data_format: DataFormat
 ) -> Tensor:
     """Run the layer as one node of ``torch.fx``. ``sizes`` are the call's ``output_size`` and the layer's."""
-    (stride, padding, extra, groups, dilation), size = window, sizes[1] if sizes[0] is None else sizes[0]
+    stride, padding, extra, groups, dilation = window
+    size = sizes[1] if sizes[0] is None else sizes[0]
     if check.is_sequence(size) and len(size) == input.ndim:
         size = size[-3:-1] if data_format == "NHWC" else size[-2:]
     extra = extra if size is None else 0

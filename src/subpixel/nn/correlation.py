@@ -20,10 +20,8 @@ class CorrelationPyramid(nn.Module):
 
     def __init__(self, num_levels: int = 4, radius: int = 4) -> None:
         super().__init__()
-        self.num_levels, self.radius = (
-            check.integer("num_levels", num_levels, 1),
-            check.integer("radius", radius, 0),
-        )
+        self.num_levels = check.integer("num_levels", num_levels, 1)
+        self.radius = check.integer("radius", radius, 0)
         checked_window(self.radius, 1, 2)
         self.out_channels = self.num_levels * (2 * self.radius + 1) ** 2
 

@@ -13,6 +13,9 @@ from subpixel.ops import arguments as check
 from subpixel.ops.arguments import IntOrPair
 from subpixel.ops.roi_align import checks, roi_align, roi_align3d
 
+# The options that torchvision's layer lacks, with the values at which ours computes the same.
+_PLAIN = {"mode": "avg", "position_sensitive": False, "box_grad": False, "data_format": "NCHW"}
+
 
 class _RoIAlign(nn.Module):
     _rank: int
@@ -50,10 +53,7 @@ class _RoIAlign(nn.Module):
         )  # fmt: skip
 
     def extra_repr(self) -> str:
-        always = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
-        return parts.describe(
-            self, *always, mode="avg", position_sensitive=False, box_grad=False, data_format="NCHW"
-        )
+        return parts.describe(self, "output_size", "spatial_scale", "sampling_ratio", "aligned", **_PLAIN)
 
 
 class RoIAlign(_RoIAlign):
@@ -71,8 +71,7 @@ class RoIAlign(_RoIAlign):
         from torchvision.ops import RoIAlign as Original
 
         arguments = self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
-        plain = {"mode": "avg", "position_sensitive": False, "box_grad": False, "data_format": "NCHW"}
-        return parts.for_torchscript(self, lambda: Original(*arguments), **plain)
+        return parts.for_torchscript(self, lambda: Original(*arguments), **_PLAIN)
 
 
 class RoIAlign3d(_RoIAlign):

@@ -9,6 +9,8 @@ from subpixel.nn import parts
 from subpixel.ops import arguments as check
 from subpixel.ops.resize.interpolate import Mode, checked_antialias, interpolate
 
+_PLAIN = {"antialias": False, "data_format": "NCHW"}  # the defaults of the options that PyTorch's layer lacks
+
 
 class Upsample(nn.Upsample):
     """:func:`subpixel.interpolate` with fixed options: ``torch.nn.Upsample``.
@@ -42,10 +44,8 @@ class Upsample(nn.Upsample):
 
     def __prepare_scriptable__(self) -> nn.Module:
         arguments = self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
-        return parts.for_torchscript(
-            self, lambda: nn.Upsample(*arguments), antialias=False, data_format="NCHW"
-        )
+        return parts.for_torchscript(self, lambda: nn.Upsample(*arguments), **_PLAIN)
 
     def extra_repr(self) -> str:
         unset = dict.fromkeys(("size", "scale_factor", "align_corners"))
-        return parts.describe(self, "mode", **unset, antialias=False, data_format="NCHW")
+        return parts.describe(self, "mode", **unset, **_PLAIN)
