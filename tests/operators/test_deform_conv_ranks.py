@@ -99,9 +99,7 @@ def test_any_split_of_the_work(choices, threads, kernel_calls, monkeypatch):
 
 def test_one_large_volume_feeds_sixteen_threads():
     size = (64, 128, 128)
-    problem, _ = plan.convolution(
-        (1, 32, *size), (32, 32, 3, 3, 3), size, (1,) * 3, (1,) * 6, (1,) * 3, 8, 1, 1
-    )
+    problem = plan.convolution((1, 32, *size), (32, 32, 3, 3, 3), size, (1,) * 3, (1,) * 6, (1,) * 3, 8, 1, 1)
     planes = 4 * 27 * 4 * int(np.prod(size))  # bytes of the offsets and the mask
     split = plan.plan_split(problem, views.FLOAT32, 16, True, True, 4 * planes).record
     assert split.teams * split.part_count >= 15

@@ -152,11 +152,14 @@ class _Steps(NamedTuple):
     def packed(self, weight: np.ndarray | None, transposed: bool) -> int:
         if weight is None:
             return 0
-        transposed = transposed and self.problem.traits.mixing == "matrix"
-        packed = self.program.take(
-            (self.plan.transposed_size if transposed else self.plan.packed_size) * self.real.itemsize
-        )
-        self._repack(weight, packed, transposed, 0)
+        plan, mixing = self.plan, self.problem.traits.mixing
+        size = plan.transposed_size if transposed and mixing == "matrix" else plan.packed_size
+        packed = self.program.take(size * self.real.itemsize)
+        if mixing == "depthwise":
+            step = plan.record.tiling.output_step
+            self.program.add(views.copying(weight.transpose(1, 0, 2), packed, self.real, 1, step=step))
+        else:
+            self._repack(weight, packed, transposed, 0)
         return packed
 
     def unpack(self, weight: np.ndarray, sums: int, teams: int) -> None:
@@ -174,11 +177,6 @@ class _Steps(NamedTuple):
 
     def _repack(self, weight: np.ndarray, packed: int, transposed: bool, copies: int) -> None:
         plan, real, writes = self.plan, self.real, copies > 0
-        if self.problem.traits.mixing == "depthwise":
-            self.program.add(
-                views.copying(weight.transpose(1, 0, 2), packed, real, 1, step=plan.record.tiling.output_step)
-            )
-            return
         mover = views.real_mover(real, writes)
         packing = Packing(view(weight, real, writes), mover, packed, transposed, copies, plan.packed_size, 0)
         workers = views.workers(plan.workers, weight.size * max(copies, 1))
@@ -203,5 +201,4 @@ def _copies(program: Program, array: np.ndarray | None, copies: int, real: np.dt
     if array is None or copies == 1:
         return array
     *terms, images, channels, pixels = array.shape
-    shape = (*terms, copies * images, channels, pixels)
-    return program.scratch(shape, real)
+    return program.scratch((*terms, copies * images, channels, pixels), real)

@@ -108,6 +108,14 @@ class Problem(NamedTuple):
     x_first: bool = False
     border: Bounds = OPEN
 
+    def real_type(self, *arrays: np.ndarray | None) -> np.dtype:
+        """Choose the type to compute in, by the arrays and by how far coordinates reach at zero offset."""
+        longest = self.taps.longest
+        if longest > _LONGEST:  # the kernels hold coordinates in 32 bits
+            raise ValueError(f"input may be at most {_LONGEST} pixels long on each axis, got {longest}")
+        steps = max(length * stride for length, stride in zip(self.size, self.stride, strict=True))
+        return views.real_type(arrays, max(longest, steps, self.taps.reach))
+
 
 class TilePlan(NamedTuple):
     record: Sampling
@@ -119,15 +127,6 @@ class TilePlan(NamedTuple):
     product_count: int
     cuts: np.ndarray  # where a Part may start or end: block, channel, packed weight
     tables: tuple[np.ndarray, ...]  # what the record points to
-
-
-def extent(problem: Problem) -> float:
-    """Return how far coordinates reach at zero offset. The kernels hold them in 32 bits."""
-    longest = problem.taps.longest
-    if longest > _LONGEST:
-        raise ValueError(f"input may be at most {_LONGEST} pixels long on each axis, got {longest}")
-    steps = max(length * stride for length, stride in zip(problem.size, problem.stride, strict=True))
-    return max(longest, steps, problem.taps.reach)
 
 
 @cached
@@ -142,16 +141,15 @@ def convolution(
     groups: int = 1,
     terms: int = 0,
     border: Bounds = EDGE,
-) -> tuple[Problem, float]:
-    """Return the engine's problem for these shapes, and how far its coordinates reach."""
+) -> Problem:
+    """Return the engine's problem for these shapes."""
     (images, channels), filters = image[:2], image[1] // weight[1]
     taps = Window(image[2:], weight[2:], dilation, padding[::2], (0,) * len(size))
     traits = Traits("depthwise" if weight[0] == channels == filters else "matrix", corners)
-    problem = Problem(
+    return Problem(
         traits, images, channels, math.prod(image[2:]), size, stride, taps,
         groups, filters, weight[0] // filters, terms, border=border,
     )  # fmt: skip
-    return problem, extent(problem)
 
 
 def _round_up(value: _Sizes, unit: int) -> _Sizes:
@@ -367,6 +365,11 @@ def _accumulated_pixels(problem: Problem, tiling: Tiling, bands: int) -> tuple[n
     return firsts * width, int((lasts - firsts).max()) * width
 
 
+def _widest(cuts: list[list[int]]) -> int:
+    """Count the channels of the widest part between these rows of ``TilePlan.cuts``."""
+    return max(end[1] - first[1] for first, end in itertools.pairwise(cuts))
+
+
 @cached
 def plan_split(
     problem: Problem, real: np.dtype, threads: int, image: bool, weights: bool, spare: int = 0
@@ -378,32 +381,23 @@ def plan_split(
     It may take ``spare`` more bytes than the images and the threads allow.
     """
     whole = plan_tiles(problem, real, threads, True)
-    record, workers, images = whole.record, whole.workers, problem.images
+    (geometry, tiling, _), workers, images = whole.record, whole.workers, problem.images
     matrix = problem.traits.mixing == "matrix"
     image_size, weight_size = image * problem.image_pixels * problem.channels, weights * whole.packed_size
-    room = (workers * _THREAD_BYTES + spare) // real.itemsize + images * (
-        image_size + record.geometry.pixels * record.geometry.outputs
-    )
-    shared_planes = (problem.groups == 1) * (problem.traits.rank + problem.terms) * record.geometry.taps
+    room = (workers * _THREAD_BYTES + spare) // real.itemsize
+    room += images * (image_size + geometry.pixels * geometry.outputs)
+    shared_planes = (problem.groups == 1) * (problem.traits.rank + problem.terms) * geometry.taps
 
     def cost(bands: int, parts: list[list[int]], teams: int) -> float:
         """Estimate the time that the slowest thread takes, in cycles."""
-        count, widest = len(parts) - 1, max(b[1] - a[1] for a, b in itertools.pairwise(parts))
-        copies = images * record.geometry.pixels * shared_planes * count * (count > 1)
+        count, widest = len(parts) - 1, _widest(parts)
+        copies = images * geometry.pixels * shared_planes * count * (count > 1)
         sums = (teams if bands == 1 else images * bands) * image_size * widest * count // problem.channels
         if sums + (teams - 1) * weight_size + copies > room and bands * teams * count > 1:
             return float("inf")
-        pixel = (
-            widest * record.geometry.taps * (0.5 + matrix * record.tiling.padded / 8)
-            + record.geometry.outputs
-            + 12 * shared_planes
-        )
-        busiest = (
-            ceil_div(images * bands, teams)
-            * ceil_div(record.tiling.tiles, bands)
-            * record.tiling.tile
-            * pixel
-        )
+        sample = 0.5 + matrix * tiling.padded / 8
+        pixel = widest * geometry.taps * sample + geometry.outputs + 12 * shared_planes
+        busiest = ceil_div(images * bands, teams) * ceil_div(tiling.tiles, bands) * tiling.tile * pixel
         halos = (bands > 1) * images * image_size * (1 + bands * min(16 / problem.size[0], 1))
         return busiest + copies + (teams * weight_size + halos / 2) / workers
 
@@ -412,14 +406,13 @@ def plan_split(
         parts = whole.cuts[np.arange(wanted + 1) * (len(whole.cuts) - 1) // wanted].tolist()
         most = workers // wanted
         for bands in sorted({1, 2, 3, 4, most, ceil_div(most, images), most // np.gcd(most, images).item()}):
-            if bands <= record.tiling.tiles:
+            if bands <= tiling.tiles:
                 for teams in {min(most, images * bands), min(most, images * bands, 2), 1}:
                     options.append((cost(bands, parts, teams), bands, teams, parts))
     _, bands, teams, parts = min(options)
 
     table, count = _ranges(np.array(parts)), len(parts) - 1
-    step = max(b[1] - a[1] for a, b in itertools.pairwise(parts))
-    firsts, held = _accumulated_pixels(problem, record.tiling, bands)
+    firsts, held = _accumulated_pixels(problem, tiling, bands)
     split = Split(
         images=images,
         bands=bands,
@@ -432,9 +425,9 @@ def plan_split(
         pixels=problem.image_pixels,
         capacity=held + 1,  # with a spare one
         first_pixels=memory.address(firsts),
-        part_channels=step,
-        slice=record.tiling.slice,
+        part_channels=_widest(parts),
+        slice=tiling.slice,
         packed_size=whole.packed_size,
     )
     slots = image * (teams if bands == 1 else images * bands) * count
-    return SplitPlan(split, slots * split.capacity * step, (table, firsts))
+    return SplitPlan(split, slots * split.capacity * split.part_channels, (table, firsts))

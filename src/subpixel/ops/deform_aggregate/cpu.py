@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from subpixel.cpu import deformable, views
-from subpixel.cpu.deformable.plan import Problem, Window, extent
+from subpixel.cpu import deformable
+from subpixel.cpu.deformable.plan import Problem, Window
 from subpixel.cpu.deformable.records import Traits
 from subpixel.cpu.program import Program
 from subpixel.ops.deform_aggregate.record import DeformAggregate
@@ -23,9 +23,7 @@ def forward(
 ) -> None:
     arrays = deformable.flattened(program, input, offset, mask)
     problem = _problem(input.shape, offset.shape, deformable.mask_terms(mask, jet), options)
-    deformable.forward(
-        program, problem, views.real_type(arrays, extent(problem)), program.flat(out), arrays, None
-    )
+    deformable.forward(program, problem, problem.real_type(*arrays), program.flat(out), arrays, None)
 
 
 def backward(
@@ -38,13 +36,10 @@ def backward(
     options: DeformAggregate,
     jet: bool = False,
 ) -> None:
-    arrays, gradients = (
-        deformable.flattened(program, input, offset, mask),
-        deformable.flattened(program, *grads),
-    )
+    arrays = deformable.flattened(program, input, offset, mask)
+    gradients = deformable.flattened(program, *grads)
     problem = _problem(input.shape, offset.shape, deformable.mask_terms(mask, jet), options)
-    real = views.real_type(arrays, extent(problem))
-    deformable.backward(program, problem, real, gradients, program.flat(grad), arrays)
+    deformable.backward(program, problem, problem.real_type(*arrays), gradients, program.flat(grad), arrays)
 
 
 def _problem(

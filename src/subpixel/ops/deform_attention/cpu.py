@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from subpixel.core.borders import CLOSED
-from subpixel.cpu import deformable, views
-from subpixel.cpu.deformable.plan import Problem, Pyramid, extent
+from subpixel.cpu import deformable
+from subpixel.cpu.deformable.plan import Problem, Pyramid
 from subpixel.cpu.deformable.records import Traits
 from subpixel.cpu.program import Program
 from subpixel.ops.deform_attention.record import check_levels
@@ -29,9 +29,7 @@ def forward(
 
     def plan(branch: Program, levels: Levels) -> None:
         problem = _problem(value, locations, deformable.mask_terms(weights, jet), levels, slopes=jet)
-        deformable.forward(
-            branch, problem, views.real_type(arrays, extent(problem)), out.swapaxes(1, 2), arrays, None
-        )
+        deformable.forward(branch, problem, problem.real_type(*arrays), out.swapaxes(1, 2), arrays, None)
 
     program.branch(_levels, shapes, plan)
 
@@ -51,8 +49,9 @@ def backward(
 
     def plan(branch: Program, levels: Levels) -> None:
         problem = _problem(value, locations, deformable.mask_terms(weights, jet), levels, slopes=True)
-        real = views.real_type(arrays, extent(problem))
-        deformable.backward(branch, problem, real, gradients, grad.swapaxes(1, 2), arrays)
+        deformable.backward(
+            branch, problem, problem.real_type(*arrays), gradients, grad.swapaxes(1, 2), arrays
+        )
 
     program.branch(_levels, shapes, plan)
 

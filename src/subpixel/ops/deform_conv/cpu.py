@@ -28,10 +28,8 @@ def forward(
 ) -> None:
     input, rank = _repeated(program, input, _multiplier(input, weight)), input.ndim - 2
     arrays = deformable.flattened(program, input, offset, mask, weight, rank=rank)
-    terms = deformable.mask_terms(mask, jet)
-    problem, reach = _problem(input, offset, weight, terms, options, slopes=jet)
-    real = views.real_type((*arrays, bias), reach)
-    deformable.forward(program, problem, real, program.flat(out), arrays, bias)
+    problem = _problem(input, offset, weight, deformable.mask_terms(mask, jet), options, slopes=jet)
+    deformable.forward(program, problem, problem.real_type(*arrays, bias), program.flat(out), arrays, bias)
 
 
 def backward(
@@ -48,8 +46,8 @@ def backward(
     multiplier, d_input = _multiplier(input, weight), grads[0]
     input, rank = _repeated(program, input, multiplier), input.ndim - 2
     arrays = deformable.flattened(program, input, offset, mask, weight, rank=rank)
-    problem, reach = _problem(input, offset, weight, deformable.mask_terms(mask, jet), options, slopes=True)
-    real, destinations = views.real_type(arrays, reach), deformable.flattened(program, *grads, rank=rank)
+    problem = _problem(input, offset, weight, deformable.mask_terms(mask, jet), options, slopes=True)
+    real, destinations = problem.real_type(*arrays), deformable.flattened(program, *grads, rank=rank)
     if multiplier == 1 or d_input is None:
         return deformable.backward(program, problem, real, destinations, program.flat(grad), arrays)
     repeated = program.scratch(arrays.image.shape, real)
@@ -77,7 +75,7 @@ def _repeated(program: Program, input: np.ndarray, multiplier: int) -> np.ndarra
 
 def _problem(
     input: np.ndarray, offset: np.ndarray, weight: np.ndarray, terms: int, options: DeformConv, slopes: bool
-) -> tuple[Problem, float]:
+) -> Problem:
     border = BORDERS[options.convention].for_kernels(slopes)
     window = tuple(options.stride), tuple(options.padding), tuple(options.dilation)
     rank = input.ndim - 2

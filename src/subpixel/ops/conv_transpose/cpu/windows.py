@@ -50,8 +50,8 @@ def forward(
     program: Program, out: np.ndarray, input: np.ndarray, weight: np.ndarray, bias: np.ndarray | None,
     options: ConvTranspose,
 ) -> None:  # fmt: skip
-    problem, reach = _adjoint(out, input, weight, options)
-    real = views.real_type((input, weight, bias), reach)
+    problem = _adjoint(out, input, weight, options)
+    real = problem.real_type(input, weight, bias)
     arrays, gradients = deformable.Arrays(weight=program.flat(weight)), deformable.flattened(program, out)
     deformable.backward(program, problem, real, gradients, program.flat(input), arrays, bias)
 
@@ -61,8 +61,8 @@ def backward(
     weight: np.ndarray, options: ConvTranspose,
 ) -> None:  # fmt: skip
     """Both gradients read ``grad`` channels-last. If it has to be transposed, that is done piece by piece."""
-    (d_input, d_weight), (_, reach) = grads, _adjoint(grad, input, weight, options)
-    real = views.real_type((input, weight), reach)
+    d_input, d_weight = grads
+    real = _adjoint(grad, input, weight, options).real_type(input, weight)
     pieces = list(_pieces(grad, input, weight, options, real))
     if len(pieces) == 1:
         return _backward(program, d_input, d_weight, grad, input, weight, options, real)
@@ -104,7 +104,7 @@ def _backward(
     program: Program, d_input: np.ndarray | None, d_weight: np.ndarray | None, grad: np.ndarray,
     input: np.ndarray, weight: np.ndarray, options: ConvTranspose, real: np.dtype,
 ) -> None:  # fmt: skip
-    problem, _ = _adjoint(grad, input, weight, options)
+    problem = _adjoint(grad, input, weight, options)
     with program.section():
         arrays = deformable.flattened(program, grad, None, None, weight)
         if not views.is_usable(arrays.image, real):
@@ -120,8 +120,6 @@ def _backward(
             deformable.backward(program, problem, real, gradients, program.flat(input), arrays)
 
 
-def _adjoint(
-    out: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose
-) -> tuple[Problem, float]:
+def _adjoint(out: np.ndarray, input: np.ndarray, weight: np.ndarray, options: ConvTranspose) -> Problem:
     window = tuple(options.stride), tuple(options.padding), tuple(options.dilation)
     return convolution(out.shape, weight.shape, input.shape[2:], *window, 1)
