@@ -69,9 +69,8 @@ def correlate(
     if channels % groups != 0:
         raise ValueError(f"groups must divide the {channels} channels of a, got {groups}")
     sides, steps = checked_window(radius, dilation, rank)
-    return deferred(
-        framework, OPERATOR, (a, b, centres), Correlation(sides, steps, groups, (0,) * rank), nhwc
-    )
+    options = Correlation(sides, steps, groups, (0,) * rank)
+    return deferred(framework, OPERATOR, (a, b, centres), options, nhwc)
 
 
 def checked_window(radius: object, dilation: object, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -16,10 +16,8 @@ def forward(g: Graph, a: Value, b: Value, centres: Value | None, options: Correl
     (batch, channels, *size), lengths = a.lengths(), b.lengths(2)
     run, ones = channels // groups, [1] * rank
     images = g.channels_last(b.to(dtype).reshape(batch * groups, run, *lengths), rank, frame=0)
-    pixels, numbers = (
-        g.Flatten(images, axis=rank + 1),
-        g.arange(batch * groups).reshape(batch, groups, *ones, 1),
-    )
+    pixels = g.Flatten(images, axis=rank + 1)
+    numbers = g.arange(batch * groups).reshape(batch, groups, *ones, 1)
     own = g.Transpose(a.to(dtype).reshape(batch, groups, run, *size), perm=[0, 1, *range(3, rank + 3), 2])
 
     # Arrays are (N, groups, *size, stops), and the frame's pixels stand for all that are outside.
@@ -27,8 +25,7 @@ def forward(g: Graph, a: Value, b: Value, centres: Value | None, options: Correl
         starts, fractions = [g.Unsqueeze(g.indices(size, axis), axes=[-1]) for axis in range(rank)], []
     else:
         parts = [g.Unsqueeze(g.Gather(centres.to(dtype), [axis], axis=1), axes=[-1]) for axis in range(rank)]
-        wholes, fractions = map(list, zip(*[g.split(part, 4.0 * MOST_REACH) for part in parts], strict=True))
-        starts = wholes
+        starts, fractions = map(list, zip(*[g.split(part, 4.0 * MOST_REACH) for part in parts], strict=True))
     rows = []
     for stops in np.split(window.offsets(axes)[:, -rank:], len(axes[0].offsets) if rank > 1 else 1):
         index = numbers

@@ -20,10 +20,7 @@ class Correlation(NamedTuple):
 
 
 def count_taps(radius: Sequence[int]) -> int:
-    taps = 1
-    for at in range(0, len(radius), 2):
-        taps *= radius[at] + radius[at + 1] + 1
-    return taps
+    return math.prod([radius[at] + radius[at + 1] + 1 for at in range(0, len(radius), 2)])
 
 
 class CorrelationRule(Rule):

@@ -56,9 +56,8 @@ def _list_taps(job: Shifts, image: int, group: int, pixel: int, count: int, firs
         z, y, x = own_z + offset.z, own_y + offset.y, own_x + offset.x
         if 0 <= z < source.size.depth and 0 <= y < source.size.height and -count < x < width:
             line = z * source.size.height + y
-            lines = (
-                image * source.size.depth * source.size.height + line
-            ) * source.channels + group * job.run
+            source_row = image * source.size.depth * source.size.height + line
+            lines = source_row * source.channels + group * job.run
             job.places[listed], job.slots[listed] = lines * source.pitch + source.gap + x, tap * job.tile
             listed += 1
             if job.mirrored:

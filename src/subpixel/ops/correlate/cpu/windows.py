@@ -24,7 +24,6 @@ from subpixel.cpu.kernels.vector import (
     select,
     spans,
     totals,
-    when,
 )
 from subpixel.cpu.records import Reals
 from subpixel.ops.correlate.cpu.records import BUNDLE, LARGEST_UNION, Axis, Windows
@@ -148,22 +147,15 @@ def _list_own_stops(job: Windows, p: int, first: int, end: int) -> int:
 
 def _products(run: Value, rows: Sequence[Pointer], columns: Sequence[Pointer]) -> list[list[Value]]:
     """Return for each row and column a vector whose lanes add up to their dot product."""
-    lanes = size = max(build.lanes, 4)
+    lanes = max(build.lanes, 4)
     sums = [[Cell(constant(0, build.real, lanes)) for _ in columns] for _ in rows]
-
-    def add(at: Value, count: int) -> None:
+    for span in spans(run, lanes // build.lanes):
+        at, count = span[0][0], sum(width for _, width in span)  # the whole span is loaded at once
         held = [(row + at).load(count).widened(lanes) for row in rows]
         for index, column in enumerate(columns):
             value = (column + at).load(count).widened(lanes)
             for cells, factor in zip(sums, held, strict=True):
                 cells[index].value = fma(factor, value, cells[index].value)
-
-    for at in loop(0, run & -lanes, lanes):
-        add(at, lanes)
-    with when((run & (lanes - 1)) > 0):
-        while size := size // 2:
-            with when((run & size) > 0):
-                add(run & (-2 * size), size)
     return [[cell.value for cell in cells] for cells in sums]
 
 
@@ -176,9 +168,8 @@ def _in_blocks(listed: Value, size: int) -> Iterator[list[Value]]:
 @primitive
 def _dot_one(job: Windows, b: Pointer, p: Value, listed: Value) -> None:
     for stops in _in_blocks(listed, 8):
-        (sums,) = _products(
-            as_value(job.run), [job.by_channel + p * job.run], [b + job.places[i] for i in stops]
-        )
+        own = job.by_channel + p * job.run
+        (sums,) = _products(as_value(job.run), [own], [b + job.places[i] for i in stops])
         fours = totals(sums[:4]), totals(sums[4:])
         for index, stop in enumerate(stops):
             (job.by_stop + job.slots[stop] * job.tile + p).store(fours[index // 4][index % 4])
