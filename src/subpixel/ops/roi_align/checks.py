@@ -103,14 +103,14 @@ def _rows(framework: Adapter, input: Array, name: str, array: Array, columns: in
         raise TypeError(f"{name} must hold floats or integers, got {dtype}")
     if dtype in ("float32", "float64"):
         return array
-    is_long = (
-        "int" in dtype and adapters.is_concrete() and any(type(n) is int and n > 2**24 for n in input.shape)
-    )  # float32 would round
+    may_round = "int" in dtype and adapters.is_concrete()
+    is_long = may_round and any(type(n) is int and n > 2**24 for n in input.shape)  # too long for float32
     is_double = is_long or framework.dtype_name(input) == "float64"
     return framework.cast(array, "float64" if is_double else "float32")
 
 
 def indices(values: Callable[[Array], Array | None], input: Array, boxes: Array, *others: object) -> None:
+    """Check that each box names an image of the batch, if ``values`` can read the boxes."""
     rows, images = values(boxes), input.shape[0]
     if rows is not None and isinstance(images, int) and False in (valid := rows[:, 0] < images).tolist():
         box = int(valid.argmin())

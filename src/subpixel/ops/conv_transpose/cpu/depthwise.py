@@ -99,10 +99,8 @@ def _fill_by_four_taps(plan: Depthwise, row: Value, run: Run, target: Pointer, s
     for start in loop(0, run.columns, _PIXELS):
         for _, at, vectors in _spans(plan):
             places = [at + v * lanes for v in range(vectors)]
-            bias, weights = (
-                [(plan.weights + place).load(lanes) for place in places],
-                plan.weights + plan.weight_step,
-            )
+            bias = [(plan.weights + place).load(lanes) for place in places]
+            weights = plan.weights + plan.weight_step
             factors = [[(weights + weight + place).load(lanes) for place in places] for weight, _ in taps]
             for index in loop(start, minimum(start + _PIXELS, run.columns)):
                 sums = list(bias)

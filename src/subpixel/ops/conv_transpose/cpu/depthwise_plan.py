@@ -24,7 +24,8 @@ class _AxisTaps(NamedTuple):
     def of(cls, axis: ConvAxis, forward: bool) -> "_AxisTaps":
         results = np.add.outer(axis.starts, np.arange(axis.input, dtype=np.int64) * axis.stride)
         places, inputs = np.nonzero((results >= 0) & (results < axis.result))
-        targets, sources = (results[places, inputs], inputs)[:: 1 if forward else -1]
+        reached = results[places, inputs]
+        targets, sources = (reached, inputs) if forward else (inputs, reached)
         order, length = targets.argsort(kind="stable"), axis.result if forward else axis.input
         return cls(targets[order].searchsorted(np.arange(length + 1)), places[order], sources[order])
 

@@ -83,7 +83,7 @@ def _sum_row(
 
 @kernel
 def _sum_in_place(plan: Planes, parts: Parts, job: int, first_group: int, groups: int) -> None:
-    """Compute a tile of groups with one channel each, and skip the target's tile, which would only cost."""
+    """Compute a tile of groups with one channel each straight into the array, without the target's tile."""
     source, target, array = plan.source, plan.target, plan.target.array
     image, top = job // plan.tiles_down, job % plan.tiles_down * target.rows * target.stride_y
     for group in range(groups):

@@ -46,7 +46,7 @@ class PlanesStrategy(Strategy):
         fewest = 1 if all(map(is_planar, self.arrays)) else ceil_div(32, min(self.sources, self.targets))
         most = max(_TILE_BYTES // 4 // (pixel_bytes * area), fewest)
         self.part_groups = 1 if self.part_channels < self.targets else min(most, problem.groups)
-        if 1 < self.part_groups > problem.groups // 2:  # leave no sliver
+        if self.part_groups > max(problem.groups // 2, 1):  # leave no sliver
             self.part_groups = problem.groups if fewest > 1 else even_size(problem.groups, self.part_groups)
         self.group_parts = ceil_div(self.targets, self.part_channels)
         self.parts = ceil_div(problem.groups, self.part_groups) * self.group_parts

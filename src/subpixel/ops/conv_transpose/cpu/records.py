@@ -62,9 +62,7 @@ class Planes(NamedTuple):
     interleaved: OwnReals  # a chunk of the strided array, as [channel][phase down][row][column·stride_x]
     reader: int  # movers for reals
     writer: int
-    zips: (
-        int  # whether a group's one channel has two phases across, which can be written straight to the array
-    )
+    zips: int  # whether a group's one channel has two phases across, which go straight into the array
 
 
 class Parts(NamedTuple):

@@ -33,12 +33,8 @@ def _tile(job: Pixels, task: int) -> tuple[int, int, int, Reals]:
     """Return a task's image, its first pixel, their number and their values."""
     tiles = (job.pixels + job.tile - 1) // job.tile
     image, pixel = task // tiles, task % tiles * job.tile
-    return (
-        image,
-        pixel,
-        min(job.tile, job.pixels - pixel),
-        job.values + (image * job.pixels + pixel) * job.step,
-    )
+    count = min(job.tile, job.pixels - pixel)
+    return image, pixel, count, job.values + (image * job.pixels + pixel) * job.step
 
 
 @inlined_kernel

@@ -177,9 +177,7 @@ def _schedule(problem: _Problem, halo: int) -> _Schedule:
     blocks, bands = ceil_div(channels, block) * sensitive_bins, ceil_div(depth, band)
     # Tasks that share a band each read it into their own slab, so split only to keep threads busy.
     pieces = 1 if backward else ceil_div(workers * (1 if slabs else 8), blocks * len(image) * bands)
-    return _Schedule(
-        workers=workers, block=block, band=band, pixels=pixels, blocks=blocks, bands=bands, pieces=pieces
-    )
+    return _Schedule(workers, block, band, pixels, blocks, bands, pieces)
 
 
 def _sort(program: Program, problem: _Problem, schedule: _Schedule) -> Sorting:
