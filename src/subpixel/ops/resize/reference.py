@@ -66,7 +66,7 @@ def constants(dtype: DType, shape: tuple[int, ...], options: Resize) -> Constant
 
 
 def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _Pass:
-    used = np.arange(max(table.width, 1)) < np.diff(table.starts)[:, None]
+    used = np.arange(max(table.width, 1)) < table.counts[:, None]
     index, weight = np.full(used.shape, table.n, np.int64), np.zeros(used.shape)
     index[used], weight[used] = table.index, table.weight
     last = table.n - (options.mode == "nearest")

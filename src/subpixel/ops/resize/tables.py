@@ -33,7 +33,6 @@ class AxisTaps:
     starts: np.ndarray  # (m + 1,) int64: output o has the taps from starts[o] to starts[o + 1]
     index: np.ndarray  # int64, ascending within a row
     weight: np.ndarray  # float64, never 0
-    outside: np.ndarray | None = None  # (m,) bool: outputs without taps, that take extrapolation_value
 
     @property
     def nbytes(self) -> int:
@@ -41,16 +40,26 @@ class AxisTaps:
         return 8 * (self.n + self.m) + 32 * len(self.index)
 
     @property
+    def counts(self) -> np.ndarray:
+        """These are the numbers of each output's taps. An output beyond a crop has none."""
+        return np.diff(self.starts)
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """These are the outputs to which the taps belong."""
+        return np.repeat(np.arange(self.m, dtype=np.int64), self.counts)
+
+    @property
     def width(self) -> int:
         """This is the most taps that any output has."""
-        return int(np.diff(self.starts).max())
+        return int(self.counts.max())
 
     @property
     def transposed(self) -> "AxisTaps":
         """Cache the transpose by hand: up to Python 3.11 a fork may inherit ``cached_property``'s lock."""
         if "transpose" not in vars(self):
             order = np.argsort(self.index, kind="stable")
-            rows = np.repeat(np.arange(self.m, dtype=np.int64), np.diff(self.starts))[order]
+            rows = self.outputs[order]
             starts = _starts(np.bincount(self.index, minlength=self.n))
             vars(self)["transpose"] = AxisTaps(self.axis, self.m, self.n, starts, rows, self.weight[order])
         return vars(self)["transpose"]
@@ -136,10 +145,9 @@ def _copies(axis: ResizedAxis, same_shape: bool, options: Resize) -> bool:
 def _table(axis: ResizedAxis, shape: Sequence[int], options: Resize, enlarges: bool) -> AxisTaps:
     within, is_inside = inside(axis, options), np.zeros(axis.m, bool)
     is_inside[within.start : within.stop] = True
-    outside = ~is_inside if len(within) < axis.m else None
     if options.mode == "nearest":
         index = nearest_pixels(axis, shape, options)[is_inside]
-        return AxisTaps(axis.axis, axis.n, axis.m, _starts(is_inside), index, np.ones(len(index)), outside)
+        return AxisTaps(axis.axis, axis.n, axis.m, _starts(is_inside), index, np.ones(len(index)))
 
     rows, blocks = max(BLOCK_TAPS // filter_width(axis, options), 1), []
     for first in range(0, axis.m, rows):
@@ -149,7 +157,7 @@ def _table(axis: ResizedAxis, shape: Sequence[int], options: Resize, enlarges: b
         kept = (weight != 0) & is_inside[outputs, None]
         blocks.append((kept.sum(axis=1), index[kept], weight[kept]))
     counts, index, weight = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
-    return AxisTaps(axis.axis, axis.n, axis.m, _starts(counts), index, weight, outside)
+    return AxisTaps(axis.axis, axis.n, axis.m, _starts(counts), index, weight)
 
 
 def inside(axis: ResizedAxis, options: Resize) -> range:

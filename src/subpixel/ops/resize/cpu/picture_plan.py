@@ -294,7 +294,7 @@ class PicturePlanner:
         firsts = np.minimum.accumulate(known.index[known.starts[:-1]][::-1])[::-1]
         taps = int((known.index[known.starts[1:] - 1] - firsts).max()) + 1
         firsts, weights = np.minimum(firsts, axis.n - taps), np.zeros((axis.m, taps), np.float32)
-        outputs = np.repeat(np.arange(axis.m), np.diff(known.starts))
+        outputs = known.outputs
         weights[outputs, known.index - firsts[outputs]] = known.weight
         return line, DenseAxis(0, 0, False, taps, self.program.table(firsts), self.program.table(weights))
 

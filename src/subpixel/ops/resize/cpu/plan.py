@@ -87,8 +87,7 @@ def _is_small(pair: list[AxisTaps]) -> bool:
 
 def _kronecker(rows: AxisTaps, columns: AxisTaps) -> AxisTaps:
     """Return the table of both axes, flattened into one."""
-    row_of, column_of = (np.repeat(np.arange(taps.m), np.diff(taps.starts)) for taps in (rows, columns))
-    outputs = np.add.outer(row_of * columns.m, column_of).ravel()
+    outputs = np.add.outer(rows.outputs * columns.m, columns.outputs).ravel()
     order, size = np.argsort(outputs, kind="stable"), rows.m * columns.m
     starts = np.searchsorted(outputs[order], np.arange(size + 1)).astype(np.int64)
     index = np.add.outer(rows.index * columns.n, columns.index).ravel()[order]
@@ -126,11 +125,11 @@ def placing(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Placing:
     if isinstance(step.rows, int):
         outer, height, rows = height, 1, np.zeros(1, np.int64)
     else:
-        rows = np.where(np.diff(step.rows.starts) > 0, _picked(step.rows), -1)
+        rows = np.where(step.rows.counts > 0, _picked(step.rows), -1)
     if isinstance(step.columns, int):
         item, width, columns = item * width, 1, np.zeros((1, 2), np.int64)
     else:
-        pairs = step.columns.index, np.flatnonzero(np.diff(step.columns.starts))
+        pairs = step.columns.index, np.flatnonzero(step.columns.counts)
         columns = np.stack(pairs, 1, dtype=np.int64) * item
     kept += rows, columns
     return Placing(
@@ -145,7 +144,7 @@ def _picked(axis: AxisTaps | int) -> np.ndarray:
     if isinstance(axis, int):
         return np.zeros(1, np.int64)
     index = np.zeros(axis.m, np.int64)
-    index[np.diff(axis.starts) > 0] = axis.index
+    index[axis.counts > 0] = axis.index
     return index
 
 
@@ -234,7 +233,7 @@ def _axis(taps: AxisTaps | int, bands: Band, real: np.dtype, kept: list[np.ndarr
 
 def _shuffles(taps: AxisTaps, bands: Band, real: np.dtype, kept: list[np.ndarray]) -> Shuffles:
     """Plan permutations, if each vector of outputs reads within one vector of inputs, as when enlarging."""
-    counts, (first_output, end_output, low, high) = np.diff(taps.starts), (each[:, None] for each in bands)
+    counts, (first_output, end_output, low, high) = taps.counts, (each[:, None] for each in bands)
     lanes, most = isa.current().lanes(real.itemsize), int(counts.max())
     is_short = min((end_output - first_output).min(), (high - low).min()) < lanes
     if lanes < 8 or real.itemsize != 4 or is_short or counts.min() == 0 or most > 4 or taps.m > 1 << 20:

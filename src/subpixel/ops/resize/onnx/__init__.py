@@ -35,7 +35,7 @@ def forward(g: Graph, input: Value, options: Resize) -> Value:
         fixed = [output_shape(shape, options)[axis] for axis in options.axes]
         options = _with_sizes(options, fixed) if options.scales_by_lengths else options
         if _foreign_option(options) or not has_kernel or not _node_is_exact(shape, options):
-            return taps.from_tables(g, input, axis_taps(shape, options), options)
+            return taps.from_tables(g, input, shape, options)
         return _node(g, input, options, fixed)
 
     lengths = _lengths(g, input, options)

@@ -6,18 +6,19 @@ import numpy as np
 
 from subpixel.core.graph import Graph, Size, Value, common_dtype, itemsize
 from subpixel.ops.resize.options import Resize
-from subpixel.ops.resize.tables import LONG_SUM, AxisTaps, keeps_flat, whole_fill
+from subpixel.ops.resize.tables import LONG_SUM, axis_taps, beyond_crop, keeps_flat, whole_fill
 
 
-def from_tables(g: Graph, input: Value, tables: Sequence[AxisTaps], options: Resize) -> Value:
+def from_tables(g: Graph, input: Value, shape: tuple[int, ...], options: Resize) -> Value:
     """Apply the tables of fixed lengths, as constants."""
+    tables = axis_taps(shape, options)
     dtype = input.dtype if options.mode == "nearest" else common_dtype(input, wide=True)
     if any(table.width > LONG_SUM for table in tables):  # runtimes add one term after another
         dtype = "float64"
     x, rank = g.Identity(input.to(dtype)), len(input.shape)
     flat = keeps_flat(options, itemsize(input.dtype), tables)
     for table in tables:
-        counts = np.diff(table.starts)[:, None]
+        counts = table.counts[:, None]
         slots = np.arange(max(table.width, 1))
         # A short row repeats its last tap with no weight, and so reads no other pixel.
         taps = np.maximum(table.starts[:-1, None] + np.minimum(slots, counts - 1), 0)
@@ -26,10 +27,10 @@ def from_tables(g: Graph, input: Value, tables: Sequence[AxisTaps], options: Res
             x = g.Gather(x, index[:, 0], axis=table.axis)
         else:
             x = _weighted_sum(g, x, g.tensor(index), g.tensor(weight, dtype), table.axis, rank, flat)
-    for table in tables:
-        if table.outside is not None:
-            outside = table.outside.reshape(-1, *[1] * (rank - 1 - table.axis))
-            x = filled(g, x, g.tensor(outside, "bool"), options.extrapolation_value)
+    for axis, outside in beyond_crop(shape, options):
+        if outside.any():
+            mask = g.tensor(outside.reshape(-1, *[1] * (rank - 1 - axis)), "bool")
+            x = filled(g, x, mask, options.extrapolation_value)
     return x.to(input.dtype)
 
 
