@@ -6,18 +6,18 @@ The backward pass is the same kernel with transposed matrices, so it too only ga
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
-from subpixel.core.program import assign, ceil_div
+from subpixel.core.layout import memory_order
+from subpixel.core.program import assign
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.resize.ballots import axis_ballots
-from subpixel.ops.resize.cpu import long_axes, picture_plan, vote_plan
+from subpixel.ops.resize.cpu import long_axes, pick_plan, picture_plan, vote_plan
 from subpixel.ops.resize.cpu.elastic import for_any_size
-from subpixel.ops.resize.cpu.plan import Pass, passes, picking, placing, slabs, tiling
-from subpixel.ops.resize.cpu.records import Blending, BlendTraits, Picking, Placing
+from subpixel.ops.resize.cpu.plan import Pass, passes, slabs, tiling
+from subpixel.ops.resize.cpu.records import Blending, BlendTraits
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
     AxisTaps,
@@ -36,7 +36,6 @@ _REALS = views.FLOAT32, views.FLOAT64
 _WHOLE = 1 << 24  # values. A larger volume of a narrow type is never held in float32 all at once
 _SCRATCH = 8 << 20  # bytes of tiles that any pass may have; a larger pass may have half its arrays' size
 
-Copy = TypeVar("Copy", Picking, Placing)
 PassPlanner = Callable[[Program, np.ndarray, np.ndarray, Pass], None]  # It takes the target, then the source.
 
 
@@ -65,7 +64,7 @@ def _resample(program: Program, out: np.ndarray, input: np.ndarray, options: Res
     if not long_axes.is_needed(input.shape, options):
         tables = axis_taps(input.shape, options)
         if options.mode == "nearest":
-            return _apply(program, out, input, tables, _picking, out.dtype)
+            return _apply(program, out, input, tables, pick_plan.picking, out.dtype)
         blend = functools.partial(_blending, flat=keeps_flat(options, input.itemsize, tables))
         with contextlib.suppress(_TileTooLarge), program.section():
             if rounds_each_pass(options, input.dtype):
@@ -84,7 +83,7 @@ def backward(program: Program, grads: Sequence[np.ndarray], grad: np.ndarray, op
     if not streams:
         tables = [table.transposed for table in axis_taps(result.shape, options)]
         if options.mode == "nearest" and grad.dtype == target.dtype and all(t.width <= 1 for t in tables):
-            _apply(program, target, grad, tables, _placing, target.dtype)
+            _apply(program, target, grad, tables, pick_plan.placing, target.dtype)
         else:
             try:
                 with program.section():
@@ -137,10 +136,8 @@ def _apply(
     """Take ``input`` through every table, with intermediate results of dtype ``between``."""
     if not tables:
         return program.call(assign, out, input)
-    order = tuple(range(out.ndim))
-    if not out.flags.c_contiguous:  # then it is channels-last
-        order = (0, *order[2:], 1)
-        out, input = out.transpose(order), input.transpose(order)
+    order = memory_order(out.ndim, channels_last=not out.flags.c_contiguous)
+    out, input = out.transpose(order), input.transpose(order)
     steps = passes(input.shape, order, tuple(tables), pairs)
     if input.ndim == 3 and input.dtype in _REALS and 0 < input.strides[1] < input.strides[2]:
         source = program.scratch(input.shape, input.dtype)  # a sequence model's input, transposed by a kernel
@@ -155,35 +152,12 @@ def _apply(
         source = target
 
 
-def _with_arrays(job: Copy, target: np.ndarray, source: np.ndarray, step: Pass) -> Copy:
-    return job._replace(
-        source=memory.address(source),
-        source_plane=source.strides[isinstance(step.rows, int)],
-        source_row=source.strides[1],
-        target=memory.address(target),
-    )
-
-
-def _placing(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
-    job = _with_arrays(placing(step, source.itemsize, program.keep([])), target, source, step)
-    workers = views.workers(threads.count(), target.nbytes // 8 + 2 * source.size // step.inner)
-    tasks = ceil_div(job.total_rows, job.task_rows)
-    program.add(work.prepare(f"{__package__}.pick:place", views.FLOAT32, tasks, (job,), workers=workers))
-
-
-def _picking(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
-    job = _with_arrays(picking(step, source.itemsize, program.keep([])), target, source, step)
-    effort = max(target.nbytes // 4, 2 * target.size // step.inner // (1 + 7 * bool(job.shuffles.chunks)))
-    workers, tasks = views.workers(threads.count(), effort), ceil_div(job.total_rows, job.task_rows)
-    program.add(work.prepare(f"{__package__}.pick:pick", views.FLOAT32, tasks, (job,), workers=workers))
-
-
 def _blending(
     program: Program, target: np.ndarray, source: np.ndarray, step: Pass, flat: bool = False
 ) -> None:
     real = views.real_type((source, target))
     workers = views.workers(threads.count(), (source.size + target.size) // 2)
-    plan = program.keep(tiling(step, real, workers))
+    plan = tiling(program, step, real, workers)
     own, used = work.Private(), (source.dtype != real, target.dtype != real, True, True, True)
     buffers = [own.take(size * real.itemsize * use) for size, use in zip(plan.sizes, used, strict=True)]
     (source_tile, target_tile, middle, before, after), later = buffers, step.following

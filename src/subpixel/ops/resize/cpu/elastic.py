@@ -11,12 +11,11 @@ from subpixel.core import cache
 from subpixel.core.cache import cached
 from subpixel.core.call import Call
 from subpixel.core.layout import is_channels_last
-from subpixel.core.program import ceil_div
 from subpixel.core.record import Array
-from subpixel.cpu import isa, memory, threads, views, work
+from subpixel.cpu import isa, memory, threads, views
 from subpixel.cpu.program import Program
 from subpixel.ops.resize.axes import resized_axes
-from subpixel.ops.resize.cpu import picture_plan
+from subpixel.ops.resize.cpu import pick_plan, picture_plan
 from subpixel.ops.resize.cpu.picture_plan import Lengths, PictureAxes, PicturePlanner, PictureView
 from subpixel.ops.resize.cpu.records import Picking, PictureTraits, Shuffles
 from subpixel.ops.resize.nearest import nearest_pixels
@@ -191,6 +190,5 @@ def _picking(elastic: Elastic) -> Program:
         inner_columns=inner_columns, doubles=False, total_rows=total, task_rows=32,
         is_zen=isa.current().is_zen,
     )  # fmt: skip
-    workers, tasks = views.workers(elastic.threads, total * width * max(item // 8, 2)), ceil_div(total, 32)
-    made.add(work.prepare(f"{__package__}.pick:pick", views.FLOAT32, tasks, (job,), workers=workers))
+    pick_plan.launch(made, job, views.workers(elastic.threads, total * width * max(item // 8, 2)))
     return made

@@ -7,8 +7,9 @@ import numpy as np
 
 from subpixel.core.cache import cached
 from subpixel.core.program import ceil_div
-from subpixel.cpu import isa, memory
-from subpixel.ops.resize.cpu.records import DOUBLED_SIZES, Band, Order, Picking, Placing, Shuffles, SparseAxis
+from subpixel.cpu import isa
+from subpixel.cpu.program import Program
+from subpixel.ops.resize.cpu.records import Band, Order, Shuffles, SparseAxis
 from subpixel.ops.resize.tables import LONG_SUM, AxisTaps
 
 _TILE = 1 << 13  # values in the buffer between the two axes
@@ -95,59 +96,6 @@ def _kronecker(rows: AxisTaps, columns: AxisTaps) -> AxisTaps:
     return AxisTaps(rows.axis, rows.n * columns.n, size, starts, index, weight)
 
 
-def picking(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Picking:
-    """Plan a pass of nearest resizing, but for its arrays. ``kept`` gets the tables that it points to."""
-    (_, source_columns, rows, columns), item, outer = step.sizes, step.inner * itemsize, step.outer
-    row_picks, column_picks, shuffles = _picked(step.rows), _picked(step.columns), Shuffles()
-    kept += row_picks, column_picks
-    if isinstance(step.rows, int):
-        outer, rows = rows, 1
-    doubles = item in DOUBLED_SIZES and columns * item >= 96 and columns == 2 * source_columns
-    doubles = doubles and np.array_equal(column_picks, np.arange(columns) // 2)
-    if isinstance(step.columns, int):
-        item, source_columns, columns = item * columns, 1, 1
-    elif item in (1, 2, 4) and not doubles:
-        whole = Band(*np.array([[0], [columns], [0], [source_columns]]))
-        shuffles = _shuffles(step.columns, whole, np.dtype(np.float32), kept)
-    return Picking(
-        source=0, source_plane=0, source_row=0, target=0, shuffles=shuffles, doubles=doubles,
-        rows=memory.address(row_picks), columns=memory.address(column_picks),
-        target_rows=rows, target_columns=columns, pixel_bytes=item, total_rows=outer * rows,
-        inner_columns=int(np.argmax(np.append(column_picks[: columns - 1] == source_columns - 1, True))),
-        task_rows=4 * max(min((32 << 10) // (columns * item), outer * rows // 32), 1),
-        is_zen=isa.current().is_zen,
-    )  # fmt: skip
-
-
-def placing(step: Pass, itemsize: int, kept: list[np.ndarray]) -> Placing:
-    """Plan a pass in which no output has more than one input, as :func:`picking` does."""
-    (_, _, height, width), item, outer = step.sizes, step.inner * itemsize, step.outer
-    if isinstance(step.rows, int):
-        outer, height, rows = height, 1, np.zeros(1, np.int64)
-    else:
-        rows = np.where(step.rows.counts > 0, _picked(step.rows), -1)
-    if isinstance(step.columns, int):
-        item, width, columns = item * width, 1, np.zeros((1, 2), np.int64)
-    else:
-        pairs = step.columns.index, np.flatnonzero(step.columns.counts)
-        columns = np.stack(pairs, 1, dtype=np.int64) * item
-    kept += rows, columns
-    return Placing(
-        source=0, source_plane=0, source_row=0, target=0, rows=memory.address(rows),
-        columns=memory.address(columns), placed=len(columns), target_rows=height, row_bytes=width * item,
-        pixel_bytes=item, total_rows=outer * height, task_rows=max((64 << 10) // (width * item), 1),
-    )  # fmt: skip
-
-
-def _picked(axis: AxisTaps | int) -> np.ndarray:
-    """Return the input that each output copies. An output beyond a crop copies the first."""
-    if isinstance(axis, int):
-        return np.zeros(1, np.int64)
-    index = np.zeros(axis.m, np.int64)
-    index[axis.counts > 0] = axis.index
-    return index
-
-
 class Tiling(NamedTuple):
     rows: SparseAxis
     columns: SparseAxis
@@ -156,10 +104,9 @@ class Tiling(NamedTuple):
     transposed_rows: int
     is_long: bool  # whether a sum has many terms
     sizes: tuple[int, ...]  # of the five buffers of a Blending
-    tables: list[np.ndarray]  # what the records point to
 
 
-def tiling(step: Pass, real: np.dtype, workers: int) -> Tiling:
+def tiling(program: Program, step: Pass, real: np.dtype, workers: int) -> Tiling:
     """Cut a pass into tiles of ``down`` by ``across`` outputs, and choose which axis goes first."""
     height, width, new_height, new_width = step.sizes
     transposed = 0 if isinstance(step.columns, int) or step.inner >= 16 or step.inner == 8 else _TRANSPOSED
@@ -181,11 +128,11 @@ def tiling(step: Pass, real: np.dtype, workers: int) -> Tiling:
         others = step.outer * ceil_div(new_width, across)
         down = min(down, ceil_div(new_height, ceil_div(4 * workers, others)))
 
-    tables: list[np.ndarray] = []
     row_bands, column_bands, shuffles = _bands(step.rows, down), _bands(step.columns, across), Shuffles()
     if step.inner == 1 and not isinstance(step.columns, int):
-        shuffles = _shuffles(step.columns, column_bands, real, tables)
-    rows, columns = _axis(step.rows, row_bands, real, tables), _axis(step.columns, column_bands, real, tables)
+        shuffles = shuffling(program, step.columns, column_bands, real)
+    rows = _axis(program, step.rows, row_bands, real)
+    columns = _axis(program, step.columns, column_bands, real)
     tall, wide = (int((each.end_input - each.first_input).max()) for each in (row_bands, column_bands))
     wide, across = wide * step.inner, across * step.inner
     has_middle = rows.resampled and columns.resampled and not fused
@@ -196,7 +143,7 @@ def tiling(step: Pass, real: np.dtype, workers: int) -> Tiling:
     terms = [1 if isinstance(taps, int) else taps.width for taps in (step.rows, step.columns)]
     is_long = (math.prod(terms) if fused else max(terms)) > LONG_SUM
     order = Order.BOTH_AT_ONCE if fused else Order.ROWS_FIRST if rows_first else Order.COLUMNS_FIRST
-    return Tiling(rows, columns, shuffles, order, transposed, is_long, sizes, tables)
+    return Tiling(rows, columns, shuffles, order, transposed, is_long, sizes)
 
 
 def _is_worth_fusing(step: Pass, rows_first: bool) -> bool:
@@ -222,16 +169,15 @@ def _bands(taps: AxisTaps | int, size: int) -> Band:
     return Band(first, end, low, high)
 
 
-def _axis(taps: AxisTaps | int, bands: Band, real: np.dtype, kept: list[np.ndarray]) -> SparseAxis:
-    matrix = [table := np.stack(bands, 1)] * 3
-    if not isinstance(taps, int):
-        matrix = [*map(np.ascontiguousarray, (taps.starts, taps.index)), taps.weight.astype(real)]
-    kept += [*matrix, table]
-    starts, inputs, weights = map(memory.address, matrix)
-    return SparseAxis(starts, inputs, weights, memory.address(table), len(table), not isinstance(taps, int))
+def _axis(program: Program, taps: AxisTaps | int, bands: Band, real: np.dtype) -> SparseAxis:
+    table, count = program.table(np.stack(bands, 1)), len(bands.first_output)
+    if isinstance(taps, int):
+        return SparseAxis(0, 0, 0, table, count, resampled=False)
+    starts, inputs = (program.table(np.ascontiguousarray(array)) for array in (taps.starts, taps.index))
+    return SparseAxis(starts, inputs, program.table(taps.weight.astype(real)), table, count, resampled=True)
 
 
-def _shuffles(taps: AxisTaps, bands: Band, real: np.dtype, kept: list[np.ndarray]) -> Shuffles:
+def shuffling(program: Program, taps: AxisTaps, bands: Band, real: np.dtype) -> Shuffles:
     """Plan permutations, if each vector of outputs reads within one vector of inputs, as when enlarging."""
     counts, (first_output, end_output, low, high) = taps.counts, (each[:, None] for each in bands)
     lanes, most = isa.current().lanes(real.itemsize), int(counts.max())
@@ -253,5 +199,4 @@ def _shuffles(taps: AxisTaps, bands: Band, real: np.dtype, kept: list[np.ndarray
     halvings = np.where(tap < counts[outputs] - 1, 0, most - np.maximum(tap, counts[outputs]))
     weights = taps.weight[entry] * 0.5**halvings
     pairs = (places, np.int64), (lane, np.int32), (weights, real)
-    kept += [np.ascontiguousarray(array, dtype) for array, dtype in pairs]
-    return Shuffles(chunks, most, *map(memory.address, kept[-3:]))
+    return Shuffles(chunks, most, *[program.table(np.ascontiguousarray(*pair)) for pair in pairs])

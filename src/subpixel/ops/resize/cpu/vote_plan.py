@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from subpixel.core.layout import memory_order
 from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, threads, views, work
 from subpixel.cpu.program import Program
@@ -47,6 +48,8 @@ def plan(
     has_runs = length * size >= RUN_BYTES and span * size <= 2 * lanes * RUN_BYTES
     reached = np.searchsorted(highest + reach, np.arange(length + 1)) if has_runs else lowest[:1]
     rows = out.size // count
+    own, taps = work.Private(), 2 ** len(voters)
+    bits = 0 if is_float else 64 * ceil_div(total.bit_length() + 1, 64)
     job = Voting(
         source=memory.address(source), target=memory.address(out), length=length, columns=count, rows=rows,
         task_rows=max(min((64 << 10) // (count * size), rows // 16), 1),
@@ -60,11 +63,7 @@ def plan(
         limits=program.table(np.array([total / 2, 0] if is_exact else [0.5, _MARGIN], np.float32)),
         lowest=program.table(lowest.astype(np.int64)), reached=program.table(reached.astype(np.int64)),
         has_runs=has_runs, windows=windows if windows <= 2 and windows * lanes + reach <= length else 0,
-        is_unsigned=source.dtype.kind != "i", places=0, row=0, keys=0, products=0,
-    )  # fmt: skip
-    bits = 0 if is_float else 64 * ceil_div(total.bit_length() + 1, 64)
-    own, taps = work.Private(), 2 ** len(voters)
-    job = job._replace(
+        is_unsigned=source.dtype.kind != "i",
         places=own.take(8 * len(axes)), row=own.take(count * size + 8 * RUN_BYTES), keys=own.take(8 * taps),
         products=own.take(2 * max(bits // 8, 8) * taps),
     )  # fmt: skip
@@ -83,7 +82,7 @@ def _as_rows(
 
     Also return a ballot for each axis of that source, and the number of values in a pixel.
     """
-    order = list(range(out.ndim)) if out.flags.c_contiguous else [0, *range(2, out.ndim), 1]
+    order = memory_order(out.ndim, channels_last=not out.flags.c_contiguous)
     out, input = out.transpose(order), input.transpose(order)
     given = {order.index(ballot.axis): ballot for ballot in ballots}
     last = max(given, default=-1) + 1  # the axes from here on stay as they are
@@ -93,7 +92,7 @@ def _as_rows(
         columns = _for_each_value(given[last], inner)
     else:
         columns = Ballot.of_picks(last, np.arange(inner, dtype=np.int64))
-    source = program.reshape(input, (*input.shape[:last], math.prod(input.shape[last:])))
+    source = program.flat(input, last)
     if source.strides[-1] != source.itemsize:
         source = program.dense(source)
     outer = [given.get(i) or Ballot.of_picks(i, np.arange(out.shape[i], dtype=np.int64)) for i in range(last)]
