@@ -78,8 +78,8 @@ def _ballot(axis: ResizedAxis, nearest_mode: str) -> Ballot:
     high = (positions - low * total).astype(np.int64)
     common = math.gcd(total, int(np.gcd.reduce(high)))
     total, high = total // common, high // common
-    least = {"floor": total, "ceil": 1, "round_prefer_floor": total // 2 + 1}.get(
-        nearest_mode, -(-total // 2)
-    )
+    # From this weight on, the high pixel is the nearest. For "round_prefer_ceil", that is half.
+    thresholds = {"floor": total, "ceil": 1, "round_prefer_floor": total // 2 + 1}
+    least = thresholds.get(nearest_mode, (total + 1) // 2)
     weights, nearest = np.stack([total - high, high], 1), (high >= least).astype(np.int64)
     return Ballot(axis.axis, low.astype(np.int64), weights, nearest, total, True)

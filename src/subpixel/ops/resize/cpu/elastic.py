@@ -124,24 +124,14 @@ class Elastic:
             return None
         count = picture_plan.windows(across, width / new_width, self.channels)
         # PIL images have no other way to a program whose tables are ready.
-        is_repeated, self._latest = (
-            bool(self.pillow_mode) and self._latest == (height, width),
-            (height, width),
-        )
-        kind = (
-            self,
-            *(
-                (height, width)
-                if is_repeated
-                else (down, across, count, height.bit_length(), width.bit_length())
-            ),
-        )
+        is_repeated = bool(self.pillow_mode) and self._latest == (height, width)
+        self._latest = height, width
+        if is_repeated:
+            kind: tuple[object, ...] = self, height, width
+        else:
+            kind = self, down, across, count, height.bit_length(), width.bit_length()
         program = cache.get(kind) or cache.put(kind, self._blending(shape, is_elastic=not is_repeated))
-        end = (
-            height
-            if self.pillow_mode
-            else address + picture_plan.reach(source, self.pictures, height) + row_bytes
-        )
+        end = height if self.pillow_mode else source.last_row(self.pictures, height) + row_bytes
         return program, (*source[:3], height, width, row_bytes, end)
 
     def _width(self, n: int, m: int) -> int:

@@ -41,14 +41,12 @@ def filter_of(
 
     The filter points to ``numbers``, which this fills. ``enlarges`` says whether any axis of the call grows.
     """
-    origin, name, parameter = (
-        axis.origin,
-        options.mode.replace("lanczos5", "lanczos"),
-        options.filter_parameter,
-    )
     if options.mode == "area":
         origin, name = Fraction(0), areas.kind(options, enlarges)
         parameter = float(axis.step if name == "centres" else axis.scale)
+    else:
+        origin, name = axis.origin, options.mode.replace("lanczos5", "lanczos")
+        parameter = options.filter_parameter
     numbers[:] = FilterNumbers(parameter, shrink=1 / tables.stretch(axis, options))
     denominator = min(math.lcm(origin.denominator, axis.step.denominator), _FINEST)
     whole, part = divmod(round(axis.step * denominator), denominator)

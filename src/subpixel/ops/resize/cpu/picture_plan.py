@@ -31,6 +31,10 @@ class PictureView(NamedTuple):
     row: int
     channel: int  # 0, if the channels of a pixel lie together
 
+    def last_row(self, pictures: int, height: int) -> int:
+        """Return the address of the row that is last in memory."""
+        return self.address + max((pictures - 1) * self.picture, 0) + max((height - 1) * self.row, 0)
+
 
 class PictureAxes(NamedTuple):
     """Sorts an array's axes by their roles, from the outermost in memory, except those of length 1."""
@@ -190,7 +194,7 @@ class PicturePlanner:
             effort = rows.m * columns.m * channels // 3
             return self._launch("halving:halve", pictures, effort, work.Private(), self.traits)
         row_bytes = columns.n * channels * self.itemsize
-        end = source.address + reach(source, self.pictures, rows.n) + row_bytes
+        end = source.last_row(self.pictures, rows.n) + row_bytes
         self._blend(pictures, axes, Lengths(rows.n, columns.n, row_bytes, end), is_elastic=False)
 
     def _blend(self, pictures: records.Pictures, axes: Axes, lengths: Lengths, is_elastic: bool) -> None:
@@ -307,8 +311,3 @@ def _fixed_point(outputs: int, steps: int, channels: int, take: Callable[[int], 
         chunks=take(8 * len(records.Chunk._fields) * (outputs // 4 + 2)),
         chunk_pairs=max(_CHUNK_BYTES // (channels * isa.current().vector_bytes), 3 * steps),
     )
-
-
-def reach(source: PictureView, pictures: int, height: int) -> int:
-    """Return the offset of the row that is last in memory."""
-    return max((pictures - 1) * source.picture, 0) + max((height - 1) * source.row, 0)

@@ -103,11 +103,8 @@ class _Row:
     def taps(self, column: Value) -> list[Value]:
         """Load the labels of a vector of outputs: for each row, the low column's and the high one's."""
         job, kind, lanes, size = self.job, _label_kind(), build.lanes, build.traits.itemsize
-        wide, step, offsets = (
-            I64 if size == 8 else I32,
-            self.columns.step,
-            job.offsets + self.columns.first + column,
-        )
+        wide, step = I64 if size == 8 else I32, self.columns.step
+        offsets = job.offsets + self.columns.first + column
         lines = [(row + side).of(kind) for row in self.rows for side in (0, step)]
         cells = [Cell(constant(0, wide, lanes)) for _ in lines]
         counts = [(count, as_value(job.windows).equals(count)) for count in (1, 2) if size < 8]
@@ -150,15 +147,10 @@ class _Row:
             with when(unclear.value > 0):
                 # The first tap with a label gets its whole total, and later ones less.
                 weights = [share * side for share in self.shares for side in sides]
-                totals = [
-                    _sum(
-                        [
-                            weights[i],
-                            *[select(tap.equals(taps[j]), weights[j], 0) for j in range(i + 1, len(taps))],
-                        ]
-                    )
-                    for i, tap in enumerate(taps)
-                ]
+                totals = []
+                for i, tap in enumerate(taps):
+                    later = [select(tap.equals(taps[j]), weights[j], 0) for j in range(i + 1, len(taps))]
+                    totals.append(_sum([weights[i], *later]))
                 bar = functools.reduce(maximum, totals) - margin
                 top = 2 ** (nearest.kind.width - 1)
                 pairs = [(total >= bar, _key(job, tap)) for total, tap in zip(totals, taps, strict=True)]
@@ -236,11 +228,8 @@ def _write_row(job: Voting, target: Pointer, low: Pointer) -> None:
 
 @primitive
 def _write_rows(job: Voting, first: Value, end: Value) -> None:
-    line, rest, last = (
-        as_value(job.columns) * build.traits.itemsize,
-        Cell(first),
-        as_value(job.outer_axes) - 1,
-    )
+    line = as_value(job.columns) * build.traits.itemsize
+    rest, last = Cell(first), as_value(job.outer_axes) - 1
     for back in loop(0, job.outer_axes):
         axis = row_of(VoteAxis, job.axes, last - back)
         (job.places + (last - back)).store(axis.first + rest.value % (axis.end - axis.first))
