@@ -51,7 +51,7 @@ def _check(
 ) -> tuple[list[Node], dict[str, TensorProto]]:
     names = {name: name for name in order.defined(graph)}
     reader = _Reader(opset, path, FreeNames(names.__contains__))
-    protos = order.needed(order.in_order(graph.node, order.given_to(graph)), outputs)
+    protos = order.needed(graph, outputs)
     nodes = reader.nodes(graph, protos, outputs, ChainMap(names), ChainMap())
     if problems := sorted(reader.problems.items()):
         lines = (f"\n  - {what}" + (f" ({n} nodes)" if n > 1 else "") for what, n in problems)
@@ -96,7 +96,7 @@ class _Reader:
         node.attributes.update((key, self._subgraph(graph, names, ranks)) for key, graph in graphs.items())
         if graphs and not faults:
             if misfit := next(misfits(node, len(proto.output)), None):
-                raise ValueError(f"the model is malformed: the {node.operator} node {node.name!r} {misfit}")
+                raise order.malformed(f"the {node.operator} node {node.name!r} {misfit}")
             if node.operator == "Loop":
                 node.attributes["steady"] = _is_steady(graphs["body"])
         return node
@@ -104,13 +104,11 @@ class _Reader:
     def _subgraph(self, graph: GraphProto, outer: ChainMap[str, str], ranks: ChainMap[str, int]) -> Graph:
         own, outputs = order.defined(graph), [value.name for value in graph.output]
         if repeated := [name for name, count in Counter(own).items() if count > 1]:
-            raise ValueError(f"the model is malformed: graph {graph.name!r} gives {repeated} more than once")
+            raise order.malformed(f"graph {graph.name!r} gives {repeated} more than once")
         if "" in own or "" in outputs:
-            raise ValueError(
-                f"the model is malformed: an input or output of graph {graph.name!r} has no name"
-            )
+            raise order.malformed(f"an input or output of graph {graph.name!r} has no name")
         names = outer.new_child({name: self._free.like(name) for name in own})
-        protos = order.needed(order.in_order(graph.node, order.given_to(graph)), outputs)
+        protos = order.needed(graph, outputs)
         nodes = self.nodes(graph, protos, outputs, names, ranks)
         order.check_reads(graph, protos, outputs, outer)
         inputs, outputs = ([names[name] for name in side] for side in (order.inputs_of(graph), outputs))
@@ -120,7 +118,7 @@ class _Reader:
 def _is_steady(body: GraphProto) -> bool:
     """Say whether a loop's condition depends on nothing that changes from trip to trip."""
     condition, (number, _, *carried) = body.output[0].name, order.inputs_of(body)
-    protos = order.needed(order.in_order(body.node, order.given_to(body)), [condition])
+    protos = order.needed(body, [condition])
     read = {condition, *(name for proto in protos for name in order.reads(proto))}
     return read.isdisjoint([number, *carried]) and all(p.op_type != "Dropout" for p in order.nested(protos))
 

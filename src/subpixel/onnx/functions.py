@@ -73,13 +73,14 @@ def _adopt_opsets(function: FunctionProto, model: ModelProto) -> None:
     """Give a function the model's opset, if its operators mean the same in both."""
     own, outer = opset_of(function), opset_of(model)
     operators = {node.op_type for node in nested(function.node) if node.domain in STANDARD}
-    if own and outer and all(_since(name, own) == _since(name, outer) for name in operators):
+    if own and outer and all(defined_since(name, own) == defined_since(name, outer) for name in operators):
         for entry in function.opset_import:
             if entry.domain in STANDARD:
                 entry.version = outer
 
 
-def _since(operator: str, opset: int) -> int | None:
+def defined_since(operator: str, opset: int) -> int | None:
+    """Return the opset in which a standard operator got the meaning that it has in ``opset``, if any."""
     try:
         return defs.get_schema(operator, opset).since_version
     except defs.SchemaError:

@@ -29,10 +29,10 @@ def in_order(nodes: Sequence[NodeProto], given: Collection[str]) -> list[NodePro
     return ordered + [node for node, names in zip(nodes, lacks, strict=True) if names]
 
 
-def needed(nodes: Sequence[NodeProto], outputs: Collection[str]) -> list[NodeProto]:
-    """Return those of the ordered ``nodes`` that ``outputs`` depend on."""
+def needed(graph: GraphProto, outputs: Collection[str]) -> list[NodeProto]:
+    """Return the nodes that ``outputs`` depend on, in order."""
     wanted, kept = set(outputs), []
-    for node in reversed(nodes):
+    for node in reversed(in_order(graph.node, given_to(graph))):
         if not wanted.isdisjoint(node.output):
             kept.append(node)
             wanted.update(reads(node))
@@ -88,14 +88,13 @@ def check_reads(graph: GraphProto, nodes: list[NodeProto], outputs: list[str], o
     own, known = set(defined(graph)), set(given_to(graph))
     for node in nodes:
         if absent := [name for name in reads(node) if name not in own and name not in outer]:
-            raise ValueError(
-                f"the model is malformed: no earlier node gives {absent} to node {label(node)!r}, "
-                "nor any later one"
-            )
+            raise malformed(f"no earlier node gives {absent} to node {label(node)!r}, nor any later one")
         if missing := [name for name in reads(node) if name in own and name not in known]:
-            raise ValueError(f"the model is malformed: node {label(node)!r} reads {missing} from a cycle")
+            raise malformed(f"node {label(node)!r} reads {missing} from a cycle")
         known.update(node.output)
     if missing := [name for name in outputs if name not in own and name not in outer]:
-        raise ValueError(
-            f"the model is malformed: no node gives the outputs {missing} of graph {graph.name!r}"
-        )
+        raise malformed(f"no node gives the outputs {missing} of graph {graph.name!r}")
+
+
+def malformed(fault: str) -> ValueError:
+    return ValueError(f"the model is malformed: {fault}")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 from onnx import AttributeProto, NodeProto, defs
 
 from subpixel.onnx.converters.table import CONTEXT, CONVERTERS, Converter
-from subpixel.onnx.functions import STANDARD
+from subpixel.onnx.functions import STANDARD, defined_since
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29  # other versions of an operator may mean something else
 _OPENMMLAB = ("mmcv", "mmdeploy")
@@ -44,15 +44,11 @@ def schema_of(node: NodeProto, opset: int | None) -> Schema | None:
 def _standard(operator: str, opset: int | None) -> Schema | None:
     if opset is None or operator not in CONVERTERS:
         return None
-    try:
-        schema = defs.get_schema(operator, opset)
-    except defs.SchemaError:
+    since = defined_since(operator, opset)
+    is_outdated = opset < OLDEST_OPSET and since != defined_since(operator, OLDEST_OPSET)
+    if since is None or is_outdated or since > NEWEST_OPSET:
         return None
-    is_outdated = opset < OLDEST_OPSET and (
-        defs.get_schema(operator, OLDEST_OPSET).since_version != schema.since_version
-    )
-    if is_outdated or schema.since_version > NEWEST_OPSET:
-        return None
+    schema = defs.get_schema(operator, opset)
     declared: dict[str, Any] = schema.attributes
     return Schema(
         operator,
