@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from subpixel.onnx.converters import traced
+from subpixel.onnx.converters.sequences import listed
 from subpixel.onnx.converters.table import Ints, Passed, axis_index, converts
 from subpixel.onnx.sizes import Held, Sizes, as_tensor
 
@@ -153,8 +154,7 @@ def _scan_batch(
 
 @converts("SequenceMap")
 def sequence_map(*inputs: Tensor, body: Body, device: torch.device) -> tuple[list[Tensor], ...]:
-    if not isinstance(inputs[0], list):
-        raise TypeError(f"the first input must be a sequence, got {type(inputs[0]).__name__}")
-    columns = [x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs]
+    length = len(listed(inputs[0]))
+    columns = [x if isinstance(x, list) else [x] * length for x in inputs]
     trips = [body(*elements) for elements in _zipped(columns, "sequences")]
     return tuple([as_tensor(trip[slot], device) for trip in trips] for slot in range(len(body.declared)))

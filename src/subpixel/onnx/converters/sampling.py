@@ -71,7 +71,7 @@ def resize_node(
         return upsample(x, roi or [], mode="nearest" if mode == "nearest" else "linear")
     # The standard lets a node hold options that have no effect. Our operator refuses those.
     axes = axes or list(range(x.ndim))
-    options: dict[str, object] = {"mode": mode}
+    options: dict[str, object] = {"coordinate_transformation_mode": coordinate_transformation_mode}
     if mode == "nearest":
         options.update(nearest_mode=nearest_mode)
     elif antialias:
@@ -81,13 +81,11 @@ def resize_node(
     if mode == "cubic":
         options.update(cubic_coeff_a=cubic_coeff_a)
     if coordinate_transformation_mode == "tf_crop_and_resize":
-        options.update(
-            roi=roi or [0.0] * len(axes) + [1.0] * len(axes), extrapolation_value=extrapolation_value
-        )
+        whole = [0.0] * len(axes) + [1.0] * len(axes)
+        options.update(roi=roi or whole, extrapolation_value=extrapolation_value)
     if sizes:
         options.update(keep_aspect_ratio_policy=keep_aspect_ratio_policy)
-    options.update(coordinate_transformation_mode=coordinate_transformation_mode)
-    return _resized(x, sizes=sizes or None, scales=scales or None, axes=axes, **options)
+    return _resized(x, sizes=sizes or None, scales=scales or None, axes=axes, mode=mode, **options)
 
 
 @converts("mmdeploy.AdaptiveAvgPool2d")
@@ -175,9 +173,8 @@ def conv_transpose(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    window = Window.of(
-        kernel_of(weight, kernel_shape), strides, dilations, None if auto_pad == "VALID" else pads
-    )
+    pads = None if auto_pad == "VALID" else pads
+    window = Window.of(kernel_of(weight, kernel_shape), strides, dilations, pads)
     rank = len(window.kernel)
     extra = output_padding or [0] * rank
     # By how much the unpadded result is longer than n·stride.

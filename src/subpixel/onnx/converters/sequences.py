@@ -10,7 +10,7 @@ from subpixel.onnx.converters.table import Fixed, Ints, axis_index, converts, sc
 from subpixel.onnx.sizes import Sizes
 
 
-def _listed(sequence: object) -> list[Tensor]:
+def listed(sequence: object) -> list[Tensor]:
     if not isinstance(sequence, list):
         raise TypeError(f"the first input must be a sequence, got {type(sequence).__name__}")
     return sequence
@@ -18,7 +18,7 @@ def _listed(sequence: object) -> list[Tensor]:
 
 def _place(position: int | None, sequence: object, past_end: bool = False) -> int:
     """Check a position in a sequence, and count it from the front. None means the last."""
-    length = len(_listed(sequence))
+    length = len(listed(sequence))
     last = length - 1 + past_end
     position = last if position is None else scalar(position)
     if not -length <= position <= last:
@@ -38,7 +38,7 @@ def sequence_construct(*tensors: Tensor) -> list[Tensor]:
 
 @converts("SequenceLength")
 def sequence_length(sequence: Fixed) -> Sizes:
-    return Sizes.of(len(_listed(sequence)))
+    return Sizes.of(len(listed(sequence)))
 
 
 @converts("SequenceAt")
@@ -74,7 +74,7 @@ def split_to_sequence(
 
 @converts("ConcatFromSequence")
 def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: Literal[0, 1]) -> Tensor:
-    if not (tensors := _listed(sequence)):
+    if not (tensors := listed(sequence)):
         raise ValueError("an empty sequence cannot be concatenated")
     return torch.stack(tensors, axis) if new_axis else torch.cat(tensors, axis)
 

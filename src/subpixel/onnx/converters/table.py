@@ -39,6 +39,13 @@ Statistic = Annotated[Tensor, Role.STATISTIC]
 Passed = Annotated[Any, Role.PASSED]
 Ints = list[int]
 Floats = list[float]
+_ROLES: dict[object, Role] = {
+    **dict.fromkeys((inspect.Parameter.empty, Tensor, Tensor | None), Role.DATA),
+    **dict.fromkeys((Fixed, Fixed | None), Role.FIXED),
+    **dict.fromkeys((Setting, Setting | None), Role.SETTING),
+    Statistic: Role.STATISTIC,
+    Passed: Role.PASSED,
+}
 
 Function = TypeVar("Function", bound=Callable[..., object])
 NodeFacts = Mapping[str, Any]  # a node's attributes, its context, and the ``ranks`` of its constant inputs
@@ -68,7 +75,8 @@ def converts(*operators: str, objection: Objection | None = None) -> Callable[[F
 
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
-        roles = tuple(_role(p.annotation) for p in parameters.values() if p.kind != p.KEYWORD_ONLY)
+        inputs = [p for p in parameters.values() if p.kind != p.KEYWORD_ONLY]
+        roles = tuple(_ROLES.get(p.annotation, Role.NUMBERS) for p in inputs)
         for operator in operators:
             CONVERTERS[operator] = Converter(function, parameters, roles, objection)
         return function
@@ -80,18 +88,6 @@ def register_all(functions: Mapping[str, Callable[..., object]]) -> None:
     """Register a family of converters, by operator."""
     for operator, function in functions.items():
         converts(operator)(function)
-
-
-def _role(annotation: object) -> Role:
-    if annotation in (inspect.Parameter.empty, Tensor, Tensor | None):
-        return Role.DATA
-    if annotation in (Fixed, Fixed | None):
-        return Role.FIXED
-    if annotation in (Setting, Setting | None):
-        return Role.SETTING
-    if annotation == Passed:
-        return Role.PASSED
-    return Role.STATISTIC if annotation == Statistic else Role.NUMBERS
 
 
 def scalar(value: Any) -> Any:

@@ -146,19 +146,16 @@ def max_pool(
     window = Window.of(kernel_shape, strides, dilations, pads).over(x, auto_pad)
     pool, floats = window.function("max_pool"), x if x.is_floating_point() else x.float()
     if outputs == 1 and window.suits_torch_pooling():
-        return pool(
-            floats, window.kernel, window.strides, window.begins, window.dilations, bool(ceil_mode)
-        ).to(x.dtype)
+        result = pool(floats, window.kernel, window.strides, window.begins, window.dilations, bool(ceil_mode))
+        return result.to(x.dtype)
     ends = window.pooled_ends(x, ceil_mode)
     padded = pad_constant(floats, window.begins, ends, -math.inf)
     if outputs == 1:
         return pool(padded, window.kernel, window.strides, 0, window.dilations).to(x.dtype)
     result, winners = pool(padded, window.kernel, window.strides, 0, window.dilations, return_indices=True)
-    numbers = torch.arange(x.numel(), device=x.device)
     order = (0, 1, *reversed(range(2, x.ndim))) if storage_order else tuple(range(x.ndim))
-    numbers = pad_constant(
-        numbers.reshape([x.shape[axis] for axis in order]).permute(order), window.begins, ends
-    )
+    numbers = torch.arange(x.numel(), device=x.device).reshape([x.shape[axis] for axis in order])
+    numbers = pad_constant(numbers.permute(order), window.begins, ends)
     return result.to(x.dtype), numbers.flatten(2).gather(2, winners.flatten(2)).reshape(winners.shape)
 
 
