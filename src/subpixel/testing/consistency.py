@@ -26,7 +26,7 @@ from subpixel.testing.comparison import (
 )
 from subpixel.testing.precision import at_full_precision, has_float64
 from subpixel.testing.report import ConsistencyReport, Row, dtype_name
-from subpixel.testing.subject import Inputs, Subject, Tensors, floats, probe, pull_back, subject_of
+from subpixel.testing.subject import Inputs, Subject, Tensors, floats, probes, pull_back, subject_of
 
 DTYPES = {dtype_name(dtype): dtype for dtype in ROUNDINGS}
 LAYOUTS = ("contiguous", "channels_last", "strided")
@@ -146,10 +146,7 @@ def _evaluate(subject: Subject, variant: _Variant, rounding: torch.dtype) -> tup
     with backend, torch.enable_grad():
         leaves = subject.leaves(subject.variables)
         outputs = subject(leaves)
-        incoming = {
-            name: arrange(probe(x, n).to(rounding).to(x.dtype))
-            for n, (name, x) in enumerate(floats(outputs).items())
-        }
+        incoming = {name: arrange(x.to(rounding).to(x.dtype)) for name, x in probes(floats(outputs)).items()}
         gradients = pull_back(outputs, incoming, leaves)
     results = {name: x.detach() for name, x in outputs.items()}
     return results, {f"gradient of {name}": gradient for name, gradient in gradients.items()}

@@ -23,7 +23,7 @@ from subpixel.testing.comparison import (
     worst,
 )
 from subpixel.testing.precision import at_full_precision, has_float64
-from subpixel.testing.subject import Inputs, Subject, Tensors, floats, probe, pull_back, subject_of
+from subpixel.testing.subject import Inputs, Subject, Tensors, floats, probe, probes, pull_back, subject_of
 
 STEP, RTOL = 1e-6, 1e-5
 
@@ -145,8 +145,7 @@ def _check_differences(subject: Subject, step: float, tolerance: Tolerance) -> N
     """Run PyTorch's checker on a random projection and, if that fails, find the entry at fault."""
     leaves = subject.leaves(subject.variables)
     centre = floats(subject(leaves))
-    weights = {name: probe(x, len(leaves) + n) for n, (name, x) in enumerate(centre.items())}
-    directions = {name: probe(leaf, n) for n, (name, leaf) in enumerate(leaves.items())}
+    directions, weights = probes(leaves), probes(centre, len(leaves))
     for name in centre:
         try:
             pull_back(centre, {name: weights[name]}, leaves)
@@ -211,12 +210,12 @@ def _missing(subject: Subject, result: Tensor) -> str:
 def _kink(subject: Subject, fault: jacobian.Fault, step: float) -> str:
     """Explain a fault as a kink if the differences disagree as much among themselves; else return ""."""
     direction = jacobian.one_hot(subject.values[fault.argument], fault.position)
-    left, right, wide = (
-        float(
-            jacobian.quotients(subject, *steps)(fault.argument, direction)[fault.result][fault.result_index]
-        )
-        for steps in ((-step, 0), (0, step), (-2 * step, 2 * step))
-    )
+
+    def slope(low: float, high: float) -> float:
+        slopes = jacobian.quotients(subject, low, high)(fault.argument, direction)
+        return float(slopes[fault.result][fault.result_index])
+
+    left, right, wide = slope(-step, 0), slope(0, step), slope(-2 * step, 2 * step)
     central, error = fault.difference.expected, abs(fault.difference.actual - fault.difference.expected)
     if not max(abs(right - left), 4 * abs(wide - central)) >= error:
         return ""
@@ -234,7 +233,7 @@ def _check_requests(subject: Subject, tolerance: Tolerance) -> None:
     def gradients(names: tuple[str, ...]) -> Tensors:
         leaves = subject.leaves(names)
         results = floats(subject(leaves))
-        return pull_back(results, {name: probe(x, n) for n, (name, x) in enumerate(results.items())}, leaves)
+        return pull_back(results, probes(results), leaves)
 
     for name, together in gradients(subject.variables).items():
         problem = f"The {_ordinal(subject)} for {name} depends on the other arguments' requires_grad."

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from subpixel.testing.comparison import Difference, Tolerance, unravel, worst
-from subpixel.testing.subject import Subject, Tensors, floats, probe, pull_back
+from subpixel.testing.subject import Subject, Tensors, floats, probes, pull_back
 
 BLOCK = 1024  # a longer side of a Jacobian is first halved down to this, towards the larger error
 
@@ -55,10 +55,9 @@ def find_fault(subject: Subject, slopes: Slopes, tolerance: Tolerance) -> Fault 
     """Return the worst entry of the first block where reverse mode and ``slopes`` disagree."""
     leaves = subject.leaves(subject.variables)
     results = floats(subject(leaves))
-    directions = {name: probe(leaf, n) for n, (name, leaf) in enumerate(leaves.items())}
+    directions = probes(leaves)
     along = {name: slopes(name, direction) for name, direction in directions.items()}
-    for n, (result, value) in enumerate(results.items()):
-        weights = probe(value, len(leaves) + n)
+    for result, weights in probes(results, len(leaves)).items():
         for argument, gradient in pull_back(results, {result: weights}, leaves).items():
             block = _Block(slopes, results, leaves, argument, result, directions[argument], weights)
             gap = _gap(gradient * block.direction, weights * along[argument][result])

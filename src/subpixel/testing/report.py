@@ -1,7 +1,6 @@
 """What ``check_consistency`` returns."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,7 +33,9 @@ class ConsistencyReport:
 
     def __repr__(self) -> str:
         header = ("dtype", "device", "backend", "layout", "output error", "gradient error", "tolerance used")
-        return format_table((*header, ""), [_cells(row) for row in self.rows])
+        lines = [(*header, ""), *map(_cells, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def _cells(row: Row) -> tuple[str, ...]:
@@ -45,8 +46,3 @@ def _cells(row: Row) -> tuple[str, ...]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def format_table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in (header, *lines))

@@ -56,7 +56,7 @@ class Subject:
             found = pull_back(results, seeds, {name: own[name] for name in self.variables}, create_graph=True)
             return {f"gradient of {name}": gradient for name, gradient in found.items()}
 
-        drawn = {keys[name]: probe(x, len(self.values) + n) for n, (name, x) in enumerate(outputs.items())}
+        drawn = {keys[name]: x for name, x in probes(outputs, len(self.values)).items()}
         return Subject(backward, self.values | drawn, (*self.variables, *drawn), self.order + 1)
 
 
@@ -123,6 +123,11 @@ def probe(like: Tensor, seed: int) -> Tensor:
         like.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
     )
     return torch.where(uniform < 0.5, uniform - 1, uniform).to(like)
+
+
+def probes(likes: Tensors, first_seed: int = 0) -> Tensors:
+    """Draw a `probe` for each tensor, with successive seeds."""
+    return {name: probe(like, seed) for seed, (name, like) in enumerate(likes.items(), first_seed)}
 
 
 def _unused(name: str, taken: Tensors) -> str:
