@@ -8,12 +8,13 @@ import multiprocessing
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from functools import partial
 from typing import TYPE_CHECKING
 
 from subpixel import __version__, settings
 from subpixel.bench.contests import MOST_USED, SHORT_RACE
 from subpixel.catalog import OPERATORS
-from subpixel.cli.arguments import CommandError, output_file, positive
+from subpixel.cli.arguments import CommandError, one_of, output_file, positive
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "operators",
         nargs="*",
-        type=_operator,
+        type=partial(one_of, OPERATORS),
         metavar="OPERATOR",
         help=f"by default all: {', '.join(OPERATORS)}",
     )
@@ -134,12 +135,6 @@ def _race(device: "torch.device", say: Callable[[str], None]) -> bool:
     return passed
 
 
-def _operator(name: str) -> str:
-    if name not in OPERATORS:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(OPERATORS)}, got {name!r}")
-    return name
-
-
 def _device(name: str) -> "torch.device":
     import torch
 
@@ -157,20 +152,14 @@ def _environment(device: "torch.device") -> str:
     from subpixel.cpu import isa
     from subpixel.testing.consistency import own_backend
 
-    backend = own_backend(device)
-    packages = (
-        "numpy",
-        "llvmlite",
-        *(["triton"] if importlib.util.find_spec("triton") and device.type == "cuda" else []),
-    )
-    versions = ", ".join(
-        f"{name} {importlib.import_module(name).__version__}" for name in (*packages, "torch")
-    )
+    has_triton = device.type == "cuda" and importlib.util.find_spec("triton")
+    packages = ("numpy", "llvmlite", "triton", "torch") if has_triton else ("numpy", "llvmlite", "torch")
+    versions = ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in packages)
     facts = {
         "versions": f"subpixel {__version__}, Python {platform.python_version()}, {versions}",
         "system": f"{platform.system()} {platform.machine()}",
         "device": f"{device} ({_gpu(device)})" if device.type == "cuda" else device,
-        "backend": backend,
+        "backend": own_backend(device),
         "instruction set": isa.current().name,
         "threads": settings.num_threads(torch.get_num_threads()),
     }

@@ -5,17 +5,15 @@ import itertools
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from subpixel import settings
 from subpixel.bench import usual
-from subpixel.cli.arguments import CommandError, positive
+from subpixel.cli.arguments import CommandError, one_of, positive
 from subpixel.cpu import cache, isa, native
-
-T = TypeVar("T")
 
 _DTYPES = (*usual.DTYPES, "uint16", "int32", "int64")
 _MOST_JOBS = 61  # that a pool may have on Windows
@@ -24,7 +22,11 @@ _MOST_JOBS = 61  # that a pool may have on Windows
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names, dtypes = ", ".join(usual.FAMILIES), ", ".join(usual.DTYPES)
     parser.add_argument(
-        "operators", nargs="*", type=_family, metavar="OPERATOR", help=f"by default all: {names}"
+        "operators",
+        nargs="*",
+        type=partial(one_of, usual.FAMILIES),
+        metavar="OPERATOR",
+        help=f"by default all: {names}",
     )
     for option, choices, default in (
         ("--dtype", _DTYPES, dtypes),
@@ -56,8 +58,7 @@ def main(args: argparse.Namespace) -> int:
         missing = [
             name for name in entries if not (cache.read(folder / name) if args.output else cache.find(name))
         ]
-        for _ in _counted("Compiling", [pool.submit(_store, folder / x, *entries[x]) for x in missing]):
-            pass
+        _wait_for("Compiling", [pool.submit(_store, folder / name, *entries[name]) for name in missing])
     except OSError as error:
         raise CommandError(f"{folder} cannot be filled: {error}") from error
     finally:
@@ -65,12 +66,6 @@ def main(args: argparse.Namespace) -> int:
     described = ", ".join(f"{target.name} ({target.triple})" for target in targets)
     print(f"{len(entries)} kernels are ready for {described}; {len(missing)} were added to {folder}")
     return 0
-
-
-def _family(text: str) -> str:
-    if text not in usual.FAMILIES:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(usual.FAMILIES)}, got {text!r}")
-    return text
 
 
 def _targets(names: Sequence[str] | None, systems: Sequence[str] | None) -> list[isa.Isa]:
@@ -91,12 +86,13 @@ def _entries(
     """Return what to compile, by its name in the cache. Plans do not depend on the system."""
     sets = {target.name for target in targets}
     plans = {pool.submit(usual.kernels, x, dtypes, isa.KNOWN[name]): name for name in sets for x in families}
+    _wait_for("Planning", plans)
     return {
         kernel.entry_name(target): (kernel, target)
-        for plan in _counted("Planning", [*plans])
+        for plan, name in plans.items()
         for kernel in plan.result()
         for target in targets
-        if target.name == plans[plan]
+        if target.name == name
     }
 
 
@@ -104,8 +100,8 @@ def _store(path: Path, kernel: native.Kernel, target: isa.Isa) -> None:
     cache.write(path, kernel.compile(target))
 
 
-def _counted(label: str, futures: Sequence[Future[T]]) -> Iterator[Future[T]]:
-    """Yield the futures as they succeed. A terminal shows a running count, and a log gets ten lines."""
+def _wait_for(label: str, futures: Collection[Future]) -> None:
+    """Wait until all succeed or one raises. A terminal shows a running count, and a log gets ten lines."""
     total = len(futures)
     for done, future in enumerate(as_completed(futures), 1):
         future.result()
@@ -113,4 +109,3 @@ def _counted(label: str, futures: Sequence[Future[T]]) -> Iterator[Future[T]]:
             print(f"\r{label}: {done} of {total}", end="\n" * (done == total), flush=True)
         elif 10 * done // total > 10 * (done - 1) // total:
             print(f"{label}: {done} of {total}", flush=True)
-        yield future
