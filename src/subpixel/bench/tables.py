@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import geometric_mean
-from typing import Any
 
 from subpixel.bench.contests import MODEL
 from subpixel.bench.results import (
@@ -20,8 +19,6 @@ from subpixel.bench.results import (
 
 WORST = 15  # how many rows of a random run are listed
 
-Column = Callable[[Row], str]
-
 
 def markdown(report: Report) -> str:
     blocks = [
@@ -37,33 +34,32 @@ def markdown(report: Report) -> str:
     if report.latency:
         lines = [(label, number(1e3 * seconds)) for label, seconds in report.latency.items()]
         blocks += ["### Fixed costs, of deform_conv2d unless said otherwise", _table(("Call", OURS), lines)]
-    if lines := [*_summary(report)]:
-        blocks += [
-            "### Summary",
-            _table(
-                ("Subject", "Phase", "Rows", "mean speed-up", "lowest", "mean, queued", "lowest, queued")[
-                    : len(lines[0])
-                ],
-                lines,
-                left=2,
-            ),
-        ]
+    if summary := [*_summary(report)]:
+        header = "Subject", "Phase", "Rows", "mean speed-up", "lowest", "mean, queued", "lowest, queued"
+        blocks += ["### Summary", _table(header[: len(summary[0])], summary, left=2)]
     return "\n\n".join(blocks)
 
 
 def line(row: Row) -> str:
     """Describe one row in a line of text."""
-    times = [
-        f"{name} {_pair(row.seconds[name].values(), scale=1e3)} ms"
-        for name in (OURS, *PEERS)
-        if name in row.seconds
-    ]
-    ratios = _pair((row.speedup(layout) for layout in row.layouts), "×")
-    notes = [f"{who} {why}" for who, why in row.left_out.items()]
-    return f"{row.operator}: {row.name}, {row.phase}: " + "; ".join(filter(None, [*times, ratios, *notes]))
+    times = [f"{name} {_times(row, name)} ms" for name in (OURS, *PEERS) if name in row.seconds]
+    parts = filter(None, [*times, _speedups(row), *_notes(row)])
+    return f"{row.operator}: {row.name}, {row.phase}: " + "; ".join(parts)
 
 
-def _summary(report: Report) -> Iterator[Any]:
+def _times(row: Row, name: str) -> str:
+    return _pair(row.seconds.get(name, {}).values(), scale=1e3)
+
+
+def _speedups(row: Row, over: Iterable[str] = PEERS) -> str:
+    return _pair((row.speedup(layout, over) for layout in row.layouts), "×")
+
+
+def _notes(row: Row) -> list[str]:
+    return [f"{who} {why}" for who, why in row.left_out.items()]
+
+
+def _summary(report: Report) -> Iterator[tuple[str, ...]]:
     for operator, phase in dict.fromkeys((row.operator, row.phase) for row in report.rows):
         rows = [row for row in report.select(operator, phase) if row.worst]
         if len(rows) > 1 and operator != MODEL:
@@ -93,68 +89,47 @@ def _drawn_blocks(report: Report) -> Iterator[str]:
     yield "The lowest speed-ups:"
     yield _table(("Operator", "Call", "Fastest peer", OURS, "peer", "speed-up"), lines, left=3)
     if untimed := [row for row in report.rows if not row.worst]:
-        reasons = [
-            "; ".join(f"{who} {why}" for who, why in row.left_out.items()) or "no peer" for row in untimed
-        ]
-        yield "Not compared:\n\n" + "\n".join(
-            f"- {r.operator} {r.name}: {why}" for r, why in zip(untimed, reasons, strict=True)
-        )
+        notes = [f"- {row.operator} {row.name}: {'; '.join(_notes(row)) or 'no peer'}" for row in untimed]
+        yield "Not compared:\n\n" + "\n".join(notes)
 
 
 def _operator_blocks(operator: str, rows: list[Row]) -> Iterator[str]:
     for phase in dict.fromkeys(row.phase for row in rows):
         some = [row for row in rows if row.phase == phase]
         yield f"### {operator}, {phase}"
-        yield from filter(None, (_row_table(some, _time_columns()), _row_table(some, _extra_columns())))
-        if notes := [f"- {row.name}: {who} {why}" for row in some for who, why in row.left_out.items()]:
+        yield from filter(None, (_row_table(some, _time_cells), _row_table(some, _extra_cells)))
+        if notes := [f"- {row.name}: {note}" for row in some for note in _notes(row)]:
             yield "Not timed:\n\n" + "\n".join(notes)
 
 
-def _time_columns() -> dict[str, Column]:
-    def times(name: str) -> Column:
-        return lambda row: _pair(row.seconds.get(name, {}).values(), scale=1e3)
-
+def _time_cells(row: Row) -> dict[str, str]:
+    over_floor = (1 / ratio for layout in row.layouts if (ratio := row.speedup(layout, [FLOOR])))
     return {
-        **{name: times(name) for name in (OURS, *PEERS)},
-        FLOOR: lambda row: _pair([row.time(FLOOR, "")], scale=1e3),
-        "speed-up": lambda row: _pair((row.speedup(layout) for layout in row.layouts), "×"),
-        "time / floor": lambda row: _pair(
-            (1 / ratio for layout in row.layouts if (ratio := row.speedup(layout, [FLOOR]))), "×"
-        ),
+        **{name: _times(row, name) for name in (OURS, *PEERS)},
+        FLOOR: _pair([row.time(FLOOR, "")], scale=1e3),
+        "speed-up": _speedups(row),
+        "time / floor": _pair(over_floor, "×"),
     }
 
 
-def _extra_columns() -> dict[str, Column]:
-    def cost(name: str) -> Column:
-        return lambda row: _pair((row.speedup(layout, [name]) for layout in row.layouts), "×")
-
-    def megabytes(name: str) -> Column:
-        return lambda row: _pair(row.memory.get(name, {}).values(), scale=1e-6)
-
-    def queued(name: str) -> Column:
-        return lambda row: _pair(row.queued.get(name, {}).values(), scale=1e3)
-
-    def queued_speedup(row: Row) -> str:
-        return _pair((row.when_queued().speedup(layout) for layout in row.layouts), "×")
-
+def _extra_cells(row: Row) -> dict[str, str]:
+    queued, weighed = row.when_queued(), (OURS, *PEERS, "limit")
     return {
-        **{f"{name}, queued": queued(name) for name in (OURS, *PEERS)},
-        "speed-up, queued": queued_speedup,
-        **{f"{half} / float32": cost(half) for half in HALVES},
-        f"{PENALTY} / training": cost(PENALTY),
-        "time on JAX / on PyTorch": cost(JAX),
-        **{f"{name} MB": megabytes(name) for name in (OURS, *PEERS, "limit")},
+        **{f"{name}, queued": _times(queued, name) for name in (OURS, *PEERS)},
+        "speed-up, queued": _speedups(queued),
+        **{f"{half} / float32": _speedups(row, [half]) for half in HALVES},
+        f"{PENALTY} / training": _speedups(row, [PENALTY]),
+        "time on JAX / on PyTorch": _speedups(row, [JAX]),
+        **{f"{name} MB": _pair(row.memory.get(name, {}).values(), scale=1e-6) for name in weighed},
     }
 
 
-def _row_table(rows: list[Row], columns: dict[str, Column]) -> str:
+def _row_table(rows: list[Row], cells_of: Callable[[Row], dict[str, str]]) -> str:
     """Write a table with a line for each row, leaving out the columns that would be empty."""
-    filled = {
-        title: cells for title, column in columns.items() if any(cells := [column(row) for row in rows])
-    }
-    if not filled:
-        return ""
-    return _table(("Row", *filled), list(zip([row.name for row in rows], *filled.values(), strict=True)))
+    cells = [cells_of(row) for row in rows]
+    titles = [title for title in cells[0] if any(own[title] for own in cells)]
+    lines = [(row.name, *(own[title] for title in titles)) for row, own in zip(rows, cells, strict=True)]
+    return _table(("Row", *titles), lines) if titles else ""
 
 
 def number(value: float) -> str:
@@ -167,7 +142,7 @@ def _pair(values: Iterable[float | None], unit: str = "", scale: float = 1) -> s
 
 
 def _table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Padded, to be read in a terminal too. The first ``left`` columns are aligned left."""
+    """Write a table that is padded, to be read in a terminal too. The first ``left`` columns align left."""
     widths = [max(3, *map(len, cells)) for cells in zip(header, *lines, strict=True)]
     rule = ["-" * width if n < left else "-" * (width - 1) + ":" for n, width in enumerate(widths)]
 
