@@ -64,14 +64,14 @@ def grid_sample(input: np.ndarray, grid: np.ndarray, mode: str, align_corners: b
     return "GridSample", {"input": input, "grid": grid}, attributes
 
 
-def has(function: str, case: Case) -> bool:
-    return function in globals() and case.options.get("mode") != "area"
+def has(case: Case) -> bool:
+    return case.operator in globals() and case.options.get("mode") != "area"
 
 
-def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+def prepare(case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
     """Return a call that runs a case of NumPy arrays in a ready session."""
     runtime = load("onnxruntime")
-    operator, inputs, attributes = globals()[function](**case.arrays, **case.options)
+    operator, inputs, attributes = globals()[case.operator](**case.arrays, **case.options)
     feed = {name: array for name, array in inputs.items() if name not in CONSTANTS}
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads

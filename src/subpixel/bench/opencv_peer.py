@@ -9,18 +9,19 @@ from subpixel.bench.runtimes import load
 from subpixel.catalog import Case
 
 
-def has(function: str, case: Case) -> bool:
+def has(case: Case) -> bool:
+    if case.operator not in ("warp", "resize", "interpolate") or case.options.get("antialias"):
+        return False
     image, mode = case.arrays["input"], case.options.get("mode", "linear").removeprefix("bi")
-    is_known = function in ("warp", "resize", "interpolate") and mode in ("nearest", "linear", "cubic")
     is_one_picture = image.ndim == 4 and len(image) == 1 and image.shape[1] <= 4
-    return is_known and is_one_picture and not case.options.get("antialias")
+    return is_one_picture and mode in ("nearest", "linear", "cubic")
 
 
-def prepare(function: str, case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
+def prepare(case: Case, threads: int) -> Callable[[], list[np.ndarray]]:
     cv2 = load("cv2")
     cv2.setNumThreads(threads)
     image = np.moveaxis(case.arrays["input"][0], 0, -1).copy()
-    if function != "warp":
+    if case.operator != "warp":
         size = case.options.get("size") or case.options["sizes"]
         mode = case.options["mode"].removeprefix("bi")
         call = partial(cv2.resize, image, size[::-1], interpolation=getattr(cv2, f"INTER_{mode.upper()}"))

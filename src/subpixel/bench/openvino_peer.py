@@ -88,15 +88,16 @@ class _Graph:
         return self.ops.grid_sample(self.fed(input), self.fed(grid), {**options, "padding_mode": "zeros"})
 
 
-def has(function: str, case: Case) -> bool:
+def has(case: Case) -> bool:
     """Say whether OpenVINO can run this case: it has no volumes and no area mode."""
-    return hasattr(_Graph, function) and case.arrays["input"].ndim == 4 and case.options.get("mode") != "area"
+    is_known = hasattr(_Graph, case.operator) and case.options.get("mode") != "area"
+    return is_known and case.arrays["input"].ndim == 4
 
 
-def prepare(function: str, case: Case, threads: int) -> Callable[[], list[ndarray]]:
+def prepare(case: Case, threads: int) -> Callable[[], list[ndarray]]:
     """Compile a model for a case of NumPy arrays, and return a call that runs it without copying them."""
     openvino, graph = load("openvino"), _Graph()
-    output = getattr(graph, function)(**case.arrays, **case.options)
+    output = getattr(graph, case.operator)(**case.arrays, **case.options)
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",

@@ -116,11 +116,9 @@ class _Field:
 
     def lenient(self, contestants: Sequence[Contestant]) -> list[Contestant]:
         """Raise each contestant's tolerance to that of the operator and the dtype."""
-        least = (
-            HALF_TOLERANCE
-            if self.dtype in (*HALVES, "uint8")
-            else self.contest.tolerance * (self.phase == FORWARD)
-        )
+        least = self.contest.tolerance if self.phase == FORWARD else 0
+        if self.dtype in (*HALVES, "uint8"):
+            least = HALF_TOLERANCE
         return [dataclasses.replace(entry, tolerance=max(entry.tolerance, least)) for entry in contestants]
 
     def entry(self, name: str, layout: str, case: Case, **options: Any) -> Contestant:
@@ -142,12 +140,11 @@ class _Field:
 
     def runtimes(self, absent: Collection[str]) -> Iterator[Contestant]:
         """Yield the inference runtimes, which have no gradients and one layout."""
-        if self.phase == FORWARD and self.device.type == "cpu" and (function := self.contest.runtimes):
+        if self.phase == FORWARD and self.device.type == "cpu":
             case = self.case.to("numpy", "float32")
             for name, runtime in RUNTIMES.items():
-                if name not in absent and runtime.has(function, case):
-                    prepare = functools.partial(runtime.prepare, function)
-                    yield Contestant(name, NCHW, _prepared_by_first_call(prepare, case))
+                if name not in absent and runtime.has(case):
+                    yield Contestant(name, NCHW, _prepared_by_first_call(runtime.prepare, case))
 
     def on_jax(self) -> Iterator[Contestant]:
         """Yield our training step in JAX, whose channels-last arrays are NHWC, as it has no strides."""
