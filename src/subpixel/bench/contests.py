@@ -3,8 +3,7 @@
 import pkgutil
 from typing import Any, NamedTuple
 
-MODEL, KVSTORE, NDIMAGE, LOADER, SHAPES, SMALL = "model", "kvstore", "ndimage", "loader", "shapes", "small"
-VOLUMES, PROGRAMS, RAFT, ONE_THREAD = "volumes", "programs", "raft", "one_thread"
+MODEL, NDIMAGE = "model", "ndimage"
 
 # The operators that `subpixel check` starts with, and the rows that it races.
 MOST_USED = "deform_conv2d", "roi_align", "deform_attention", "grid_sample"
@@ -18,7 +17,6 @@ class Contest(NamedTuple):
     peer: str = ""  # the name of what PyTorch users call today,
     function: str = ""
     channels_last: bool = True  # and whether it has that layout
-    runtimes: str = ""  # the function's name in each inference runtime's module, if they have the operator
     floor: str = ""  # a convolution's; by default a copy of the bytes
     thorough: bool = False  # also time half precision, a gradient penalty and fixed costs, and weigh memory
     by_default: bool = True
@@ -32,7 +30,7 @@ def resolve(name: str) -> Any:
 
 
 _FLOOR = "torch_peers:plain_convolution"
-_RESIZE = Contest("Resize", "torch", "torch_peers:resize", runtimes="resize", halves=True, bytes=True)
+_RESIZE = Contest("Resize", "torch", "torch_peers:resize", halves=True, bytes=True)
 
 CONTESTS = {
     "deform_conv2d": Contest(
@@ -40,7 +38,6 @@ CONTESTS = {
         "torchvision",
         "torch_peers:deform_conv2d",
         channels_last=False,
-        runtimes="deform_conv2d",
         thorough=True,
         floor=_FLOOR,
     ),
@@ -50,25 +47,19 @@ CONTESTS = {
     "deform_conv3d": Contest(
         "Deformable convolution, 3-D", "grid_sample", "grid_sample:deform_conv", floor=_FLOOR
     ),
-    "roi_align": Contest(
-        "RoI Align", "torchvision", "torch_peers:roi_align", channels_last=False, runtimes="roi_align"
-    ),
+    "roi_align": Contest("RoI Align", "torchvision", "torch_peers:roi_align", channels_last=False),
     "roi_align3d": Contest("RoI Align of volumes", "grid_sample", "grid_sample:roi_align3d"),
     "resize": _RESIZE,
     # The same workloads on the same engine as `resize`, so it runs only when named.
     "interpolate": _RESIZE._replace(
-        title="Interpolate", function="torch_peers:interpolate", runtimes="interpolate", by_default=False
+        title="Interpolate", function="torch_peers:interpolate", by_default=False
     ),
     "conv_transpose2d": Contest(
-        "Transposed convolution",
-        "torch",
-        "torch_peers:conv_transpose2d",
-        runtimes="conv_transpose2d",
-        halves=True,
+        "Transposed convolution", "torch", "torch_peers:conv_transpose2d", halves=True
     ),
     "deform_attention": Contest("Deformable attention", "grid_sample", "grid_sample:deform_attention"),
     "deform_aggregate": Contest("DCNv3/v4 aggregation", "grid_sample", "grid_sample:deform_aggregate"),
-    "grid_sample": Contest("grid_sample", "torch", "torch_peers:grid_sample", runtimes="grid_sample"),
+    "grid_sample": Contest("grid_sample", "torch", "torch_peers:grid_sample"),
     # The engine of `grid_sample`, so it runs only when named.
     "sample": Contest("Sample", "grid_sample", "torch_peers:sample", by_default=False),
     "splat": Contest("Splat", "torch", "torch_peers:splat"),
@@ -76,7 +67,6 @@ CONTESTS = {
         "Warp",
         "grid_sample",
         "torch_peers:warp",
-        runtimes="warp",
         bytes=True,
         tolerance=2e-2,  # bytes round either way, and OpenCV 4 rounds positions to 1/32 of a pixel
     ),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from subpixel.bench.contests import CONTESTS
-from subpixel.bench.results import FORWARD, LAYOUTS, NCHW
+from subpixel.bench.results import FORWARD, LAYOUTS, NCHW, dimensions
 from subpixel.catalog import OPERATORS, Case
 from subpixel.core.draw import Dice
 
@@ -32,7 +32,7 @@ class Draw(NamedTuple):
     @property
     def name(self) -> str:
         rest = {key: value for key, value in self.choices.items() if value not in (None, False, [])}
-        shape = _text((rest.pop("batch"), rest.pop("channels"), *rest.pop("size")))
+        shape = dimensions((rest.pop("batch"), rest.pop("channels"), *rest.pop("size")))
         words = [key if value is True else f"{key} {_text(value)}" for key, value in rest.items()]
         return ", ".join([f"#{self.number}: {shape} {self.dtype}", *words])
 
@@ -56,26 +56,19 @@ class Draw(NamedTuple):
 
 
 def _text(value: Any) -> str:
-    return "×".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+    return dimensions(value) if isinstance(value, (list, tuple)) else str(value)
 
 
 def draws(count: int, seed: int, operators: Sequence[str], phases: Sequence[str]) -> Iterator[Draw]:
     """Yield calls, each drawn by the function of its operator's name. A longer run extends a shorter one."""
     for number in range(count):
         dice, operator = Dice(np.random.default_rng([seed, number])), operators[number % len(operators)]
-        contest = CONTESTS[operator]
         choices, layout, phase = globals()[operator](dice), dice.pick(*LAYOUTS), dice.pick(*phases)
-        takes_bytes = (
-            contest.bytes and phase == FORWARD and choices["channels"] <= 4 and len(choices["size"]) == 2
-        )
-        dtype = (
-            "uint8"
-            if takes_bytes and choices.get("mode") != "area" and dice.pick(False, True)
-            else dice.pick(*_DTYPES)
-        )
-        yield Draw(
-            number, operator, choices, dtype, layout if OPERATORS[operator].samples[0].images else NCHW, phase
-        )
+        is_picture = choices["channels"] <= 4 and len(choices["size"]) == 2
+        takes_bytes = CONTESTS[operator].bytes and phase == FORWARD and choices.get("mode") != "area"
+        dtype = "uint8" if is_picture and takes_bytes and dice.pick(False, True) else dice.pick(*_DTYPES)
+        layout = layout if OPERATORS[operator].samples[0].images else NCHW
+        yield Draw(number, operator, choices, dtype, layout, phase)
 
 
 def _between(dice: Dice, low: float, high: float) -> float:
@@ -161,12 +154,8 @@ def interpolate(dice: Dice) -> Choices:
 
 
 def deform_attention(dice: Dice) -> Choices:
-    heads, width, levels, points = (
-        dice.pick(1, 4, 8),
-        dice.pick(8, 16, 21, 32, 64),
-        dice.integer(1, 4),
-        dice.pick(2, 4, 8),
-    )
+    heads, width = dice.pick(1, 4, 8), dice.pick(8, 16, 21, 32, 64)
+    levels, points = dice.integer(1, 4), dice.pick(2, 4, 8)
     image = _image(dice, width, 2, VALUES[1] / heads)
     samples = _between(dice, _SAMPLES / 4, 4 * _SAMPLES) / (image["batch"] * heads * width * levels * points)
     return image | {"heads": heads, "levels": levels, "points": points, "queries": math.ceil(samples)}

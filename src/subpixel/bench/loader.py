@@ -10,12 +10,13 @@ from torch.nn import functional
 
 from subpixel import interpolate, resize
 from subpixel.bench import runtimes
-from subpixel.bench.race import Contestant, Pace, race
-from subpixel.bench.results import FORWARD, NCHW, OURS, Row
+from subpixel.bench.calls import Calls, race_calls
+from subpixel.bench.race import Pace
+from subpixel.bench.results import FORWARD, OURS, Row
 from subpixel.core.record import Array
 
 BYTES, CROPS = "resize of uint8 HWC pictures", "resize of crops, a new size in every call"
-_LEVELS = 1e-2  # as a tolerance: about two of them
+_TOLERANCE = 1e-2  # about two of a byte's 256 levels
 
 _PHOTO, _HD, _SMALL = (375, 500), (1080, 1920), (224, 224)
 PICTURES = (
@@ -39,9 +40,8 @@ CROPPED = (
 
 def measure(pace: Pace, absent: Collection[str]) -> Iterator[Row]:
     rows = [_picture(*picture, absent) for picture in PICTURES] + [_crops(*crop) for crop in CROPPED]
-    for row, contestants in rows:
-        race(row, contestants, pace, torch.device("cpu"))
-        yield row
+    for row, calls in rows:
+        yield race_calls(row, calls, pace, tolerance=_TOLERANCE, arrange=_in_hwc)
 
 
 def noise(*size: int) -> np.ndarray:
@@ -51,9 +51,9 @@ def noise(*size: int) -> np.ndarray:
 
 def _picture(
     size: tuple[int, int], to: tuple[int, int], mode: str, absent: Collection[str]
-) -> tuple[Row, list[Contestant]]:
+) -> tuple[Row, Calls]:
     image, antialias = noise(*size), mode == "antialiased"
-    calls: dict[str, Callable[[], Array]] = {}
+    calls: Calls = {}
     if mode != "area":  # PyTorch has none for bytes
         batch = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
         name = {"nearest": "nearest", "cubic": "bicubic"}.get(mode, "bilinear")
@@ -67,26 +67,22 @@ def _picture(
     ours = partial(resize, image, to, data_format="HWC")
     like_torch = partial(ours, mode="linear", like="torch", antialias=True)
     calls[OURS] = like_torch if antialias else partial(ours, mode=mode, like="opencv")
-    row = Row(BYTES, f"{size[0]}×{size[1]} to {to[0]}×{to[1]}, {mode}", FORWARD)
-    return row, [_contestant(name, call) for name, call in calls.items()]
+    return Row(BYTES, f"{size[0]}×{size[1]} to {to[0]}×{to[1]}, {mode}", FORWARD), calls
 
 
-def _crops(dtype: str, mode: str, antialias: bool) -> tuple[Row, list[Contestant]]:
+def _crops(dtype: str, mode: str, antialias: bool) -> tuple[Row, Calls]:
     """Set up the race on crops of changing sizes. Bytes are channels-last, as decoders give them."""
     image = torch.from_numpy(noise(512, 512)[None]).permute(0, 3, 1, 2)
     image = image if dtype == "uint8" else image.float().contiguous()
     sizes = np.random.default_rng(0).permutation([*itertools.product(range(300, 500), repeat=2)]).tolist()
 
-    def contestant(name: str, function: Callable[..., Array]) -> Contestant:
+    def on_each_crop(function: Callable[..., Array]) -> Callable[[], Array]:
         crops = (image[..., :height, :width] for height, width in itertools.cycle(sizes))
-        return _contestant(name, lambda: function(next(crops), _SMALL, mode=mode, antialias=antialias))
+        return lambda: function(next(crops), _SMALL, mode=mode, antialias=antialias)
 
     row = Row(CROPS, f"300 to 500 pixels to 224, {dtype}, {mode}{', antialiased' * antialias}", FORWARD)
-    return row, [contestant("torch", functional.interpolate), contestant(OURS, interpolate)]
+    return row, {"torch": on_each_crop(functional.interpolate), OURS: on_each_crop(interpolate)}
 
 
-def _contestant(name: str, call: Callable[[], Array]) -> Contestant:
-    def in_hwc(results: Sequence[Array]) -> list[Array]:
-        return [result[0].permute(1, 2, 0) if result.ndim == 4 else result for result in results]
-
-    return Contestant(name, NCHW, lambda: [call()], tolerance=_LEVELS, arrange=in_hwc)
+def _in_hwc(results: Sequence[Array]) -> list[Array]:
+    return [result[0].permute(1, 2, 0) if result.ndim == 4 else result for result in results]

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from subpixel.bench import runtimes
 from subpixel.bench.plan import MODEL, RESNET
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import CHANNELS_LAST, NCHW, OURS, TRAINING, Row
-from subpixel.bench.runtimes import load
+from subpixel.bench.runtimes import load, patched
 from subpixel.bench.steps import Step
 
 FORMATS = {NCHW: torch.contiguous_format, CHANNELS_LAST: torch.channels_last}
@@ -70,7 +69,7 @@ def summarised(results: Sequence[Tensor]) -> list[Tensor]:
 
 CONTEXTS: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
     "unpatched": contextlib.nullcontext,
-    OURS: lambda: runtimes.patched(cuda=True),
+    OURS: lambda: patched(cuda=True),
 }
 
 

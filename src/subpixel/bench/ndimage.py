@@ -1,16 +1,16 @@
 """``subpixel.ndimage`` against SciPy, on a volume."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import torch
 
 from subpixel import ndimage
 from subpixel.bench import runtimes
+from subpixel.bench.calls import Calls, race_calls
 from subpixel.bench.contests import NDIMAGE
-from subpixel.bench.race import Contestant, Pace, race
-from subpixel.bench.results import FORWARD, NCHW, OURS, Row
+from subpixel.bench.race import Pace
+from subpixel.bench.results import FORWARD, OURS, Row
 
 ORDERS = (1, 3)
 
@@ -22,16 +22,11 @@ def measure(pace: Pace, side: int = 128) -> Iterator[Row]:
     for function, (label, argument) in _workloads(side).items():
         for order in ORDERS:
             row = Row(NDIMAGE, f"{function}, {label}, {side}³, order {order}", FORWARD)
-            contestants = [
-                _contestant(name, partial(getattr(library, function), volume, argument, order=order))
+            calls: Calls = {
+                name: partial(getattr(library, function), volume, argument, order=order)
                 for name, library in libraries.items()
-            ]
-            race(row, contestants, pace, torch.device("cpu"))
-            yield row
-
-
-def _contestant(name: str, call: Callable[[], np.ndarray]) -> Contestant:
-    return Contestant(name, NCHW, lambda: [call()])
+            }
+            yield race_calls(row, calls, pace)
 
 
 def _workloads(side: int) -> dict[str, tuple[str, object]]:

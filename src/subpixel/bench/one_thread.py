@@ -11,13 +11,12 @@ import torch
 
 import subpixel
 from subpixel.bench import runtimes
+from subpixel.bench.calls import Calls, race_calls
 from subpixel.bench.loader import noise
-from subpixel.bench.race import Contestant, Pace, race
-from subpixel.bench.results import FORWARD, NCHW, OURS, TRAINING, Row
+from subpixel.bench.race import Pace
+from subpixel.bench.results import FORWARD, OURS, TRAINING, Row, dimensions
 from subpixel.core.record import Array
 from subpixel.ops.resize import Mode
-
-Calls = dict[str, Callable[[], Array]]  # by contestant. The others must agree with the first
 
 PEERS = "fast_image_resize", "pic-scale"
 IMAGES, ARRAYS = "shrinking PIL images on one thread", "shrinking arrays of bytes on one thread"
@@ -35,12 +34,8 @@ def measure(pace: Pace, phases: Sequence[str], absent: Collection[str]) -> Itera
         rows += [*_images(absent), *_arrays(absent), *_against_opencv(absent)]
     for row, calls in rows:
         arrange, tolerance = (list, 1e-3) if row.operator == MAPS else (_as_arrays, 2e-2)
-        contestants = [
-            Contestant(name, NCHW, partial(_listed, call), tolerance=tolerance, arrange=arrange)
-            for name, call in calls.items()
-        ]
         with _one_thread():
-            race(row, contestants, pace, torch.device("cpu"))
+            race_calls(row, calls, pace, tolerance=tolerance, arrange=arrange)
         yield row
 
 
@@ -54,10 +49,6 @@ def _one_thread() -> Iterator[None]:
     finally:
         torch.set_num_threads(count)
         subpixel.set_num_threads(None)
-
-
-def _listed(call: Callable[[], Array]) -> Sequence[Array]:
-    return result if isinstance(result := call(), tuple) else [result]
 
 
 def _as_arrays(results: Sequence[Array]) -> list[np.ndarray]:
@@ -123,7 +114,7 @@ def _against_opencv(absent: Collection[str]) -> Iterator[tuple[Row, Calls]]:
         yield Row(OPENCV, f"warp of {side}×{side}×3", FORWARD), {"opencv": theirs, OURS: ours}
         large = noise(math.ceil(1.5 * side), 2 * side)
         ours = partial(subpixel.resize, large, (side, side), mode="linear", like="opencv", data_format="HWC")
-        row = Row(OPENCV, f"{'×'.join(map(str, large.shape))} to {side}×{side}, bilinear", FORWARD)
+        row = Row(OPENCV, f"{dimensions(large.shape)} to {side}×{side}, bilinear", FORWARD)
         yield row, {"opencv": partial(cv2.resize, large, (side, side)), OURS: ours}
 
 
@@ -135,11 +126,12 @@ def _tiny_maps(phases: Sequence[str]) -> Iterator[tuple[Row, Calls]]:
         # No position is near a whole or a half pixel, where rounding would decide.
         centres = (torch.rand(shape[0], 1, 1, 2, generator=random) * last).floor() + 0.3
         arrays = torch.randn(shape, generator=random), (centres + window) * 2 / last - 1
-        functions: list[Callable[..., Array]] = [torch.nn.functional.grid_sample, subpixel.grid_sample]
         grad = torch.randn(*shape[:2], 9, 9, generator=random) if phase == TRAINING else None
-        steps = [partial(_step, function, mode, arrays, grad) for function in functions]
-        calls: Calls = {"torch": steps[0], OURS: steps[1]}
-        yield Row(MAPS, f"{'×'.join(map(str, shape))}, {mode}", phase), calls
+        calls: Calls = {
+            "torch": partial(_step, torch.nn.functional.grid_sample, mode, arrays, grad),
+            OURS: partial(_step, subpixel.grid_sample, mode, arrays, grad),
+        }
+        yield Row(MAPS, f"{dimensions(shape)}, {mode}", phase), calls
 
 
 def _step(function: Callable[..., Array], mode: str, arrays: Sequence[Array], grad: Array) -> Array:

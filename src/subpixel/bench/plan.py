@@ -3,30 +3,27 @@
 import dataclasses
 from typing import NamedTuple
 
-from subpixel.bench.contests import (
-    CONTESTS,
-    KVSTORE,
-    LOADER,
-    MODEL,
-    NDIMAGE,
-    ONE_THREAD,
-    PROGRAMS,
-    RAFT,
-    SHAPES,
-    SMALL,
-    VOLUMES,
-)
+from subpixel.bench.contests import CONTESTS, MODEL, NDIMAGE
 from subpixel.bench.draws import Draw, draws
 from subpixel.bench.results import PHASES, TRAINING
 from subpixel.catalog import OPERATORS, Workload
 
-LATENCY = "latency"
-OTHERS = (SHAPES, SMALL, LOADER, ONE_THREAD, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, MODEL, RAFT, KVSTORE)
-DEFAULT_OPERATORS = tuple(
-    name for name, contest in CONTESTS.items() if name in OPERATORS and contest.by_default
-)
-CPU_ONLY = (SMALL, LOADER, ONE_THREAD, NDIMAGE, VOLUMES, PROGRAMS, LATENCY, RAFT, KVSTORE)
 EVERY_OPERATOR = tuple(name for name in CONTESTS if name in OPERATORS)
+DEFAULT_OPERATORS = tuple(name for name in EVERY_OPERATOR if CONTESTS[name].by_default)
+OTHERS = (
+    "shapes",
+    "small",
+    "loader",
+    "one_thread",
+    NDIMAGE,
+    "volumes",
+    "programs",
+    "latency",
+    MODEL,
+    "raft",
+    "kvstore",
+)
+CPU_ONLY = tuple(name for name in OTHERS if name not in ("shapes", MODEL))
 NAMES = (*EVERY_OPERATOR, *OTHERS)
 MOST_DRAWS = 100_000
 SKIPPABLE = (
@@ -125,8 +122,8 @@ class Plan:
         """List the other subjects that are named and, in a full run of all rows, those that are implied."""
         wanted = set(self.names)
         if not self.quick and not self.rows:
-            wanted = wanted or set(OTHERS) - {RAFT}  # whose peer needs 9 GB
+            wanted = wanted or set(OTHERS) - {"raft"}  # whose peer needs 9 GB
             if any(CONTESTS[name].thorough for name in wanted & set(CONTESTS)):
-                wanted.add(LATENCY)
+                wanted.add("latency")
         wanted = wanted | {MODEL} if self.models() else wanted - {MODEL}
         return [name for name in OTHERS if name in wanted and (self.on_cpu or name not in CPU_ONLY)]

@@ -10,11 +10,11 @@ import torch
 
 import subpixel
 from subpixel.bench import runtimes
-from subpixel.bench.contests import PROGRAMS
 from subpixel.bench.race import Contestant, Pace, race
-from subpixel.bench.results import FORWARD, NCHW, OURS, Row
+from subpixel.bench.results import FORWARD, NCHW, OURS, Row, dimensions
 from subpixel.bench.volumes import regions
 
+PROGRAMS = "programs"
 SHAPE, LABELS = (60, 200, 200), 16
 _PATCHED = partial(runtimes.patched, functional=True)
 
@@ -54,10 +54,6 @@ def _scan(shape: Shape) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((1, *shape), np.float32)
 
 
-def _text(shape: Shape) -> str:
-    return "×".join(map(str, shape))
-
-
 def _nnunet(module: ModuleType, shape: Shape) -> Calls:
     """Resample with the orders of nnU-Net's plans. Thick slices are resized one by one."""
     for slices, spacing, target in (
@@ -67,26 +63,24 @@ def _nnunet(module: ModuleType, shape: Shape) -> Calls:
         size = module.compute_new_shape(shape, spacing, target)
         resample = partial(module.resample_data_or_seg_to_shape, new_shape=size, force_separate_z=None)
         resample = partial(resample, current_spacing=spacing, new_spacing=target)
-        yield f"an image, {_text(shape)}{slices}", partial(resample, _scan(shape), order=3)
-        yield (
-            f"{LABELS} labels, {_text(shape)}{slices}",
-            partial(resample, regions(shape, LABELS).view(np.int8)[None], is_seg=True, order=1),
-        )
+        yield f"an image, {dimensions(shape)}{slices}", partial(resample, _scan(shape), order=3)
+        labels = regions(shape, LABELS).view(np.int8)[None]
+        yield f"{LABELS} labels, {dimensions(shape)}{slices}", partial(resample, labels, is_seg=True, order=1)
 
 
 def _monai(module: ModuleType, shape: Shape) -> Calls:
     image = module.data.MetaTensor(torch.from_numpy(_scan(shape)), torch.tensor([1.5, 1, 1, 1]).diag())
     transforms = module.transforms
     turn = transforms.RandAffine(prob=1, rotate_range=(0.3,) * 3, scale_range=(0.1,) * 3)
-    yield f"Spacing, {_text(shape)}", partial(transforms.Spacing((1.2, 0.8, 0.8)), image)
-    yield f"Zoom, {_text(shape)}", partial(transforms.Zoom(1.25), image)
-    yield f"RandAffine, {_text(shape)}", lambda: turn.set_random_state(0)(image)
+    yield f"Spacing, {dimensions(shape)}", partial(transforms.Spacing((1.2, 0.8, 0.8)), image)
+    yield f"Zoom, {dimensions(shape)}", partial(transforms.Zoom(1.25), image)
+    yield f"RandAffine, {dimensions(shape)}", lambda: turn.set_random_state(0)(image)
 
 
 def _scikit_image(module: ModuleType, shape: Shape) -> Calls:
     volume, size = _scan(shape)[0], [round(length * 1.25) for length in shape]
     for order in (1, 3):
-        yield f"resize, {_text(shape)}, order {order}", partial(module.resize, volume, size, order)
+        yield f"resize, {dimensions(shape)}, order {order}", partial(module.resize, volume, size, order)
 
 
 def _small_calls(module: ModuleType, shape: Shape) -> Calls:

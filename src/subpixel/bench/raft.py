@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from subpixel.bench import runtimes
-from subpixel.bench.contests import RAFT
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import FORWARD, NCHW, OURS, Row
 
+RAFT = "raft"
 MAPS = (55, 128), (90, 160), (135, 240)  # an eighth of Sintel, 720p and 1080p
 CHANNELS, LOOK_UPS = 256, 12
 

@@ -101,3 +101,8 @@ def mean_speedup(rows: Iterable[Row], layout: str) -> float | None:
     """Return the geometric mean of the speed-ups of the rows that have a peer."""
     ratios = [ratio for row in rows if (ratio := row.speedup(layout))]
     return geometric_mean(ratios) if ratios else None
+
+
+def dimensions(shape: Iterable[int]) -> str:
+    """Write a shape as the names of rows do, such as "3×224×224"."""
+    return "×".join(map(str, shape))

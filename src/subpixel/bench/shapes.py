@@ -1,7 +1,6 @@
 """Convolutions of the shapes at which our peers do best: small maps, and few channels."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from subpixel.catalog import OPERATORS, Case
 
@@ -21,12 +20,10 @@ def cases() -> Iterator[tuple[str, str, Case]]:
     for batch, channels, side in _SMALL_MAPS:
         case = OPERATORS["deform_conv2d"].make(0, batch, channels, (side, side), outputs=channels, kernel=3)
         yield "deform_conv2d on small maps", f"{batch}×{channels}×{side}×{side}", case
-    for batch, channels, outputs, side, *window in _TRANSPOSED:
-        options: dict[str, Any] = dict(
-            zip(("kernel", "stride", "padding"), window, strict=True), outputs=outputs
-        )
+    for batch, channels, outputs, side, kernel, stride, padding in _TRANSPOSED:
+        options = {"kernel": kernel, "stride": stride, "padding": padding, "outputs": outputs}
         for without in ((), ("bias",)):
             case = OPERATORS["conv_transpose2d"].make(0, batch, channels, (side, side), without, **options)
-            name = f"{batch}×{channels}×{side}×{side} to {outputs}, kernel {window[0]}"
+            name = f"{batch}×{channels}×{side}×{side} to {outputs}, kernel {kernel}"
             name += ", no bias" * len(without)
             yield "conv_transpose2d, narrow or small", name, case

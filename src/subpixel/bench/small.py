@@ -10,11 +10,11 @@ import torch
 
 from subpixel import ndimage
 from subpixel.bench import operators, runtimes
-from subpixel.bench.contests import SMALL
 from subpixel.bench.race import Contestant, Pace, race
 from subpixel.bench.results import FORWARD, NCHW, OURS, Row
 from subpixel.catalog import OPERATORS
 
+SMALL = "small"
 _CPU = torch.device("cpu")
 _TENSORS: dict[str, dict[str, Any]] = {
     "grid_sample": {"places": (16, 16), "mode": "bilinear", "align_corners": False},

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 
@@ -21,21 +21,9 @@ from subpixel.bench import (
     small,
     volumes,
 )
-from subpixel.bench.contests import (
-    CONTESTS,
-    KVSTORE,
-    LOADER,
-    MODEL,
-    NDIMAGE,
-    ONE_THREAD,
-    PROGRAMS,
-    RAFT,
-    SHAPES,
-    SMALL,
-    VOLUMES,
-)
+from subpixel.bench.contests import CONTESTS, MODEL, NDIMAGE
 from subpixel.bench.draws import Draw
-from subpixel.bench.plan import LATENCY, RESNET, Plan
+from subpixel.bench.plan import RESNET, Plan
 from subpixel.bench.race import FULL, QUICK, Pace
 from subpixel.bench.results import FORWARD, NCHW, Report, Row
 from subpixel.bench.tables import WORST
@@ -47,18 +35,7 @@ def run(plan: Plan, progress: Callable[[Row], None]) -> Report:
     if device.type == "cuda":  # TF32 is not float32
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     runtimes.keep_freed_memory()
-    report = Report(device.type, runtimes.describe(device))
-    needed = {"torchvision", *(subject.package for subject, _ in plan.models() if not plan.random)}
-    own_peers = {VOLUMES: volumes.PEERS, ONE_THREAD: one_thread.PEERS}
-    needed |= {peer for name in plan.others() for peer in own_peers.get(name, ()) if not plan.random}
-    for peer in runtimes.PACKAGES:
-        if peer not in needed and (
-            peer in ("transformers", *volumes.PEERS, *one_thread.PEERS) or not plan.on_cpu
-        ):
-            continue
-        if reason := "skipped" if peer in plan.skip else runtimes.why_missing(peer):
-            report.missing[peer] = reason
-
+    report = Report(device.type, runtimes.describe(device), missing=_missing(plan))
     if plan.random:
         report.seed, report.rows = plan.seed, _drawn(plan, device, report.missing, progress)
         return report
@@ -66,6 +43,21 @@ def run(plan: Plan, progress: Callable[[Row], None]) -> Report:
         report.rows.append(row)
         progress(row)
     return report
+
+
+def _missing(plan: Plan) -> dict[str, str]:
+    """Return the reason for each peer that the plan would race, but that is absent or skipped."""
+    own_peers = {"volumes": volumes.PEERS, "one_thread": one_thread.PEERS}
+    special = {"transformers", *volumes.PEERS, *one_thread.PEERS}  # which only one subject races
+    needed = set(runtimes.PACKAGES) - special if plan.on_cpu else {"torchvision"}
+    if not plan.random:
+        needed |= {subject.package for subject, _ in plan.models()}
+        needed |= {peer for name in plan.others() for peer in own_peers.get(name, ())}
+    return {
+        peer: reason
+        for peer in runtimes.PACKAGES
+        if peer in needed and (reason := "skipped" if peer in plan.skip else runtimes.why_missing(peer))
+    }
 
 
 def _rows(plan: Plan, device: torch.device, report: Report) -> Iterator[Row]:
@@ -78,32 +70,23 @@ def _rows(plan: Plan, device: torch.device, report: Report) -> Iterator[Row]:
             if device.type == "cuda" and CONTESTS[case.operator].thorough:
                 yield operators.under_autocast(case, phase, device, missing, pace)
 
+    subjects: dict[str, Callable[[], Iterable[Row]]] = {
+        "shapes": lambda: _shapes(plan, pace, device, missing),
+        "small": lambda: small.measure(pace, plan.phases, missing),
+        "loader": lambda: loader.measure(pace, missing),
+        "one_thread": lambda: one_thread.measure(pace, plan.phases, missing),
+        NDIMAGE: lambda: () if "scipy" in missing else ndimage.measure(pace),
+        "volumes": lambda: volumes.measure(pace, missing),
+        "programs": lambda: programs.measure(pace),
+        MODEL: lambda: _models(plan, pace, device, missing),
+        "raft": lambda: raft.measure(pace),
+        "kvstore": lambda: [_kvstore()],
+    }
     for name in plan.others():
-        if name == LATENCY:
+        if name == "latency":
             report.latency = latency.tiny_call(pace) | latency.first_calls()
-        elif name == SHAPES:
-            for title, row_name, case in shapes.cases():
-                for phase in plan.phases:
-                    row = operators.against_peers(case, phase, device, missing, pace)
-                    yield dataclasses.replace(row, operator=title, name=row_name)
-        elif name == SMALL:
-            yield from small.measure(pace, plan.phases, missing)
-        elif name == LOADER:
-            yield from loader.measure(pace, missing)
-        elif name == ONE_THREAD:
-            yield from one_thread.measure(pace, plan.phases, missing)
-        elif name == NDIMAGE and "scipy" not in missing:
-            yield from ndimage.measure(pace)
-        elif name == VOLUMES:
-            yield from volumes.measure(pace, missing)
-        elif name == PROGRAMS:
-            yield from programs.measure(pace)
-        elif name == RAFT:
-            yield from raft.measure(pace)
-        elif name == MODEL:
-            yield from _models(plan, pace, device, missing)
-        elif name == KVSTORE:
-            yield _kvstore()
+        else:
+            yield from subjects[name]()
 
 
 def _drawn(
@@ -129,20 +112,25 @@ def _drawn(
     return rows
 
 
+def _shapes(plan: Plan, pace: Pace, device: torch.device, missing: Collection[str]) -> Iterator[Row]:
+    for title, name, case in shapes.cases():
+        for phase in plan.phases:
+            row = operators.against_peers(case, phase, device, missing, pace)
+            yield dataclasses.replace(row, operator=title, name=name)
+
+
 def _models(plan: Plan, pace: Pace, device: torch.device, missing: Collection[str]) -> Iterator[Row]:
     for subject, phase in plan.models():
         if subject.package in missing:
             yield Row(MODEL, subject.name, phase, left_out={"unpatched": f"needs {subject.package}"})
+        elif subject == RESNET:
+            yield model.measure(pace, device)
         else:
-            yield (
-                model.measure(pace, device)
-                if subject == RESNET
-                else detectors.measure(subject, phase, pace, device)
-            )
+            yield detectors.measure(subject, phase, pace, device)
 
 
 def _kvstore() -> Row:
     from subpixel.bench import kvstore
 
     seconds = {name: {NCHW: time} for name, time in kvstore.measure().items()}
-    return Row(KVSTORE, "1% of the rows of a 1,000,000×64 table", "push", seconds)
+    return Row("kvstore", "1% of the rows of a 1,000,000×64 table", "push", seconds)

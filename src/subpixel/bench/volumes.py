@@ -10,37 +10,27 @@ import torch
 
 from subpixel import ndimage, resize, warp
 from subpixel.bench import runtimes
-from subpixel.bench.race import Contestant, Pace, race
-from subpixel.bench.results import FLOOR, FORWARD, NCHW, OURS, Row
+from subpixel.bench.calls import Calls, race_calls
+from subpixel.bench.race import Pace
+from subpixel.bench.results import FLOOR, FORWARD, OURS, Row, dimensions
 from subpixel.core.record import Array
 
 ZOOM, LABELS = "zoom of a scan", "labels, over the nearest mode"
 PEERS = "SimpleITK", "volresample"  # that only these rows have
 ZOOMS = (2.5, 1, 1), (1.5, 1.5, 1.5), (2, 0.8, 0.8), (0.5, 0.5, 0.5)
-_CPU = torch.device("cpu")
-
-Call = Callable[[], Array]
 
 
 def measure(pace: Pace, absent: Collection[str], shape: tuple[int, ...] = (60, 200, 200)) -> Iterator[Row]:
     """Yield a timed row for each zoom, order and dtype, and then those of labels."""
-    scan, name = 300 * np.random.default_rng(0).standard_normal(shape), "×".join(map(str, shape))
+    scan, name = 300 * np.random.default_rng(0).standard_normal(shape), dimensions(shape)
+    timed = partial(race_calls, pace=pace, tolerance=2e-2, arrange=_middle)
     for zoom, order, dtype in itertools.product(ZOOMS, (1, 3), ("int16", "float32", "float64")):
         row = Row(ZOOM, f"{name} by {zoom}, order {order}, {dtype}", FORWARD)
-        calls = _zooms(scan.astype(dtype), zoom, order, absent)
-        race(row, [_contestant(who, call) for who, call in calls.items()], pace, _CPU)
-        yield row
+        yield timed(row, _zooms(scan.astype(dtype), zoom, order, absent))
     for count, (verb, function) in itertools.product((16, 200), _label_functions(shape).items()):
-        row, labels = (
-            Row(LABELS, f"{verb}, {name}, {count} labels", FORWARD),
-            regions(shape, count)[None, None],
-        )
-        calls = {
-            OURS: partial(function, labels, mode="label"),
-            FLOOR: partial(function, labels, mode="nearest"),
-        }
-        race(row, [_contestant(who, call, group=None) for who, call in calls.items()], pace, _CPU)
-        yield row
+        on_labels = partial(function, regions(shape, count)[None, None])
+        calls: Calls = {OURS: partial(on_labels, mode="label"), FLOOR: partial(on_labels, mode="nearest")}
+        yield timed(Row(LABELS, f"{verb}, {name}, {count} labels", FORWARD), calls, group=None)
 
 
 def regions(shape: Sequence[int], count: int) -> np.ndarray:
@@ -63,11 +53,11 @@ def _label_functions(shape: Sequence[int]) -> dict[str, Callable[..., Array]]:
     }
 
 
-def _zooms(scan: np.ndarray, zoom: Sequence[float], order: int, absent: Collection[str]) -> dict[str, Call]:
+def _zooms(scan: np.ndarray, zoom: Sequence[float], order: int, absent: Collection[str]) -> Calls:
     """Return each library's call. They keep the outer edges in place, as scikit-image and nnU-Net do."""
     size = tuple(round(n * factor) for n, factor in zip(scan.shape, zoom, strict=True))
     options: dict[str, Any] = {"order": order, "mode": "nearest", "grid_mode": True}
-    calls: dict[str, Call] = {}
+    calls: Calls = {}
     if "scipy" not in absent:
         calls["scipy"] = partial(runtimes.load("scipy.ndimage").zoom, scan, zoom, **options)
     if "SimpleITK" not in absent:
@@ -86,10 +76,9 @@ def _zooms(scan: np.ndarray, zoom: Sequence[float], order: int, absent: Collecti
     return calls | {OURS: partial(ndimage.zoom, scan, zoom, **options)}
 
 
-def _contestant(name: str, call: Call, group: str | None = "float32") -> Contestant:
-    def middle(results: Sequence[Array]) -> list[Array]:
-        """The libraries extend the border differently, and two of them truncate integers."""
-        array = runtimes.load(name).GetArrayFromImage(results[0]) if name == "SimpleITK" else results[0]
-        return [array[tuple(slice(n // 4, n - n // 4) for n in array.shape)].astype(np.float32)]
-
-    return Contestant(name, NCHW, lambda: [call()], group, tolerance=2e-2, arrange=middle)
+def _middle(results: Sequence[Array]) -> list[Array]:
+    """Keep the middle. The libraries extend the border differently, and two of them truncate integers."""
+    (array,) = results
+    if not isinstance(array, np.ndarray):
+        array = runtimes.load("SimpleITK").GetArrayFromImage(array)
+    return [array[tuple(slice(n // 4, n - n // 4) for n in array.shape)].astype(np.float32)]
