@@ -151,12 +151,8 @@ class _Windows:
     def launch(
         self, kernel: str, b: np.ndarray, is_forward: bool = False, d_a: Array = None, d_centres: Array = None
     ) -> None:
-        planner, program, groups, own = (
-            self.planner,
-            self.planner.program,
-            self.options.groups,
-            work.Private(),
-        )
+        planner, groups, own = self.planner, self.options.groups, work.Private()
+        program = planner.program
         (images, channels, pixels), rank = self.a.shape, len(self.size)
         stops = math.prod(len(axis.offsets) for axis in self.window)
         firsts, corners = window.blended(self.window)
