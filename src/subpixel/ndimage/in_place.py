@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from subpixel.core.layout import is_view
 from subpixel.core.record import Step
 from subpixel.core.taps import Sampler
 from subpixel.cpu import program
@@ -20,7 +21,7 @@ _TOGETHER = 16  # channels that lie side by side are quicker in runs of this man
 
 def sample(out: np.ndarray, image: np.ndarray, coordinates: np.ndarray, options: Sampler) -> None:
     """Fill ``out`` with ``image`` at ``coordinates``, which has an array like ``out`` for each axis."""
-    target = _joined(out, [0, 0, out.ndim]) if _is_written(out, image, options) else None
+    target = _viewed(out, (1, 1, out.size)) if _is_written(out, image, options) else None
     if target is None and out.size > PIECE and len(out) > 1 and not options.is_filtered:
         for piece in _pieces(len(out), out.size):
             sample(out[piece], image, coordinates[:, piece], options)
@@ -84,9 +85,12 @@ def _as_operands(
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """View both arrays as the kernels take them. Each is None if that needs a copy."""
     others = [axis for axis in range(out.ndim) if axis not in axes]
-    order, groups = [*others, *axes], [0, len(others), len(axes)]
-    target = _joined(out.transpose(order), groups) if _is_written(out, image, options) else None
-    return target, _joined(image.transpose(order), [0, len(others), *[1] * len(axes)])
+    order, channels = [*others, *axes], math.prod([out.shape[axis] for axis in others])
+    target, source = out.transpose(order), image.transpose(order)
+    return (
+        _viewed(target, (1, channels, out.size // channels)) if _is_written(out, image, options) else None,
+        _viewed(source, (1, channels, *source.shape[len(others) :])),
+    )
 
 
 def _pieces(length: int, size: int, unit: int = 1) -> list[slice]:
@@ -95,17 +99,9 @@ def _pieces(length: int, size: int, unit: int = 1) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _joined(array: np.ndarray, groups: Sequence[int]) -> np.ndarray | None:
-    """Return a view in which runs of so many axes are one axis each, or None if that takes a copy."""
-    shape, start = [], 0
-    for count in groups:
-        run = [axis for axis in range(start, start + count) if array.shape[axis] != 1]
-        for outer, inner in zip(run, run[1:], strict=False):  # noqa: RUF007
-            if array.strides[outer] != array.strides[inner] * array.shape[inner]:
-                return None
-        shape.append(math.prod(array.shape[start : start + count]))
-        start += count
-    return array.reshape(shape)
+def _viewed(array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
+    """Return a view of this shape, or None if that takes a copy."""
+    return array.reshape(shape) if is_view(array.shape, array.strides, shape) else None
 
 
 def _is_written(out: np.ndarray, image: np.ndarray, options: Sampler) -> bool:
