@@ -24,12 +24,14 @@ from typing import Any
 
 import numpy as np
 
+from subpixel.core import first_use
 from subpixel.core.annotations import ArrayT, NDArray
+from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ndimage import rotation
+from subpixel.ndimage.arrays import is_dask
 from subpixel.ndimage.errors import raises_as_scipy
 from subpixel.ndimage.filters import spline_filter, spline_filter1d
-from subpixel.ndimage.jobs import job_for
 from subpixel.ndimage.resampling import Mode, Resampling
 from subpixel.ops import arguments as check
 
@@ -85,7 +87,7 @@ def affine_transform(
     >>> sp.ndimage.affine_transform(np.array([10.0, 20.0, 40.0]), [[0.5]], offset=1, order=1)
     array([20., 30., 40.])
     """
-    job = job_for(input, output, order, mode, cval, prefilter, (matrix, offset))
+    job = _job_for(input, output, order, mode, cval, prefilter, (matrix, offset))
     arrays, rank = job.arrays, len(job.shape)
     matrix, output_shape = arrays.convert("matrix", matrix), arrays.convert("output_shape", output_shape)
     offset = arrays.convert("offset", offset)
@@ -140,7 +142,7 @@ def shift(
     >>> sp.ndimage.shift(np.array([10.0, 20.0, 40.0]), 1, order=1)
     array([ 0., 10., 20.])
     """
-    job = job_for(input, output, order, mode, cval, prefilter, shift)
+    job = _job_for(input, output, order, mode, cval, prefilter, shift)
     steps = job.arrays.numbers("shift", job.arrays.convert("shift", shift), len(job.shape))
     return job.by_axis([1.0] * len(steps), [-step for step in steps], job.shape)
 
@@ -164,7 +166,7 @@ def zoom(
     >>> sp.ndimage.zoom(np.array([0.0, 3.0]), 2, order=1)
     array([0., 1., 2., 3.])
     """
-    job = job_for(input, output, order, mode, cval, prefilter, ())
+    job = _job_for(input, output, order, mode, cval, prefilter, ())
     rank = len(job.shape)
     factors = job.arrays.factors("zoom", job.arrays.convert("zoom", zoom), rank)
     lengths = [check.real("zoom × length", job.shape[i] * factors[i]) for i in range(rank)]
@@ -198,7 +200,7 @@ def rotate(
     >>> sp.ndimage.rotate(np.array([[1, 2], [3, 4]]), 90, order=0).tolist()
     [[2, 4], [1, 3]]
     """
-    job = job_for(input, output, order, mode, cval, prefilter, angle)
+    job = _job_for(input, output, order, mode, cval, prefilter, angle)
     plane = rotation.plane(job.arrays.convert("axes", axes), len(job.shape))
     angle = job.arrays.number("angle", job.arrays.convert("angle", angle))
     size = turned = [job.shape[axis] for axis in plane]
@@ -208,3 +210,13 @@ def rotate(
         turned = rotation.bounds(job.arrays.factors("angle, with reshape=True,", angle, 1)[0], size)
     rows = rotation.matrix(angle, size, turned, job.arrays.framework)
     return job.in_axes(plane, rows, turned)
+
+
+def _job_for(
+    input: Array, output: Array, order: int, mode: str, cval: object, prefilter: bool, others: object
+) -> Resampling:
+    """Take the arguments of :class:`Resampling`, and return one that computes now or builds a graph."""
+    if not is_dask(input):
+        return Resampling(input, output, order, mode, cval, prefilter, others)
+    lazy = first_use.module("subpixel.ndimage.lazy")
+    return lazy.LazyResampling(input, output, order, mode, cval, prefilter)
