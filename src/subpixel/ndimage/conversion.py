@@ -12,7 +12,6 @@ from subpixel.core.record import Array
 from subpixel.frameworks import adapters
 from subpixel.ndimage import by_taps, in_place
 from subpixel.ops.sample import checks
-from subpixel.ops.sample.record import SAMPLE
 
 _TAP = 128  # so many pixels are converted in about the time that one tap is found
 
@@ -28,10 +27,10 @@ def run(call: Call, dtype: str, widest: str) -> Array:
 
             return compiled.by_taps(call.arrays, operator.name, dtype, nhwc, *options)
         image = framework.cast(image, dtype)
-    if operator is SAMPLE:
-        points = checks.arrays("input", image, "coordinates", points, True)[1]
-    else:
-        matrix = checks.arrays("input", image, "matrix", matrix, True)[1]
+    if points is not None:
+        points = checks.positions(framework, "coordinates", points, "input", image)
+    if matrix is not None:
+        matrix = checks.positions(framework, "matrix", matrix, "input", image)
     return framework.run(Call(framework, operator, (image, points, matrix), options, nhwc))
 
 

@@ -120,10 +120,8 @@ def splat(
         )
     lengths = checks.size(size, rank, 1)
     checks.points("positions", positions, len(lengths), "values", values)
-    (kernel, like), border = (
-        checks.mode(mode, prefilter, reads=False),
-        check.choice("border", border, BORDERS),
-    )
+    kernel, like = checks.mode(mode, prefilter, reads=False)
+    check.choice("border", border, BORDERS)
     options = Sampler("splat", lengths, kernel, border, like=like, orders=(0,) * len(lengths))
     return deferred(framework, SPLAT, (values, positions, None), options, nhwc)
 
@@ -213,17 +211,12 @@ def warp(
             return framework.run(Call(framework, WARP, (pixels, flow, matrices), own, True, True))
 
         return first_use.module(_PICTURES).warped(input, filled, run)
-    if array.ndim > 2:
-        return checks.with_exact_fill(
-            Call(framework, WARP, (array, flow, matrices), filled, nhwc, is_single, elastic), fill
-        )
-    if adapters.is_concrete():
-        return checks.with_exact_fill(
-            _PlaneCall(framework, WARP, (array, flow, matrices), filled, nhwc, True, elastic), fill
-        )
-    call = Call(
-        framework, WARP, (array[..., None] if nhwc else array[None], flow, matrices), filled, nhwc, True
-    )
+    if array.ndim > 2 or adapters.is_concrete():
+        kind = Call if array.ndim > 2 else _PlaneCall
+        call = kind(framework, WARP, (array, flow, matrices), filled, nhwc, is_single, elastic)
+        return checks.with_exact_fill(call, fill)
+    array = array[..., None] if nhwc else array[None]
+    call = Call(framework, WARP, (array, flow, matrices), filled, nhwc, True)
     result = checks.with_exact_fill(call, fill)
     return (framework.run(call) if isinstance(result, Call) else result).squeeze(-1 if nhwc else 0)
 

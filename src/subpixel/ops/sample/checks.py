@@ -21,8 +21,6 @@ def arrays(
 ) -> tuple[Framework, Array]:
     """Check an image and its positions. Return the framework and the positions."""
     framework = pixels(name, image, (where,), "nearest" if takes_bool else "")
-    if where is None and where_name == "matrix":
-        return framework, None
     return framework, positions(framework, where_name, where, name, image)
 
 
