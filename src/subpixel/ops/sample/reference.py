@@ -70,9 +70,8 @@ def forward(
     operands, kind = (input, positions, matrix), _widest(input) if is_precise else xp.float32
     places = _places(operands, options, known, size, shape[0], kind)
     if options.votes:
-        return xp.astype(
-            _voted(input, _each_axis(places, options, size), known.fill, shape), dtype, copy=False
-        )
+        winners = _voted(input, _each_axis(places, options, size), known.fill, shape)
+        return xp.astype(winners, dtype, copy=False)
     if options.copies:
         found = _taps(places, options, size)
         values = _read(input if is_whole else widen(input)[0], found, shape[0])
@@ -87,7 +86,6 @@ def forward(
 
     def visit(places: Sequence[geometry.Place]) -> Array:
         found = _taps(places, options, size)
-        found = found._replace(weight=as_float(found.weight, input))
         if options.verb == "splat":
             return _splat(input, found, options, shape)
         return _sample(_read(input, found, shape[0]), found, fill, options, shape)
@@ -108,11 +106,7 @@ def by_taps(
     found = _taps(_places(operands, options, known, size, shape[0], _widest(input)), options, size)
     index = [found.pixel // math.prod(size[axis + 1 :]) % n for axis, n in enumerate(size)]
     values = move_axis(read(array_namespace(input).stack(index, axis=-1)), 1, -1)
-    if options.copies:
-        return _copied(values, found, options.fill, options, shape)
-    return _sample(
-        values, found._replace(weight=as_float(found.weight, values)), options.fill, options, shape
-    )
+    return (_copied if options.copies else _sample)(values, found, options.fill, options, shape)
 
 
 def _is_float(array: Array) -> bool:
@@ -131,11 +125,7 @@ def _fill(options: Sampler, known: Constants, like: Array) -> Array:
 def _whole(values: Array, fill: Array) -> tuple[Array, Array]:
     """Return integer pixels and their fill in a dtype that the framework can compute with."""
     xp = array_namespace(values)
-    fill = (
-        scalar(fill, values)
-        if fill.ndim == 0
-        else xp.asarray(fill, dtype=values.dtype, device=device(values))
-    )
+    fill = xp.asarray(fill, dtype=values.dtype, device=device(values)) if fill.ndim else scalar(fill, values)
     if str(values.dtype).startswith("torch.uint") and values.itemsize > 1:  # PyTorch 2.4 has no `where`
         return xp.astype(values, xp.int64), xp.astype(fill, xp.int64)
     return values, fill
@@ -176,13 +166,13 @@ def _copied(values: Array, found: _Taps, fill: Array, options: Sampler, shape: S
 
 
 def _sample(values: Array, found: _Taps, fill: Array, options: Sampler, shape: Shape) -> Array:
-    xp, number = array_namespace(values), taps.TAPS[options.mode]
+    xp, number, weight = array_namespace(values), taps.TAPS[options.mode], as_float(found.weight, values)
     values = xp.where(found.exists[..., None], values, fill)
     values = xp.where(found.inside[..., None], values, 0.0)
     # The weights add up to 1, or to 0 for a derivative. A sum of differences keeps a flat region exact.
     centre = values[:, :, sum((number - 1) // 2 * number**axis for axis in range(len(options.orders)))]
     centre = loops_for(centre).constant(xp.where(xp.isfinite(centre), centre, 0.0))
-    result = xp.sum(_weighted(values - centre[:, :, None], found.weight), axis=2)
+    result = xp.sum(_weighted(values - centre[:, :, None], weight), axis=2)
     result = xp.where(found.inside, *((result, 0.0) if any(options.orders) else (centre + result, fill)))
     if not options.drops_nan:
         result = xp.where(found.known, result, _unknown(found, result))
@@ -210,7 +200,7 @@ def _splat(values: Array, found: _Taps, options: Sampler, shape: Shape) -> Array
     values = move_axis(geometry.repeated(values, items), 1, -1)
     values = xp.reshape(values, (-1 if rows else 1, rows, 1, channels))
     index = xp.where(found.exists & found.inside, count(items, values, 2) * area + found.pixel, items * area)
-    terms = _weighted(xp.where(found.inside[..., None], values, 0.0), found.weight)
+    terms = _weighted(xp.where(found.inside[..., None], values, 0.0), as_float(found.weight, values))
     terms = xp.reshape(xp.broadcast_to(terms, (*index.shape, channels)), (-1, channels))
 
     def added_up(terms: Array) -> Array:
@@ -269,9 +259,8 @@ def _places(
 
 
 def _each_axis(places: Sequence[geometry.Place], options: Sampler, size: Shape) -> list[_Taps]:
-    return [
-        axis_taps(*place, own, options) for place, own in zip(places, taps.axes(options, size), strict=True)
-    ]
+    rules = taps.axes(options, size)
+    return [axis_taps(*place, rule, options) for place, rule in zip(places, rules, strict=True)]
 
 
 def _joined(axes: Sequence[_Taps], lengths: Sequence[int]) -> _Taps:
@@ -329,14 +318,8 @@ def _product(outer: _Taps, inner: _Taps, n: int) -> _Taps:
     weight = outer.weight[..., None] * inner.weight[:, :, None]
     exists = outer.exists[..., None] & inner.exists[:, :, None]
     pixel, weight, exists = (xp.reshape(array, shape) for array in (pixel, weight, exists))
-    return _Taps(
-        pixel,
-        weight,
-        exists,
-        outer.inside & inner.inside,
-        outer.known & inner.known,
-        outer.total + inner.total,
-    )
+    inside, known = outer.inside & inner.inside, outer.known & inner.known
+    return _Taps(pixel, weight, exists, inside, known, outer.total + inner.total)
 
 
 def axis_taps(p: Array, start: Array | None, axis: AxisRule, options: Sampler) -> _Taps:
@@ -406,7 +389,8 @@ def _widest(like: Array) -> DType:
 
 def rounded(result: Array, dtype: DType) -> Array:
     """Round with halves away from zero, and clip. NaN is 0."""
-    xp, limits = array_namespace(result), array_namespace(result).iinfo(dtype)
+    xp = array_namespace(result)
+    limits = xp.iinfo(dtype)
     ends = taps.integer_limits(limits.min, limits.max, result.dtype.itemsize == 8)
     result = xp.clip(xp.where(xp.isnan(result), 0.0, result), *ends)
     whole = xp.trunc(result)
