@@ -19,11 +19,6 @@ def carried(array: np.ndarray) -> np.ndarray:
     return array.view(carrier if array.dtype.isnative else carrier.newbyteorder())
 
 
-def constants(dtype: np.dtype, options: taps.Sampler) -> np.ndarray:
-    """Return the float that carries the fill, as an array of one."""
-    return carriers(dtype, [options.fill])
-
-
 def carriers(dtype: np.dtype, numbers: Sequence[float]) -> np.ndarray:
     """Return the floats that carry these numbers, as an image of this dtype would hold them."""
     found = carried(held(dtype.newbyteorder("="), numbers))

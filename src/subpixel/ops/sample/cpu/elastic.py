@@ -21,7 +21,7 @@ from subpixel.cpu.records import View
 from subpixel.frameworks import shortcut
 from subpixel.ops.sample.cpu import plan, separable_plan
 from subpixel.ops.sample.cpu.records import Geometry
-from subpixel.ops.sample.cpu.squares.elastic import launcher
+from subpixel.ops.sample.cpu.squares.elastic import channels_of, launcher
 from subpixel.ops.sample.record import WARP
 
 _CHANNELS = 4  # the most of a picture
@@ -50,9 +50,7 @@ def _warped(adapter: Any, call: Call) -> Array | None:
     """Return the result of a call on plain arrays that needs no gradient, or else None."""
     (input, _, matrix), options = call.arrays, call.options
     arrays = [array for array in (input, matrix) if array is not None]
-    if any(
-        type(array) not in shortcut.ADAPTERS or getattr(array, "requires_grad", False) for array in arrays
-    ):
+    if any(type(x) not in shortcut.ADAPTERS or getattr(x, "requires_grad", False) for x in arrays):
         return None
     if journal.pages or settings.choice.backend not in ("auto", "cpu") or not adapter.describe(arrays):
         return None
@@ -70,7 +68,7 @@ def _warped(adapter: Any, call: Call) -> Array | None:
         program.run([*map(adapter.address, (result, input)), *lengths, memory.address(entries)], options)
         return result
 
-    image, channels = _as_planes(pixels, call.nhwc), pixels.shape[2:] if call.nhwc else pixels.shape[:-2]
+    image, channels = _as_planes(pixels, call.nhwc), channels_of(call, pixels.shape)
     shape = (*options.size, *channels) if call.nhwc else (*channels, *options.size)
     if not _is_picture(image, call.nhwc) or math.prod(shape) * pixels.itemsize > _BYTES:
         return None
@@ -80,19 +78,10 @@ def _warped(adapter: Any, call: Call) -> Array | None:
         return None
     samples = out.reshape(*out.shape[:2], -1)
     is_precise = options.places_in_float64(image.shape[2:], image.itemsize, image.dtype.kind in "biu", 8)
-    key = (
-        _Picture,
-        options[2:4],
-        options.like,
-        image.dtype,
-        image.shape[1],
-        call.nhwc,
-        entries.shape,
-        is_precise,
-    )
-    (cache.get(key) or cache.put(key, _Picture(samples, image, entries, options))).run(
-        samples, image, entries, options
-    )
+    form = image.dtype, image.shape[1], call.nhwc, entries.shape, is_precise
+    key = _Picture, options.mode, options.border, options.like, *form
+    picture = cache.get(key) or cache.put(key, _Picture(samples, image, entries, options))
+    picture.run(samples, image, entries, options)
     return result
 
 
@@ -156,11 +145,8 @@ class _Picture(plan.Planner):
 
     def run(self, out: np.ndarray, image: np.ndarray, matrix: np.ndarray, options: Sampler) -> None:
         (geometry, pixels, samples, buffers), size, steps = self.records, image.shape[2:], image.strides[2:]
-        rows, slack, count = (
-            [self.rows(size[0], False), self.rows(size[1], True)],
-            options.slack(size),
-            out.shape[2],
-        )
+        rows = self.rows(size[0], False), self.rows(size[1], True)
+        slack, count = options.slack(size), out.shape[2]
         numbers = np.array([(*row, slack) for _, row in rows], np.float64)
         counts = np.array(plan.counts([axis for axis, _ in rows], steps, size, options), np.int64)
         constants = self.fills(options.fill.hex(), *options.origin)

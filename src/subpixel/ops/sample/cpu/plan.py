@@ -82,7 +82,7 @@ class Planner:
         if problem.kernel == "gather" and options.picks and is_same:
             held = functools.partial(bits.carriers, image.dtype)
             image, samples = bits.carried(image), bits.carried(samples)
-            self.real = views.FLOAT64 if image.itemsize == 8 else views.FLOAT32
+            self.real = views.real_type([image])
         self.constants_of = functools.partial(constants_of, held, problem.kernel == "dot")
         self.constants = constants(program, options, self.constants_of)
         self.by_positions = options.votes or options.antialiases  # these have no vectors across channels
@@ -111,6 +111,7 @@ class Planner:
             image = prefilter.coefficients(self.program, image, self.options, self.real)
         together = 1 if self.options.votes else max(_interleaving(image), self.by_positions)
         is_planar = together == 1 and image.flags.c_contiguous
+        is_rgb = image.itemsize == 1 and image.shape[1] == 3 and image.flags.c_contiguous
         if is_planar and image.dtype == self.real and self.is_dense_work(image):
             if image.itemsize == 4 and image.shape[1] <= 3 and image.size >= _COPIED * len(image):
                 copy = self.interleaved(image)
@@ -119,12 +120,7 @@ class Planner:
                 flat = self.program.flat(image)
                 self.program.add(views.copying(flat, memory.address(copy), self.real, threads.count()))
             image, together = copy, _interleaving(copy)
-        elif (
-            image.itemsize == 1
-            and image.shape[1] == 3
-            and image.flags.c_contiguous
-            and not self.options.votes
-        ):
+        elif is_rgb and not self.options.votes:
             image = self.interleaved(image) if self.tap_count >= image.size >= _COPIED * len(image) else image
             together = _interleaving(image)
         overrun = ceil_div(-self.taps * together * image.itemsize % 4, max(together, 1) * image.itemsize)
@@ -201,11 +197,9 @@ class Planner:
     def launch(
         self, name: str, tasks: int, arguments: Sequence[object], stored: np.dtype, steps: Sequence[int]
     ) -> None:
-        name, workers, traits = f"{__package__}.kernels:{name}", self.workers, self.traits(stored, steps)
+        name, traits, size = f"{__package__}.kernels:{name}", self.traits(stored, steps), self.own.size
         self.program.add(
-            work.prepare(
-                name, self.real, tasks, arguments, workers=workers, private=self.own.size, traits=traits
-            )
+            work.prepare(name, self.real, tasks, arguments, workers=self.workers, private=size, traits=traits)
         )
 
     def traits(self, stored: np.dtype, steps: Sequence[int]) -> records.Traits:

@@ -53,16 +53,7 @@ def coefficients(
         blend, target = resampled.get(axis, _NO_BLEND), padded[tuple(part)]
         for channel in range(image.shape[1] if is_by_channel else 1):
             own = slice(None), slice(channel, channel + 1 if is_by_channel else None)
-            _filter(
-                program,
-                source[own],
-                target[own],
-                axis,
-                options,
-                bridges=bridges,
-                blend=blend,
-                channel=channel,
-            )
+            _filter(program, source[own], target[own], axis, options, bridges, blend, channel)
         source = target
     return source
 
@@ -70,10 +61,9 @@ def coefficients(
 def transposed(program: Program, grad: np.ndarray, result: np.ndarray, options: Sampler) -> None:
     """Plan the transpose of :func:`coefficients`. It overwrites ``grad``, which is scratch memory."""
     for axis in range(2, grad.ndim):
+        source = _without_margins(grad, axis, options.margin)
         target = result if axis == grad.ndim - 1 else _without_margins(grad, axis + 1, options.margin)
-        _filter(
-            program, _without_margins(grad, axis, options.margin), target, axis, options, is_transposed=True
-        )
+        _filter(program, source, target, axis, options, is_transposed=True)
 
 
 def _without_margins(padded: np.ndarray, stop: int, margin: int) -> np.ndarray:
@@ -95,9 +85,9 @@ def _other_axes(source: np.ndarray, target: np.ndarray, axis: int) -> list[Outer
             joined[-1] = OuterAxis(length * n, *steps)
         else:
             joined.append(OuterAxis(n, source_step, target_step))
-    joined.insert(0, first := max(joined, key=lambda each: (min(each.length, 8), -min(map(abs, each[1:])))))
-    del joined[joined.index(first, 1)]
-    return joined
+    first = max(joined, key=lambda each: (min(each.length, 8), -min(map(abs, each[1:]))))
+    joined.remove(first)
+    return [first, *joined]
 
 
 def _filter(
@@ -106,17 +96,14 @@ def _filter(
     target: np.ndarray,
     axis: int,
     options: Sampler,
-    *,
-    is_transposed: bool = False,
     bridges: bool = False,
     blend: AxisTaps = _NO_BLEND,
     channel: int = 0,  # whose fill the margins get
+    is_transposed: bool = False,
 ) -> None:
     (lines, *line_steps), *outer = _other_axes(source, target, axis)
-    n, real = (
-        blend.n or max(source.shape[axis], target.shape[axis]),
-        (source if is_transposed else target).dtype,
-    )
+    n = blend.n or max(source.shape[axis], target.shape[axis])
+    real = (source if is_transposed else target).dtype
     line = n * real.itemsize
     width = max(min(lines, max(_TILE_BYTES // line // 32 * 32, 32), _MOST_BYTES // line), 1)
     own = work.Private()

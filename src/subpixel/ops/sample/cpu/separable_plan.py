@@ -13,7 +13,7 @@ from subpixel.core.taps import Sampler
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import OPTIONS, Program
 from subpixel.ops.sample.cpu import bits, prefilter
-from subpixel.ops.sample.cpu.plan import listed_matrix
+from subpixel.ops.sample.cpu.plan import as_reals, listed_matrix
 from subpixel.ops.sample.cpu.records import AxisTaps, OuterAxis
 from subpixel.ops.sample.cpu.separable_records import BLOCK, BLOCKS, Separable
 
@@ -47,9 +47,8 @@ def plan(
     rows = len(options.numbers) // (rank + 1) if matrix is None else matrix.shape[1]
     is_one = matrix is None or (len(matrix) == 1 and matrix.dtype != memory.BFLOAT16)
     is_plain = options.like in ("", "raw", "scipy", "scipy_raw") and not any(options.orders)
-    if not (
-        rows == rank and is_one and is_plain and math.isfinite(options.fill) and pays(out, image, options)
-    ):
+    is_served = rows == rank and is_one and is_plain and math.isfinite(options.fill)
+    if not (is_served and pays(out, image, options)):
         return general(program)
     if matrix is None:
         matrix = listed_matrix(program, options)
@@ -136,10 +135,10 @@ def _plan_by_axes(
     is_whole = image.dtype.kind in "biu" or out.dtype.kind in "iu"
     is_double = options.sums_in_float64(max(image.itemsize, out.itemsize), is_whole)
     real: np.dtype = views.FLOAT64 if is_double else views.FLOAT32
-    fill, count = functools.partial(_fill, real), taps.TAPS[options.mode]
+    held, count = functools.partial(as_reals, real), taps.TAPS[options.mode]
     if options.copies and image.dtype.newbyteorder("=") == out.dtype.newbyteorder("="):
-        fill = functools.partial(bits.constants, image.dtype)
-        image, out, real = bits.carried(image), bits.carried(out), fill(options).dtype
+        held = functools.partial(bits.carriers, image.dtype)
+        image, out, real = bits.carried(image), bits.carried(out), views.real_type([image])
 
     spoiled = program.scratch((1,), np.dtype(np.int64))
     pixels, weights = (program.scratch((sum(options.size), count), kind) for kind in (spoiled.dtype, real))
@@ -153,7 +152,8 @@ def _plan_by_axes(
     if options.is_filtered:
         early = {axis: left.pop(axis) for axis in [*left] if out.shape[axis] <= image.shape[axis]}
         image = prefilter.coefficients(program, image, options, real, early)
-    program.add(_launch(program, out, image, left, real, options, program.derived(fill), spoiled))
+    fill = program.derived(lambda options: held([options.fill]))
+    program.add(_launch(program, out, image, left, real, options, fill, spoiled))
     return spoiled
 
 
@@ -242,11 +242,6 @@ def _shares(planes: AxisTaps, rows: AxisTaps, row_bytes: int, tasks: int) -> tup
     runs = min(ceil_div(tasks, bands), ceil_div(planes.size, 4 * planes.taps - 3))
     bands = max(bands, min(ceil_div(tasks, runs), ceil_div(rows.size, BLOCK)))
     return ceil_div(rows.size, bands), ceil_div(planes.size, runs)
-
-
-@np.errstate(over="ignore")
-def _fill(real: np.dtype, options: Sampler) -> np.ndarray:
-    return np.array([options.fill], real)
 
 
 def _write_taps(

@@ -26,12 +26,12 @@ def for_any_size(call: Call, arrays: Sequence[Array], result: Array) -> Warper |
     if not matrix.dtype.isnative:
         return None
     bare, address, empty = call._replace(arrays=()), adapter.address, adapter.empty_like
-    layout, channels = (matrix.shape[-2:], matrix.strides[-2:], matrix.dtype), _channels(call, result.shape)
+    layout, channels = (matrix.shape[-2:], matrix.strides[-2:], matrix.dtype), channels_of(call, result.shape)
     byte_strides, options = adapter.byte_strides, call.options
 
     @functools.lru_cache(16)
     def prepare(shape: Sequence[int], strides: Sequence[int]) -> Launcher | None:
-        return launcher(bare, dtype, layout, shape, strides) if _channels(bare, shape) == channels else None
+        return launcher(bare, dtype, layout, shape, strides) if channels_of(bare, shape) == channels else None
 
     def warp(arrays: Sequence[Array]) -> Array | None:
         image, matrix = arrays
@@ -44,7 +44,7 @@ def for_any_size(call: Call, arrays: Sequence[Array], result: Array) -> Warper |
     return warp if prepare(arrays[0].shape, byte_strides(arrays[0])) else None
 
 
-def _channels(call: Call, shape: Sequence[int]) -> Sequence[int]:
+def channels_of(call: Call, shape: Sequence[int]) -> Sequence[int]:
     """Return the part of a picture's shape that counts its channels, which may be empty."""
     return shape[2:] if call.nhwc else shape[:-2]
 
@@ -57,7 +57,7 @@ def launcher(
     The program takes the addresses of the result and the picture, those lengths, and the address of a matrix.
     ``matrix`` gives that one's shape, strides and dtype.
     """
-    options, channels = call.options, _channels(call, shape)
+    options, channels = call.options, channels_of(call, shape)
     if not channels:
         shape, strides = (1, *shape), (0, *strides)
     elif call.nhwc:
@@ -67,14 +67,13 @@ def launcher(
     if not form or (form.planes if call.nhwc else form.channels) > 1:
         return None
     workers = picture_plan.workers(form, options, size[0] * size[1])
-    key = launcher, form, call.operator.without_numbers(options)[2:], matrix, workers
+    examples = call.operator.without_numbers(options)
+    key = launcher, form, examples[2:], matrix, workers
     if (program := cache.get(key)) is None:
         program = Program()
         target, source, *others = (program.number() for _ in range(8))
         lengths = picture_plan.Lengths._make([source, 0, *others, target])
         matrices = memory.borrowed(program.number(), matrix[0], matrix[2], matrix[1])[None]
-        picture_plan.add_launch(
-            program, form, lengths, matrices, call.operator.without_numbers(options), 1, workers
-        )
+        picture_plan.add_launch(program, form, lengths, matrices, examples, 1, workers)
         cache.put(key, program)
     return program, (*strides[:2], *shape[1:], *size), (*size, *channels) if call.nhwc else (*channels, *size)

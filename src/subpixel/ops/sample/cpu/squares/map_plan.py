@@ -80,9 +80,8 @@ def add_launch(
     starts = np.minimum(np.arange(PLANE) // length, pack - 1) * item_step
     rules = [{**axis._asdict(), **axis.fold._asdict()} for axis in axes]
     numbers = [[rule.get(name, 0) for name in Numbers._fields] for rule in rules]
-    constants = functools.partial(
-        plan.constants_of, functools.partial(plan.as_reals, real), kernel != "gather"
-    )
+    held = functools.partial(plan.as_reals, real)
+    constants = functools.partial(plan.constants_of, held, kernel != "gather")
     maps = Maps(
         image=memory.address(image), gradient=0 if gradient is None else memory.address(gradient),
         item_step=item_step, channel_step=steps[1], row_step=steps[2], column_step=steps[3],

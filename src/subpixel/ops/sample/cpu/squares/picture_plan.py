@@ -66,9 +66,8 @@ def form_of(
 
 
 def workers(form: Form, options: Sampler, pixels: int) -> int:
-    return views.workers(
-        threads.count(), pixels * form.planes * (2 + form.channels * (options.mode != "nearest"))
-    )
+    effort = pixels * form.planes * (2 + form.channels * (options.mode != "nearest"))
+    return views.workers(threads.count(), effort)
 
 
 def plan_pictures(
@@ -88,15 +87,8 @@ def plan_pictures(
         width=image.shape[3], new_height=options.size[0], new_width=options.size[1],
         target=memory.address(out),
     )  # fmt: skip
-    add_launch(
-        program,
-        form,
-        lengths,
-        matrix,
-        options,
-        len(out),
-        workers(form, options, len(out) * math.prod(options.size)),
-    )
+    pixels = len(out) * math.prod(options.size)
+    add_launch(program, form, lengths, matrix, options, len(out), workers(form, options, pixels))
     return True
 
 
@@ -118,14 +110,11 @@ def add_launch(
         fills=plan.constants(program, options, functools.partial(_fills, form)), bands=bands,
     )  # fmt: skip
     buffers = PictureBuffers(own.take(72), own.take(8 * PLANE), own.take(4 * PLANE), own.take(64))
-    name, traits = f"{__package__}.pictures:pick", None
-    if not is_nearest:
-        name, traits = f"{__package__}.pictures:blend", PictureTraits(form.channels)
+    kernel, traits = ("pick", None) if is_nearest else ("blend", PictureTraits(form.channels))
+    name, tasks = f"{__package__}.pictures:{kernel}", items * bands
     program.note("The pixels have at most four bytes, so each is one load.")
     program.add(
-        work.prepare(
-            name, real, items * bands, (job, buffers), workers=workers, private=own.size, traits=traits
-        )
+        work.prepare(name, real, tasks, (job, buffers), workers=workers, private=own.size, traits=traits)
     )
 
 
