@@ -109,10 +109,9 @@ def _read(table: TapTable, pixels: Pixels, samples: Samples, item: Value, first:
                 _locate(table, count)
             needs_table.value = constant(0) > 0
         start = pixels.address + item // pixels.sharing * pixels.item_step + channel * pixels.channel_step
-        block = Channels(
-            start, minimum(samples.block, pixels.channels - channel), pixels.channel_step, channel
-        )
-        tile = _Transfer(table, pixels, samples, item, channel, block.channels, first, count)
+        channels = minimum(samples.block, pixels.channels - channel)
+        block = Channels(start, channels, pixels.channel_step, channel)
+        tile = _Transfer(table, pixels, samples, item, channel, channels, first, count)
         if not gathers:
             tile.move()
         for _ in [None] if probes is None else probes.averaging(block, tile.values):

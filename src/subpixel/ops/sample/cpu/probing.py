@@ -144,11 +144,8 @@ class Probes:
         """Yield each vector of each channel, where its values are, and where there is room for two more."""
         for channel in loop(0, block.channels):
             for at in self._vectors():
-                yield (
-                    at,
-                    values.start + channel * values.step + at,
-                    self.table.own.sums + 2 * channel * PLANE + at,
-                )
+                place = values.start + channel * values.step + at
+                yield at, place, self.table.own.sums + 2 * channel * PLANE + at
 
     def averaging(self, block: Channels, values: SampleTile) -> Iterator[None]:
         """Have the loop's body write each probe's ``values``, and then leave their mean there.

@@ -298,9 +298,8 @@ def positions_of(table: TapTable, interior: bool, count: Value) -> Iterator[Valu
 def across_channels(table: TapTable, block: Channels, count: Value, values: SampleTile) -> None:
     for span in spans(block.channels, 4):
         for at in positions_of(table, True, count):
-            _position(
-                table, block._replace(start=block.start + table.starts[at].to(I64)), at, span, values, True
-            )
+            moved = block._replace(start=block.start + table.starts[at].to(I64))
+            _position(table, moved, at, span, values, True)
         for at in positions_of(table, False, count):
             for reads in cases((True, table.absent[at].equals(0)), (False, None)):
                 if reads:

@@ -205,9 +205,8 @@ def _load_row(job: Separable, source: View, index: Value, row: Value, line: Poin
         plane, copy = planes.pixels[index * planes.taps + tap], job.blocks + tap * job.step
         with when((plane < planes.n) & job.in_place.equals(0)):
             call_mover(source, plane, row, _ONE, _ZERO, length, copy, length, _ONE)
-        start = select(
-            job.in_place > 0, source.address + plane * source.image + row * source.channel, copy.address()
-        )
+        is_direct, address = job.in_place > 0, source.address + plane * source.image + row * source.channel
+        start = select(is_direct, address, copy.address())
         (job.plane_starts + tap).store(select(plane < planes.n, start, job.fill_row.address()))
     _blend_rows(planes, index, job.plane_starts, 0, line, length)
 

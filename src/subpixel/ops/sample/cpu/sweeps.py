@@ -33,17 +33,13 @@ from subpixel.ops.sample.cpu.table import is_finite
 
 def views_at(source: View, target: View, outer: Pointer, axes: Value, number: Value) -> tuple[View, View]:
     """Move both views to the place of this ``number`` on the ``outer`` axes. The first runs fastest."""
-    rest, addresses = Cell(number), (Cell(as_value(source.address)), Cell(as_value(target.address)))
+    rest, reads, writes = Cell(number), Cell(as_value(source.address)), Cell(as_value(target.address))
     for index in loop(0, axes):
         axis = row_of(OuterAxis, outer, index)
-        addresses[0].value += rest.value % axis.length * axis.source_step
-        addresses[1].value += rest.value % axis.length * axis.target_step
+        reads.value += rest.value % axis.length * axis.source_step
+        writes.value += rest.value % axis.length * axis.target_step
         rest.value //= axis.length
-    source, target = (
-        view._replace(address=address.value)  # type: ignore[arg-type]
-        for view, address in zip((source, target), addresses, strict=True)
-    )
-    return source, target
+    return source._replace(address=reads.value), target._replace(address=writes.value)  # type: ignore[arg-type]
 
 
 class _Vectors:

@@ -68,9 +68,8 @@ def _border_corners(table: TapTable, image: Value, at: Value, fill: Value) -> li
             path = stepped(table, path, axis, tap, at, table.lanes, False)
         assert path.exists is not None
         pixels = pixels_at(image).gathered(select(path.exists, path.offset, 0))
-        corners.append(
-            select(path.exists, *[_as_key(table, x) for x in (decoded(pixels, build.traits.stored), fill)])
-        )
+        keys = [_as_key(table, x) for x in (decoded(pixels, build.traits.stored), fill)]
+        corners.append(select(path.exists, *keys))
     return corners
 
 

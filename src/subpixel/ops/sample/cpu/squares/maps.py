@@ -84,10 +84,8 @@ class _Tile(NamedTuple):
         view, zero, one = self.maps.samples, constant(0), constant(1)
         for channel in loop(0, self.maps.channels):
             start: Any = view.address + self.item * view.image + channel * view.channel
-            plane, values = (
-                view._replace(address=start, channel=view.image),
-                self.own.values + channel * PLANE,
-            )
+            plane = view._replace(address=start, channel=view.image)
+            values = self.own.values + channel * PLANE
             call_mover(plane, zero, zero, self.members, self.first, self.length, values, self.length, one)
 
     def prefetch_samples(self, channel: Value, at: Value) -> None:
@@ -226,9 +224,8 @@ def _find_slopes(tile: _Tile) -> None:
         totals, (down, across) = [Cell(constant(0, F32, lanes)) for _ in range(2)], tile.sides(at)
         for channel in loop(0, maps.channels) if build.traits.taps > 1 else ():
             rows, grad = tile.rows(at, channel, across), (own.values + channel * PLANE + at).load(lanes)
-            values = down.taps(
-                [fma(high, across.share, low * (1 - across.share)) for low, high in rows], fill
-            )
+            blends = [fma(high, across.share, low * (1 - across.share)) for low, high in rows]
+            values = down.taps(blends, fill)
             rises = down.taps([high - low for low, high in rows], fill - fill)
             slopes = values[1] - values[0], fma(rises[1], down.share, rises[0] * (1 - down.share))
             for total, slope in zip(totals, slopes, strict=True):

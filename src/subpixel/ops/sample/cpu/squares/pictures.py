@@ -55,10 +55,8 @@ class _Tile(NamedTuple):
         counting = lanes_of([constant(lane, build.real) for lane in range(lanes)])
         for rows in cases((3, self.job.is_projective > 0), (2, None)):
             starts = [matrix[3 * i + 2] + self.row.to(build.real) * matrix[3 * i] for i in range(rows)]
-            factors, columns = (
-                [matrix[3 * i + 1] for i in range(rows)],
-                Cell(counting + self.first.to(build.real)),
-            )
+            factors = [matrix[3 * i + 1] for i in range(rows)]
+            columns = Cell(counting + self.first.to(build.real))
             for at in loop(0, self.length, lanes):
                 sums = [start + columns.value * factor for start, factor in zip(starts, factors, strict=True)]
                 columns.value = columns.value + lanes
@@ -69,14 +67,9 @@ class _Tile(NamedTuple):
         job = self.job
         for plane in loop(0, job.planes):
             source = job.source + self.item * job.source_item + plane * job.source_plane
-            pixel = (
-                (self.item * job.planes + plane) * job.new_height + self.row
-            ) * job.new_width + self.first
-            yield (
-                Pointer.at(source, I8),
-                Pointer.at(job.target + pixel * job.pixel_bytes, I8),
-                job.fills + 16 * plane,
-            )
+            row = (self.item * job.planes + plane) * job.new_height + self.row
+            pixel, start = row * job.new_width + self.first, Pointer.at(source, I8)
+            yield start, Pointer.at(job.target + pixel * job.pixel_bytes, I8), job.fills + 16 * plane
 
     def starts(self, at: Value) -> list[Value]:
         return [self.own.starts.of(I32)[at + lane].to(I64) for lane in range(width())]
