@@ -27,9 +27,8 @@ def _run(call: Call, dtype: str, arrays: tuple[Array, ...], fill: float, known: 
     nearest = taps.Sampler("sample", mode="nearest", border="clamp", orders=call.options.orders)
 
     def read(index: Array) -> Array:
-        return framework.cast(
-            framework.run(Call(framework, SAMPLE, (operands[0], index, None), nearest)), dtype
-        )
+        pixels = framework.run(Call(framework, SAMPLE, (operands[0], index, None), nearest))
+        return framework.cast(pixels, dtype)
 
     return call.to_user(reference.by_taps(read, operands, call.options._replace(fill=fill), known))
 

@@ -67,11 +67,8 @@ class Transform:
 
     def _window(self, axis: int, bounds: Bounds) -> tuple[int, np.ndarray]:
         """Return the position at which the window for ``bounds`` starts, and its pixels."""
-        n, first, last = (
-            self.shape[axis],
-            math.floor(bounds[0]) - self.reach,
-            math.ceil(bounds[1]) + self.reach,
-        )
+        n = self.shape[axis]
+        first, last = math.floor(bounds[0]) - self.reach, math.ceil(bounds[1]) + self.reach
         if self.border in ("mirror", "reflect", "wrap"):
             if last - first >= n:
                 return 0, np.arange(n)
@@ -97,10 +94,8 @@ class Transform:
             result = self.filled(box, region.dtype) if result is None else result
             if (mask := functools.reduce(operator.and_, masks)).any():
                 part = _around(mask)
-                values = self._blended(
-                    [i[cut] for i, cut in zip(box, part, strict=True)], region, held, numbers
-                )
-                np.copyto(result[part], values, where=mask[part])
+                inner = [i[cut] for i, cut in zip(box, part, strict=True)]
+                np.copyto(result[part], self._blended(inner, region, held, numbers), where=mask[part])
         assert result is not None
         return result
 
@@ -115,9 +110,8 @@ class Transform:
         return job
 
     def _sampler(self) -> Sampler:
-        return Sampler(
-            "warp", [self.size[axis] for axis in self.axes], self.kernel, self.border, like="scipy"
-        )
+        size = [self.size[axis] for axis in self.axes]
+        return Sampler("warp", size, self.kernel, self.border, like="scipy")
 
     def _positions(self, axis: int, box: Box) -> np.ndarray:
         """Return positions as the sampler rounds them in the whole array, in a shape that broadcasts."""
@@ -179,11 +173,8 @@ class Transform:
             region = np.ascontiguousarray(np.broadcast_to(region[tuple(index)], [*map(len, box)]))
         fill = self.filled([range(1)], region.dtype)
         if region.dtype != fill.dtype:
-            region = (
-                self._job(region.ravel(), CUT)
-                .in_turns([0], [[1.0, 0.0]], [region.size])
-                .reshape(region.shape)
-            )
+            converted = self._job(region.ravel(), CUT).in_turns([0], [[1.0, 0.0]], [region.size])
+            region = converted.reshape(region.shape)
         return np.where(outside, fill, region).astype(fill.dtype, copy=False) if outside.any() else region
 
 

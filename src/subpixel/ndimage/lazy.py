@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import dask
 import dask.array
@@ -83,9 +83,8 @@ class LazyResampling(Resampling):
         # This is a share of the pixels' range. A fill that pads a window may be far beyond that.
         error = 1e-8 if self.dtype in ("float16", "float32", "complex64") else 1e-11
         fills = [abs(fill) for fill in self.fills if self.border == "constant" and math.isfinite(fill)]
-        return reach + math.ceil(
-            (math.log(error) - math.log(max([1, *fills]))) / math.log(-taps.POLES[self.mode][0])
-        )
+        decay = math.log(-taps.POLES[self.mode][0])  # from one pixel to the next
+        return reach + math.ceil((math.log(error) - math.log(max([1, *fills]))) / decay)
 
 
 def _chunks(transform: Transform, given: Chunks) -> Chunks:
@@ -122,15 +121,11 @@ def _chunks(transform: Transform, given: Chunks) -> Chunks:
 
 def _graph(source: Array, transform: Transform) -> Array:
     """Crop each chunk of the input in a task of its own, so that none holds or sends its neighbours whole."""
-    token, chunks = (
-        tokenize(source.name, repr(dataclasses.astuple(transform))),
-        _chunks(transform, source.chunks),
-    )
+    token = tokenize(source.name, repr(dataclasses.astuple(transform)))
+    chunks = _chunks(transform, source.chunks)
     name = f"resample-{tokenize(token, chunks)}"
     edges = [np.cumsum([0, *each]) for each in source.chunks]
-    ranges = [
-        [*itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(each)]))] for each in chunks
-    ]
+    ranges = [[*itertools.starmap(range, _spans(each))] for each in chunks]
     tasks: dict[Key, object] = {}
     known: dict[object, list[Piece]] = {}
     crops: dict[tuple[Piece, ...], Key] = {}
@@ -167,6 +162,11 @@ def _pieces(pixels: np.ndarray, edges: np.ndarray) -> list[Piece]:
     return [(int(numbers[a]), int(within[a]), int(within[b - 1]) + 1) for a, b in itertools.pairwise(starts)]
 
 
+def _spans(lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Return the start and the stop of each of these lengths, laid end to end."""
+    return itertools.pairwise(itertools.accumulate(lengths, initial=0))
+
+
 def _crop(slices: list[slice], chunk: np.ndarray) -> np.ndarray:
     return np.array(chunk[tuple(slices)])  # a view would keep the whole chunk in memory
 
@@ -174,9 +174,9 @@ def _crop(slices: list[slice], chunk: np.ndarray) -> np.ndarray:
 def _compute(
     transform: Transform, box: Box, pieces: list[list[Piece]], dtype: np.dtype, crops: list[np.ndarray]
 ) -> np.ndarray:
-    ends = [[0, *itertools.accumulate(stop - start for _, start, stop in each)] for each in pieces]
-    region = np.empty([each[-1] for each in ends], dtype)
-    places = itertools.product(*[itertools.starmap(slice, itertools.pairwise(each)) for each in ends])
+    lengths = [[stop - start for _, start, stop in each] for each in pieces]
+    region = np.empty([*map(sum, lengths)], dtype)
+    places = itertools.product(*[itertools.starmap(slice, _spans(each)) for each in lengths])
     for place, crop in zip(places, crops, strict=True):
         region[place] = crop
     return transform.compute(box, region)

@@ -70,9 +70,8 @@ class Resampling:
         self.fills = _fills(cval, arrays.dtype in PARTS)
         if output is not None and arrays.library == "numpy" and adapters.is_tensor(output):
             output = output.numpy()  # as in SciPy, its memory is filled
-        self.buffer = (
-            output if hasattr(output, "shape") and not isinstance(output, (type, np.dtype)) else None
-        )
+        is_array = hasattr(output, "shape") and not isinstance(output, (type, np.dtype))
+        self.buffer = output if is_array else None
         self.is_swapped = False  # whether the result is to have its bytes in the other order
         self.dtype = self._dtype(output)
         copies = order == 0 and self.dtype == arrays.dtype
@@ -188,10 +187,8 @@ class Resampling:
 
     def advance(self, axes: list[int], rows: Rows, size: Sequence[int], origin: Sequence[float] = ()) -> None:
         """Resample some axes, without rounding, and let the result take the input's place."""
-        arrays, wanted = (
-            self.arrays,
-            (self.buffer, self.dtype, self.is_swapped, self.long_fill, self.fills[0]),
-        )
+        arrays = self.arrays
+        wanted = self.buffer, self.dtype, self.is_swapped, self.long_fill, self.fills[0]
         self.buffer, self.is_swapped = None, False
         if self.mode != "nearest":
             self.dtype, self.long_fill = self._real(), None
@@ -282,7 +279,7 @@ class Resampling:
         def run(fill: float) -> Array:
             self.fills[0] = fill
             result = self._in_place(write, where, shape)
-            return self._run(compute, shape) if result is None else result
+            return self._delivered(self._run(compute, shape)) if result is None else result
 
         if self.long_fill is None:
             return run(self.fills[0])
@@ -306,9 +303,8 @@ class Resampling:
             return None
         image, where, target = views
         if out is None or any(x is not None and np.may_share_memory(target, x) for x in (image, where)):
-            out = arrays.empty(
-                shape, self._numpy_dtype() if self.is_swapped and arrays.library == "numpy" else self.dtype
-            )
+            dtype = self._numpy_dtype() if self.is_swapped and arrays.library == "numpy" else self.dtype
+            out = arrays.empty(shape, dtype)
             target = (arrays.in_memory(out) or [])[0]
         elif arrays.library == "torch":
             out[:0] = 0  # PyTorch checks that it may be written, and counts it as changed
@@ -321,9 +317,8 @@ class Resampling:
             else:
                 target.imag = 0
         if arrays.library == "jax":
-            return sys.modules["jax"].device_put(
-                out, arrays.input.sharding if arrays.input.committed else None
-            )
+            sharding = arrays.input.sharding if arrays.input.committed else None
+            return sys.modules["jax"].device_put(out, sharding)
         return out if self.buffer is None or out is self.buffer else self._delivered(out)
 
     def _numpy_dtype(self) -> np.dtype:
@@ -339,19 +334,19 @@ class Resampling:
         """Convert dtypes around ``compute``, which takes a real image, its fill and the result's dtype."""
         arrays, given, wanted = self.arrays, self.arrays.dtype, self.dtype
         if 0 in self.shape and 0 in shape:
-            return self._delivered(arrays.input.reshape(shape))
+            return arrays.input.reshape(shape)
         if given == wanted and given not in PARTS and (given != "bool" or self.mode == "nearest"):
-            return self._delivered(compute(arrays.input, self.fills[0], given))
+            return compute(arrays.input, self.fills[0], given)
         real = self._real()
         parts = (arrays.input.real, arrays.input.imag) if given in PARTS else (arrays.input,)
         results = [compute(part, self.fills[i], real) for i, part in enumerate(parts)]
         if given in PARTS:
-            return self._delivered(arrays.complex(*results))
+            return arrays.complex(*results)
         if wanted == "bool":
-            return self._delivered(in_place.is_true(results[0], 8 if real == "float64" else 4))
+            return in_place.is_true(results[0], 8 if real == "float64" else 4)
         if wanted in check.INTEGERS:
-            return self._delivered(reference.rounded(results[0], getattr(arrays.xp, wanted)))
-        return self._delivered(results[0])
+            return reference.rounded(results[0], getattr(arrays.xp, wanted))
+        return results[0]
 
     def _delivered(self, result: Array) -> Array:
         if self.buffer is not None:

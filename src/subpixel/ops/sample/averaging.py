@@ -52,9 +52,7 @@ def mean(
         return xp.concat([xp.where(weight == 0, 0.0, value - centre) * weight, weight], axis=1)
 
     bounds = [probes.widest(size, length) * (1 if is_linear else 2) - 1 for length in options.size]
-    if options.numbers and all(
-        isinstance(number, float) for number in options.numbers
-    ):  # known under a trace
+    if options.numbers and all(isinstance(x, float) for x in options.numbers):  # known under a trace
         listed = np.reshape(options.numbers, (1, -1, len(size) + 1))
         with np.errstate(all="ignore"):
             widths = [own.width for own in _footprints(listed, options, size)]

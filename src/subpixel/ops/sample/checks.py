@@ -127,10 +127,8 @@ def with_exact_fill(call: Call, fill: Array) -> Array:
     is_listed = type(fill) is not float and check.is_sequence(fill)
     if not (is_listed or call.options.like == "label"):
         return filled(call, "fill", fill)
-    dtype, picks = (
-        call.framework.dtype_name(call.arrays[0]),
-        call.options.like.startswith("label") or call.options.mode == "nearest",
-    )
+    dtype = call.framework.dtype_name(call.arrays[0])
+    picks = call.options.like.startswith("label") or call.options.mode == "nearest"
     for each in fill if is_listed else [fill]:
         whole = long_integer(each, dtype, picks)
         if whole is not None and int(float(whole)) != whole:

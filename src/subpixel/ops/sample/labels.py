@@ -44,10 +44,8 @@ def vote(
     least, keeps = best - TIE, None
     for total, label in zip(totals, labels, strict=True):
         is_tied = total > least
-        winner, is_nearest = (
-            where(is_tied & (label < winner), label, winner),
-            is_tied & equal(label, nearest[0]),
-        )
+        winner = where(is_tied & (label < winner), label, winner)
+        is_nearest = is_tied & equal(label, nearest[0])
         keeps = is_nearest if keeps is None else keeps | is_nearest
     return where(keeps, nearest[0], winner)
 

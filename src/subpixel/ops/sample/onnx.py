@@ -143,9 +143,8 @@ def _sampled(
             is_above = t >= 0.5
             whole, t = whole + is_above.to("int64"), t if options.copies else t - is_above.to(t.dtype)
         if options.picks:  # a NaN position gives NaN, or the integer 0
-            weights = [(g.Not(g.IsNaN(t)) if real == "int64" else t * 0 + 1).to(real)] * taps.TAPS[
-                options.mode
-            ]
+            known = g.Not(g.IsNaN(t)) if real == "int64" else t * 0 + 1
+            weights = [known.to(real)] * taps.TAPS[options.mode]
         else:
             weights = [_polynomial(terms, t.to(real)) for terms in taps.polynomials(options.mode)]
         shifts = enumerate(weights, -((len(weights) - 1) // 2))
@@ -183,9 +182,8 @@ def _voted(g: Graph, image: Value, corners: Taps, fractions: Sequence[Value], dt
     wholes = [
         g.Unsqueeze(g.Floor(g.Where(g.IsNaN(t), 0, t) * labels.ONE).to("int64"), axes=[-1]) for t in fractions
     ]
-    winner = labels.vote(
-        [in_order(g.Gather(pixels, index)) for index, _ in corners], wholes, g.Where, g.Equal
-    )
+    keys = [in_order(g.Gather(pixels, index)) for index, _ in corners]
+    winner = labels.vote(keys, wholes, g.Where, g.Equal)
     return in_order(winner) * g.Unsqueeze(corners[0][1], axes=[-1])
 
 

@@ -38,10 +38,8 @@ def warped(image: Image.Image, options: Sampler, run: Run) -> Image.Image:
     pixels = np.atleast_3d(np.asarray(image))
     key = image.info.get("transparency") if blends and image.mode in KEYED else None
     if key is not None and np.size(key) == bands:
-        shown, shows_fill = (
-            shown_pixels(pixels, key),
-            options.border != "constant" or shown_pixels(np.array([[fills]]), key).item(),
-        )
+        shown = shown_pixels(pixels, key)
+        shows_fill = options.border != "constant" or shown_pixels(np.array([[fills]]), key).item()
         if not (shows_fill and shown.all()):
             fills = [fill * shows_fill for fill in (*fills, 1.0)]
             return _like(image, around_key(pixels, shown, key, lambda x: run(x, fills)).astype(pixels.dtype))

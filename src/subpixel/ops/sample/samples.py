@@ -33,10 +33,8 @@ def _sampling(
     rng: np.random.Generator, image: np.ndarray, places: Any = None, items: Any = None, **options: Any
 ) -> Built:
     places = _PLACES[2 - image.ndim :] if places is None else places
-    return {
-        "input": image,
-        "positions": _points(rng, (items or len(image), *places), image.shape[2:]),
-    }, options
+    positions = _points(rng, (items or len(image), *places), image.shape[2:])
+    return {"input": image, "positions": positions}, options
 
 
 def _splatting(
@@ -141,7 +139,7 @@ def _smooth_flow(rng: np.random.Generator, items: int, size: Sequence[int]) -> n
 
 
 def _grid_workload(name: str, shape: tuple[int, ...], mode: str, places: tuple[int, ...] = ()) -> Workload:
-    """On a smooth grid, or at random ``places``."""
+    """Sample on a smooth grid, or at random ``places``."""
 
     def build() -> Case:
         rng, size = generator(name), shape[2:]
@@ -166,10 +164,8 @@ def _grid_workloads() -> tuple[Workload, ...]:
         for shape in shapes
         for mode in ("bilinear", "bicubic")[: 6 - len(shape)]
     ]
-    return (
-        *rows,
-        _grid_workload("2²⁰ points in 16×128³, random", (1, 16, 128, 128, 128), "bilinear", (1, 1, 2**20)),
-    )
+    cloud = _grid_workload("2²⁰ points in 16×128³, random", (1, 16, 128, 128, 128), "bilinear", (1, 1, 2**20))
+    return *rows, cloud
 
 
 def _warp_workload(by: str, dtype: str) -> Workload:
@@ -208,6 +204,7 @@ _AFFINE = _sample(warp, "affine", 2, 2, 5, 6, by="affine", to=(3, 4), border="cl
 _BOTH = _sample(warp, "flow_and_matrix", 2, 2, 5, 6, by="both", to=(3, 4))
 _GRID = _sample(grid_sample, "bilinear", 2, 3, 5, 6)
 _SPLINE = {"mode": "spline3", "border": "mirror"}
+_MIRRORED = {"padding_mode": "reflection", "align_corners": True}
 
 SAMPLES = (
     Samples(
@@ -292,18 +289,7 @@ SAMPLES = (
             _GRID,
             _sample(grid_sample, "bicubic", 1, 2, 4, 5, mode="bicubic", padding_mode="reflection"),
             _sample(grid_sample, "nearest", 1, 2, 4, 5, mode="nearest", padding_mode="border"),
-            _sample(
-                grid_sample,
-                "volume",
-                1,
-                2,
-                3,
-                4,
-                3,
-                places=(1, 2, 3),
-                padding_mode="reflection",
-                align_corners=True,
-            ),
+            _sample(grid_sample, "volume", 1, 2, 3, 4, 3, places=(1, 2, 3), **_MIRRORED),
         ),
         bad_calls=(
             refused(_GRID, "input_of_rank_2", input=np.zeros((5, 6))),
