@@ -179,10 +179,8 @@ def _choose(step: Step, operands: Slots) -> str:
 def _allocate(step: Step, point: Slots) -> list[Any]:
     operator, options, operands = step.operator, step.options, point[1:]
     if step.is_forward:
-        shape, channels_last = (
-            operator.result_shape(operands, options),
-            operator.channels_last(options, point[1].strides),
-        )
+        shape = operator.result_shape(operands, options)
+        channels_last = operator.channels_last(options, point[1].strides)
         return [_empty(shape, point[1].dtype, channels_last), *[None] * len(operands)]
     return [None] + [
         _empty(array.shape, array.dtype, operand.gradient_layout(array.shape, array.strides))

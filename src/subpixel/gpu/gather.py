@@ -100,10 +100,8 @@ class _Pass:
         units = image.shape[-2] * image.shape[-1] // (window.groups * unit)
         lanes = min(1 << (units - 1).bit_length(), LANES if sink is None or unit == 1 else ADDING_LANES)
         threads = THREADS if sink is None or weighted else ADDING_WARPS * device.target().warp_size
-        tile, pixels = (
-            Tile(threads // lanes, lanes * unit, threads, all_registers=True),
-            chunk.images * chunk.pixels,
-        )
+        tile = Tile(threads // lanes, lanes * unit, threads, all_registers=True)
+        pixels = chunk.images * chunk.pixels
 
         self.tiles = (
             ceil_div(pixels, tile.rows) * window.groups

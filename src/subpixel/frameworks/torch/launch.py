@@ -75,11 +75,9 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
         _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
     )
     found = [x for x in results if x is not None]
-    shapes, strides, dtypes = (
-        [(*x.shape,) for x in found],
-        [*map(Tensor.stride, found)],
-        [x.dtype for x in found],
-    )
+    shapes = [(*x.shape,) for x in found]
+    strides = [*map(Tensor.stride, found)]
+    dtypes = [x.dtype for x in found]
     given, address, is_cpu, options = picker([*tensors]), Tensor.data_ptr, backend == "cpu", step.options
     new, counter = internals.allocator(device), itertools.count()
     in_slots = picker([-1 if x is None else next(counter) for x in results])

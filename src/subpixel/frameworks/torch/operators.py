@@ -130,10 +130,8 @@ class Binding:
 
     def _vmap(self, info: Any, mapped: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         step, point = schema.unpack(self.operator, self.forward, arguments)
-        dims, size = (
-            schema.spread(self.operator, schema.slots(self.operator, self.forward), mapped),
-            info.batch_size,
-        )
+        dims = schema.spread(self.operator, schema.slots(self.operator, self.forward), mapped)
+        size = info.batch_size
         ops = RULE_OPS._replace(
             run=lambda step, point: schema.unpack_results(step, self.op(*schema.pack(step, point)))
         )

@@ -91,10 +91,8 @@ class _Call:
             "RANK": a.ndim - 2,
             "REAL": tl.float64 if self.real == torch.float64 else tl.float32,
         }
-        self.run, self.stops = (
-            a.shape[1] // options.groups,
-            math.prod(len(axis.offsets) for axis in self.axes),
-        )
+        self.run = a.shape[1] // options.groups
+        self.stops = math.prod(len(axis.offsets) for axis in self.axes)
         # Neighbouring pixels read neighbouring addresses of a plane only if their windows move together.
         self.is_wide = self.run >= _MANY and (centres is not None or a.stride(1) == b.stride(1) == 1)
         self.tile = _WIDE if self.is_wide else _PLANAR

@@ -286,11 +286,9 @@ def blend(
     else:
         factors = grad + (image * grad_steps.image + pixel * grad_steps.pixel)
         for axis in tl.static_range(RANK):
-            weights, row, total = (
-                _weights(fractions, ORDERS, axis),
-                work.stops * 0,
-                tl.full(pixel.shape, 0.0, REAL),
-            )
+            weights = _weights(fractions, ORDERS, axis)
+            row = work.stops * 0
+            total = tl.full(pixel.shape, 0.0, REAL)
             while row < work.stops:
                 slope = _mixed(line, source_steps.channel, table + (row << RANK), weights, live)
                 total += slope * tl.load(factors + row * grad_steps.channel, live, 0.0).to(REAL)

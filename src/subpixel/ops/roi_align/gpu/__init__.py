@@ -95,10 +95,8 @@ def _run(
         options.mode == "onnx_max",
     )
     is_wide = options.mode == "avg" and channels > 2 * NARROW.channels and boxes.dtype == torch.float32
-    tile, layout = (
-        WIDE if is_wide else NARROW,
-        kernels.Layout(channels, math.prod(bins), pooled.is_contiguous()),
-    )
+    tile = WIDE if is_wide else NARROW
+    layout = kernels.Layout(channels, math.prod(bins), pooled.is_contiguous())
     grid = Grid(count * ceil_div(layout.bins, tile.rows) * ceil_div(channels, tile.channels), tile)
     arguments = pooled, layout, *arrays, pooling, float(options.spatial_scale)
     launch(kernel, grid, *arguments, UNIT=unit, RANK=len(size), JET=jet is not None)

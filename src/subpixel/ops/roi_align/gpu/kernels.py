@@ -149,10 +149,8 @@ def _winners(region: Region, selector: tl.tensor, by_corner: tl.tensor, RANK: tl
             y = neighbours(region.y, row, False)
             for column in range(region.x.steps):
                 x = neighbours(region.x, column, False)
-                terms, exists = (
-                    _terms(region, selector, corners_of(region, z, y, x, 0, RANK)),
-                    y.exists & x.exists,
-                )
+                terms = _terms(region, selector, corners_of(region, z, y, x, 0, RANK))
+                exists = y.exists & x.exists
                 if RANK == 3:
                     terms += _terms(region, selector, corners_of(region, z, y, x, 1, RANK))
                     exists &= z.exists
@@ -188,11 +186,9 @@ def _corners_of_winners(
     JET: tl.constexpr,
 ) -> Corners:
     layer, row, column, corner = winners
-    z, y, x = (
-        neighbours(region.z, layer, JET),
-        neighbours(region.y, row, JET),
-        neighbours(region.x, column, JET),
-    )
+    z = neighbours(region.z, layer, JET)
+    y = neighbours(region.y, row, JET)
+    x = neighbours(region.x, column, JET)
     corners = corners_of(region, z, y, x, SIDE, RANK)
     valid = [corners.valid[k] & (~by_corner | (corner == 4 * SIDE + k)) for k in (0, 1, 2, 3)]
     return Corners(corners.address, valid, corners.weight)

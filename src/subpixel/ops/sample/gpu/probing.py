@@ -55,11 +55,9 @@ def footprints(
         reach, weights = tl.max(_reach(width, TAPS).to(tl.int32)), tl.full(live.shape, 0, tl.float64)
         for index in range(2 * reach + 1):
             weights += _weight(index - reach, width, TAPS)
-        prints, total, count = (
-            prints + ((width, found[axis][1], reach, found[axis][2]),),
-            total * weights,
-            count * (2 * reach + 1),
-        )
+        prints = prints + ((width, found[axis][1], reach, found[axis][2]),)
+        total = total * weights
+        count = count * (2 * reach + 1)
     return prints, 1 / total, count
 
 

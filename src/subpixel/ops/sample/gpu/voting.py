@@ -45,11 +45,9 @@ def vote(
         total = weights[corner]
         for later in tl.static_range(corner + 1, 1 << RANK):
             total = total + tl.where(found[corner] == found[later], weights[later], 0)
-        totals, winner, best = (
-            totals + (total,),
-            tl.where(total > best, found[corner], winner),
-            tl.maximum(best, total),
-        )
+        totals = totals + (total,)
+        winner = tl.where(total > best, found[corner], winner)
+        best = tl.maximum(best, total)
     keeps = ~live
     for corner in tl.static_range(1 << RANK):
         is_tied = totals[corner] > best - TIE
