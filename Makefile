@@ -13,11 +13,12 @@ DIST ?= dist
 # More arguments of `subpixel compile` make a smaller wheel: make wheel KERNELS='roi_align --dtype float32'
 carry = PYTHONPATH=$(STAGE)/src $(BIN)/python -m subpixel compile $(KERNELS) --output $(STAGE)/src/subpixel/cpu/compiled
 # Idle OpenMP threads that spin would take the cores from the other test processes.
+# Files run in their own order: by default those with few tests come last, and they are the longest.
 # Each process that the tests start should find the source's bytecode. Huge pages speed up PyTorch's tracing.
 suite = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
-	$(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: wheel gpu-report demo test types pytest test-slow test-oldest bench docs
+.PHONY: wheel gpu-report demo test types pytest test-slow test-oldest test-peers test-kernels bench docs
 
 demo: $(VENV)/demo.installed
 	$(BIN)/subpixel demo
@@ -67,11 +68,19 @@ test-oldest:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The tests import only a small part of the peers, so Python compiles that when it is needed.
+# pip keeps only one core busy with the peers, so the others compile kernels that the tests will need.
 $(VENV)/test.installed: pyproject.toml $(PINS) tests/requirements-no-deps.txt | $(BIN)/python
+	$(PIP) --no-compile --editable . --constraint $(PINS)
+	$(MAKE) --jobs=2 test-peers test-kernels
+	touch $@
+
+# The tests import only a small part of the peers, so Python compiles that when it is needed.
+test-peers:
 	$(PIP) --no-compile --editable '.[test]' --constraint $(PINS)
 	$(PIP) --no-compile --no-deps --requirement tests/requirements-no-deps.txt
-	touch $@
+
+test-kernels:
+	PYTHONPATH=src nice $(BIN)/python -m subpixel compile --dtype float64 > /dev/null
 
 $(VENV)/wheel.installed: pyproject.toml | $(BIN)/python
 	$(PIP) --editable . build hatchling
