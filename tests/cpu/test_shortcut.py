@@ -275,3 +275,13 @@ def test_levels_in_a_list_are_part_of_the_call(checked):
         found = repeated(lambda levels=levels: sp.deform_attention(value, levels, points, points[..., 0] + 1))
         with sp.backend("reference"):
             torch.testing.assert_close(found, sp.deform_attention(value, levels, points, points[..., 0] + 1))
+
+
+def test_a_tensor_of_symbolic_shape_needs_no_active_mode():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    image, grid = map(mode.from_tensor, (torch.ones(2, 3, 5, 6), torch.ones(2, 7, 4, 2)))
+    assert not isinstance(image.shape[2], int)
+    assert sp.grid_sample(image, grid, align_corners=False).shape == (2, 3, 7, 4)

@@ -46,9 +46,9 @@ def describe(tensors: Sequence[Tensor], on_gpu: bool, only_plain: bool = True) -
 def _plain_layouts(tensors: Sequence[Tensor], on_gpu: bool) -> tuple[object, ...] | None:
     try:
         shapes = on_gpu, *map(_shape, tensors)
-    except RuntimeError:  # A nested tensor has no shape.
+        earlier, recognises = _recent.get(shapes, (None, None))
+    except (RuntimeError, TypeError):  # A nested tensor has no shape, and a symbolic one has no hash.
         return None
-    earlier, recognises = _recent.get(shapes, (None, None))
     if recognises and recognises(*tensors):
         return earlier
     if not internals.are_ordinary(tensors, on_gpu):

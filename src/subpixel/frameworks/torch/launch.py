@@ -74,10 +74,10 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
     made: Any = (
         _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
     )
-    found = [x for x in results if x is not None]
-    shapes = [(*x.shape,) for x in found]
-    strides = [*map(Tensor.stride, found)]
-    dtypes = [x.dtype for x in found]
+    wanted = [x for x in results if x is not None]
+    shapes = [tuple(x.shape) for x in wanted]
+    strides = [x.stride() for x in wanted]
+    dtypes = [x.dtype for x in wanted]
     given, address, is_cpu, options = picker([*tensors]), Tensor.data_ptr, backend == "cpu", step.options
     new, counter = internals.allocator(device), itertools.count()
     in_slots = picker([-1 if x is None else next(counter) for x in results])
