@@ -12,10 +12,11 @@ STAGE ?= build/wheel
 DIST ?= dist
 # More arguments of `subpixel compile` make a smaller wheel: make wheel KERNELS='roi_align --dtype float32'
 carry = PYTHONPATH=$(STAGE)/src $(BIN)/python -m subpixel compile $(KERNELS) --output $(STAGE)/src/subpixel/cpu/compiled
-# Idle OpenMP threads that spin would take the cores from the other test processes.
+# Idle threads of OpenMP and OpenBLAS that spin would take the cores from the other test processes.
 # Files run in their own order: by default those with few tests come last, and they are the longest.
 # Each process that the tests start should find the source's bytecode. Huge pages speed up PyTorch's tracing.
-suite = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
+suite = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+	PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
 	$(1)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: wheel gpu-report demo test types pytest test-slow test-oldest test-peers test-kernels bench docs
