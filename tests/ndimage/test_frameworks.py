@@ -149,3 +149,16 @@ def test_what_cannot_be_honoured_is_refused():
         sp.ndimage.shift(IMAGE, torch.ones(2, requires_grad=True))
     with pytest.raises(ValueError, match="matrix must have the last row"):
         sp.ndimage.affine_transform(image, torch.ones(3, 3, requires_grad=True))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_shifts_by_numbers_compile(dynamic):
+    def shifts(library, image):
+        return [library.shift(image, step, order=1) for step in ([0.5, -1.25], (0, 0.75), 2)]
+
+    image = torch.rand(5, 6, dtype=torch.float64)
+    expected = shifts(require("scipy.ndimage"), image.numpy())
+    compiled = torch.compile(
+        lambda x: shifts(sp.ndimage, x), backend="eager", fullgraph=True, dynamic=dynamic
+    )
+    np.testing.assert_allclose(torch.stack(compiled(image)).numpy(), expected, atol=1e-12)

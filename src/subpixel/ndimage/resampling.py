@@ -359,7 +359,7 @@ class Resampling:
 
 
 def _are_floats(entries: Row) -> bool:
-    return [type(entry) for entry in entries].count(float) == len(entries)
+    return False not in [isinstance(entry, float) for entry in entries]
 
 
 def _fills(cval: Array, is_complex: bool) -> list[float]:
