@@ -12,6 +12,7 @@ from support.peers import older, require
 
 import subpixel as sp
 from subpixel.core.taps import BORDERS
+from subpixel.cpu import isa
 
 IDENTITY = [[1, 0, 0], [0, 1, 0]]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -256,6 +257,8 @@ def test_grid_sample_has_pytorchs_gradient_at_the_identity(size, padding_mode, t
     """Each position is within rounding of a whole pixel, where the slope jumps."""
     if torch.backends.cpu.get_cpu_capability() == "DEFAULT" or torch.cuda.is_available():
         pytest.skip("this compares with PyTorch's vector code for CPUs")
+    if torch_backend.name == "cpu" and isa.current().name == "sse2":
+        pytest.skip("that code fuses products and sums, which SSE2 cannot")
     dtypes = [torch.float32] if torch_backend.name == "triton" else [torch.float32, torch.float64]
     for dtype, aligned in ((dtype, aligned) for dtype in dtypes for aligned in (False, True)):
         image, theta = torch.rand(1, 1, *size, dtype=dtype), torch.eye(len(size) + 1, dtype=dtype)[None, :-1]
