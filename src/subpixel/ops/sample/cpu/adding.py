@@ -199,5 +199,7 @@ def _interior_position(
     for path, weight in _rows(table, at, True, TapPath(start)):
         for tap, own in pieces:
             shares = own if weight is None else own * weight
-            counted = [select(shares.equals(0), 0, value) for value in values]
+            counted = [
+                select(shares.equals(0), 0, value) for value in values
+            ]  # A tap of weight 0 gets nothing, even of a NaN.
             _add([(image, path.offset, tap) for image in images], shares, counted)
