@@ -24,7 +24,7 @@ class _Choice(threading.local):
 
 
 choice = _Choice()
-_threads: int | None = None
+chosen_threads: int | None = None
 
 
 def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
@@ -80,18 +80,18 @@ def set_num_threads(n: int | None) -> None:
 
     >>> sp.set_num_threads(1)  # in each worker of a data loader, for example
     """
-    global _threads
+    global chosen_threads
     if n is not None:
         if isinstance(n, bool) or not isinstance(n, numbers.Integral):
             raise TypeError(f"n must be an integer or None, got {n!r}")
         if not 1 <= n <= MAX_THREADS:
             raise ValueError(f"n must be from 1 to {MAX_THREADS}, got {n}")
-    _threads = None if n is None else int(n)
+    chosen_threads = None if n is None else int(n)
 
 
 def num_threads(default: int | None = None) -> int:
     """Return the user's thread count, or else the framework's ``default``, or else the environment's."""
-    if count := _threads or default:
+    if count := chosen_threads or default:
         return count
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:

@@ -1,13 +1,19 @@
 """A repeated call skips its checks, and must still notice all that could change its result."""
 
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.peers import require
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import subpixel as sp
 from subpixel.core import cache
 from subpixel.frameworks import adapters, shortcut
+from subpixel.frameworks.torch import keys
 from subpixel.ops.conv_transpose import host
 
 
@@ -116,6 +122,149 @@ def test_the_modes_of_pytorch_are_noticed():
         assert sp.conv_transpose2d(x, weight).dtype == torch.bfloat16
     with sp.backend("triton"), pytest.raises(RuntimeError, match="triton"):
         sp.conv_transpose2d(x.numpy(), weight.detach().numpy())
+
+
+@pytest.fixture
+def described(monkeypatch):
+    """An entry for each call or pass whose tensors were described, which a guard would have spared it."""
+    seen, describe = [], keys.describe
+    monkeypatch.setattr(keys, "describe", lambda *given, **named: seen.append(1) or describe(*given, **named))
+    return seen
+
+
+def trained(function, image, grid, grad):
+    leaves = image.detach().requires_grad_(), grid.detach().requires_grad_()
+    result = function(*leaves, align_corners=False)
+    return result, *torch.autograd.grad(result, leaves, grad)
+
+
+@pytest.mark.parametrize("variants", [1, 3, 7])
+def test_calls_that_take_turns_each_find_their_own_program(variants, described, planned):
+    for turn, width in itertools.product(range(5), range(2, 2 + variants)):
+        if (turn, width) == (4, 2):
+            described.clear()
+            planned.clear()
+        point = torch.randn(1, 2, 5, 6), torch.rand(1, 3, width, 2), torch.randn(1, 2, 3, width)
+        torch.testing.assert_close(trained(sp.grid_sample, *point), trained(F.grid_sample, *point))
+    assert not planned
+    assert len(described) == max(variants - shortcut._MOST_GUARDS, 0)
+
+
+def test_a_guard_tells_keywords_apart_and_sees_an_edited_list():
+    x, weight, stride = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3), [2, 2]
+    repeated(lambda: sp.conv_transpose2d(x, weight, stride=stride))
+    for options in {"dilation": stride}, {"stride": stride}:
+        torch.testing.assert_close(
+            *[f(x, weight, **options) for f in (sp.conv_transpose2d, F.conv_transpose2d)]
+        )
+        stride[0] = 3
+
+
+def test_a_repeated_backward_pass_tells_its_gradient_from_an_operand():
+    image, grid = torch.randn(1, 2, 4, 4), torch.rand(1, 4, 4, 2)
+    repeated(lambda: trained(sp.grid_sample, image, grid, image))
+    point = image, grid, torch.randn(1, 2, 4, 4)
+    torch.testing.assert_close(trained(sp.grid_sample, *point), trained(F.grid_sample, *point))
+
+
+@contextlib.contextmanager
+def _dispatched():
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.append(str(function))
+            return function(*args, **kwargs or {})
+
+    with Mode():
+        yield (names := [])
+
+
+@contextlib.contextmanager
+def _profiled():
+    with torch.autograd.profiler.profile() as profile:
+        yield (names := [])
+    names += [event.name for event in profile.function_events]
+
+
+@pytest.mark.parametrize("watching", [_dispatched, _profiled])
+def test_a_mode_or_a_profiler_sees_both_passes_of_a_repeated_step(watching):
+    image, grid = torch.randn(1, 2, 4, 4, requires_grad=True), torch.rand(1, 4, 4, 2)
+    results = [sp.grid_sample(image, grid, align_corners=False) for _ in range(5)]
+    for result in results[:4]:
+        result.backward(torch.ones_like(result))
+    with watching() as names:
+        results[4].backward(torch.ones_like(result))
+        sp.grid_sample(image, grid, align_corners=False)
+    ours = {name.replace("::", ".").split(".")[1] for name in names if name.startswith("subpixel")}
+    assert ours == {"grid_sample", "grid_sample_backward"}
+
+
+def test_transforms_and_traces_see_a_repeated_call():
+    image, other, grid = torch.randn(1, 2, 4, 4), torch.randn(1, 2, 4, 4), torch.rand(1, 4, 4, 2)
+
+    def sampled(image):
+        return sp.grid_sample(image, grid, align_corners=False)
+
+    def tangent(image, direction):
+        with torch.autograd.forward_ad.dual_level():
+            result = sampled(torch.autograd.forward_ad.make_dual(image, direction))
+            return torch.autograd.forward_ad.unpack_dual(result).tangent
+
+    repeated(lambda: sampled(image))
+    found = [
+        torch.jit.trace(sampled, image, check_trace=False)(other),
+        torch.vmap(sampled)(other[None])[0],
+        torch.func.jvp(sampled, (image,), (other,))[1],
+        torch.func.functionalize(sampled)(other),
+        tangent(image, other),
+    ]
+    torch.testing.assert_close(found, [F.grid_sample(other, grid, align_corners=False)] * len(found))
+
+
+def test_each_autocast_dtype_and_thread_count_has_its_own_repeats(planned):
+    x, weight, threads = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 2, 2), torch.get_num_threads()
+    for dtype in torch.bfloat16, torch.float16, torch.float32, torch.bfloat16:
+        with torch.autocast("cpu", dtype) if dtype != torch.float32 else torch.inference_mode():
+            assert {sp.conv_transpose2d(x, weight).dtype for _ in range(4)} == {dtype}
+    try:
+        for more, set_threads in enumerate([torch.set_num_threads, sp.set_num_threads], 1):
+            repeated(lambda: sp.conv_transpose2d(x, weight))
+            planned.clear()
+            set_threads(threads + more)
+            sp.conv_transpose2d(x, weight)
+            assert planned
+    finally:
+        torch.set_num_threads(threads)
+        sp.set_num_threads(None)
+
+
+@pytest.mark.parametrize("kind", [torch.asarray, np.asarray], ids=["torch", "numpy"])
+@pytest.mark.parametrize("shape", [(9,), (7, 9), (4, 5, 6)], ids=str)
+def test_new_shifts_and_angles_are_not_checked_and_match_scipy(shape, kind, checked):
+    scipy, rng = require("scipy.ndimage"), np.random.default_rng(0)
+    choices = [
+        {"order": 1, "cval": 2.0},
+        {"order": 1, "cval": -0.5},
+        {"mode": "mirror"},
+        {"output": "float32"},
+    ]
+
+    def compare(name, numbers, **options):
+        image = rng.standard_normal(shape)
+        ours = getattr(sp.ndimage, name)(kind(image), numbers, **options)
+        torch.testing.assert_close(
+            torch.asarray(ours), torch.asarray(getattr(scipy, name)(image, numbers, **options))
+        )
+
+    for form in tuple, list, np.array:
+        checked.clear()
+        for options in choices:
+            compare("shift", form(rng.uniform(-3, 3, len(shape)).tolist()), **options)
+            for axes in itertools.pairwise(range(len(shape))):
+                compare("rotate", rng.uniform(-180, 180), axes=axes, reshape=False, **options)
+        assert bool(checked) == (form is tuple)
+    compare("shift", [0.0, 1.5, 0.25][: len(shape)], order=1, cval=2.0)
+    with pytest.raises(ValueError, match="shift must be"):
+        sp.ndimage.shift(kind(np.zeros(shape)), [0.5] * (len(shape) + 1), order=1, cval=2.0)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import mmap
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -65,17 +65,13 @@ def unaliased(count: int) -> int:
     return (count + -count % 16) | 16
 
 
-class Blocks(NamedTuple):
+class Blocks:
     """Some blocks of scratch memory, laid end to end on cache lines."""
 
-    sizes: Sequence[int]
-    offsets: Sequence[int]
-    total: int
-
-    @classmethod
-    def of(cls, sizes: Sequence[int]) -> "Blocks":
-        *offsets, total = itertools.accumulate([size + -size % _LINE for size in sizes], initial=0)
-        return cls(sizes, offsets, total)
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
+        *self.offsets, self.total = itertools.accumulate([size + -size % _LINE for size in sizes], initial=0)
+        self.latest = [-1]  # their addresses in the kept memory, when they were last taken
 
 
 class Scratch:
@@ -96,9 +92,17 @@ class Scratch:
             self._kept, owner = (None, 0, 0), None
             owner, start, size = self._kept = *_allocated(self._wanted), self._wanted
         if end <= size:
-            return owner, [*map((start + at).__add__, blocks.offsets)]
+            if (addresses := blocks.latest)[0] != start + at:
+                addresses = blocks.latest = [start + at + offset for offset in blocks.offsets]
+            return owner, addresses
         each = [*map(_allocated, blocks.sizes)]
         return each, [start for _, start in each]
+
+    def peek(self, blocks: Blocks) -> tuple[object, list[int]] | None:
+        """Return what `take` gave before, if that is free. It stays so, and serves only one native call."""
+        owner, start, size = self._kept
+        is_free = (addresses := blocks.latest)[0] == start and not self.used and blocks.total <= size
+        return (owner, addresses) if is_free else None
 
 
 def _allocated(size: int) -> tuple[object, int]:
@@ -113,30 +117,26 @@ class _Local(threading.local):
         self.scratch = Scratch()
 
 
-_local = _Local()
+local = _Local()
 _idle: list[Scratch] = []
-
-
-def scratch() -> Scratch:
-    return _local.scratch
 
 
 @contextlib.contextmanager
 def lent_scratch() -> Iterator[None]:
     """Lend scratch memory to a thread that Python did not start, which loses its own after every call."""
-    own = _local.scratch
+    own = local.scratch
     with contextlib.suppress(IndexError):
-        _local.scratch = _idle.pop()
+        local.scratch = _idle.pop()
     try:
         yield
     finally:
-        _idle.append(_local.scratch)
-        _local.scratch = Scratch() if own is _local.scratch else own
+        _idle.append(local.scratch)
+        local.scratch = Scratch() if own is local.scratch else own
 
 
 def release() -> None:
     """Free the scratch memory that this thread keeps, and any that is not lent."""
-    _local.scratch = Scratch()
+    local.scratch = Scratch()
     _idle.clear()
 
 

@@ -42,7 +42,7 @@ class Program(program.Program):
         self._sizes: list[int] = []  # of the slots of scratch memory, which follow all others
         self._free: list[int] = []
         self._steps: list[Action | _Patched] = []
-        self._finished: tuple[memory.Blocks, list[Action]] | None = None
+        self._finished: _Finished | None = None
         self._derived: list[tuple[int, Callable[[Any], np.ndarray]]] = []
         self._latest: tuple[object, list[np.ndarray]] = None, []  # options, and the tables made of them
         self._private = 0  # bytes for the workers, which each launch takes over from the one before
@@ -149,9 +149,18 @@ class Program(program.Program):
                 self.call(memory.prefer_huge_pages, result)
         planner(self, *arguments, **options)
 
+    @property
+    def is_one_call(self) -> bool:
+        """Whether it runs as a single native call, on the caller's thread."""
+        return (self._finished or self._finish()).sequence is not None
+
     def run(self, addresses: Addresses, options: object = None) -> None:
-        blocks, steps = self._finished or self._finish()
-        used = (scratch := memory.scratch()).used
+        blocks, steps, sequence = self._finished or self._finish()
+        scratch = memory.local.scratch
+        if sequence and (free := scratch.peek(blocks)):
+            sequence.run(sequence.pack(*addresses, *free[1]))
+            return
+        used = scratch.used
         try:
             _owner, taken = scratch.take(blocks)
             addresses = addresses + taken
@@ -166,16 +175,17 @@ class Program(program.Program):
         finally:
             scratch.used = used
 
-    def _finish(self) -> tuple[memory.Blocks, list[Action]]:
+    def _finish(self) -> "_Finished":
         """Lay out the scratch memory, and make one step of each run of launches that need no other thread."""
         steps, words, slots = list[Any](), 0, self._inherited + len(self._sizes) + 2
         for is_alone, run in itertools.groupby(self._steps, _is_alone):
             if is_alone:
-                steps.append(_in_sequence(launches := list[Any](run), slots))
+                steps.append(_Sequence(launches := list[Any](run), slots))
                 words = max(words, *[8 * len(each.launch.words) for each in launches])
             else:
                 steps += run
-        self._finished = memory.Blocks.of([*self._sizes, words, self._private]), steps
+        sequence = steps[0] if [*map(type, steps)] == [_Sequence] and not self._derived else None
+        self._finished = _Finished(memory.Blocks([*self._sizes, words, self._private]), steps, sequence)
         return self._finished
 
 
@@ -235,15 +245,26 @@ def _is_alone(step: object) -> bool:
     return isinstance(step, _Patched) and step.launch.workers == 1
 
 
-def _in_sequence(launches: Sequence[_Patched], slots: int) -> Action:
-    """Return a step that runs the launches by one native call. ``kernels.sequence`` describes its table."""
-    table = array.array("q", [len(launches), slots - 2])
-    for launch, patches in launches:
-        table.extend((native.address_of(launch.entry), len(launch.words), len(patches) + 1))
-        table.extend(launch.words)
-        table.extend(itertools.chain((work.PRIVATE, slots - 1, 0), *patches))
-    run, pack = native.sequence(), struct.Struct(f"{slots + 1}q").pack
-    return lambda addresses, _: run(pack(table.buffer_info()[0], *addresses))
+class _Sequence:
+    """A step that runs several launches by one native call. ``kernels.sequence`` describes its table."""
+
+    def __init__(self, launches: Sequence[_Patched], slots: int) -> None:
+        self._table = table = array.array("q", [len(launches), slots - 2])
+        for launch, patches in launches:
+            table.extend((native.address_of(launch.entry), len(launch.words), len(patches) + 1))
+            table.extend(launch.words)
+            table.extend(itertools.chain((work.PRIVATE, slots - 1, 0), *patches))
+        self.run = native.sequence()
+        self.pack = functools.partial(struct.Struct(f"{slots + 1}q").pack, table.buffer_info()[0])
+
+    def __call__(self, addresses: Addresses, _: object) -> None:
+        self.run(self.pack(*addresses))
+
+
+class _Finished(NamedTuple):
+    blocks: memory.Blocks
+    steps: list[Action]
+    sequence: _Sequence | None  # the only step, if a run takes nothing but that native call
 
 
 def _made_up(slot: int) -> int:

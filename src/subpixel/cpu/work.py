@@ -97,9 +97,9 @@ def start(launch: Launch, words: "array.array[int]", private: int) -> None:
 
 def run(launch: Launch) -> None:
     """Run a launch whose addresses are real, at once."""
-    used = (scratch := memory.scratch()).used
+    used = (scratch := memory.local.scratch).used
     try:
-        _owner, (private,) = scratch.take(memory.Blocks.of([launch.private]))
+        _owner, (private,) = scratch.take(memory.Blocks([launch.private]))
         start(launch, launch.words, private)
     finally:
         scratch.used = used

@@ -5,17 +5,16 @@ The stand-ins are tensors on PyTorch's meta device, of which a planner takes vie
 """
 
 import contextlib
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from subpixel.core import program
+from subpixel.core.source import Source
 from subpixel.gpu.plans import VECTOR_BYTES
 
 Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]  # of a shape, strides and a dtype
@@ -40,8 +39,6 @@ def call(function: Callable[..., object], *arguments: object) -> None:
 
 
 class Program(program.Program):
-    """The text of its function holds only names. Every value is among that function's globals."""
-
     backend = "gpu"
 
     def __init__(self, where: torch.device, allocator: Allocator) -> None:
@@ -50,8 +47,9 @@ class Program(program.Program):
         self._parameters: list[str] = []
         self._tensors: list[Tensor] = []  # tensor i is the variable ``t<i>``
         self._owners: dict[object, int] = {}  # by storage
-        self._constants: dict[str, Any] = {"empty": allocator}
-        self._lines: list[str] = []
+        self._source = Source()
+        self._lines, self._name = self._source.lines, self._source.name
+        self._empty = self._name(allocator)
         self._addressed: set[int] = set()
         self._unused: dict[int, int] = {}  # the lines that allocate what no function has taken yet
 
@@ -103,11 +101,9 @@ class Program(program.Program):
 
     def finish(self) -> None:
         """Compile the steps."""
-        header = f"def run({', '.join(self._parameters)}):"
-        exec(_compiled("\n ".join([header, *self._lines, "pass"])), self._constants)
-        self._function = self._constants.pop("run")
+        self._function = self._source.function(*self._parameters)
         self._index = self.device.index if self.device.type == "cuda" else None
-        del self._tensors, self._owners, self._lines
+        del self._tensors, self._owners, self._source, self._lines, self._name
 
     def run(self, tensors: Sequence[Tensor], options: object = None) -> None:
         """Run the steps on real tensors. It ignores the options, which are those that it was planned for."""
@@ -123,14 +119,10 @@ class Program(program.Program):
 
     def _allocation(self, index: int) -> str:
         tensor = self._tensors[index]
-        return f"t{index} = empty({self._layout(tensor)}, {self._name(tensor.dtype)})"
+        return f"t{index} = {self._empty}({self._layout(tensor)}, {self._name(tensor.dtype)})"
 
     def _layout(self, tensor: Tensor) -> str:
-        return f"{self._name(tuple(tensor.shape))}, {self._name(tensor.stride())}"
-
-    def _name(self, constant: object) -> str:
-        self._constants[name := f"c{len(self._constants)}"] = constant
-        return name
+        return self._name(tuple(tensor.shape), tensor.stride())
 
     def _listed(self, values: Sequence[Any], spell: Callable[[Tensor, int], str]) -> str:
         """Spell out the values that hold tensors. Each run of the others becomes one constant."""
@@ -182,11 +174,6 @@ def _span(tensor: Tensor) -> int:
     return 1 + sum(
         (length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
-
-
-@functools.lru_cache(256)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<subpixel program>", "exec")
 
 
 def _moved(owner: Tensor, shift: int, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:

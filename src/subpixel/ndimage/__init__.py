@@ -28,7 +28,7 @@ from subpixel.core import first_use
 from subpixel.core.annotations import ArrayT, NDArray
 from subpixel.core.record import Array
 from subpixel.frameworks import adapters
-from subpixel.ndimage import rotation
+from subpixel.ndimage import repeats, rotation
 from subpixel.ndimage.arrays import is_dask
 from subpixel.ndimage.errors import raises_as_scipy
 from subpixel.ndimage.filters import spline_filter, spline_filter1d
@@ -142,7 +142,11 @@ def shift(
     >>> sp.ndimage.shift(np.array([10.0, 20.0, 40.0]), 1, order=1)
     array([ 0., 10., 20.])
     """
+    result, key = repeats.shifted(input, shift, output, order, mode, cval, prefilter)
+    if result is not None:
+        return result
     job = _job_for(input, output, order, mode, cval, prefilter, shift)
+    job.key = key
     steps = job.arrays.numbers("shift", job.arrays.convert("shift", shift), len(job.shape))
     return job.by_axis([1.0] * len(steps), [-step for step in steps], job.shape)
 
@@ -200,7 +204,11 @@ def rotate(
     >>> sp.ndimage.rotate(np.array([[1, 2], [3, 4]]), 90, order=0).tolist()
     [[2, 4], [1, 3]]
     """
+    result, key = repeats.rotated(input, angle, axes, reshape, output, order, mode, cval, prefilter)
+    if result is not None:
+        return result
     job = _job_for(input, output, order, mode, cval, prefilter, angle)
+    job.key = key
     plane = rotation.plane(job.arrays.convert("axes", axes), len(job.shape))
     angle = job.arrays.number("angle", job.arrays.convert("angle", angle))
     size = turned = [job.shape[axis] for axis in plane]
@@ -208,8 +216,8 @@ def rotate(
         check.real("angle", angle)
     if reshape:
         turned = rotation.bounds(job.arrays.factors("angle, with reshape=True,", angle, 1)[0], size)
-    rows = rotation.matrix(angle, size, turned, job.arrays.framework)
-    return job.in_axes(plane, rows, turned)
+    fixed = angle if isinstance(angle, float) else job.arrays.framework.stop_gradient(angle)
+    return job.in_axes(plane, rotation.matrix(angle, size, turned, fixed), turned)
 
 
 def _job_for(

@@ -5,7 +5,7 @@ import numbers
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, get_args
 
 import numpy as np
@@ -45,6 +45,8 @@ Rows = Sequence[Row]  # a matrix, with the offset as its last column
 
 class Resampling:
     """Checks the arguments that all the functions have. ``others`` have a say in the framework."""
+
+    key: Hashable = None  # under which `repeats` is to remember the call
 
     def __init__(
         self,
@@ -149,8 +151,6 @@ class Resampling:
         rows: list[list[Number]] = [[0.0] * rank + [offset] for offset in offsets]
         for axis, row in enumerate(rows):
             row[axis] = scales[axis]
-        if rank <= 3 and not origin and _are_floats(offsets) and all(offsets):  # Every axis moves.
-            return self.in_axes([*range(rank)], rows, shape)
         return self.by_matrix(rows, shape, origin)
 
     def by_matrix(self, rows: Rows, shape: Sequence[int], origin: Sequence[float] = ()) -> Array:
@@ -234,7 +234,7 @@ class Resampling:
         is_listed = _are_floats(entries)
         if is_listed and self.buffer is None and self.long_fill is None and not (fewer or self.is_swapped):
             options = self._options("warp", size, self.fills[0], len(axes), entries, origin)
-            if (result := repeats.warped(arrays, self.dtype, axes, options)) is not None:
+            if (result := repeats.warped(arrays, self.dtype, axes, options, self.key)) is not None:
                 return result
         framework, rank = arrays.framework, len(self.shape)
         shape = [size[axes.index(i)] if i in axes else self.shape[i] for i in range(rank)]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from subpixel.core.call import Adapter
 from subpixel.frameworks import adapters
 from subpixel.ndimage.arrays import Number
 from subpixel.ops import arguments as check
@@ -23,8 +22,6 @@ _TERMS = _terms()
 def plane(axes: object, rank: int) -> list[int]:
     if rank < 2:
         raise ValueError(f"input must have at least 2 axes, got {rank}")
-    if type(axes) is list and [type(axis) for axis in axes] == [int, int] and axes == [1, 0]:  # the default
-        return [0, 1]
     given = [check.real("axes", axis) for axis in axes] if check.is_sequence(axes) else []
     found = sorted([int(axis) % rank for axis in given if axis == int(axis) and -rank <= axis < rank])
     if len(given) != 2 or len(found) != 2 or found[0] == found[1]:
@@ -38,12 +35,14 @@ def bounds(angle: float, size: Sequence[int]) -> list[int]:
     return [int(cos * size[0] + sin * size[1] + 0.5), int(sin * size[0] + cos * size[1] + 0.5)]
 
 
-def matrix(angle: Number, size: Sequence[int], turned: Sequence[int], adapter: Adapter) -> list[list[Number]]:
-    """Return the rotation's matrix, which takes the centre of ``turned`` to that of ``size``."""
-    is_number = isinstance(angle, float)
-    cos, sin = _cos_sin(angle, angle if is_number else adapter.stop_gradient(angle))
+def matrix(angle: Number, size: Sequence[int], turned: Sequence[int], fixed: Number) -> list[list[Number]]:
+    """Return the matrix that takes the centre of ``turned`` to that of ``size``.
+
+    ``fixed`` is the angle without its gradient.
+    """
+    cos, sin = _cos_sin(angle, fixed)
     rows, centre = [[cos, sin], [-sin, cos]], [(n - 1) / 2 for n in turned]
-    if is_number and adapters.is_concrete():
+    if isinstance(angle, float) and adapters.is_concrete():
         moved = np.matmul(rows, centre).tolist()  # it may fuse its products
     else:
         moved = [row[0] * centre[0] + row[1] * centre[1] for row in rows]

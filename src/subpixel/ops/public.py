@@ -36,6 +36,8 @@ def public(*mistakes: Mistake, scripted: str = "") -> Callable[[Function], Funct
     def decorate(bind: Function) -> Function:
         @functools.wraps(bind)
         def operator(*args: object, **kwargs: object) -> Array:
+            if (result := shortcut.recall(bind, args, kwargs)) is not None:
+                return result
             key, arrays = shortcut.identify(bind, args, kwargs)
             if key and (result := shortcut.attempt(key, arrays)) is not None:
                 return result
@@ -53,7 +55,7 @@ def public(*mistakes: Mistake, scripted: str = "") -> Callable[[Function], Funct
                 return call
             result = call.framework.run(call)
             if key:
-                shortcut.learn(key, call, arrays, result)
+                shortcut.learn(bind, args, kwargs, key, call, result)
             return result
 
         with_own_code(operator, bind.__name__)

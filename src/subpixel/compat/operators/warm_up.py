@@ -57,7 +57,7 @@ def _marker(kind: object, writes: bool) -> bool:
 
 def takes_one_thread() -> bool:
     """Say whether this is a worker process, whose siblings use the other cores, and no count is set."""
-    is_chosen = settings._threads is not None or "OMP_NUM_THREADS" in os.environ
+    is_chosen = settings.chosen_threads is not None or "OMP_NUM_THREADS" in os.environ
     return not is_chosen and multiprocessing.parent_process() is not None
 
 

@@ -144,17 +144,12 @@ def _forward(operator: Operator, operands: Sequence[Any], options: Any) -> Tenso
 
 
 def describe(arrays: Sequence[Tensor]) -> tuple[object, ...] | None:
-    if internals.is_watched():
-        return None
-    kind, backend = "cuda" if arrays[0].is_cuda else "cpu", settings.choice.backend
-    state = keys.describe(arrays, kind == "cuda" or backend == "triton")
-    is_autocast = internals.may_autocast() and torch.is_autocast_enabled(kind)
-    return state and (state, backend, is_autocast and torch.get_autocast_dtype(kind))
+    return keys.describe_eager(arrays, arrays[0].is_cuda or settings.choice.backend == "triton")
 
 
-def without_shape(state: Any) -> tuple[object, ...]:
-    (((shape, _, *rest), *layouts), *facts), *others = state
-    return len(shape), *rest, *layouts, *facts, *others
+def without_shape(state: keys.State) -> tuple[object, ...]:
+    ((shape, _, *rest), *layouts), *facts = state
+    return len(shape), *rest, *layouts, *facts
 
 
 def prepare(call: Call) -> Callable[[Slots], Tensor]:
@@ -202,6 +197,6 @@ def byte_strides(array: Tensor) -> tuple[int, ...]:
     return (*map(array.itemsize.__mul__, array.stride()),)
 
 
-address, empty_like = Tensor.data_ptr, Tensor.new_empty
+address, empty_like, add_guard = Tensor.data_ptr, Tensor.new_empty, keys.add_guard
 shortcut.SEQUENCES.add(torch.Size)
 shortcut.ADAPTERS.update(dict.fromkeys((Tensor, torch.nn.Parameter), sys.modules[__name__]))

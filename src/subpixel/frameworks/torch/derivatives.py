@@ -8,6 +8,7 @@ built-in operator: each level of a transform sees it once. That takes private na
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,11 +29,21 @@ _forward_mode = find("torch.autograd.forward_ad._set_fwd_grad_enabled")
 below_autograd = find("torch._C._AutoDispatchBelowAutograd")
 COMPLETE = None not in (_SingleLevel, _single_level, _forward_mode, below_autograd)
 
+Compute = Callable[[Slots], Any]  # gives a step's result, or its gradients, at a point
+
 
 def serves(point: Slots) -> bool:
     """Say whether the rules can give every derivative that is being taken."""
     tensors = [item for item in point if isinstance(item, Tensor)]
     return COMPLETE or not any(releases.is_wrapped(t) or unpack_dual(t).tangent is not None for t in tensors)
+
+
+class _Pass(NamedTuple):
+    """The one backward pass that gives all gradients that a forward step needs, but for a bias's."""
+
+    wanted: tuple[bool, ...]  # for each slot, whether it needs a gradient
+    compute: Compute
+    bias: int  # the slot of a bias that does, or 0
 
 
 class _Node(NamedTuple):
@@ -42,17 +53,18 @@ class _Node(NamedTuple):
     ops: RuleOps
     dual: bool  # whether forward mode may ask for a tangent
     given: list[bool]  # for each slot of the point, whether it holds a tensor,
-    saved: Callable[[Slots], Slots]  # takes what is saved of each slot, from the point followed by None
+    saved: Callable[[Slots], Slots] | None  # unless all are, picks what is saved from the point and a None
     like: Like | None  # stands for a source that is not saved
     is_small: bool  # whether a gradient takes less time than asking if it is wanted
-    passes: dict[tuple[bool, ...], tuple[Step, int]]  # from `_single_pass`
+    single: _Pass | None
 
 
 class Recorder:
     """Records the steps of one PyTorch operator in the autograd graph."""
 
-    def __init__(self, op: Any, ops: RuleOps) -> None:
-        self._op, self._ops = op, ops
+    def __init__(self, op: Any, ops: RuleOps, repeating: Callable[[Step], Compute]) -> None:
+        """``repeating`` makes a quicker ``ops.run`` for a backward step that will come up many times."""
+        self._op, self._ops, self._repeating = op, ops, repeating
         methods: dict[str, Any] = {
             "forward": self._forward,
             "jvp": self._jvp,
@@ -65,15 +77,18 @@ class Recorder:
             (_SingleLevel if COMPLETE else torch.autograd.Function,),
             {name: staticmethod(method) for name, method in methods.items()},
         )
+        if node_class := find("_backward_cls", self._function):
+            node_class.apply = _backward  # PyTorch's own method would first look for it.
 
-    def eager(self, step: Step, point: Slots, compute: Callable[[Slots], Any]) -> Callable[[Slots], Any]:
+    def eager(self, step: Step, point: Slots, compute: Compute) -> Compute:
         """Make ``compute``, which gives the result or the gradients, differentiable at points like this one.
 
         Nothing but autograd may be watching.
         """
         apply, node = self._function.apply, self._node(step, point, dual=False, is_eager=True)
         if step.is_forward:
-            return lambda point: apply((node, compute), *point)
+            call = node, compute
+            return lambda point: apply(call, *point)
 
         def packed(point: Slots) -> Any:
             return schema.pack_results(step, compute(point), point[0])
@@ -113,18 +128,31 @@ class Recorder:
             self._ops,
             dual,
             given,
-            picker([slot if is_saved else -1 for slot, is_saved in enumerate(saved)]),
+            None if saved == given else picker([slot if kept else -1 for slot, kept in enumerate(saved)]),
             source if isinstance(source, Like) else None,
             is_small,
-            _single_pass(step, point),
+            self._single_pass(step, point, is_eager),
         )
 
-    def _forward(self, ctx: Any, call: tuple[_Node, Callable[[Slots], Any]], *point: Any) -> Any:
-        ctx.node, compute = call
-        returned = compute(point)
-        tensors = call[0].saved((*point, None))
+    def _single_pass(self, step: Step, point: Slots, is_eager: bool) -> _Pass | None:
+        wanted = tuple([isinstance(item, Tensor) and item.requires_grad for item in point])
+        bias = next((1 + index for index in step.operator.having(Role.BIAS) if wanted[1 + index]), 0)
+        solved = put(wanted, bias, False)
+        if not (step.is_forward and 0 < sum(solved) == sum(solved[1 + i] for i in step.operator.solved)):
+            return None
+        backward = step._replace(wanted=solved)
+        return _Pass(
+            wanted,
+            self._repeating(backward) if is_eager else functools.partial(self._ops.run, backward),
+            bias,
+        )
+
+    def _forward(self, ctx: Any, call: tuple[_Node, Compute], *point: Any) -> Any:
+        node, compute = call
+        ctx.node, returned = node, compute(point)
+        tensors = node.saved((*point, None)) if node.saved else point
         ctx.save_for_backward(*tensors)
-        if call[0].dual:
+        if node.dual:
             parts = returned if isinstance(returned, tuple) else (returned,)
             ctx.results = [(part.shape, part.dtype, part.device) for part in parts]
             ctx.save_for_forward(*tensors)
@@ -144,17 +172,18 @@ class Recorder:
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    (step, ops, _, given, _, like, is_small, passes), point = ctx.node, ctx.saved_tensors
+    (step, ops, _, given, _, like, is_small, single), point = ctx.node, ctx.saved_tensors
     point = point if like is None else put(point, 1, like)
-    if (is_small and passes and not torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    if is_small and single and not torch.is_grad_enabled():
+        wanted = single.wanted
+    elif torch.compiler.is_compiling():
         wanted = tuple(ctx.needs_input_grad[1:])
     else:
         wanted = _used(ctx.next_functions, given)
-    if grads[0] is not None and wanted in passes:  # One pass leaves the rule nothing to add but a bias's sum.
-        backward, bias = passes[wanted]
-        found = ops.run(backward, (grads[0], *point[1:]))
-        if bias:
-            found[bias] = ops.sum(grads[0], (0, *range(2, grads[0].ndim)))
+    if single and wanted == single.wanted and grads[0] is not None:
+        found = single.compute((grads[0], *point[1:]))
+        if single.bias:
+            found[single.bias] = ops.sum(grads[0], (0, *range(2, grads[0].ndim)))
         return None, *found
     cotangents = (
         [*grads, *[None] * (len(wanted) - 1)] if step.is_forward else schema.unpack_results(step, grads)
@@ -168,15 +197,6 @@ def _used(edges: Sequence[tuple[object, int]], given: list[bool]) -> tuple[bool,
     targets = [next(following)[0] if is_given else None for is_given in given]
     is_alone = len(targets) - targets.count(None) == 1
     return tuple([target is not None and (is_alone or internals.will_run(target)) for target in targets])
-
-
-def _single_pass(step: Step, point: Slots) -> dict[tuple[bool, ...], tuple[Step, int]]:
-    """If one pass gives all gradients that a forward step needs, map those to it and any bias's slot."""
-    wanted = tuple([isinstance(item, Tensor) and item.requires_grad for item in point])
-    bias = next((1 + index for index in step.operator.having(Role.BIAS) if wanted[1 + index]), 0)
-    solved = put(wanted, bias, False)
-    is_solved = 0 < sum(solved) == sum(solved[1 + index] for index in step.operator.solved)
-    return {wanted: (step._replace(wanted=solved), bias)} if step.is_forward and is_solved else {}
 
 
 def _few(operator: Operator, on_gpu: bool) -> int:

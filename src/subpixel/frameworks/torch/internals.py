@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from subpixel.frameworks.torch.private import find
 from subpixel.frameworks.torch.releases import is_wrapped, key_bits
@@ -21,7 +21,7 @@ _transform = find("torch._C._functorch.peek_interpreter_stack")
 _mode_count = find("torch._C._len_torch_dispatch_stack")
 _mode_at = find("torch._C._get_dispatch_stack_at")
 _has_function_mode = find("torch._C._is_torch_function_mode_enabled")
-_is_profiling = find("torch._C._autograd._profiler_enabled")
+_is_profiling = find("torch.autograd.profiler._is_profiler_enabled")
 dispatch_keys = find("torch._C._dispatch_keys")
 _is_tracing = find("torch._C._is_tracing")
 _dual_level = find("torch.autograd.forward_ad._current_level")
@@ -70,7 +70,8 @@ def are_ordinary(tensors: Sequence[Tensor], on_gpu: bool) -> bool:
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     """Return a function that tells whether other tensors are like these in all but their memory.
 
-    It compares classes, dispatch keys, dtypes, devices, sizes, strides and ``requires_grad``.
+    It compares classes, dtypes, devices, sizes, strides, ``requires_grad`` and dispatch keys. Those are taken
+    as the dispatcher would see them, so they also change with autocast, a transform or a trace.
     """
     return _TensorGuards and _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
@@ -86,14 +87,21 @@ def allocator(device: torch.device) -> Allocator:
 
 def is_watched() -> bool:
     """Say whether a compiler, a transform, a mode, a trace or a profiler may want to see a call."""
-    return bool(
+    return (
         not HAS_SHORTCUT
         or torch.compiler.is_compiling()
+        or is_watched_in_python()
         or _transform() is not None
-        or _mode_count()
         or _is_tracing()
+    )
+
+
+def is_watched_in_python() -> bool:
+    """Say whether a mode or a profiler is on. Unlike a transform or a trace, it may escape a `guard`."""
+    return bool(
+        _mode_count()
         or _has_function_mode()
-        or _is_profiling()
+        or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     )
 

@@ -1,8 +1,6 @@
 """Plan a pass for PyTorch's tensors, allocate its results, and run its program."""
 
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,8 @@ import torch
 from torch import Tensor
 
 from subpixel.core import cache
-from subpixel.core.call import picker
 from subpixel.core.record import Like, Step
+from subpixel.core.source import Source
 from subpixel.cpu import memory, program, threads
 from subpixel.frameworks.torch import internals, keys
 from subpixel.frameworks.torch.layout import empty, layouts
@@ -37,21 +35,18 @@ def allocate(step: Step, point: Slots) -> list[Any]:
     return results
 
 
-def key_of(step: Step, point: Slots, on_gpu: bool, only_plain: bool = True) -> tuple[object, ...] | None:
-    """Return the key of a step at a point. It is None where ``keys.describe`` gives that."""
-    kinds = (*map(type, point),)
-    state = keys.describe(_tensor_picker(kinds)(point), on_gpu, only_plain)
-    return state and (step, state, kinds, kinds[1] is Like and point[1])
+def tensors_of(point: Slots) -> list[Tensor]:
+    return [item for item in point if isinstance(item, Tensor)]
 
 
-@functools.cache
-def _tensor_picker(kinds: tuple[type, ...]) -> Callable[[Slots], Sequence[Tensor]]:
-    return picker([slot for slot, kind in enumerate(kinds) if issubclass(kind, Tensor)])
+def key_of(step: Step, point: Slots, state: keys.State) -> tuple[object, ...]:
+    """Return the key of a step at a point, whose tensors have this state."""
+    return step, state, *map(type, point), type(point[1]) is Like and point[1]
 
 
 def run(backend: str, step: Step, point: Slots) -> list[Any]:
     """Return the results of the "cpu" or the "gpu" kernels."""
-    key = backend, key_of(step, point, on_gpu=True, only_plain=False)
+    key = backend, key_of(step, point, keys.describe(tensors_of(point), on_gpu=True))
     found = (cache.get(key) or cache.put(key, prepare(backend, step, point)))(point)
     return [found, *[None] * len(step.operator.operands)] if step.is_forward else found
 
@@ -71,28 +66,34 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
 
     results = allocate(step, point)  # A result that is too large fails here, before it is planned.
     arrays = [*map(tensors.get, range(len(point)))]
-    made: Any = (
-        _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
-    )
-    wanted = [x for x in results if x is not None]
-    shapes = [tuple(x.shape) for x in wanted]
-    strides = [x.stride() for x in wanted]
-    dtypes = [x.dtype for x in wanted]
-    given, address, is_cpu, options = picker([*tensors]), Tensor.data_ptr, backend == "cpu", step.options
-    new, counter = internals.allocator(device), itertools.count()
-    in_slots = picker([-1 if x is None else next(counter) for x in results])
+    made = _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
+    return cache.holding(_runner(made, step, results, arrays, device), made)
 
-    def forward(point: Slots) -> Tensor:
-        tensors = new(shapes[0], strides[0], dtypes[0]), *given(point)
-        made.run([*map(address, tensors)] if is_cpu else tensors, options)
-        return tensors[0]
 
-    def backward(point: Slots) -> list[Any]:
-        tensors = *map(new, shapes, strides, dtypes), *given(point)
-        made.run([*map(address, tensors)] if is_cpu else tensors, options)
-        return [*in_slots((*tensors, None))]
-
-    return cache.holding(forward if step.is_forward else backward, made)
+def _runner(
+    made: Any, step: Step, results: Slots, arrays: Slots, device: torch.device
+) -> Callable[[Slots], Any]:
+    """Write the function that allocates results like these, runs the program, and returns them."""
+    source = Source()
+    empty = source.name(internals.allocator(device))
+    given = [
+        slot for slot, x in zip(source.unpack("point", len(arrays)), arrays, strict=True) if x is not None
+    ]
+    new = {slot: f"result{slot}" for slot, x in enumerate(results) if x is not None}
+    for slot, variable in new.items():
+        like = results[slot]
+        source.lines.append(
+            f"{variable} = {empty}({source.name(tuple(like.shape), like.stride(), like.dtype)})"
+        )
+    if made.backend == "cpu" and not made.is_one_call:
+        source.lines.append(f"{source.name(borrow_threads)}()")
+    taken = [f"{x}.data_ptr()" if made.backend == "cpu" else x for x in (*new.values(), *given)]
+    returned = [new.get(slot, "None") for slot in range(len(results))]
+    source.lines += [
+        f"{source.name(made)}.run([{', '.join(taken)}], {source.name(step.options)})",
+        f"return {returned[0]}" if step.is_forward else f"return [{', '.join(returned)}]",
+    ]
+    return source.function("point")
 
 
 def _on_host(point: Slots) -> Slots:

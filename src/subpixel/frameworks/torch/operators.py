@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from torch import Tensor
 from subpixel import settings
 from subpixel.core import backends, cache
 from subpixel.core.record import OPERATORS, Operator, Role, Step
+from subpixel.core.source import Source
 from subpixel.frameworks.torch import (
     composite,
     derivatives,
     flops,
     internals,
+    keys,
     launch,
     releases,
     schema,
@@ -33,12 +36,17 @@ _TAGS = (torch.Tag.pt2_compliant_tag, releases.KEEPS_STRIDES)
 
 def run(step: Step, point: Slots) -> list[Any]:
     """Run any step differentiably. A step on plain tensors skips the dispatcher."""
-    operator, is_forward = step.operator, step.wanted[0]
-    if not is_forward and operator.having(Role.SOURCE) and isinstance(point[1], Tensor):
-        point = put(point, 1, derivatives.like(step, point[1]))
+    operator, is_forward, point = step.operator, step.wanted[0], _as_read(step, point)
     if compute := eager(step, point):
         return [compute(point), *[None] * len(operator.operands)] if is_forward else compute(point)
     return schema.unpack_results(step, BINDINGS[operator.name][not is_forward].op(*schema.pack(step, point)))
+
+
+def _as_read(step: Step, point: Slots) -> Slots:
+    """Replace a source that the step does not read by its ``Like``."""
+    if not step.is_forward and step.operator.having(Role.SOURCE) and isinstance(point[1], Tensor):
+        return put(point, 1, derivatives.like(step, point[1]))
+    return point
 
 
 def eager(step: Step, point: Slots) -> Callable[[Slots], Any] | None:
@@ -46,10 +54,35 @@ def eager(step: Step, point: Slots) -> Callable[[Slots], Any] | None:
 
     Return None if the call must go through the dispatcher.
     """
-    if step.backend == "reference" or internals.is_watched():
+    if not (state := _eager_state(step, point)):
         return None
-    key = launch.key_of(step, point, step.backend == "triton" or point[step.wanted[0]].is_cuda)
-    return None if key is None else cache.get(key) or cache.put(key, _prepare(step, point))
+    return cache.get(key := launch.key_of(step, point, state)) or cache.put(key, _prepare(step, point))
+
+
+def _eager_state(step: Step, point: Slots) -> keys.State | None:
+    on_gpu = step.backend == "triton" or point[step.is_forward].is_cuda
+    return None if step.backend == "reference" else keys.describe_eager(launch.tensors_of(point), on_gpu)
+
+
+def _repeating(step: Step) -> Callable[[Slots], list[Any]]:
+    """Return `run` for one backward step, with a guard for the first plain point that it meets."""
+    find: Callable[[], Any] = lambda: None  # noqa: E731
+
+    def run_again(point: Slots) -> list[Any]:
+        nonlocal find
+        if torch.compiler.is_dynamo_compiling():
+            return run(step, point)
+        if guarded := find():
+            return guarded(point) or run(step, point)
+        if _as_read(step, point) is point and (state := _eager_state(step, point)):
+            source, compute = Source(), eager(step, point)
+            slots = zip(source.unpack("point", len(point)), point, strict=True)
+            keys.add_guard(source, {name: x for name, x in slots if isinstance(x, Tensor)}, state)
+            source.lines.append(f"return {source.name(compute)}(point)")
+            find = weakref.ref(cache.put(object(), cache.holding(source.function("point"), compute)))
+        return run(step, point)
+
+    return run_again
 
 
 def _prepare(step: Step, point: Slots) -> Callable[[Slots], Any]:
@@ -84,7 +117,7 @@ class Binding:
         name = operator.name if forward else f"{operator.name}_backward"
         _LIBRARY.define(name + operator.schemas[not forward], tags=_TAGS)
         self.op = op = getattr(torch.ops.subpixel, name).default
-        self.recorder = derivatives.Recorder(op, RULE_OPS)
+        self.recorder = derivatives.Recorder(op, RULE_OPS, _repeating)
         _LIBRARY.impl(op, self._kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(op, self._autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(op, self._fake, lib=_LIBRARY)

@@ -22,6 +22,7 @@ from subpixel.cpu.kernels.vector import (
     constant,
     floor,
     fma,
+    joined,
     lanes_of,
     loop,
     maximum,
@@ -39,7 +40,7 @@ from subpixel.ops.sample.cpu.squares.sides import Side, first_pixel, width
 from subpixel.ops.sample.cpu.table import every, fold, is_finite, numbers_of
 
 _STREAMS = 4  # positions that are far apart, and add to the gradient by turns
-_TOGETHER = 4  # channels of the nearest mode that share the work on a position
+_TOGETHER = 4  # channels that share the work on a position
 
 
 class _Tile(NamedTuple):
@@ -259,22 +260,27 @@ def _add_picks_to_gradient(tile: _Tile) -> None:
                 total.store(total[0] + tile.own.parts[index * PLANE + at])
 
 
-def _add_to_gradient(tile: _Tile, channel: Value) -> None:
+def _add_blends_to_gradient(tile: _Tile) -> None:
     maps, own, lanes = tile.maps, tile.own, width()
-    for at, absent, _ in tile.vectors():
-        tile.prefetch_samples(channel, TILE + at)
-        grad = select(absent, 0, (own.values + channel * PLANE + at).load(lanes))
+    for at, absent, _ in tile.vectors():  # Each position's four weights go side by side into ``parts``.
+        for channel in loop(0, maps.channels):
+            tile.prefetch_samples(channel, TILE + at)
         down, across = (side.weights() for side in tile.sides(at))
-        weights = [row * column for row in down for column in across]
-        # A pixel of weight 0 gets nothing, even of a NaN.
-        for row, parts in enumerate(transposed([select(w.equals(0), 0, w * grad) for w in weights])):
+        squares = transposed([select(absent, 0, row * column) for row in down for column in across])
+        for row, parts in enumerate(squares):
             for lane in range(0, lanes, 4):
                 (own.parts + 4 * (at + row + lane)).store(shuffle(parts, parts, range(lane, lane + 4)))
-    for at in _in_turns(tile):
-        pixels = [tile.pixels(maps.gradient, channel, [at], row)[0] for row in range(2)]
-        sums = [pixel.load(2) + (own.parts + 4 * at + 2 * row).load(2) for row, pixel in enumerate(pixels)]
-        for pixel, total in zip(pixels, sums, strict=True):
-            pixel.store(total)
+    for first, count in pieces(as_value(maps.channels), _TOGETHER):
+        for at in _in_turns(tile):
+            weights = (own.parts + 4 * at).load(4)
+            rows = [tile.pixels(maps.gradient, first, [at], row)[0].of(I8) for row in range(2)]
+            for index in range(count):
+                pixels = [(row + index * maps.channel_step).of(F32) for row in rows]
+                # A pixel of weight 0 gets nothing, even of a NaN.
+                parts = select(weights.equals(0), 0, weights * own.values[(first + index) * PLANE + at])
+                totals = joined([pixel.load(2) for pixel in pixels]) + parts
+                for row, pixel in enumerate(pixels):
+                    pixel.store(shuffle(totals, totals, range(2 * row, 2 * row + 2)))
 
 
 @primitive
@@ -287,11 +293,7 @@ def _backward(maps: Maps, own: MapBuffers, task: Value) -> None:
                 Pointer.at(maps.gradient + tile.item * maps.item_step, I8).clear(
                     tile.members * maps.item_step
                 )
-            if build.traits.taps == 1:
-                _add_picks_to_gradient(tile)
-            else:
-                for channel in loop(0, maps.channels):
-                    _add_to_gradient(tile, channel)
+            _add_picks_to_gradient(tile) if build.traits.taps == 1 else _add_blends_to_gradient(tile)
         with when(as_value(maps.slopes.address) > 0):
             _find_slopes(tile)
 
