@@ -44,6 +44,18 @@ def add_blend(total: tl.tensor, corners: Corners, pixels: tl.tuple) -> tl.tensor
 
 
 @device_function
+def channel_offsets(channel: tl.tensor, steps: Any, TILE: tl.constexpr) -> tl.tensor:
+    """Return where channels lie in an array that has these steps, or in an absent one.
+
+    A tile has several channels only if they are neighbours. The compiler lays threads along them only if it
+    sees that step of 1.
+    """
+    if steps is not None and TILE[1] == 1:
+        channel = channel * steps.channel
+    return channel
+
+
+@device_function
 def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round ``value`` to the nearest number of ``dtype``."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter would truncate

@@ -54,7 +54,8 @@ def forward(
     unpacked = unpacked and arrays.weight.size >= _MANY_WEIGHTS
     if unpacked and (matrix := unpacked_plan.as_matrix(arrays.weight)) is not None:
         program.note("The pixels are too few to repay packing the weights, so those are read in place.")
-        panels, rest = unpacked_plan.columns(program, arrays.weight, pixels, real)
+        panels = unpacked_plan.panels_for(program, arrays.weight, pixels, real)
+        rest = unpacked_plan.rows_for(program, arrays.weight, pixels - panels.pixels, real)
         record, tiling = steps.operands(arrays, 0, rest, views.ABSENT), planned.record.tiling
         steps.launch("columns", problem.images * tiling.tiles * tiling.block_count, record, panels)
         return unpacked_plan.multiply(program, out, matrix, panels, rest, every_pixel, real)

@@ -15,6 +15,7 @@ from subpixel.cpu.records import View
 
 _CHUNK = 2048  # bytes of a row
 _TILE = 128
+NO_PANELS = Panels(views.ABSENT, 0, 0)
 
 
 def as_matrix(weight: np.ndarray) -> np.ndarray | None:
@@ -27,19 +28,25 @@ def as_matrix(weight: np.ndarray) -> np.ndarray | None:
     )
 
 
-def columns(
-    program: Program, weight: np.ndarray, pixels: int, real: np.dtype, with_panels: bool = True
-) -> tuple[Panels, View]:
-    """Take room for the panels, and for the other pixels, which are written as (pixel, channel, tap)."""
-    size, mover, depth = real.itemsize, views.real_mover(real, True), weight[0].size
-    lanes, width, step = isa.current().lanes(size), _panel_width(real), unaliased(depth + 16) * size
-    channel, tap = (weight.shape[2], 1) if weight[0].flags.c_contiguous else (1, weight.shape[1])
-    whole = pixels - pixels % lanes if with_panels else 0
+def panels_for(program: Program, weight: np.ndarray, pixels: int, real: np.dtype) -> Panels:
+    """Take room for as many of the pixels as fill whole vectors."""
+    size, depth, width = real.itemsize, weight[0].size, _panel_width(real)
+    (channel, tap), whole = _steps(weight), pixels - pixels % isa.current().lanes(size)
     start = program.take(ceil_div(whole, width) * depth * width * size)
-    panels = Panels(
-        View(start, mover, tap * width * size, channel * width * size, size), depth * width, whole
-    )
-    return panels, View(program.take((pixels - whole) * step), mover, step, channel * size, tap * size)
+    view = View(start, views.real_mover(real, True), tap * width * size, channel * width * size, size)
+    return Panels(view, depth * width, whole)
+
+
+def rows_for(program: Program, weight: np.ndarray, pixels: int, real: np.dtype) -> View:
+    """Take room for pixels that have a row each, which are written as (pixel, channel, tap)."""
+    size, (channel, tap) = real.itemsize, _steps(weight)
+    step = unaliased(weight[0].size + 16) * size
+    return View(program.take(pixels * step), views.real_mover(real, True), step, channel * size, tap * size)
+
+
+def _steps(weight: np.ndarray) -> tuple[int, int]:
+    """Return the steps from channel to channel and from tap to tap among an output's weights."""
+    return (weight.shape[2], 1) if weight[0].flags.c_contiguous else (1, weight.shape[1])
 
 
 def _panel_width(real: np.dtype) -> int:

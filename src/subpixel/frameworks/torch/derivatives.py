@@ -118,6 +118,7 @@ class Recorder:
             positions = [point[1 + index] for index in operator.having(Role.POSITION)]
             if not any(tensor is not None and _varies(tensor, dual) for tensor in positions):
                 saved[1], source = False, like(step, source)
+        saves_all = all(kept or item is None for item, kept in zip(point, saved, strict=True))
         is_small = False
         if is_eager:
             values = math.prod(operator.result_shape(point[1:], step.options))
@@ -128,7 +129,7 @@ class Recorder:
             self._ops,
             dual,
             given,
-            None if saved == given else picker([slot if kept else -1 for slot, kept in enumerate(saved)]),
+            None if saves_all else picker([slot if kept else -1 for slot, kept in enumerate(saved)]),
             source if isinstance(source, Like) else None,
             is_small,
             self._single_pass(step, point, is_eager),

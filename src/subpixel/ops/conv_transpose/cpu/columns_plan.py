@@ -103,7 +103,10 @@ class BackwardColumnsStrategy(Strategy):
         problem, real, program, own = self.problem, self.problem.real, self.problem.program, work.Private()
         (images, channels, pixels), terms, size = problem.input.shape, self.terms, real.itemsize
         grad = program.take(problem.result.size * size)
-        panels, columns = unpacked_plan.columns(program, problem.weight, self.pixels, real, with_panels=False)
+        panels, columns = (
+            unpacked_plan.NO_PANELS,
+            unpacked_plan.rows_for(program, problem.weight, self.pixels, real),
+        )
         program.add(views.copying(problem.result, grad, real, problem.threads))
         gather = Gathering(grad=grad, outputs=problem.weight.shape[1], columns=columns, window=0)
         tasks, workers = images * problem.axes[0].input, views.workers(problem.threads, self.pixels * terms)

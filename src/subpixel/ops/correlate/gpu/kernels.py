@@ -13,7 +13,7 @@ import triton.language as tl
 
 from subpixel.gpu.launch import device_function, kernel
 from subpixel.gpu.scatter import Sink, add
-from subpixel.gpu.tiles import rounded
+from subpixel.gpu.tiles import channel_offsets, rounded
 
 
 class Steps(NamedTuple):
@@ -100,14 +100,6 @@ def _reached(
     return pixel, inside
 
 
-@device_function
-def _apart(channel: tl.tensor, steps: Steps, TILE: tl.constexpr) -> tl.tensor:
-    """Return the offsets of channels. The compiler lays threads along them only if it sees a step of 1."""
-    if TILE[1] == 1:
-        channel = channel * steps.channel
-    return channel
-
-
 @kernel
 def dot(
     first: tl.tensor,
@@ -140,10 +132,10 @@ def dot(
     while done < work.run:
         within = done + tl.arange(0, TILE[1])[None, :]
         channel, lanes = group * work.run + within, within < work.run
-        factor = tl.load(a + (own + _apart(channel, a_steps, TILE)), live & lanes, 0.0).to(REAL)
+        factor = tl.load(a + (own + channel_offsets(channel, a_steps, TILE)), live & lanes, 0.0).to(REAL)
         added = ()
         for i in tl.static_range(BLOCK):
-            value = tl.load(b + (places[i] + _apart(channel, b_steps, TILE)), exist[i] & lanes, 0.0)
+            value = tl.load(b + (places[i] + channel_offsets(channel, b_steps, TILE)), exist[i] & lanes, 0.0)
             added += (tl.fma(factor, value.to(REAL), sums[i]),)
         sums = added
         done += TILE[1]
@@ -190,7 +182,9 @@ def weigh(
         if sink is None:
             values += (tl.full((TILE[0], TILE[1]), 0.0, REAL),)
         else:
-            values += (tl.load(line + _apart(channels[i], own_steps, TILE), live & lanes[i], 0.0).to(REAL),)
+            values += (
+                tl.load(line + channel_offsets(channels[i], own_steps, TILE), live & lanes[i], 0.0).to(REAL),
+            )
     stop = work.stops * 0
     while stop < work.stops:
         reached, inside = _reached(starts, offsets, stop, work.other, RANK)
@@ -200,7 +194,7 @@ def weigh(
         factor = tl.load(grad + (plane + at * grad_steps.pixel), inside, 0.0).to(REAL)
         place, added = image * other_steps.image + reached * other_steps.pixel, ()
         for i in tl.static_range(BLOCK):
-            address = place + _apart(channels[i], other_steps, TILE)
+            address = place + channel_offsets(channels[i], other_steps, TILE)
             if sink is None:
                 value = tl.load(other + address, inside & lanes[i], 0.0).to(REAL)
                 added += (values[i] + factor * value,)
@@ -212,7 +206,7 @@ def weigh(
     if sink is None:
         for i in tl.static_range(BLOCK):
             result = rounded(values[i], own.dtype.element_ty)
-            tl.store(line + _apart(channels[i], own_steps, TILE), result, live & lanes[i])
+            tl.store(line + channel_offsets(channels[i], own_steps, TILE), result, live & lanes[i])
 
 
 @device_function

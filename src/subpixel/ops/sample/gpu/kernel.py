@@ -12,6 +12,7 @@ import triton.language as tl
 
 from subpixel.gpu.launch import device_function, kernel
 from subpixel.gpu.scatter import Sink
+from subpixel.gpu.tiles import channel_offsets
 from subpixel.ops.sample.gpu.probing import footprints
 from subpixel.ops.sample.gpu.records import Axes, Steps, Work
 from subpixel.ops.sample.gpu.stores import store_matrix, store_slopes, stored
@@ -98,8 +99,8 @@ def visit(
         row = rows + (channel * row_steps.channel + at * row_steps.position)
         values = tl.full((TILE[0], TILE[1]), 0, REAL) if GATHERS else tl.load(row, lanes, 0).to(REAL)
         here = Place(
-            image_start + _channel(channel, image_steps, TILE[1] > 1),
-            sink_start + _channel(channel, sink_steps, TILE[1] > 1),
+            image_start + channel_offsets(channel, image_steps, TILE),
+            sink_start + channel_offsets(channel, sink_steps, TILE),
             lanes & inside,
             values,
         )
@@ -180,11 +181,3 @@ def _moved(
             p = snapped(p, numbers_of(axes, axis, p.dtype))
         found = found + (p,)
     return found
-
-
-@device_function
-def _channel(channel: tl.tensor, steps: Steps, TOGETHER: tl.constexpr) -> tl.tensor:
-    """Return the offsets of channels. The compiler lays threads along them only if it sees a step of 1."""
-    if steps is not None and not TOGETHER:
-        channel *= steps.channel
-    return channel
