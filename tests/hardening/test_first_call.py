@@ -19,16 +19,15 @@ def handler(*_):
     turns += 1
     if turns > 20:
         return call({convert})
-    signal.setitimer(signal.ITIMER_REAL, 0.001 * turns)
     raise KeyboardInterrupt
 
 signal.signal(signal.SIGALRM, handler)
 turns = 0
 while turns <= 20:
     try:
-        if not turns:
-            signal.setitimer(signal.ITIMER_REAL, 0.001)
-        while turns <= 20:
+        turn = turns
+        signal.setitimer(signal.ITIMER_REAL, 0.001 * max(turn, 1))
+        while turns == turn:
             call({convert})
     except KeyboardInterrupt:
         pass

@@ -4,6 +4,7 @@ Around a small kernel, loops over arguments and tables take several times as lon
 The text holds only names that we make up. Every value is among the function's globals.
 """
 
+import builtins
 import functools
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -35,7 +36,8 @@ class Source:
     def function(self, *parameters: str) -> Callable[..., Any]:
         text = "\n ".join([f"def generated({', '.join(parameters)}):", *self.lines, "pass"])
         # Python tunes a code object to its globals, so each function gets a copy.
-        return FunctionType(_compiled(text).replace(), self._constants)
+        # Native code that imports a module looks for the built-ins among its caller's globals.
+        return FunctionType(_compiled(text).replace(), self._constants | {"__builtins__": builtins})
 
 
 @functools.lru_cache(512)

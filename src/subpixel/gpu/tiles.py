@@ -44,7 +44,7 @@ def add_blend(total: tl.tensor, corners: Corners, pixels: tl.tuple) -> tl.tensor
 
 
 @device_function
-def channel_offsets(channel: tl.tensor, steps: Any, TILE: tl.constexpr) -> tl.tensor:
+def channel_offsets(channel: tl.tensor, steps: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
     """Return where channels lie in an array that has these steps, or in an absent one.
 
     A tile has several channels only if they are neighbours. The compiler lays threads along them only if it
