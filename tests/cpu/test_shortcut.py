@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import subpixel as sp
 from subpixel.core import cache
+from subpixel.core.call import Call
 from subpixel.frameworks import adapters, shortcut
 from subpixel.frameworks.torch import keys
 from subpixel.ops.conv_transpose import host
@@ -148,6 +149,26 @@ def test_calls_that_take_turns_each_find_their_own_program(variants, described, 
         torch.testing.assert_close(trained(sp.grid_sample, *point), trained(F.grid_sample, *point))
     assert not planned
     assert len(described) == max(variants - shortcut._MOST_GUARDS, 0)
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (2,)], ids=str)
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+def test_a_repeated_call_in_the_users_layout_makes_no_views(data_format, batch, monkeypatch):
+    def as_given(image):
+        return image.movedim(-3, -1).contiguous() if data_format == "NHWC" else image
+
+    def check():
+        x, weight = torch.randn(*batch, 3, 4, 5), torch.randn(3, 2, 2, 2)
+        result = sp.conv_transpose2d(as_given(x), weight, stride=2, data_format=data_format)
+        torch.testing.assert_close(result, as_given(F.conv_transpose2d(x, weight, stride=2)))
+        assert result._base is None
+        return result.stride()
+
+    with sp.backend("cpu"):
+        strides = check()
+        repeated(check)
+        monkeypatch.delattr(Call, "to_user")
+        assert check() == strides
 
 
 def test_a_guard_tells_keywords_apart_and_sees_an_edited_list():

@@ -242,6 +242,22 @@ def test_a_nan_value_spoils_only_its_taps_in_a_splat_with_a_spline(backend):
     assert_close(call(backend, sp.splat, values, points, size=12, mode="spline3", border="clamp"), expected)
 
 
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("channels", [1, 3, 11, 70])
+def test_a_splat_onto_whole_pixels_keeps_each_gap_to_its_pixel(channels, data_format, kernel_calls):
+    """Most vectors of positions are far from the border, and only some tiles and channels have a gap."""
+    rng = np.random.default_rng(channels)
+    points, values = rng.integers(2, 38, (1, 700, 2)), rng.standard_normal((1, 700, channels))
+    values[0, [5, 300, 699], [0, -1, channels // 2]] = math.nan, math.inf, -math.inf
+    expected = np.zeros((1, 40, 40, channels))
+    np.add.at(expected[0], tuple(points[0].T), values[0])
+    if data_format == "NCHW":
+        values, expected = (np.moveaxis(array, -1, 1).copy() for array in (values, expected))
+    for mode in ("linear", "cubic"):
+        assert_close(sp.splat(values, points * 1.0, 40, mode=mode, data_format=data_format), expected)
+    assert kernel_calls["cpu.splat.forward"] == 2
+
+
 def test_a_position_of_zero_over_zero_is_outside(backend):
     case = make("warp", batch=1, channels=2, size=(4, 5), by="projective", fill=7.0)
     case = case.changed(matrix=np.array([[[1, 0, 0], [0, 1, 0], [0, -0.5, 1]]]))

@@ -154,14 +154,14 @@ def without_shape(state: keys.State) -> tuple[object, ...]:
 
 def prepare(call: Call) -> Callable[[Slots], Tensor]:
     operator, empty = call.operator, call._replace(arrays=())
-    operands = _autocast(operator, call.operands())
-    compute = operators.eager(
-        Step.forward(operator, call.options, settings.choice.backend), (None, *operands)
-    )
-    if compute is None:
+    operands = _autocast(operator, views := call.operands())
+    step, point = Step.forward(operator, call.options, settings.choice.backend), (None, *operands)
+    if (compute := operators.eager(step, point)) is None:
         return lambda point: run(empty._replace(arrays=tuple(point[1:])))
     if all(map(is_, operands, call.arrays)):
         return compute
+    if all(map(is_, operands, views)) and operators.only_runs_cpu_kernels(step, point):
+        return launch.prepare("cpu", step, point, lambda result: _for_user(empty, result))
 
     def convert_and_compute(point: Slots) -> Tensor:
         return _for_user(empty, compute((None, *_autocast(operator, empty.operands(point[1:])))))

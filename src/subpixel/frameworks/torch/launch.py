@@ -51,8 +51,14 @@ def run(backend: str, step: Step, point: Slots) -> list[Any]:
     return [found, *[None] * len(step.operator.operands)] if step.is_forward else found
 
 
-def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
-    """Plan a step. Return a function that gives its result, or its gradients, at any point like this one."""
+def prepare(
+    backend: str, step: Step, point: Slots, view: Callable[[Tensor], Tensor] | None = None
+) -> Callable[[Slots], Any]:
+    """Plan a step. Return a function that gives its result, or its gradients, at any point like this one.
+
+    The CPU's programs take only addresses. So their result may be allocated in the form of a ``view``, and
+    the function may be given any views that start where the point's tensors do.
+    """
     step.operator.check(point[1:], step.options, point[0])
     tensors = {slot: item for slot, item in enumerate(point) if isinstance(item, Tensor)}
     device = next(iter(tensors.values())).device
@@ -61,12 +67,13 @@ def prepare(backend: str, step: Step, point: Slots) -> Callable[[Slots], Any]:
             step.operator.operands[slot - 1].name if slot else "the incoming gradient", tensor, device
         )
     if backend == "cpu" and not all(tensor.is_cpu for tensor in tensors.values()):  # Sizes may lie anywhere.
-        on_host = prepare(backend, step, _on_host(point))
+        on_host = prepare(backend, step, _on_host(point), view)
         return lambda point: on_host(_on_host(point))
 
     results = allocate(step, point)  # A result that is too large fails here, before it is planned.
     arrays = [*map(tensors.get, range(len(point)))]
     made = _for_cpu(step, results, arrays) if backend == "cpu" else _for_gpu(step, results, arrays, device)
+    results[0] = view(results[0]) if view else results[0]
     return cache.holding(_runner(made, step, results, arrays, device), made)
 
 

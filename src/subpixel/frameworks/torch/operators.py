@@ -93,13 +93,20 @@ def _prepare(step: Step, point: Slots) -> Callable[[Slots], Any]:
         wanted = 0 if step.is_forward else slice(None)
         return lambda point: composite.run(backend, RULE_OPS, step, point)[wanted]
     compute = launch.prepare(backend, step, point)
-    if not (
-        torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in point)
-    ):
+    if not _is_recorded(point):
         return compute
     settled = step._replace(backend="cpu" if backend == "cpu" else "triton")
     recorder = BINDINGS[step.operator.name][not step.is_forward].recorder
     return cache.holding(recorder.eager(settled, point, compute), compute)
+
+
+def _is_recorded(point: Slots) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in launch.tensors_of(point))
+
+
+def only_runs_cpu_kernels(step: Step, point: Slots) -> bool:
+    """Say whether `eager` leaves a forward step to the CPU's program, and records nothing for autograd."""
+    return not _is_recorded(point) and _choose(step, point, point[1].device, is_eager=True) == "cpu"
 
 
 def _sum(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:

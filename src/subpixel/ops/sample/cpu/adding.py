@@ -1,5 +1,10 @@
-"""Scatter: add each position's values to its taps, within the slab that the task owns."""
+"""Scatter: add each position's values to its taps, within the slab that the task owns.
 
+A tap of weight 0 must get nothing, even of a NaN. Only the path for the border asks about each weight, so it
+also takes all of a tile whose values are not finite.
+"""
+
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -38,7 +43,7 @@ from subpixel.ops.sample.cpu.reading import (
     taps_of,
 )
 from subpixel.ops.sample.cpu.records import PLANE, TILE
-from subpixel.ops.sample.cpu.table import Slab, TapTable, position_kind
+from subpixel.ops.sample.cpu.table import Slab, TapTable, is_finite, position_kind
 
 _BATCH = 4  # vectors of positions between two rounds of prefetching
 
@@ -80,6 +85,17 @@ def pick(table: TapTable, slab: Slab, count: Value, picks: Pointer) -> Value:
     return kept.value
 
 
+def are_finite(table: TapTable, block: Channels, count: Value, values: SampleTile, by_planes: Value) -> Value:
+    """Say whether the sum of a tile's values is finite."""
+    rows, length = select(by_planes, block.channels, count), select(by_planes, count, block.channels)
+    is_dense = length.equals(values.step)
+    table.checksum.value = constant(0, build.real, table.checksum.value.lanes)
+    for row in loop(0, select(is_dense, 1, rows)):
+        for span in spans(select(is_dense, rows * length, length), 4):
+            table.add_to_checksum([(values.start + row * values.step + at).load(lanes) for at, lanes in span])
+    return is_finite(table.checksum.value).all()
+
+
 def _rows(
     table: TapTable, at: Value, interior: bool, path: TapPath, lanes: int = 1, weight: Value | None = None,
     axis: int = 0,
@@ -116,8 +132,7 @@ def _position(
             offset, exists = stepped(table, path, table.rank - 1, tap, at, 1, interior)
             own = table.weight(table.rank - 1, 0, tap)[at]
             own = own if weight is None else weight * own
-            counts = ~own.equals(0)  # A tap of weight 0 gets nothing, even of a NaN.
-            with when(counts if exists is None else counts & exists):
+            with contextlib.nullcontext() if exists is None else when(exists & ~own.equals(0)):
                 _add([(image, offset, channel) for channel, _ in span], own, values)
 
 
@@ -168,7 +183,7 @@ def _border_vector(
             assert exists is not None
             weights.store(own := own if weight is None else weight * own)
             offsets.store(as_value(offset))
-            for lane in set_lanes(exists & ~own.equals(0)):  # A tap of weight 0 gets nothing, even of a NaN.
+            for lane in set_lanes(exists & ~own.equals(0)):
                 pixel, row = block.start + offsets[lane].to(I64), values.start + picks[at + lane]
                 for channel in loop(0, block.channels):
                     place = Pointer.at(pixel + channel * block.channel_step, build.real)
@@ -199,7 +214,4 @@ def _interior_position(
     for path, weight in _rows(table, at, True, TapPath(start)):
         for tap, own in pieces:
             shares = own if weight is None else own * weight
-            counted = [
-                select(shares.equals(0), 0, value) for value in values
-            ]  # A tap of weight 0 gets nothing, even of a NaN.
-            _add([(image, path.offset, tap) for image in images], shares, counted)
+            _add([(image, path.offset, tap) for image in images], shares, values)

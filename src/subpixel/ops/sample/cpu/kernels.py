@@ -87,8 +87,8 @@ def _ahead(table: TapTable, samples: Samples, item: Value, first: Value, values:
     return Prefetches(values, as_value(samples.array.pixel), components, step)
 
 
-def _locate(table: TapTable, count: Value, slab: Slab | None = None) -> None:
-    (nearest.locate if build.traits.unweighted else TapTable.locate)(table, count, slab)
+def _locate(table: TapTable, count: Value) -> None:
+    (nearest.locate if build.traits.unweighted else TapTable.locate)(table, count)
 
 
 def _layouts(pixels: Pixels) -> Iterable[bool]:
@@ -202,6 +202,13 @@ def _scatter(
             tile.move()
             ahead = _ahead(table, samples, item, first, tile.address + samples.tile * samples.array.pixel)
             values = tile.values if probes is None else probes.shares_of(block, tile.values)
+            if build.traits.unweighted:
+                with when(channel.equals(low)):
+                    nearest.locate(table, kept, slab)
+            else:
+                are_finite = adding.are_finite(table, block, count, values, by_planes)
+                with when(channel.equals(low) | ~are_finite):
+                    table.locate(kept, slab, has_interior=are_finite)
             for is_planar in _layouts(pixels):
                 if build.traits.unweighted:
                     add = nearest.to_planes if is_planar else nearest.to_pixels
@@ -222,7 +229,7 @@ def _scatter(
 def _tiles_in_slab(
     table: TapTable, pixels: Pixels, samples: Samples, slabs: Slabs, slab: Slab, image: Value
 ) -> Iterator[tuple[Value, Value, Value, Value, Pointer, Probes | None]]:
-    """Locate each tile that reaches the slab. Yield it, with how many of its positions do so, and which.
+    """Place each tile that reaches the slab. Yield it, with how many of its positions do so, and which.
 
     With antialiasing there is one slab, and a tile comes once for each of its probes.
     """
@@ -244,7 +251,6 @@ def _tiles_in_slab(
             with when(kept.value > 0):
                 probes = Probes(table, count) if build.traits.antialiases else None
                 for _ in [None] if probes is None else probes.each():
-                    _locate(table, kept.value, slab)
                     yield item, first, count, kept.value, picks, probes
 
 

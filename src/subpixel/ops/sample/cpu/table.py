@@ -5,6 +5,7 @@ are pixels and no rule of the border applies: one offset then locates them all. 
 each axis has an offset of its own, from an index that is clamped last of all.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -136,8 +137,11 @@ class TapTable:
         for index in loop(listed - listed % size, listed) if size > 1 else ():
             yield [self.own.lists[index]]
 
-    def locate(self, count: Value, slab: Slab | None = None) -> None:
-        """Fill the table for the first ``count`` positions, and for the copies that round them up."""
+    def locate(self, count: Value, slab: Slab | None = None, has_interior: Value | None = None) -> None:
+        """Fill the table for the first ``count`` positions, and for the copies that round them up.
+
+        Unless ``has_interior`` holds, each of them is treated like one near the border.
+        """
         kind, lanes = position_kind(), self.lanes
         numbers = [self.numbers(axis) for axis in range(self.rank)]
         counts = [self.counts(axis, offset_kind()) for axis in range(self.rank)]
@@ -146,6 +150,8 @@ class TapTable:
             first, half = counts[0].first.to(I64), 0.5 * (self.taps % 2)
             low, high = (slab.start - first).to(kind), (slab.stop - first - (self.taps - 1)).to(kind)
             bounds[0] = maximum(bounds[0][0], low - 0.99 * half), minimum(bounds[0][1], high - 1.01 * half)
+        if has_interior is not None:
+            bounds[0] = select(has_interior, bounds[0][0], math.inf), bounds[0][1]
         for axis in range(self.rank):
             plane = self.positions + axis * PLANE
             (plane + count).store(plane[count - 1].spread(lanes))
@@ -159,10 +165,9 @@ class TapTable:
                 listed = self._listed[interior]
                 (self.own.lists + listed.value + (0 if interior else _LISTED)).store(at)
                 listed.value = listed.value + holds.to(I64, signed=False)
-        for at in self.vectors(True):
-            start = constant(0, offset_kind(), lanes)
+            start = constant(0, offset_kind(), lanes)  # This and the weights serve only an interior vector.
             for axis, each in enumerate(counts):
-                whole, fraction = self.split((self.positions + axis * PLANE + at).load(lanes))
+                whole, fraction = self.split(p[axis])
                 start = start + (whole.to(I32).to(offset_kind()) + each.first) * each.step
                 self._weigh(axis, at, fraction, (None, None))
             (self.starts + at).store(start)
