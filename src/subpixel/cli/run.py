@@ -67,7 +67,7 @@ def main(args: argparse.Namespace) -> int:
     if folder:  # The first handler runs last: after a traceback, the script's threads and its handlers.
         atexit.register(_remove, os.getpid(), folder)
         atexit.register(_report, os.getpid(), folder, on_cpu)
-    workers.patch_with_workers(workers.Plan(options, folder, os.getpid(), on_cpu))  # before any import
+    workers.patch_with_workers(workers.Patching(options, folder, os.getpid(), on_cpu))  # before any import
     sys.argv = ["-m", *command[1:]] if by_name else list(command)
     path = os.path.abspath(command[0])
     archive = None if by_name else pkgutil.get_importer(path)  # a folder or a zip file

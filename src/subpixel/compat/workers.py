@@ -19,7 +19,7 @@ from subpixel.compat.hooks.table import Target
 from subpixel.compat.report import Report
 
 
-class Plan(NamedTuple):
+class Patching(NamedTuple):
     """The options of ``patch()``, and the folder, if any, for the reports of all processes but ``main``.
 
     With ``cuda_on_cpu``, what the program asks of CUDA happens on the CPU.
@@ -31,24 +31,24 @@ class Plan(NamedTuple):
     cuda_on_cpu: bool = False
 
 
-def patch_with_workers(plan: Plan) -> None:
+def patch_with_workers(patching: Patching) -> None:
     """Patch this process, and those that ``multiprocessing`` or loky starts afresh, as joblib and Dask do.
 
     Such a child unpickles its preparation data before it imports the script again, so an entry there
     patches it in time. A fork server must then not import the script ahead of its children.
     """
-    patch(**plan.options)
-    if plan.cuda_on_cpu:
+    patch(**patching.options)
+    if patching.cuda_on_cpu:
         Watcher([Target("cpu_device", edits="torch")]).install(contextlib.ExitStack())
-    _extend_preparation(multiprocessing.spawn, plan)
-    _LokyWatcher(plan).install(contextlib.ExitStack())
+    _extend_preparation(multiprocessing.spawn, patching)
+    _LokyWatcher(patching).install(contextlib.ExitStack())
     if "forkserver" in multiprocessing.get_all_start_methods():
         from multiprocessing import forkserver
 
         forkserver.set_forkserver_preload([])
-    if plan.folder is not None:  # A pool kills its workers, so they cannot wait until they exit.
-        counters.listeners.append(functools.partial(_leave_report, plan))
-        atexit.register(_leave_report, plan)
+    if patching.folder is not None:  # A pool kills its workers, so they cannot wait until they exit.
+        counters.listeners.append(functools.partial(_leave_report, patching))
+        atexit.register(_leave_report, patching)
 
 
 def reports(folder: str) -> list[Report]:
@@ -56,19 +56,19 @@ def reports(folder: str) -> list[Report]:
     return [pickle.loads(path.read_bytes()) for path in Path(folder).glob("*.report")]
 
 
-def _leave_report(plan: Plan) -> None:
-    if os.getpid() != plan.main and plan.folder is not None:
-        draft = Path(plan.folder, f"{os.getpid()}.draft")
+def _leave_report(patching: Patching) -> None:
+    if os.getpid() != patching.main and patching.folder is not None:
+        draft = Path(patching.folder, f"{os.getpid()}.draft")
         with contextlib.suppress(OSError):  # The main process may have ended.
             draft.write_bytes(pickle.dumps(counters.report()))
             draft.replace(draft.with_suffix(".report"))
 
 
-def _extend_preparation(spawn: ModuleType, plan: Plan) -> None:
+def _extend_preparation(spawn: ModuleType, patching: Patching) -> None:
     prepare = spawn.get_preparation_data
 
     def prepare_patched(*args: object, **kwargs: object) -> dict[str, object]:
-        return {**prepare(*args, **kwargs), "subpixel": _PatchWhenUnpickled(plan)}
+        return {**prepare(*args, **kwargs), "subpixel": _PatchWhenUnpickled(patching)}
 
     vars(spawn)["get_preparation_data"] = prepare_patched
 
@@ -76,14 +76,14 @@ def _extend_preparation(spawn: ModuleType, plan: Plan) -> None:
 class _LokyWatcher(Hook):
     """Waits for loky's counterpart of ``multiprocessing.spawn``. joblib has its own copy of loky."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, patching: Patching) -> None:
         super().__init__([r"(joblib\.externals\.)?loky\.backend\.spawn"])
-        self.plan = plan
+        self.patching = patching
 
     def adapt(self, name: str, spec: ModuleSpec | None) -> ModuleSpec | None:
         def execute(loader: Loader, module: ModuleType) -> None:
             loader.exec_module(module)
-            _extend_preparation(module, self.plan)
+            _extend_preparation(module, self.patching)
 
         if spec is not None:
             self.intercept(spec, execute)
@@ -93,8 +93,8 @@ class _LokyWatcher(Hook):
 class _PatchWhenUnpickled:
     """An object that patches the process that unpickles it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, patching: Patching) -> None:
+        self.patching = patching
 
     def __reduce__(self) -> tuple[object, ...]:
-        return patch_with_workers, (self.plan,)
+        return patch_with_workers, (self.patching,)

@@ -8,6 +8,8 @@ from subpixel.core.record import Operator
 
 
 class Request(NamedTuple):
+    """What the backends are asked about."""
+
     operator: Operator
     operands: Sequence[Any] | None  # None in a backward pass
     options: Any
@@ -21,6 +23,8 @@ class Request(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The backend that takes a request."""
+
     request: Request
     backend: str
     declined: dict[str, str]  # the reason of each backend that was asked before it

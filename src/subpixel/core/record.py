@@ -27,6 +27,8 @@ class Role(enum.IntEnum):
 
 
 class Operand(NamedTuple):
+    """Describes one of the arrays that an operator takes."""
+
     name: str
     role: Role = Role.LINEAR
     shared: bool = False  # it lacks the axis of items, as a weight does

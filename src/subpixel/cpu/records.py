@@ -65,6 +65,8 @@ class View(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """The argument of ``copy.copy``, which makes a channels-last copy of an array in reals."""
+
     array: View
     dense: Reals  # [image][slice][pixel][channel]
     width: int  # channels of a slice
@@ -76,6 +78,8 @@ class Copy(NamedTuple):
 
 
 class Sum(NamedTuple):
+    """The argument of ``copy.add_up``, which writes the sum of several parts to an array."""
+
     array: View
     parts: Reals  # [part][image][channel][pixel]
     number: int

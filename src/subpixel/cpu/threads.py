@@ -56,6 +56,8 @@ def count() -> int:
 
 
 class Team(NamedTuple):
+    """The entry points of PyTorch's OpenMP runtime."""
+
     parallel: Callable[[Any, int], object]  # calls an entry on every thread, with the address of its words
     thread_number: int  # the address of omp_get_thread_num
 

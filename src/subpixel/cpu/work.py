@@ -27,6 +27,8 @@ class Private:
 
 
 class Launch(NamedTuple):
+    """A compiled kernel with its records, which are flattened to 64-bit words."""
+
     name: str
     entry: Any
     tasks: int

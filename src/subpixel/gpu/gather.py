@@ -24,7 +24,7 @@ def forward(
     image, weight = buffers.pack(image, dtype), None if weight is None else buffers.pack(weight, dtype)
     bias = None if bias is None else buffers.pack(bias, dtype, buffers.sum_dtype(dtype))
     with buffers.filled(out, dtype) as result:
-        _Pass(image, sampling).launch(gather_kernels.forward, result, weight, bias)
+        _Launch(image, sampling).launch(gather_kernels.forward, result, weight, bias)
 
 
 def backward(
@@ -42,7 +42,7 @@ def backward(
     weight = None if weight is None else buffers.pack(weight, dtype)
 
     def run(sink: Sink) -> None:
-        work = _Pass(image, sampling, sink=sink, weighted=weight is not None)
+        work = _Launch(image, sampling, sink=sink, weighted=weight is not None)
         if d_weight is None or sink.second_pass:
             return work.spread(grad, weight, None, sink, slopes, weighs=False)
         # A sum for each tile of pixels, added up in a fixed order.
@@ -62,7 +62,7 @@ def _add_up(total: Tensor, partial: Tensor) -> None:
 
 def build(columns: Tensor, image: Tensor, sampling: Sampling, chunk: Chunk) -> None:
     """Fill the (weight groups, pixels, width) ``columns`` from a packed image."""
-    _Pass(image, sampling, chunk, len(columns)).launch(gather_kernels.forward, columns, None, None)
+    _Launch(image, sampling, chunk, len(columns)).launch(gather_kernels.forward, columns, None, None)
 
 
 def consume(
@@ -75,10 +75,10 @@ def consume(
     rebuild: bool,
 ) -> None:
     """Use the gradient that ``columns`` holds. With ``rebuild``, leave the columns themselves there."""
-    _Pass(image, sampling, chunk, len(columns), sink).spread(columns, None, None, sink, slopes, rebuild)
+    _Launch(image, sampling, chunk, len(columns), sink).spread(columns, None, None, sink, slopes, rebuild)
 
 
-class _Pass:
+class _Launch:
     """The programs of one launch: over all pixels, or over a ``chunk`` of columns in weight ``groups``.
 
     A backward program is one warp, whose threads pool their slopes without waiting for others. With

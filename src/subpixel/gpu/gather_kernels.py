@@ -13,9 +13,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from subpixel.gpu.launch import device_function, kernel
-from subpixel.gpu.sampling import Rows, add_dots, level_of, locate, no_dots, store_slopes, whole_image
+from subpixel.gpu.sampling import TileRows, add_dots, level_of, locate, no_dots, store_slopes, whole_image
 from subpixel.gpu.scatter import Sink, scatter
-from subpixel.gpu.taps import Slopes, Taps
+from subpixel.gpu.taps import Deformation, Slopes
 from subpixel.gpu.tiles import add_blend, blend, gather, rounded
 
 
@@ -46,7 +46,7 @@ def forward(
     shapes: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    taps: Taps,
+    taps: Deformation,
     chunk: Chunk,
     work: Work,
     scale: tl.float64,
@@ -100,7 +100,7 @@ def backward(
     partial: tl.tensor,
     sink: Sink,
     slopes: Slopes,
-    taps: Taps,
+    taps: Deformation,
     chunk: Chunk,
     work: Work,
     scale: tl.float64,
@@ -157,7 +157,9 @@ def backward(
 
 
 @device_function
-def _rows(tile: tl.tensor, taps: Taps, chunk: Chunk, ROWS: tl.constexpr, ONE_GROUP: tl.constexpr) -> tl.tuple:
+def _rows(
+    tile: tl.tensor, taps: Deformation, chunk: Chunk, ROWS: tl.constexpr, ONE_GROUP: tl.constexpr
+) -> tl.tuple:
     """Return a tile's rows, and as columns their pixels in the chunk, their groups, and which exist."""
     if ONE_GROUP:
         pixel = tile // taps.window.groups * ROWS + tl.arange(0, ROWS)
@@ -167,7 +169,7 @@ def _rows(tile: tl.tensor, taps: Taps, chunk: Chunk, ROWS: tl.constexpr, ONE_GRO
         pixel = row // taps.window.groups
         group = row - pixel * taps.window.groups
     image = pixel // chunk.pixels
-    rows = Rows(
+    rows = TileRows(
         image < chunk.images, chunk.image + image, chunk.pixel + (pixel - image * chunk.pixels), group
     )
     return rows, pixel[:, None], group if ONE_GROUP else group[:, None], rows.live[:, None]
@@ -175,8 +177,8 @@ def _rows(tile: tl.tensor, taps: Taps, chunk: Chunk, ROWS: tl.constexpr, ONE_GRO
 
 @device_function
 def _plane(
-    taps: Taps,
-    rows: Rows,
+    taps: Deformation,
+    rows: TileRows,
     pitch: tl.tensor,
     scale: tl.tensor,
     shapes: tl.tensor,
@@ -200,7 +202,7 @@ def _channels(group: tl.tensor, start: tl.tensor, length: tl.tensor, COUNT: tl.c
 
 @device_function
 def _column(
-    pixel: tl.tensor, channel: tl.tensor, tap: tl.tensor, taps: Taps, work: Work, UNIT: tl.constexpr
+    pixel: tl.tensor, channel: tl.tensor, tap: tl.tensor, taps: Deformation, work: Work, UNIT: tl.constexpr
 ) -> tl.tensor:
     length, count = work.column_units * UNIT, taps.window.taps
     start = pixel * (count * taps.window.groups * work.units * UNIT)

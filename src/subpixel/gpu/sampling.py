@@ -14,13 +14,13 @@ import triton.language as tl
 
 from subpixel.core import borders
 from subpixel.gpu.launch import INTERPRETED, device_function
-from subpixel.gpu.taps import Field, Slopes, Taps, Window
+from subpixel.gpu.taps import Deformation, Field, Slopes, Window
 from subpixel.gpu.tiles import Corners, rounded
 
 SNAP = tl.constexpr(borders.SNAP)
 
 
-class Rows(NamedTuple):
+class TileRows(NamedTuple):
     """A tile's rows, each of which is one group of one output pixel."""
 
     live: Any
@@ -61,7 +61,9 @@ class Samples(NamedTuple):
 
 
 @device_function
-def whole_image(taps: Taps, rows: Rows, pitch: tl.tensor, scale: tl.tensor, REAL: tl.constexpr) -> Plane:
+def whole_image(
+    taps: Deformation, rows: TileRows, pitch: tl.tensor, scale: tl.tensor, REAL: tl.constexpr
+) -> Plane:
     """Describe all of a packed image with ``pitch`` elements a pixel as the map to sample."""
     return Plane(
         rows.image * taps.window.area * pitch,
@@ -78,8 +80,8 @@ def whole_image(taps: Taps, rows: Rows, pitch: tl.tensor, scale: tl.tensor, REAL
 
 @device_function
 def level_of(
-    taps: Taps,
-    rows: Rows,
+    taps: Deformation,
+    rows: TileRows,
     pitch: tl.tensor,
     shape: tl.tensor,
     start: tl.tensor,
@@ -105,9 +107,9 @@ def level_of(
 
 @device_function
 def locate(
-    taps: Taps,
+    taps: Deformation,
     plane: Plane,
-    rows: Rows,
+    rows: TileRows,
     tap: tl.tensor,
     SLIDES: tl.constexpr,
     TERMS: tl.constexpr,
@@ -172,7 +174,7 @@ def add_dots(dots: tl.tuple, pixels: tl.tuple, grad: tl.tensor) -> tl.tuple:
 
 
 @device_function
-def store_slopes(slopes: Slopes, rows: Rows, tap: tl.tensor, samples: Samples, dots: tl.tuple) -> None:
+def store_slopes(slopes: Slopes, rows: TileRows, tap: tl.tensor, samples: Samples, dots: tl.tuple) -> None:
     """Store the gradients of the offset and the mask. This is the transpose of `_weights`."""
     RANK: tl.constexpr = len(samples.places)
     found = ()
@@ -203,14 +205,14 @@ def _upright(values: tl.tuple) -> tl.tuple:
 
 
 @device_function
-def _store(field: Field, rows: Rows, tap: tl.tensor, LEAD: tl.constexpr, value: tl.tensor) -> None:
+def _store(field: Field, rows: TileRows, tap: tl.tensor, LEAD: tl.constexpr, value: tl.tensor) -> None:
     tl.store(
         _at(field, rows, tap, LEAD), rounded(value, field.data.dtype.element_ty), rows.live & field.present
     )
 
 
 @device_function
-def _at(field: Field, rows: Rows, tap: tl.tensor, LEAD: tl.constexpr) -> tl.tensor:
+def _at(field: Field, rows: TileRows, tap: tl.tensor, LEAD: tl.constexpr) -> tl.tensor:
     start = rows.image * field.image + rows.group * field.group + rows.pixel * field.pixel
     return field.data + (start + LEAD * field.lead + tap * field.tap)
 

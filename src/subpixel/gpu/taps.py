@@ -28,6 +28,8 @@ class Field(NamedTuple):
 
 
 class WindowAxis(NamedTuple):
+    """One axis of the image, and how the window moves along it."""
+
     length: int
     step: int  # in the image, in pixels
     outputs: int = 1
@@ -49,7 +51,9 @@ class Window(NamedTuple):
     clamped: bool  # and its clamps
 
 
-class Taps(NamedTuple):
+class Deformation(NamedTuple):
+    """The offsets and the mask, with the window that they deform."""
+
     offset: Field
     mask: Field
     window: Window
@@ -70,7 +74,7 @@ Arrange = Callable[[Tensor, bool], Field]
 class Sampling(NamedTuple):
     """All that the kernels need to know of an operator's call, but for the image."""
 
-    taps: Taps
+    taps: Deformation
     arrange: Arrange
     terms: int  # of the mask: more than 1 for a jet
     scale: float = 1.0
@@ -93,7 +97,7 @@ def describe(
 ) -> Sampling:
     offsets = arrange(offset, True)
     masks = _absent(offsets) if mask is None else arrange(mask, False)
-    return Sampling(Taps(offsets, masks, window, tuple(axes)), arrange, 2 ** len(axes) if jet else 1)
+    return Sampling(Deformation(offsets, masks, window, tuple(axes)), arrange, 2 ** len(axes) if jet else 1)
 
 
 def sliding(

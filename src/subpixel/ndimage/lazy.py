@@ -22,7 +22,7 @@ from subpixel.ndimage.resampling import Mode, Resampling, Rows
 Chunks = tuple[tuple[int, ...], ...]
 Piece = tuple[int, int, int]  # on one axis: the number of a chunk of the input, and a start and a stop in it
 
-_ROOMY = 1 << 21  # elements that a chunk of the result may have, however small the input's are
+_ALWAYS_ALLOWED = 1 << 21  # elements that a chunk of the result may have, however small the input's are
 
 
 class LazyResampling(Resampling):
@@ -92,7 +92,7 @@ def _chunks(transform: Transform, given: Chunks) -> Chunks:
     axes, reach, shape = transform.axes, transform.reach, np.array(transform.shape)
     factors, is_resampled = np.abs(transform.rows)[:, :-1], np.isin(range(len(shape)), axes)
     lengths = np.array([max(each) for each in given], float)
-    roomy = max(lengths.prod(), _ROOMY)
+    allowed = max(lengths.prod(), _ALWAYS_ALLOWED)
     sides = np.where(is_resampled, np.maximum(lengths, 4 * reach), lengths)
     for axis in axes:  # a turned chunk draws on several axes
         read = factors[:, axis] > 0
@@ -107,7 +107,7 @@ def _chunks(transform: Transform, given: Chunks) -> Chunks:
         extents[is_resampled & (extents <= reach)] = 0  # to cut what is shorter than its margin saves little
         if region > most and extents.any():
             longest = extents.argmax()
-        elif lengths.prod() > max(min(roomy, most), 1):
+        elif lengths.prod() > max(min(allowed, most), 1):
             longest = lengths.argmax()
         else:
             break

@@ -60,7 +60,7 @@ def forward(plan: Sampling, operands: Operands, task: int) -> None:
         _move_result(plan, operands.bias, Tile(0, 0, 1), filters)
         fill_rows(own.result, tiling.output_step, own.result, pixels, geometry.filters * tiling.padded)
     start = operands.image + image * operands.image_stride
-    source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
+    source = taps.ImageAddresses(start, operands.pixel_stride, address_of(own.zeros))
     next_positions = _to_prefetch(operands.deformation.positions, image, first + pixels)
     next_mask = _to_prefetch(operands.deformation.mask, image, first + pixels)
     located = -1  # the group whose corners the tap table holds
@@ -107,7 +107,7 @@ def columns(plan: Sampling, operands: Operands, panels: Panels, task: int) -> No
     _set_origins(plan, tile)
     _move_planes(plan, operands.deformation, tile, groups)
     start = operands.image + image * operands.image_stride
-    source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
+    source = taps.ImageAddresses(start, operands.pixel_stride, address_of(own.zeros))
     fetched = _to_prefetch(operands.deformation.positions, image, first)  # the next task is in this tile too
     for index in range(block.first_run, block.end_run):
         run = row_of(Run, tiling.runs, index)
@@ -214,9 +214,9 @@ def _backward_tile(
     wants_dots = has_positions() != 0 and (d_positions.address | d_mask.address) != 0
     wants_all = wants_image and wants_dots and (wants_weights or not has_weights())
     start = operands.image + tile.image * operands.image_stride
-    source = taps.Pixels(start, operands.pixel_stride, address_of(own.zeros))
+    source = taps.ImageAddresses(start, operands.pixel_stride, address_of(own.zeros))
     start = address_of(accumulator.start + -channel * tiling.channel_step) * wants_image
-    target = taps.Pixels(start, accumulator.step * real_size(), address_of(own.sink))
+    target = taps.ImageAddresses(start, accumulator.step * real_size(), address_of(own.sink))
     located, touched = -1, row_of(Range, own.touched, 0)
     for number in range(part.first_block, part.end_block):
         block = row_of(Block, tiling.blocks, number)

@@ -94,6 +94,8 @@ class Pyramid(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """The sizes that decide a plan."""
+
     traits: Traits
     images: int
     channels: int
@@ -118,6 +120,8 @@ class Problem(NamedTuple):
 
 
 class TilePlan(NamedTuple):
+    """How a pass is cut into tiles and blocks, and the memory which that takes."""
+
     record: Sampling
     private: int
     workers: int
@@ -344,6 +348,8 @@ def plan_tiles(problem: Problem, real: np.dtype, threads: int, backward: bool) -
 
 
 class SplitPlan(NamedTuple):
+    """How a backward pass is shared among threads, and the memory which that takes."""
+
     record: Split
     accumulated: int  # reals in all accumulators
     tables: tuple[np.ndarray, ...]

@@ -147,6 +147,8 @@ class Deformation(NamedTuple):
 
 
 class Operands(NamedTuple):
+    """Says where the arrays of a pass are."""
+
     image: Address  # of channels-last reals
     image_stride: int  # bytes
     pixel_stride: int
@@ -176,6 +178,8 @@ class Split(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """Says where the backward kernel sums each gradient, and where that ends up."""
+
     image: View
     in_place: int  # whether the accumulators are the image's gradient itself
     accumulators: Reals
@@ -188,11 +192,15 @@ class Gradients(NamedTuple):
 
 
 class Merge(NamedTuple):
+    """The argument of ``accumulators.merge``, whose tasks each sum one tile of pixels."""
+
     tile: int
     sums: OwnReals  # [pixel][channel]
 
 
 class Packing(NamedTuple):
+    """The argument of ``weights.repack``, which moves weights or their gradient to or from panels."""
+
     weight: View  # as (output, channel, tap)
     real_mover: int  # for reals, in the same direction
     packed: Reals
@@ -211,6 +219,8 @@ class Panels(NamedTuple):
 
 
 class UnpackedProduct(NamedTuple):
+    """The argument of ``unpacked.multiply``, which reads the weights where they lie."""
+
     weight: View  # as (output, column)
     in_place: int  # whether the weights are reals, and so need no conversion
     panels: Panels

@@ -54,7 +54,7 @@ def tables(plan: Sampling) -> tuple[Pointer, Pointer]:
     return (plan.own.sources.of(I32),) * 2 if build.traits.sliced else (plan.own.sources, plan.own.targets)
 
 
-class Pixels(NamedTuple):
+class ImageAddresses(NamedTuple):
     """Where channel 0 of an image or an accumulator is. Each run adds its own offset to these addresses."""
 
     start: int  # 0 if its table is not needed
@@ -171,7 +171,7 @@ def _coefficients(tap: _Tap, pixel: Value, axes: list[_Coordinate]) -> list[Valu
     return [cell.value for cell in cells]
 
 
-def _store_addresses(table: Pointer, image: Pixels, tap: _Tap, axes: list[_Coordinate]) -> None:
+def _store_addresses(table: Pointer, image: ImageAddresses, tap: _Tap, axes: list[_Coordinate]) -> None:
     """Store each corner's address, or that of the spare pixel for a corner that is missing."""
     kind = table.kind
     start, stride, spare = (as_value(field).to(kind) for field in image)
@@ -207,7 +207,7 @@ def _store_coefficients(tap: _Tap, at: Value, pixel: Value, axes: list[_Coordina
             (tap.plan.own.coefficients + at + corner * build.lanes).store(factor)
 
 
-def _tables_to_fill(plan: Sampling, *images: Pixels) -> list[tuple[Pointer, Pixels, Value]]:
+def _tables_to_fill(plan: Sampling, *images: ImageAddresses) -> list[tuple[Pointer, ImageAddresses, Value]]:
     """List the tables of addresses, each with its image and whether it is needed."""
     if not build.traits.sliced:
         pairs = zip(tables(plan), images, strict=False)
@@ -215,7 +215,9 @@ def _tables_to_fill(plan: Sampling, *images: Pixels) -> list[tuple[Pointer, Pixe
     for index, image in enumerate(images):
         (plan.own.bases + index).store(image.start)
     stride = plan.tiling.slice * size_of(build.real)
-    return [(tables(plan)[0], Pixels(0, stride, (plan.tiling.channel_step - 1) * stride), constant(1, I1))]
+    return [
+        (tables(plan)[0], ImageAddresses(0, stride, (plan.tiling.channel_step - 1) * stride), constant(1, I1))
+    ]
 
 
 @inlined
@@ -233,7 +235,7 @@ class Prefetch(NamedTuple):
 
 @primitive
 def locate(
-    plan: Sampling, group: Value, pixels: Value, source: Pixels, positions: Prefetch, mask: Prefetch
+    plan: Sampling, group: Value, pixels: Value, source: ImageAddresses, positions: Prefetch, mask: Prefetch
 ) -> None:
     """Fill the table for reading ``source``, and fetch the next tile's positions and mask:
 
@@ -256,7 +258,9 @@ def locate(
 
 
 @primitive
-def locate_both(plan: Sampling, group: Value, pixels: Value, source: Pixels, target: Pixels) -> None:
+def locate_both(
+    plan: Sampling, group: Value, pixels: Value, source: ImageAddresses, target: ImageAddresses
+) -> None:
     """Fill the table as ``locate`` does, for ``target`` too, and widen ``own.touched`` to its corners."""
     to_fill = _tables_to_fill(plan, source, target)
     for index in loop(0, plan.geometry.taps):

@@ -38,7 +38,7 @@ def serves(point: Slots) -> bool:
     return COMPLETE or not any(releases.is_wrapped(t) or unpack_dual(t).tangent is not None for t in tensors)
 
 
-class _Pass(NamedTuple):
+class _SinglePass(NamedTuple):
     """The one backward pass that gives all gradients that a forward step needs, but for a bias's."""
 
     wanted: tuple[bool, ...]  # for each slot, whether it needs a gradient
@@ -56,7 +56,7 @@ class _Node(NamedTuple):
     saved: Callable[[Slots], Slots] | None  # unless all are, picks what is saved from the point and a None
     like: Like | None  # stands for a source that is not saved
     is_small: bool  # whether a gradient takes less time than asking if it is wanted
-    single: _Pass | None
+    single: _SinglePass | None
 
 
 class Recorder:
@@ -135,14 +135,14 @@ class Recorder:
             self._single_pass(step, point, is_eager),
         )
 
-    def _single_pass(self, step: Step, point: Slots, is_eager: bool) -> _Pass | None:
+    def _single_pass(self, step: Step, point: Slots, is_eager: bool) -> _SinglePass | None:
         wanted = tuple([isinstance(item, Tensor) and item.requires_grad for item in point])
         bias = next((1 + index for index in step.operator.having(Role.BIAS) if wanted[1 + index]), 0)
         solved = put(wanted, bias, False)
         if not (step.is_forward and 0 < sum(solved) == sum(solved[1 + i] for i in step.operator.solved)):
             return None
         backward = step._replace(wanted=solved)
-        return _Pass(
+        return _SinglePass(
             wanted,
             self._repeating(backward) if is_eager else functools.partial(self._ops.run, backward),
             bias,

@@ -36,7 +36,7 @@ def forward(a: Array, b: Array, centres: Array | None, options: Correlation) -> 
     return xp.astype(xp.reshape(dots, shape), dtype, copy=False)
 
 
-def _dots(a: Array, b: Array, starts: list[Array], axes: list[window.Axis], groups: int) -> Array:
+def _dots(a: Array, b: Array, starts: list[Array], axes: list[window.AxisStops], groups: int) -> Array:
     """Return (N, groups, *stops, pixels), for windows around the whole pixels ``starts``."""
     xp, rank, (batch, channels, *size) = array_namespace(a), len(axes), a.shape
     maps = group_maps(b, groups, rank + 1)

@@ -13,24 +13,24 @@ import numpy as np
 from subpixel.ops.correlate.record import Correlation
 
 
-class Axis(NamedTuple):
+class AxisStops(NamedTuple):
     offsets: list[int]  # of the stops, from the pixel at or below the centre
     taps: int
     step: int  # tap i blends the stops i·step and i·step + 1
 
 
-def axes(options: Correlation, blends: bool) -> list[Axis]:
+def axes(options: Correlation, blends: bool) -> list[AxisStops]:
     found = []
     for before, after, dilation in zip(
         options.radius[::2], options.radius[1::2], options.dilation, strict=True
     ):
         taps = [i * dilation for i in range(-before, after + 1)]
         if not blends:
-            found.append(Axis(taps, len(taps), 1))
+            found.append(AxisStops(taps, len(taps), 1))
         elif dilation == 1 or len(taps) == 1:
-            found.append(Axis([*taps, taps[-1] + 1], len(taps), 1))
+            found.append(AxisStops([*taps, taps[-1] + 1], len(taps), 1))
         else:
-            found.append(Axis([tap + side for tap in taps for side in (0, 1)], len(taps), 2))
+            found.append(AxisStops([tap + side for tap in taps for side in (0, 1)], len(taps), 2))
     return found
 
 
@@ -39,14 +39,14 @@ def in_volume(size: tuple[int, ...]) -> tuple[int, ...]:
     return (1, 1, *size)[-3:]
 
 
-def offsets(window: list[Axis]) -> np.ndarray:
+def offsets(window: list[AxisStops]) -> np.ndarray:
     """List (z, y, x) for each stop, in row-major order."""
     return np.array(
         [(0, 0, *stop)[-3:] for stop in itertools.product(*[x.offsets for x in window])], np.int64
     )
 
 
-def blended(window: list[Axis]) -> tuple[np.ndarray, np.ndarray]:
+def blended(window: list[AxisStops]) -> tuple[np.ndarray, np.ndarray]:
     """Return each tap's first stop, and how many stops further on each of its corners is."""
     counts = [len(axis.offsets) for axis in window]
     stops = np.arange(math.prod(counts), dtype=np.int64).reshape(counts)

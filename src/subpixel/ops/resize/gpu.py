@@ -46,7 +46,7 @@ class Table(NamedTuple):
     pitch: int
 
 
-class Pass(NamedTuple):
+class AxisPass(NamedTuple):
     """A pass along the middle axis of (outer, n, inner). One of the others is cut into a thread's parts."""
 
     n: int
@@ -135,7 +135,7 @@ def _apply(
             result,
             source,
             taps,
-            Pass(table.n, table.m, outer, inner, parts[0], parts[1], cuts_outer),
+            AxisPass(table.n, table.m, outer, inner, parts[0], parts[1], cuts_outer),
             COPY=copy,
             FLAT=flat,
             CARRY=SUM_BLOCK if table.width > LONG_SUM else 0,
@@ -173,7 +173,7 @@ def _pass(
     out: tl.tensor,
     source: tl.tensor,
     table: Table,
-    step: Pass,
+    step: AxisPass,
     TILE: tl.constexpr,
     COPY: tl.constexpr,
     FLAT: tl.constexpr,

@@ -20,7 +20,7 @@ BLOCK = plans.Tile(128, 1, all_registers=True)
 BITS = tl.constexpr(31)  # of a digit, where a total needs more than one int64
 
 
-class Axis(NamedTuple):
+class OutputAxis(NamedTuple):
     """Element e of the result is output ``e // period % m`` of this axis."""
 
     period: int
@@ -61,7 +61,7 @@ def forward(out: Tensor, input: Tensor, options: Resize) -> None:
 
     axes, entries = [], 0
     for ballot in ballots:
-        axes.append(Axis(out.stride(ballot.axis), len(ballot.low), input.stride(ballot.axis), entries))
+        axes.append(OutputAxis(out.stride(ballot.axis), len(ballot.low), input.stride(ballot.axis), entries))
         entries += len(ballot.low)
     pixels, weights = upload((Ballot, tuple(input.shape), options), arrays)
     tables = Tables(pixels, weights, entries)

@@ -25,7 +25,7 @@ from subpixel.ops.resize.tables import (
 from subpixel.reference.arrays import Array, DType, append_zero, scalar, take, widen
 
 
-class _Pass(NamedTuple):
+class _AxisTable(NamedTuple):
     """Holds the table of one axis, in rows of one length. A missing tap reads pixel n."""
 
     axis: int
@@ -40,7 +40,7 @@ class _Pass(NamedTuple):
 class Constants(NamedTuple):
     """Holds what follows from the options' floats, as NumPy arrays."""
 
-    passes: list[_Pass]  # in the order in which they run
+    passes: list[_AxisTable]  # in the order in which they run
     votes: list[reference_labels.Taps]  # in their place, for labels
     outside: list[tuple[int, Array]]  # for each axis of a crop, the outputs that take the fill
     is_flat: bool
@@ -65,7 +65,7 @@ def constants(dtype: DType, shape: tuple[int, ...], options: Resize) -> Constant
     return Constants(passes, votes, beyond_crop(lengths, options), is_flat, fill)
 
 
-def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _Pass:
+def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _AxisTable:
     used = np.arange(max(table.width, 1)) < table.counts[:, None]
     index, weight = np.full(used.shape, table.n, np.int64), np.zeros(used.shape)
     index[used], weight[used] = table.index, table.weight
@@ -73,13 +73,13 @@ def _pass(table: AxisTaps, options: Resize, is_float: bool) -> _Pass:
     index = np.minimum(index[:, 0], last) if options.mode == "nearest" else index
     span = int(np.ptp(table.index)) + 1 if len(table.index) else 1
     if len(table.index) // span <= LONG_SUM or not is_float:
-        return _Pass(table.axis, index, weight, None, 0)
+        return _AxisTable(table.axis, index, weight, None, 0)
     # Powers of two leave JAX few shapes to compile.
     low, length = int(table.index.min()), 1 << span.bit_length()
     copies = 1 << (len(table.index) // span // SUM_BLOCK).bit_length()
     copied = np.append(np.minimum(low + np.arange(length - 1), last), last)
     index = (np.where(index - low < span, index - low, length - 1).T + np.arange(table.m) % copies * length).T
-    return _Pass(table.axis, index, weight, copied, copies)
+    return _AxisTable(table.axis, index, weight, copied, copies)
 
 
 def forward(input: Array, options: Resize, known: Constants | None = None) -> Array:
@@ -101,7 +101,7 @@ def forward(input: Array, options: Resize, known: Constants | None = None) -> Ar
     return result
 
 
-def _resampled(input: Array, tables: list[_Pass], flat: bool, options: Resize) -> Array:
+def _resampled(input: Array, tables: list[_AxisTable], flat: bool, options: Resize) -> Array:
     xp, dtype, nearest = array_namespace(input), input.dtype, options.mode == "nearest"
     # Half types are widened for nearest too: its gradient is a sum.
     half = str(dtype).endswith("float16")
@@ -119,7 +119,7 @@ def _resampled(input: Array, tables: list[_Pass], flat: bool, options: Resize) -
     return result
 
 
-def _blended(input: Array, table: _Pass, flat: bool) -> Array:
+def _blended(input: Array, table: _AxisTable, flat: bool) -> Array:
     """Resample one axis. With ``flat``, an output whose pixels are all equal gets their value."""
     xp, axis, weight = array_namespace(input), table.axis, table.weight
     taps, before = _read(append_zero(input, axis), table), (slice(None),) * (axis + 1)
@@ -132,7 +132,7 @@ def _blended(input: Array, table: _Pass, flat: bool) -> Array:
     return common[(*before, 0)] + _sum((taps - common) * weight, axis + 1)
 
 
-def _read(input: Array, table: _Pass) -> Array:
+def _read(input: Array, table: _AxisTable) -> Array:
     """Return the pixel of each tap."""
     xp, axis = array_namespace(input), table.axis
     if table.copied is not None:

@@ -19,7 +19,7 @@ from subpixel.cpu.kernels.vector import (
     minimum,
 )
 from subpixel.cpu.records import Reals
-from subpixel.ops.conv_transpose.cpu.records import Band, Depthwise, Pixels, Run, Tap
+from subpixel.ops.conv_transpose.cpu.records import Band, ColumnSet, Depthwise, DepthwiseArray, Tap
 
 _PIXELS = 16  # that go through all channels before the next do
 
@@ -41,15 +41,17 @@ def _spans(plan: Depthwise) -> Iterator[tuple[Value, Value, int]]:
 
 
 def _tap(plan: Depthwise, i: Value, j: Value | int, source: Pointer) -> tuple[int, Pointer]:
-    """Return a tap's offset among the weights, and the pixel that it reads for its run's first column."""
+    """Return a tap's offset among the weights, and the pixel that it reads for its set's first column."""
     down, across = row_of(Tap, plan.row_taps, i), row_of(Tap, plan.column_taps, j)
     line = source + down.source * plan.source.width * plan.source.step
     return down.weight + across.weight, line + across.source * plan.source.step
 
 
-def _taps(plan: Depthwise, row: Value, run: Run, source: Pointer) -> Iterator[tuple[int, Pointer]]:
+def _taps(
+    plan: Depthwise, row: Value, column_set: ColumnSet, source: Pointer
+) -> Iterator[tuple[int, Pointer]]:
     for i in loop(plan.row_starts[row], plan.row_starts[row + 1]):
-        for j in loop(run.first_tap, run.end_tap):
+        for j in loop(column_set.first_tap, column_set.end_tap):
             yield _tap(plan, i, j, source)
 
 
@@ -64,23 +66,25 @@ def _store(place: Pointer, values: Sequence[Value], ahead: Operand) -> None:
 @primitive
 def _fill_row(plan: Depthwise, row: Value, target: Pointer, source: Pointer) -> None:
     has_two_rows = (plan.row_starts[row + 1] - plan.row_starts[row]).equals(2)
-    for number in loop(0, plan.run_count):
-        run = row_of(Run, plan.runs, number)
-        is_square = has_two_rows & as_value(run.end_tap - run.first_tap).equals(2)
-        for fill in cases((_fill_by_four_taps, is_square), (_fill_run, None)):
-            fill(plan, row, run, target + run.column * plan.target.step, source)
+    for number in loop(0, plan.set_count):
+        column_set = row_of(ColumnSet, plan.column_sets, number)
+        is_square = has_two_rows & as_value(column_set.end_tap - column_set.first_tap).equals(2)
+        for fill in cases((_fill_by_four_taps, is_square), (_fill_columns, None)):
+            fill(plan, row, column_set, target + column_set.column * plan.target.step, source)
 
 
-def _fill_run(plan: Depthwise, row: Value, run: Run, target: Pointer, source: Pointer) -> None:
+def _fill_columns(
+    plan: Depthwise, row: Value, column_set: ColumnSet, target: Pointer, source: Pointer
+) -> None:
     lanes, source_step = build.lanes, plan.source_stride * plan.source.step
     target_step = plan.target_stride * plan.target.step
-    for pixels in cases((4, as_value(run.columns) >= 4), (1, None)):
-        for start in loop(0, run.columns, pixels):
-            index = minimum(start, run.columns - pixels)
+    for pixels in cases((4, as_value(column_set.columns) >= 4), (1, None)):
+        for start in loop(0, column_set.columns, pixels):
+            index = minimum(start, column_set.columns - pixels)
             for _, at, vectors in _spans(plan):
                 bias = [(plan.weights + at + v * lanes).load(lanes) for v in range(vectors)]
                 sums = [[Cell(value) for value in bias] for _ in range(pixels)]
-                for weight, pixel in _taps(plan, row, run, source + index * source_step + at):
+                for weight, pixel in _taps(plan, row, column_set, source + index * source_step + at):
                     for v in range(vectors):
                         factor = (plan.weights + plan.weight_step + weight + at + v * lanes).load(lanes)
                         for i, cells in enumerate(sums):
@@ -91,18 +95,22 @@ def _fill_run(plan: Depthwise, row: Value, run: Run, target: Pointer, source: Po
                     _store(place, [cell.value for cell in cells], 4 * pixels * target_step)
 
 
-def _fill_by_four_taps(plan: Depthwise, row: Value, run: Run, target: Pointer, source: Pointer) -> None:
+def _fill_by_four_taps(
+    plan: Depthwise, row: Value, column_set: ColumnSet, target: Pointer, source: Pointer
+) -> None:
     """Keep the weights in registers, for the two taps an axis of a kernel that is twice the stride."""
     lanes, source_step = build.lanes, plan.source_stride * plan.source.step
     target_step = plan.target_stride * plan.target.step
-    taps = [_tap(plan, plan.row_starts[row] + i, run.first_tap + j, source) for i in (0, 1) for j in (0, 1)]
-    for start in loop(0, run.columns, _PIXELS):
+    taps = [
+        _tap(plan, plan.row_starts[row] + i, column_set.first_tap + j, source) for i in (0, 1) for j in (0, 1)
+    ]
+    for start in loop(0, column_set.columns, _PIXELS):
         for _, at, vectors in _spans(plan):
             places = [at + v * lanes for v in range(vectors)]
             bias = [(plan.weights + place).load(lanes) for place in places]
             weights = plan.weights + plan.weight_step
             factors = [[(weights + weight + place).load(lanes) for place in places] for weight, _ in taps]
-            for index in loop(start, minimum(start + _PIXELS, run.columns)):
+            for index in loop(start, minimum(start + _PIXELS, column_set.columns)):
                 sums = list(bias)
                 for (_, pixel), of_tap in zip(taps, factors, strict=True):
                     for v, factor in enumerate(of_tap):
@@ -114,13 +122,16 @@ def _fill_by_four_taps(plan: Depthwise, row: Value, run: Run, target: Pointer, s
 @primitive
 def _add_row(plan: Depthwise, row: Value, target: Pointer, source: Pointer, total: Pointer) -> None:
     lanes, step = build.lanes, plan.source_stride * plan.source.step
-    for number in loop(0, plan.run_count):
-        run = row_of(Run, plan.runs, number)
-        for weight, pixel in _taps(plan, row, run, source):
+    for number in loop(0, plan.set_count):
+        column_set = row_of(ColumnSet, plan.column_sets, number)
+        for weight, pixel in _taps(plan, row, column_set, source):
             for start, at, vectors in _spans(plan):
                 sums = [Cell(constant(0, build.real, lanes)) for _ in range(vectors)]
-                for index in loop(0, run.columns):
-                    pair = pixel + index * step + at, target + (run.column + index) * plan.target.step + at
+                for index in loop(0, column_set.columns):
+                    pair = (
+                        pixel + index * step + at,
+                        target + (column_set.column + index) * plan.target.step + at,
+                    )
                     for v, cell in enumerate(sums):
                         left, right = [(side + v * lanes).load(lanes) for side in pair]
                         cell.value = fma(left, right, cell.value)
@@ -133,7 +144,7 @@ def _add_row(plan: Depthwise, row: Value, target: Pointer, source: Pointer, tota
 
 
 @kernel
-def _rows(plan: Depthwise, side: Pixels, image: int, first: int, end: int, reads: int) -> Reals:
+def _rows(plan: Depthwise, side: DepthwiseArray, image: int, first: int, end: int, reads: int) -> Reals:
     """Make these rows available, in place or in the tile, and return where row 0 would be."""
     if side.in_place:
         return pointer_at(side.array.address + image * side.array.image, side.tile)

@@ -7,7 +7,7 @@ import numpy as np
 from subpixel.core.program import ceil_div
 from subpixel.cpu import views, work
 from subpixel.ops.conv_transpose.cpu.problem import MOST_BYTES, Pass, Strategy, even_size, is_planar
-from subpixel.ops.conv_transpose.cpu.records import Band, ConvAxis, Depthwise, Pixels
+from subpixel.ops.conv_transpose.cpu.records import Band, ConvAxis, Depthwise, DepthwiseArray
 
 _TILE_BYTES = 256 << 10
 _MOST_TAPS = 1 << 16  # in the table of an axis
@@ -33,8 +33,8 @@ class _AxisTaps(NamedTuple):
         """Return rows of ``Tap``, for weights that are ``step`` apart."""
         return np.stack([self.places * step, self.sources], 1)
 
-    def runs(self, stride: int) -> np.ndarray:
-        """Return rows of ``Run``, whose targets are ``stride`` apart."""
+    def column_sets(self, stride: int) -> np.ndarray:
+        """Return rows of ``ColumnSet``, whose targets are ``stride`` apart."""
         order = (np.arange(len(self.starts) - 1) % stride).argsort(kind="stable")
         first, end = self.starts[order], self.starts[order + 1]
         kinds = np.stack([order % stride, end - first, np.append(self.places, 0)[first] * (first < end)])
@@ -74,10 +74,10 @@ class DepthwiseStrategy(Strategy):
         source, target = problem.source_and_target(problem.input, problem.result)
         source_stride, target_stride = problem.source_and_target(1, across.stride)
 
-        def pixels(array: np.ndarray, held_rows: int) -> Pixels:
+        def pixels(array: np.ndarray, held_rows: int) -> DepthwiseArray:
             in_place = views.is_usable(array, real)
             width = across.input if array is problem.input else across.result
-            return Pixels(
+            return DepthwiseArray(
                 array=problem.view(array), in_place=in_place, width=width,
                 step=array.strides[2] // size if in_place else step,
                 tile=own.take(0 if in_place else held_rows * width * step * size),
@@ -86,15 +86,15 @@ class DepthwiseStrategy(Strategy):
         height = _TILE_BYTES * row_count // (source.shape[2] * step * size)
         height = even_size(row_count, min(height, row_count * images // (4 * problem.workers)))
         bands = [rows.band(first, height) for first in range(0, row_count, height)]
-        runs, jobs = columns.runs(target_stride), images * len(bands)
+        column_sets, jobs = columns.column_sets(target_stride), images * len(bands)
         teams = problem.teams(jobs) if problem.step is Pass.WEIGHT else 1
         weights = problem.program.take((teams * taps + 1) * step * size)
         record = Depthwise(
             source=pixels(source, max(band.source_end - band.source_first for band in bands)),
             target=pixels(target, 1), channels=channels, images=images, band_count=len(bands),
             bands=problem.table(bands), row_starts=problem.table(rows.starts),
-            row_taps=problem.table(rows.table(across.kernel * step)), run_count=len(runs),
-            runs=problem.table(runs), column_taps=problem.table(columns.table(step)),
+            row_taps=problem.table(rows.table(across.kernel * step)), set_count=len(column_sets),
+            column_sets=problem.table(column_sets), column_taps=problem.table(columns.table(step)),
             source_stride=source_stride, target_stride=target_stride, weights=weights, weight_step=step,
             taps=taps, teams=teams, spare=own.take(32 * size),
         )  # fmt: skip

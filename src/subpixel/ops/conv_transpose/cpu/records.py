@@ -13,6 +13,8 @@ from subpixel.cpu.records import Ints, OwnReals, Reals, View
 
 
 class ConvAxis(NamedTuple):
+    """The geometry of the convolution along one axis."""
+
     input: int  # these three are lengths
     result: int
     kernel: int
@@ -51,6 +53,8 @@ class Phased(NamedTuple):
 
 
 class Planes(NamedTuple):
+    """The tiles of the source and the target, for the kernels in ``planes``."""
+
     source: Phased
     target: Phased
     pitch: int  # the step from row to row, in both tiles
@@ -79,6 +83,8 @@ class Parts(NamedTuple):
 
 
 class Packing(NamedTuple):
+    """Says where ``planes.pack`` finds the weights and the bias."""
+
     weight: Reals
     group_step: int
     target_step: int
@@ -89,6 +95,8 @@ class Packing(NamedTuple):
 
 
 class Sums(NamedTuple):
+    """The teams' partial sums of the weight's gradient."""
+
     start: Reals  # [team], and then as the weight
     teams: int
 
@@ -105,7 +113,7 @@ class Band(NamedTuple):
     source_end: int
 
 
-class Run(NamedTuple):
+class ColumnSet(NamedTuple):
     """Columns of the target that are a stride apart and have the same taps."""
 
     column: int
@@ -116,10 +124,10 @@ class Run(NamedTuple):
 
 class Tap(NamedTuple):
     weight: int  # its offset among the weights
-    source: int  # the row that it reads, or the column that it reads for the first of a run
+    source: int  # the row that it reads, or the column that it reads for the first of a set
 
 
-class Pixels(NamedTuple):
+class DepthwiseArray(NamedTuple):
     """An array, which is read or written in place if it holds channels-last reals."""
 
     array: View
@@ -130,18 +138,20 @@ class Pixels(NamedTuple):
 
 
 class Depthwise(NamedTuple):
-    source: Pixels
-    target: Pixels
+    """The argument of the kernels in ``depthwise``, whose taps are listed by row and by column."""
+
+    source: DepthwiseArray
+    target: DepthwiseArray
     channels: int
     images: int
     band_count: int
     bands: Ints  # rows of Band
     row_starts: Ints  # [target row + 1]: the first of its taps
     row_taps: Ints  # rows of Tap
-    run_count: int
-    runs: Ints  # rows of Run
+    set_count: int
+    column_sets: Ints  # rows of ColumnSet
     column_taps: Ints  # rows of Tap
-    source_stride: int  # from one column of a run to the next
+    source_stride: int  # from one column of a set to the next
     target_stride: int
     weights: Reals  # [1 + tap][channel], with the bias first; or [team][tap][channel], their gradient
     weight_step: int
@@ -154,6 +164,8 @@ class Depthwise(NamedTuple):
 
 
 class Columns(NamedTuple):
+    """The argument of ``columns.spread``, which multiplies first and then adds the products to the result."""
+
     input: Reals  # [image][pixel][channel]
     input_step: int
     weight: View  # as (channel, output, tap)
@@ -179,6 +191,8 @@ class Columns(NamedTuple):
 
 
 class Gathering(NamedTuple):
+    """The argument of ``columns.gather``, which lays out the result's gradient as columns."""
+
     grad: Reals  # [image][pixel][output]
     outputs: int
     columns: View
@@ -186,6 +200,8 @@ class Gathering(NamedTuple):
 
 
 class WeightProduct(NamedTuple):
+    """The argument of ``columns.correlate``, which multiplies those columns by the input."""
+
     input: View
     images: int
     pixels: int
@@ -203,7 +219,9 @@ class WeightProduct(NamedTuple):
 # ---- Vectors along the rows of a large kernel
 
 
-class Rows(NamedTuple):
+class KernelRows(NamedTuple):
+    """The argument of the kernels in ``rows``."""
+
     input: View
     weight: View  # as (channel, output, tap)
     result: View
@@ -237,6 +255,8 @@ class Filling(NamedTuple):
 
 
 class Compact(NamedTuple):
+    """The argument of ``gaps.copy``: a result, and an array of only its pixels that a tap reaches."""
+
     result: View
     reads: int
     channels: int

@@ -10,7 +10,7 @@ from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.product import Matrix, add_transposed_product, multiply, panel_width
 from subpixel.cpu.records import View
 from subpixel.ops.conv_transpose.cpu.columns import taps_inside
-from subpixel.ops.conv_transpose.cpu.records import ConvAxis, Rows
+from subpixel.ops.conv_transpose.cpu.records import ConvAxis, KernelRows
 
 
 @kernel
@@ -39,7 +39,7 @@ def _landing(across: ConvAxis, x: int, tap: int, taps: int) -> tuple[int, int, i
 
 
 @kernel
-def _add_row(plan: Rows, across: ConvAxis, image: int, output: int, y: int, row: int) -> None:
+def _add_row(plan: KernelRows, across: ConvAxis, image: int, output: int, y: int, row: int) -> None:
     """Add to ``plan.line`` what row ``y`` of the input gives with this row of the kernel."""
     first, weight = output // plan.outputs * plan.channels, _weights(plan.weight, output % plan.outputs)
     block, span, inputs, width = plan.block, plan.span, plan.inputs, across.input
@@ -64,7 +64,7 @@ def _add_row(plan: Rows, across: ConvAxis, image: int, output: int, y: int, row:
 
 
 @kernel
-def spread(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
+def spread(plan: KernelRows, down: ConvAxis, across: ConvAxis, task: int) -> None:
     """Compute one row of one output: ``result[at(pixel, tap)] += input[pixel, :] @ weight[:, tap]``."""
     outputs, width = plan.groups * plan.outputs, across.result
     image, y, output = task // outputs // down.result, task // outputs % down.result, task % outputs
@@ -84,7 +84,9 @@ def spread(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
 
 
 @kernel
-def _read_columns(plan: Rows, across: ConvAxis, start: int, x: int, pixels: int, tap: int, taps: int) -> None:
+def _read_columns(
+    plan: KernelRows, across: ConvAxis, start: int, x: int, pixels: int, tap: int, taps: int
+) -> None:
     """Set ``columns[pixel, tap] = d_result[at(pixel, tap)]``, from the row whose address is ``start``."""
     grad = View(start, plan.result.mover, plan.result.pixel, 0, across.dilation * plan.result.pixel)
     for pixel in range(pixels):
@@ -101,7 +103,7 @@ def _row_start(grad: View, across: ConvAxis, image: int, output: int, y: int) ->
 
 
 @kernel
-def gather(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
+def gather(plan: KernelRows, down: ConvAxis, across: ConvAxis, task: int) -> None:
     """Compute part of a row: ``d_input[pixel, :] += weight[:, o, tap] * d_result[o, at(pixel, tap)]``."""
     block, span, outputs, grad = plan.block, plan.span, plan.outputs, plan.result
     task, channel_piece = divmod(task, _pieces(plan.channels, block))
@@ -126,7 +128,7 @@ def gather(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
 
 
 @kernel
-def correlate(plan: Rows, down: ConvAxis, across: ConvAxis, task: int) -> None:
+def correlate(plan: KernelRows, down: ConvAxis, across: ConvAxis, task: int) -> None:
     """Compute a block of one output: ``d_weight[:, tap] += input[pixel, :] * d_result[at(pixel, tap)]``."""
     block, span, width = plan.block, plan.span, across.input
     task, tap_piece = divmod(task, _pieces(across.kernel, span))

@@ -3,7 +3,7 @@
 from subpixel.core.program import ceil_div
 from subpixel.cpu import views, work
 from subpixel.ops.conv_transpose.cpu.problem import Pass, Strategy, is_planar
-from subpixel.ops.conv_transpose.cpu.records import Rows
+from subpixel.ops.conv_transpose.cpu.records import KernelRows
 
 _BLOCK, _SPAN = 48, 272  # whole vectors, and the first also whole blocks of registers
 
@@ -34,7 +34,7 @@ class RowsStrategy(Strategy):
         }[problem.step]
         sizes = _BLOCK * _BLOCK, _BLOCK * _SPAN, _BLOCK * _SPAN, problem.is_forward * across.result
         inputs, weights, columns, line = (own.take(size * problem.real.itemsize) for size in sizes)
-        record = Rows(
+        record = KernelRows(
             input=problem.view(problem.input), weight=problem.view(problem.weight),
             result=problem.view(problem.result), bias=views.for_every_pixel(problem.bias, problem.real),
             images=images, groups=problem.groups, channels=channels, outputs=problem.weight.shape[1],

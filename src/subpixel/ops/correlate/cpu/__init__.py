@@ -11,7 +11,15 @@ from subpixel.core.record import Array
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
 from subpixel.ops.correlate import window
-from subpixel.ops.correlate.cpu.records import BUNDLE, LARGEST_UNION, Axis, Padded, Shifts, Size, Windows
+from subpixel.ops.correlate.cpu.records import (
+    BUNDLE,
+    LARGEST_UNION,
+    Padded,
+    Shifts,
+    Size,
+    StopPattern,
+    Windows,
+)
 from subpixel.ops.correlate.record import Correlation
 
 _VECTOR = 16  # the most lanes of any processor
@@ -141,11 +149,13 @@ class _Windows:
         self.window = window.axes(self.options, True)
 
     def _axes(self) -> np.ndarray:
-        rows = [Axis(length=1, first=0, last=0, stops=1, paired=0, dilation=1, order=0)] * 2
+        rows = [StopPattern(length=1, first=0, last=0, stops=1, paired=0, dilation=1, order=0)] * 2
         each = zip(self.size, self.window, self.options.dilation, self.options.orders, strict=True)
         for n, (offsets, _, step), dilation, order in each:
             first, paired = offsets[0], step - 1
-            rows.append(Axis(n, first, offsets[-1] - first, len(offsets), paired, dilation**paired, order))
+            rows.append(
+                StopPattern(n, first, offsets[-1] - first, len(offsets), paired, dilation**paired, order)
+            )
         return np.array(rows[-3:], np.int64)
 
     def launch(

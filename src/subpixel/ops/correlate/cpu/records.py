@@ -54,7 +54,7 @@ class Shifts(NamedTuple):
     slots: OwnInts  # and the tap's place in `by_tap`
 
 
-class Axis(NamedTuple):
+class StopPattern(NamedTuple):
     """Stop j is at ``floor(centre) + first + (j >> paired) * dilation + (j & paired)``."""
 
     length: int  # of b
@@ -77,7 +77,7 @@ class Windows(NamedTuple):
     b: Reals  # or its gradient, channels-last
     image_step: int
     pixel_step: int
-    axes: Ints  # three rows of Axis, of which the last `rank` have a centre
+    axes: Ints  # three rows of StopPattern, of which the last `rank` have a centre
     rank: int
     groups: int
     run: int  # a group's channels

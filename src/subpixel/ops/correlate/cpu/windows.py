@@ -26,7 +26,7 @@ from subpixel.cpu.kernels.vector import (
     totals,
 )
 from subpixel.cpu.records import Reals
-from subpixel.ops.correlate.cpu.records import BUNDLE, LARGEST_UNION, Axis, Windows
+from subpixel.ops.correlate.cpu.records import BUNDLE, LARGEST_UNION, StopPattern, Windows
 
 _FAR = 2**40  # from here no window reaches any image
 
@@ -37,7 +37,7 @@ def _locate(job: Windows, image: int, pixel: int, count: int) -> None:
     move(job.centres, image, 0, job.rank, pixel, count, job.fractions, job.tile, 1)
     for component in range(job.rank):
         axis = 3 - job.rank + component
-        first, fractions = row_of(Axis, job.axes, axis).first, job.fractions + component * job.tile
+        first, fractions = row_of(StopPattern, job.axes, axis).first, job.fractions + component * job.tile
         for p in range(count):
             centre, start = fractions[p], -2 * _FAR
             if abs(centre) < _FAR:
@@ -56,7 +56,7 @@ def _weigh_corners(job: Windows, sloped: Value) -> None:
         for p in loop(0, job.tile, lanes):
             weight = Cell(constant(1, build.real, lanes))
             for component in loop(0, job.rank):
-                order = as_value(row_of(Axis, job.axes, component + 3 - job.rank).order)
+                order = as_value(row_of(StopPattern, job.axes, component + 3 - job.rank).order)
                 order = select(component.equals(sloped), order + 1, order)
                 is_above = (corner >> (job.rank - 1 - component) & 1) > 0
                 fraction = (job.fractions + component * job.tile + p).load(lanes)
@@ -109,7 +109,7 @@ def _spread(job: Windows, count: Value) -> None:
 
 
 @inlined_kernel
-def _stop(axis: Axis, start: int, index: int) -> int:
+def _stop(axis: StopPattern, start: int, index: int) -> int:
     return start + (index >> axis.paired) * axis.dilation + (index & axis.paired)
 
 
@@ -121,7 +121,11 @@ def _list_stops(
 
     On each axis the window begins at ``start``, and has ``more`` stops than usual.
     """
-    deep, down, across = row_of(Axis, job.axes, 0), row_of(Axis, job.axes, 1), row_of(Axis, job.axes, 2)
+    deep, down, across = (
+        row_of(StopPattern, job.axes, 0),
+        row_of(StopPattern, job.axes, 1),
+        row_of(StopPattern, job.axes, 2),
+    )
     rows, columns, listed = down.stops + more[1], across.stops + more[2], 0
     width, paired, dilation = across.length, across.paired, across.dilation
     for i in range(deep.stops + more[0]):
@@ -196,8 +200,8 @@ def _extent(job: Windows, axis: int, p: int) -> tuple[int, int]:
 def _try_bundle(job: Windows, b: Reals, p: int) -> bool:
     """Take the dot products of a bundle on the union of its windows, unless they lie too far apart."""
     (z, deeper), (y, higher), (x, wider) = _extent(job, 0, p), _extent(job, 1, p), _extent(job, 2, p)
-    depth, height = row_of(Axis, job.axes, 0).stops, row_of(Axis, job.axes, 1).stops
-    width = row_of(Axis, job.axes, 2).stops
+    depth, height = row_of(StopPattern, job.axes, 0).stops, row_of(StopPattern, job.axes, 1).stops
+    width = row_of(StopPattern, job.axes, 2).stops
     rows, columns = height + higher, width + wider
     stops = (depth + deeper) * rows * columns
     if stops > LARGEST_UNION * job.stops or max(deeper, higher, wider) == 1024:
@@ -303,7 +307,7 @@ def gather(job: Windows, task: int) -> None:
 @kernel
 def scatter(job: Windows, task: int) -> None:
     """Compute a band of the gradient of b. Its terms come in the order of a's pixels, whatever the bands."""
-    image, band, outer = task // job.bands, task % job.bands, row_of(Axis, job.axes, 3 - job.rank)
+    image, band, outer = task // job.bands, task % job.bands, row_of(StopPattern, job.axes, 3 - job.rank)
     low, high = band * outer.length // job.bands, (band + 1) * outer.length // job.bands
     inner = job.image_step // job.pixel_step // outer.length
     d_b, starts = job.b + image * job.image_step, job.starts + (3 - job.rank) * job.tile

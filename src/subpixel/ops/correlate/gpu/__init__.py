@@ -69,7 +69,7 @@ def _steps(*arrays: Tensor | None) -> list[Steps | None]:
     return [None if array is None else Steps(*array.stride()) for array in arrays]
 
 
-def _corner_table(axes: list[window.Axis], groups: int, spreads: bool) -> np.ndarray:
+def _corner_table(axes: list[window.AxisStops], groups: int, spreads: bool) -> np.ndarray:
     """List the stop at each corner of each tap; or the tap that has each stop at each corner, or else −1."""
     (firsts, corners), stops = window.blended(axes), math.prod(len(axis.offsets) for axis in axes)
     table = (np.arange(groups)[:, None, None] * stops + firsts[:, None] + corners).reshape(-1, len(corners))

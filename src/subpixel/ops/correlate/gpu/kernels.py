@@ -29,6 +29,8 @@ class Size(NamedTuple):
 
 
 class Work(NamedTuple):
+    """The sizes of a launch, and how it is cut into programs."""
+
     own: Size  # of the array whose pixels are cut into tiles,
     other: Size  # and of the one that the windows lie in
     groups: int

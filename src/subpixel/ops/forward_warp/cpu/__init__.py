@@ -9,7 +9,7 @@ from subpixel.core.record import Array
 from subpixel.cpu import memory, threads, views, work
 from subpixel.cpu.program import Program
 from subpixel.cpu.records import View
-from subpixel.ops.forward_warp.cpu.records import Pixels
+from subpixel.ops.forward_warp.cpu.records import Weighting
 from subpixel.ops.forward_warp.passes import Passes
 from subpixel.ops.forward_warp.record import ForwardWarp
 from subpixel.ops.sample import cpu as sampler
@@ -77,7 +77,7 @@ class _Passes(Passes):
     ) -> None:
         (images, step, pixels), own = self.program.flat(values).shape, work.Private()
         channels, tile, size = self.input.shape[1], max(_TILE // step // 16, 4) * 16, self.real.itemsize
-        record = Pixels(
+        record = Weighting(
             values=memory.address(values), array=array, weight=self._view(self.weight),
             d_input=self._view(d_input, True), d_weight=self._view(d_weight, True), channels=channels,
             step=step, pixels=pixels, tile=tile, by_channel=own.take(tile * channels * size),

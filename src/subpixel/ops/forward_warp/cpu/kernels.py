@@ -4,7 +4,7 @@ from subpixel.cpu.kernels.bridge import inlined, inlined_kernel, kernel
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.kernels.vector import Cell, Pointer, Value, build, constant, fma, folded, select, spans
 from subpixel.cpu.records import Reals
-from subpixel.ops.forward_warp.cpu.records import Pixels
+from subpixel.ops.forward_warp.cpu.records import Weighting
 
 
 @inlined
@@ -29,7 +29,7 @@ def _dot(a: Pointer, b: Pointer, count: Value) -> Value:
 
 
 @inlined_kernel
-def _tile(job: Pixels, task: int) -> tuple[int, int, int, Reals]:
+def _tile(job: Weighting, task: int) -> tuple[int, int, int, Reals]:
     """Return a task's image, its first pixel, their number and their values."""
     tiles = (job.pixels + job.tile - 1) // job.tile
     image, pixel = task // tiles, task % tiles * job.tile
@@ -38,7 +38,7 @@ def _tile(job: Pixels, task: int) -> tuple[int, int, int, Reals]:
 
 
 @inlined_kernel
-def _apply_weight(job: Pixels, image: int, pixel: int, count: int, values: Reals) -> None:
+def _apply_weight(job: Weighting, image: int, pixel: int, count: int, values: Reals) -> None:
     if job.weight.address:
         move(job.weight, image, 0, 1, pixel, count, job.by_pixel, job.tile, 1)
         for p in range(count):
@@ -46,7 +46,8 @@ def _apply_weight(job: Pixels, image: int, pixel: int, count: int, values: Reals
 
 
 @kernel
-def weigh(job: Pixels, task: int) -> None:
+def weigh(job: Weighting, task: int) -> None:
+    """Compute ``values[p] = input[p] * weight[p]``, followed for a mean by the weight itself."""
     image, pixel, count, values = _tile(job, task)
     move(job.array, image, 0, job.channels, pixel, count, values, 1, job.step)
     _apply_weight(job, image, pixel, count, values)
@@ -55,7 +56,8 @@ def weigh(job: Pixels, task: int) -> None:
 
 
 @kernel
-def split(job: Pixels, task: int) -> None:
+def split(job: Weighting, task: int) -> None:
+    """Turn the gradient of those values into the gradients of the input and the weight."""
     image, pixel, count, values = _tile(job, task)
     if job.d_weight.address:
         move(job.array, image, 0, job.channels, pixel, count, job.by_channel, 1, job.channels)
@@ -70,7 +72,8 @@ def split(job: Pixels, task: int) -> None:
 
 
 @kernel
-def divide(job: Pixels, task: int) -> None:
+def divide(job: Weighting, task: int) -> None:
+    """Write the mean: each pixel's sums over its sum of weights, or 0 where that is 0."""
     image, pixel, count, values = _tile(job, task)
     for p in range(count):
         sums = values + p * job.step
@@ -79,7 +82,8 @@ def divide(job: Pixels, task: int) -> None:
 
 
 @kernel
-def turn_into_gradient(job: Pixels, task: int) -> None:
+def turn_into_gradient(job: Weighting, task: int) -> None:
+    """Replace each pixel's sums by their gradient, given that of the mean in ``job.array``."""
     image, pixel, count, values = _tile(job, task)
     move(job.array, image, 0, job.channels, pixel, count, job.by_channel, 1, job.channels)
     for p in range(count):

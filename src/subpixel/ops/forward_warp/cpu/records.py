@@ -5,7 +5,9 @@ from typing import NamedTuple
 from subpixel.cpu.records import OwnReals, Reals, View
 
 
-class Pixels(NamedTuple):
+class Weighting(NamedTuple):
+    """The argument of every kernel here. For a mean, a pixel's values end with one for its weight."""
+
     values: Reals  # [image][pixel][step]
     array: View  # the input, the result or its gradient
     weight: View

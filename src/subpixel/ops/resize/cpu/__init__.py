@@ -16,7 +16,7 @@ from subpixel.cpu.program import Program
 from subpixel.ops.resize.ballots import axis_ballots
 from subpixel.ops.resize.cpu import long_axes, pick_plan, picture_plan, vote_plan
 from subpixel.ops.resize.cpu.elastic import for_any_size
-from subpixel.ops.resize.cpu.plan import Pass, passes, slabs, tiling
+from subpixel.ops.resize.cpu.plan import PlanePass, passes, slabs, tiling
 from subpixel.ops.resize.cpu.records import Blending, BlendTraits
 from subpixel.ops.resize.options import Resize
 from subpixel.ops.resize.tables import (
@@ -36,7 +36,9 @@ _REALS = views.FLOAT32, views.FLOAT64
 _WHOLE = 1 << 24  # values. A larger volume of a narrow type is never held in float32 all at once
 _SCRATCH = 8 << 20  # bytes of tiles that any pass may have; a larger pass may have half its arrays' size
 
-PassPlanner = Callable[[Program, np.ndarray, np.ndarray, Pass], None]  # It takes the target, then the source.
+PassPlanner = Callable[
+    [Program, np.ndarray, np.ndarray, PlanePass], None
+]  # It takes the target, then the source.
 
 
 class _TileTooLarge(Exception):
@@ -153,7 +155,7 @@ def _apply(
 
 
 def _blending(
-    program: Program, target: np.ndarray, source: np.ndarray, step: Pass, flat: bool = False
+    program: Program, target: np.ndarray, source: np.ndarray, step: PlanePass, flat: bool = False
 ) -> None:
     real = views.real_type((source, target))
     workers = views.workers(threads.count(), (source.size + target.size) // 2)

@@ -37,6 +37,8 @@ Taps = Iterator[tuple[Pointer, Value]]  # each is a line of values and its weigh
 
 
 class Lines(NamedTuple):
+    """Lines of values that lie ``step`` apart."""
+
     start: Reals
     step: int
 

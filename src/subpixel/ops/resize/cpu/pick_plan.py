@@ -5,12 +5,12 @@ import numpy as np
 from subpixel.core.program import ceil_div
 from subpixel.cpu import isa, memory, threads, views, work
 from subpixel.cpu.program import Program
-from subpixel.ops.resize.cpu.plan import Pass, shuffling
+from subpixel.ops.resize.cpu.plan import PlanePass, shuffling
 from subpixel.ops.resize.cpu.records import DOUBLED_SIZES, Band, Picking, Placing, Shuffles
 from subpixel.ops.resize.tables import AxisTaps
 
 
-def picking(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
+def picking(program: Program, target: np.ndarray, source: np.ndarray, step: PlanePass) -> None:
     """Plan a pass in which each output copies one input."""
     (_, source_columns, rows, columns), item, outer = step.sizes, step.inner * source.itemsize, step.outer
     column_picks, shuffles, plane = _picked(step.columns), Shuffles(), source.strides[0]
@@ -35,7 +35,7 @@ def picking(program: Program, target: np.ndarray, source: np.ndarray, step: Pass
     launch(program, job, views.workers(threads.count(), effort))
 
 
-def placing(program: Program, target: np.ndarray, source: np.ndarray, step: Pass) -> None:
+def placing(program: Program, target: np.ndarray, source: np.ndarray, step: PlanePass) -> None:
     """Plan a pass in which no output has more than one input, and the others are zeros."""
     (_, _, height, width), item, outer = step.sizes, step.inner * source.itemsize, step.outer
     if isinstance(step.rows, int):

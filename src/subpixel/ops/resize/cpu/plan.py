@@ -20,7 +20,7 @@ _TRANSPOSED = 32  # rows that are transposed at once
 _FUSED = 1.4  # how many more taps are worth doing to save the buffer between the axes
 
 
-class Pass(NamedTuple):
+class PlanePass(NamedTuple):
     """Resamples a dense array seen as (outer, rows, columns, inner)."""
 
     outer: int
@@ -39,7 +39,7 @@ class Pass(NamedTuple):
 @cached
 def passes(
     shape: tuple[int, ...], order: tuple[int, ...], tables: tuple[AxisTaps, ...], pairs: bool
-) -> tuple[tuple[Pass, tuple[int, int, int], tuple[int, int, int]], ...]:
+) -> tuple[tuple[PlanePass, tuple[int, int, int], tuple[int, int, int]], ...]:
     """List each pass with the shapes of its source and target. ``shape`` lists the axes of ``order``.
 
     Without ``pairs``, the tables are taken one at a time, as they come.
@@ -55,11 +55,13 @@ def passes(
         first = last - (pairs and last - 1 in left and inner <= _INNER)
         outer, taken = math.prod(lengths[:first]), [left.pop(axis) for axis in range(first, last + 1)]
         if len(taken) == 2 and outer >= _TRANSPOSED and inner < 8 and _is_small(taken):
-            step = Pass(1, outer, _kronecker(*taken), inner)
+            step = PlanePass(1, outer, _kronecker(*taken), inner)
         elif len(taken) == 2:
-            step = Pass(outer, taken[0], taken[1], inner, left.get(first - 1))
+            step = PlanePass(outer, taken[0], taken[1], inner, left.get(first - 1))
         else:
-            step = Pass(outer, taken[0], inner, 1) if inner >= 64 else Pass(1, outer, taken[0], inner)
+            step = (
+                PlanePass(outer, taken[0], inner, 1) if inner >= 64 else PlanePass(1, outer, taken[0], inner)
+            )
         n, p, m, q = step.sizes
         found.append((step, (step.outer, n, p * step.inner), (step.outer, m, q * step.inner)))
         lengths[first : last + 1] = [table.m for table in taken]
@@ -97,6 +99,8 @@ def _kronecker(rows: AxisTaps, columns: AxisTaps) -> AxisTaps:
 
 
 class Tiling(NamedTuple):
+    """How a pass is cut into tiles, and how each of them is resampled."""
+
     rows: SparseAxis
     columns: SparseAxis
     shuffles: Shuffles
@@ -106,7 +110,7 @@ class Tiling(NamedTuple):
     sizes: tuple[int, ...]  # of the five buffers of a Blending
 
 
-def tiling(program: Program, step: Pass, real: np.dtype, workers: int) -> Tiling:
+def tiling(program: Program, step: PlanePass, real: np.dtype, workers: int) -> Tiling:
     """Cut a pass into tiles of ``down`` by ``across`` outputs, and choose which axis goes first."""
     height, width, new_height, new_width = step.sizes
     transposed = 0 if isinstance(step.columns, int) or step.inner >= 16 or step.inner == 8 else _TRANSPOSED
@@ -146,7 +150,7 @@ def tiling(program: Program, step: Pass, real: np.dtype, workers: int) -> Tiling
     return Tiling(rows, columns, shuffles, order, transposed, is_long, sizes)
 
 
-def _is_worth_fusing(step: Pass, rows_first: bool) -> bool:
+def _is_worth_fusing(step: PlanePass, rows_first: bool) -> bool:
     if isinstance(step.rows, int) or isinstance(step.columns, int):
         return False
     height, width, new_height, new_width = step.sizes

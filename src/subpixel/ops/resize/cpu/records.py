@@ -23,6 +23,8 @@ from subpixel.cpu.records import (
 
 
 class Order(enum.IntEnum):
+    """Which axis of a tile is resampled first."""
+
     COLUMNS_FIRST = 0
     ROWS_FIRST = 1
     BOTH_AT_ONCE = 2
@@ -59,6 +61,8 @@ class Shuffles(NamedTuple):
 
 
 class Blending(NamedTuple):
+    """The arrays and buffers of ``blend.resample``."""
+
     source: View  # as (outer, row, column × inner)
     target: View
     source_in_place: int
@@ -82,6 +86,8 @@ DOUBLED_SIZES = 4, 1, 2, 8, 3, 12  # the bytes of the pixels that ``pick`` doubl
 
 
 class Picking(NamedTuple):
+    """The argument of ``pick.pick``, which copies each output's nearest pixel."""
+
     source: Bytes
     source_plane: Address  # strides, in bytes
     source_row: Address
@@ -170,6 +176,8 @@ class VoteTraits(NamedTuple):
 
 
 class Filter(enum.IntEnum):
+    """The filters that kernels compute themselves, without a table from the planner."""
+
     NEAREST = 0
     TOUCHED = 1  # the areas, named as in ``areas``
     COVERED = 2
@@ -205,6 +213,8 @@ class AxisFilter(NamedTuple):
 
 
 class StreamBand(NamedTuple):
+    """The outputs and inputs of one task in ``stream``."""
+
     first_output: int
     end_output: int
     first_input: int
@@ -214,6 +224,8 @@ class StreamBand(NamedTuple):
 
 
 class Stream(NamedTuple):
+    """The arrays and buffers of the kernels in ``stream``, which resize an axis without a table."""
+
     inputs: View  # the input or its gradient, as (outer, line, pixel)
     outputs: View
     lines: int
@@ -283,6 +295,8 @@ class FixedPoint(NamedTuple):
 
 
 class PictureTables(NamedTuple):
+    """The tables that ``picture_tables.tabulate`` fills for ``pictures.resize``."""
+
     ranks: Ints  # [row + 1]: how many rows before it have a weight
     needed: Ints  # [rank]: the row
     starts: Ints  # [vector][slot]: its first value in a row. In fixed point, [pixel]: its chunk's pair
@@ -316,6 +330,8 @@ class Pictures(NamedTuple):
 
 
 class PictureBlending(NamedTuple):
+    """The tables and buffers of ``pictures.resize``."""
+
     source_bytes: Address  # of a row of the source,
     slack: int  # and beyond it that may be loaded
     source_end: Address  # or if its rows are listed, their number

@@ -219,7 +219,7 @@ def _buffers(problem: _Problem, schedule: _Schedule, own: work.Private) -> Buffe
         one=own.take(size),
         in_band=own.take(math.prod(bins[:-2]) * 8),
         touched=own.take(line * 8),
-        runs=own.take(min(line, capacity) * 16),
+        ranges=own.take(min(line, capacity) * 16),
         line=own.take(line * block_bytes),
         tile=own.take(problem.tile_bins * block_bytes),
         corners=own.take(64),

@@ -7,7 +7,7 @@ from subpixel.cpu.kernels.bridge import kernel, primitive, row_of
 from subpixel.cpu.kernels.copy import clear
 from subpixel.cpu.kernels.vector import Cell, Pointer, Span, Value, build, constant, fma, loop
 from subpixel.cpu.records import Reals
-from subpixel.ops.roi_align.cpu.records import Buffers, Pooling, Run
+from subpixel.ops.roi_align.cpu.records import Buffers, PixelRange, Pooling
 from subpixel.ops.roi_align.cpu.taps import Bins, Box, Grid, Taps, covered
 
 _LONG = 1024  # a bin with more taps is summed in float64
@@ -69,8 +69,8 @@ def spread(grid: Grid, tile: Pointer, channels: Value, slab: Pointer, width: Val
 
 
 @kernel
-def list_runs(own: Buffers, x: Taps, columns: Bins, joined: bool) -> int:
-    """List the pixels that ``x`` touches, with neighbours ``joined`` in one run, and count the runs."""
+def list_ranges(own: Buffers, x: Taps, columns: Bins, joined: bool) -> int:
+    """List the pixels that ``x`` touches, with neighbours ``joined`` in one range, and count the ranges."""
     left, right = covered(x, columns)
     for pixel in range(left, right):
         own.touched[pixel] = 0
@@ -79,29 +79,29 @@ def list_runs(own: Buffers, x: Taps, columns: Bins, joined: bool) -> int:
     count = 0
     for pixel in range(left, right):
         if own.touched[pixel] and joined and pixel > left and own.touched[pixel - 1]:
-            own.runs[2 * count - 1] += 1  # the latest run gets one more pixel
+            own.ranges[2 * count - 1] += 1  # the latest range gets one more pixel
         elif own.touched[pixel]:
-            own.runs[2 * count], own.runs[2 * count + 1] = Run(first=pixel, pixels=1)
+            own.ranges[2 * count], own.ranges[2 * count + 1] = PixelRange(first=pixel, pixels=1)
             count += 1
     return count
 
 
 @kernel
 def average_layer(
-    plan: Pooling, box: Box, unit: Taps, layer: int, runs: int, channels: int, slab: Reals, step: int
+    plan: Pooling, box: Box, unit: Taps, layer: int, ranges: int, channels: int, slab: Reals, step: int
 ) -> None:
     """Average a layer of a volume over z and y into a line, and then along that; backward, the reverse."""
     tile, line, along_line = plan.own.tile, plan.own.line, Grid(unit, box.x, Bins(0, 1), box.columns)
     layers = Bins(layer, layer + 1)
     for row in range(box.rows.first, box.rows.end):
         if plan.backward:
-            for index in range(runs):
-                run = row_of(Run, plan.own.runs, index)
-                clear(line + run.first * channels, run.pixels * channels)
+            for index in range(ranges):
+                touched = row_of(PixelRange, plan.own.ranges, index)
+                clear(line + touched.first * channels, touched.pixels * channels)
             spread(along_line, tile, channels, line, 0, channels)
-        for index in range(runs):  # the pixels of a run count as the channels of one
-            run = row_of(Run, plan.own.runs, index)
-            left, length = run.first, run.pixels * channels
+        for index in range(ranges):  # the pixels of a range count as the channels of one
+            touched = row_of(PixelRange, plan.own.ranges, index)
+            left, length = touched.first, touched.pixels * channels
             into_line = Grid(box.z, box.y, layers, Bins(row, row + 1))
             part, pixels = line + left * channels, slab + left * step
             if plan.backward:

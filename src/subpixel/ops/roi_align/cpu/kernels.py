@@ -9,7 +9,7 @@ from subpixel.cpu.kernels.bridge import inlined_kernel, kernel, pointer_at, row_
 from subpixel.cpu.kernels.copy import clear, real_size
 from subpixel.cpu.kernels.move import move
 from subpixel.cpu.records import Reals, View
-from subpixel.ops.roi_align.cpu.averages import average, average_layer, fetch, list_runs, spread
+from subpixel.ops.roi_align.cpu.averages import average, average_layer, fetch, list_ranges, spread
 from subpixel.ops.roi_align.cpu.maxima import pool_maximum
 from subpixel.ops.roi_align.cpu.records import GIVES_ZEROS, Buffers, Job, Mode, Pooling
 from subpixel.ops.roi_align.cpu.taps import Bins, Box, Grid, Taps, covered, list_taps
@@ -97,7 +97,7 @@ def _pool_box(
     layers, rows, columns, tile = box.layers, box.rows, box.columns, plan.own.tile
     count, bins_x = (rows.end - rows.first) * (columns.end - columns.first), plan.boxes.bins_x
     alone = plan.position_sensitive != 0
-    runs = list_runs(plan.own, box.x, columns, step == channels) if by_lines else 0
+    ranges = list_ranges(plan.own, box.x, columns, step == channels) if by_lines else 0
     if step <= _FEW and plan.height * plan.width * step > _CACHED and not by_lines and plan.mode == Mode.AVG:
         fetch(Grid(box.y, box.x, rows, columns), slab, plan.width, step)
     for layer in range(layers.first, layers.end):
@@ -107,7 +107,7 @@ def _pool_box(
         if plan.backward:
             move(plan.pooled, number, channel, channels, place, count, tile, 1, channels)
         if by_lines:
-            average_layer(plan, box, unit, layer, runs, channels, slab, step)
+            average_layer(plan, box, unit, layer, ranges, channels, slab, step)
         elif plan.mode != Mode.AVG:
             for at in range(count):
                 row, column = (rows.first, columns.first) if alone else (at // bins_x, at % bins_x)

@@ -29,7 +29,7 @@ class Job(NamedTuple):
     first_plane: int
 
 
-class Run(NamedTuple):
+class PixelRange(NamedTuple):
     """Adjacent pixels along x that a box touches."""
 
     first: int
@@ -53,6 +53,8 @@ class Boxes(NamedTuple):
 
 
 class Sorting(NamedTuple):
+    """The argument of ``sorting.sort``, which groups the boxes by image and cuts them into jobs."""
+
     singles: Reals  # the boxes as given, in one of two types
     doubles: Doubles
     is_double: int
@@ -73,6 +75,8 @@ class Sorting(NamedTuple):
 
 
 class Tasks(NamedTuple):
+    """How the pooling is shared among tasks."""
+
     order: Ints  # the boxes, by image
     jobs: Ints  # rows of Job
     block: int  # channels of one task
@@ -91,7 +95,7 @@ class Buffers(NamedTuple):
     one: OwnReals
     in_band: OwnInts  # [layer]: whether this task works on it
     touched: OwnInts  # [x]: whether the box has a tap there
-    runs: OwnInts  # rows of Run
+    ranges: OwnInts  # rows of PixelRange
     line: OwnReals  # [x][channel]
     tile: OwnReals  # one layer, as [bin][channel]
     corners: OwnInts  # the offsets of one sample's corners in the slab
@@ -103,6 +107,8 @@ class Buffers(NamedTuple):
 
 
 class Pooling(NamedTuple):
+    """The argument of ``kernels.pool``, which serves both passes."""
+
     backward: int
     mode: int  # a Mode
     image: View  # the input, or its gradient

@@ -18,8 +18,8 @@ _NEAR = 2.0**-10  # a sample that is this near a jump of its value may be meant 
 
 
 class Taps(NamedTuple):
-    """One axis of a box. For the max modes nothing is merged: a sample is two taps, and a run of
-    samples outside the map is one sample at pixel −1."""
+    """One axis of a box. For the max modes nothing is merged: a sample is two taps, and successive
+    samples outside the map are one sample at pixel −1."""
 
     starts: Ints  # [bin + 1]
     pixels: Ints

@@ -37,6 +37,8 @@ class Arrays(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """What decides a plan, besides the layouts of the arrays."""
+
     kernel: str  # "gather", "dot" or "scatter"
     options: Sampler
     is_matrix: bool
@@ -62,6 +64,8 @@ def task_length(items: int, count: int) -> int:
 
 
 class Planner:
+    """Adds the launches of one kernel to a program, with any copy or prefilter that it needs."""
+
     def __init__(self, problem: Problem, program: Program, arrays: Arrays) -> None:
         self.problem, self.program, self.options = problem, program, problem.options
         options, (image, samples, positions, *_) = problem.options, arrays

@@ -36,6 +36,8 @@ class Traits(NamedTuple):
 
 
 class Source(enum.IntEnum):
+    """What gives the positions: an array of one of three kinds, or a matrix."""
+
     POINTS = 0
     GRID = 1
     FLOW = 2
@@ -89,6 +91,8 @@ class Counts(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """Says where the samples lie, and how their taps are found and weighed."""
+
     numbers: Doubles  # [axis]
     counts: Ints  # [axis]
     polynomials: Reals  # [axis][weight or slope][tap][power]
@@ -168,6 +172,8 @@ class Slabs(NamedTuple):
 
 
 class Interleaving(NamedTuple):
+    """The argument of ``kernels.interleave``."""
+
     source: Address
     target: Address
     pixels: Word  # of an image, and at least 16
@@ -177,6 +183,8 @@ class Interleaving(NamedTuple):
 
 
 class OuterAxis(NamedTuple):
+    """An axis that a kernel only loops over."""
+
     length: Word
     source_step: Word
     target_step: Word

@@ -10,6 +10,8 @@ BLOCKS = 3  # that a worker holds
 
 
 class Separable(NamedTuple):
+    """The argument of the kernels in ``separable``, which resample one axis after the other."""
+
     source: View  # as (plane, row, column)
     target: View
     outer: Ints  # rows of OuterAxis, which lead to further volumes

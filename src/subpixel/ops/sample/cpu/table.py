@@ -72,6 +72,8 @@ class Slab(NamedTuple):
 
 
 class TapTable:
+    """Writes the code that fills a worker's table, and that loops over it."""
+
     def __init__(self, geometry: Geometry, own: Buffers) -> None:
         self.geometry, self.own = geometry, own
         self.rank, self.taps, self.lanes = build.traits.rank, build.traits.taps, width()

@@ -16,7 +16,7 @@ from subpixel.gpu.tiles import channel_offsets
 from subpixel.ops.sample.gpu.probing import footprints
 from subpixel.ops.sample.gpu.records import Axes, Steps, Work
 from subpixel.ops.sample.gpu.stores import store_matrix, store_slopes, stored
-from subpixel.ops.sample.gpu.sums import Levels, Place, central_pixel, dotted, over, over_probes
+from subpixel.ops.sample.gpu.sums import Levels, TapPath, central_pixel, dotted, over, over_probes
 from subpixel.ops.sample.gpu.table import (
     AFFINE,
     indices,
@@ -98,7 +98,7 @@ def visit(
         lanes = live & (channel < work.channels)
         row = rows + (channel * row_steps.channel + at * row_steps.position)
         values = tl.full((TILE[0], TILE[1]), 0, REAL) if GATHERS else tl.load(row, lanes, 0).to(REAL)
-        here = Place(
+        here = TapPath(
             image_start + channel_offsets(channel, image_steps, TILE),
             sink_start + channel_offsets(channel, sink_steps, TILE),
             lanes & inside,

@@ -54,6 +54,8 @@ class Steps(NamedTuple):
 
 
 class Work(NamedTuple):
+    """How a launch is cut into programs."""
+
     length: int  # positions of an item
     tiles: int  # of an item
     channels: int

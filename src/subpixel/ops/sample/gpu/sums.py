@@ -19,7 +19,7 @@ from subpixel.ops.sample.gpu.table import (
 )
 
 
-class Place(NamedTuple):
+class TapPath(NamedTuple):
     """Where the taps chosen so far lead."""
 
     pixel: Any  # an offset into the image,
@@ -35,7 +35,12 @@ class Levels(NamedTuple):
 
 @device_function
 def central_pixel(
-    image: tl.tensor, here: Place, table: tl.tuple, strides: tl.tuple, RANK: tl.constexpr, TAPS: tl.constexpr
+    image: tl.tensor,
+    here: TapPath,
+    table: tl.tuple,
+    strides: tl.tuple,
+    RANK: tl.constexpr,
+    TAPS: tl.constexpr,
 ) -> tl.tuple:
     """Return the pixel of the middle tap, in its own dtype, and whether there is one."""
     offset, exists = here.pixel, here.exists
@@ -49,7 +54,7 @@ def central_pixel(
 def over(
     image: tl.tensor,
     sink: Sink,
-    here: Place,
+    here: TapPath,
     table: tl.tuple,
     strides: tl.tuple,
     levels: Levels,
@@ -85,7 +90,7 @@ def over(
 def _step(
     image: tl.tensor,
     sink: Sink,
-    here: Place,
+    here: TapPath,
     table: tl.tuple,
     strides: tl.tuple,
     levels: Levels,
@@ -95,7 +100,7 @@ def _step(
     RANK: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tuple:
-    there = Place(
+    there = TapPath(
         here.pixel + tap.pixel * strides[AXIS][0],
         here.target + tap.pixel * strides[AXIS][1],
         here.exists & (tap.pixel >= 0),
@@ -141,7 +146,7 @@ def _dotted_probe(
 def over_probes(
     image: tl.tensor,
     sink: Sink,
-    here: Place,
+    here: TapPath,
     lanes: tl.tensor,
     p: tl.tuple,
     footprints: tl.tuple,
@@ -166,7 +171,7 @@ def over_probes(
         table, inside, _ = located(
             q, share != 0, axes, RANK, TAPS, SOURCE, ORDERS, POLYNOMIALS, REAL, DROPS_NAN
         )
-        there = Place(here.pixel, here.target, lanes & inside, here.term * share)
+        there = TapPath(here.pixel, here.target, lanes & inside, here.term * share)
         sums = over(image, sink, there, table, strides, levels, 0, RANK, TAPS)
         total += tl.where(share != 0, tl.where(inside, sums[0], beyond - levels.centre), 0.0) * share
         dots = _dotted_probe(dots, sums, there.term, there.exists, moves, RANK)

@@ -14,6 +14,8 @@ class MapTraits(NamedTuple):
 
 
 class Maps(NamedTuple):
+    """The argument of the kernels in ``maps``."""
+
     image: Address
     gradient: Address  # of the image, with the same steps; 0 if it is not wanted
     item_step: Word
