@@ -82,6 +82,8 @@ test-peers:
 
 test-kernels:
 	PYTHONPATH=src nice $(BIN)/python -m subpixel compile --dtype float64 > /dev/null
+	PYTHONPATH=src nice $(BIN)/python -m subpixel compile --dtype float32 \
+		deform_conv1d deform_conv2d deform_conv3d deform_aggregate deform_attention roi_align > /dev/null
 
 $(VENV)/wheel.installed: pyproject.toml | $(BIN)/python
 	$(PIP) --editable . build hatchling
