@@ -280,6 +280,7 @@ def test_first_calls_compile_in_one_process_and_load_in_the_next():
     [
         (["conv3d"], "unknown operator 'conv3d'"),
         (["roi_align", "--rows", "EDVR"], "no row contains 'EDVR'"),
+        (["small", "--rows", "shift"], "timed only as a whole"),
         (["model", "--rows", "YOLO"], "Deformable DETR, 1×3×512×640; RT-DETR"),
         (["--skip", "forward", "training"], "no phase"),
         (["--device", "abacus"], "cannot use 'abacus'"),

@@ -78,7 +78,8 @@ def _check(plan: Plan) -> None:
     for text in plan.rows:
         if not dataclasses.replace(plan, rows=(text,)).row_names():
             rows = "; ".join(dataclasses.replace(plan, rows=()).row_names()[:100])
-            raise CommandError(f"--rows: no row contains {text!r}; the rows are: {rows or 'none'}")
+            advice = f"the rows are: {rows}" if rows else "these subjects are timed only as a whole"
+            raise CommandError(f"--rows: no row contains {text!r}; {advice}")
 
 
 def _check_device(name: str) -> None:
