@@ -201,6 +201,16 @@ def small_map(seed, checks=True):
     return names
 
 
+def _with_ties(image, sizes, options, nudge):
+    """Round the reference's floats, with all exact halves going one way. Simple ratios have many."""
+    by_axis = image.dtype == np.uint8 and options["like"] in ("torch", "pillow")
+    result, limits = image.astype(np.float64), np.iinfo(image.dtype)
+    for size in [(image.shape[-2], sizes[1]), sizes] if by_axis else [sizes]:
+        with sp.backend("reference"):
+            result = np.clip(np.round(sp.resize(result, size, **options) + nudge), limits.min, limits.max)
+    return result
+
+
 def picture(dtype, channels, seed, checks=True):
     dice = Dice(np.random.default_rng([seed, channels]))
     size, mode = (
@@ -233,14 +243,10 @@ def picture(dtype, channels, seed, checks=True):
         return names
     with sp.backend("reference"):
         wanted = sp.resize(image if is_whole else image.astype(np.float64), sizes, **options)
-    if is_whole:  # ties may round either way, after each axis
-        errors = np.abs(result.astype(int) - wanted)
-        assert errors.max() <= (2 if seed % 8 else 0) and errors.mean() < 0.05, (
-            seed,
-            options,
-            errors.max(),
-            errors.mean(),
-        )
+    if is_whole:
+        ends = [wanted, *(_with_ties(image, sizes, options, nudge) for nudge in (-1e-9, 1e-9) if seed % 8)]
+        errors = np.abs(result - np.clip(result, np.min(ends, 0), np.max(ends, 0)).astype(int))
+        assert errors.max() <= (2 if seed % 8 else 0) and errors.mean() < 0.02, (seed, options)
     else:
         assert_near(result, torch.from_numpy(wanted), dtype, (seed, options))
     return names
