@@ -191,6 +191,7 @@ def test_a_narrow_transposed_convolution_is_timed_with_and_without_a_bias(monkey
     assert all({"subpixel", "torch"} <= set(row["seconds"]) for row in rows)
 
 
+@needs("numpy", "2")  # as volresample does
 def test_zooms_agree_with_three_peers_and_labels_have_a_floor():
     require("SimpleITK"), require("volresample")
     with subpixel.backend("reference"):  # Other tests check the kernels.

@@ -24,7 +24,7 @@ def require_posix():
 
 def require(name):
     """Import a peer. A missing one skips the test, except in CI, where it fails."""
-    if name == "triton" and older(name, TRITON):
+    if name.partition(".")[0] == "triton" and older("triton", TRITON):
         pytest.skip(f"needs triton {TRITON} or later", allow_module_level=True)
     if os.environ.get("CI"):
         return importlib.import_module(name)
